@@ -1,0 +1,1 @@
+"""Trace and rebuild: the only place that knows how Keras graphs behave."""
