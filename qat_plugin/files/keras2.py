@@ -1,0 +1,121 @@
+"""Turn a Keras 2 model, live or described by its config, into a Keras 3 model."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import keras
+import numpy as np
+
+from qat_plugin.errors import QATError
+from qat_plugin.files.keras2_graph import Converted, ModelBuilder
+from qat_plugin.files.keras2_weights import WeightPairs, assign_weights, weights_by_path
+from qat_plugin.graph.recursion import deep_recursion
+
+
+def is_keras2_model(obj: object) -> bool:
+    """Whether `obj` is a `tf_keras` model. If nobody imported `tf_keras`, it cannot be one."""
+    tf_keras = sys.modules.get("tf_keras")
+    return tf_keras is not None and isinstance(obj, tf_keras.Model)
+
+
+def from_keras2(model: Any, *, custom_objects: dict[str, Any] | None = None) -> keras.Model:
+    """An uncompiled Keras 3 copy of a live `tf_keras` model, which stays as it is."""
+    if not model.built:
+        raise QATError(f"The model {model.name!r} is not built. Start it with an Input, or call it once.")
+
+    def arrays_at(path: tuple[str, ...]) -> list[np.ndarray]:
+        layer = reduce(lambda parent, name: layers_by_name[id(parent)][name], path, model)
+        return [weight.numpy() for weight in layer.trainable_weights + layer.non_trainable_weights]
+
+    with deep_recursion():
+        config, functions = describe(model)
+        # get_layer searches a list, which is quadratic over a whole model.
+        layers_by_name = {
+            id(parent): {layer.name: layer for layer in parent.layers} for parent in _models_in(model)
+        }
+        weights = partial(weights_by_path, arrays_at)
+        return convert(config, weights, custom_objects={**functions, **(custom_objects or {})})
+
+
+def convert(
+    config: dict[str, Any],
+    weights: Callable[[Converted], WeightPairs],
+    *,
+    custom_objects: dict[str, Any] | None = None,
+    safe_mode: bool = True,
+) -> keras.Model:
+    """Build the Keras 3 model for a Keras 2 `{"class_name": ..., "config": ...}` and fill it.
+
+    `weights` is given the tree of converted layers and pairs each of its variables with a value.
+    """
+    with deep_recursion():
+        root = ModelBuilder(custom_objects or {}, safe_mode).build(config)
+        if not root.layer.built:
+            raise QATError(
+                "The model has no input shape. In Keras 2, start it with an Input and save it again."
+            )
+        assign_weights(root, weights(root))
+        for _, node in root.walk():
+            # Last, as it freezes every layer inside, and those layers' own flags order the saved weights.
+            if node.children and not node.trainable:
+                node.layer.trainable = False
+    return root.layer
+
+
+def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A live model's config as in a file, and the Python functions that this config names.
+
+    `model.to_json` would lose the globals of a `Lambda`, and whether a `Sequential` is frozen.
+    """
+    import tf_keras
+    from tf_keras.src.engine.functional import Functional, get_network_config
+    from tf_keras.src.saving.legacy.saved_model.json_utils import get_json_type
+
+    functions: dict[str, Any] = {}
+
+    def name_of(function: Callable[..., Any]) -> str:
+        functions[f"function_{id(function)}"] = function
+        return f"function_{id(function)}"
+
+    def config_of(layer: Any) -> dict[str, Any]:
+        if isinstance(layer, tf_keras.Sequential):
+            input_layers = [tensor.node.layer for tensor in layer.inputs or []]
+            inner = [inner for inner in layer.layers if inner not in input_layers]
+            return {"layers": [entry_of(inner) for inner in input_layers + inner]}
+        if isinstance(layer, Functional):
+            return get_network_config(layer, serialize_layer_fn=entry_of)
+        if type(layer) is tf_keras.layers.Lambda:
+            function = name_of(layer.function)
+            return {"function": function, "arguments": layer.arguments, "dtype": layer.dtype_policy.name}
+        try:
+            config = layer.get_config()
+        except NotImplementedError as error:
+            raise QATError(
+                f"The Keras 2 layer {layer.name!r} ({type(layer).__name__}) has no get_config, so it "
+                "cannot be converted. Add one, and pass the class's Keras 3 version in custom_objects."
+            ) from error
+        activation = getattr(layer, "activation", None)
+        is_stock = str(getattr(activation, "__module__", "")).startswith(("tf_keras.", "tensorflow."))
+        if "activation" in config and callable(activation) and not is_stock:
+            config["activation"] = name_of(activation)
+        return config
+
+    def entry_of(layer: Any) -> dict[str, Any]:
+        return {
+            "module": type(layer).__module__,
+            "class_name": "Sequential" if isinstance(layer, tf_keras.Sequential) else type(layer).__name__,
+            "config": {**config_of(layer), "name": layer.name, "trainable": layer.trainable},
+            "shared_object_id": id(layer),
+        }
+
+    return json.loads(json.dumps(entry_of(model), default=get_json_type)), functions
+
+
+def _models_in(model: Any) -> list[Any]:
+    return [
+        model,
+        *(inner for layer in model.layers if is_keras2_model(layer) for inner in _models_in(layer)),
+    ]
