@@ -1,1 +1,29 @@
-"""Quantization-aware training for Keras 3."""
+"""Quantization-aware training for Keras 3. The names here are the whole public interface."""
+
+from qat_plugin import callbacks
+from qat_plugin.analysis.summary import summary
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.exporting.freezing import freeze
+from qat_plugin.exporting.pipeline import export
+from qat_plugin.files.loading import load_model
+from qat_plugin.planning.roles import register_layer
+from qat_plugin.planning.schemes import Rule, Scheme
+from qat_plugin.training.calibration import calibrate
+from qat_plugin.training.quantizing import quantize
+from qat_plugin.training.stripping import strip
+
+__all__ = [
+    "QATError",
+    "QATWarning",
+    "Rule",
+    "Scheme",
+    "calibrate",
+    "callbacks",
+    "export",
+    "freeze",
+    "load_model",
+    "quantize",
+    "register_layer",
+    "strip",
+    "summary",
+]

@@ -33,9 +33,7 @@ def from_keras2(model: Any, *, custom_objects: dict[str, Any] | None = None) -> 
     with deep_recursion():
         config, functions = describe(model)
         # get_layer searches a list, which is quadratic over a whole model.
-        layers_by_name = {
-            id(parent): {layer.name: layer for layer in parent.layers} for parent in _models_in(model)
-        }
+        layers_by_name = {id(parent): {layer.name: layer for layer in parent.layers} for parent in _models_in(model)}
         weights = partial(weights_by_path, arrays_at)
         return convert(config, weights, custom_objects={**functions, **(custom_objects or {})})
 
@@ -54,9 +52,7 @@ def convert(
     with deep_recursion():
         root = ModelBuilder(custom_objects or {}, safe_mode).build(config)
         if not root.layer.built:
-            raise QATError(
-                "The model has no input shape. In Keras 2, start it with an Input and save it again."
-            )
+            raise QATError("The model has no input shape. In Keras 2, start it with an Input and save it again.")
         assign_weights(root, weights(root))
         for _, node in root.walk():
             # Last, as it freezes every layer inside, and those layers' own flags order the saved weights.

@@ -84,9 +84,7 @@ class ModelBuilder:
     def _functional(self, config: dict[str, Any]) -> tuple[keras.Model, list[Converted]]:
         entries = {entry["name"]: entry for entry in config["layers"]}
         children = {
-            name: self._build(entry)
-            for name, entry in entries.items()
-            if entry["class_name"] not in OP_CLASSES
+            name: self._build(entry) for name, entry in entries.items() if entry["class_name"] not in OP_CLASSES
         }
         inputs, outputs = (_parse(config[key], entries) for key in ("input_layers", "output_layers"))
         calls = {

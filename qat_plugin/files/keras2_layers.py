@@ -12,8 +12,7 @@ import keras
 from qat_plugin.errors import QATError
 
 LAMBDA_REFUSAL = (
-    "it holds a Lambda layer, whose Python code would run on this machine. "
-    "If you trust the file, pass safe_mode=False."
+    "it holds a Lambda layer, whose Python code would run on this machine. If you trust the file, pass safe_mode=False."
 )
 
 # Keys that Keras 3 refuses and that do not change the result, by a part of the class name.

@@ -75,9 +75,7 @@ def _split(x: Any, num_or_size_splits: int | list[int], axis: int = 0) -> _Sever
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     a, b = _constant_like(a, b), _constant_like(b, a)
-    return ops.matmul(
-        ops.swapaxes(a, -1, -2) if transpose_a else a, ops.swapaxes(b, -1, -2) if transpose_b else b
-    )
+    return ops.matmul(ops.swapaxes(a, -1, -2) if transpose_a else a, ops.swapaxes(b, -1, -2) if transpose_b else b)
 
 
 def _bias_add(x: Any, bias: Any, data_format: str | None = None) -> Any:

@@ -46,9 +46,7 @@ def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
     for node in root.children:
         if node.layer.weights:
             group = file["model_weights"][node.name]
-            yield from _pair(
-                node.name, _trainable_first(node), [group[name] for name in _weight_names(group)]
-            )
+            yield from _pair(node.name, _trainable_first(node), [group[name] for name in _weight_names(group)])
 
 
 def weights_in_archive(file: h5py.File, root: Converted) -> WeightPairs:

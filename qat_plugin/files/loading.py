@@ -72,9 +72,7 @@ def _suffix_by_content(path: Path) -> str:
     raise QATError(f"it is neither a .keras archive nor an HDF5 file. {_SAVE_AGAIN}")
 
 
-def _open_archive(
-    path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
-) -> keras.Model:
+def _open_archive(path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool) -> keras.Model:
     with zipfile.ZipFile(path) as archive:
         if not {"metadata.json", "config.json", "model.weights.h5"} <= set(archive.namelist()):
             raise QATError(f"it is a zip archive, but not one of a Keras model. {_SAVE_AGAIN}")
@@ -86,9 +84,7 @@ def _open_archive(
     return _open_keras3(path, ".keras", custom_objects, compile, safe_mode)
 
 
-def _open_h5(
-    path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
-) -> keras.Model:
+def _open_h5(path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool) -> keras.Model:
     with h5py.File(path, "r") as file:
         if "model_config" not in file.attrs:
             raise QATError(
@@ -119,8 +115,7 @@ def _open_keras3(
             # A loss that Keras cannot find, even its own "mse" in an .h5 file, need not cost the model.
             model = load(compile=False)
             warnings.warn(
-                "The model is not compiled, as its training setup did not load: "
-                f"{_explain(error, callers_error)}",
+                f"The model is not compiled, as its training setup did not load: {_explain(error, callers_error)}",
                 QATWarning,
                 stacklevel=4,
             )

@@ -32,9 +32,7 @@ def convolutions():
 
 def sequential():
     dense = [layers.Dense(4, activation="tanh") for _ in range(11)]
-    return tf_keras.Sequential(
-        [layers.Dense(4, input_shape=(3,)), *dense, layers.Dropout(0.5), layers.Softmax()]
-    )
+    return tf_keras.Sequential([layers.Dense(4, input_shape=(3,)), *dense, layers.Dropout(0.5), layers.Softmax()])
 
 
 def nested():
@@ -43,9 +41,7 @@ def nested():
     x = tf_keras.Input((4,))
     y = layers.BatchNormalization(trainable=False)(layers.Dense(4, trainable=False)(layers.Dense(4)(x)))
     base = tf_keras.Model(x, layers.Dense(4)(layers.BatchNormalization()(inner(y))), name="base")
-    frozen = tf_keras.Sequential(
-        [layers.BatchNormalization(input_shape=(4,)), layers.Dense(4)], name="frozen"
-    )
+    frozen = tf_keras.Sequential([layers.BatchNormalization(input_shape=(4,)), layers.Dense(4)], name="frozen")
     frozen.trainable = False
     a, b = tf_keras.Input((4,), name="a"), tf_keras.Input((4,), name="b")
     left, right = base(a, training=False), base(shared(shared(b)), training=False)
@@ -183,9 +179,7 @@ def test_a_live_model_keeps_its_python_functions():
 def test_layers_of_keras_applications(route, tmp_path):
     from tf_keras.src.applications.convnext import LayerScale, StochasticDepth
 
-    original = randomized(
-        tf_keras.Sequential([tf_keras.Input((3,)), LayerScale(0.1, 3), StochasticDepth(0.1)])
-    )
+    original = randomized(tf_keras.Sequential([tf_keras.Input((3,)), LayerScale(0.1, 3), StochasticDepth(0.1)]))
     assert_same_outputs(original, converted(original, route, tmp_path))
 
 

@@ -95,9 +95,7 @@ def test_a_layers_own_error_is_not_buried(suffix, tmp_path):
 @both_formats
 def test_lambda_code_runs_only_on_request(library, suffix, tmp_path):
     marker = tmp_path / "marker"
-    touch = library.layers.Lambda(
-        lambda x, name: open(name, "w").close() or x, arguments={"name": str(marker)}
-    )
+    touch = library.layers.Lambda(lambda x, name: open(name, "w").close() or x, arguments={"name": str(marker)})
     path = saved(tiny(library, touch), tmp_path / f"model{suffix}")
     marker.unlink()
     with pytest.raises(QATError, match=r"Lambda.*safe_mode=False"):
@@ -127,9 +125,7 @@ def test_a_truncated_file(library, suffix, tmp_path):
         load_model(path)
 
 
-@pytest.mark.parametrize(
-    ("library", "name"), [(keras, "m.weights.h5"), (tf_keras, "m.weights.h5"), (tf_keras, "m.h5")]
-)
+@pytest.mark.parametrize(("library", "name"), [(keras, "m.weights.h5"), (tf_keras, "m.weights.h5"), (tf_keras, "m.h5")])
 def test_a_weights_only_file(library, name, tmp_path):
     tiny(library).save_weights(str(tmp_path / name))
     with pytest.raises(QATError, match=r"weights only.*load_weights"):

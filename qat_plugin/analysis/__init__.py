@@ -1,0 +1,1 @@
+"""Describe a quantized model."""

@@ -1,0 +1,105 @@
+"""`summary`: what is quantized, on which grid, and what is not."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from rich.filesize import decimal
+
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.state import peek
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import input_quantizer, trace_quantized
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.floats import why_float
+from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.tables import Tabular
+
+
+@dataclass(frozen=True)
+class Row:
+    """A layer with weights, or an activation quantizer. Bits are None where values stay in float."""
+
+    name: str
+    kind: str
+    weight_bits: int | None
+    activation_bits: int | None
+    grid: str
+    size_bytes: int
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Tabular):
+    rows: tuple[Row, ...]
+    float_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        """The weights with their codes packed at their own width."""
+        return sum(row.size_bytes for row in self.rows)
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
+        rows = [
+            [
+                row.name,
+                row.kind,
+                str(row.weight_bits or ("float" if row.size_bytes else "")),
+                str(row.activation_bits or "float"),
+                row.grid,
+                decimal(row.size_bytes) if row.size_bytes else "",
+                row.note,
+            ]
+            for row in self.rows
+        ]
+        total = (
+            f"{sum(row.weight_bits is not None for row in self.rows)} layers quantized. Weights take "
+            f"{decimal(self.size_bytes)} packed, and {decimal(self.float_bytes)} in float32."
+        )
+        return ["Layer", "Type", "Weight bits", "Input bits", "Grid", "Size", "Note"], rows, [total]
+
+
+def summary(qmodel: keras.Model) -> Summary:
+    """Each layer's bits, grid and size, and every weight left in float with the reason. Print it."""
+    graph = trace_quantized(qmodel, "summary")
+    rows, float_bytes = [], 0
+    for node in graph.layers():
+        if isinstance(node.op, Quantizer):
+            rows.append(_quantizer_row(node))
+        elif isinstance(node.op, KernelWrapper):
+            rows.append(_wrapper_row(graph, node))
+            float_bytes += 4 * node.op.layer.count_params()
+        elif node.op.weights:
+            size = 4 * node.op.count_params()
+            is_norm = role_of(node.op) is Role.BATCH_NORM
+            kind = "BatchNormalization" if is_norm else type(node.op).__name__
+            note = "becomes a scale and an offset at freeze" if is_norm else why_float(node.op)
+            rows.append(Row(node.name, kind, None, None, "", size, note))
+            float_bytes += size
+    return Summary(tuple(rows), float_bytes)
+
+
+def _quantizer_row(node: Node) -> Row:
+    grid = node.op.grid
+    if isinstance(node.op, ActivationQuantizer) and peek(node.op.seen) == 0:
+        span = "no range yet"
+    else:
+        span = f"up to {float(node.op.step()) * grid.high:.3g}"
+    return Row(node.name, "quantizer", None, grid.bits, f"{grid}, {span}", 0, node.op.reason)
+
+
+def _wrapper_row(graph: Graph, node: Node) -> Row:
+    wrapper, quantizer = node.op, input_quantizer(graph, node)
+    codes = int(np.prod(wrapper.kernel.shape))
+    steps = wrapper.channels or 1
+    return Row(
+        node.name,
+        type(wrapper.layer).__name__,
+        wrapper.grid.bits,
+        quantizer.grid.bits if quantizer else None,
+        f"{wrapper.grid}, per {'channel' if wrapper.per_channel else 'tensor'}",
+        math.ceil(codes * wrapper.grid.bits / 8) + 4 * (steps + wrapper.layer.count_params() - codes),
+        "" if quantizer else "weights only: computes in float",
+    )

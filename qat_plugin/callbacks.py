@@ -1,0 +1,5 @@
+"""Callbacks for `fit`."""
+
+from qat_plugin.training.schedule import QuantizationSchedule
+
+__all__ = ["QuantizationSchedule"]

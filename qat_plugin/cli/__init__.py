@@ -1,0 +1,1 @@
+"""The `qat-plugin` command."""

@@ -1,0 +1,101 @@
+"""Train, quantize and export a small MobileNet-style net on a sample of Fashion-MNIST. Needs no download."""
+
+import argparse
+import importlib.resources
+import importlib.util
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+from rich.filesize import decimal
+
+import qat_plugin as qat
+from qat_plugin.tables import text_table
+
+Split = tuple[np.ndarray, np.ndarray]
+_BATCH_SIZE = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("qat-demo"), help="where files go (default: qat-demo)")
+    parser.add_argument("--scheme", default="w4a8", choices=["w8a8", "w4a8", "w4a4"], help="default: w4a8")
+    parser.add_argument("--epochs", type=int, default=8, help="of float training; fine-tuning takes a quarter as many")
+
+
+def load_sample() -> tuple[Split, Split]:
+    """The training and the test images, scaled to 0..1, with their labels."""
+    with (importlib.resources.files(__package__) / "fashion_mnist.npz").open("rb") as file, np.load(file) as data:
+        train, test = ((data[f"x_{s}"][..., None] / np.float32(255), data[f"y_{s}"]) for s in ("train", "test"))
+    return train, test
+
+
+def small_mobilenet() -> keras.Model:
+    def normalized(x: keras.KerasTensor, conv: layers.Layer, relu: bool = True) -> keras.KerasTensor:
+        x = layers.BatchNormalization(momentum=0.9)(conv(x))
+        return layers.ReLU(6.0)(x) if relu else x
+
+    images = keras.Input((28, 28, 1), name="images")
+    x = normalized(images, layers.Conv2D(16, 3, strides=2, padding="same", use_bias=False))
+    for filters, stride in [(24, 2), (24, 1), (48, 2)]:
+        y = normalized(x, layers.Conv2D(3 * x.shape[-1], 1, use_bias=False))
+        y = normalized(y, layers.DepthwiseConv2D(3, strides=stride, padding="same", use_bias=False))
+        y = normalized(y, layers.Conv2D(filters, 1, use_bias=False), relu=False)
+        x = x + y if stride == 1 else y
+    x = normalized(x, layers.Conv2D(192, 1, use_bias=False))
+    return keras.Model(images, layers.Dense(10, name="logits")(layers.GlobalAveragePooling2D()(x)))
+
+
+def _train(
+    model: keras.Model, data: Split, epochs: int, rate: float, callbacks: list[keras.callbacks.Callback]
+) -> None:
+    decay = keras.optimizers.schedules.CosineDecay(rate, epochs * len(data[0]) // _BATCH_SIZE)
+    model.compile(keras.optimizers.Adam(decay), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.fit(*data, batch_size=_BATCH_SIZE, epochs=epochs, callbacks=callbacks, verbose=2)
+
+
+def _accuracy(model: keras.Model, data: Split) -> str:
+    return f"{np.mean(model.predict(data[0], batch_size=250, verbose=0).argmax(-1) == data[1]):.1%}"
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.epochs < 1:
+        raise qat.QATError("--epochs must be at least 1.")
+    keras.utils.set_random_seed(0)
+    train, test = load_sample()
+
+    print(f"Training a float model on {len(train[0]):,} images")
+    model = small_mobilenet()
+    _train(model, train, options.epochs, 5e-3, [])
+
+    print(f"\nQuantizing to {options.scheme}")
+    qmodel = qat.quantize(model, options.scheme, calibration_data=train[0][:512])
+    sizes = qat.summary(qmodel)
+    packed = f"{decimal(sizes.size_bytes)} of weights"
+    rows = [
+        ["float", _accuracy(model, test), f"{decimal(sizes.float_bytes)} of weights"],
+        [f"{options.scheme}, calibrated", _accuracy(qmodel, test), packed],
+    ]
+
+    print("\nFine-tuning")
+    _train(qmodel, train, max(options.epochs // 4, 1), 1e-3, [qat.callbacks.QuantizationSchedule()])
+    rows.append([f"{options.scheme}, after QAT", _accuracy(qmodel, test), packed])
+
+    notes = []
+    exports = [
+        ("saved_model", "saved_model", []),
+        ("onnx", "model.onnx", ["tf2onnx"]),
+        ("tensorrt", "model.engine", ["tensorrt_rtx", "tensorrt"]),
+    ]
+    for format, name, packages in exports:
+        if packages and not any(map(importlib.util.find_spec, packages)):
+            notes.append(f"No {format} export: install the extra qat-plugin[all] for it.")
+            continue
+        report = qat.export(qmodel, options.output / name, format=format, validation_data=test)
+        print(f"\n{report}")
+        accuracy = "not run: no GPU for it" if report.not_checked else f"{report.accuracy:.1%}"
+        rows.append([f"exported {format}", accuracy, f"{decimal(report.size_bytes)} on disk"])
+    qmodel.save(options.output / "model.keras")
+
+    print(f"\n{text_table(['Model', 'Accuracy', 'Size'], rows)}")
+    print(*notes, f"Accuracy is on {len(test[0]):,} test images. The files are in {options.output}.", sep="\n")

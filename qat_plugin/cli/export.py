@@ -1,0 +1,53 @@
+"""Export a model file, and report on the result."""
+
+import argparse
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.cli.model_file import add_model_arguments, open_model
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.pipeline import FORMATS, export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arrays = "an .npz file of preprocessed inputs x (or one array per input name) and optional labels y"
+    add_model_arguments(parser)
+    parser.add_argument("output", type=Path, help="the file or folder to write")
+    parser.add_argument("--format", required=True, choices=list(FORMATS))
+    parser.add_argument("--calibration-data", type=Path, metavar="NPZ", help=f"sets activation ranges; {arrays}")
+    parser.add_argument("--validation-data", type=Path, metavar="NPZ", help="runs the export beside the model")
+    parser.add_argument("--batch-size", type=int, nargs="+", metavar="N", help="one size, or MIN OPT MAX")
+    parser.add_argument("--input-shape", type=int, nargs="+", metavar="N", help="fixes free axes, as in 224 224 3")
+    parser.add_argument("--float16", action="store_true", help="keep the parts that are not integer in float16")
+    parser.add_argument("--allow-fallback", action="store_true", help="for tftrt: accept ops outside the engine")
+
+
+def run(options: argparse.Namespace) -> None:
+    calibration, validation = _read(options.calibration_data), _read(options.validation_data)
+    sizes = options.batch_size
+    report = export(
+        open_model(options, calibration),
+        options.output,
+        format=options.format,
+        validation_data=validation,
+        batch_size=sizes[0] if sizes and len(sizes) == 1 else sizes,
+        input_shape=options.input_shape,
+        float16=options.float16,
+        allow_fallback=options.allow_fallback,
+    )
+    print(report)
+
+
+def _read(path: Path | None) -> Any:
+    if path is None:
+        return None
+    try:
+        arrays = dict(np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False))
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise QATError(f"Cannot read {path}: {error}. Write it with numpy.savez(path, x=inputs, y=labels).") from error
+    labels = arrays.pop("y", None)
+    inputs = next(iter(arrays.values())) if len(arrays) == 1 else arrays
+    return inputs if labels is None else (inputs, labels)

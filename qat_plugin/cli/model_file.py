@@ -1,0 +1,34 @@
+"""The arguments of every command that opens a model file."""
+
+import argparse
+from pathlib import Path
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.files.loading import load_model
+from qat_plugin.layers.lookup import is_quantized
+from qat_plugin.training.calibration import calibrate
+from qat_plugin.training.quantizing import quantize
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .keras or .h5 file of Keras 3 or Keras 2")
+    parser.add_argument(
+        "--allow-code", action="store_true", help="run the Python code of Lambda layers; only for files you trust"
+    )
+    parser.add_argument(
+        "--scheme", help="for a float model: w8a8 (the default), w4a8, w4a4, w8 or w4, applied without training"
+    )
+
+
+def open_model(options: argparse.Namespace, calibration_data: object = None) -> keras.Model:
+    """The file's model, quantized now if it is a float one."""
+    model = load_model(options.model, compile=False, safe_mode=not options.allow_code)
+    if not is_quantized(model):
+        return quantize(model, options.scheme or "w8a8", calibration_data=calibration_data)
+    if options.scheme:
+        raise QATError(f"{options.model} is already quantized, so --scheme does not apply. Leave it out.")
+    if calibration_data is not None:
+        calibrate(model, calibration_data)
+    return model

@@ -1,0 +1,1 @@
+"""Freeze, write one of the formats, and verify the result."""

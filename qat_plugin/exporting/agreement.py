@@ -1,0 +1,136 @@
+"""Compare an exported file with the Keras model on the user's data."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.job import Artifact, BatchSizes, Job, Run
+from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
+from qat_plugin.graph.inference import compiled, infer
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.training.data import Batch, Batches
+
+_LAYER_CHECK_EXAMPLES = 4
+_NOISE_BATCHES = 4
+_ALWAYS_ACCEPTED = 0.03
+
+
+@dataclass(frozen=True)
+class Agreement:
+    samples: int
+    # The root of the squared difference over the squared output, for the worst output.
+    relative_error: float
+    # These describe the first output, and are None unless it looks like class scores.
+    top1_agreement: float | None
+    accuracy: float | None
+    model_accuracy: float | None
+    layer_check: str | None
+    latency_ms: float | None
+
+
+class _Errors:
+    def __init__(self, outputs: int) -> None:
+        self.difference, self.magnitude = np.zeros(outputs), np.zeros(outputs)
+
+    def add(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> None:
+        for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
+            if ours.shape != theirs.shape:
+                raise QATError(f"The export's output {index} has the shape {theirs.shape}, not {ours.shape}.")
+            self.difference[index] += np.square(ours.astype(float) - theirs).sum()
+            self.magnitude[index] += np.square(ours.astype(float)).sum()
+
+    @property
+    def worst(self) -> float:
+        return float(np.sqrt(self.difference / np.maximum(self.magnitude, 1e-30)).max())
+
+
+def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Agreement:
+    """`reference` is the trained model in float32. Raises if the file is not that model."""
+    assert artifact.run is not None
+    sizes = artifact.batch_sizes or job.batch_sizes
+    exported = _in_allowed_batches(artifact.run, sizes)
+    model = compiled(reference, lambda inputs: reference.run(inputs, infer))
+    batches = iter(data)
+    first = list(itertools.islice(batches, _NOISE_BATCHES))
+    _check_shapes(job, first[0])
+
+    layer_check = None
+    if artifact.run_codes is not None:
+        few = _resized(first[0].inputs, (job.batch_sizes and job.batch_sizes.fixed) or _LAYER_CHECK_EXAMPLES)
+        layer_check = check_layers(reference, few, *artifact.run_codes(few), FLOAT16 if job.float16 else FLOAT32)
+
+    errors, samples = _Errors(len(reference.outputs)), 0
+    matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
+    for batch in itertools.chain(first, batches):
+        expected, actual = model(batch.inputs), exported(batch.inputs)
+        errors.add(expected, actual)
+        samples += len(batch.inputs[0])
+        for name, hits in _class_matches(expected[0], actual[0], batch.labels).items():
+            matches[name].append(np.array([hits.sum(), hits.size]))
+    if not errors.worst <= _ALWAYS_ACCEPTED:
+        # Two correct runs can end up as far apart as two independent draws of the rounding noise.
+        limit = _ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, model, first)
+        if not errors.worst <= limit:
+            raise QATError(
+                f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
+                f"explains {limit:.1%}. A random or custom op may not convert, or float16 may overflow."
+            )
+    shares = {name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()}
+    latency = artifact.time(_resized(first[0].inputs, sizes.usual if sizes else 1)) if artifact.time else None
+    return Agreement(samples, errors.worst, **shares, layer_check=layer_check, latency_ms=latency)
+
+
+def _check_shapes(job: Job, batch: Batch) -> None:
+    for spec, array in zip(job.inputs, batch.inputs, strict=True):
+        if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
+            raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
+
+
+def _class_matches(expected: np.ndarray, actual: np.ndarray, labels: Any) -> dict[str, np.ndarray]:
+    if expected.ndim < 2 or expected.shape[-1] < 2:
+        return {}
+    ours, theirs = expected.argmax(-1), actual.argmax(-1)
+    matches = {"top1_agreement": ours == theirs}
+    if labels is not None and not tree.is_nested(labels):
+        truth = np.asarray(labels)
+        if truth.shape == expected.shape and np.allclose(truth.sum(-1), 1, atol=1e-3):
+            truth = truth.argmax(-1)
+        if truth.size == ours.size and truth.dtype.kind in "iuf" and (truth % 1 == 0).all():
+            truth = truth.reshape(ours.shape)
+            matches |= {"accuracy": theirs == truth, "model_accuracy": ours == truth}
+    return matches
+
+
+def _rounding_noise(graph: Graph, model: Run, batches: list[Batch]) -> float:
+    def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[0] if isinstance(node.op, Quantizer) else infer(node, args, kwargs)
+
+    smooth, errors = compiled(graph, lambda inputs: graph.run(inputs, unrounded)), _Errors(len(graph.outputs))
+    for batch in batches:
+        errors.add(model(batch.inputs), smooth(batch.inputs))
+    return errors.worst
+
+
+def _resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    return [array[np.arange(count) % len(array)] for array in inputs]
+
+
+def _in_allowed_batches(run: Run, sizes: BatchSizes | None) -> Run:
+    if sizes is None:
+        return run
+
+    def split(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = []
+        for start in range(0, len(inputs[0]), sizes.largest):
+            part = [array[start : start + sizes.largest] for array in inputs]
+            count = len(part[0])
+            results.append([output[:count] for output in run(_resized(part, max(count, sizes.smallest)))])
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+    return split

@@ -1,0 +1,113 @@
+"""What a format's writer is given, and what it hands back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.history import maker
+from qat_plugin.graph.ir import Graph
+
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    smallest: int
+    usual: int
+    largest: int
+
+    @classmethod
+    def parse(cls, value: Any) -> "BatchSizes":
+        sizes = list(value) if isinstance(value, Sequence) else [value] * 3
+        whole = all(isinstance(size, int | np.integer) and not isinstance(size, bool) for size in sizes)
+        if len(sizes) != 3 or not whole or not 1 <= sizes[0] <= sizes[1] <= sizes[2]:
+            raise QATError(f"batch_size is a positive number, or a rising (min, opt, max), but got {value!r}.")
+        return cls(*map(int, sizes))
+
+    @property
+    def fixed(self) -> int | None:
+        return self.largest if self.smallest == self.largest else None
+
+    def __str__(self) -> str:
+        return str(self.fixed or f"{self.smallest} to {self.largest}, tuned for {self.usual}")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    inputs: list[Input]
+    output_names: list[str]
+    batch_sizes: BatchSizes | None
+    float16: bool = False
+    allow_fallback: bool = False
+
+    @classmethod
+    def of(cls, graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> "Job":
+        sizes = None if batch_size is None else BatchSizes.parse(batch_size)
+        names = [maker(tensor).name for tensor in graph.inputs]
+        shapes = _shapes(graph, names, input_shape)
+        inputs = [
+            Input(
+                name, (sizes.fixed if sizes else None, *shape), "float32" if "float" in tensor.dtype else tensor.dtype
+            )
+            for name, shape, tensor in zip(names, shapes, graph.inputs, strict=True)
+        ]
+        return cls(graph, inputs, _output_names(graph, names), sizes, **options)
+
+
+@dataclass
+class Artifact:
+    """A written file, described from the file itself."""
+
+    integer_layers: list[str]
+    # Runs the file on flat inputs; None where this machine cannot.
+    run: Run | None = None
+    runtime: str = ""
+    # Each activation quantizer's codes, by name and in the file's own layout, and then the outputs.
+    run_codes: Callable[[Sequence[np.ndarray]], tuple[dict[str, np.ndarray], list[np.ndarray]]] | None = None
+    # Milliseconds for one batch of these inputs.
+    time: Callable[[Sequence[np.ndarray]], float] | None = None
+    batch_sizes: BatchSizes | None = None
+    details: dict[str, str] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+
+
+def _shapes(graph: Graph, names: list[str], given: Any) -> list[Shape]:
+    shapes = {name: tuple(tensor.shape[1:]) for name, tensor in zip(names, graph.inputs, strict=True)}
+    if given is not None and not isinstance(given, Mapping):
+        if len(names) > 1:
+            raise QATError(f"The model has several inputs, so input_shape must be a dict with keys from {names}.")
+        given = {names[0]: given}
+    for name, shape in (given or {}).items():
+        if name not in shapes:
+            raise QATError(f"input_shape names {name!r}, but the model's inputs are {names}.")
+        fits = isinstance(shape, Sequence) and len(shape) == len(shapes[name])
+        if not fits or any(own not in (None, size) for own, size in zip(shapes[name], shape, strict=True)):
+            raise QATError(f"input_shape {shape} does not fit {name!r}, which is {shapes[name]} less its batch axis.")
+        shapes[name] = tuple(shape)
+    return list(shapes.values())
+
+
+def _output_names(graph: Graph, taken: list[str]) -> list[str]:
+    """Dict keys where the model returns a dict, and otherwise Keras's output names."""
+    paths = [path for path, _ in tree.flatten_with_path(graph.output_structure)]
+    names: list[str] = []
+    for index, path in enumerate(paths):
+        if any(isinstance(part, str) for part in path):
+            stem = "_".join(map(str, path))
+        else:
+            stem = graph.output_names[index] if graph.output_names else f"output_{index}"
+        names.append(f"{stem}_{index}" if stem in names or stem in taken else stem)
+    return names

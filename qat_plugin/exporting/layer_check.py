@@ -1,0 +1,80 @@
+"""Check an export one layer at a time.
+
+End to end, two correct runs of a quantized network drift apart, because one value that rounds the other way
+changes everything after it. Here the Keras model continues from the file's codes at every quantizer, so each
+stretch between quantizers has to match on its own.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.inference import infer
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.layers.activation import Quantizer
+
+
+@dataclass(frozen=True)
+class Slack:
+    # How far past half a step a value may lie from its code, and how far an output from the model's.
+    steps: float
+    outputs: float
+
+
+FLOAT32, FLOAT16 = Slack(0.02, 1e-3), Slack(1.5, 3e-2)
+
+
+def check_layers(
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    codes: dict[str, np.ndarray],
+    outputs: list[np.ndarray],
+    slack: Slack,
+) -> str:
+    """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched."""
+    counts = {"all": 0, "ties": 0}
+
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rounded = infer(node, args, kwargs)
+        if not isinstance(node.op, Quantizer):
+            return rounded
+        grid, step = node.op.grid, float(node.op.step())
+        exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low, grid.high)
+        theirs = _in_layout_of(exact, codes[node.name])
+        distance = np.abs(theirs - exact)
+        if not distance.max(initial=0) <= 0.5 + slack.steps:
+            raise QATError(
+                f"The export computes something else than the model: at {node.name!r} its codes are up to "
+                f"{distance.max():.1f} steps off. Look at the layers just before it; a random or custom op "
+                "may not convert."
+            )
+        counts["all"] += exact.size
+        counts["ties"] += int((theirs != np.round(ops.convert_to_numpy(rounded) / step)).sum())
+        forced = ops.convert_to_tensor((theirs * np.float32(step)).astype(np.float32))
+        node.op._set_mask_metadata(rounded, forced, getattr(rounded, "_keras_mask", None))
+        return forced
+
+    expected = graph.run([ops.convert_to_tensor(x) for x in inputs], visit)
+    for index, (ours, theirs) in enumerate(zip(map(ops.convert_to_numpy, expected), outputs, strict=True)):
+        error = np.linalg.norm((ours * 1.0 - theirs).ravel()) if ours.shape == theirs.shape else np.inf
+        if not error <= slack.outputs * np.linalg.norm(ours.ravel() * 1.0) + 1e-6:
+            raise QATError(
+                f"The export computes something else than the model between its last quantizers and output "
+                f"{index}. Look at the last layers; a random or custom op may not convert."
+            )
+    cause = "rounding ties" if slack is FLOAT32 else "float16 rounding"
+    return f"{counts['all']:,} codes at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
+
+
+def _in_layout_of(reference: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The converter is free to transpose a tensor, so take the order of axes that fits best."""
+    orders = [
+        order for order in itertools.permutations(range(codes.ndim)) if codes.transpose(order).shape == reference.shape
+    ]
+    candidates = [codes.transpose(order) for order in orders] or [codes.reshape(reference.shape)]
+    return min(candidates, key=lambda candidate: np.abs(candidate - reference).sum())

@@ -1,0 +1,102 @@
+"""Have tf2onnx convert a frozen graph, with markers where the integers will go.
+
+Left to itself, tf2onnx folds quantized kernels into float constants. So each kernel goes in as a graph input,
+and each activation quantizer as a LeakyRelu whose impossible slope is its number: an op that tf2onnx moves
+transposes through, but never merges or removes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import onnx
+import tensorflow as tf
+from tf2onnx import optimizer, tf_loader, tfonnx
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.einsum import einsum_as_matmul
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.tf_graph import constant_function
+from qat_plugin.graph.inference import in_precision, infer
+from qat_plugin.graph.ir import Node, Visit
+from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.roles import known_class
+
+# From 18 on, tf2onnx leaves transposes around global pooling. Float16 needs 18, to be raised to 19.
+_OPSET, _FLOAT16_OPSET = 17, 18
+
+
+@dataclass(frozen=True)
+class Marked:
+    model: onnx.ModelProto
+    # The graph's inputs after the model's own stand for these nodes' kernels.
+    kernels: list[Node]
+    # By the slope of their markers.
+    quantizers: dict[float, Node]
+
+
+def convert(job: Job) -> Marked:
+    graph = in_precision(job.graph, "mixed_float16") if job.float16 else job.graph
+    kernels = [node for node in graph.nodes if isinstance(node.op, KernelWrapper)]
+    slopes = {node: -1024.0 - i for i, node in enumerate(graph.nodes) if isinstance(node.op, Quantizer)}
+    dtype = "float16" if job.float16 else "float32"
+
+    def visit_with(placeholders: Sequence[Any]) -> Visit:
+        kernel_for = dict(zip(kernels, placeholders, strict=True))
+
+        def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if node in slopes:
+                marker = keras.layers.Lambda(
+                    lambda x: tf.raw_ops.LeakyRelu(features=x, alpha=slopes[node]), dtype=dtype
+                )
+                marker.supports_masking, marker.compute_mask = True, node.op.compute_mask
+                return marker(args[0])
+            if node not in kernel_for:
+                return infer(node, args, kwargs)
+            if known_class(node.op.layer) is keras.layers.EinsumDense:
+                return _einsum_dense(node.op.layer, kernel_for[node], args[0])
+            return node.op.call_with_kernel(tf.cast(kernel_for[node], tf.float32), *args, **kwargs)
+
+        return visit
+
+    specs = [tf.TensorSpec(node.op.kernel.shape, dtype, f"kernel_{i}") for i, node in enumerate(kernels)]
+    function = constant_function(job, graph, visit_with, specs)
+    model = _to_onnx(function, graph.name, _FLOAT16_OPSET if job.float16 else _OPSET)
+    return Marked(model, kernels, {slope: node for node, slope in slopes.items()})
+
+
+def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:
+    class Lowered(keras.Layer):
+        def call(self, x: Any) -> Any:
+            y = einsum_as_matmul(layer.equation, x, kernel)
+            return layer.activation(y if layer.bias is None else y + tf.cast(layer.bias.numpy(), y.dtype))
+
+    lowered = Lowered(dtype=layer.dtype_policy)
+    lowered.supports_masking = layer.supports_masking
+    return lowered(inputs)
+
+
+def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
+    inputs, outputs = ([tensor.name for tensor in side] for side in (function.inputs, function.outputs))
+    # An Einsum stays whole: taken apart, it becomes dozens of shape computations.
+    passes = {key: step for key, step in optimizer._get_optimizers().items() if key != "einsum_optimizer"}
+    try:
+        with deep_recursion():
+            with tf.Graph().as_default():
+                graph_def = tf_loader.tf_optimize(inputs, outputs, function.graph.as_graph_def(add_shapes=True))
+            with tf.Graph().as_default() as graph:
+                tf.import_graph_def(graph_def, name="")
+                converted = tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=outputs)
+                model = optimizer.optimize_graph(converted, optimizers=passes).make_model(name)
+    except Exception as error:
+        raise QATError(f'tf2onnx cannot convert this model: {error}. format="saved_model" takes any op.') from error
+    foreign = {node.op_type: node.name for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)}
+    if foreign:
+        raise QATError(
+            f"ONNX has no form for these TensorFlow ops: {foreign}. Take their layers out of the model, "
+            'or use format="saved_model".'
+        )
+    return model

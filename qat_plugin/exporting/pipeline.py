@@ -1,0 +1,122 @@
+"""`export`: freeze, write, verify, and only then put the result in place."""
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError, require
+from qat_plugin.exporting.agreement import measure
+from qat_plugin.exporting.freezing import frozen_graph
+from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.staging import check_destination, size_of, staged
+from qat_plugin.graph.inference import in_precision
+from qat_plugin.graph.ir import Graph
+from qat_plugin.graph.tracing import trace
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.floats import why_float
+from qat_plugin.training.data import Batches
+
+_MAX_VALIDATION_SAMPLES = 10_000
+_ONNX_PACKAGES = ("tf2onnx", "onnx_ir", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class _Format:
+    module: str
+    is_folder: bool = False
+    extra: str = ""
+    packages: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+
+FORMATS = {
+    "saved_model": _Format("saved_model", is_folder=True),
+    "onnx": _Format("onnx_file", extra="onnx", packages=_ONNX_PACKAGES, options=("float16",)),
+    "tensorrt": _Format("tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16",)),
+    "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
+    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",)),
+}
+
+
+def export(
+    qmodel: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    format: str,
+    validation_data: Any = None,
+    batch_size: int | tuple[int, int, int] | None = None,
+    input_shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    float16: bool = False,
+    allow_fallback: bool = False,
+) -> ExportReport:
+    """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
+
+    With `validation_data`, the file is run and compared with `qmodel`. `batch_size` is a fixed size or
+    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
+    the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts a
+    TF-TRT model that is not one engine with nothing outside it.
+    """
+    options = {"float16": float16, "allow_fallback": allow_fallback}
+    chosen = _choose(format, options)
+    destination = Path(path).expanduser()
+    check_destination(destination, chosen.is_folder)
+    job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, **options)
+    reference = in_precision(trace(qmodel), "float32")
+    data = None
+    if validation_data is not None:
+        data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
+    writer = importlib.import_module(f"qat_plugin.exporting.{chosen.module}")
+    with staged(destination) as draft:
+        artifact = writer.write(job, draft)
+        figures = _verify(reference, job, artifact, data)
+    return ExportReport(
+        path=destination,
+        format=format,
+        size_bytes=size_of(destination),
+        integer_layers=list(dict.fromkeys(artifact.integer_layers)),
+        float_layers=_float_layers(job.graph, artifact),
+        details=artifact.details,
+        not_checked=artifact.not_checked,
+        **figures,
+    )
+
+
+def _choose(name: str, options: dict[str, Any]) -> _Format:
+    if name not in FORMATS:
+        raise QATError(f"Unknown format {name!r}. Choose from {', '.join(FORMATS)}.")
+    for option, value in options.items():
+        if value and option not in FORMATS[name].options:
+            takers = [other for other, known in FORMATS.items() if option in known.options]
+            raise QATError(f"{option} applies to the formats {', '.join(takers)}, not to {name}. Leave it out.")
+    if keras.backend.backend() != "tensorflow":
+        raise QATError("export runs on TensorFlow. Save the model, and load it with KERAS_BACKEND=tensorflow.")
+    for package in FORMATS[name].packages:
+        require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
+    return FORMATS[name]
+
+
+def _verify(reference: Graph, job: Job, artifact: Artifact, data: Batches | None) -> dict[str, Any]:
+    if data is None:
+        artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
+    if data is None or artifact.run is None:
+        return {}
+    figures = dict(vars(measure(reference, job, artifact, data)))
+    artifact.details["Compared through"] = artifact.runtime
+    if layer_check := figures.pop("layer_check"):
+        artifact.details["Layer by layer"] = layer_check
+    return figures
+
+
+def _float_layers(graph: Graph, artifact: Artifact) -> dict[str, str]:
+    integer = set(artifact.integer_layers)
+    return {
+        node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node.op)
+        for node in graph.layers()
+        if node.op.weights and node.name not in integer
+    }

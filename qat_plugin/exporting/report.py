@@ -1,0 +1,47 @@
+"""What `export` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from qat_plugin.tables import Tabular
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ExportReport(Tabular):
+    """A figure that was not measured is None, and `not_checked` says why."""
+
+    path: Path
+    format: str
+    size_bytes: int
+    integer_layers: list[str]
+    # The reason, by layer name.
+    float_layers: dict[str, str]
+    details: dict[str, str]
+    not_checked: list[str]
+    samples: int = 0
+    relative_error: float | None = None
+    top1_agreement: float | None = None
+    accuracy: float | None = None
+    model_accuracy: float | None = None
+    latency_ms: float | None = None
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
+        rows = [
+            ("File", f"{self.path} ({decimal(self.size_bytes)})"),
+            ("Layers in integer", str(len(self.integer_layers))),
+            ("Layers in float", str(len(self.float_layers))),
+            *((f"  {name}", reason) for name, reason in self.float_layers.items()),
+            *self.details.items(),
+        ]
+        if self.relative_error is not None:
+            rows.append(("Output error", f"{self.relative_error:.2%} on {self.samples:,} examples"))
+        if self.top1_agreement is not None:
+            rows.append(("Top-1 agreement", f"{self.top1_agreement:.2%}"))
+        if self.accuracy is not None:
+            rows.append(("Accuracy", f"{self.accuracy:.2%}, and {self.model_accuracy:.2%} in Keras"))
+        if self.latency_ms is not None:
+            rows.append(("Latency", f"{self.latency_ms:.3g} ms a batch"))
+        return ["Export", self.format], rows, [f"Not checked: {note}" for note in self.not_checked]

@@ -1,0 +1,55 @@
+"""Trace a frozen graph into one flat TensorFlow function with constant weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.job import Job
+from qat_plugin.graph.ir import Graph, Visit
+from qat_plugin.graph.recursion import deep_recursion
+
+
+@contextlib.contextmanager
+def _inlined_functions() -> Iterator[None]:
+    """Keras wraps grouped and channels-first convolutions in XLA functions, which no converter looks into."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def constant_function(
+    job: Job,
+    graph: Graph,
+    visit_with: Callable[[Sequence[Any]], Visit],
+    extra_inputs: Sequence[tf.TensorSpec] = (),
+    *,
+    inline: bool = True,
+) -> Any:
+    """A function from the job's flat inputs, then `extra_inputs`, to its flat outputs.
+
+    `visit_with` gets the extra inputs, and says how each node of `graph` is computed.
+    """
+
+    def compute(*tensors: Any) -> list[Any]:
+        count = len(job.inputs)
+        with _inlined_functions() if inline else contextlib.nullcontext():
+            outputs = graph.run(tensors[:count], visit_with(tensors[count:]))
+        return [tf.cast(output, tf.float32) if output.dtype.is_floating else output for output in outputs]
+
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(job.inputs)]
+    with deep_recursion():
+        try:
+            function = tf.function(compute, autograph=False).get_concrete_function(*specs, *extra_inputs)
+        except (TypeError, ValueError) as error:
+            raise QATError(
+                f"The model cannot be traced on inputs of shape {[spec.shape for spec in job.inputs]}. If it "
+                f"needs fixed sizes, pass batch_size or input_shape. TensorFlow says: {error}"
+            ) from error
+        return convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)

@@ -1,0 +1,37 @@
+"""Run a graph in inference mode, with a say in how each node is computed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from qat_plugin.graph.copying import Copier
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.modes import heeds_mode
+
+
+def infer(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    mode = {"training": bool(node.training)} if heeds_mode(node.op) else {}
+    return node.op(*args, **kwargs, **mode)
+
+
+def in_precision(graph: Graph, dtype: str) -> Graph:
+    """A view of the graph, on the same variables, whose layers compute under another dtype policy."""
+    copier = Copier(dtype=dtype, share_weights=True)
+    return graph.with_ops(lambda node: copier(node.op))
+
+
+def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
+    """`function` of the graph's flat inputs, compiled as `predict` would be, from and to NumPy."""
+
+    class Program(keras.Model):
+        def __init__(self) -> None:
+            super().__init__(name="program", dtype="float32", autocast=False)
+            self.parts = [node.op for node in graph.layers()]
+            self.built = True
+
+        def call(self, inputs: Any) -> Any:
+            return function(list(inputs))
+
+    program = Program()
+    return lambda inputs: program.predict_on_batch(tuple(inputs))

@@ -1,0 +1,125 @@
+"""A model as a flat list of calls."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import keras
+from keras import KerasTensor as Tensor
+from keras import tree
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Tensor)]
+
+
+def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
+    return tree.map_structure(lambda x: values.get(x, x) if isinstance(x, Tensor) else x, structure)
+
+
+def mask_of(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def like(tensor: Tensor, masked: bool = False) -> Tensor:
+    """A new tensor with the same shape and dtype, which remembers whether it carries a mask."""
+    twin = Tensor(tensor.shape, dtype=tensor.dtype, sparse=tensor.sparse)
+    if masked or mask_of(tensor) is not None:
+        twin._keras_mask = Tensor(tensor.shape[:-1], dtype="bool")
+    return twin
+
+
+@dataclass(eq=False)
+class Node:
+    """One call of a layer or of a `keras.ops` operation. Calls of the same layer share a name."""
+
+    name: str
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor] = field(default_factory=list)
+    # The mode that the model's author fixed for this call; None follows the model's.
+    training: bool | None = None
+    # The calls of nested models and blocks that this one was lifted out of, outermost first.
+    parents: tuple["Node", ...] = ()
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def reading(self, tensors: dict[Tensor, Tensor]) -> "Node":
+        """The same call on other inputs."""
+        args, kwargs = substitute((self.args, self.kwargs), tensors)
+        return replace(self, args=args, kwargs=kwargs)
+
+
+Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Graph:
+    """Nodes in the order of execution, less those that no output depends on."""
+
+    def __init__(
+        self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None, nodes: Sequence[Node]
+    ) -> None:
+        self.name = name
+        self.input_structure = inputs
+        self.output_structure = outputs
+        self.inputs: list[Tensor] = tree.flatten(inputs)
+        self.outputs: list[Tensor] = tree.flatten(outputs)
+        self.output_names = output_names
+        self.nodes: list[Node] = []
+        self.producer: dict[Tensor, Node] = {}
+        self.consumers: dict[Tensor, list[Node]] = defaultdict(list)
+        needed = set(self.outputs)
+        for node in reversed(nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                self.nodes.append(node)
+        self.nodes.reverse()
+        for node in self.nodes:
+            self.producer.update(dict.fromkeys(node.outputs, node))
+            for tensor in dict.fromkeys(node.inputs):
+                self.consumers[tensor].append(node)
+
+    def with_nodes(self, nodes: Sequence[Node], outputs: dict[Tensor, Tensor] | None = None) -> "Graph":
+        structure = substitute(self.output_structure, outputs or {})
+        return Graph(self.name, self.input_structure, structure, self.output_names, nodes)
+
+    def with_ops(self, op_for: Callable[[Node], Any]) -> "Graph":
+        """Swap each node's op. None drops the node, and its readers get its input."""
+        nodes = []
+        bypass: dict[Tensor, Tensor] = {}
+        for node in self.nodes:
+            if (op := op_for(node)) is None:
+                bypass.update(zip(node.outputs, substitute(node.inputs, bypass), strict=False))
+            else:
+                nodes.append(replace(node.reading(bypass), op=op))
+        return self.with_nodes(nodes, bypass)
+
+    def layers(self) -> list[Node]:
+        """The first call of each layer."""
+        first: dict[int, Node] = {}
+        for node in self.nodes:
+            if isinstance(node.op, keras.Layer):
+                first.setdefault(id(node.op), node)
+        return list(first.values())
+
+    def sole_consumer(self, tensor: Tensor) -> Node | None:
+        """The only reader of `tensor`, if the model does not also return it."""
+        readers = self.consumers[tensor]
+        return readers[0] if len(readers) == 1 and not any(tensor is out for out in self.outputs) else None
+
+    def run(self, inputs: Sequence[Any], visit: Visit) -> list[Any]:
+        """Push flat `inputs`, symbolic or not, through the graph; `visit` computes each node."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        returned = set(self.outputs)
+        for node in self.nodes:
+            result = visit(node, *substitute((node.args, node.kwargs), values))
+            values.update(zip(node.outputs, tree.flatten(result), strict=True))
+            for tensor in set(node.inputs) - returned:
+                if self.consumers[tensor][-1] is node:
+                    del values[tensor]
+        return [values[tensor] for tensor in self.outputs]

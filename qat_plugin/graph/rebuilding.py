@@ -1,0 +1,64 @@
+"""From a graph back to a plain Functional model."""
+
+from typing import Any
+
+import keras
+from keras import tree
+
+from qat_plugin.graph.history import calls_between, maker
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.graph.modes import FixedMode, heeds_mode
+from qat_plugin.graph.recursion import deep_recursion
+
+# Added to the name of a layer that no longer produces the output named after it.
+DISPLACED = ".inner"
+
+
+def rebuild(graph: Graph, *, stock_only: bool = False) -> keras.Model:
+    """A model of the graph's layers, which must belong to no other model.
+
+    Inputs and outputs keep their structure and names. `stock_only` adds none of our own layers.
+    """
+    fixed: dict[tuple[int, bool], FixedMode] = {}
+    free = {id(node.op) for node in graph.nodes if node.training is None}
+
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = node.op
+        if node.training is None or not heeds_mode(op):
+            return op(*args, **kwargs)
+        if stock_only:
+            return op(*args, training=node.training, **kwargs)
+        key = id(op), node.training
+        if key not in fixed:
+            also_called_otherwise = id(op) in free or (id(op), not node.training) in fixed
+            name = f"{op.name}.training_{node.training}" if also_called_otherwise else op.name
+            fixed[key] = FixedMode(op, node.training, name=name)
+        return fixed[key](*args, **kwargs)
+
+    inputs = [keras.layers.InputLayer.from_config(maker(t).get_config()).output for t in graph.inputs]
+    outputs = _name_outputs(graph, inputs, graph.run(inputs, visit))
+    with deep_recursion():
+        model = keras.Model(
+            tree.pack_sequence_as(graph.input_structure, inputs),
+            tree.pack_sequence_as(graph.output_structure, outputs),
+            name=graph.name,
+        )
+    # `compile` adds loss scaling by the model's own policy, which would otherwise be the global one.
+    halves = any(getattr(part, "compute_dtype", None) == "float16" for part in model._flatten_layers(False))
+    model.dtype_policy = "mixed_float16" if halves else "float32"
+    return model
+
+
+def _name_outputs(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Keras names an output after its last layer, and users key their losses by that name."""
+    if graph.output_names is None:
+        return outputs
+    pairs = list(zip(outputs, graph.output_names, strict=True))
+    lost = {name for tensor, name in pairs if maker(tensor).name != name}
+    if not lost:
+        return outputs
+    for call in calls_between(inputs, outputs):
+        if call.op.name in lost:
+            call.op.name += DISPLACED
+    carriers = {name: keras.layers.Identity(name=name, autocast=False) for name in lost}
+    return [carriers[name](tensor) if name in lost else tensor for tensor, name in pairs]

@@ -1,0 +1,118 @@
+"""From a Keras model to a flat graph, without touching the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.history import recorded_graph
+from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, tensors_in
+from qat_plugin.graph.modes import FixedMode
+from qat_plugin.graph.rebuilding import DISPLACED
+
+# The calls inside a layer, on stand-ins for the node's inputs.
+Opener = Callable[[Node], Graph | None]
+
+
+def trace(model: keras.Model, opener: Opener | None = None) -> Graph:
+    """Nested models are always inlined; `opener` may open other layers too."""
+    body = functional_of(model)
+    if body is None:
+        raise QATError(f"Expected a built Functional or Sequential Keras model, but got {model!r}.")
+    tracer = _Tracer(opener)
+    outputs = tracer.inline(recorded_graph(body.inputs, body.outputs), body.inputs, None)
+    structure = tree.pack_sequence_as(body.output, outputs)
+    return tracer.finish(model.name, body.input, structure, body.output_names)
+
+
+def trace_call(model: keras.Layer, inputs: Any, body: Graph, opener: Opener) -> Graph:
+    """The graph of a subclassed model, given the `body` of its call on `inputs`."""
+    tracer = _Tracer(opener)
+    outputs = tracer.inline(body, tree.flatten(inputs), None)
+    return tracer.finish(model.name, inputs, tree.pack_sequence_as(body.output_structure, outputs), None)
+
+
+def functional_of(layer: Any) -> keras.Model | None:
+    """The Functional model that computes `layer`, if one does."""
+    if not isinstance(layer, keras.Model) or not type(layer).call.__module__.startswith("keras."):
+        return None
+    body = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return body if isinstance(body, keras.Function) else None
+
+
+class _Tracer:
+    def __init__(self, opener: Opener | None) -> None:
+        self._opener = opener
+        self._nodes: list[Node] = []
+        self._names: dict[int, tuple[Any, str]] = {}
+        self._taken: set[str] = set()
+
+    def inline(self, body: Graph, inputs: Sequence[Tensor], parent: Node | None) -> list[Tensor]:
+        def visit(call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+            op, training = (call.op.layer, call.op.mode) if type(call.op) is FixedMode else (call.op, call.training)
+            node = Node(self._name(op, call.name, parent), op, args, kwargs, training=training)
+            if parent is not None:
+                node.parents = (*parent.parents, parent)
+                node.training = parent.training if training is None else training
+            return self._add(node, call)
+
+        return body.run(inputs, visit)
+
+    def finish(self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None) -> Graph:
+        """The graph, less the layers that `rebuild` adds only to carry an output's name."""
+        graph = Graph(name, inputs, outputs, output_names, self._nodes)
+        sources = {}
+        for tensor, wanted in zip(graph.outputs, output_names or (), strict=False):
+            node = graph.producer.get(tensor)
+            if node and type(node.op) is keras.layers.Identity and not node.op.autocast and node.name == wanted:
+                sources[tensor] = node.inputs[0]
+        displaced = {wanted + DISPLACED: wanted for wanted in output_names or ()}
+        nodes = [replace(node, name=displaced.get(node.name, node.name)) for node in graph.nodes]
+        return graph.with_nodes(nodes, sources)
+
+    def _name(self, op: Any, own: str, parent: Node | None) -> str:
+        if id(op) not in self._names:
+            name = stem = f"{parent.name}.{own}" if parent else own
+            suffix = 0
+            while name in self._taken:
+                suffix += 1
+                name = f"{stem}_{suffix}"
+            self._taken.add(name)
+            self._names[id(op)] = op, name
+        return self._names[id(op)][1]
+
+    def _add(self, node: Node, recorded: Node) -> list[Tensor]:
+        masked = any(mask_of(tensor) is not None for tensor in node.inputs)
+        # A mask that is passed by hand does not travel with the tensors into an inlined model.
+        if (model := functional_of(node.op)) is not None and (masked or "mask" not in node.kwargs):
+            inputs = self._fit_inputs(node, model)
+            return self.inline(recorded_graph(model.inputs, model.outputs), inputs, node)
+        if self._opener and (body := self._opener(node)) is not None:
+            return self.inline(body, node.inputs, node)
+        outputs = recorded.outputs
+        # A nested model may have been defined on vaguer shapes than it is called with.
+        if [t.shape for t in node.inputs] != [t.shape for t in recorded.inputs]:
+            outputs = tensors_in(node.op.compute_output_spec(*node.args, **node.kwargs))
+        node.outputs = [like(tensor, masked and getattr(node.op, "supports_masking", False)) for tensor in outputs]
+        self._nodes.append(node)
+        return node.outputs
+
+    def _fit_inputs(self, node: Node, model: keras.Model) -> list[Tensor]:
+        """Do what a model does to its inputs: match them by name, convert them, mend a trailing unit axis."""
+        given = node.args[0] if node.args else node.kwargs["inputs"]
+        if isinstance(given, dict) and not isinstance(model.input, dict):
+            given = [given[expected.name] for expected in model.inputs]
+        elif isinstance(given, dict):
+            given = {key: given[key] for key in model.input}
+        fitted = []
+        for tensor, expected in zip(tree.flatten(given), model.inputs, strict=True):
+            source = result = like(tensor)
+            if tensor.dtype != expected.dtype and not ("float" in tensor.dtype and "float" in expected.dtype):
+                result = ops.cast(result, expected.dtype)
+            if tensor.ndim != expected.ndim:
+                result = (ops.expand_dims if tensor.ndim < expected.ndim else ops.squeeze)(result, -1)
+            fitted += self.inline(recorded_graph([source], [result]), [tensor], node)
+        return fitted

@@ -1,0 +1,1 @@
+"""The layers that a quantized or frozen model is made of."""

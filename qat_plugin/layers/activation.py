@@ -1,0 +1,119 @@
+"""The quantizer on an edge of the graph."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.state import peek
+from qat_plugin.layers.learned_step import add_gain, with_gain
+from qat_plugin.layers.phase import Phase
+from qat_plugin.numerics import tracking
+from qat_plugin.numerics.fake_quant import fake_quantize, snap
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.versioning import Versioned, serializable
+
+_OBSERVED_PER_EXAMPLE = 2048
+
+
+class Quantizer(Versioned, keras.Layer):
+    """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
+
+    def __init__(self, grid: Grid | dict[str, Any], reason: str, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
+        self.grid = Grid(**grid) if isinstance(grid, dict) else grid
+        self.reason = reason
+        self.supports_masking = True
+        self.built = True
+
+    def step(self) -> Any:
+        raise NotImplementedError
+
+    def compute_output_spec(self, inputs: Any, **_: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "grid": dataclasses.asdict(self.grid), "reason": self.reason}
+
+
+@serializable
+class ActivationQuantizer(Quantizer):
+    """Its range follows the training batches or, if `learned`, starts from them and is then trained."""
+
+    phase = Phase()
+
+    def __init__(self, grid: Grid | dict[str, Any], reason: str, learned: bool = False, **kwargs: Any) -> None:
+        super().__init__(grid, reason, **kwargs)
+        self.learned = learned
+        self.gain = add_gain(self, ()) if learned else None
+        with keras.name_scope(self.name):
+            self.base_step = self._add_state("step", 1 / self.grid.high)
+            self.seen = self._add_state("batches_seen", 0.0)
+            self.strikes = self._add_state("outliers_in_a_row", 0.0)
+
+    def _add_state(self, name: str, value: float) -> keras.Variable:
+        initializer = keras.initializers.Constant(value)
+        return self.add_weight(
+            shape=(), initializer=initializer, trainable=False, autocast=False, aggregation="mean", name=name
+        )
+
+    def step(self) -> Any:
+        step = ops.convert_to_tensor(self.base_step)
+        return step if self.gain is None else with_gain(step, ops.convert_to_tensor(self.gain))
+
+    def set_step(self, step: float) -> None:
+        self.base_step.assign(step)
+        self.seen.assign(tracking.MEMORY)
+        self.strikes.assign(0.0)
+        if self.gain is not None:
+            self.gain.assign(0.0)
+
+    def require_range(self) -> None:
+        if peek(self.seen) == 0:
+            raise QATError(
+                f"The quantizer {self.name!r} has no range yet, so the model cannot predict or be exported. "
+                "Pass calibration_data to quantize(), call calibrate(qmodel, data), or train with fit() first."
+            )
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        if training and self.trainable and self.phase.move_ranges:
+            self._observe(ops.stop_gradient(inputs))
+        else:
+            self.require_range()
+        if training and not self.phase.quantize:
+            # Multiplied in so that the optimizer meets the same variables in every phase.
+            return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
+        snapped = fake_quantize(ops.cast(inputs, "float32"), self.step(), self.grid, learned=self.learned)
+        return ops.cast(snapped, inputs.dtype)
+
+    def _observe(self, inputs: Any) -> None:
+        target = tracking.batch_step(tracking.sample(inputs, _OBSERVED_PER_EXAMPLE), self.grid)
+        state = self.base_step, self.seen, self.strikes
+        step, seen, strikes = map(ops.convert_to_tensor, state)
+        updated = tracking.follow(step, seen, strikes, target, settles=self.learned)
+        for variable, value in zip(state, updated, strict=True):
+            variable.assign(value)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "learned": self.learned}
+
+
+@serializable
+class FrozenQuantizer(Quantizer):
+    """Its range is a constant."""
+
+    def __init__(self, grid: Grid | dict[str, Any], reason: str, step: float, **kwargs: Any) -> None:
+        super().__init__(grid, reason, **kwargs)
+        self._step = np.float32(step)
+
+    def step(self) -> np.float32:
+        return self._step
+
+    def call(self, inputs: Any) -> Any:
+        return ops.cast(snap(ops.cast(inputs, "float32"), np.asarray(self._step), self.grid), inputs.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "step": float(self._step)}

@@ -1,0 +1,57 @@
+"""Find our layers in a model."""
+
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.tracing import trace
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer
+from qat_plugin.planning.roles import KEEPS_GRID, role_of
+
+
+def layers_of(model: keras.Layer, kind: Any) -> list[Any]:
+    """The layers of that class at any depth."""
+    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+
+
+def is_quantized(layer: Any) -> bool:
+    return isinstance(layer, keras.Layer) and bool(layers_of(layer, KernelWrapper | Quantizer))
+
+
+def require_quantized(model: Any, caller: str) -> None:
+    if not (isinstance(model, keras.Model) and is_quantized(model)):
+        raise QATError(f"{caller} takes a model returned by qat_plugin.quantize(), but {model!r} is not quantized.")
+
+
+def trace_quantized(model: Any, caller: str) -> Graph:
+    require_quantized(model, caller)
+    graph = trace(model)
+    for node in graph.layers():
+        if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):
+            raise QATError(
+                f"{caller} cannot see the quantized layers inside {node.name!r}. Pass the quantized model "
+                "itself, or nest it in Functional and Sequential models only."
+            )
+    return graph
+
+
+def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
+    """The quantizer whose grid the node's first input lies on."""
+    source = graph.producer.get(node.inputs[0])
+    while source is not None and role_of(source.op) in KEEPS_GRID and not source.training:
+        source = graph.producer.get(source.inputs[0])
+    return source.op if source is not None and isinstance(source.op, Quantizer) else None
+
+
+def require_trainable(model: Any, caller: str) -> None:
+    require_quantized(model, caller)
+    if not layers_of(model, QuantizedLayer | ActivationQuantizer):
+        raise QATError(f"{caller} takes the model from before freeze(): a frozen model's ranges are constants.")
+
+
+def integer_nodes(graph: Graph) -> list[Node]:
+    """The calls whose kernel and input are both quantized, so that a runtime can do them in integers."""
+    return [node for node in graph.nodes if isinstance(node.op, KernelWrapper) and input_quantizer(graph, node)]

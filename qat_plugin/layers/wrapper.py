@@ -1,0 +1,146 @@
+"""The wrapper that feeds a quantized kernel to a stock layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.graph.modes import Shell
+from qat_plugin.layers.learned_step import add_gain, with_gain
+from qat_plugin.layers.phase import Phase
+from qat_plugin.numerics.channels import as_columns, map_columns, spread
+from qat_plugin.numerics.fake_quant import fake_quantize, snap
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
+from qat_plugin.versioning import serializable
+
+
+class KernelWrapper(Shell):
+    """`layer` keeps its float kernel, with its regularizer and constraint, but computes with a rounded one."""
+
+    # The number of steps, or None for one step in all.
+    channels: int | None
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        kernel_name: str,
+        channel_axes: Sequence[int],
+        grid: Grid | dict[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(layer, **kwargs)
+        self.kernel_name = kernel_name
+        self.channel_axes = tuple(channel_axes)
+        self.grid = Grid(**grid) if isinstance(grid, dict) else grid
+
+    @property
+    def kernel(self) -> keras.Variable:
+        return getattr(self.layer, self.kernel_name)
+
+    @property
+    def per_channel(self) -> bool:
+        return self.channels is not None
+
+    def steps(self, columns: Any) -> Any:
+        raise NotImplementedError
+
+    def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """The int8 codes that the real op gives, and steps that broadcast against them."""
+        kernel = ops.cast(self.kernel, "float32")
+        steps = ops.convert_to_tensor(self.steps(as_columns(kernel, self.channel_axes)))
+        codes = map_columns(lambda w: ops.round(snap(w, steps, self.grid) / steps), kernel, self.channel_axes)
+        steps = spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
+        return ops.convert_to_numpy(codes).astype(np.int8), steps
+
+    def call_with_kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        # A scope does not see through to the one around it, so it gets all of the layer's variables.
+        state = [(v, kernel if v is self.kernel else v) for v in self.layer.variables]
+        with keras.StatelessScope(state, collect_losses=True, initialize_variables=False) as scope:
+            before = [scope.get_current_value(variable) for variable, _ in state]
+            outputs = self.layer(*args, **kwargs)
+        for (variable, _), value in zip(state, before, strict=True):
+            if scope.get_current_value(variable) is not value:
+                variable.assign(scope.get_current_value(variable))
+        for loss in scope.losses:
+            # A new tensor, or Keras would count it for both layers.
+            self.add_loss(loss + 0.0)
+        return outputs
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "kernel_name": self.kernel_name,
+            "channel_axes": self.channel_axes,
+            "grid": dataclasses.asdict(self.grid),
+        }
+
+
+@serializable
+class QuantizedLayer(KernelWrapper):
+    """Its steps cover each channel's largest weight or, if `learned`, are trained."""
+
+    phase = Phase()
+
+    def __init__(self, *args: Any, channels: int | None, learned: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.channels = channels
+        self.learned = learned
+        self.gain = None
+        if learned:
+            shape = () if channels is None else (channels,)
+            with keras.name_scope(self.name):
+                self.gain = add_gain(self, shape)
+                self.base_step = self.add_weight(
+                    shape=shape, initializer="ones", trainable=False, autocast=False, name="step"
+                )
+
+    def fit_steps(self) -> None:
+        """Start learned steps at the least squared error for the present kernel."""
+        if self.gain is not None:
+            columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+            self.base_step.assign(least_error_steps(columns, self.grid, self.per_channel))
+            self.gain.assign(ops.zeros_like(self.gain))
+
+    def steps(self, columns: Any) -> Any:
+        if self.gain is None:
+            return covering_steps(ops.stop_gradient(columns), self.grid, self.per_channel)
+        return with_gain(ops.convert_to_tensor(self.base_step), ops.convert_to_tensor(self.gain))
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        def quantize(columns: Any) -> Any:
+            if training and not self.phase.quantize:
+                # Multiplied in so that the optimizer meets the same variables in every phase.
+                return columns if self.gain is None else columns + self.gain * 0
+            steps = self.steps(columns)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, learned=self.learned)
+
+        kernel = map_columns(quantize, ops.cast(self.kernel, "float32"), self.channel_axes)
+        return self.call_with_kernel(kernel, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "channels": self.channels, "learned": self.learned}
+
+
+@serializable
+class FrozenLayer(KernelWrapper):
+    """Its steps are constants."""
+
+    def __init__(self, *args: Any, steps: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._steps = np.asarray(steps, np.float32)
+        self.channels = self._steps.size if self._steps.ndim else None
+
+    def steps(self, columns: Any) -> np.ndarray:
+        return self._steps
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        kernel = ops.cast(self.kernel, "float32")
+        kernel = map_columns(lambda columns: snap(columns, self._steps, self.grid), kernel, self.channel_axes)
+        return self.call_with_kernel(kernel, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "steps": self._steps.tolist()}

@@ -1,0 +1,1 @@
+"""Decide what is quantized, and on which grid, before any layer is touched."""

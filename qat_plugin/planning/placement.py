@@ -1,0 +1,165 @@
+"""Where quantizers go: local rules on the roles of neighbouring nodes."""
+
+import math
+from dataclasses import dataclass, field
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, kernel_of, never_negative, role_of
+from qat_plugin.planning.schemes import Scheme, Settings, matches, overrides
+from qat_plugin.planning.targets import Target
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    kernel: Kernel
+    grid: Grid
+    # None for one step in all.
+    channels: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One activation quantizer."""
+
+    tensor: Tensor
+    grid: Grid
+    reason: str
+
+
+@dataclass
+class Plan:
+    # By layer name, as all calls of a layer share its kernel.
+    kernels: dict[str, KernelPlan] = field(default_factory=dict)
+    # Quantizers that only some readers of a tensor use.
+    inputs: dict[tuple[Node, Tensor], Site] = field(default_factory=dict)
+    # Quantizers that replace a tensor for all of its readers.
+    outputs: dict[Tensor, Site] = field(default_factory=dict)
+
+
+def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
+    settings.check_all_match(graph.nodes)
+    planner = _Planner(graph, settings, target)
+    for rule in settings.rules:
+        if {"weight_bits", "narrow_range", "per_channel"}.issuperset(overrides(rule) or {"skip"}) and not any(
+            planner.roles[node] is Role.WEIGHTED and matches(rule, node) for node in graph.nodes
+        ):
+            raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
+    return planner.run()
+
+
+def _plan_kernel(node: Node, scheme: Scheme) -> KernelPlan:
+    kernel = kernel_of(node.op)
+    channels = math.prod(getattr(node.op, kernel.name).shape[axis] for axis in kernel.channel_axes)
+    grid = Grid(scheme.weight_bits, narrow=scheme.narrow_range)
+    return KernelPlan(kernel, grid, channels if scheme.per_channel else None)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, settings: Settings, target: Target) -> None:
+        self.graph, self.settings, self.target = graph, settings, target
+        self.roles = {node: role_of(node.op) for node in graph.nodes}
+        self.schemes = {node: settings.scheme_for(node) for node in graph.nodes}
+        self.plan = Plan()
+        self.shared: dict[tuple[Tensor, int], Site] = {}
+        self.depth: dict[Tensor, int] = dict.fromkeys(graph.inputs, 0)
+        self.never_negative: set[Tensor] = set()
+        for node in graph.nodes:
+            depth = max((self.depth[t] for t in node.inputs), default=0) + (self.roles[node] is Role.WEIGHTED)
+            self.depth.update(dict.fromkeys(node.outputs, depth))
+            if never_negative(node.op) or self._keeps_sign(node):
+                self.never_negative.update(node.outputs)
+
+    def run(self) -> Plan:
+        chosen = [(node, scheme) for node, scheme in self.schemes.items() if scheme is not None]
+        for node, scheme in chosen:
+            if self.roles[node] is Role.WEIGHTED:
+                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme))
+            if scheme.activation_bits and self._wants_output(node, scheme):
+                tensor = self._after_epilogue(node)
+                self.plan.outputs.setdefault(tensor, self._site(tensor, scheme.activation_bits, "output"))
+        for node, scheme in chosen:
+            reason, tensors = self._integer_inputs(node)
+            for tensor in tensors:
+                if scheme.activation_bits and "float" in tensor.dtype:
+                    self._quantize_input(node, tensor, scheme.activation_bits, reason)
+        return self.plan
+
+    def _integer_inputs(self, node: Node) -> tuple[str, list[Tensor]]:
+        role, inputs = self.roles[node], node.inputs
+        same_shape = len({tensor.shape[1:] for tensor in inputs}) == 1
+        if role is Role.WEIGHTED:
+            return "input of a weighted layer", inputs[:1]
+        if role is Role.AVERAGE_POOL:
+            return "input of an average pool", inputs[:1]
+        # A broadcast operand is a bias, a position code or a mask, whose scale would swamp a shared grid.
+        if role is Role.ADD and len(inputs) > 1 and same_shape and any(self.depth[t] for t in inputs):
+            fused = max(filter(self._fuses_into_add, inputs), key=self.depth.__getitem__, default=None)
+            return "skip of a residual add", [tensor for tensor in inputs if tensor is not fused]
+        if role is Role.MULTIPLY and len(inputs) == 2 and not same_shape and all(self.depth[t] for t in inputs):
+            return "input of a gating multiply", inputs
+        return "", []
+
+    def _fuses_into_add(self, tensor: Tensor) -> bool:
+        """Whether the kernel that computes `tensor` can do the add too; a quantizer would split them."""
+        while (node := self.graph.producer.get(tensor)) and self.graph.sole_consumer(tensor):
+            if self.roles[node] is Role.WEIGHTED:
+                return True
+            # One-input multiplies are constant scales, and are as good as part of the kernel.
+            if len(node.inputs) > 1 or self.roles[node] not in (
+                Role.BATCH_NORM,
+                Role.IDENTITY,
+                Role.MULTIPLY,
+            ):
+                break
+            tensor = node.inputs[0]
+        return False
+
+    def _wants_output(self, node: Node, scheme: Scheme) -> bool:
+        if not scheme.quantize_output or "float" not in node.outputs[0].dtype:
+            return False
+        rule = self.settings.rule_for(node)
+        return self.roles[node] is Role.WEIGHTED or (rule is not None and rule.quantize_output is True)
+
+    def _after_epilogue(self, node: Node) -> Tensor:
+        """A layer's output, past the batch norm and activation that a runtime fuses with it."""
+        tensor = node.outputs[0]
+        for role in (Role.BATCH_NORM, Role.ACTIVATION):
+            reader = self.graph.sole_consumer(tensor)
+            if reader and self.roles[reader] is role:
+                tensor = reader.outputs[0]
+        return tensor
+
+    def _quantize_input(self, reader: Node, tensor: Tensor, bits: int, reason: str) -> None:
+        if self._already_fits(tensor, bits):
+            return
+        # Above dropout, so that the range seen in training is the one that ships; above padding, so that the
+        # padding can merge into the convolution.
+        while (node := self.graph.producer.get(tensor)) and self.graph.sole_consumer(tensor):
+            if self.roles[node] not in (Role.IDENTITY, Role.RESHAPE) or node.training or tensor in self.plan.outputs:
+                break
+            if "float" not in node.inputs[0].dtype:
+                break
+            reader, tensor = node, node.inputs[0]
+        if (tensor, bits) not in self.shared:
+            self.shared[tensor, bits] = self._site(tensor, bits, reason)
+        self.plan.inputs[reader, tensor] = self.shared[tensor, bits]
+
+    def _already_fits(self, tensor: Tensor, bits: int) -> bool:
+        while tensor not in self.plan.outputs:
+            node = self.graph.producer.get(tensor)
+            if node is None or self.roles[node] not in KEEPS_GRID:
+                return False
+            tensor = node.inputs[0]
+        return self.plan.outputs[tensor].grid.bits <= bits
+
+    def _site(self, tensor: Tensor, bits: int, reason: str) -> Site:
+        return Site(tensor, self.target.activation_grid(bits, tensor in self.never_negative), reason)
+
+    def _keeps_sign(self, node: Node) -> bool:
+        role = self.roles[node]
+        if role in (Role.ADD, Role.MULTIPLY) and len(node.inputs) < 2:
+            return False  # The other operand is a constant of unknown sign.
+        keeps = role in (*KEEPS_GRID, Role.AVERAGE_POOL, Role.CONCATENATE, Role.ADD, Role.MULTIPLY)
+        return keeps and self.never_negative.issuperset(node.inputs)

@@ -1,0 +1,132 @@
+"""How to quantize: a scheme for the whole model, and rules for parts of it."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import EllipsisType
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.ir import Node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only."""
+
+    weight_bits: int = 8
+    activation_bits: int | None = 8
+    narrow_range: bool = True
+    per_channel: bool = True
+    quantize_output: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            _check(field.name, getattr(self, field.name))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Settings for the layers that `pattern`, a glob on the layer's path or a layer class, matches.
+
+    The first rule that matches a layer, or a model or block around it, wins. What it leaves out comes from
+    the scheme. `activation_bits` is the width of the layer's inputs.
+    """
+
+    pattern: str | type
+    _: KW_ONLY
+    weight_bits: int | EllipsisType = ...
+    activation_bits: int | EllipsisType | None = ...
+    narrow_range: bool | EllipsisType = ...
+    per_channel: bool | EllipsisType = ...
+    quantize_output: bool | EllipsisType = ...
+    skip: bool = False
+
+    def __post_init__(self) -> None:
+        is_class = isinstance(self.pattern, type) and issubclass(self.pattern, keras.Layer)
+        if not (is_class or isinstance(self.pattern, str)):
+            raise QATError(f"A rule's pattern is a glob such as 'block_1*' or a layer class, not {self.pattern!r}.")
+        _check("skip", self.skip)
+        for name, value in overrides(self).items():
+            _check(name, value)
+            if self.skip:
+                raise QATError(f"skip=True leaves a layer in float, so {name} has no meaning. Drop one of them.")
+
+    def __repr__(self) -> str:
+        pattern = repr(self.pattern) if isinstance(self.pattern, str) else self.pattern.__name__
+        settings = {"skip": True} if self.skip else overrides(self)
+        return f"Rule({', '.join([pattern, *(f'{name}={value}' for name, value in settings.items())])})"
+
+
+def _check(name: str, value: Any) -> None:
+    if not name.endswith("_bits"):
+        if not isinstance(value, bool):
+            raise QATError(f"{name} must be True or False, but is {value!r}.")
+    elif not (value is None and name == "activation_bits") and (type(value) is not int or not 2 <= value <= 8):
+        raise QATError(
+            f"{name} must be a whole number from 2 to 8, but is {value!r}. "
+            "To keep a layer in float, use Rule(name, skip=True)."
+        )
+
+
+_NAMED = {
+    "w8a8": Scheme(),
+    "w4a8": Scheme(weight_bits=4),
+    "w4a4": Scheme(weight_bits=4, activation_bits=4),
+    "w8": Scheme(activation_bits=None),
+    "w4": Scheme(weight_bits=4, activation_bits=None),
+}
+
+
+def overrides(rule: Rule) -> dict[str, Any]:
+    values = {field.name: getattr(rule, field.name) for field in dataclasses.fields(Scheme)}
+    return {name: value for name, value in values.items() if value is not ...}
+
+
+def matches(rule: Rule, node: Node) -> bool:
+    if isinstance(rule.pattern, type):
+        return any(isinstance(call.op, rule.pattern) for call in (node, *node.parents))
+    # A layer's name cannot hold "/", so paths are joined with dots. A pattern may use either.
+    pattern = rule.pattern.replace("/", ".")
+    return any(call.name == pattern or fnmatch.fnmatchcase(call.name, pattern) for call in (node, *node.parents))
+
+
+class Settings:
+    """A scheme together with its rules."""
+
+    def __init__(self, scheme: str | Scheme, rules: Sequence[Rule] | Rule) -> None:
+        if isinstance(scheme, str) and scheme.lower() in _NAMED:
+            scheme = _NAMED[scheme.lower()]
+        if not isinstance(scheme, Scheme):
+            raise QATError(f"Unknown scheme {scheme!r}. Choose from {', '.join(_NAMED)}, or pass a Scheme.")
+        self.scheme = scheme
+        self.rules = list(rules) if isinstance(rules, Sequence) and not isinstance(rules, str) else [rules]
+        for rule in self.rules:
+            if not isinstance(rule, Rule):
+                raise QATError(f"rules must hold Rule objects, such as Rule('conv1', skip=True), not {rule!r}.")
+
+    def rule_for(self, node: Node) -> Rule | None:
+        return next((rule for rule in self.rules if matches(rule, node)), None)
+
+    def scheme_for(self, node: Node) -> Scheme | None:
+        """None if the node is to stay in float."""
+        rule = self.rule_for(node)
+        if rule is None:
+            return self.scheme
+        return None if rule.skip else dataclasses.replace(self.scheme, **overrides(rule))
+
+    def check_all_match(self, nodes: Sequence[Node]) -> None:
+        for rule in self.rules:
+            if any(matches(rule, node) for node in nodes):
+                continue
+            calls = [call for node in nodes for call in (*node.parents, node)]
+            if isinstance(rule.pattern, str):
+                wanted, names = rule.pattern, {call.name for call in calls}
+            else:
+                wanted, names = rule.pattern.__name__, {type(call.op).__name__ for call in calls}
+            near = difflib.get_close_matches(wanted, sorted(names), n=5, cutoff=0)
+            raise QATError(f"{rule!r} matches no layer. The nearest names are {', '.join(map(repr, near))}.")

@@ -1,0 +1,151 @@
+"""Turn whatever `fit` or `predict` takes into checked NumPy batches."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.ir import Graph, Tensor
+
+_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: list[np.ndarray]
+    labels: Any
+
+
+class Batches:
+    """At most `max_samples` examples: spread evenly over data that can be indexed, else the first ones."""
+
+    def __init__(self, data: Any, graph: Graph, argument: str, max_samples: int | None) -> None:
+        if max_samples is not None and max_samples < 1:
+            raise QATError(f"max_samples must be at least 1, or None for all, but is {max_samples}.")
+        self._graph, self._argument, self._limit = graph, argument, max_samples
+        self.count: int | None = None
+        self._elements = self._open(data)
+
+    def __iter__(self) -> Iterator[Batch]:
+        seen = 0
+        for element in self._elements:
+            batch = self._checked(element)
+            if len(batch.inputs[0]):
+                yield batch
+            seen += len(batch.inputs[0])
+            if self._limit is not None and seen >= self._limit:
+                return
+        if not seen:
+            raise QATError(f"{self._argument} is empty. Pass at least one batch; a generator can be read only once.")
+
+    def _open(self, data: Any) -> Iterable[Any]:
+        if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:
+            size = len(self._checked(data[0]).inputs[0]) if data.num_batches else 1
+            indices = _spread(data.num_batches, self._limit and math.ceil(self._limit / max(size, 1)))
+            self.count = len(indices)
+            return (data[int(index)] for index in indices)
+        # A list of arrays is the inputs of a model that has so many, and otherwise a list of batches.
+        if _is_arrays(data) and not (isinstance(data, list) and self._lists_batches(data)):
+            return self._slices(data)
+        if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise QATError(
+                f"{self._argument} must be arrays, a tf.data.Dataset, a PyDataset or a generator of batches, "
+                f"but is a {type(data).__name__}."
+            )
+        endless = isinstance(data, keras.utils.PyDataset) or (hasattr(data, "cardinality") and data.cardinality() == -1)
+        if endless and self._limit is None:
+            raise QATError(f"{self._argument} never ends, so max_samples cannot be None.")
+        return map(data.__getitem__, itertools.count()) if isinstance(data, keras.utils.PyDataset) else data
+
+    def _lists_batches(self, data: list[Any]) -> bool:
+        return len(self._graph.inputs) == 1 and len({np.shape(item)[1:] for item in data}) == 1
+
+    def _slices(self, data: Any) -> Iterator[Any]:
+        data = tree.map_structure(lambda x: x if x is None or isinstance(x, np.ndarray) else _numpy(x), data)
+        lengths = {len(array) if array.ndim else 0 for array in tree.flatten(data) if array is not None}
+        if len(lengths) > 1:
+            raise QATError(f"The arrays in {self._argument} differ in length: {sorted(lengths)}.")
+        indices = _spread(lengths.pop(), self._limit)
+        self.count = math.ceil(len(indices) / _BATCH_SIZE)
+
+        def take(start: int) -> Any:
+            return tree.map_structure(lambda x: None if x is None else x[indices[start : start + _BATCH_SIZE]], data)
+
+        return map(take, range(0, len(indices), _BATCH_SIZE))
+
+    def _checked(self, element: Any) -> Batch:
+        expected = self._graph.inputs
+        x, labels = element, None
+        # Two arrays are both inputs if the model has two, and otherwise inputs and labels.
+        packed = isinstance(element, tuple | list) and 1 <= len(element) <= 3
+        if packed and len(tree.flatten(element)) != len(expected) <= len(tree.flatten(element[0])):
+            x, labels = element[0], element[1] if len(element) > 1 else None
+        if isinstance(x, dict):
+            structure = self._graph.input_structure
+            keys = list(structure) if isinstance(structure, dict) else [tensor.name for tensor in expected]
+            if missing := [key for key in keys if key not in x]:
+                raise QATError(f"{self._argument} has the keys {list(x)}, but the model's inputs need {missing}.")
+            x = {key: x[key] for key in keys} if isinstance(structure, dict) else [x[key] for key in keys]
+        arrays = tree.flatten(x)
+        if len(arrays) != len(expected):
+            raise QATError(f"The model has {len(expected)} input(s), but {self._argument} gives {len(arrays)}.")
+        return Batch([self._fitted(array, tensor) for array, tensor in zip(arrays, expected, strict=True)], labels)
+
+    def _fitted(self, value: Any, expected: Tensor) -> np.ndarray:
+        array = given = _numpy(value)
+        if array.ndim == expected.ndim - 1 and expected.shape[-1] == 1 and _fits((*array.shape, 1), expected.shape):
+            array = array[..., None]
+        if array.ndim == expected.ndim + 1 and array.shape[-1] == 1:
+            array = array[..., 0]
+        if not _fits(array.shape, expected.shape):
+            unbatched = _fits((1, *given.shape), expected.shape)
+            raise QATError(
+                f"{self._argument} gives batches of shape {given.shape}, but the input {expected.name!r} takes "
+                f"{expected.shape}. " + ("Add a batch axis, as with .batch(32)." if unbatched else "Resize the data.")
+            )
+        if expected.dtype == "string":
+            return array
+        if array.dtype.kind in "OSU" or not np.isfinite(array).all():
+            raise QATError(
+                f"{self._argument} holds NaN, infinity or text for the input {expected.name!r}. "
+                "Remove or repair those examples."
+            )
+        return array.astype(expected.dtype, copy=False)
+
+
+def first_inputs(data: Any) -> tuple[Any, Any]:
+    """The inputs of the first batch, and data that still begins with that batch."""
+    first = data if _is_arrays(data) else next(iter(data), None)
+    if first is None:
+        raise QATError("calibration_data is empty. Pass at least one batch.")
+    if isinstance(data, Iterator):
+        data = itertools.chain([first], data)
+    return first[0] if isinstance(first, tuple) else first, data
+
+
+def _is_arrays(data: Any) -> bool:
+    """Whole arrays, as opposed to a list of batches or another source of them."""
+    leaves = [leaf for leaf in tree.flatten(data) if leaf is not None]
+    listed_batches = isinstance(data, list) and any(isinstance(item, tuple) for item in data)
+    return bool(leaves) and not listed_batches and all(hasattr(leaf, "__array__") for leaf in leaves)
+
+
+def _numpy(value: Any) -> np.ndarray:
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
+def _spread(length: int, limit: int | None) -> np.ndarray:
+    if limit is None or length <= limit:
+        return np.arange(length)
+    # Random rather than strided, which could fall in step with the order of the classes.
+    return np.sort(np.random.default_rng(0).choice(length, limit, replace=False))
+
+
+def _fits(shape: Sequence[int], expected: Sequence[int | None]) -> bool:
+    return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape[1:], expected[1:], strict=True))

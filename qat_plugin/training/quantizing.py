@@ -1,0 +1,127 @@
+"""`quantize`: trace, plan, and rewrite onto copies of the layers."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.files.keras2 import from_keras2, is_keras2_model
+from qat_plugin.graph.copying import Copier
+from qat_plugin.graph.history import maker
+from qat_plugin.graph.ir import Graph, Node, Tensor, like
+from qat_plugin.graph.rebuilding import rebuild
+from qat_plugin.graph.tracing import functional_of
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.planning.floats import float_by_nature, why_float
+from qat_plugin.planning.placement import Plan, Site, plan
+from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.targets import target_named
+from qat_plugin.training.calibration import calibrate
+from qat_plugin.training.data import first_inputs
+from qat_plugin.training.intake import check_model, trace_for_quantizing
+
+_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
+
+
+def quantize(
+    model: Any,
+    scheme: str | Scheme = "w8a8",
+    *,
+    calibration_data: Any = None,
+    rules: Sequence[Rule] = (),
+    target: str = "tensorrt",
+    dtype_policy: str | None = None,
+) -> keras.Model:
+    """A new, uncompiled Functional model that trains with fake quantization. `model` is left as it is.
+
+    `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
+    Without `calibration_data`, activation ranges come from the first training batches. `dtype_policy`, such
+    as `"mixed_float16"`, replaces the policy of all layers but the last.
+    """
+    settings, runtime = Settings(scheme, rules), target_named(target)
+    if dtype_policy not in (None, *_POLICIES):
+        raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(_POLICIES)}.")
+    if is_keras2_model(model):
+        model = from_keras2(model)
+    check_model(model)
+    example = None
+    if calibration_data is not None and functional_of(model) is None:
+        example, calibration_data = first_inputs(calibration_data)
+    graph = trace_for_quantizing(model, settings, example)
+    decisions = plan(graph, settings, runtime)
+    _report_floats(graph, decisions)
+    qmodel = rebuild(rewrite(graph, decisions, dtype_policy))
+    if calibration_data is not None:
+        calibrate(qmodel, calibration_data)
+    return qmodel
+
+
+def _report_floats(graph: Graph, decisions: Plan) -> None:
+    left = [
+        f"{node.name} ({why_float(node.op)})"
+        for node in graph.layers()
+        if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node.op)
+    ]
+    listed = ", ".join(left[:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
+    if not (decisions.kernels or decisions.inputs or decisions.outputs):
+        raise QATError(
+            f"Nothing in {graph.name!r} would be quantized: it needs a convolution or dense layer that no rule "
+            f"skips. Layers with weights: {listed or 'none'}."
+        )
+    if left:
+        warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
+
+
+def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> Graph:
+    """The graph on copies of its layers, with the plan's wrappers and quantizers."""
+    copier = Copier(dtype=dtype_policy)
+    # A softmax in 16 bits underflows, and its gradient overflows.
+    last = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
+    ops = {node.name: node for node in graph.nodes}
+    for name, node in ops.items():
+        ops[name] = op = copier(node.op, name, _training_class(node.op))
+        if dtype_policy and name in last and isinstance(op, keras.Layer) and "float" in op.compute_dtype:
+            op.dtype_policy = "float32"
+        if (kernel := decisions.kernels.get(name)) is not None:
+            ops[name] = op = QuantizedLayer(
+                op,
+                kernel.kernel.name,
+                kernel.kernel.channel_axes,
+                kernel.grid,
+                channels=kernel.channels,
+                learned=kernel.grid.bits < 8,
+            )
+            op.fit_steps()
+
+    nodes: list[Node] = []
+    replaced: dict[Tensor, Tensor] = {}
+    placed: dict[Site, Tensor] = {}
+    taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
+
+    def place(site: Site) -> Tensor:
+        if site not in placed:
+            source = graph.producer.get(site.tensor) or maker(site.tensor)
+            name = f"{source.name}.quant"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            quantizer = ActivationQuantizer(site.grid, site.reason, learned=site.grid.bits < 8, name=name)
+            placed[site] = like(site.tensor)
+            nodes.append(Node(name, quantizer, (replaced.get(site.tensor, site.tensor),), {}, [placed[site]]))
+        return placed[site]
+
+    for node in graph.nodes:
+        own = {t: place(decisions.inputs[node, t]) for t in node.inputs if (node, t) in decisions.inputs}
+        inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
+        nodes.append(replace(node.reading(inputs), op=ops[node.name]))
+        replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
+    return graph.with_nodes(nodes, replaced)
+
+
+def _training_class(op: Any) -> type | None:
+    return ScheduledBatchNorm if type(op) is keras.layers.BatchNormalization else None
