@@ -6,6 +6,7 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.freezing import freeze
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.files.loading import load_model
+from qat_plugin.files.tfmot import from_tfmot
 from qat_plugin.planning.roles import register_layer
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.training.calibration import calibrate
@@ -21,6 +22,7 @@ __all__ = [
     "callbacks",
     "export",
     "freeze",
+    "from_tfmot",
     "load_model",
     "quantize",
     "register_layer",

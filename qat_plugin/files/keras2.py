@@ -7,12 +7,14 @@ from functools import partial, reduce
 from typing import Any
 
 import keras
-import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2_graph import Converted, ModelBuilder
-from qat_plugin.files.keras2_weights import WeightPairs, assign_weights, weights_by_path
+from qat_plugin.files.keras2_weights import Named, WeightPairs, assign_weights, weights_by_path
+from qat_plugin.files.tfmot_marks import TFMOT_LAYERS, live_config
 from qat_plugin.graph.recursion import deep_recursion
+
+_STOCK_MODULES = ("tf_keras.", "tensorflow.", "tensorflow_model_optimization.")
 
 
 def is_keras2_model(obj: object) -> bool:
@@ -23,18 +25,29 @@ def is_keras2_model(obj: object) -> bool:
 
 def from_keras2(model: Any, *, custom_objects: dict[str, Any] | None = None) -> keras.Model:
     """An uncompiled Keras 3 copy of a live `tf_keras` model, which stays as it is."""
+    root = convert_live(model, custom_objects)
+    if root.marked:
+        raise QATError(
+            f"The model {model.name!r} has tfmot layers, which a copy would lose. Use qat_plugin.from_tfmot."
+        )
+    return root.layer
+
+
+def convert_live(model: Any, custom_objects: dict[str, Any] | None = None) -> Converted:
     if not model.built:
         raise QATError(f"The model {model.name!r} is not built. Start it with an Input, or call it once.")
 
-    def arrays_at(path: tuple[str, ...]) -> list[np.ndarray]:
+    def stored_at(path: tuple[str, ...]) -> Named:
         layer = reduce(lambda parent, name: layers_by_name[id(parent)][name], path, model)
-        return [weight.numpy() for weight in layer.trainable_weights + layer.non_trainable_weights]
+        # tfmot lists a weight twice if its layer was frozen after wrapping.
+        weights = {id(weight): weight for weight in layer.trainable_weights + layer.non_trainable_weights}
+        return [(weight.name, weight.numpy()) for weight in weights.values()]
 
     with deep_recursion():
         config, functions = describe(model)
         # get_layer searches a list, which is quadratic over a whole model.
         layers_by_name = {id(parent): {layer.name: layer for layer in parent.layers} for parent in _models_in(model)}
-        weights = partial(weights_by_path, arrays_at)
+        weights = partial(weights_by_path, stored_at)
         return convert(config, weights, custom_objects={**functions, **(custom_objects or {})})
 
 
@@ -44,7 +57,7 @@ def convert(
     *,
     custom_objects: dict[str, Any] | None = None,
     safe_mode: bool = True,
-) -> keras.Model:
+) -> Converted:
     """Build the Keras 3 model for a Keras 2 `{"class_name": ..., "config": ...}` and fill it.
 
     `weights` is given the tree of converted layers and pairs each of its variables with a value.
@@ -58,7 +71,7 @@ def convert(
             # Last, as it freezes every layer inside, and those layers' own flags order the saved weights.
             if node.children and not node.trainable:
                 node.layer.trainable = False
-    return root.layer
+    return root
 
 
 def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,6 +96,8 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             return {"layers": [entry_of(inner) for inner in input_layers + inner]}
         if isinstance(layer, Functional):
             return get_network_config(layer, serialize_layer_fn=entry_of)
+        if type(layer).__name__ in TFMOT_LAYERS and hasattr(layer, "quantize_config"):
+            return {"layer": entry_of(layer.layer), "quantize_config": live_config(layer)}
         if type(layer) is tf_keras.layers.Lambda:
             function = name_of(layer.function)
             return {"function": function, "arguments": layer.arguments, "dtype": layer.dtype_policy.name}
@@ -94,7 +109,7 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
                 "cannot be converted. Add one, and pass the class's Keras 3 version in custom_objects."
             ) from error
         activation = getattr(layer, "activation", None)
-        is_stock = str(getattr(activation, "__module__", "")).startswith(("tf_keras.", "tensorflow."))
+        is_stock = str(getattr(activation, "__module__", "")).startswith(_STOCK_MODULES)
         if "activation" in config and callable(activation) and not is_stock:
             config["activation"] = name_of(activation)
         return config

@@ -11,6 +11,7 @@ import keras
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2_layers import LayerBuilder, keras3_name
 from qat_plugin.files.keras2_ops import OP_CLASSES, call_op
+from qat_plugin.files.tfmot_marks import Mark, unwrap
 
 _CONSTANT = "_CONSTANT_VALUE"
 
@@ -24,6 +25,17 @@ class Converted:
     trainable: bool
     layer: keras.Layer
     children: list["Converted"] = field(default_factory=list)  # A model's layers, in Keras 2's order.
+    mark: Mark | None = None  # If set, the name and class are those of tfmot's wrapper around `layer`.
+
+    @property
+    def marked(self) -> bool:
+        """Whether tfmot annotated or quantized anything in here."""
+        return any(node.mark for _, node in self.walk())
+
+    @property
+    def applied(self) -> bool:
+        """Whether tfmot quantized anything in here."""
+        return any(node.mark and node.mark.applied for _, node in self.walk())
 
     def walk(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Converted"]]:
         """This node and all below it, each with the Keras 2 names that lead to it."""
@@ -54,16 +66,17 @@ class ModelBuilder:
     def _build(self, entry: dict[str, Any]) -> Converted:
         if entry.get("shared_object_id") in self._shared:
             return self._shared[entry["shared_object_id"]]
-        config = entry["config"]
+        config, mark = entry["config"], None
         with _blaming(entry):
             if entry["class_name"] == "Sequential":
                 layer, children = self._sequential(entry)
             elif "input_layers" in config:
                 layer, children = self._functional(config)
             else:
-                layer, children = self._layers.build(entry), []
+                plain, mark = unwrap(entry)
+                layer, children = self._layers.build(plain), []
         name = config.get("name", layer.name)
-        converted = Converted(name, entry["class_name"], config.get("trainable", True), layer, children)
+        converted = Converted(name, entry["class_name"], config.get("trainable", True), layer, children, mark)
         if "shared_object_id" in entry:
             self._shared[entry["shared_object_id"]] = converted
         return converted

@@ -11,8 +11,11 @@ import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2_graph import Converted
+from qat_plugin.files.keras2_layers import keras3_name
 
 WeightPairs = Iterable[tuple[keras.Variable, Any]]
+# Values with the names of their Keras 2 variables, trainable ones first.
+Named = list[tuple[str, Any]]
 
 
 def assign_weights(root: Converted, pairs: WeightPairs) -> None:
@@ -21,9 +24,7 @@ def assign_weights(root: Converted, pairs: WeightPairs) -> None:
     for variable, value in pairs:
         if tuple(variable.shape) != value.shape:
             raise _mismatch(f"{variable.path} has shape {tuple(variable.shape)}, and its value {value.shape}")
-        if isinstance(value, h5py.Dataset) and (value.external or value.is_virtual):
-            raise QATError(f"The value of {variable.path} lies in another file. Save the model again.")
-        variable.assign(np.asarray(value))
+        variable.assign(_read(variable.path, value))
         missing.pop(id(variable), None)
     if missing:
         raise _mismatch(f"there is no value for {next(iter(missing.values())).path}")
@@ -32,11 +33,11 @@ def assign_weights(root: Converted, pairs: WeightPairs) -> None:
             node.layer.finalize_state()  # It computes with copies of its variables.
 
 
-def weights_by_path(arrays_at: Callable[[tuple[str, ...]], Sequence[Any]], root: Converted) -> WeightPairs:
-    """`arrays_at` gives a layer's values, trainable ones first, from the Keras 2 names that lead to it."""
+def weights_by_path(stored_at: Callable[[tuple[str, ...]], Named], root: Converted) -> WeightPairs:
+    """`stored_at` gives a layer's values from the Keras 2 names that lead to it."""
     for path, node in root.walk():
-        if not node.children and node.layer.weights:
-            yield from _pair(node.name, _trainable_first(node), arrays_at(path))
+        if not node.children and (node.layer.weights or node.mark):
+            yield from _pair_named(node, stored_at(path))
 
 
 def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
@@ -44,9 +45,18 @@ def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
     if not root.children:
         raise QATError("The file holds a subclassed model. Build it in code and call model.load_weights.")
     for node in root.children:
-        if node.layer.weights:
-            group = file["model_weights"][node.name]
-            yield from _pair(node.name, _trainable_first(node), [group[name] for name in _weight_names(group)])
+        if not (node.layer.weights or node.marked):
+            continue
+        group = file["model_weights"][node.name]
+        named = [(keras3_name(name), group[name]) for name in _weight_names(group)]
+        if not (node.children and node.applied):
+            yield from _pair_named(node, named)
+            continue
+        # tfmot's wrappers upset the order of a nested model's list, so go by the scope in each name.
+        for _, leaf in node.walk():
+            scopes = (f".{keras3_name(leaf.name)}", f".{leaf.layer.name}")
+            if not leaf.children:
+                yield from _pair_named(leaf, [n for n in named if f".{n[0]}".rpartition(".")[0].endswith(scopes)])
 
 
 def weights_in_archive(file: h5py.File, root: Converted) -> WeightPairs:
@@ -67,7 +77,7 @@ def weights_in_archive(file: h5py.File, root: Converted) -> WeightPairs:
 
 def _stored_model(tree: dict[str, Any], node: Converted, seen: set[int]) -> WeightPairs:
     if not node.children:
-        yield from _stored_layer(tree, node.layer)
+        yield from _stored_layer(_inside_wrapper(tree, node), node.layer)
         return
     branches = _branches_by_class(tree.get("layers", {}))
     for child in node.children:
@@ -89,8 +99,63 @@ def _stored_layer(tree: dict[str, Any], layer: keras.Layer) -> WeightPairs:
                     pairs += _stored_layer(next(branches[_class_key(type(item).__name__)], {}), item)
     inner = {id(variable) for variable, _ in pairs}
     own = [variable for variable in layer.weights if id(variable) not in inner]
+    return [*pairs, *_pair(layer.name, own, _in_order(tree))]
+
+
+def _inside_wrapper(tree: dict[str, Any], node: Converted) -> dict[str, Any]:
+    """The branch as it would be without tfmot, whose wrapper takes over the weights that it quantizes."""
+    if node.mark is None:
+        return tree
+    inner = tree.get("layer", {})
+    if not node.mark.applied:
+        return inner
+    taken = _take_ranges(node, _in_order(tree))
+    values = taken[len(taken) - len(node.mark.weights or ()) :] + _in_order(inner)
+    return {**inner, "vars": {str(index): value for index, value in enumerate(values)}}
+
+
+def _take_ranges(node: Converted, values: list[Any]) -> list[Any]:
+    """Hand a tfmot layer's ranges to its mark, and return the values before them.
+
+    A wrapper's ranges follow its integer step counter; those of a `QuantizeLayer` are all that precedes it.
+    """
+    assert node.mark is not None
+    counter = max((index for index, value in enumerate(values) if value.dtype.kind == "i"), default=None)
+    if counter is None:
+        raise _mismatch(f"the tfmot layer {node.name!r} has no stored ranges")
+    weights, limits = values[:counter], values[counter + 1 :]
+    if node.class_name == "QuantizeLayer":
+        weights, limits = limits, weights
+    if len(limits) % 2 or len(limits) < 2 * sum(not quantizer.fixed for quantizer in node.mark.weights or ()):
+        raise QATError(
+            f"The quantizers of {node.name!r} keep other variables than a min and a max, so their grid is unknown. "
+            "Copy the weights into the float model and quantize that."
+        )
+    node.mark.take_ranges([_read(node.name, limit) for limit in limits])
+    return weights
+
+
+def _pair_named(node: Converted, named: Named) -> WeightPairs:
+    variables, values = _trainable_first(node), [value for _, value in named]
+    if node.mark and node.mark.applied:
+        values = _take_ranges(node, values)
+        # tfmot's first wrapper class lists the kernel after the bias.
+        wanted = [variable.name.removeprefix("depthwise_") for variable in variables]
+        names = [re.split(r"[./]", name)[-1].split(":")[0].removeprefix("depthwise_") for name, _ in named]
+        if sorted(names[: len(values)]) == sorted(set(wanted)):
+            values = [values[names.index(name)] for name in wanted]
+    return _pair(node.name, variables, values)
+
+
+def _in_order(tree: dict[str, Any]) -> list[Any]:
     stored = tree.get("vars", {})
-    return [*pairs, *_pair(layer.name, own, [stored[key] for key in sorted(stored, key=int)])]
+    return [stored[key] for key in sorted(stored, key=int)]
+
+
+def _read(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, h5py.Dataset) and (value.external or value.is_virtual):
+        raise QATError(f"The value of {name} lies in another file. Save the model again.")
+    return np.asarray(value)
 
 
 def _class_key(name: str) -> str:
@@ -105,10 +170,11 @@ def _branches_by_class(tree: dict[str, Any]) -> dict[str, Iterator[dict[str, Any
     return defaultdict(lambda: iter(()), {key: iter(branches) for key, branches in groups.items()})
 
 
-def _weight_names(group: h5py.Group) -> list[str | bytes]:
+def _weight_names(group: h5py.Group) -> list[str]:
     """Keras 2 splits a list that exceeds HDF5's attribute size into numbered parts."""
     keys = [key for key in group.attrs if key.startswith("weight_names")]
-    return [name for key in sorted(keys, key=lambda key: (len(key), key)) for name in group.attrs[key]]
+    names = [name for key in sorted(keys, key=lambda key: (len(key), key)) for name in group.attrs[key]]
+    return [name.decode() if isinstance(name, bytes) else name for name in names]
 
 
 def _trainable_first(node: Converted) -> list[keras.Variable]:

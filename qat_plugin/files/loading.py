@@ -18,9 +18,13 @@ import keras
 
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.keras2 import convert
+from qat_plugin.files.keras2_graph import Converted
 from qat_plugin.files.keras2_layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2_weights import weights_in_archive, weights_in_h5
+from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.planning.schemes import Scheme, Settings
+from qat_plugin.training.quantizing import quantize
 
 _SAVE_AGAIN = 'Save the whole model with model.save("model.keras") and open that file.'
 
@@ -34,6 +38,8 @@ def load_model(
 ) -> keras.Model:
     """Open a `.keras` or `.h5` file of Keras 3 or Keras 2, float or quantized, as a Keras 3 model.
 
+    A file of tensorflow-model-optimization gives a quantized model, as `from_tfmot` does.
+
     Args:
         path: The file. Its content decides the format, not its extension.
         custom_objects: Keras 3 classes and functions, by the names that the file uses for them.
@@ -41,12 +47,22 @@ def load_model(
             A Keras 2 file always gives an uncompiled model.
         safe_mode: Refuse a file that holds Python code, as a `Lambda` layer does.
     """
+    opened = open_file(path, custom_objects, compile, safe_mode)
+    if not isinstance(opened, Converted):
+        return opened
+    return transfer_and_warn(opened, Settings(Scheme(), ()), quantize) if opened.marked else opened.layer
+
+
+def open_file(
+    path: str | os.PathLike[str], custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
+) -> keras.Model | Converted:
+    """The model of a Keras 3 file, or the converted layers of a Keras 2 file."""
     path = Path(path).expanduser()
     callers_error = sys.exc_info()[1]
     try:
         with deep_recursion():
-            open_file = _open_archive if _suffix_by_content(path) == ".keras" else _open_h5
-            return open_file(path, custom_objects, compile, safe_mode)
+            reader = _open_archive if _suffix_by_content(path) == ".keras" else _open_h5
+            return reader(path, custom_objects, compile, safe_mode)
     except Exception as error:  # Keras, h5py and zipfile report a bad file with any exception type.
         raise QATError(f"Cannot open {path}: {_explain(error, callers_error)}") from error
 
@@ -72,7 +88,9 @@ def _suffix_by_content(path: Path) -> str:
     raise QATError(f"it is neither a .keras archive nor an HDF5 file. {_SAVE_AGAIN}")
 
 
-def _open_archive(path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool) -> keras.Model:
+def _open_archive(
+    path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
+) -> keras.Model | Converted:
     with zipfile.ZipFile(path) as archive:
         if not {"metadata.json", "config.json", "model.weights.h5"} <= set(archive.namelist()):
             raise QATError(f"it is a zip archive, but not one of a Keras model. {_SAVE_AGAIN}")
@@ -84,7 +102,9 @@ def _open_archive(path: Path, custom_objects: dict[str, Any] | None, compile: bo
     return _open_keras3(path, ".keras", custom_objects, compile, safe_mode)
 
 
-def _open_h5(path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool) -> keras.Model:
+def _open_h5(
+    path: Path, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
+) -> keras.Model | Converted:
     with h5py.File(path, "r") as file:
         if "model_config" not in file.attrs:
             raise QATError(
@@ -117,7 +137,7 @@ def _open_keras3(
             warnings.warn(
                 f"The model is not compiled, as its training setup did not load: {_explain(error, callers_error)}",
                 QATWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
             return model
 

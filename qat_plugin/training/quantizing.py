@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.files.keras2 import from_keras2, is_keras2_model
+from qat_plugin.files.keras2 import convert_live, is_keras2_model
+from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph, Node, Tensor, like
@@ -47,7 +49,11 @@ def quantize(
     if dtype_policy not in (None, *_POLICIES):
         raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(_POLICIES)}.")
     if is_keras2_model(model):
-        model = from_keras2(model)
+        converted = convert_live(model)
+        if converted.marked:
+            again = partial(quantize, calibration_data=calibration_data, target=target, dtype_policy=dtype_policy)
+            return transfer_and_warn(converted, settings, again)
+        model = converted.layer
     check_model(model)
     example = None
     if calibration_data is not None and functional_of(model) is None:

@@ -1,0 +1,78 @@
+"""Follow tfmot's ranges, which sit on outputs, to the tensors that we quantize."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qat_plugin.files.tfmot_marks import Mark
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.roles import KEEPS_GRID, Role, is_stock, never_negative, role_of
+
+# tfmot learns no range after these, as their ends are known.
+_BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+
+
+@dataclass(frozen=True)
+class Span:
+    """What is known of a tensor's values, and the layers whose tfmot quantizers tell it."""
+
+    low: float
+    high: float
+    bits: int | None = None
+    sources: tuple[str, ...] = ()
+    # False if one of those quantizers never saw data, so that only `bits` means something.
+    learned: bool = True
+
+
+def _plain_layer(node: Node) -> Any:
+    return node.op.layer if isinstance(node.op, KernelWrapper) else node.op
+
+
+def spans_of(graph: Graph, marks: dict[str, Mark]) -> dict[Tensor, Span]:
+    """`graph` is the float model or the quantized one; `marks` go by the names of its nodes."""
+    spans: dict[Tensor, Span] = {}
+
+    def forward() -> None:
+        for node in graph.nodes:
+            if node.outputs[0] not in spans and (span := _own(node, marks) or _inherited(node, spans)):
+                spans[node.outputs[0]] = replace(span, low=0.0) if never_negative(_plain_layer(node)) else span
+
+    forward()
+    # tfmot quantizes a concatenation instead of its parts, and our quantizers move up past reshapes.
+    for node in reversed(graph.nodes):
+        keeps_all = isinstance(node.op, Quantizer) or role_of(node.op) in (
+            Role.IDENTITY,
+            Role.RESHAPE,
+            Role.CONCATENATE,
+        )
+        if keeps_all and node.outputs[0] in spans:
+            for tensor in node.inputs:
+                spans.setdefault(tensor, spans[node.outputs[0]])
+    forward()
+    return spans
+
+
+def _own(node: Node, marks: dict[str, Mark]) -> Span | None:
+    # A separable convolution is split in two, and the second half gives its output.
+    name = node.name if node.name in marks else node.name.removesuffix(".pointwise")
+    if name in marks and (output := marks[name].output):
+        low, high = output.nudged() if output.has_range else (0.0, 0.0)
+        return Span(low, high, output.bits, (name,), output.has_range)
+    layer = _plain_layer(node)
+    function = getattr(getattr(layer, "activation", type(layer)), "__name__", "").lower()
+    return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None
+
+
+def _inherited(node: Node, spans: dict[Tensor, Span]) -> Span | None:
+    stays_within = role_of(node.op) in (*KEEPS_GRID, Role.AVERAGE_POOL, Role.CONCATENATE)
+    if not (stays_within or isinstance(node.op, Quantizer)) or not all(tensor in spans for tensor in node.inputs):
+        return None
+    parts = [spans[tensor] for tensor in node.inputs]
+    return Span(
+        min(part.low for part in parts),
+        max(part.high for part in parts),
+        max((part.bits for part in parts if part.bits), default=None),
+        tuple(dict.fromkeys(source for part in parts for source in part.sources)),
+        all(part.learned for part in parts),
+    )

@@ -1,0 +1,181 @@
+"""Quantize the float model from inside a tfmot one as tfmot did, and hand it tfmot's ranges."""
+
+import warnings
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.files.keras2_graph import Converted
+from qat_plugin.files.tfmot_marks import INITIAL_LIMIT, Mark, TfmotQuantizer
+from qat_plugin.files.tfmot_ranges import Span, spans_of
+from qat_plugin.files.tfmot_report import Change, TfmotReport
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.graph.state import peek
+from qat_plugin.graph.tracing import trace
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.numerics.channels import as_columns
+from qat_plugin.numerics.grid import MIN_STEP
+from qat_plugin.numerics.kernel_steps import covering_steps
+from qat_plugin.planning.floats import holds_kernels
+from qat_plugin.planning.roles import never_negative
+from qat_plugin.planning.schemes import Rule, Scheme, Settings
+
+_MAX_BITS = 8
+
+
+def transfer(
+    root: Converted, settings: Settings, quantize: Callable[..., keras.Model]
+) -> tuple[keras.Model, TfmotReport]:
+    """`quantize` is the public function with the caller's other options bound."""
+    if root.applied and settings.scheme != Scheme():
+        raise QATError(
+            "A model that tfmot quantized keeps its own bit widths, so leave the scheme out. "
+            'To change them, pass rules, such as rules=[Rule("*", weight_bits=4)].'
+        )
+    by_layer = {id(node.layer): node.mark for _, node in root.walk() if node.mark}
+    graph = trace(root.layer)
+    marks = {node.name: by_layer[id(node.op)] for node in graph.nodes if id(node.op) in by_layer}
+    spans = spans_of(graph, marks)
+    rules = [_rule(node, marks[node.name], spans) for node in graph.layers() if node.name in marks]
+    qmodel = quantize(root.layer, settings.scheme, rules=[*settings.rules, *rules, Rule("*", skip=True)])
+
+    quantized = trace(qmodel)
+    changes = list(_carry(quantized, marks))
+    without_range = [
+        node.name for node in quantized.layers() if isinstance(node.op, ActivationQuantizer) and not peek(node.op.seen)
+    ]
+    return qmodel, TfmotReport(changes=changes, without_range=without_range, notes=list(_notes(graph, marks)))
+
+
+def transfer_and_warn(root: Converted, settings: Settings, quantize: Callable[..., keras.Model]) -> keras.Model:
+    qmodel, report = transfer(root, settings, quantize)
+    if root.applied:
+        warnings.warn(
+            " ".join(
+                [
+                    "The tfmot model moved to the target's grids, so its outputs differ.",
+                    *report.advice(),
+                    "qat_plugin.from_tfmot(model_or_path, validation_data=...) lists the changes and measures them.",
+                ]
+            ),
+            QATWarning,
+            stacklevel=3,
+        )
+    return qmodel
+
+
+def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
+    if mark.weights is None:
+        return Rule(node.name)
+    own = mark.activation.bits if mark.activation else None
+    given = [spans[tensor].bits if tensor in spans else None for tensor in node.inputs]
+    if not holds_kernels(node.op):
+        if mark.applied:  # An add or a pool stays in float unless tfmot knew all of its inputs.
+            known = all(tensor in spans for tensor in node.inputs)
+            own = max(filter(None, given), default=own) if known else None
+        return Rule(node.name, activation_bits=min(own, _MAX_BITS)) if own else Rule(node.name, skip=True)
+    if (kernel := mark.kernel) is None:
+        return Rule(node.name, skip=True)
+    bits = given[0] or own
+    return Rule(
+        node.name,
+        weight_bits=min(kernel.bits, _MAX_BITS),
+        activation_bits=bits and min(bits, _MAX_BITS),
+        narrow_range=kernel.narrow,
+        # tfmot's axis is the last, which in a depthwise kernel mostly has one entry.
+        per_channel=np.size(kernel.high) > 1 if mark.applied else kernel.per_axis,
+    )
+
+
+def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
+    """Set each quantizer's steps, and say what became of every quantizer of either model."""
+    spans = spans_of(graph, marks)
+    sites = {node: spans.get(node.inputs[0]) for node in graph.nodes if isinstance(node.op, ActivationQuantizer)}
+    used = {source for span in sites.values() if span for source in span.sources}
+    for node in graph.layers():
+        mark = marks.get(node.name)
+        if node in sites:
+            yield _carry_activation(node, sites[node], marks)
+        elif isinstance(node.op, QuantizedLayer):
+            whole = mark or marks.get(node.name.rpartition(".")[0])
+            yield _carry_kernel(node, whole.kernel if whole else None)
+        elif mark and mark.kernel:
+            yield Change(f"{node.name} kernel", _kernel_grid(mark.kernel), "float", "dropped")
+        elif isinstance(node.op, keras.Layer) and holds_kernels(node.op):
+            yield Change(f"{node.name} kernel", "float", "float", "kept")
+        if mark and mark.applied:
+            unused = [
+                *(("bias", quantizer) for quantizer in mark.weights or () if quantizer.on_bias),
+                (f"before {mark.function}", mark.before_function),
+                ("output", None if node.name in used else mark.output),
+            ]
+            yield from (Change(f"{node.name} {part}", _grid(old), "float", "dropped") for part, old in unused if old)
+
+
+def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> Change:
+    quantizer, grid = node.op, node.op.grid
+    sources = span.sources if span else ()
+    limit = max(span.high, span.low * grid.high / grid.low if grid.low else 0.0) if span and span.learned else 0.0
+    if limit > 0:
+        quantizer.set_step(grid.step_for(limit))
+        outcome = f"range from {', '.join(sources)}" if sources else "range from the activation's bounds"
+    else:
+        outcome = "calibrated" if peek(quantizer.seen) else "no range yet"
+    step = float(quantizer.base_step.numpy())
+    ends = f" over {step * grid.low:.3g}..{step * grid.high:.3g}" if peek(quantizer.seen) else ""
+    old = "; ".join(_grid(output) for source in sources if (output := marks[source].output))
+    return Change(node.name, old or "float", f"{grid.bits} bits{ends}", outcome)
+
+
+def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
+    wrapper, grid = node.op, node.op.grid
+    name, new = f"{node.name} kernel", f"{grid.bits} bits, {_steps(wrapper.channels or 1)}"
+    if old is None or not old.has_range:
+        return Change(name, _kernel_grid(old) if old else "float", new, "steps from the weights")
+    same_codes = old.levels == grid.high - grid.low + 1
+    same_steps = same_codes and np.size(old.high) == (wrapper.channels or 1)
+    step = (old.high - old.low) / (old.levels - 1)
+    # Within half a step, the op's nudge makes tfmot's grid the symmetric one.
+    symmetric = same_steps and bool(np.all(np.abs(old.low - step * grid.low) <= step / 2))
+    if wrapper.learned and same_codes:
+        # tfmot clipped no weight, so the model knows these steps and not those of least error.
+        columns = as_columns(keras.ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
+        steps = step if symmetric else keras.ops.convert_to_numpy(covering_steps(columns, grid, wrapper.per_channel))
+        wrapper.base_step.assign(np.maximum(steps, MIN_STEP).reshape(wrapper.base_step.shape))
+    kept = symmetric and (wrapper.learned or grid.narrow) and not old.fixed
+    return Change(name, _kernel_grid(old), new, "kept" if kept else "symmetric steps from the weights")
+
+
+def _steps(count: int) -> str:
+    return "one step" if count == 1 else f"{count} steps"
+
+
+def _kernel_grid(old: TfmotQuantizer) -> str:
+    return f"{old.bits} bits, {_steps(np.size(old.high)) if old.has_range else 'never trained'}"
+
+
+def _grid(old: TfmotQuantizer) -> str:
+    return f"{old.bits} bits" + (" over {:.3g}..{:.3g}".format(*old.nudged()) if old.has_range else ", never trained")
+
+
+def _notes(graph: Graph, marks: dict[str, Mark]) -> Iterator[str]:
+    nodes = [(node, marks[node.name]) for node in graph.layers() if node.name in marks and marks[node.name].applied]
+    # After a ReLU the true minimum is zero, so all that lies below it is left from the start.
+    lows = [
+        np.min(mark.output.low)
+        for node, mark in nodes
+        if mark.output and mark.output.has_range and not mark.output.fixed and never_negative(node.op)
+    ]
+    if lows and (share := -np.median(lows) / INITIAL_LIMIT) > 0.25:
+        yield (
+            f"tfmot's moving averages are still {share:.0%} their initial ±6. calibrate(qmodel, data) fits the "
+            "ranges to the data instead; compare the accuracy of both."
+        )
+    if bare := [node.name for node, mark in nodes if holds_kernels(node.op) and mark.kernel is None]:
+        yield (
+            f"tfmot did not quantize the kernels of {', '.join(bare)}; it skips any that feeds a ReLU layer "
+            f"directly. To quantize them, pass rules such as Rule({bare[0]!r})."
+        )
