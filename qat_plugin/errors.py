@@ -17,7 +17,7 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or name the extra that installs it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except Exception as error:
         raise QATError(
             f"{purpose} needs the package {module}, which did not import ({error}). "
             f'Install the extra qat-plugin[{extra}]; in a checkout: pip install ".[{extra}]"'

@@ -7,6 +7,8 @@ import hypothesis
 import keras
 import pytest
 
+keras.config.disable_interactive_logging()
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 

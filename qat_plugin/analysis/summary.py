@@ -9,7 +9,6 @@ import numpy as np
 from rich.filesize import decimal
 
 from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.state import peek
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import input_quantizer, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -83,7 +82,7 @@ def summary(qmodel: keras.Model) -> Summary:
 
 def _quantizer_row(node: Node) -> Row:
     grid = node.op.grid
-    if isinstance(node.op, ActivationQuantizer) and peek(node.op.seen) == 0:
+    if isinstance(node.op, ActivationQuantizer) and not node.op.has_range():
         span = "no range yet"
     else:
         span = f"up to {float(node.op.step()) * grid.high:.3g}"

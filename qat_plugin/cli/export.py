@@ -10,6 +10,8 @@ import numpy as np
 from qat_plugin.cli.model_file import add_model_arguments, open_model
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS, export
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import layers_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,14 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, nargs="+", metavar="N", help="one size, or MIN OPT MAX")
     parser.add_argument("--input-shape", type=int, nargs="+", metavar="N", help="fixes free axes, as in 224 224 3")
     parser.add_argument("--float16", action="store_true", help="keep the parts that are not integer in float16")
-    parser.add_argument("--allow-fallback", action="store_true", help="for tftrt: accept ops outside the engine")
+    parser.add_argument("--allow-fallback", action="store_true", help="accept an engine that is not all INT8")
 
 
 def run(options: argparse.Namespace) -> None:
-    calibration, validation = _read(options.calibration_data), _read(options.validation_data)
+    calibration, validation = read_arrays(options.calibration_data), read_arrays(options.validation_data)
     sizes = options.batch_size
+    qmodel = open_model(options, calibration)
+    if not all(quantizer.has_range() for quantizer in layers_of(qmodel, ActivationQuantizer)):
+        raise QATError(f"{options.model} has no activation ranges yet. Pass --calibration-data.")
     report = export(
-        open_model(options, calibration),
+        qmodel,
         options.output,
         format=options.format,
         validation_data=validation,
@@ -41,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
     print(report)
 
 
-def _read(path: Path | None) -> Any:
+def read_arrays(path: Path | None) -> Any:
     if path is None:
         return None
     try:

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from qat_plugin.cli import demo, export, summary
+from qat_plugin.cli import build, demo, export, summary
 from qat_plugin.errors import QATError
 
-_COMMANDS = (demo, summary, export)
+_COMMANDS = (demo, summary, export, build)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

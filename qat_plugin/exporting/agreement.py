@@ -18,7 +18,7 @@ from qat_plugin.training.data import Batch, Batches
 
 _LAYER_CHECK_EXAMPLES = 4
 _NOISE_BATCHES = 4
-_ALWAYS_ACCEPTED = 0.03
+ALWAYS_ACCEPTED = 0.03
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Agreement:
     latency_ms: float | None
 
 
-class _Errors:
+class Errors:
     def __init__(self, outputs: int) -> None:
         self.difference, self.magnitude = np.zeros(outputs), np.zeros(outputs)
 
@@ -54,18 +54,25 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
     """`reference` is the trained model in float32. Raises if the file is not that model."""
     assert artifact.run is not None
     sizes = artifact.batch_sizes or job.batch_sizes
-    exported = _in_allowed_batches(artifact.run, sizes)
+    exported = in_allowed_batches(artifact.run, sizes)
     model = compiled(reference, lambda inputs: reference.run(inputs, infer))
     batches = iter(data)
     first = list(itertools.islice(batches, _NOISE_BATCHES))
     _check_shapes(job, first[0])
+    repeat = Errors(len(reference.outputs))
+    repeat.add(model(first[0].inputs), model(first[0].inputs))
+    if not repeat.worst <= ALWAYS_ACCEPTED:
+        raise QATError(
+            "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
+            "Take out the random op, or export without validation_data."
+        )
 
     layer_check = None
     if artifact.run_codes is not None:
         few = _resized(first[0].inputs, (job.batch_sizes and job.batch_sizes.fixed) or _LAYER_CHECK_EXAMPLES)
         layer_check = check_layers(reference, few, *artifact.run_codes(few), FLOAT16 if job.float16 else FLOAT32)
 
-    errors, samples = _Errors(len(reference.outputs)), 0
+    errors, samples = Errors(len(reference.outputs)), 0
     matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
     for batch in itertools.chain(first, batches):
         expected, actual = model(batch.inputs), exported(batch.inputs)
@@ -73,9 +80,9 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
         samples += len(batch.inputs[0])
         for name, hits in _class_matches(expected[0], actual[0], batch.labels).items():
             matches[name].append(np.array([hits.sum(), hits.size]))
-    if not errors.worst <= _ALWAYS_ACCEPTED:
+    if not errors.worst <= ALWAYS_ACCEPTED:
         # Two correct runs can end up as far apart as two independent draws of the rounding noise.
-        limit = _ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, model, first)
+        limit = ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, model, first)
         if not errors.worst <= limit:
             raise QATError(
                 f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
@@ -111,7 +118,7 @@ def _rounding_noise(graph: Graph, model: Run, batches: list[Batch]) -> float:
     def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0] if isinstance(node.op, Quantizer) else infer(node, args, kwargs)
 
-    smooth, errors = compiled(graph, lambda inputs: graph.run(inputs, unrounded)), _Errors(len(graph.outputs))
+    smooth, errors = compiled(graph, lambda inputs: graph.run(inputs, unrounded)), Errors(len(graph.outputs))
     for batch in batches:
         errors.add(model(batch.inputs), smooth(batch.inputs))
     return errors.worst
@@ -121,7 +128,7 @@ def _resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
     return [array[np.arange(count) % len(array)] for array in inputs]
 
 
-def _in_allowed_batches(run: Run, sizes: BatchSizes | None) -> Run:
+def in_allowed_batches(run: Run, sizes: BatchSizes | None) -> Run:
     if sizes is None:
         return run
 

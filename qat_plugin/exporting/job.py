@@ -72,6 +72,8 @@ class Artifact:
     """A written file, described from the file itself."""
 
     integer_layers: list[str]
+    # Why the runtime does a fully quantized layer in float all the same, by name.
+    fallbacks: dict[str, str] = field(default_factory=dict)
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
     runtime: str = ""

@@ -72,7 +72,7 @@ def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:
     class Lowered(keras.Layer):
         def call(self, x: Any) -> Any:
             y = einsum_as_matmul(layer.equation, x, kernel)
-            return layer.activation(y if layer.bias is None else y + tf.cast(layer.bias.numpy(), y.dtype))
+            return layer.activation(y if layer.bias is None else y + tf.cast(layer.bias, y.dtype))
 
     lowered = Lowered(dtype=layer.dtype_policy)
     lowered.supports_masking = layer.supports_masking

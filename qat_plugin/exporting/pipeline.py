@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError, require
+from qat_plugin.errors import QATError, QATWarning, require
 from qat_plugin.exporting.agreement import measure
 from qat_plugin.exporting.freezing import frozen_graph
 from qat_plugin.exporting.job import Artifact, Job
@@ -23,7 +24,7 @@ from qat_plugin.planning.floats import why_float
 from qat_plugin.training.data import Batches
 
 _MAX_VALIDATION_SAMPLES = 10_000
-_ONNX_PACKAGES = ("tf2onnx", "onnx_ir", "onnxruntime")
+_ONNX_PACKAGES = ("tf2onnx", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class _Format:
 FORMATS = {
     "saved_model": _Format("saved_model", is_folder=True),
     "onnx": _Format("onnx_file", extra="onnx", packages=_ONNX_PACKAGES, options=("float16",)),
-    "tensorrt": _Format("tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16",)),
+    "tensorrt": _Format(
+        "tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
+    ),
     "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
     "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",)),
 }
@@ -59,8 +62,8 @@ def export(
 
     With `validation_data`, the file is run and compared with `qmodel`. `batch_size` is a fixed size or
     `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
-    the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts a
-    TF-TRT model that is not one engine with nothing outside it.
+    the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
+    engine that does some quantized layers in float, or leaves them to TensorFlow.
     """
     options = {"float16": float16, "allow_fallback": allow_fallback}
     chosen = _choose(format, options)
@@ -75,12 +78,14 @@ def export(
     with staged(destination) as draft:
         artifact = writer.write(job, draft)
         figures = _verify(reference, job, artifact, data)
+    if artifact.fallbacks:
+        warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
     return ExportReport(
         path=destination,
         format=format,
         size_bytes=size_of(destination),
         integer_layers=list(dict.fromkeys(artifact.integer_layers)),
-        float_layers=_float_layers(job.graph, artifact),
+        float_layers=float_layers(job.graph, artifact),
         details=artifact.details,
         not_checked=artifact.not_checked,
         **figures,
@@ -113,10 +118,11 @@ def _verify(reference: Graph, job: Job, artifact: Artifact, data: Batches | None
     return figures
 
 
-def _float_layers(graph: Graph, artifact: Artifact) -> dict[str, str]:
+def float_layers(graph: Graph, artifact: Artifact) -> dict[str, str]:
     integer = set(artifact.integer_layers)
-    return {
+    reasons = {
         node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node.op)
         for node in graph.layers()
         if node.op.weights and node.name not in integer
     }
+    return reasons | artifact.fallbacks

@@ -42,15 +42,20 @@ def write(job: Job, path: Path) -> Artifact:
 def save(job: Job, function: Any, path: Path) -> None:
     """Write `function` with a signature by name, and as `serve` and a call with the model's own structure."""
     specs = [tf.TensorSpec(spec.shape, spec.dtype, spec.name) for spec in job.inputs]
+    save_function(function, specs, job.output_names, job.graph.input_structure, job.graph.output_structure, path)
 
+
+def save_function(
+    function: Any, specs: list[Any], output_names: list[str], input_structure: Any, output_structure: Any, path: Path
+) -> None:
     def by_name(*inputs: Any) -> dict[str, Any]:
-        return dict(zip(job.output_names, function(*inputs), strict=True))
+        return dict(zip(output_names, function(*inputs), strict=True))
 
     def by_structure(inputs: Any) -> Any:
-        return tree.pack_sequence_as(job.graph.output_structure, list(function(*tree.flatten(inputs))))
+        return tree.pack_sequence_as(output_structure, list(function(*tree.flatten(inputs))))
 
     module = tf.Module()
-    structure = tree.pack_sequence_as(job.graph.input_structure, specs)
+    structure = tree.pack_sequence_as(input_structure, specs)
     module.serve = module.__call__ = tf.function(by_structure, input_signature=[structure], autograph=False)
     signature = tf.function(by_name, autograph=False).get_concrete_function(*specs)
     tf.saved_model.save(module, str(path), signatures=signature)

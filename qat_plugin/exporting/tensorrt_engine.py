@@ -38,11 +38,12 @@ def write(job: Job, path: Path) -> Artifact:
     sizes = job.batch_sizes or _DEFAULT_BATCH_SIZES
     lowered, artifact = onnx_file.build(job)
     engine, log = build_engine(trt, lowered.model.SerializeToString(), job, sizes)
-    _check_int8(job, lowered, log)
+    portable = trt.__name__ == "tensorrt_rtx"
+    artifact.fallbacks = _fallbacks(job, lowered, log, portable)
+    artifact.integer_layers = [name for name in artifact.integer_layers if name not in artifact.fallbacks]
     path.write_bytes(engine)
 
     gpu = gpu_capability()
-    portable = trt.__name__ == "tensorrt_rtx"
     artifact.details = {
         "Builder": f"{trt.__name__} {trt.__version__}",
         "GPUs": _RTX_GPUS
@@ -99,17 +100,20 @@ def build_engine(trt: ModuleType, model: bytes, job: Job, sizes: BatchSizes) -> 
     return bytes(engine), logger.messages
 
 
-def _check_int8(job: Job, lowered: Lowered, log: list[str]) -> None:
+def _fallbacks(job: Job, lowered: Lowered, log: list[str], portable: bool) -> dict[str, str]:
+    """The quantized layers that the log does not show in INT8. Raises unless each is known or allowed."""
     types = input_types(log)
     integer = {node.outputs[0] for node in integer_nodes(job.graph)}
-    wrong = {
-        call.name: kind
-        for call, names in lowered.weighted.items()
-        for name in names
-        if call.outputs[0] in integer and (kind := types.get(tag_of(name), "not in the log")) != "Int8"
-    }
-    if wrong:
-        raise QATError(
-            f"TensorRT did not build these layers in INT8: {wrong}. To accept that, quantize with "
-            f"Rule({next(iter(wrong))!r}, activation_bits=None) for each."
-        )
+    transposed = {node.name for node in lowered.model.graph.node if node.op_type == "ConvTranspose"}
+    known, unexpected = {}, {}
+    for call, names in lowered.weighted.items():
+        for name in names if call.outputs[0] in integer else ():
+            if (kind := types.get(tag_of(name))) == "Int8":
+                continue
+            if portable and name in transposed:
+                known[call.name] = "TensorRT-RTX has no INT8 transposed convolution"
+            else:
+                unexpected[call.name] = f"the builder chose {kind}" if kind else "missing from the builder's log"
+    if unexpected and not job.allow_fallback:
+        raise QATError(f"TensorRT did not build these layers in INT8: {unexpected}. allow_fallback=True accepts that.")
+    return known | unexpected

@@ -9,7 +9,7 @@ from keras import layers
 
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.history import recorded_graph
-from qat_plugin.graph.ir import Graph, Node, Tensor, like, substitute, tensors_in
+from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, substitute, tensors_in
 from qat_plugin.versioning import Versioned, serializable
 
 _SEPARABLE = {
@@ -39,6 +39,21 @@ class AttentionCore(Versioned, layers.MultiHeadAttention):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+
+@serializable
+class Unmasked(Versioned, keras.Layer):
+    """The tensor without its mask."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+
+    def call(self, inputs: Any) -> Any:
+        return keras.ops.copy(inputs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None
 
 
 def _unchanged(x: Any) -> Any:
@@ -111,8 +126,24 @@ def _attend(parts: dict[str, keras.Layer], arguments: dict[str, Any]) -> Any:
     return [parts["attention_output"](attended), *scores]
 
 
+def consume_masks(graph: Graph) -> Graph:
+    """Keras's attention takes the masks off its inputs for all later readers, and models are trained that way."""
+    nodes = []
+    unmasked: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        nodes.append(node.reading(unmasked))
+        if type(node.op) is AttentionCore:
+            for source in (graph.producer[tensor].inputs[0] for tensor in node.args[:3]):
+                if mask_of(source) is not None and source not in unmasked:
+                    unmasked[source] = Tensor(source.shape, dtype=source.dtype)
+                    layer = Unmasked(name=f"{node.name}.unmasked_{len(unmasked)}")
+                    nodes.append(Node(layer.name, layer, (source,), {}, [unmasked[source]]))
+    return graph.with_nodes(nodes)
+
+
 def join(graph: Graph) -> Graph:
     """Put back the layers that `Splitter` took apart."""
+    graph = graph.with_ops(lambda node: None if type(node.op) is Unmasked else node.op)
     joined: dict[str, keras.Layer] = {}
     nodes = []
     for node in graph.nodes:

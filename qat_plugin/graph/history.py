@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.ir import Graph, Node, Tensor, mask_of
+from qat_plugin.graph.ir import Graph, Node, StandInMask, Tensor
 
 
 def maker(tensor: Tensor) -> Any:
@@ -42,10 +42,9 @@ def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
 def _read(op: Any, call: Any) -> Node:
     kwargs = dict(call.arguments.kwargs)
     training = _fixed_mode(op, kwargs.pop("training", None))
-    # Masks that travel with an input are left for Keras to fill in again.
-    for key in [key for key in kwargs if key in ("mask", "query_mask", "key_mask", "value_mask")]:
-        attached = [None, *map(mask_of, call.input_tensors)]
-        if all(any(mask is known for known in attached) for mask in keras.tree.flatten(kwargs[key])):
+    # Keras 3.12 also records the masks that it fills in. Empty ones, and those of stand-ins, it can fill in again.
+    for key in [key for key in kwargs if key.endswith("mask")]:
+        if all(mask is None or isinstance(mask, StandInMask) for mask in keras.tree.flatten(kwargs[key])):
             del kwargs[key]
     return Node(op.name, op, tuple(call.arguments.args), kwargs, list(call.outputs), training)
 

@@ -19,6 +19,10 @@ def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
     return tree.map_structure(lambda x: values.get(x, x) if isinstance(x, Tensor) else x, structure)
 
 
+class StandInMask(Tensor):
+    """Says that a tensor has a mask, which no node of the graph computes."""
+
+
 def mask_of(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
@@ -27,7 +31,7 @@ def like(tensor: Tensor, masked: bool = False) -> Tensor:
     """A new tensor with the same shape and dtype, which remembers whether it carries a mask."""
     twin = Tensor(tensor.shape, dtype=tensor.dtype, sparse=tensor.sparse)
     if masked or mask_of(tensor) is not None:
-        twin._keras_mask = Tensor(tensor.shape[:-1], dtype="bool")
+        twin._keras_mask = StandInMask(tensor.shape[:-1], dtype="bool")
     return twin
 
 

@@ -30,6 +30,8 @@ class Shell(Versioned, keras.Layer):
         return self.layer.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
+        # Keras gives an object its sharing id on the second sight, too late for a config nested this deep.
+        keras.saving.serialize_keras_object(self.layer)
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 
 

@@ -71,8 +71,11 @@ class ActivationQuantizer(Quantizer):
         if self.gain is not None:
             self.gain.assign(0.0)
 
+    def has_range(self) -> bool:
+        return bool(peek(self.seen) != 0)
+
     def require_range(self) -> None:
-        if peek(self.seen) == 0:
+        if not self.has_range():
             raise QATError(
                 f"The quantizer {self.name!r} has no range yet, so the model cannot predict or be exported. "
                 "Pass calibration_data to quantize(), call calibrate(qmodel, data), or train with fit() first."

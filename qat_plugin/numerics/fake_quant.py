@@ -11,14 +11,18 @@ from qat_plugin.numerics.grid import Grid
 def snap(x: Any, step: Any, grid: Grid) -> Any:
     """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis."""
     # Bounds that are whole multiples of the step leave the op nothing to nudge.
-    return keras.quantizers.fake_quant_with_min_max_vars(
-        x,
-        step * grid.low,
-        step * grid.high,
-        num_bits=grid.bits,
-        narrow_range=grid.narrow,
-        axis=-1 if len(step.shape) else None,
-    )
+    bounds = step * grid.low, step * grid.high
+    options = {"num_bits": grid.bits, "narrow_range": grid.narrow}
+    if keras.backend.backend() != "tensorflow":
+        return keras.quantizers.fake_quant_with_min_max_vars(
+            x, *bounds, **options, axis=-1 if len(step.shape) else None
+        )
+    # Keras emits the same ops, but behind reshapes and transposes that hide a constant range from converters.
+    import tensorflow as tf
+
+    if len(step.shape):
+        return tf.quantization.fake_quant_with_min_max_vars_per_channel(x, *bounds, **options)
+    return tf.quantization.fake_quant_with_min_max_vars(x, *bounds, **options)
 
 
 def fake_quantize(x: Any, step: Any, grid: Grid, *, clips: bool = True, learned: bool = False) -> Any:

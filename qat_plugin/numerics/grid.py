@@ -7,7 +7,7 @@ from typing import Any
 MIN_STEP = 1e-20
 # Pixels lie on a lattice of their own. On a round range such as ±1 many of them would sit exactly between two
 # codes, where FakeQuant rounds up and the runtimes round to even.
-_OFF_LATTICE = 1.000373
+_OFF_LATTICE = 1.00053
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError
+from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph, Tensor
 
 _BATCH_SIZE = 32
@@ -88,7 +89,7 @@ class Batches:
             x, labels = element[0], element[1] if len(element) > 1 else None
         if isinstance(x, dict):
             structure = self._graph.input_structure
-            keys = list(structure) if isinstance(structure, dict) else [tensor.name for tensor in expected]
+            keys = list(structure) if isinstance(structure, dict) else [maker(tensor).name for tensor in expected]
             if missing := [key for key in keys if key not in x]:
                 raise QATError(f"{self._argument} has the keys {list(x)}, but the model's inputs need {missing}.")
             x = {key: x[key] for key in keys} if isinstance(structure, dict) else [x[key] for key in keys]
@@ -99,6 +100,7 @@ class Batches:
 
     def _fitted(self, value: Any, expected: Tensor) -> np.ndarray:
         array = given = _numpy(value)
+        name = maker(expected).name
         if array.ndim == expected.ndim - 1 and expected.shape[-1] == 1 and _fits((*array.shape, 1), expected.shape):
             array = array[..., None]
         if array.ndim == expected.ndim + 1 and array.shape[-1] == 1:
@@ -106,15 +108,14 @@ class Batches:
         if not _fits(array.shape, expected.shape):
             unbatched = _fits((1, *given.shape), expected.shape)
             raise QATError(
-                f"{self._argument} gives batches of shape {given.shape}, but the input {expected.name!r} takes "
+                f"{self._argument} gives batches of shape {given.shape}, but the input {name!r} takes "
                 f"{expected.shape}. " + ("Add a batch axis, as with .batch(32)." if unbatched else "Resize the data.")
             )
         if expected.dtype == "string":
             return array
         if array.dtype.kind in "OSU" or not np.isfinite(array).all():
             raise QATError(
-                f"{self._argument} holds NaN, infinity or text for the input {expected.name!r}. "
-                "Remove or repair those examples."
+                f"{self._argument} holds NaN, infinity or text for the input {name!r}. Remove or repair those examples."
             )
         return array.astype(expected.dtype, copy=False)
 

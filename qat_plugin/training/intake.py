@@ -9,7 +9,7 @@ from keras import tree
 
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.graph.blocks import Untraceable, open_block
-from qat_plugin.graph.composites import Splitter
+from qat_plugin.graph.composites import Splitter, consume_masks
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.tracing import functional_of, trace, trace_call
 from qat_plugin.layers.lookup import is_quantized, layers_of
@@ -75,10 +75,10 @@ def trace_for_quantizing(model: keras.Model, settings: Settings, example: Any = 
             stacklevel=3,
         )
     if functional_of(model) is not None:
-        return trace(model, opener)
+        return consume_masks(trace(model, opener))
     inputs = _inputs_of(model, example)
     try:
-        return trace_call(model, inputs, open_block(Node(model.name, model, (inputs,), {})), opener)
+        return consume_masks(trace_call(model, inputs, open_block(Node(model.name, model, (inputs,), {})), opener))
     except Untraceable as reason:
         raise QATError(
             f"The model {model.name!r} ({type(model).__name__}) cannot be traced, because {reason}. To go on, "

@@ -59,7 +59,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         require_trainable(self.model, "QuantizationSchedule")
         self._layers = layers_of(self.model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
         self._steps_per_epoch = self.params.get("steps")
-        self._has_ranges = all(float(q.seen.numpy()) > 0 for q in layers_of(self.model, ActivationQuantizer))
+        self._has_ranges = all(q.has_range() for q in layers_of(self.model, ActivationQuantizer))
         # A run that was interrupted left its phase behind.
         self._phase = self._layers[0].phase
 

@@ -1,0 +1,77 @@
+"""Time and memory of `quantize` and `export` on a chain of residual blocks, each depth in a fresh process."""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.tables import text_table
+
+
+def residual_chain(blocks: int) -> keras.Model:
+    x = inputs = keras.Input((4, 4, 8))
+    for _ in range(blocks):
+        branch = layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(0.01))
+        x = layers.ReLU()(layers.Add()([x, branch(layers.Conv2D(8, 3, padding="same")(x))]))
+    with deep_recursion():
+        return keras.Model(inputs, x)
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def run_all(model: keras.Model, folder: Path) -> dict[str, tuple[float, float]]:
+    """Each stage's seconds, and the peak of memory by its end over that at the start."""
+    keras.config.disable_interactive_logging()
+    images = np.random.default_rng(0).normal(size=(4, 4, 4, 8)).astype("float32")
+    results, base, start = {}, peak_megabytes(), time.perf_counter()
+
+    def done(stage: str) -> None:
+        nonlocal start
+        results[stage] = time.perf_counter() - start, peak_megabytes() - base
+        start = time.perf_counter()
+
+    qmodel = qat.quantize(model)
+    done("quantize")
+    qat.calibrate(qmodel, images)
+    done("calibrate")
+    for format in ("saved_model", "onnx"):
+        qat.export(qmodel, folder / format, format=format)
+        done(f"export {format}")
+    return results
+
+
+def measure(blocks: int) -> dict[str, tuple[float, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        run_all(residual_chain(1), Path(folder))  # Pays for the lazy imports.
+        return run_all(residual_chain(blocks), Path(folder))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, nargs=2, default=[100, 1000])
+    depths = parser.parse_args().blocks
+    results = []
+    for blocks in depths:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results.append(pool.submit(measure, blocks).result())
+    rows = []
+    for stage in results[0]:
+        (seconds, memory), (more_seconds, more_memory) = (result[stage] for result in results)
+        cells = f"{seconds:.1f} s, {memory:.0f} MB", f"{more_seconds:.1f} s, {more_memory:.0f} MB"
+        rows.append([stage, *cells, f"{more_seconds / seconds:.1f}×", f"{more_memory / max(memory, 1):.1f}×"])
+    print(text_table(["Stage", *(f"{blocks:,} blocks" for blocks in depths), "Time", "Memory"], rows))
+
+
+if __name__ == "__main__":
+    main()

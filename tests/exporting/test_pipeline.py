@@ -1,0 +1,86 @@
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import qat_plugin as qat
+from tests.shapes import chain
+from tests.support import calibrated, dense_net, outputs
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return calibrated(dense_net())
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("format", ["saved_model", "onnx"])
+def test_a_failed_check_leaves_the_earlier_export_and_nothing_else(trained, format, tmp_path):
+    path = tmp_path / "new folder" / "modèle"
+    qat.export(trained[0], path, format=format)
+    qat.export(trained[0], path, format=format)
+    before = contents(tmp_path)
+    noisy = layers.Lambda(lambda x: x + sys.modules["tensorflow"].random.uniform((3,), 0, 9))
+    qmodel, x = calibrated(chain((6,), layers.Dense(3), noisy))
+    with pytest.raises(qat.QATError, match=r"gives other outputs on each run"):
+        qat.export(qmodel, path, format=format, validation_data=x)
+    assert contents(tmp_path) == before
+
+
+def test_the_report_says_what_was_and_was_not_measured(trained, tmp_path):
+    qmodel, x = trained
+    report = qat.export(qmodel, tmp_path / "m.onnx", format="onnx")
+    assert report.size_bytes == (tmp_path / "m.onnx").stat().st_size
+    assert report.top1_agreement is None
+    assert "Not checked: Outputs were not compared" in str(report)
+
+    labels = outputs(qmodel, x)[0].argmax(-1)
+    labels[:4] = (labels[:4] + 1) % 3
+    for truth in (labels, np.eye(3)[labels]):
+        report = qat.export(qmodel, tmp_path / "m.onnx", format="onnx", validation_data=(x, truth))
+        assert (report.samples, report.top1_agreement, report.accuracy, report.not_checked) == (16, 1, 0.75, [])
+
+
+@pytest.mark.parametrize(
+    ("package", "format", "extra"),
+    [("tf2onnx", "onnx", "onnx"), ("onnxruntime", "onnx", "onnx"), ("tensorrt_rtx", "tensorrt", "tensorrt-rtx")],
+)
+def test_a_missing_package_names_its_extra(trained, package, format, extra, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(qat.QATError, match=rf"qat-plugin\[{extra}\]"):
+        qat.export(trained[0], tmp_path / "m", format=format)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("m", {"format": "engine"}, "Choose from saved_model"),
+        ("m", {"format": "saved_model", "float16": True}, "applies to the formats onnx"),
+        ("m", {"format": "onnx", "batch_size": (8, 4, 1)}, "rising"),
+        ("m", {"format": "onnx", "batch_size": 0}, "positive"),
+        ("m", {"format": "onnx", "input_shape": (7,)}, "does not fit"),
+        ("m", {"format": "onnx", "validation_data": np.ones((2, 5))}, "validation_data gives batches"),
+        ("", {"format": "onnx"}, "is a folder"),
+        ("", {"format": "saved_model"}, "such as notes.txt"),
+        ("notes.txt", {"format": "saved_model"}, "is a file"),
+        ("notes.txt/m", {"format": "onnx"}, "Cannot write"),
+    ],
+)
+def test_bad_arguments_are_explained_and_lose_nothing(trained, name, options, message, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(qat.QATError, match=message):
+        qat.export(trained[0], tmp_path / name, **options)
+    assert contents(tmp_path) == {tmp_path / "notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("format", ["saved_model", "tensorrt"])
+def test_unusual_names_are_kept(format, tmp_path):
+    inputs = keras.Input((6,), name="Input-1.a")
+    qmodel, x = calibrated(keras.Model(inputs, layers.Dense(3, name="Out-1.b")(inputs)))
+    assert qat.export(qmodel, tmp_path / "m", format=format, validation_data=x).integer_layers == ["Out-1.b"]

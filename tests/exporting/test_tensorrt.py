@@ -1,0 +1,88 @@
+import keras
+import pytest
+
+import qat_plugin as qat
+from qat_plugin.exporting import onnx_qdq, tensorrt_engine
+from qat_plugin.exporting.tensorrt_log import input_types
+from qat_plugin.exporting.tensorrt_runtime import gpu_capability
+from tests.exporting.test_freezing import awkward_net
+from tests.shapes import free_height_and_width
+from tests.support import calibrated, inputs_for, quantizers, wrappers
+
+HAS_GPU = gpu_capability() is not None
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize(("name", "kernels"), [("MobileNetV2", 53), ("ResNet50", 54)])
+def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, scheme, tmp_path, monkeypatch):
+    logs = []
+    monkeypatch.setattr(tensorrt_engine, "input_types", lambda log: logs.append(log) or input_types(log))
+    qmodel = qat.quantize(getattr(keras.applications, name)(weights=None), scheme)
+    for quantizer in quantizers(qmodel).values():
+        quantizer.set_step(0.05)
+    report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", batch_size=(1, 4, 8))
+    assert list(input_types(logs[0]).values()) == ["Int8"] * kernels
+    assert sorted(report.integer_layers) == sorted(wrappers(qmodel))
+    assert not report.float_layers
+    assert report.path.read_bytes()[:4] in (b"ftrt", b"vtrt")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="describes a machine without a GPU")
+@pytest.mark.parametrize(("options", "sizes"), [({"batch_size": 4}, "4"), ({"float16": True}, "1 to 32, tuned for 8")])
+def test_the_report_names_the_builder_and_what_was_not_run(options, sizes, tmp_path):
+    qmodel, x = calibrated(awkward_net(), "w4a4")
+    report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", validation_data=x, **options)
+    assert len(report.integer_layers) == 4
+    assert report.details["Batch size"] == sizes
+    assert report.latency_ms is None
+    for words in ("tensorrt_rtx 1.", "compute capability 8.0", "The engine was not run, as there is no GPU"):
+        assert words in str(report)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="running an engine needs an NVIDIA GPU")
+@pytest.mark.parametrize("batch_size", [5, (1, 4, 8)])
+def test_the_engine_agrees_with_keras_on_a_gpu(batch_size, tmp_path):
+    qmodel, x = calibrated()
+    report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", validation_data=x, batch_size=batch_size)
+    if report.not_checked:
+        pytest.skip(report.not_checked[0])
+    assert report.relative_error < 0.02
+    assert report.latency_ms > 0
+
+
+def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_path, monkeypatch):
+    qmodel, _ = calibrated()
+    # Steps along the input axis are valid ONNX, which the builder takes without a word and runs in float.
+    dequantized = onnx_qdq._Builder._dequantized
+
+    def on_the_input_axis(self, reader, node, codes, steps):
+        with monkeypatch.context() as patch:
+            if node.name == "project":
+                patch.setattr(onnx_qdq, "_output_axis", lambda *_: 1)
+                steps = steps[:1] * (1 + abs(codes[:1]).astype("float32"))
+            return dequantized(self, reader, node, codes, steps)
+
+    monkeypatch.setattr(onnx_qdq._Builder, "_dequantized", on_the_input_axis)
+    with pytest.raises(qat.QATError, match="'project': 'the builder chose Float'"):
+        qat.export(qmodel, tmp_path / "model.engine", format="tensorrt")
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(qat.QATWarning, match="project"):
+        report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", allow_fallback=True)
+    assert list(report.float_layers) == ["project"]
+
+
+def test_free_axes_need_a_size(tmp_path):
+    model = free_height_and_width()
+    with pytest.raises(qat.QATError, match="Pass input_shape"):
+        qat.export(qat.quantize(model, calibration_data=inputs_for(model)), tmp_path / "e", format="tensorrt")
+
+
+def test_the_log_of_full_tensorrt_is_understood():
+    log = [
+        "Engine Layer Information:\n"
+        "Layer(Reformat): qat/QuantizeLinear_3, Tactic: 0x00, x (Float[1,3,8,8]) -> q (Int8[1,3:4,8,8])\n"
+        "Layer(CaskConvolution): w + qat/weighted_5/a + relu, Tactic: 0x5f, q (Int8[1,3:4,8,8]) -> y (Float[1,8,8,8])\n"
+        "Layer(CaskGemmConvolution): qat/weighted_9/b, Tactic: 0x02, y (Half[1,8,1,1]) -> z (Half[1,4,1,1])"
+    ]
+    assert input_types(log) == {"qat/weighted_5/": "Int8", "qat/weighted_9/": "Half"}

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from qat_plugin.numerics import tracking
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.histogram import Histogram
+
+VALUES = np.random.default_rng(0).laplace(size=100_000).astype(np.float32)
+
+
+def histogram_of(*parts):
+    histogram = Histogram()
+    for part in parts:
+        histogram.add(part, float(np.abs(part).max()))
+    return histogram
+
+
+def test_max_and_percentile_match_numpy():
+    histogram, grid = histogram_of(VALUES), Grid(8)
+    assert histogram.step(grid, "max") * 127 == pytest.approx(np.abs(VALUES).max(), rel=1e-3)
+    assert histogram.step(grid, "percentile", 99) * 127 == pytest.approx(np.percentile(np.abs(VALUES), 99), rel=1e-2)
+
+
+@pytest.mark.parametrize("grid", [Grid(8), Grid(4), Grid(4, unsigned=True)])
+def test_mse_is_as_good_as_a_search_on_the_values(grid):
+    values = np.abs(VALUES) if grid.unsigned else VALUES
+
+    def squared_error(step):
+        return np.square(np.clip(np.round(values / step), grid.low, grid.high) * step - values).mean()
+
+    best = min(map(squared_error, np.linspace(1, 14, 100) / grid.high))
+    assert squared_error(histogram_of(values).step(grid, "mse")) < 1.02 * best
+
+
+def test_the_order_and_scale_of_batches_do_not_matter():
+    small, large = VALUES[:500] * 1e-6, VALUES[500:]
+    assert histogram_of(small, large).step(Grid(4), "mse") == histogram_of(large, small).step(Grid(4), "mse")
+
+
+@pytest.mark.parametrize("method", ["max", "percentile", "mse"])
+def test_a_tensor_of_zeros_gets_a_usable_step(method):
+    assert histogram_of(np.zeros(9, np.float32)).step(Grid(8), method, 99.0) == pytest.approx(1 / 127, rel=1e-3)
+
+
+@pytest.mark.parametrize("pixels", [np.arange(256), np.arange(256) / 255, np.arange(4081) / 2040 - 1])
+def test_no_pixel_value_sits_on_a_rounding_tie(pixels):
+    codes = pixels / histogram_of(pixels.astype(np.float32)).step(Grid(8), "max")
+    assert np.abs(codes % 1 - 0.5).min() > 1e-4
+
+
+def follow(targets, settles=False):
+    state = tf.constant(123.0), tf.constant(0.0), tf.constant(0.0)
+    for target in targets:
+        state = tracking.follow(*state, tf.constant(float(target)), settles=settles)
+    return float(state[0])
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ([2], 2),
+        ([1, 4], 2),
+        ([2, np.nan, np.inf, 0, 1e30, 2], 2),
+        ([1e30, 2, 2, 2], 2),
+        ([2] * 5 + [500] * 3, 500),
+    ],
+    ids=["first", "average", "stray batches", "stray first batch", "lasting change"],
+)
+def test_tracking(targets, expected):
+    assert follow(targets) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_learned_range_stops_following():
+    targets = [2] * 100 + [3] * 10
+    assert follow(targets, settles=True) == pytest.approx(2)
+    assert follow(targets) > 2.05
+
+
+def test_the_sample_reaches_every_channel():
+    channels = np.broadcast_to(np.arange(64.0), (2, 32, 32, 64))
+    sample = tracking.sample(tf.constant(channels), 2048)
+    assert len(sample) < 4200
+    assert len(np.unique(sample)) == 64

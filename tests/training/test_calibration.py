@@ -1,0 +1,144 @@
+import itertools
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import qat_plugin as qat
+from tests.shapes import chain, dicts_in_and_out, siamese
+from tests.support import calibrated, dense_net, inputs_for, steps
+
+X = np.random.default_rng(0).laplace(size=(96, 6)).astype("float32")
+X[-1, 0] = 12
+Y = np.zeros(96)
+
+
+class Sequence(keras.utils.PyDataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return X[16 * index :][:16], Y[:16]
+
+
+@pytest.fixture(scope="module")
+def qmodel():
+    return qat.quantize(dense_net())
+
+
+def input_range(qmodel):
+    return steps(qmodel)[0] * 127
+
+
+SOURCES = {
+    "array": lambda: X,
+    "float64": lambda: X.astype(float),
+    "tensor": lambda: tf.constant(X),
+    "with labels": lambda: (X, Y),
+    "by name": lambda: {"x": X},
+    "tf.data": lambda: tf.data.Dataset.from_tensor_slices((X, Y, Y)).batch(10),
+    "endless tf.data": lambda: tf.data.Dataset.from_tensor_slices(X).batch(32).repeat(),
+    "PyDataset": Sequence,
+    "generator": lambda: ((part, None) for part in np.split(X, 3)),
+    "endless generator": lambda: itertools.repeat((X,)),
+    "list of batches": lambda: np.split(X, 3),
+    "list of pairs": lambda: [(part, Y[:48]) for part in np.split(X, 2)],
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_is_read_to_its_end(qmodel, source):
+    qat.calibrate(qmodel, X / 10, "max")
+    qat.calibrate(qmodel, SOURCES[source](), "max", max_samples=200)
+    assert input_range(qmodel) == pytest.approx(12, rel=1e-3)
+
+
+def test_methods_clip_differently(qmodel):
+    qat.calibrate(qmodel, X, "percentile", percentile=90)
+    assert input_range(qmodel) == pytest.approx(np.percentile(np.abs(X), 90), rel=0.02)
+    coarse = qat.quantize(dense_net(), rules=[qat.Rule("*", activation_bits=3)], calibration_data=X)
+    assert steps(coarse)[0] * 3 < 6
+
+
+def test_a_sample_of_sorted_arrays_covers_all_of_them(qmodel):
+    qat.calibrate(qmodel, np.concatenate([X / 100] * 5 + [np.ones_like(X)] * 5), "max", max_samples=32)
+    assert input_range(qmodel) == pytest.approx(1, rel=1e-3)
+
+
+def test_batches_are_not_kept(qmodel):
+    alive, most = [], []
+
+    def batches():
+        for _ in range(20):
+            alive.append(weakref.ref(batch := X.copy()))
+            most.append(sum(reference() is not None for reference in alive))
+            yield batch
+
+    qat.calibrate(qmodel, batches())
+    assert max(most) <= 3
+
+
+def test_progress_is_shown(qmodel, capsys):
+    keras.config.enable_interactive_logging()
+    try:
+        qat.calibrate(qmodel, X)
+    finally:
+        keras.config.disable_interactive_logging()
+    assert "3/3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("build", [siamese, dicts_in_and_out])
+def test_several_inputs_with_and_without_labels(build):
+    qmodel, x = calibrated(build())
+    expected = steps(qmodel)
+    qat.calibrate(
+        qmodel, tf.data.Dataset.from_tensor_slices((tuple(x) if isinstance(x, list) else x, Y[:16])).batch(16)
+    )
+    np.testing.assert_array_equal(steps(qmodel), expected)
+
+
+def test_grayscale_images_may_lack_their_channel_axis():
+    model = chain((6, 6, 1), layers.Conv2D(2, 3))
+    qmodel, x = calibrated(model)
+    np.testing.assert_array_equal(steps(qat.quantize(model, calibration_data=x[..., 0])), steps(qmodel))
+
+
+def test_calibration_moves_nothing_but_ranges():
+    qmodel, _ = calibrated()
+    before = qat.strip(qmodel).get_weights()
+    qat.calibrate(qmodel, inputs_for(qmodel, seed=1))
+    for old, new in zip(before, qat.strip(qmodel).get_weights(), strict=True):
+        np.testing.assert_array_equal(old, new)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ([X[:0]], {}, "is empty"),
+        ([[]], {}, "is empty"),
+        ([iter([])], {}, "is empty"),
+        ([[X, X * np.nan]], {}, "NaN, infinity"),
+        ([np.full_like(X, 3e38)], {}, "computes NaN or infinity at 'a.quant'"),
+        ([X[:, :5]], {}, r"\(32, 5\), but the input 'x' takes \(None, 6\)"),
+        ([tf.data.Dataset.from_tensor_slices(X)], {}, r"\.batch\(32\)"),
+        ([tf.data.Dataset.from_tensors(X).repeat()], {"max_samples": None}, "never ends"),
+        ([(X, Y[:5])], {}, "differ in length"),
+        ([{"image": X}], {}, r"need \['x'\]"),
+        (["images/"], {}, "but is a str"),
+        ([X, "entropy"], {}, "Choose from max"),
+        ([X], {"percentile": 0.999}, "between 50 and 100"),
+    ],
+)
+def test_bad_data_is_explained_and_changes_nothing(qmodel, arguments, options, message):
+    before = steps(qmodel)
+    with pytest.raises(qat.QATError, match=message):
+        qat.calibrate(qmodel, *arguments, **options)
+    np.testing.assert_array_equal(steps(qmodel), before)
+
+
+def test_a_frozen_model_cannot_be_calibrated():
+    with pytest.raises(qat.QATError, match="before freeze"):
+        qat.calibrate(qat.freeze(calibrated(dense_net())[0]), X)
