@@ -1,0 +1,110 @@
+"""Every convolution and matrix product as 2D convolutions. All tensors here are channels last.
+
+TF-TRT has no INT8 form of MatMul or Conv3D, and passes grouped, multiplied depthwise and transposed
+convolutions through its segmenter although its builder then misreads them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d, dilated
+from qat_plugin.exporting.tftrt.quantizers import reshaped
+
+
+def dense(x: Any, kernel: IntegerKernel) -> Any:
+    *middle, features = x.shape[1:]
+    image = x if len(middle) == 2 else reshaped(x, 1, math.prod(middle), features)
+    return reshaped(conv2d(image, kernel.on(kernel.codes[None, None])), *middle, kernel.steps.size)
+
+
+def convolve(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
+    """In one to three dimensions. The kernel's shape tells the number of groups."""
+    *sizes, channels = x.shape[1:]
+    width, filters = kernel.codes.shape[-2:]
+    groups = channels // width
+    if padding == "causal":
+        x, padding = _padded(x, [((kernel.codes.shape[0] - 1) * dilations[0], 0)]), "valid"
+    if len(sizes) == 1:
+        # Both strides, as a depthwise op takes only equal ones.
+        image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.codes[None])
+        y = convolve(image, flat, [strides[0]] * 2, [1, *dilations], padding)
+        return reshaped(y, *y.shape[2:])
+    if groups > 1 and width == 1 and len(sizes) == 2 and strides[0] == strides[1]:
+        return conv2d(_repeated(x, filters // channels), kernel, strides, dilations, padding, depthwise=True)
+    if groups > 1:
+        # Slices, as TF-TRT refuses Split on a free batch size.
+        parts = [
+            convolve(x[..., group * width : (group + 1) * width], kernel.channels(own), strides, dilations, padding)
+            for group, own in enumerate(np.split(np.arange(filters), groups))
+        ]
+        return tf.concat(parts, -1)
+    if len(sizes) == 3:
+        return _conv3d(x, kernel, strides, dilations, padding)
+    return conv2d(x, kernel, strides, dilations, padding)
+
+
+def convolve_transposed(
+    x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str, sizes: Sequence[int]
+) -> Any:
+    """One plain convolution gives each offset within a stride as channels, which are then interleaved."""
+    codes, rank = dilated(kernel.codes, dilations), len(strides)
+    width, filters = codes.shape[-2:]
+    taps, starts = [], []
+    for given, wanted, reach, stride in zip(x.shape[1:-1], sizes, codes.shape[:-2], strides, strict=True):
+        starts.append(max((given - 1) * stride + reach - wanted, 0) // 2 if padding == "same" else 0)
+        taps.append(max(math.ceil(reach / stride), math.ceil((starts[-1] + wanted) / stride) - given + 1))
+    spare = [(0, count * stride - reach) for count, stride, reach in zip(taps, strides, codes.shape, strict=False)]
+    codes = np.pad(codes, [*spare, (0, 0), (0, 0)]).reshape(*_interleaved(taps, strides), width, filters)
+    codes = codes.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2)).reshape(*taps, width, -1)
+    offsets = kernel.channels(np.tile(np.arange(filters), math.prod(strides))).on(np.flip(codes, tuple(range(rank))))
+
+    y = convolve(_padded(x, [(count - 1, count - 1) for count in taps]), offsets, [1] * rank, [1] * rank, "valid")
+    coarse = y.shape[1:-1]
+    order = [0, *_interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1)), 2 * rank + 1]
+    y = tf.transpose(reshaped(y, *coarse, *strides, filters), order)
+    y = reshaped(y, *(size * stride for size, stride in zip(coarse, strides, strict=True)), filters)
+    return y[(slice(None), *(slice(start, start + size) for start, size in zip(starts, sizes, strict=True)))]
+
+
+def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
+    """The planes under the kernel go side by side as channels, and the output planes into the batch."""
+    taps, height, width, _, filters = kernel.codes.shape
+    stride, reach = strides[0], (taps - 1) * dilations[0] + 1
+    if padding == "same":
+        missing = max((math.ceil(x.shape[1] / stride) - 1) * stride + reach - x.shape[1], 0)
+        x = _padded(x, [(missing // 2, missing - missing // 2), (0, 0), (0, 0)])
+    depth = (x.shape[1] - reach) // stride + 1
+    planes = [x[:, start : start + (depth - 1) * stride + 1 : stride] for start in range(0, reach, dilations[0])]
+    x = tf.concat(planes, -1)
+    codes = kernel.codes.transpose(1, 2, 0, 3, 4).reshape(height, width, -1, filters)
+    y = conv2d(reshaped(x, *x.shape[2:]), kernel.on(codes), strides[1:], dilations[1:], padding)
+    return reshaped(y, depth, *y.shape[1:])
+
+
+def _repeated(x: Any, times: int) -> Any:
+    """Each channel so many times in a row."""
+    height, width, channels = x.shape[1:]
+    if times == 1:
+        return x
+    return reshaped(tf.concat([reshaped(x, height * width, channels, 1)] * times, 3), height, width, channels * times)
+
+
+def _padded(x: Any, amounts: Sequence[tuple[int, int]]) -> Any:
+    """Zeros around the spatial axes. TF-TRT pads only four-axis tensors, and two axes at a time."""
+    if len(amounts) == 2:
+        return tf.pad(x, [(0, 0), *amounts, (0, 0)]) if np.any(amounts) else x
+    for axis, amount in enumerate(amounts):
+        shape = list(x.shape[1:])
+        if any(amount):
+            view = reshaped(x, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+            shape[axis] += sum(amount)
+            x = reshaped(_padded(view, [(0, 0), amount]), *shape)
+    return x
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]

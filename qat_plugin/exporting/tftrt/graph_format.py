@@ -1,0 +1,78 @@
+"""The `tftrt_graph` format: a plain SavedModel in the form that TF-TRT converts correctly."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras import tree
+from tensorflow.python.eager.wrap_function import function_from_graph_def
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting import saved_model
+from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.pipeline import float_layers
+from qat_plugin.exporting.tf_graph import constant_function
+from qat_plugin.exporting.tftrt.lowering import Lowering
+from qat_plugin.exporting.tftrt.manifest import Manifest
+from qat_plugin.exporting.tftrt.quantizers import QDQ
+from qat_plugin.layers.lookup import integer_nodes
+
+_CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"}
+
+
+def write(job: Job, path: Path) -> Artifact:
+    if free := [spec.name for spec in job.inputs if None in spec.shape[1:]]:
+        raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3).")
+    for structure in job.graph.input_structure, job.graph.output_structure:
+        if list(map(id, tree.flatten(structure))) != list(map(id, tf.nest.flatten(structure))):
+            raise QATError("A SavedModel forgets the order of an OrderedDict. Use plain dicts for inputs and outputs.")
+    lowering = Lowering(job.graph)
+    function = _without_erfc(constant_function(job, job.graph, lambda _: lowering.visit))
+    saved_model.save(job, function, path)
+    convolutions = [op for op in function.graph.get_operations() if op.type in _CONVOLUTIONS]
+    integer: dict[str, list[str]] = {}
+    for node in integer_nodes(job.graph):
+        if scope := lowering.scopes.get(node):
+            integer.setdefault(node.name, []).extend(op.name for op in convolutions if op.name.startswith(scope))
+
+    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        taps = [function.graph.get_tensor_by_name(name) for name in lowering.rounded.values()]
+        rounded, outputs = function.prune(function.inputs, [taps, function.outputs])(*map(tf.constant, inputs))
+        codes = {
+            node.name: np.round(values.numpy() / node.op.step())
+            for node, values in zip(lowering.rounded, rounded, strict=True)
+        }
+        return codes, [output.numpy() for output in outputs]
+
+    details = {}
+    if floats := [op.name for op in convolutions if op.inputs[1].op.type != QDQ]:
+        details["Outside the engine"] = (
+            f"{', '.join(floats)}: TF-TRT refuses a convolution with a float kernel. "
+            "Rule(name, activation_bits=None) in place of skip=True keeps it inside"
+        )
+    artifact = Artifact(
+        list(integer),
+        run=saved_model.runner(job, path),
+        runtime=f"TensorFlow {tf.__version__}",
+        run_codes=run_codes,
+        details=details,
+        not_checked=["Whether TF-TRT takes every op. `qat-plugin build --check` tells, on TensorFlow 2.17."],
+    )
+    Manifest(job.inputs, job.output_names, job.batch_sizes, integer, float_layers(job.graph, artifact)).write(path)
+    return artifact
+
+
+def _without_erfc(function: Any) -> Any:
+    """TensorFlow now computes GELU with Erfc, where 2.17 used Erf. TF-TRT converts only that."""
+    if all(op.type != "Erfc" for op in function.graph.get_operations()):
+        return function
+    graph_def = function.graph.as_graph_def()
+    for node in [node for node in graph_def.node if node.op == "Erfc"]:
+        dtype = node.attr["T"]
+        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr={"T": dtype})
+        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": dtype})
+        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, dtype.type))
+        node.op, node.input[:] = "Sub", [one.name, erf.name]
+    return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))

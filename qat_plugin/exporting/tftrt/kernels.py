@@ -1,0 +1,80 @@
+"""The one weighted op that TF-TRT builds in INT8: a 2D convolution on two quantizers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qat_plugin.exporting.tftrt.quantizers import INT8, QDQ, qdq
+
+_FLOAT16_LIMIT = 60_000
+
+
+@dataclass(frozen=True)
+class IntegerKernel:
+    # Spatial axes, input channels of one group, output channels.
+    codes: np.ndarray
+    # One of each per output channel.
+    steps: np.ndarray
+    bias: np.ndarray | None
+    # None where the input is not quantized.
+    input_step: float | None
+
+    def on(self, codes: np.ndarray) -> "IntegerKernel":
+        return replace(self, codes=codes)
+
+    def channels(self, chosen: Any) -> "IntegerKernel":
+        bias = None if self.bias is None else self.bias[chosen]
+        return IntegerKernel(self.codes[..., chosen], self.steps[chosen], bias, self.input_step)
+
+    def requantized(self, x: Any) -> Any:
+        """The same values, but TensorRT need not find their grid through pads, pools and reshapes."""
+        source = x.op.inputs[0] if x.op.type == "Transpose" else x
+        return x if self.input_step is None or source.op.type == QDQ else qdq(x, self.input_step)
+
+    def shared_step(self) -> np.float32:
+        """The step of the kernel's quantizer, of which TF-TRT reads only one. A multiply makes up the rest."""
+        step = float(self.steps.max())
+        if self.input_step is not None:
+            # An INT8 build may hold the convolution's result in float16.
+            sums = np.abs(self.codes.astype(np.int32)).reshape(-1, self.steps.size).sum(0)
+            step = min(step, _FLOAT16_LIMIT / (max(int(sums.max()), 1) * -INT8.low * self.input_step))
+        if (self.steps == np.float32(step)).all():
+            return np.float32(step)
+        # With a power of two, the codes and each channel's own step stay exact.
+        return np.float32(2.0 ** math.floor(math.log2(step)))
+
+
+def conv2d(
+    x: Any,
+    kernel: IntegerKernel,
+    strides: Sequence[int] = (1, 1),
+    dilations: Sequence[int] = (1, 1),
+    padding: str = "valid",
+    depthwise: bool = False,
+) -> Any:
+    """Channels last. A `depthwise` kernel has one output channel for each input channel."""
+    x = kernel.requantized(x)
+    step = kernel.shared_step()
+    values = kernel.codes.astype(np.float32) * step
+    options = {"input": x, "strides": [1, *strides, 1], "padding": padding.upper()}
+    if depthwise:
+        # TensorFlow's own kernel ignores `dilations`, so the graph would differ from its engine.
+        values = dilated(values, dilations).swapaxes(2, 3)
+        y = tf.raw_ops.DepthwiseConv2dNative(filter=qdq(tf.constant(values), float(step)), **options)
+    else:
+        y = tf.raw_ops.Conv2D(filter=qdq(tf.constant(values), float(step)), dilations=[1, *dilations, 1], **options)
+    if (kernel.steps != step).any():
+        y = y * (kernel.steps / step)
+    return y if kernel.bias is None else tf.nn.bias_add(y, kernel.bias)
+
+
+def dilated(kernel: np.ndarray, rates: Sequence[int]) -> np.ndarray:
+    """The kernel with its gaps written out as zeros."""
+    sizes = [(size - 1) * rate + 1 for size, rate in zip(kernel.shape[:-2], rates, strict=True)]
+    result = np.zeros((*sizes, *kernel.shape[-2:]), kernel.dtype)
+    result[tuple(slice(None, None, rate) for rate in rates)] = kernel
+    return result

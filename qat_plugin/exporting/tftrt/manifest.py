@@ -1,0 +1,59 @@
+"""The note inside a `tftrt_graph` that tells it from any other SavedModel."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.job import BatchSizes, Input
+
+_FILE = Path("assets", "qat_plugin_tftrt_graph.json")
+_VERSION = 1
+_REMEDY = 'Write one with export(qmodel, path, format="tftrt_graph").'
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: list[Input]
+    output_names: list[str]
+    batch_sizes: BatchSizes | None
+    # The names of each integer layer's convolutions.
+    integer_layers: dict[str, list[str]]
+    # The reason, by layer name.
+    float_layers: dict[str, str]
+
+    def zeros(self, batch_size: int) -> list[np.ndarray]:
+        return [np.zeros([batch_size, *filter(None, spec.shape[1:])], spec.dtype) for spec in self.inputs]
+
+    def floats_beside(self, in_engine: list[str]) -> dict[str, str]:
+        return self.float_layers | {name: "left to TensorFlow" for name in self.integer_layers if name not in in_engine}
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).parent.mkdir(exist_ok=True)
+        (folder / _FILE).write_text(json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        model = folder / "saved_model.pb"
+        if not folder.exists():
+            raise QATError(f"{folder} does not exist, but should be a SavedModel for TF-TRT. {_REMEDY}")
+        if not model.is_file() or not model.stat().st_size:
+            raise QATError(f"{folder} is not a SavedModel: its saved_model.pb is missing or empty. {_REMEDY}")
+        if not (folder / _FILE).is_file():
+            raise QATError(
+                f"{folder} is a SavedModel, but not a tftrt_graph: it has no {_FILE}. TF-TRT misreads other "
+                f"quantized graphs, and an engine cannot be built twice. {_REMEDY}"
+            )
+        try:
+            fields = json.loads((folder / _FILE).read_text())
+            if fields["version"] != _VERSION:
+                raise QATError(f"{folder} is from another version of qat-plugin. Use the same one on both machines.")
+            inputs = [Input(spec["name"], tuple(spec["shape"]), spec["dtype"]) for spec in fields["inputs"]]
+            sizes = fields["batch_sizes"]
+            layers = fields["integer_layers"], fields["float_layers"]
+            return cls(inputs, fields["output_names"], sizes and BatchSizes(**sizes), *layers)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise QATError(f"{folder / _FILE} is damaged ({error!r}). {_REMEDY}") from error

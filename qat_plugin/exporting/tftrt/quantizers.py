@@ -1,0 +1,33 @@
+"""Quantizers as TF-TRT reads them: `QuantizeAndDequantizeV2`, one step per tensor, codes -128..127."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qat_plugin.numerics.grid import Grid
+
+QDQ = "QuantizeAndDequantizeV2"
+INT8 = Grid(8)
+
+
+def qdq(x: Any, step: float) -> Any:
+    # The raw op, because tf.quantization emits V4, which has no converter.
+    low, high = (np.float32(step) * np.float32(code) for code in (INT8.low, INT8.high))
+    return tf.raw_ops.QuantizeAndDequantizeV2(
+        input=x, input_min=low, input_max=high, range_given=True, round_mode="HALF_TO_EVEN"
+    )
+
+
+def reshaped(x: Any, *sizes: int) -> Any:
+    """`x` with these sizes after its first axis. A constant shape keeps shape arithmetic out of the engine."""
+    return x if tuple(x.shape[1:]) == sizes else tf.reshape(x, [-1, *sizes])
+
+
+def quantize_activation(x: Any, step: float, grid: Grid) -> Any:
+    shape = tuple(x.shape[1:])
+    # TF-TRT accepts a quantizer on fewer than four axes, and then hands on the unrounded tensor.
+    x = reshaped(x, *[1] * (3 - len(shape)), *shape)
+    if grid != INT8:
+        x = tf.clip_by_value(x, np.float32(step) * grid.low, np.float32(step) * grid.high)
+    return reshaped(qdq(x, step), *shape)

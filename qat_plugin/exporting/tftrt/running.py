@@ -1,0 +1,67 @@
+"""Run SavedModels inside a worker, and compare an engine with the graph that it was built from."""
+
+import copy
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED, Errors, in_allowed_batches
+from qat_plugin.exporting.job import BatchSizes, Run
+from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve, make_identity
+from qat_plugin.exporting.tftrt.manifest import Manifest
+from qat_plugin.exporting.tftrt.quantizers import QDQ
+from qat_plugin.exporting.tftrt.worker import Worker
+
+_serve = functools.cache(load_serve)
+
+
+def run_engine(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    serve = _serve(path)
+    structure = serve.concrete_functions[0].structured_input_signature[0][0]
+    outputs = serve(tf.nest.pack_sequence_as(structure, [tf.constant(x) for x in inputs]))
+    return [output.numpy() for output in tf.nest.flatten(outputs)]
+
+
+def compare(
+    worker: Worker, source: Path, engine: Run, batches: Iterable[list[np.ndarray]], sizes: BatchSizes
+) -> tuple[float, int]:
+    """The engine's relative error against `source` on the CPU, and on how many examples. Raises if too large."""
+    outputs, examples = len(Manifest.read(source).output_names), 0
+    errors, noise = Errors(outputs), Errors(outputs)
+    graph = in_allowed_batches(functools.partial(worker.call, _run_source, source), sizes)
+    for inputs in batches:
+        both = graph(inputs)
+        errors.add(both[:outputs], in_allowed_batches(engine, sizes)(inputs))
+        noise.add(both[:outputs], both[outputs:])
+        examples += len(inputs[0])
+    # Two correct runs can end up as far apart as two independent draws of the rounding noise.
+    limit = ALWAYS_ACCEPTED + 2 * noise.worst
+    if not errors.worst <= limit:
+        raise QATError(
+            f"The engine disagrees with its graph: its outputs are {errors.worst:.1%} off, where rounding explains "
+            f'{limit:.1%}. TF-TRT has misread an op, or float16 overflows. Use format="tensorrt".'
+        )
+    return errors.worst, examples
+
+
+def _run_source(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs, and then the outputs without rounding."""
+    with tf.device("CPU"):
+        tensors = [tf.constant(x) for x in inputs]
+        return [output.numpy() for function in _with_and_without_rounding(path) for output in function(*tensors)]
+
+
+@functools.cache
+def _with_and_without_rounding(path: Path) -> tuple[Any, Any]:
+    graph = FlatGraph.load(path)
+    smooth = replace(graph, graph_def=copy.deepcopy(graph.graph_def))
+    for node in smooth.graph_def.node:
+        if node.op == QDQ:
+            make_identity(node, node.input[0])
+    return graph.function(), smooth.function()

@@ -1,0 +1,213 @@
+"""`format="tftrt_graph"` gives Keras's numbers, in a form that the segmenter takes whole."""
+
+import collections
+import os
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin.exporting.freezing import frozen_graph
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.layer_check import FLOAT32, check_layers
+from qat_plugin.exporting.tftrt import graph_format
+from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
+from qat_plugin.exporting.tftrt.kernels import IntegerKernel
+from qat_plugin.exporting.tftrt.manifest import Manifest
+from qat_plugin.exporting.tftrt.quantizers import QDQ
+from qat_plugin.exporting.tftrt.segmenting import segment
+from tests.exporting.tftrt import cases
+from tests.exporting.tftrt.checks import assert_one_engine, assert_same, needs_segmenter, served
+
+MAKERS = {
+    **{
+        name: lambda make=make: cases.quantized(cases.with_random_statistics(make()))
+        for name, make in cases.LAYER_KINDS.items()
+    },
+    **{name: lambda s=scheme: cases.quantized(cases.small_net(), s) for name, scheme in cases.SCHEMES.items()},
+    "bare_add": cases.bare_add,
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("graphs")
+
+
+@pytest.fixture(scope="module")
+def exported(folder):
+    """By name: the report, inputs that also lie outside the calibrated ranges, and the frozen model's outputs."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            keras.utils.set_random_seed(0)
+            qmodel = MAKERS[name]()
+            data = keras.tree.map_structure(lambda x: 2 * x, cases.data_for(qmodel, 3))
+            expected = keras.tree.map_structure(np.asarray, qat.freeze(qmodel)(data))
+            made[name] = qat.export(qmodel, folder / name, format="tftrt_graph"), data, expected
+        return made[name]
+
+    return get
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_matches_the_frozen_model(name, exported):
+    report, data, expected = exported(name)
+    assert_same(expected, served(report.path, data))
+    assert bool(report.integer_layers) == (name not in ("w8", "w4", "bare_add"))
+
+
+@needs_segmenter
+@pytest.mark.parametrize("name", MAKERS)
+def test_is_one_engine(name, exported, worker):
+    assert_one_engine(segment(worker, exported(name)[0].path))
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "dense", "einsum", "w4a4"])
+def test_has_nothing_that_the_builder_would_misread(name, exported):
+    for op in FlatGraph.load(exported(name)[0].path).function().graph.get_operations():
+        if op.type == QDQ:
+            assert op.inputs[0].shape.rank >= 4
+        if op.type == "Conv2D":
+            assert op.inputs[0].shape[-1] == op.inputs[1].shape[-2], "TF-TRT builds every Conv2D as one group"
+            assert [tensor.op.type for tensor in op.inputs] == [QDQ, QDQ]
+
+
+@pytest.fixture
+def python():
+    if tf.__version__.startswith("2.17.") or not os.environ.get("QAT_TEST_OTHER_PYTHON"):
+        pytest.skip("needs a current TensorFlow here, and QAT_TEST_OTHER_PYTHON naming a Python with 2.17")
+    return os.environ["QAT_TEST_OTHER_PYTHON"]
+
+
+_WITHOUT_US = """
+import sys
+sys.modules["qat_plugin"] = None
+import numpy as np, tensorflow as tf
+for path in sys.argv[1:]:
+    outputs = tf.saved_model.load(path).serve(np.load(path + ".npy"))
+    np.savez(path + ".npz", *tf.nest.flatten(outputs))
+"""
+
+
+def test_runs_on_the_other_tensorflow_without_this_package(exported, python):
+    results = [exported(name) for name in MAKERS if name != "bare_add"]
+    for report, data, _ in results:
+        np.save(f"{report.path}.npy", data)
+    subprocess.run([python, "-c", _WITHOUT_US, *(report.path for report, *_ in results)], check=True)
+    for report, _, expected in results:
+        assert_same(keras.tree.flatten(expected), list(np.load(f"{report.path}.npz").values()))
+
+
+_SEGMENT = """
+import pathlib, sys
+from qat_plugin.exporting.tftrt import segmenting, worker
+with worker.Worker() as process:
+    for path in sys.argv[1:]:
+        print(segmenting.segment(process, pathlib.Path(path)).problems())
+"""
+
+
+def test_is_one_engine_on_the_other_tensorflow(exported, python):
+    paths = [exported(name)[0].path for name in MAKERS]
+    result = subprocess.run([python, "-c", _SEGMENT, *paths], stdout=subprocess.PIPE, text=True, check=True)
+    assert dict(zip(MAKERS, result.stdout.splitlines(), strict=True)) == dict.fromkeys(MAKERS, "[]")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda layout: (layers.Conv1D(3, 2, data_format=layout), (5,)),
+        lambda layout: (layers.Conv2DTranspose(2, 3, strides=2, data_format=layout), (3, 5)),
+    ],
+)
+def test_other_channels_first_layers_match_their_twins(make, tmp_path):
+    (last, sizes), (first, _) = make("channels_last"), make("channels_first")
+    qmodel = cases.quantized(keras.Sequential([keras.Input((*sizes, 4)), last]))
+    qat.export(
+        cases.twin_of(qmodel, keras.Sequential([keras.Input((4, *sizes)), first])), tmp_path, format="tftrt_graph"
+    )
+    data = cases.data_for(qmodel)
+    assert_same(cases.channels_first(qmodel(data)), served(tmp_path, cases.channels_first(data)))
+
+
+def test_validation_checks_each_quantizer(qmodel, tmp_path):
+    report = qat.export(qmodel, tmp_path, format="tftrt_graph", validation_data=cases.data_for(qmodel), batch_size=3)
+    assert report.integer_layers == ["stem", "depthwise", "head"]
+    assert "at 4 quantizers match" in report.details["Layer by layer"]
+
+
+def test_keeps_masks_shared_layers_and_integer_inputs(tmp_path):
+    tokens, shared = keras.Input((4,), dtype="int32"), layers.Dense(6, name="shared")
+    x = shared(shared(layers.Embedding(9, 6, mask_zero=True)(tokens)))
+    data = np.array([[3, 1, 0, 0], [2, 5, 7, 0]], "int32")
+    with pytest.warns(qat.QATWarning, match="Embedding"):
+        qmodel = qat.quantize(keras.Model(tokens, layers.GlobalAveragePooling1D()(x)), calibration_data=data)
+    assert qat.export(qmodel, tmp_path, format="tftrt_graph").integer_layers == ["shared"]
+    assert_same(np.asarray(qmodel(data)), served(tmp_path, data))
+
+
+def test_a_registered_layer_is_reported_as_float(tmp_path):
+    class Projection(keras.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight(shape=(shape[-1], 3))
+
+        def call(self, x):
+            return x @ self.kernel
+
+    qat.register_layer(Projection)
+    qmodel = cases.quantized(keras.Sequential([keras.Input((4,)), Projection(name="own"), layers.Dense(2)]))
+    report = qat.export(qmodel, tmp_path, format="tftrt_graph", validation_data=cases.data_for(qmodel))
+    assert report.float_layers == {"own": "integer weights, float arithmetic"}
+
+
+@pytest.mark.parametrize("steps", [[0.5, 0.5], [0.5, 1e-6]])
+def test_no_input_overflows_float16_before_the_multiply(steps):
+    kernel = IntegerKernel(np.full((3, 3, 64, 2), -128, np.int8), np.float32(steps), None, input_step=2.0)
+    largest = 3 * 3 * 64 * 128 * kernel.shared_step() * 128 * 2.0
+    assert np.finfo(np.float16).max / 4 < largest < np.finfo(np.float16).max
+
+
+def test_free_axes_need_input_shape(tmp_path):
+    model = keras.Sequential([keras.Input((None, None, 3)), layers.Conv2D(2, 3)])
+    qmodel = qat.quantize(model, calibration_data=np.ones((1, 5, 5, 3)))
+    with pytest.raises(qat.QATError, match="Pass input_shape"):
+        qat.export(qmodel, tmp_path / "graph", format="tftrt_graph")
+    qat.export(qmodel, tmp_path / "graph", format="tftrt_graph", input_shape=(5, 5, 3))
+    assert served(tmp_path / "graph", np.ones((2, 5, 5, 3), "float32")).shape == (2, 3, 3, 2)
+
+
+def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
+    x = keras.Input((3,))
+    model = keras.Model(x, collections.OrderedDict(b=layers.Dense(2)(x), a=layers.Dense(2)(x)))
+    with pytest.raises(qat.QATError, match="OrderedDict"):
+        qat.export(cases.quantized(model), tmp_path, format="tftrt_graph")
+
+
+@needs_segmenter
+@pytest.mark.parametrize("name", cases.APPLICATIONS)
+def test_applications(name, worker, tmp_path):
+    """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
+    qmodel = cases.application(name)
+    job = Job.of(frozen_graph(qmodel, "export"), None, None)
+    report = graph_format.write(job, tmp_path)
+    data = [cases.data_for(qmodel, 2)]
+    codes, outputs = report.run_codes(data)
+    assert not np.allclose(*outputs[0], rtol=0.01)
+    check_layers(job.graph, data, codes, outputs, FLOAT32)
+    assert Manifest.read(tmp_path).float_layers == {}
+    ops = assert_one_engine(segment(worker, tmp_path))
+    assert ops.count("Conv2D") + ops.count("DepthwiseConv2dNative") == len(report.integer_layers) > 25
+
+
+@needs_segmenter
+def test_control_the_plain_saved_model_leaves_its_convolutions_outside(qmodel, worker, tmp_path):
+    qat.export(qmodel, tmp_path, format="saved_model")
+    found = segment(worker, tmp_path)
+    assert {"Conv2D", "DepthwiseConv2dNative", "FakeQuantWithMinMaxVarsPerChannel"} <= {r.op for r in found.outside}
+    assert found.problems()
