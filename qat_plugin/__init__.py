@@ -1,6 +1,6 @@
 """Quantization-aware training for Keras 3. The names here are the whole public interface."""
 
-from qat_plugin import callbacks
+from qat_plugin import callbacks, distribute
 from qat_plugin.analysis.summary import summary
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.freezing import freeze
@@ -10,16 +10,19 @@ from qat_plugin.files.tfmot import from_tfmot
 from qat_plugin.planning.roles import register_layer
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.training.calibration import calibrate
+from qat_plugin.training.loss_scaling import LossScaleOptimizer
 from qat_plugin.training.quantizing import quantize
 from qat_plugin.training.stripping import strip
 
 __all__ = [
+    "LossScaleOptimizer",
     "QATError",
     "QATWarning",
     "Rule",
     "Scheme",
     "calibrate",
     "callbacks",
+    "distribute",
     "export",
     "freeze",
     "from_tfmot",

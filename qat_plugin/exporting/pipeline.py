@@ -66,15 +66,13 @@ def export(
     engine that does some quantized layers in float, or leaves them to TensorFlow.
     """
     options = {"float16": float16, "allow_fallback": allow_fallback}
-    chosen = _choose(format, options)
-    destination = Path(path).expanduser()
-    check_destination(destination, chosen.is_folder)
+    destination = check_request(path, format, options)
     job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, **options)
     reference = in_precision(trace(qmodel), "float32")
     data = None
     if validation_data is not None:
         data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
-    writer = importlib.import_module(f"qat_plugin.exporting.{chosen.module}")
+    writer = importlib.import_module(f"qat_plugin.exporting.{FORMATS[format].module}")
     with staged(destination) as draft:
         artifact = writer.write(job, draft)
         figures = _verify(reference, job, artifact, data)
@@ -92,18 +90,21 @@ def export(
     )
 
 
-def _choose(name: str, options: dict[str, Any]) -> _Format:
+def check_request(path: str | os.PathLike[str], name: str, options: dict[str, Any]) -> Path:
+    """The destination, if the format can be written there with these options."""
     if name not in FORMATS:
         raise QATError(f"Unknown format {name!r}. Choose from {', '.join(FORMATS)}.")
     for option, value in options.items():
-        if value and option not in FORMATS[name].options:
-            takers = [other for other, known in FORMATS.items() if option in known.options]
+        takers = [other for other, known in FORMATS.items() if option in known.options]
+        if takers and name not in takers and value:
             raise QATError(f"{option} applies to the formats {', '.join(takers)}, not to {name}. Leave it out.")
     if keras.backend.backend() != "tensorflow":
         raise QATError("export runs on TensorFlow. Save the model, and load it with KERAS_BACKEND=tensorflow.")
     for package in FORMATS[name].packages:
         require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
-    return FORMATS[name]
+    destination = Path(path).expanduser()
+    check_destination(destination, FORMATS[name].is_folder)
+    return destination
 
 
 def _verify(reference: Graph, job: Job, artifact: Artifact, data: Batches | None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from qat_plugin.graph.recursion import deep_recursion
 DISPLACED = ".inner"
 
 
-def rebuild(graph: Graph, *, stock_only: bool = False) -> keras.Model:
+def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) -> keras.Model:
     """A model of the graph's layers, which must belong to no other model.
 
     Inputs and outputs keep their structure and names. `stock_only` adds none of our own layers.
@@ -38,15 +38,19 @@ def rebuild(graph: Graph, *, stock_only: bool = False) -> keras.Model:
     inputs = [keras.layers.InputLayer.from_config(maker(t).get_config()).output for t in graph.inputs]
     outputs = _name_outputs(graph, inputs, graph.run(inputs, visit))
     with deep_recursion():
-        model = keras.Model(
+        model = cls(
             tree.pack_sequence_as(graph.input_structure, inputs),
             tree.pack_sequence_as(graph.output_structure, outputs),
             name=graph.name,
         )
     # `compile` adds loss scaling by the model's own policy, which would otherwise be the global one.
-    halves = any(getattr(part, "compute_dtype", None) == "float16" for part in model._flatten_layers(False))
-    model.dtype_policy = "mixed_float16" if halves else "float32"
+    model.dtype_policy = "mixed_float16" if computes_in_float16(model) else "float32"
     return model
+
+
+def computes_in_float16(op: Any) -> bool:
+    parts = op._flatten_layers() if isinstance(op, keras.Layer) else []
+    return any(part.compute_dtype == "float16" and not isinstance(part, keras.Model) for part in parts)
 
 
 def _name_outputs(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:

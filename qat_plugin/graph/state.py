@@ -1,17 +1,21 @@
-"""Read a variable from Python while a graph is being traced."""
+"""Read variables while a graph is being traced."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 
-def peek(variable: keras.Variable) -> np.ndarray | None:
-    """The stored value, or None where there is none to read or Keras is only working out shapes.
+def read(variable: keras.Variable) -> Any:
+    """The present value as a tensor. On TensorFlow, `convert_to_tensor` hands back the live variable."""
+    return variable + 0.0
 
-    A check made this way raises when a step is traced. An assert op would be dropped by XLA.
-    """
+
+def peek(variable: keras.Variable) -> np.ndarray | None:
+    """The stored value, or None where there is none to read or Keras is only working out shapes."""
     if in_symbolic_scope() or variable._value is None:
         return None
     outside_the_graph = contextlib.nullcontext()
@@ -21,3 +25,16 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
         outside_the_graph = tf.init_scope()
     with outside_the_graph:
         return keras.ops.convert_to_numpy(variable._value)
+
+
+def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:
+    """Show `complain` the variable's value while a step is traced. An assert op would be dropped by XLA.
+
+    On JAX, `predict` takes the values out of the variables first; `at_run_time` then pays for a host callback.
+    """
+    if (value := peek(variable)) is not None:
+        complain(value)
+    elif at_run_time and keras.backend.backend() == "jax" and not in_symbolic_scope():
+        import jax
+
+        jax.debug.callback(complain, variable.value)

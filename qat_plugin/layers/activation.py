@@ -8,7 +8,8 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.state import peek
+from qat_plugin.graph.replicas import from_all_replicas
+from qat_plugin.graph.state import check, peek, read
 from qat_plugin.layers.learned_step import add_gain, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import tracking
@@ -44,6 +45,9 @@ class ActivationQuantizer(Quantizer):
     """Its range follows the training batches or, if `learned`, starts from them and is then trained."""
 
     phase = Phase()
+    # Whether training keeps `damage` up to date. Like the phase, it is read when the step is traced.
+    measuring = False
+    _known_to_have_range = False
 
     def __init__(self, grid: Grid | dict[str, Any], reason: str, learned: bool = False, **kwargs: Any) -> None:
         super().__init__(grid, reason, **kwargs)
@@ -53,18 +57,19 @@ class ActivationQuantizer(Quantizer):
             self.base_step = self._add_state("step", 1 / self.grid.high)
             self.seen = self._add_state("batches_seen", 0.0)
             self.strikes = self._add_state("outliers_in_a_row", 0.0)
+            self.damage = self._add_state("clipped_and_error", 0.0, (2,))
 
-    def _add_state(self, name: str, value: float) -> keras.Variable:
+    def _add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
+        # No aggregation: each replica assigns the same value, worked out from the whole batch.
         initializer = keras.initializers.Constant(value)
-        return self.add_weight(
-            shape=(), initializer=initializer, trainable=False, autocast=False, aggregation="mean", name=name
-        )
+        return self.add_weight(shape=shape, initializer=initializer, trainable=False, autocast=False, name=name)
 
     def step(self) -> Any:
-        step = ops.convert_to_tensor(self.base_step)
-        return step if self.gain is None else with_gain(step, ops.convert_to_tensor(self.gain))
+        step = read(self.base_step)
+        return step if self.gain is None else with_gain(step, read(self.gain))
 
     def set_step(self, step: float) -> None:
+        self._known_to_have_range = True
         self.base_step.assign(step)
         self.seen.assign(tracking.MEMORY)
         self.strikes.assign(0.0)
@@ -75,27 +80,41 @@ class ActivationQuantizer(Quantizer):
         return bool(peek(self.seen) != 0)
 
     def require_range(self) -> None:
-        if not self.has_range():
-            raise QATError(
-                f"The quantizer {self.name!r} has no range yet, so the model cannot predict or be exported. "
-                "Pass calibration_data to quantize(), call calibrate(qmodel, data), or train with fit() first."
-            )
+        def complain(seen: Any) -> None:
+            if seen == 0:
+                raise QATError(
+                    f"The quantizer {self.name!r} has no range yet, so the model cannot predict or be exported. "
+                    "Pass calibration_data to quantize(), call calibrate(qmodel, data), or train with fit() first."
+                )
+
+        check(self.seen, complain, at_run_time=not self._known_to_have_range)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self._known_to_have_range = self.has_range()
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         if training and self.trainable and self.phase.move_ranges:
-            self._observe(ops.stop_gradient(inputs))
+            self._known_to_have_range = True
+            self._observe(self._sample(inputs))
         else:
             self.require_range()
+        if training and self.measuring:
+            damage = tracking.damage(self._sample(inputs), ops.stop_gradient(self.step()), self.grid)
+            self.damage.assign(ops.mean(from_all_replicas(damage), axis=0))
         if training and not self.phase.quantize:
             # Multiplied in so that the optimizer meets the same variables in every phase.
             return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
         snapped = fake_quantize(ops.cast(inputs, "float32"), self.step(), self.grid, learned=self.learned)
         return ops.cast(snapped, inputs.dtype)
 
-    def _observe(self, inputs: Any) -> None:
-        target = tracking.batch_step(tracking.sample(inputs, _OBSERVED_PER_EXAMPLE), self.grid)
+    def _sample(self, inputs: Any) -> Any:
+        return tracking.sample(ops.stop_gradient(inputs), _OBSERVED_PER_EXAMPLE)
+
+    def _observe(self, values: Any) -> None:
+        target = tracking.batch_step(from_all_replicas(tracking.statistics(values, self.grid)), self.grid)
         state = self.base_step, self.seen, self.strikes
-        step, seen, strikes = map(ops.convert_to_tensor, state)
+        step, seen, strikes = map(read, state)
         updated = tracking.follow(step, seen, strikes, target, settles=self.learned)
         for variable, value in zip(state, updated, strict=True):
             variable.assign(value)

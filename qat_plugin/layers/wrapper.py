@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.graph.modes import Shell
+from qat_plugin.graph.state import read
 from qat_plugin.layers.learned_step import add_gain, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics.channels import as_columns, map_columns, spread
@@ -103,12 +104,12 @@ class QuantizedLayer(KernelWrapper):
         if self.gain is not None:
             columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
             self.base_step.assign(least_error_steps(columns, self.grid, self.per_channel))
-            self.gain.assign(ops.zeros_like(self.gain))
+            self.gain.assign(np.zeros(self.gain.shape))
 
     def steps(self, columns: Any) -> Any:
         if self.gain is None:
             return covering_steps(ops.stop_gradient(columns), self.grid, self.per_channel)
-        return with_gain(ops.convert_to_tensor(self.base_step), ops.convert_to_tensor(self.gain))
+        return with_gain(read(self.base_step), read(self.gain))
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         def quantize(columns: Any) -> Any:

@@ -15,23 +15,44 @@ _PATIENCE = 3.0
 
 
 def sample(x: Any, per_example: int) -> Any:
-    """About `per_example` values of each example, as a float32 vector."""
-    stride = math.prod(size or 32 for size in x.shape[1:]) // per_example
-    # A stride that shares a factor with an axis would keep hitting the same channels or columns.
-    while stride > 1 and math.gcd(stride, math.prod(size or 2 for size in x.shape[1:])) > 1:
-        stride += 1
-    return ops.cast(ops.reshape(x, (-1,))[:: max(stride, 1)], "float32")
+    """About `per_example` values of each example, from the same places in each, as a float32 vector."""
+    sizes = [size or 32 for size in x.shape[1:]]
+    stride = math.prod(sizes) // per_example
+    if stride > 1:
+        # A stride that shares a factor with an axis would keep hitting the same channels or columns.
+        while math.gcd(stride, math.prod(sizes)) > 1:
+            stride += 1
+        size = math.prod(ops.shape(x)[1:])
+        x = ops.take(ops.reshape(x, (-1, size)), ops.arange(0, size, stride), axis=1)
+    return ops.cast(ops.reshape(x, (-1,)), "float32")
 
 
-def batch_step(values: Any, grid: Grid) -> Any:
-    """The step that suits one batch: its peak, held in on coarse grids where rounding costs more."""
-    limit = ops.max(ops.abs(values))
+def statistics(values: Any, grid: Grid) -> Any:
+    """What `batch_step` needs to know of one share of a batch: the peak and, on coarse grids, the spread."""
+    magnitudes = ops.abs(values)
+    peak = ops.max(magnitudes, initial=0.0)
+    if grid.bits >= 8:
+        return peak[None]
+    return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(magnitudes))])
+
+
+def batch_step(shares: Any, grid: Grid) -> Any:
+    """The step that suits one batch, from a row of `statistics` per share of it."""
+    limit = ops.max(shares[:, 0])
     if grid.bits < 8:
-        nonzero = ops.maximum(ops.sum(ops.abs(ops.sign(values))), 1.0)
-        spread = ops.sqrt(ops.sum(ops.square(values)) / nonzero)
-        # About the least-error clip of a Laplace distribution (Banner et al. 2019).
+        spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
+        # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
         limit = ops.minimum(limit, spread * (1.0 + 0.85 * math.log2(grid.high + 1)))
     return grid.step_for(limit)
+
+
+def damage(values: Any, step: Any, grid: Grid) -> Any:
+    """The share of `values` that the grid clips, and the relative error of all of them."""
+    exact = values / step
+    nearest = ops.round(exact)
+    codes = ops.clip(nearest, grid.low, grid.high)
+    clipped = ops.mean(ops.cast(codes != nearest, "float32"))
+    return ops.nan_to_num(ops.stack([clipped, ops.sqrt(ops.sum((codes - exact) ** 2) / ops.sum(exact**2))]))
 
 
 def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any]:

@@ -14,7 +14,7 @@ from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph, Node, Tensor, like
-from qat_plugin.graph.rebuilding import rebuild
+from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
@@ -26,6 +26,7 @@ from qat_plugin.planning.targets import target_named
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
+from qat_plugin.training.loss_scaling import Float16Model
 
 _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -61,7 +62,9 @@ def quantize(
     graph = trace_for_quantizing(model, settings, example)
     decisions = plan(graph, settings, runtime)
     _report_floats(graph, decisions)
-    qmodel = rebuild(rewrite(graph, decisions, dtype_policy))
+    graph = rewrite(graph, decisions, dtype_policy)
+    needs_loss_scaling = any(computes_in_float16(node.op) for node in graph.nodes)
+    qmodel = rebuild(graph, cls=Float16Model if needs_loss_scaling else keras.Model)
     if calibration_data is not None:
         calibrate(qmodel, calibration_data)
     return qmodel

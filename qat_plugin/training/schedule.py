@@ -11,6 +11,7 @@ from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of, require_trainable
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.training.loss_scaling import check_loss_scaling
 
 _UNITS = ("fraction", "epoch", "step")
 _DEFAULT_FREEZE = 0.8
@@ -36,7 +37,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
     """Starts quantizing at `start`, then freezes the ranges and batch norm's statistics.
 
     Moments count from the beginning of the run, in `unit`: `"fraction"` of the run, `"epoch"` or `"step"`.
-    None means never. Left out, both freezes come after 80% of the run.
+    None means never. Left out, both freezes come after 80% of the run. On data of unknown length, fractions
+    round to whole epochs.
     """
 
     def __init__(
@@ -56,15 +58,27 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._phase = Phase()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        require_trainable(self.model, "QuantizationSchedule")
-        self._layers = layers_of(self.model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._steps_per_epoch = self.params.get("steps")
-        self._has_ranges = all(q.has_range() for q in layers_of(self.model, ActivationQuantizer))
+        model = self.model
+        require_trainable(model, "QuantizationSchedule")
+        check_loss_scaling(model)
+        self._layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
+        self._gains = [layer.gain for layer in self._layers if getattr(layer, "gain", None) is not None]
+        _spare_from_weight_decay(model, self._gains)
         # A run that was interrupted left its phase behind.
         self._phase = self._layers[0].phase
+        self._first_iteration: int | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._batch = epoch, 0
+        # Not at the start of training, where a backup may not have been restored yet.
+        self._has_ranges = all(quantizer.has_range() for quantizer in layers_of(self.model, ActivationQuantizer))
+        self._epoch = epoch
+        if steps := self.params.get("steps"):
+            self._step = epoch * steps
+        else:
+            iterations = int(self.model.optimizer.iterations.numpy())
+            if self._first_iteration is None:
+                self._first_iteration = 0 if epoch else iterations
+            self._step = iterations - self._first_iteration
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._enter(
@@ -75,11 +89,6 @@ class QuantizationSchedule(keras.callbacks.Callback):
             )
         )
         self._has_ranges = True
-        self._batch = batch + self.model.steps_per_execution
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # Keras starts one more step before it finds that data of unknown length has run out.
-        self._steps_per_epoch = self._steps_per_epoch or max(self._batch - self.model.steps_per_execution, 1)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._enter(Phase())
@@ -87,22 +96,32 @@ class QuantizationSchedule(keras.callbacks.Callback):
     def _reached(self, moment: _Moment | None, batch: int) -> bool:
         if moment is None:
             return False
-        # While the length of an epoch is unknown, the run is still in its first.
-        steps = self._steps_per_epoch
         if moment.unit == "step":
-            return self._epoch * (steps or 0) + batch >= moment.value
+            return self._step + batch >= moment.value
         epochs = moment.value * (self.params["epochs"] if moment.unit == "fraction" else 1)
-        return self._epoch + (batch / steps if steps else 0) >= epochs - 1e-9
+        if steps := self.params.get("steps"):
+            return self._step + batch >= round(epochs * steps)
+        return self._epoch >= round(epochs)
 
     def _enter(self, phase: Phase) -> None:
         if phase == self._phase:
             return
-        self._phase = phase
+        # On JAX, asking for the model also brings its variables up to date.
+        model, self._phase = self.model, phase
         for layer in self._layers:
             layer.phase = phase
-            if (gain := getattr(layer, "gain", None)) is not None:
-                gain.constraint = None if phase.move_ranges else _Hold(gain)
-        self.model.make_train_function(force=True)
+        for gain in self._gains:
+            gain.constraint = None if phase.move_ranges else _Hold(gain)
+        model.make_train_function(force=True)
+
+
+def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:
+    """`exclude_from_weight_decay` would drop the user's own exclusions, and refuses a built optimizer."""
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    if gains and optimizer.weight_decay:
+        spared, decays = set(map(optimizer._var_key, gains)), type(optimizer)._use_weight_decay
+        optimizer._use_weight_decay = lambda v: optimizer._var_key(v) not in spared and decays(optimizer, v)
+        model.make_train_function(force=True)
 
 
 def _moment(name: str, value: float | str | None, unit: str) -> _Moment | None:

@@ -1,0 +1,96 @@
+"""Training step time and peak memory of quantized models, as ratios to the float model in the same run.
+
+Each contender lives in a process of its own, so that its memory is its own, and they take turns to step.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+CASES = {"MobileNetV2": 96, "ResNet50": 64}
+CONTENDERS = ["float", "w8a8", "w4a4", "float, same batch norm", "float Keras 2", "tfmot"]
+
+
+def build(name: str, size: int, contender: str, images: np.ndarray) -> tuple[Any, Any]:
+    import keras
+
+    import qat_plugin as qat
+    from qat_plugin.files.tfmot import import_tfmot
+    from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+
+    library = keras
+    if contender in ("tfmot", "float Keras 2"):
+        import tf_keras as library
+    model = getattr(library.applications, name)(weights=None, input_shape=(size, size, 3))
+    if contender == "tfmot":
+        model = import_tfmot().quantization.keras.quantize_model(model)
+    elif contender == "float, same batch norm":
+        for layer in model.layers:
+            if type(layer) is keras.layers.BatchNormalization:
+                layer.__class__ = ScheduledBatchNorm
+    elif not contender.startswith("float"):
+        model = qat.quantize(model, contender)
+    return model, library.optimizers.Adam(1e-4)
+
+
+def serve(name: str, size: int, batch: int, contender: str, pipe: Connection) -> None:
+    """Answers each request with the seconds of one step and the peak of memory so far."""
+    rng = np.random.default_rng(0)
+    images, labels = rng.normal(size=(batch, size, size, 3)).astype("float32"), rng.integers(0, 1000, batch)
+    model, optimizer = build(name, size, contender, images)
+    model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=False)
+    while pipe.recv():
+        start = time.perf_counter()
+        model.train_on_batch(images, labels)
+        pipe.send((time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+
+
+def race(name: str, options: argparse.Namespace) -> list[list[str]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for contender in options.contenders:
+        pipes[contender], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, CASES[name], options.batch, contender, theirs), daemon=True).start()
+        theirs.close()
+
+    def step(pipe: Connection) -> tuple[float, float]:
+        pipe.send(True)
+        return pipe.recv()
+
+    for _ in range(2):  # Tracing and warming up, all at once.
+        for pipe in pipes.values():
+            pipe.send(True)
+        for pipe in pipes.values():
+            pipe.recv()
+    rounds = [{contender: step(pipe) for contender, pipe in pipes.items()} for _ in range(options.rounds)]
+    rows = []
+    for contender, pipe in pipes.items():
+        pipe.send(False)
+        seconds = statistics.median(results[contender][0] for results in rounds)
+        ratio = statistics.median(results[contender][0] / results["float"][0] for results in rounds)
+        memory, base = rounds[-1][contender][1], rounds[-1]["float"][1]
+        cells = f"{seconds * 1000:.0f} ms", f"{ratio:.2f}×", f"{memory:.0f} MB", f"{memory / base:.2f}×"
+        rows.append([f"{name}, {CASES[name]} px", contender, *cells])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="must include float")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    rows = [row for name in options.models for row in race(name, options)]
+    from qat_plugin.tables import text_table
+
+    print(text_table(["Model", "Contender", "Step", "Over float", "Peak memory", "Over float"], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Export at the end of `fit`."""
+
+import inspect
+import math
+import os
+import warnings
+from typing import Any
+
+import keras
+
+from qat_plugin.distribute import is_chief
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.exporting.pipeline import check_request, export
+from qat_plugin.exporting.report import ExportReport
+from qat_plugin.layers.lookup import require_quantized
+
+_RISING = ("acc", "auc", "precision", "recall", "iou", "f1", "score")
+
+
+class ExportModel(keras.callbacks.Callback):
+    """When training ends, exports the epoch with the best `monitor`, or the model as it then is for None.
+
+    Left out, `monitor` is `val_loss` where there is one. `options` go to `export`, whose report becomes `report`.
+    The model itself keeps its last weights.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] = "exported_model",
+        *,
+        format: str = "saved_model",
+        monitor: str | None = "auto",
+        mode: str = "auto",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if mode not in ("auto", "min", "max"):
+            raise QATError(f"Unknown mode {mode!r}. Choose from auto, min, max.")
+        if unknown := options.keys() - inspect.signature(export).parameters.keys():
+            raise QATError(f"export has no argument {min(unknown)!r}. See help(qat_plugin.export).")
+        self.path, self.format, self.monitor, self.options = path, format, monitor, options
+        self.report: ExportReport | None = None
+        rising = mode == "max" or (mode == "auto" and any(word in str(monitor).lower() for word in _RISING))
+        self._sign = -1 if rising and (mode == "max" or "loss" not in str(monitor)) else 1
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # Mistakes should cost seconds, not the training run.
+        require_quantized(self.model, "ExportModel")
+        check_request(self.path, self.format, self.options)
+        self._best, self._weights = math.inf, None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        name = "val_loss" if self.monitor == "auto" else self.monitor
+        if name in logs and self._sign * logs[name] < self._best:
+            self._best, self._weights = self._sign * logs[name], self.model.get_weights()
+        # With validation_freq, some epochs lack the validation figures of a metric that they do have.
+        if self.monitor not in ("auto", None) and not {name, str(name).removeprefix("val_")} & logs.keys():
+            raise QATError(f"ExportModel cannot find {name!r} in the logs. Choose from {', '.join(logs)}.")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._weights is None and self.monitor not in ("auto", None):
+            warnings.warn(
+                f"No epoch had a usable {self.monitor}, so the last one is exported.", QATWarning, stacklevel=2
+            )
+        if not is_chief():
+            return
+        last = self.model.get_weights()
+        self.model.set_weights(self._weights or last)
+        try:
+            self.report = export(self.model, self.path, format=self.format, **self.options)
+        finally:
+            self.model.set_weights(last)
+        if self.params.get("verbose"):
+            print(self.report)

@@ -1,0 +1,28 @@
+"""Let the replicas of a tf.distribute strategy see each other's values."""
+
+from typing import Any
+
+import keras
+
+
+def replica_count() -> int:
+    """Of the strategy in whose scope this runs."""
+    if keras.backend.backend() != "tensorflow":
+        return 1
+    import tensorflow as tf
+
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def from_all_replicas(vector: Any) -> Any:
+    """A matrix with each replica's `vector` as a row, the same on all of them."""
+    if replica_count() == 1:
+        return vector[None]
+    import tensorflow as tf
+
+    context = tf.distribute.get_replica_context()
+    if context is None:
+        return vector[None]
+    # A sum is the one collective that every strategy and device has.
+    own_row = tf.equal(tf.range(replica_count()), tf.cast(context.replica_id_in_sync_group, tf.int32))
+    return context.all_reduce("SUM", tf.where(own_row[:, None], vector, 0.0))

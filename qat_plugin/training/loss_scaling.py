@@ -1,0 +1,98 @@
+"""Loss scaling that holds across replicas and across saving."""
+
+import math
+import warnings
+from typing import Any
+
+import keras
+from keras import ops
+
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.graph.rebuilding import computes_in_float16
+from qat_plugin.graph.replicas import from_all_replicas, replica_count
+from qat_plugin.versioning import serializable
+
+
+@serializable
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Keras's, except that all replicas skip a step when any one of them overflows."""
+
+    def check_finite(self, grads: Any) -> Any:
+        finite = ops.cast(super().check_finite(grads), "float32")
+        return ops.min(from_all_replicas(finite[None])) > 0
+
+
+@serializable
+class Float16Model(keras.Model):
+    """A Functional model whose `compile` always adds loss scaling.
+
+    Keras goes by the model's own dtype policy, which a saved file does not record.
+    """
+
+    def compile(self, optimizer: Any = "rmsprop", *args: Any, auto_scale_loss: bool = True, **kwargs: Any) -> None:
+        optimizer = keras.optimizers.get(optimizer)
+        if auto_scale_loss and optimizer and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            optimizer = LossScaleOptimizer(optimizer)
+        super().compile(optimizer, *args, auto_scale_loss=False, **kwargs)
+        if optimizer:
+            check_loss_scaling(self)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer:
+            self.optimizer.build(self.trainable_variables)
+
+
+def check_loss_scaling(model: keras.Model) -> None:
+    optimizer, problem = model.optimizer, None
+    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        if computes_in_float16(model) and not optimizer.loss_scale_factor:
+            problem = "This model computes in float16 without loss scaling, so small gradients vanish."
+    elif not isinstance(optimizer, LossScaleOptimizer) and replica_count() > 1:
+        problem = "Keras's LossScaleOptimizer misses an overflow on any replica but the first."
+    if problem:
+        warnings.warn(f"{problem} Compile with qat_plugin.LossScaleOptimizer(optimizer).", QATWarning, stacklevel=3)
+
+
+class LossScaleMonitor(keras.callbacks.Callback):
+    """Adds `loss_scale` and the epoch's `skipped_steps` to the logs, and raises if the scale falls below `floor`."""
+
+    def __init__(self, floor: float = 2**-4) -> None:
+        super().__init__()
+        self.floor = floor
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._optimizer = self.model.optimizer
+        if not isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
+            raise QATError(
+                "LossScaleMonitor found no loss scaling to watch. Compile with "
+                "qat_plugin.LossScaleOptimizer(optimizer), or leave the callback out."
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._skipped = 0
+        self._scale, self._clean_steps, self._applied = self._state()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        scale, clean_steps, applied = self._state()
+        # Each skip halves the scale; a doubling in between shows in the count of applied steps.
+        doublings = (self._clean_steps + applied - self._applied) // self._optimizer.dynamic_growth_steps
+        self._skipped += max(round(math.log2(self._scale / scale)) + doublings, 0) if scale else 1
+        self._scale, self._clean_steps, self._applied = scale, clean_steps, applied
+        if scale < self.floor:
+            raise QATError(
+                f"The loss scale collapsed to {scale:g}: gradients keep being NaN or infinite, so steps are being "
+                "skipped and the weights are those of the last good one. Look for NaN in the data or the labels, "
+                "lower the learning rate, or use mixed_bfloat16."
+            )
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs.update(loss_scale=self._scale, skipped_steps=self._skipped)
+
+    def _state(self) -> tuple[float, int, int]:
+        optimizer = self.model.optimizer
+        if not optimizer.built:
+            return optimizer.initial_scale, 0, 0
+        # Unlike `iterations`, this also counts the steps that only accumulate gradients.
+        applied = optimizer.inner_optimizer._iterations
+        return float(optimizer.dynamic_scale.numpy()), int(optimizer.step_counter.numpy()), int(applied.numpy())

@@ -1,0 +1,55 @@
+"""Put the quantizers' state into the logs of `fit`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import layers_of, require_trainable
+from qat_plugin.layers.wrapper import QuantizedLayer
+
+
+class QuantizationLogger(keras.callbacks.Callback):
+    """Logs ranges, clipping rates and relative quantization errors at the end of each epoch.
+
+    The figures are the largest of any layer; `per_layer` adds each layer's own. Activations are measured on a
+    sample of the epoch's last batch. List this callback before `CSVLogger` and `TensorBoard`.
+    """
+
+    def __init__(self, per_layer: bool = False) -> None:
+        super().__init__()
+        self.per_layer = per_layer
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        require_trainable(self.model, "QuantizationLogger")
+        self._measure(True)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._measure(False)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        figures: dict[str, dict[str, float]] = {}
+        for quantizer in layers_of(self.model, ActivationQuantizer):
+            clipped, error = quantizer.damage.numpy()
+            limit = float(quantizer.step()) * quantizer.grid.high
+            figures[quantizer.name] = {"range": limit, "clipping_rate": clipped, "activation_error": error}
+        for wrapper in layers_of(self.model, QuantizedLayer):
+            codes, steps = wrapper.codes_and_steps()
+            kernel = ops.convert_to_numpy(ops.cast(wrapper.kernel, "float32"))
+            figures[wrapper.name] = {
+                "weight_error": np.linalg.norm(codes * steps - kernel) / (np.linalg.norm(kernel) or 1)
+            }
+        largest: dict[str, float] = {}
+        for layer, values in figures.items():
+            for name, value in values.items():
+                largest[f"qat_{name}"] = max(largest.get(f"qat_{name}", 0.0), float(value))
+                if self.per_layer:
+                    logs[f"qat_{name}/{layer}"] = float(value)
+        logs.update(largest)
+
+    def _measure(self, on: bool) -> None:
+        for quantizer in layers_of(self.model, ActivationQuantizer):
+            quantizer.measuring = on
+        self.model.make_train_function(force=True)

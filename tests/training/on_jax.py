@@ -1,0 +1,28 @@
+"""Run by test_distribution.py with KERAS_BACKEND=jax."""
+
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import qat_plugin as qat
+
+folder = Path(sys.argv[1])
+x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
+results = {"backend": keras.backend.backend()}
+qmodel = qat.quantize(qat.load_model(folder / "float.keras"), "w4a4", dtype_policy="mixed_float16")
+try:
+    qmodel.predict(x, verbose=0)
+except Exception as error:
+    results["before training"] = str(error)
+
+qmodel = qat.quantize(qat.load_model(folder / "float.keras"), "w4a4", calibration_data=x, dtype_policy="mixed_float16")
+qmodel.compile(keras.optimizers.AdamW(1e-2), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+callbacks = [qat.callbacks.QuantizationSchedule(), qat.callbacks.QuantizationLogger(), qat.callbacks.LossScaleMonitor()]
+results["history"] = qmodel.fit(x, y, epochs=10, verbose=0, callbacks=callbacks).history
+results["accuracy"] = float((qmodel.predict(x, verbose=0).argmax(-1) == y).mean())
+qmodel.save(folder / "trained.keras")
+np.save(folder / "frozen.npy", qat.freeze(qmodel).predict(x, verbose=0))
+print(json.dumps(results))

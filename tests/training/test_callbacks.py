@@ -1,0 +1,194 @@
+import csv
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import callbacks, layers
+
+import qat_plugin as qat
+from qat_plugin.callbacks import ExportModel, QuantizationLogger, QuantizationSchedule
+from tests.support import assert_same, error, outputs, reloaded, steps
+
+X = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
+Y = X[:, :2] * 2
+
+
+def compiled(scheme="w8a8", optimizer=None, calibrate=True, **options):
+    keras.utils.set_random_seed(0)
+    stack = [keras.Input((6,)), layers.Dense(8, name="a"), layers.BatchNormalization(name="bn"), layers.Dense(2)]
+    qmodel = qat.quantize(keras.Sequential(stack), scheme, calibration_data=X if calibrate else None)
+    qmodel.compile(optimizer or keras.optimizers.Adam(1e-2), "mse", **options)
+    return qmodel
+
+
+def fit(qmodel, *given, epochs=2, data=None, **options):
+    source = {"x": X, "y": Y, "batch_size": 8} if data is None else {"x": data}
+    return qmodel.fit(**source, epochs=epochs, shuffle=False, verbose=0, callbacks=list(given), **options).history
+
+
+class Watch(callbacks.Callback):
+    """Which steps moved the ranges, the statistics and gamma."""
+
+    def on_train_begin(self, logs=None):
+        self.states = [self.state()]
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.states.append(self.state())
+
+    def state(self):
+        norm = self.model.get_layer("bn")
+        return steps(self.model), norm.moving_mean.numpy(), norm.gamma.numpy()
+
+    def moved(self):
+        changes = np.array(
+            [
+                [(a != b).any() for a, b in zip(*pair, strict=True)]
+                for pair in zip(self.states, self.states[1:], strict=False)
+            ]
+        )
+        return ["".join("x" if change else "." for change in row) for row in changes.T]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "ranges", "statistics"),
+    [
+        ("w8a8", {}, "xxxxxxxx..", "xxxxxxxx.."),
+        ("w4a4", {"freeze_ranges": 3, "freeze_batch_norm": 7, "unit": "step"}, "xxx.......", "xxxxxxx..."),
+        ("w8a8", {"freeze_ranges": None, "freeze_batch_norm": 1, "unit": "epoch"}, "xxxxxxxxxx", "xxxxx....."),
+    ],
+)
+def test_phases(scheme, options, ranges, statistics):
+    fit(compiled(scheme), QuantizationSchedule(**options), watch := Watch())
+    assert watch.moved() == [ranges, statistics, "x" * 10]
+
+
+def test_a_second_fit_starts_over_and_one_without_a_schedule_is_free():
+    qmodel, schedule, watch = compiled(), QuantizationSchedule(), Watch()
+    fit(qmodel, schedule)
+    fit(qmodel, schedule, watch, epochs=1)
+    assert watch.moved()[0] == "xxxx."
+    fit(qmodel, watch, epochs=1)
+    assert watch.moved()[0] == "xxxxx"
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_data_of_unknown_length():
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8).filter(lambda *_: True)
+    fit(compiled(), QuantizationSchedule(freeze_ranges=7, unit="step"), watch := Watch(), data=data, epochs=3)
+    assert watch.moved()[:2] == ["xxxxxxx........", "xxxxxxxxxx....."]
+
+
+def test_steps_per_execution_and_gradient_accumulation():
+    qmodel = compiled("w4a4", keras.optimizers.Adam(1e-2, gradient_accumulation_steps=2), steps_per_execution=3)
+    fit(qmodel, QuantizationSchedule(freeze_ranges=0.5), watch := Watch())
+    assert watch.moved() == ["xx..", "xxx.", "xxxx"]
+
+
+def test_a_delayed_start_trains_in_float_but_validates_quantized():
+    qmodel = compiled("w4a4", calibrate=False)
+    twin = qat.strip(qmodel)
+    twin.compile(keras.optimizers.Adam(1e-2), "mse")
+    schedule = QuantizationSchedule(start=0.5, freeze_batch_norm=None)
+    ours, floats = fit(qmodel, schedule, validation_data=(X, Y)), fit(twin, validation_data=(X, Y))
+    assert ours["loss"][0] == pytest.approx(floats["loss"][0], rel=1e-5)
+    assert ours["val_loss"][0] != pytest.approx(floats["val_loss"][0], rel=1e-3)
+    assert ours["loss"][1] != pytest.approx(floats["loss"][1], rel=1e-3)
+
+
+def test_ranges_frozen_from_the_start_still_come_from_the_first_batch():
+    fit(compiled(calibrate=False), QuantizationSchedule(freeze_ranges=0), watch := Watch(), epochs=1)
+    assert watch.moved()[0] == "x...."
+
+
+def test_restoring_an_epoch_from_before_the_start_restores_no_switch():
+    qmodel = compiled("w4a4")
+    stopper = callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
+    history = fit(qmodel, QuantizationSchedule(start=0.9), stopper, epochs=4, validation_data=(X, Y))
+    assert (stopper.best_epoch, len(history["loss"])) == (0, 2)
+    assert qmodel.evaluate(X, Y, batch_size=8, verbose=0) == pytest.approx(history["val_loss"][0])
+    assert error(outputs(qat.strip(qmodel), X, training=True), outputs(qmodel, X, training=True)) > 0.02
+
+
+def test_a_checkpoint_from_the_frozen_phase_loads_with_its_optimizer(tmp_path):
+    qmodel = compiled("w4a4")
+    plateau = callbacks.ReduceLROnPlateau("loss", mode="max", patience=0, factor=0.5)
+    fit(qmodel, QuantizationSchedule(), plateau, callbacks.ModelCheckpoint(tmp_path / "last.keras"))
+    twin = qat.load_model(tmp_path / "last.keras")
+    assert float(twin.optimizer.learning_rate) == pytest.approx(5e-3)
+    assert_same(*([v.numpy() for v in (*m.weights, *m.optimizer.variables)] for m in (qmodel, twin)))
+    assert_same(outputs(qmodel, X), outputs(reloaded(twin, tmp_path), X))
+
+
+def test_weight_decay_leaves_learned_ranges_alone():
+    qmodel = compiled("w4a4", keras.optimizers.SGD(0.1, weight_decay=1.0), loss_weights=0.0)
+    for variable in qmodel.trainable_weights:
+        variable.assign(variable + 0.05)
+    before, gamma = steps(qmodel), qmodel.get_layer("bn").gamma.numpy()
+    fit(qmodel, QuantizationSchedule(freeze_ranges=None), epochs=1)
+    np.testing.assert_array_equal(steps(qmodel), before)
+    np.testing.assert_allclose(qmodel.get_layer("bn").gamma, gamma * 0.9**5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("killed_in", [1, 3])
+def test_a_resumed_run_ends_like_an_unbroken_one(killed_in, tmp_path):
+    class Kill(callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == killed_in:
+                raise KeyboardInterrupt
+
+    def run(*extra):
+        qmodel = compiled("w4a4", qat.LossScaleOptimizer(keras.optimizers.AdamW(1e-2)), calibrate=False)
+        schedule = QuantizationSchedule(start=0.3, freeze_ranges=0.6, freeze_batch_norm=0.6)
+        fit(qmodel, schedule, *extra, epochs=4)
+        return qmodel.get_weights()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(callbacks.BackupAndRestore(tmp_path), Kill())
+    assert_same(run(), run(callbacks.BackupAndRestore(tmp_path)))
+
+
+@pytest.mark.parametrize("options", [{"start": 3}, {"freeze_ranges": -1, "unit": "step"}, {"unit": "batch"}])
+def test_bad_moments_are_explained(options):
+    with pytest.raises(qat.QATError, match="unit"):
+        QuantizationSchedule(**options)
+
+
+def test_the_logger_reaches_history_csv_and_tensorboard(tmp_path):
+    qmodel = compiled("w4a4", keras.optimizers.SGD(0.0))
+    quantizer = qmodel.layers[1]
+    quantizer.set_step(0.2)
+    loggers = callbacks.CSVLogger(tmp_path / "log.csv"), callbacks.TensorBoard(tmp_path, write_graph=False)
+    history = fit(qmodel, QuantizationLogger(per_layer=True), *loggers, epochs=1)
+    codes = np.round(X[-8:] / 0.2)
+    assert history[f"qat_range/{quantizer.name}"] == [pytest.approx(1.4)]
+    assert history[f"qat_clipping_rate/{quantizer.name}"] == [pytest.approx(((codes > 7) | (codes < -8)).mean())]
+    assert history[f"qat_activation_error/{quantizer.name}"] == [
+        pytest.approx(error([X[-8:]], [np.clip(codes, -8, 7) * 0.2]), rel=1e-4)
+    ]
+    assert 0.02 < history["qat_weight_error/a"][0] <= history["qat_weight_error"][0] < 0.1
+
+    (row,) = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
+    assert float(row["qat_clipping_rate"]) == pytest.approx(history["qat_clipping_rate"][0])
+    assert any(b"epoch_qat_range" in file.read_bytes() for file in (tmp_path / "train").iterdir())
+
+
+@pytest.mark.parametrize(("monitor", "epoch"), [("auto", 0), (None, 2)])
+def test_the_best_or_last_epoch_is_exported(monitor, epoch, tmp_path):
+    qmodel, exporter = compiled(), ExportModel(tmp_path / "model", monitor=monitor, validation_data=X)
+    # Training moves away from these labels, so the first epoch is the best.
+    history = fit(qmodel, exporter, epochs=3, validation_data=(X, -Y))
+    exported = tf.saved_model.load(str(exporter.report.path))(X)
+    assert np.square(exported + Y).mean() == pytest.approx(history["val_loss"][epoch], rel=1e-3)
+    assert np.square(outputs(qmodel, X)[0] + Y).mean() == pytest.approx(history["val_loss"][-1], rel=1e-3)
+
+
+def test_a_mistaken_export_fails_early(tmp_path):
+    qmodel = compiled()
+    with pytest.raises(qat.QATError, match="Unknown format"):
+        fit(qmodel, ExportModel(tmp_path / "m", format="onxx"))
+    assert int(qmodel.optimizer.iterations) == 0
+    with pytest.raises(qat.QATError, match="cannot find 'accuracy'"):
+        fit(qmodel, ExportModel(tmp_path / "m", monitor="accuracy"))
+    with pytest.raises(qat.QATError, match="no argument 'batchsize'"):
+        ExportModel(batchsize=2)
