@@ -1,4 +1,7 @@
-"""Time and memory of `quantize` and `export` on a chain of residual blocks, each depth in a fresh process."""
+"""Time and memory of `quantize` and `export` on a chain of residual blocks, each depth in a fresh process.
+
+Also times `quantize` on four applications.
+"""
 
 import argparse
 import multiprocessing
@@ -15,6 +18,8 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.graph.recursion import deep_recursion
 from qat_plugin.tables import text_table
+
+APPLICATIONS = ["MobileNet", "MobileNetV2", "ResNet50", "ResNet50V2"]
 
 
 def residual_chain(blocks: int) -> keras.Model:
@@ -57,6 +62,16 @@ def measure(blocks: int) -> dict[str, tuple[float, float]]:
         return run_all(residual_chain(blocks), Path(folder))
 
 
+def race(name: str) -> list[str]:
+    times = [time.perf_counter()]
+    model = getattr(keras.applications, name)(weights=None)
+    times.append(time.perf_counter())
+    for scheme in ("w8a8", "w4a4"):
+        qat.quantize(model, scheme)
+        times.append(time.perf_counter())
+    return [name, *(f"{seconds:.1f} s" for seconds in np.diff(times))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, nargs=2, default=[100, 1000])
@@ -71,6 +86,7 @@ def main() -> None:
         cells = f"{seconds:.1f} s, {memory:.0f} MB", f"{more_seconds:.1f} s, {more_memory:.0f} MB"
         rows.append([stage, *cells, f"{more_seconds / seconds:.1f}×", f"{more_memory / max(memory, 1):.1f}×"])
     print(text_table(["Stage", *(f"{blocks:,} blocks" for blocks in depths), "Time", "Memory"], rows))
+    print(text_table(["Model", "Keras builds it", "quantize w8a8", "quantize w4a4"], list(map(race, APPLICATIONS))))
 
 
 if __name__ == "__main__":

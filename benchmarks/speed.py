@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 CASES = {"MobileNetV2": 96, "ResNet50": 64}
-CONTENDERS = ["float", "w8a8", "w4a4", "float, same batch norm", "float Keras 2", "tfmot"]
+CONTENDERS = ["float", "w8a8", "w4a4", "float, our batch norm", "tfmot"]
 
 
-def build(name: str, size: int, contender: str, images: np.ndarray) -> tuple[Any, Any]:
+def build(name: str, size: int, contender: str) -> tuple[Any, Any]:
     import keras
 
     import qat_plugin as qat
@@ -25,12 +25,12 @@ def build(name: str, size: int, contender: str, images: np.ndarray) -> tuple[Any
     from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 
     library = keras
-    if contender in ("tfmot", "float Keras 2"):
+    if contender == "tfmot":
         import tf_keras as library
     model = getattr(library.applications, name)(weights=None, input_shape=(size, size, 3))
     if contender == "tfmot":
         model = import_tfmot().quantization.keras.quantize_model(model)
-    elif contender == "float, same batch norm":
+    elif contender == "float, our batch norm":
         for layer in model.layers:
             if type(layer) is keras.layers.BatchNormalization:
                 layer.__class__ = ScheduledBatchNorm
@@ -43,7 +43,7 @@ def serve(name: str, size: int, batch: int, contender: str, pipe: Connection) ->
     """Answers each request with the seconds of one step and the peak of memory so far."""
     rng = np.random.default_rng(0)
     images, labels = rng.normal(size=(batch, size, size, 3)).astype("float32"), rng.integers(0, 1000, batch)
-    model, optimizer = build(name, size, contender, images)
+    model, optimizer = build(name, size, contender)
     model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=False)
     while pipe.recv():
         start = time.perf_counter()
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="must include float")
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     rows = [row for name in options.models for row in race(name, options)]
     from qat_plugin.tables import text_table

@@ -6,7 +6,6 @@ Exits with 1 if any step fails for any model.
 import argparse
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import keras
@@ -29,7 +28,7 @@ MODELS = [
     "NASNetMobile",
     "ConvNeXtTiny",
 ]
-HEADER = ["Model", "Kernels", "`quantize`", "Off float", "Reloads", "ONNX off Keras", "Int8 in engine"]
+HEADER = ["Model", "Kernels", "Off float", "Reloads", "ONNX off Keras", "Int8 in engine"]
 
 
 def stand_in_for_trained(name: str, images: np.ndarray) -> keras.Model:
@@ -52,10 +51,7 @@ def take(name: str, size: int, folder: Path) -> list[str]:
     coarse = np.random.default_rng(0).uniform(0, 255, (32, 4, 4, 3)).astype("float32")
     images = np.asarray(keras.ops.image.resize(coarse, (size, size)))
     model = stand_in_for_trained(name, images)
-    start = time.perf_counter()
-    qmodel = qat.quantize(model)
-    seconds = time.perf_counter() - start
-    qat.calibrate(qmodel, images)
+    qmodel = qat.quantize(model, calibration_data=images)
     expected = np.asarray(model(images))
     error = np.linalg.norm(qmodel(images) - expected) / np.linalg.norm(expected)
 
@@ -71,14 +67,14 @@ def take(name: str, size: int, folder: Path) -> list[str]:
         layer for layer in qmodel.layers if hasattr(layer, "kernel") and layer.name not in report.integer_layers
     ]:
         raise ValueError(f"{left[0].name} is in float")
-    figures = f"{seconds:.1f} s", f"{error:.1%}", "exactly", f"{report.relative_error:.1%}"
+    figures = f"{error:.1%}", "exactly", f"{report.relative_error:.1%}"
     return [name, str(kernels), *figures, str(len(report.integer_layers))]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="names in keras.applications")
-    parser.add_argument("--size", type=int, default=96, help="of the images (default: 96)")
+    parser.add_argument("--size", type=int, default=75, help="of the images (default: 75)")
     options = parser.parse_args()
     keras.config.disable_interactive_logging()
     rows = []

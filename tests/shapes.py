@@ -201,6 +201,12 @@ def segmentation_decoder():
     return keras.Model(images, layers.Conv2D(3, 1, activation="softmax")(x))
 
 
+@shape(3)
+def convnext_block():
+    stack = layers.Conv2D(8, 3, groups=8), layers.LayerNormalization(), layers.Dense(16, activation="gelu")
+    return chain((6, 6, 8), *stack, layers.Dense(8))
+
+
 @shape(2)
 def recurrent():
     return chain((5, 4), layers.Conv1D(4, 2), layers.LSTM(4), layers.Dense(3))

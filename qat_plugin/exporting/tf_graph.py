@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.wrap_function import function_from_graph_def
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from qat_plugin.errors import QATError
@@ -52,4 +53,19 @@ def constant_function(
                 f"The model cannot be traced on inputs of shape {[spec.shape for spec in job.inputs]}. If it "
                 f"needs fixed sizes, pass batch_size or input_shape. TensorFlow says: {error}"
             ) from error
-        return convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
+        function = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
+        return _without_erfc(function)
+
+
+def _without_erfc(function: Any) -> Any:
+    """TensorFlow now computes GELU with Erfc, where 2.17 used Erf. The converters know only that."""
+    if all(op.type != "Erfc" for op in function.graph.get_operations()):
+        return function
+    graph_def = function.graph.as_graph_def()
+    for node in [node for node in graph_def.node if node.op == "Erfc"]:
+        dtype = node.attr["T"]
+        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr={"T": dtype})
+        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": dtype})
+        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, dtype.type))
+        node.op, node.input[:] = "Sub", [one.name, erf.name]
+    return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))

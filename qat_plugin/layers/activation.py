@@ -10,7 +10,7 @@ from keras import ops
 from qat_plugin.errors import QATError
 from qat_plugin.graph.replicas import from_all_replicas
 from qat_plugin.graph.state import check, peek, read
-from qat_plugin.layers.learned_step import add_gain, with_gain
+from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
@@ -65,8 +65,7 @@ class ActivationQuantizer(Quantizer):
         return self.add_weight(shape=shape, initializer=initializer, trainable=False, autocast=False, name=name)
 
     def step(self) -> Any:
-        step = read(self.base_step)
-        return step if self.gain is None else with_gain(step, read(self.gain))
+        return with_gain(self.base_step, self.gain)
 
     def set_step(self, step: float) -> None:
         self._known_to_have_range = True
@@ -100,12 +99,12 @@ class ActivationQuantizer(Quantizer):
         else:
             self.require_range()
         if training and self.measuring:
-            damage = tracking.damage(self._sample(inputs), ops.stop_gradient(self.step()), self.grid)
+            damage = tracking.damage(self._sample(inputs), self.step(), self.grid)
             self.damage.assign(ops.mean(from_all_replicas(damage), axis=0))
         if training and not self.phase.quantize:
             # Multiplied in so that the optimizer meets the same variables in every phase.
             return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
-        snapped = fake_quantize(ops.cast(inputs, "float32"), self.step(), self.grid, learned=self.learned)
+        snapped = fake_quantize(ops.cast(inputs, "float32"), self.step(), self.grid, log_step=learner(self.gain))
         return ops.cast(snapped, inputs.dtype)
 
     def _sample(self, inputs: Any) -> Any:

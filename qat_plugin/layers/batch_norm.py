@@ -8,10 +8,8 @@ from keras import ops
 
 from qat_plugin.graph.state import read
 from qat_plugin.layers.phase import Phase
+from qat_plugin.numerics.tracking import contain
 from qat_plugin.versioning import Versioned, serializable
-
-# A lasting change still gets through, growing the variance by a third per step at momentum 0.99.
-_MAX_VARIANCE_RATIO = 32.0
 
 
 @serializable
@@ -27,20 +25,38 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
         if not (training and self.trainable and self.phase.move_statistics):
             return super().call(inputs, training=False, mask=mask)
         mean, variance = read(self.moving_mean), read(self.moving_variance)
-        outputs = super().call(inputs, training=True, mask=mask)
-        self._contain(mean, variance, read(self.moving_mean), read(self.moving_variance))
+        if self._can_fuse(inputs, mask):
+            outputs, batch_mean, batch_variance = self._fused(inputs)
+            new_mean = mean * self.momentum + batch_mean * (1 - self.momentum)
+            new_variance = variance * self.momentum + batch_variance * (1 - self.momentum)
+        else:
+            outputs = super().call(inputs, training=True, mask=mask)
+            new_mean, new_variance = read(self.moving_mean), read(self.moving_variance)
+        # At momentum 0 the user asks for one batch's statistics, however far off the old ones are.
+        rate = ops.convert_to_tensor(max(1 - self.momentum, 1e-9) if self.momentum else np.inf, mean.dtype)
+        epsilon = ops.convert_to_tensor(self.epsilon, mean.dtype)
+        mean, variance = contain((mean, variance), (new_mean, new_variance), rate, epsilon)
+        self.moving_mean.assign(mean)
+        self.moving_variance.assign(variance)
         return outputs
 
-    def _contain(self, mean: Any, variance: Any, new_mean: Any, new_variance: Any) -> None:
-        """Store the new statistics, held to what one sane batch could have made of the old ones."""
-        # Statistics that are still at their initial values say nothing about what is sane.
-        untouched = ops.logical_and(ops.equal(mean, 0.0), ops.equal(variance, 1.0))
-        ceiling = ops.where(untouched, np.inf, (variance + self.epsilon) * _MAX_VARIANCE_RATIO)
-        rate = max(1 - self.momentum, 1e-9)
-        reach = ops.sqrt(ceiling) * rate
-        finite = ops.isfinite(new_mean + new_variance)
-        self.moving_mean.assign(ops.where(finite, ops.clip(new_mean, mean - reach, mean + reach), mean))
-        self.moving_variance.assign(ops.where(finite, ops.minimum(new_variance, variance + ceiling * rate), variance))
+    def _can_fuse(self, inputs: Any, mask: Any) -> bool:
+        plain = mask is None and not self.synchronized and not getattr(self, "renorm", False)
+        images = len(inputs.shape) == 4 and self.axis in (-1, 3) and self.compute_dtype != "float64"
+        # cuDNN raises a smaller epsilon to this.
+        return plain and images and self.epsilon >= 1.001e-5 and keras.backend.backend() == "tensorflow"
+
+    def _fused(self, inputs: Any) -> tuple[Any, Any, Any]:
+        """One op each way where Keras uses a dozen. The time and memory that this saves pay for the quantizers."""
+        import tensorflow as tf
+
+        channels = self.moving_mean.shape
+        gamma = tf.ones(channels) if self.gamma is None else ops.cast(self.gamma, "float32")
+        beta = tf.zeros(channels) if self.beta is None else ops.cast(self.beta, "float32")
+        outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(inputs, gamma, beta, epsilon=self.epsilon)
+        # The op reports the unbiased variance, and Keras tracks the biased one.
+        count = tf.cast(tf.reduce_prod(tf.shape(inputs, tf.int64)[:3]), tf.float32)
+        return outputs, tf.stop_gradient(mean), tf.stop_gradient(variance) * (count - 1) / count
 
 
 @serializable

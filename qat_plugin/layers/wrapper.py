@@ -9,8 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.graph.modes import Shell
-from qat_plugin.graph.state import read
-from qat_plugin.layers.learned_step import add_gain, with_gain
+from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics.channels import as_columns, map_columns, spread
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
@@ -109,7 +108,7 @@ class QuantizedLayer(KernelWrapper):
     def steps(self, columns: Any) -> Any:
         if self.gain is None:
             return covering_steps(ops.stop_gradient(columns), self.grid, self.per_channel)
-        return with_gain(read(self.base_step), read(self.gain))
+        return with_gain(self.base_step, self.gain)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         def quantize(columns: Any) -> Any:
@@ -117,7 +116,7 @@ class QuantizedLayer(KernelWrapper):
                 # Multiplied in so that the optimizer meets the same variables in every phase.
                 return columns if self.gain is None else columns + self.gain * 0
             steps = self.steps(columns)
-            return fake_quantize(columns, steps, self.grid, clips=self.learned, learned=self.learned)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=learner(self.gain))
 
         kernel = map_columns(quantize, ops.cast(self.kernel, "float32"), self.channel_axes)
         return self.call_with_kernel(kernel, *args, **kwargs)

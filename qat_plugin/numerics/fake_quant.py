@@ -25,28 +25,34 @@ def snap(x: Any, step: Any, grid: Grid) -> Any:
     return tf.quantization.fake_quant_with_min_max_vars(x, *bounds, **options)
 
 
-def fake_quantize(x: Any, step: Any, grid: Grid, *, clips: bool = True, learned: bool = False) -> Any:
-    """`snap`, with the straight-through gradient for `x` and, if `learned`, LSQ's for `step`.
+def fake_quantize(x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None) -> Any:
+    """`snap`, with the straight-through gradient for `x`.
 
-    `clips=False` promises that the range covers `x`, which makes the backward pass free.
+    `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm. `clips=False` promises
+    that the range covers `x`, which makes the backward pass free.
     """
 
     @ops.custom_gradient
-    def quantize(x: Any, step: Any) -> Any:
+    def quantize(x: Any, step: Any, *learned: Any) -> Any:
         snapped = snap(x, step, grid)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
-                inside = ops.logical_and(x >= step * grid.low, x <= step * grid.high)
-                passed = ops.where(inside, upstream, 0.0)
-            if not learned:
-                return passed, ops.zeros_like(step)
-            # Esser et al. 2020, eq. 3: the rounding error inside the range, the end code outside it.
-            others = tuple(range(len(x.shape) - len(step.shape)))
-            return passed, ops.sum(upstream * snapped - passed * x, axis=others) / step
+                passed = ops.where((x >= step * grid.low) & (x <= step * grid.high), upstream, 0.0)
+            # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
+            by_log_step = [_dot(upstream, snapped, step) - _dot(passed, x, step)] if learned else []
+            return passed, ops.zeros_like(step), *by_log_step
 
         return snapped, gradient
 
-    return quantize(x, step)
+    return quantize(x, ops.stop_gradient(step), *([] if log_step is None else [log_step]))
+
+
+def _dot(a: Any, b: Any, step: Any) -> Any:
+    """The sum of `a * b` over the values that share a step."""
+    if len(step.shape):
+        return ops.sum(a * b, axis=0)
+    # One pass, and no product as large as the activations.
+    return ops.matmul(ops.reshape(a, (1, -1)), ops.reshape(b, (-1, 1)))[0, 0]

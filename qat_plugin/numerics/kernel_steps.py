@@ -12,7 +12,9 @@ _SEARCH_ROWS = 256
 
 def covering_steps(columns: Any, grid: Grid, per_channel: bool) -> Any:
     """The smallest steps that clip nothing."""
-    peak = ops.max(ops.abs(columns), axis=0 if per_channel else None)
+    axis = 0 if per_channel else None
+    # Two reductions, to spare a copy of the kernel for its magnitudes.
+    peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
     return ops.maximum(peak / grid.high, MIN_STEP)
 
 

@@ -1,4 +1,4 @@
-"""Follow a tensor's range from batch to batch, inside the training graph."""
+"""Follow a tensor's range and moments from batch to batch, inside the training graph."""
 
 import math
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 from keras import ops
 
 from qat_plugin.numerics.grid import MIN_STEP, Grid
+from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches.
 MEMORY = 100.0
 # A batch whose range is off by more than this factor is an outlier, unless `_PATIENCE` in a row are.
 _OUTLIER_FACTOR = 8.0
 _PATIENCE = 3.0
+# A lasting change still gets through, growing a variance by a third per step at momentum 0.99.
+_MAX_VARIANCE_RATIO = 32.0
 
 
 def sample(x: Any, per_example: int) -> Any:
@@ -27,6 +30,7 @@ def sample(x: Any, per_example: int) -> Any:
     return ops.cast(ops.reshape(x, (-1,)), "float32")
 
 
+@traced_once
 def statistics(values: Any, grid: Grid) -> Any:
     """What `batch_step` needs to know of one share of a batch: the peak and, on coarse grids, the spread."""
     magnitudes = ops.abs(values)
@@ -36,6 +40,7 @@ def statistics(values: Any, grid: Grid) -> Any:
     return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(magnitudes))])
 
 
+@traced_once
 def batch_step(shares: Any, grid: Grid) -> Any:
     """The step that suits one batch, from a row of `statistics` per share of it."""
     limit = ops.max(shares[:, 0])
@@ -55,6 +60,7 @@ def damage(values: Any, step: Any, grid: Grid) -> Any:
     return ops.nan_to_num(ops.stack([clipped, ops.sqrt(ops.sum((codes - exact) ** 2) / ops.sum(exact**2))]))
 
 
+@traced_once
 def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any]:
     """The next `(step, seen, strikes)`: a geometric moving average of `target` that ignores stray batches.
 
@@ -72,4 +78,19 @@ def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) ->
         ops.where(restart, target, moved),
         ops.where(restart, 1.0, ops.minimum(seen + 1.0, MEMORY)),
         ops.where(restart, 0.0, strikes),
+    )
+
+
+@traced_once
+def contain(old: tuple[Any, Any], new: tuple[Any, Any], rate: Any, epsilon: Any) -> tuple[Any, Any]:
+    """A `new` moving mean and variance, held to what one sane batch could have made of the `old` ones."""
+    mean, variance = old
+    # Statistics that are still at their initial values say nothing about what is sane.
+    untouched = ops.logical_and(ops.equal(mean, 0.0), ops.equal(variance, 1.0))
+    ceiling = ops.where(untouched, math.inf, (variance + epsilon) * _MAX_VARIANCE_RATIO)
+    reach = ops.sqrt(ceiling + mean * mean * _MAX_VARIANCE_RATIO) * rate
+    finite = ops.isfinite(new[0] + new[1])
+    return (
+        ops.where(finite, ops.clip(new[0], mean - reach, mean + reach), mean),
+        ops.where(finite, ops.minimum(new[1], variance + ceiling * rate), variance),
     )

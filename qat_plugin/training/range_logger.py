@@ -30,7 +30,7 @@ class QuantizationLogger(keras.callbacks.Callback):
         self._measure(False)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        figures: dict[str, dict[str, float]] = {}
+        figures: dict[str, dict[str, Any]] = {}
         for quantizer in layers_of(self.model, ActivationQuantizer):
             clipped, error = quantizer.damage.numpy()
             limit = float(quantizer.step()) * quantizer.grid.high

@@ -35,13 +35,13 @@ def test_gradients_follow_the_lsq_paper(grid, step):
     x, step = tf.constant(rng.normal(0, 3, (200, 3)), tf.float32), tf.constant(step)
     upstream = rng.normal(size=x.shape).astype(np.float32)
     with tf.GradientTape() as tape:
-        tape.watch([x, step])
-        total = tf.reduce_sum(fake_quantize(x, step, grid, learned=True) * upstream)
-    by_x, by_step = tape.gradient(total, [x, step])
+        tape.watch([x, log_step := tf.math.log(step)])
+        total = tf.reduce_sum(fake_quantize(x, step, grid, log_step=log_step) * upstream)
+    by_x, by_log_step = tape.gradient(total, [x, log_step])
     v = (x / step).numpy()
     slope = np.where(v <= grid.low, grid.low, np.where(v >= grid.high, grid.high, np.round(v) - v))
     np.testing.assert_array_equal(by_x, upstream * ((v > grid.low) & (v < grid.high)))
-    np.testing.assert_allclose(by_step, (slope * upstream).sum(axis=0 if step.ndim else None), rtol=1e-3)
+    np.testing.assert_allclose(by_log_step / step, (slope * upstream).sum(axis=0 if step.ndim else None), rtol=1e-3)
 
 
 def test_a_dead_channel_stays_zero_under_xla():

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from tensorflow.python.eager.wrap_function import function_from_graph_def
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting import saved_model
@@ -29,7 +27,7 @@ def write(job: Job, path: Path) -> Artifact:
         if list(map(id, tree.flatten(structure))) != list(map(id, tf.nest.flatten(structure))):
             raise QATError("A SavedModel forgets the order of an OrderedDict. Use plain dicts for inputs and outputs.")
     lowering = Lowering(job.graph)
-    function = _without_erfc(constant_function(job, job.graph, lambda _: lowering.visit))
+    function = constant_function(job, job.graph, lambda _: lowering.visit)
     saved_model.save(job, function, path)
     convolutions = [op for op in function.graph.get_operations() if op.type in _CONVOLUTIONS]
     integer: dict[str, list[str]] = {}
@@ -62,17 +60,3 @@ def write(job: Job, path: Path) -> Artifact:
     )
     Manifest(job.inputs, job.output_names, job.batch_sizes, integer, float_layers(job.graph, artifact)).write(path)
     return artifact
-
-
-def _without_erfc(function: Any) -> Any:
-    """TensorFlow now computes GELU with Erfc, where 2.17 used Erf. TF-TRT converts only that."""
-    if all(op.type != "Erfc" for op in function.graph.get_operations()):
-        return function
-    graph_def = function.graph.as_graph_def()
-    for node in [node for node in graph_def.node if node.op == "Erfc"]:
-        dtype = node.attr["T"]
-        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr={"T": dtype})
-        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": dtype})
-        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, dtype.type))
-        node.op, node.input[:] = "Sub", [one.name, erf.name]
-    return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))

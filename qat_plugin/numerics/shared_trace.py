@@ -1,0 +1,21 @@
+"""Trace a small function once, however many layers call it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For dozens of tiny ops per layer, which otherwise dominate the time and memory of tracing a step."""
+
+    @functools.cache
+    def shared() -> Callable[..., Any]:
+        if keras.backend.backend() != "tensorflow":
+            return function
+        import tensorflow as tf
+
+        return tf.function(function, autograph=False, reduce_retracing=True)
+
+    return functools.wraps(function)(lambda *args, **kwargs: shared()(*args, **kwargs))
