@@ -31,7 +31,8 @@ def images(options: argparse.Namespace, split: str, size: tuple[int, int]) -> tf
 
 
 def accuracy(model: keras.Model, test: tf.data.Dataset) -> str:
-    return f"{100 * np.concatenate([model.predict_on_batch(x).argmax(-1) == y for x, y in test.as_numpy_iterator()]).mean():.1f}"
+    hits = [model.predict_on_batch(x).argmax(-1) == y for x, y in test.as_numpy_iterator()]
+    return f"{100 * np.concatenate(hits).mean():.1f}"
 
 
 def run(model: keras.Model, variant: str, options: argparse.Namespace, test: tf.data.Dataset) -> list[str]:

@@ -1,0 +1,47 @@
+import json
+import re
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+
+import qat_plugin as qat
+from tests.shapes import chain
+from tests.support import crossentropy, learnable_task
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/models.md", "docs/training.md", "docs/export.md"])
+def test_code_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
+    stack = keras.layers.Conv2D(4, 1, name="stem"), keras.layers.DepthwiseConv2D(3), keras.layers.Flatten()
+    model = chain((3, 3, 3), *stack, keras.layers.Dense(4, name="logits"))
+    qmodel = qat.quantize(model, calibration_data=data)
+    qmodel.compile("sgd", crossentropy())
+    names = {"keras": keras, "qat": qat, "model": model, "qmodel": qmodel, "train": data, "val": data}
+    names |= {"loss": crossentropy(), "optimizer": keras.optimizers.SGD()}
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert samples
+    for sample in samples:
+        exec(sample, names)
+
+
+def test_links_between_pages_hold():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.once
+def test_the_notebooks_cells_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads((ROOT / "notebooks/quick_start.ipynb").read_text(encoding="utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["report"].accuracy > 0.75
