@@ -69,7 +69,8 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
 
     layer_check = None
     if artifact.run_codes is not None:
-        few = _resized(first[0].inputs, (job.batch_sizes and job.batch_sizes.fixed) or _LAYER_CHECK_EXAMPLES)
+        count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
+        few = _resized(first[0].inputs, count)
         layer_check = check_layers(reference, few, *artifact.run_codes(few), FLOAT16 if job.float16 else FLOAT32)
 
     errors, samples = Errors(len(reference.outputs)), 0

@@ -19,11 +19,12 @@ from qat_plugin.exporting.einsum import einsum_as_matmul
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.graph.inference import in_precision, infer
-from qat_plugin.graph.ir import Node, Visit
+from qat_plugin.graph.ir import Graph, Node, Visit
 from qat_plugin.graph.recursion import deep_recursion
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.roles import known_class
+from qat_plugin.planning.floats import before_any_kernel
+from qat_plugin.planning.roles import Role, known_class, role_of
 
 # From 18 on, tf2onnx leaves transposes around global pooling. Float16 needs 18, to be raised to 19.
 _OPSET, _FLOAT16_OPSET = 17, 18
@@ -39,7 +40,7 @@ class Marked:
 
 
 def convert(job: Job) -> Marked:
-    graph = in_precision(job.graph, "mixed_float16") if job.float16 else job.graph
+    graph = _in_float16(job.graph) if job.float16 else job.graph
     kernels = [node for node in graph.nodes if isinstance(node.op, KernelWrapper)]
     slopes = {node: -1024.0 - i for i, node in enumerate(graph.nodes) if isinstance(node.op, Quantizer)}
     dtype = "float16" if job.float16 else "float32"
@@ -54,6 +55,8 @@ def convert(job: Job) -> Marked:
                 )
                 marker.supports_masking, marker.compute_mask = True, node.op.compute_mask
                 return marker(args[0])
+            if type(node.op).__name__ in ("Argmax", "Argmin") and not isinstance(node.op, keras.Layer):
+                return _position_of_extreme(node.op, args[0])
             if node not in kernel_for:
                 return infer(node, args, kwargs)
             if known_class(node.op.layer) is keras.layers.EinsumDense:
@@ -66,6 +69,21 @@ def convert(job: Job) -> Marked:
     function = constant_function(job, graph, visit_with, specs)
     model = _to_onnx(function, graph.name, _FLOAT16_OPSET if job.float16 else _OPSET)
     return Marked(model, kernels, {slope: node for node, slope in slopes.items()})
+
+
+def _in_float16(graph: Graph) -> Graph:
+    """Layers without a role stay in float32: many, such as a bilinear resize, do not convert otherwise."""
+    others = (node for node in graph.nodes if not isinstance(node.op, KernelWrapper) and role_of(node.op) is Role.OTHER)
+    return in_precision(graph, "mixed_float16", before_any_kernel(graph) | {node.name for node in others})
+
+
+def _position_of_extreme(op: Any, x: Any) -> Any:
+    """Keras's argmax and argmin mend negative zeros with bit casts, which ONNX lacks."""
+    find = tf.argmax if type(op).__name__ == "Argmax" else tf.argmin
+    if op.axis is None:
+        return tf.reshape(find(tf.reshape(x, [-1]), 0, tf.int32), [1] * x.shape.rank * op.keepdims)
+    positions = find(x, op.axis, tf.int32)
+    return tf.expand_dims(positions, op.axis) if op.keepdims else positions
 
 
 def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:
@@ -92,7 +110,9 @@ def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
                 converted = tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=outputs)
                 model = optimizer.optimize_graph(converted, optimizers=passes).make_model(name)
     except Exception as error:
-        raise QATError(f'tf2onnx cannot convert this model: {error}. format="saved_model" takes any op.') from error
+        raise QATError(
+            f'tf2onnx cannot convert this model: {error}. format="saved_model" needs no conversion.'
+        ) from error
     foreign = {node.op_type: node.name for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)}
     if foreign:
         raise QATError(

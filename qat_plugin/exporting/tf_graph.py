@@ -53,8 +53,19 @@ def constant_function(
                 f"The model cannot be traced on inputs of shape {[spec.shape for spec in job.inputs]}. If it "
                 f"needs fixed sizes, pass batch_size or input_shape. TensorFlow says: {error}"
             ) from error
+        _refuse_state(function)
         function = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
         return _without_erfc(function)
+
+
+def _refuse_state(function: Any) -> None:
+    for op in function.graph.get_operations():
+        if op.type.startswith(("Assign", "LookupTable")):
+            what = "reads a vocabulary table" if "Lookup" in op.type else "changes a seed, a state or a metric"
+            raise QATError(
+                f"Layer {op.name.partition('/')[0]!r} {what} at inference, which a frozen graph cannot hold. Export "
+                "the model without that layer, or call freeze(qmodel).export(path) for Keras's own SavedModel."
+            )
 
 
 def _without_erfc(function: Any) -> Any:

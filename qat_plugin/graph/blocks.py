@@ -28,6 +28,11 @@ def open_block(node: Node) -> Graph:
     copier = Copier(dtype="float32", share_weights=True)
     scratch = replace(node, op=copier(block))
     training, inference = (_record(scratch, mode) for mode in (True, False))
+    if len(training.nodes) > len(inference.nodes):
+        # `if training: x = dropout(x)` is what dropout does anyway. The comparison below rules out the rest.
+        idle = (call for call in training.nodes if isinstance(call.op, keras.layers.Dropout))
+        if len(training.nodes) - len(inference.nodes) <= len(list(idle)):
+            training = inference = training.with_nodes([replace(call, training=None) for call in training.nodes])
     if [type(call.op) for call in training.nodes] != [type(call.op) for call in inference.nodes]:
         raise Untraceable("its call() makes different calls in training and in inference")
     modes = [(a.training, b.training) for a, b in zip(training.nodes, inference.nodes, strict=True)]

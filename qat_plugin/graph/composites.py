@@ -188,5 +188,6 @@ def _join_attention(graph: Graph, core: Node, name: str, joined: dict[str, keras
         whole.build(*(sources[tensor].shape for tensor in core.args[:3]))
         for part in whole._layers:
             if part.weights and part.name in by_name:
+                part.trainable = by_name[part.name].trainable
                 part.set_weights(by_name[part.name].get_weights())
     return replace(core, name=name, op=joined[name], args=substitute(core.args, sources), outputs=outputs)

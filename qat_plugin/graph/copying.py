@@ -34,7 +34,8 @@ class Copier:
     """Copies each layer and variable once, so that what the originals share, the copies share."""
 
     def __init__(self, *, dtype: str | None = None, share_weights: bool = False) -> None:
-        self._dtype = dtype
+        # The policy of the next copies; None keeps each layer's own.
+        self.dtype = dtype
         self._share_weights = share_weights
         # The original is kept beside its copy so that its id cannot be reused.
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -61,9 +62,9 @@ class Copier:
     def _layer(self, layer: keras.Layer, name: str, cls: type) -> None:
         twin = keras.Layer.__new__(cls)
         self._done[id(layer)] = layer, twin
-        retyped = self._dtype is not None and "float" in layer.compute_dtype
+        retyped = self.dtype is not None and "float" in layer.compute_dtype
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
-        base.__init__(twin, name=name, dtype=self._dtype if retyped else layer.dtype_policy)
+        base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
         wiring = (set(vars(twin)) - _INHERITED) | (_COMPILED if base is keras.Model else set())
         with keras.name_scope(name):
             # Tracked first and in order, because saved files list a layer's variables by position.
@@ -73,6 +74,10 @@ class Copier:
             for key, value in vars(layer).items():
                 if key not in wiring and not key.startswith("_self_"):
                     setattr(twin, key, self._value(value))
+            # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
+            for store, (_, members) in layer._tracker.config.items():
+                for extra in twin._tracker.config[store][1][len(members) :]:
+                    twin._tracker.untrack(extra)
         if retyped and isinstance(twin, keras.layers.Normalization):
             twin.finalize_state()
 
@@ -95,8 +100,8 @@ class Copier:
             return getattr(value, "_make", tuple)(self._value(item) for item in value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, self(value.__self__))
-        if isinstance(value, types.FunctionType) and value.__closure__:
-            return self._closure(value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
         return value
 
     def _state(self, value: Any) -> Any:
@@ -109,7 +114,7 @@ class Copier:
             return generator
         variable = keras.Variable(
             keras.ops.convert_to_numpy(value),
-            dtype="float32" if self._dtype and "float" in value.dtype else value.dtype,
+            dtype="float32" if self.dtype and "float" in value.dtype else value.dtype,
             trainable=value.trainable,
             autocast=value._autocast,
             aggregation=value.aggregation,
@@ -118,14 +123,21 @@ class Copier:
         variable.regularizer, variable.constraint = value.regularizer, value.constraint
         return variable
 
-    def _closure(self, function: types.FunctionType) -> types.FunctionType:
-        """Point a function that closes over a layer being copied, such as `self`, at the copy."""
-        cells = tuple(
-            types.CellType(self._done[id(cell.cell_contents)][1]) if id(cell.cell_contents) in self._done else cell
-            for cell in function.__closure__ or ()
-        )
-        if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        """Point a function that uses a layer or a variable from around it, such as `self`, at the copy."""
+
+        def is_state(value: Any) -> bool:
+            return isinstance(value, keras.Layer | keras.Variable)
+
+        def copied(cell: types.CellType) -> types.CellType:
+            filled = cell != types.CellType()
+            return types.CellType(self._value(cell.cell_contents)) if filled and is_state(cell.cell_contents) else cell
+
+        scope, old_cells = function.__globals__, function.__closure__ or ()
+        used = {name: self._value(scope[name]) for name in function.__code__.co_names if is_state(scope.get(name))}
+        cells = tuple(map(copied, old_cells))
+        if not used and all(new is old for new, old in zip(cells, old_cells, strict=True)):
             return function
-        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin = types.FunctionType(function.__code__, scope | used, None, function.__defaults__, cells)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin

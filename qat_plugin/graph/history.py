@@ -19,6 +19,7 @@ def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[N
     """Every call that `outputs` depend on, in an order that can run. Iterative, so depth costs no stack."""
     known = set(inputs)
     calls: list[Node] = []
+    records = []
     pending = list(reversed(outputs))
     while pending:
         tensor = pending[-1]
@@ -32,7 +33,33 @@ def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[N
         else:
             known.update(call.outputs)
             calls.append(call)
+            records.append(op._inbound_nodes[index].arguments.kwargs)
+    if _recorded_by_old_keras(calls, records):
+        for call in calls:
+            if call.training == _filled_in(call.op).get("training"):
+                call.training = None
     return calls
+
+
+def _recorded_by_old_keras(calls: list[Node], records: list[dict[str, Any]]) -> bool:
+    """Keras 3.12 records a layer's default arguments as though the author had passed them, in its files too."""
+    return (
+        _this_keras_records_defaults()
+        or any(record.get("mask", ...) is None for record in records)
+        or all(_filled_in(call.op).keys() <= record.keys() for call, record in zip(calls, records, strict=True))
+    )
+
+
+@functools.cache
+def _this_keras_records_defaults() -> bool:
+    dropout = keras.layers.Dropout(0.0, name="probe", dtype="float32")
+    dropout(Tensor((1, 1), dtype="float32"))
+    return "training" in dropout._inbound_nodes[0].arguments.kwargs
+
+
+def forget_default_mode(op: Any) -> None:
+    """Take a default `training` out of the op's latest call: later versions would obey it, and pass it on."""
+    op._inbound_nodes[-1].arguments.kwargs.pop("training", None)
 
 
 def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
@@ -41,7 +68,7 @@ def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
 
 def _read(op: Any, call: Any) -> Node:
     kwargs = dict(call.arguments.kwargs)
-    training = _fixed_mode(op, kwargs.pop("training", None))
+    training = kwargs.pop("training", None)
     # Keras 3.12 also records the masks that it fills in. Empty ones, and those of stand-ins, it can fill in again.
     for key in [key for key in kwargs if key.endswith("mask")]:
         if all(mask is None or isinstance(mask, StandInMask) for mask in keras.tree.flatten(kwargs[key])):
@@ -49,16 +76,10 @@ def _read(op: Any, call: Any) -> Node:
     return Node(op.name, op, tuple(call.arguments.args), kwargs, list(call.outputs), training)
 
 
-def _fixed_mode(op: Any, recorded: bool | None) -> bool | None:
-    if recorded is None or not _records_defaults():
-        return recorded
-    parameter = inspect.signature(op.call).parameters.get("training")
-    return None if parameter is not None and parameter.default == recorded else recorded
-
-
-@functools.cache
-def _records_defaults() -> bool:
-    """Keras 3.12 records a layer's default `training` as though the author had passed it."""
-    dropout = keras.layers.Dropout(0.0, name="probe")
-    dropout(Tensor((1, 1)))
-    return "training" in dropout._inbound_nodes[0].arguments.kwargs
+def _filled_in(op: Any) -> dict[str, Any]:
+    """The arguments that Keras 3.12 records for every call of `op`."""
+    filled: dict[str, Any] = {"mask": None} if isinstance(op, keras.layers.BatchNormalization) else {}
+    if getattr(op, "_call_has_training_arg", False):
+        default = inspect.signature(op.call).parameters["training"].default
+        filled |= {"training": default} if isinstance(default, bool) else {}
+    return filled

@@ -1,6 +1,6 @@
 """Run a graph in inference mode, with a say in how each node is computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import keras
@@ -15,10 +15,15 @@ def infer(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return node.op(*args, **kwargs, **mode)
 
 
-def in_precision(graph: Graph, dtype: str) -> Graph:
+def in_precision(graph: Graph, dtype: str, in_float32: Container[str] = ()) -> Graph:
     """A view of the graph, on the same variables, whose layers compute under another dtype policy."""
-    copier = Copier(dtype=dtype, share_weights=True)
-    return graph.with_ops(lambda node: copier(node.op))
+    copier = Copier(share_weights=True)
+
+    def copy(node: Node) -> Any:
+        copier.dtype = "float32" if node.name in in_float32 else dtype
+        return copier(node.op)
+
+    return graph.with_ops(copy)
 
 
 def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Sequence[Any]], Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import tree
 
-from qat_plugin.graph.history import calls_between, maker
+from qat_plugin.graph.history import calls_between, forget_default_mode, maker
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.graph.modes import FixedMode, heeds_mode
 from qat_plugin.graph.recursion import deep_recursion
@@ -25,7 +25,9 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = node.op
         if node.training is None or not heeds_mode(op):
-            return op(*args, **kwargs)
+            outputs = op(*args, **kwargs)
+            forget_default_mode(op)
+            return outputs
         if stock_only:
             return op(*args, training=node.training, **kwargs)
         key = id(op), node.training

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Phase:
     """Read while the training step is traced, so a switch costs nothing at run time and is never saved.
 

@@ -2,6 +2,7 @@
 
 import keras
 
+from qat_plugin.graph.ir import Graph, Tensor
 from qat_plugin.planning.roles import Role, role_of
 
 
@@ -9,6 +10,17 @@ def holds_kernels(layer: keras.Layer) -> bool:
     """Whether `layer` is, or has inside it, a layer that could be quantized."""
     separable = keras.layers.SeparableConv1D | keras.layers.SeparableConv2D
     return any(role_of(part) is Role.WEIGHTED or isinstance(part, separable) for part in layer._flatten_layers())
+
+
+def before_any_kernel(graph: Graph) -> set[str]:
+    """The layers that work on raw inputs, which 16 bits would spoil: token numbers, or features before scaling."""
+    names, past_a_kernel = set(), set[Tensor]()
+    for node in graph.nodes:
+        if past_a_kernel.intersection(node.inputs) or (isinstance(node.op, keras.Layer) and holds_kernels(node.op)):
+            past_a_kernel.update(node.outputs)
+        else:
+            names.add(node.name)
+    return names
 
 
 def is_users_block(layer: keras.Layer) -> bool:
@@ -29,5 +41,6 @@ def why_float(layer: keras.Layer) -> str:
     if role_of(layer) is Role.WEIGHTED or type(layer) in split or is_users_block(layer):
         return "skipped by a rule"
     if type(layer).__module__.startswith("keras."):
-        return f"{type(layer).__name__} has no integer form"
+        lack = "keeps the layers inside it out of reach" if holds_kernels(layer) else "has no integer form"
+        return f"{type(layer).__name__} {lack}"
     return f"{type(layer).__name__} is unknown; see register_layer"

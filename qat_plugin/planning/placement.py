@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.numerics.grid import Grid
-from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, kernel_of, never_negative, role_of
+from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, is_softmax, kernel_of, never_negative, role_of
 from qat_plugin.planning.schemes import Scheme, Settings, matches, overrides
 from qat_plugin.planning.targets import Target
 
@@ -70,6 +70,12 @@ class _Planner:
             self.depth.update(dict.fromkeys(node.outputs, depth))
             if never_negative(node.op) or self._keeps_sign(node):
                 self.never_negative.update(node.outputs)
+        # Tensors on their way into a softmax. What is added to those may be a mask of -1e9.
+        self.scores: set[Tensor] = set()
+        for node in reversed(graph.nodes):
+            passes_on = self.roles[node] in (*KEEPS_GRID, Role.ADD, Role.MULTIPLY)
+            if is_softmax(node.op) or (passes_on and self.scores.intersection(node.outputs)):
+                self.scores.update(node.inputs)
 
     def run(self) -> Plan:
         chosen = [(node, scheme) for node, scheme in self.schemes.items() if scheme is not None]
@@ -91,6 +97,8 @@ class _Planner:
         same_shape = len({tensor.shape[1:] for tensor in inputs}) == 1
         if role is Role.WEIGHTED:
             return "input of a weighted layer", inputs[:1]
+        if role is Role.ADD and node.outputs[0] in self.scores:
+            return "", []
         if role is Role.AVERAGE_POOL:
             return "input of an average pool", inputs[:1]
         # A broadcast operand is a bias, a position code or a mask, whose scale would swamp a shared grid.

@@ -142,12 +142,20 @@ def _checked(layer: keras.Layer, kernel: Any) -> Kernel:
     return Kernel(kernel.name, tuple(sorted(axis % variable.ndim for axis in kernel.channel_axes)))
 
 
+def _activation_name(op: Any) -> str:
+    function = getattr(op, "activation", type(op))
+    stock = str(getattr(function, "__module__", "")).startswith("keras.")
+    return getattr(function, "__name__", "").lower() if stock else ""
+
+
+def is_softmax(op: Any) -> bool:
+    return role_of(op) is not Role.WEIGHTED and _activation_name(op) in ("softmax", "log_softmax", "logsoftmax")
+
+
 def never_negative(op: Any) -> bool:
     """Whether the op's result is at least zero for any input."""
     if not is_stock(op):
         return False
     if isinstance(op, layers.ReLU):
         return op.negative_slope == 0 and op.threshold >= 0
-    function = getattr(op, "activation", type(op))
-    name = getattr(function, "__name__", "").lower()
-    return function.__module__.startswith("keras.") and name in _NEVER_NEGATIVE
+    return _activation_name(op) in _NEVER_NEGATIVE

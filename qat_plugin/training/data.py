@@ -31,7 +31,7 @@ class Batches:
             raise QATError(f"max_samples must be at least 1, or None for all, but is {max_samples}.")
         self._graph, self._argument, self._limit = graph, argument, max_samples
         self.count: int | None = None
-        self._elements = self._open(data)
+        self._elements = self._open(_lists_as_arrays(data))
 
     def __iter__(self) -> Iterator[Batch]:
         seen = 0
@@ -72,13 +72,15 @@ class Batches:
         lengths = {len(array) if array.ndim else 0 for array in tree.flatten(data) if array is not None}
         if len(lengths) > 1:
             raise QATError(f"The arrays in {self._argument} differ in length: {sorted(lengths)}.")
-        indices = _spread(lengths.pop(), self._limit)
-        self.count = math.ceil(len(indices) / _BATCH_SIZE)
+        # A model that states its batch size may rely on it.
+        size = self._graph.inputs[0].shape[0] or _BATCH_SIZE
+        indices = _spread(lengths.pop(), self._limit and math.ceil(self._limit / size) * size)
+        self.count = math.ceil(len(indices) / size)
 
         def take(start: int) -> Any:
-            return tree.map_structure(lambda x: None if x is None else x[indices[start : start + _BATCH_SIZE]], data)
+            return tree.map_structure(lambda x: None if x is None else x[indices[start : start + size]], data)
 
-        return map(take, range(0, len(indices), _BATCH_SIZE))
+        return map(take, range(0, len(indices), size))
 
     def _checked(self, element: Any) -> Batch:
         expected = self._graph.inputs
@@ -128,6 +130,15 @@ def first_inputs(data: Any) -> tuple[Any, Any]:
     if isinstance(data, Iterator):
         data = itertools.chain([first], data)
     return first[0] if isinstance(first, tuple) else first, data
+
+
+def _lists_as_arrays(data: Any) -> Any:
+    if isinstance(data, tuple):
+        return tuple(map(_lists_as_arrays, data))
+    first = data
+    while isinstance(first, list) and first:
+        first = first[0]
+    return np.asarray(data) if isinstance(data, list) and isinstance(first, int | float) else data
 
 
 def _is_arrays(data: Any) -> bool:

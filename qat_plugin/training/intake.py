@@ -67,9 +67,10 @@ def trace_for_quantizing(model: keras.Model, settings: Settings, example: Any = 
                 f"To keep it in float and go on, pass rules=[Rule({node.name!r}, skip=True)]."
             ) from reason
 
-    if type(model).train_step is not keras.Model.train_step:
+    steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+    if own := [name for name in steps if getattr(type(model), name) is not getattr(keras.Model, name)]:
         warnings.warn(
-            f"The quantized model is a plain Functional model, without {type(model).__name__}'s train_step. "
+            f"The quantized model is a plain Functional model, without {type(model).__name__}'s {', '.join(own)}. "
             "Call it from your own model or loop to keep that.",
             QATWarning,
             stacklevel=3,
@@ -82,7 +83,7 @@ def trace_for_quantizing(model: keras.Model, settings: Settings, example: Any = 
     except Untraceable as reason:
         raise QATError(
             f"The model {model.name!r} ({type(model).__name__}) cannot be traced, because {reason}. To go on, "
-            "quantize the Functional or Sequential models inside it one by one: quantize(model.backbone)."
+            "write its call() with layers and keras.ops, or quantize the models inside it one by one."
         ) from reason
 
 

@@ -19,7 +19,7 @@ from qat_plugin.graph.tracing import functional_of
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.wrapper import QuantizedLayer
-from qat_plugin.planning.floats import float_by_nature, why_float
+from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
 from qat_plugin.planning.placement import Plan, Site, plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.planning.targets import target_named
@@ -44,7 +44,7 @@ def quantize(
 
     `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. `dtype_policy`, such
-    as `"mixed_float16"`, replaces the policy of all layers but the last.
+    as `"mixed_float16"`, replaces the policy of the layers between preprocessing and the last one.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
     if dtype_policy not in (None, *_POLICIES):
@@ -88,14 +88,14 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
 
 def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> Graph:
     """The graph on copies of its layers, with the plan's wrappers and quantizers."""
-    copier = Copier(dtype=dtype_policy)
-    # A softmax in 16 bits underflows, and its gradient overflows.
-    last = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
+    copier = Copier()
+    # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
+    wide = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
+    wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
     ops = {node.name: node for node in graph.nodes}
     for name, node in ops.items():
+        copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
         ops[name] = op = copier(node.op, name, _training_class(node.op))
-        if dtype_policy and name in last and isinstance(op, keras.Layer) and "float" in op.compute_dtype:
-            op.dtype_policy = "float32"
         if (kernel := decisions.kernels.get(name)) is not None:
             ops[name] = op = QuantizedLayer(
                 op,

@@ -1,11 +1,12 @@
 """The phases of a quantization-aware fine-tuning run."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of, require_trainable
@@ -14,23 +15,48 @@ from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.training.loss_scaling import check_loss_scaling
 
 _UNITS = ("fraction", "epoch", "step")
-_DEFAULT_FREEZE = 0.8
 
 
 class _Hold(keras.constraints.Constraint):
-    """Undoes whatever momentum or weight decay does to a variable."""
+    """While ranges are frozen, undoes whatever momentum or weight decay does to a variable."""
 
-    def __init__(self, variable: keras.Variable) -> None:
-        self.value = keras.ops.convert_to_numpy(variable)
+    def __init__(self, variable: keras.Variable, live: Phase) -> None:
+        self.value, self.live = keras.ops.convert_to_numpy(variable), live
 
-    def __call__(self, _: Any) -> Any:
-        return keras.ops.convert_to_tensor(self.value)
+    def __call__(self, updated: Any) -> Any:
+        return updated if self.live.move_ranges else keras.ops.convert_to_tensor(self.value)
+
+
+class _PhasedStep:
+    """A model's training function, with the phase in force only while a step that the schedule announced runs.
+
+    Keras tells no callback of Ctrl-C, so a phase that was simply left on the layers would outlive its run.
+    """
+
+    def __init__(self, model: keras.Model, live: Phase, phase: Phase) -> None:
+        model.make_train_function(force=True)
+        self.model, self.step, self.live, self.phase = model, model.train_function, live, phase
+        self.announced = False
+
+    def __call__(self, *args: Any) -> Any:
+        if not self.announced:
+            self.model.make_train_function(force=True)
+            return self.model.train_function(*args)
+        self.announced = False
+        vars(self.live).update(vars(self.phase))
+        try:
+            return self.step(*args)
+        finally:
+            vars(self.live).update(vars(Phase()))
 
 
 @dataclass(frozen=True)
 class _Moment:
     value: float
     unit: str
+
+
+_DEFAULT_FREEZE = _Moment(0.8, "fraction")
 
 
 class QuantizationSchedule(keras.callbacks.Callback):
@@ -55,17 +81,18 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._start = _moment("start", start, unit)
         self._freeze_ranges = _moment("freeze_ranges", freeze_ranges, unit)
         self._freeze_batch_norm = _moment("freeze_batch_norm", freeze_batch_norm, unit)
-        self._phase = Phase()
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         require_trainable(model, "QuantizationSchedule")
         check_loss_scaling(model)
-        self._layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._gains = [layer.gain for layer in self._layers if getattr(layer, "gain", None) is not None]
+        layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
+        self._live = Phase()
+        for layer in layers:
+            layer.phase = self._live
+        self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
         _spare_from_weight_decay(model, self._gains)
-        # A run that was interrupted left its phase behind.
-        self._phase = self._layers[0].phase
+        self._first_epoch = True
         self._first_iteration: int | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -79,6 +106,16 @@ class QuantizationSchedule(keras.callbacks.Callback):
             if self._first_iteration is None:
                 self._first_iteration = 0 if epoch else iterations
             self._step = iterations - self._first_iteration
+        resumed = getattr(self.model, "_initial_epoch", None)
+        defaults = [moment for moment in (self._freeze_ranges, self._freeze_batch_norm) if moment is _DEFAULT_FREEZE]
+        if self._first_epoch and epoch and not resumed and defaults and self._reached(defaults[0], 0):
+            warnings.warn(
+                f"The schedule counts from epoch 0, so with initial_epoch={epoch} this run is frozen from its start. "
+                "Unless it resumes a quantized run, drop initial_epoch or set freeze_ranges and freeze_batch_norm.",
+                QATWarning,
+                stacklevel=2,
+            )
+        self._first_epoch = False
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._enter(
@@ -91,7 +128,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._has_ranges = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._enter(Phase())
+        if isinstance(self.model.train_function, _PhasedStep):
+            self.model.make_train_function(force=True)
 
     def _reached(self, moment: _Moment | None, batch: int) -> bool:
         if moment is None:
@@ -104,15 +142,17 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return self._epoch >= round(epochs)
 
     def _enter(self, phase: Phase) -> None:
-        if phase == self._phase:
+        step = self._model.train_function
+        ours = isinstance(step, _PhasedStep) and step.live is self._live
+        if phase != (step.phase if ours else Phase()):
+            # On JAX, asking for `self.model` also brings its variables up to date.
+            model = self.model
+            model.train_function = step = _PhasedStep(model, self._live, phase)
+            for gain in self._gains:
+                gain.constraint = _Hold(gain, self._live)
+        elif not ours:
             return
-        # On JAX, asking for the model also brings its variables up to date.
-        model, self._phase = self.model, phase
-        for layer in self._layers:
-            layer.phase = phase
-        for gain in self._gains:
-            gain.constraint = None if phase.move_ranges else _Hold(gain)
-        model.make_train_function(force=True)
+        step.announced = True
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:
@@ -128,7 +168,7 @@ def _moment(name: str, value: float | str | None, unit: str) -> _Moment | None:
     if value is None:
         return None
     if value == "auto":
-        return _Moment(_DEFAULT_FREEZE, "fraction")
+        return _DEFAULT_FREEZE
     if isinstance(value, str) or not value >= 0 or (unit == "fraction" and value > 1):
         raise QATError(
             f"{name}={value!r} is no {unit} of a run. A fraction lies between 0 and 1; "

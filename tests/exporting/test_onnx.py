@@ -138,3 +138,10 @@ def test_an_op_that_onnx_lacks_is_named(tmp_path):
     model = chain((4,), layers.Dense(4), layers.Lambda(tf.math.digamma, output_shape=(4,)))
     with pytest.raises(qat.QATError, match="Digamma"):
         File(calibrated(model)[0], tmp_path)
+
+
+def test_float16_with_a_bilinear_resize_and_an_argmax(tmp_path):
+    stack = layers.Conv2D(2, 1), layers.UpSampling2D(interpolation="bilinear"), layers.Conv2D(3, 1)
+    qmodel, x = calibrated(chain((4, 4, 3), *stack, lambda x: keras.ops.argmax(x, -1)))
+    file = File(qmodel, tmp_path, float16=True)
+    assert (file.run({file.graph.input[0].name: x})[0] == outputs(qmodel, x)[0]).mean() > 0.98

@@ -84,3 +84,14 @@ def test_unusual_names_are_kept(format, tmp_path):
     inputs = keras.Input((6,), name="Input-1.a")
     qmodel, x = calibrated(keras.Model(inputs, layers.Dense(3, name="Out-1.b")(inputs)))
     assert qat.export(qmodel, tmp_path / "m", format=format, validation_data=x).integer_layers == ["Out-1.b"]
+
+
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+def test_a_vocabulary_is_named_with_a_way_that_works(tmp_path):
+    lookup = layers.IntegerLookup(vocabulary=[1, 2], output_mode="multi_hot", name="words")
+    qmodel, x = calibrated(chain((3,), lookup, layers.Dense(2), dtype="int64"))
+    with pytest.raises(qat.QATError, match=r"'words.*vocabulary table.*freeze\(qmodel\)\.export"):
+        qat.export(qmodel, tmp_path / "m", format="saved_model")
+    qat.freeze(qmodel).export(str(tmp_path / "m"), verbose=False)
+    served = sys.modules["tensorflow"].saved_model.load(str(tmp_path / "m"))
+    np.testing.assert_allclose(served.serve(x), qmodel(x), atol=1e-5)

@@ -120,3 +120,10 @@ def test_a_subclassed_model_that_cannot_be_traced_is_explained():
     model(np.ones((1, 3), "float32"))
     with pytest.warns(qat.QATWarning, match="train_step"), pytest.raises(qat.QATError, match=r"Raw.*one by one"):
         qat.quantize(model)
+
+
+def test_dropout_behind_if_training_is_traced():
+    model = chain((4,), Block(lambda self, x, training: self.dropout(x) if training else x))
+    qmodel, x = qat.quantize(model, "w8"), inputs_for(model)
+    for training in (True, False):
+        assert error(outputs(model, x, training), outputs(qmodel, x, training)) < 0.02

@@ -119,3 +119,35 @@ def test_a_sequential_model_built_by_a_call_takes_any_batch(tmp_path):
     x = inputs_for(model, 7)
     qmodel = qat.quantize(model, calibration_data=x)
     assert qat.export(qmodel, tmp_path / "m.onnx", format="onnx", validation_data=x).samples == 7
+
+
+def test_defaults_that_keras_3_12_recorded_fix_no_mode():
+    inputs = keras.Input((4, 4, 3))
+    x = layers.Dropout(0.5, name="drop")(layers.RandomFlip()(inputs, training=True), training=False)
+    qmodel, x = calibrated(keras.Model(inputs, layers.Dense(2)(x)))
+    assert isinstance(qmodel.get_layer("drop"), layers.Dropout)
+    assert_same(outputs(qmodel, x), outputs(qmodel, x))
+    assert '"training"' not in qmodel.to_json()
+
+
+def test_a_lambda_that_uses_a_global_layer_is_tied_to_its_copy():
+    scope = {"ops": keras.ops, "encoder": layers.Dense(3, name="encoder")}
+    decode = eval("lambda x: ops.matmul(x, ops.transpose(encoder.kernel))", scope)
+    qmodel, x = calibrated(chain((4,), scope["encoder"], layers.Lambda(decode)))
+    expected = outputs(qmodel, x)
+    scope["encoder"].kernel.assign(np.zeros((4, 3)))
+    assert_same(expected, outputs(qmodel, x))
+
+
+def test_a_stateful_model_with_a_fixed_batch(tmp_path):
+    inputs = keras.Input((3, 2), batch_size=4)
+    qmodel, _ = calibrated(keras.Model(inputs, layers.Dense(2)(layers.GRU(2, stateful=True, name="gru")(inputs))))
+    assert_same(qmodel.get_weights(), reloaded(qmodel, tmp_path).get_weights())
+    with pytest.raises(qat.QATError, match=r"'gru.*changes a seed, a state"):
+        qat.export(qmodel, tmp_path / "m", format="saved_model", batch_size=4)
+
+
+def test_strip_keeps_attention_frozen():
+    model = masked_attention()
+    model.trainable = False
+    assert not qat.strip(qat.quantize(model)).trainable_weights

@@ -62,6 +62,10 @@ CASES = {
         lambda x: add(conv("a")(x), ops.max(x, axis=1, keepdims=True)),
         {"x": ["a"]},
     ),
+    "what is added to scores may be a mask": (
+        lambda x: layers.Softmax()(add(conv("a")(x), x) + conv("b")(x)),
+        {"x": ["a", "b"]},
+    ),
     "both sides of an average pool": (
         lambda x: layers.Dense(2)(layers.Flatten(name="flat")(layers.AveragePooling2D(2, name="pool")(conv("a")(x)))),
         {"x": ["a"], "a": ["pool"], "pool": ["flat"]},

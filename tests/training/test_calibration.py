@@ -38,6 +38,7 @@ SOURCES = {
     "float64": lambda: X.astype(float),
     "tensor": lambda: tf.constant(X),
     "with labels": lambda: (X, Y),
+    "lists": lambda: (X.tolist(), Y.tolist()),
     "by name": lambda: {"x": X},
     "tf.data": lambda: tf.data.Dataset.from_tensor_slices((X, Y, Y)).batch(10),
     "endless tf.data": lambda: tf.data.Dataset.from_tensor_slices(X).batch(32).repeat(),

@@ -192,3 +192,27 @@ def test_a_mistaken_export_fails_early(tmp_path):
         fit(qmodel, ExportModel(tmp_path / "m", monitor="accuracy"))
     with pytest.raises(qat.QATError, match="no argument 'batchsize'"):
         ExportModel(batchsize=2)
+
+
+@pytest.mark.parametrize("compile_again", [False, True])
+def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    qmodel = compiled("w4a4", keras.optimizers.SGD(0.0))
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            qmodel,
+            QuantizationSchedule(start=0.5, freeze_batch_norm=0),
+            callbacks.LambdaCallback(on_epoch_end=interrupt),
+        )
+    if compile_again:
+        qmodel.compile(keras.optimizers.SGD(0.0), "mse")
+    assert fit(qmodel, epochs=1)["loss"] == pytest.approx(
+        fit(compiled("w4a4", keras.optimizers.SGD(0.0)), epochs=1)["loss"]
+    )
+
+
+def test_an_initial_epoch_past_the_default_freeze_is_warned_of():
+    with pytest.warns(qat.QATWarning, match="initial_epoch=10"):
+        fit(compiled(), QuantizationSchedule(), epochs=11, initial_epoch=10)

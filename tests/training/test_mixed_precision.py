@@ -167,3 +167,12 @@ def test_the_monitor_stops_a_collapse_and_needs_something_to_watch():
     qmodel.compile("sgd", "mse")
     with pytest.raises(qat.QATError, match="no loss scaling to watch"):
         qmodel.fit(x, x[:, :3], callbacks=[qat.callbacks.LossScaleMonitor()])
+
+
+def test_raw_inputs_and_lambdas_stay_in_float32(tmp_path):
+    x = np.random.default_rng(0).normal(2e5, 10, (16, 4)).astype("float32")
+    shift = layers.Lambda(lambda t: t - tf.ones(4))
+    model = chain((4,), layers.Normalization(mean=2e5, variance=100), layers.Dense(4), shift, layers.Dense(2))
+    qmodel = qat.quantize(model, calibration_data=x, dtype_policy="mixed_float16")
+    assert error(outputs(model, x), outputs(qmodel, x)) < 0.03
+    assert qat.export(qmodel, tmp_path / "m", format="onnx", float16=True, validation_data=x).relative_error < 0.02
