@@ -36,23 +36,22 @@ def peak_megabytes() -> float:
 
 
 def run_all(model: keras.Model, folder: Path) -> dict[str, tuple[float, float]]:
-    """Each stage's seconds, and the peak of memory by its end over that at the start."""
+    """Each stage's processor seconds, and the peak of memory by its end over that at the start."""
     keras.config.disable_interactive_logging()
     images = np.random.default_rng(0).normal(size=(4, 4, 4, 8)).astype("float32")
-    results, base, start = {}, peak_megabytes(), time.perf_counter()
+    results, base, start = {}, peak_megabytes(), time.process_time()
 
     def done(stage: str) -> None:
         nonlocal start
-        results[stage] = time.perf_counter() - start, peak_megabytes() - base
-        start = time.perf_counter()
+        results[stage] = time.process_time() - start, peak_megabytes() - base
+        start = time.process_time()
 
     qmodel = qat.quantize(model)
     done("quantize")
     qat.calibrate(qmodel, images)
     done("calibrate")
-    for format in ("saved_model", "onnx"):
-        qat.export(qmodel, folder / format, format=format)
-        done(f"export {format}")
+    qat.export(qmodel, folder / "model.onnx", format="onnx")
+    done("export to ONNX")
     return results
 
 

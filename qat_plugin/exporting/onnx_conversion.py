@@ -12,11 +12,12 @@ from typing import Any
 import keras
 import onnx
 import tensorflow as tf
-from tf2onnx import optimizer, tf_loader, tfonnx
+from tf2onnx import tf_loader, tfonnx
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.einsum import einsum_as_matmul
 from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.onnx_passes import optimize
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.graph.inference import in_precision, infer
 from qat_plugin.graph.ir import Graph, Node, Visit
@@ -99,8 +100,6 @@ def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:
 
 def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
     inputs, outputs = ([tensor.name for tensor in side] for side in (function.inputs, function.outputs))
-    # An Einsum stays whole: taken apart, it becomes dozens of shape computations.
-    passes = {key: step for key, step in optimizer._get_optimizers().items() if key != "einsum_optimizer"}
     try:
         with deep_recursion():
             with tf.Graph().as_default():
@@ -108,7 +107,7 @@ def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
             with tf.Graph().as_default() as graph:
                 tf.import_graph_def(graph_def, name="")
                 converted = tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=outputs)
-                model = optimizer.optimize_graph(converted, optimizers=passes).make_model(name)
+                model = optimize(converted).make_model(name)
     except Exception as error:
         raise QATError(
             f'tf2onnx cannot convert this model: {error}. format="saved_model" needs no conversion.'

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import keras
-
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2_graph import Converted, ModelBuilder
 from qat_plugin.files.keras2_weights import Named, WeightPairs, assign_weights, weights_by_path
@@ -23,17 +21,8 @@ def is_keras2_model(obj: object) -> bool:
     return tf_keras is not None and isinstance(obj, tf_keras.Model)
 
 
-def from_keras2(model: Any, *, custom_objects: dict[str, Any] | None = None) -> keras.Model:
-    """An uncompiled Keras 3 copy of a live `tf_keras` model, which stays as it is."""
-    root = convert_live(model, custom_objects)
-    if root.marked:
-        raise QATError(
-            f"The model {model.name!r} has tfmot layers, which a copy would lose. Use qat_plugin.from_tfmot."
-        )
-    return root.layer
-
-
 def convert_live(model: Any, custom_objects: dict[str, Any] | None = None) -> Converted:
+    """An uncompiled Keras 3 copy of a live `tf_keras` model, which stays as it is."""
     if not model.built:
         raise QATError(f"The model {model.name!r} is not built. Start it with an Input, or call it once.")
 

@@ -104,7 +104,7 @@ class LayerBuilder:
                 return stock_class(**self._arguments(class_name, config))
         raise QATError(
             f"The Keras 2 layer {config.get('name')!r} is of the unknown class {class_name}. Pass a Keras 3 "
-            f'version of it to load_model or from_keras2: custom_objects={{"{class_name}": ...}}.'
+            f'version of it to load_model: custom_objects={{"{class_name}": ...}}.'
         )
 
     def _custom(self, name: str) -> Any:

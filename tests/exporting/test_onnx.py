@@ -48,6 +48,7 @@ def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
         rows = codes.T if name == "logits" else codes.reshape(len(codes), -1)
         np.testing.assert_array_equal(np.sort(rows), np.sort(trained.T))
     assert error(outputs(qmodel, x), file.run({"images": x})) < 5e-3
+    assert [node.op_type for node in file.graph.node].count("Transpose") == 1
     assert "match" in file.report.details["Layer by layer"]
 
 

@@ -10,11 +10,15 @@ import tf_keras
 from tf_keras import layers
 
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2 import from_keras2, is_keras2_model
+from qat_plugin.files.keras2 import convert_live, is_keras2_model
 from qat_plugin.files.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 every_route = pytest.mark.parametrize("route", ["live", "h5", "keras"])
+
+
+def from_keras2(model, **options):
+    return convert_live(model, **options).layer
 
 
 def convolutions():

@@ -10,7 +10,6 @@ import tf_keras
 from tf_keras import layers
 
 import qat_plugin as qat
-from qat_plugin.files.keras2 import from_keras2
 from qat_plugin.files.tfmot import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
@@ -270,8 +269,6 @@ def test_an_annotated_file(suffix, tmp_path):
 def test_bad_input_names_the_remedy(trained):
     with pytest.raises(qat.QATError, match="leave the scheme out"):
         qat.quantize(trained, "w4a4")
-    with pytest.raises(qat.QATError, match="from_tfmot"):
-        from_keras2(trained)
     for source in (stack(dense("a")), keras.Sequential(), 3):
         with pytest.raises(qat.QATError, match="no tfmot layers"):
             qat.from_tfmot(source)
