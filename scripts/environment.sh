@@ -12,7 +12,7 @@ environment() {
         echo "Installing $* into $folder; the first time takes a few minutes."
         "$PYTHON" -m venv "$folder"
         "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade pip
-        "$folder/bin/python" -m pip install --quiet --no-compile "$@"
+        "$folder/bin/python" -m pip install --quiet "$@"
         echo "$wanted" >"$folder/installed"
     fi
 }

@@ -93,7 +93,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
         _spare_from_weight_decay(model, self._gains)
         self._first_epoch = True
-        self._first_iteration: int | None = None
+        self._batch = 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not at the start of training, where a backup may not have been restored yet.
@@ -101,11 +101,11 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._epoch = epoch
         if steps := self.params.get("steps"):
             self._step = epoch * steps
+        elif self._first_epoch:
+            self._step = int(self.model.optimizer.iterations.numpy()) if epoch else 0
         else:
-            iterations = int(self.model.optimizer.iterations.numpy())
-            if self._first_iteration is None:
-                self._first_iteration = 0 if epoch else iterations
-            self._step = iterations - self._first_iteration
+            # Keras begins one more batch before it finds that the data has run out, so that one's index counts.
+            self._step += self._batch
         resumed = getattr(self.model, "_initial_epoch", None)
         defaults = [moment for moment in (self._freeze_ranges, self._freeze_batch_norm) if moment is _DEFAULT_FREEZE]
         if self._first_epoch and epoch and not resumed and defaults and self._reached(defaults[0], 0):
@@ -125,7 +125,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
                 move_statistics=not self._reached(self._freeze_batch_norm, batch),
             )
         )
-        self._has_ranges = True
+        self._has_ranges, self._batch = True, batch
 
     def on_train_end(self, logs: Any = None) -> None:
         if isinstance(self.model.train_function, _PhasedStep):

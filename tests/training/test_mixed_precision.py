@@ -125,6 +125,7 @@ def test_a_float16_model_inside_a_float32_one_is_warned_of():
 
 
 @pytest.mark.parametrize(("scheme", "policy"), [("w8a8", "mixed_float16"), ("w4a4", "float32"), ("w8", "float32")])
+@pytest.mark.once
 def test_one_bad_batch_does_no_lasting_harm(scheme, policy):
     x, y = learnable_task(64, size=4)
     stack = layers.Dense(8), layers.BatchNormalization(), layers.ReLU(), layers.Flatten(), layers.Dense(4)

@@ -90,6 +90,7 @@ def test_use_before_there_are_ranges_is_an_error_until_the_first_batch(use, tmp_
 @pytest.mark.parametrize(
     ("name", "kernels"), [("MobileNet", 28), ("MobileNetV2", 53), ("ResNet50", 54), ("ResNet50V2", 54)]
 )
+@pytest.mark.once
 def test_applications_are_taken_unedited(name, kernels):
     model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=10)
     qmodel = qat.quantize(model)
