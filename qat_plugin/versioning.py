@@ -6,7 +6,7 @@ import keras
 
 from qat_plugin.errors import QATError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 

@@ -93,6 +93,9 @@ def _wrapper_row(graph: Graph, node: Node) -> Row:
     wrapper, quantizer = node.op, input_quantizer(graph, node)
     codes = int(np.prod(wrapper.kernel.shape))
     steps = wrapper.channels or 1
+    notes = [] if quantizer else ["weights only: computes in float"]
+    if narrow := getattr(wrapper, "widened_from", None):
+        notes.append(f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits")
     return Row(
         node.name,
         type(wrapper.layer).__name__,
@@ -100,5 +103,5 @@ def _wrapper_row(graph: Graph, node: Node) -> Row:
         quantizer.grid.bits if quantizer else None,
         f"{wrapper.grid}, per {'channel' if wrapper.per_channel else 'tensor'}",
         math.ceil(codes * wrapper.grid.bits / 8) + 4 * (steps + wrapper.layer.count_params() - codes),
-        "" if quantizer else "weights only: computes in float",
+        "; ".join(notes),
     )

@@ -12,6 +12,7 @@ from qat_plugin.graph.replicas import from_all_replicas
 from qat_plugin.graph.state import check, peek, read
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.grid import Grid
@@ -41,7 +42,7 @@ class Quantizer(Versioned, keras.Layer):
 
 
 @serializable
-class ActivationQuantizer(Quantizer):
+class ActivationQuantizer(Widenable, Quantizer):
     """Its range follows the training batches or, if `learned`, starts from them and is then trained."""
 
     phase = Phase()
@@ -49,8 +50,11 @@ class ActivationQuantizer(Quantizer):
     measuring = False
     _known_to_have_range = False
 
-    def __init__(self, grid: Grid | dict[str, Any], reason: str, learned: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, grid: Grid | dict[str, Any], reason: str, learned: bool = False, widened_from: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(grid, reason, **kwargs)
+        self.remember_narrow_grid(widened_from)
         self.learned = learned
         self.gain = add_gain(self, ()) if learned else None
         with keras.name_scope(self.name):

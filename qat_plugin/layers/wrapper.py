@@ -11,6 +11,7 @@ from keras import ops
 from qat_plugin.graph.modes import Shell
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics.channels import as_columns, map_columns, spread
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.grid import Grid
@@ -80,13 +81,16 @@ class KernelWrapper(Shell):
 
 
 @serializable
-class QuantizedLayer(KernelWrapper):
+class QuantizedLayer(Widenable, KernelWrapper):
     """Its steps cover each channel's largest weight or, if `learned`, are trained."""
 
     phase = Phase()
 
-    def __init__(self, *args: Any, channels: int | None, learned: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, channels: int | None, learned: bool = False, widened_from: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
+        self.remember_narrow_grid(widened_from)
         self.channels = channels
         self.learned = learned
         self.gain = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, is_softmax, kernel_of, never_negative, role_of
 from qat_plugin.planning.schemes import Scheme, Settings, matches, overrides
 from qat_plugin.planning.targets import Target
@@ -17,6 +18,8 @@ class KernelPlan:
     grid: Grid
     # None for one step in all.
     channels: int | None
+    # The scheme's own grid, where a first or last layer got a wider one.
+    widened_from: Grid | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,7 @@ class Site:
     tensor: Tensor
     grid: Grid
     reason: str
+    widened_from: Grid | None = None
 
 
 @dataclass
@@ -49,11 +53,11 @@ def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
     return planner.run()
 
 
-def _plan_kernel(node: Node, scheme: Scheme) -> KernelPlan:
+def _plan_kernel(node: Node, scheme: Scheme, bits: int) -> KernelPlan:
     kernel = kernel_of(node.op)
     channels = math.prod(getattr(node.op, kernel.name).shape[axis] for axis in kernel.channel_axes)
-    grid = Grid(scheme.weight_bits, narrow=scheme.narrow_range)
-    return KernelPlan(kernel, grid, channels if scheme.per_channel else None)
+    grid, asked = (Grid(width, narrow=scheme.narrow_range) for width in (bits, scheme.weight_bits))
+    return KernelPlan(kernel, grid, channels if scheme.per_channel else None, asked if asked != grid else None)
 
 
 class _Planner:
@@ -63,11 +67,10 @@ class _Planner:
         self.schemes = {node: settings.scheme_for(node) for node in graph.nodes}
         self.plan = Plan()
         self.shared: dict[tuple[Tensor, int], Site] = {}
-        self.depth: dict[Tensor, int] = dict.fromkeys(graph.inputs, 0)
+        self.ends = Ends(graph)
+        self.depth = self.ends.before
         self.never_negative: set[Tensor] = set()
         for node in graph.nodes:
-            depth = max((self.depth[t] for t in node.inputs), default=0) + (self.roles[node] is Role.WEIGHTED)
-            self.depth.update(dict.fromkeys(node.outputs, depth))
             if never_negative(node.op) or self._keeps_sign(node):
                 self.never_negative.update(node.outputs)
         # Tensors on their way into a softmax. What is added to those may be a mask of -1e9.
@@ -81,10 +84,11 @@ class _Planner:
         chosen = [(node, scheme) for node, scheme in self.schemes.items() if scheme is not None]
         for node, scheme in chosen:
             if self.roles[node] is Role.WEIGHTED:
-                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme))
+                bits = self.ends.weight_bits(node, scheme.weight_bits, self.settings)
+                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme, bits))
             if scheme.activation_bits and self._wants_output(node, scheme):
                 tensor = self._after_epilogue(node)
-                self.plan.outputs.setdefault(tensor, self._site(tensor, scheme.activation_bits, "output"))
+                self.plan.outputs.setdefault(tensor, self._site(node, tensor, scheme.activation_bits, "output"))
         for node, scheme in chosen:
             reason, tensors = self._integer_inputs(node)
             for tensor in tensors:
@@ -142,6 +146,7 @@ class _Planner:
     def _quantize_input(self, reader: Node, tensor: Tensor, bits: int, reason: str) -> None:
         if self._already_fits(tensor, bits):
             return
+        asker = reader
         # Above dropout, so that the range seen in training is the one that ships; above padding, so that the
         # padding can merge into the convolution.
         while (node := self.graph.producer.get(tensor)) and self.graph.sole_consumer(tensor):
@@ -151,7 +156,7 @@ class _Planner:
                 break
             reader, tensor = node, node.inputs[0]
         if (tensor, bits) not in self.shared:
-            self.shared[tensor, bits] = self._site(tensor, bits, reason)
+            self.shared[tensor, bits] = self._site(asker, tensor, bits, reason)
         self.plan.inputs[reader, tensor] = self.shared[tensor, bits]
 
     def _already_fits(self, tensor: Tensor, bits: int) -> bool:
@@ -160,10 +165,13 @@ class _Planner:
             if node is None or self.roles[node] not in KEEPS_GRID:
                 return False
             tensor = node.inputs[0]
-        return self.plan.outputs[tensor].grid.bits <= bits
+        site = self.plan.outputs[tensor]
+        return (site.widened_from or site.grid).bits <= bits
 
-    def _site(self, tensor: Tensor, bits: int, reason: str) -> Site:
-        return Site(tensor, self.target.activation_grid(bits, tensor in self.never_negative), reason)
+    def _site(self, asker: Node, tensor: Tensor, bits: int, reason: str) -> Site:
+        widths = self.ends.activation_bits(asker, tensor, bits, self.settings), bits
+        grid, asked = (self.target.activation_grid(width, tensor in self.never_negative) for width in widths)
+        return Site(tensor, grid, reason, asked if asked != grid else None)
 
     def _keeps_sign(self, node: Node) -> bool:
         role = self.roles[node]

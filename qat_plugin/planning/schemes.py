@@ -16,13 +16,17 @@ from qat_plugin.graph.ir import Node
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only."""
+    """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only.
+
+    The first and last layers get at least `first_last_bits`, for weights and inputs, unless a rule sets their width.
+    """
 
     weight_bits: int = 8
     activation_bits: int | None = 8
     narrow_range: bool = True
     per_channel: bool = True
     quantize_output: bool = False
+    first_last_bits: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -66,7 +70,7 @@ def _check(name: str, value: Any) -> None:
     if not name.endswith("_bits"):
         if not isinstance(value, bool):
             raise QATError(f"{name} must be True or False, but is {value!r}.")
-    elif not (value is None and name == "activation_bits") and (type(value) is not int or not 2 <= value <= 8):
+    elif not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= 8):
         raise QATError(
             f"{name} must be a whole number from 2 to 8, but is {value!r}. "
             "To keep a layer in float, use Rule(name, skip=True)."
@@ -75,15 +79,15 @@ def _check(name: str, value: Any) -> None:
 
 _NAMED = {
     "w8a8": Scheme(),
-    "w4a8": Scheme(weight_bits=4),
-    "w4a4": Scheme(weight_bits=4, activation_bits=4),
+    "w4a8": Scheme(weight_bits=4, first_last_bits=8),
+    "w4a4": Scheme(weight_bits=4, activation_bits=4, first_last_bits=8),
     "w8": Scheme(activation_bits=None),
-    "w4": Scheme(weight_bits=4, activation_bits=None),
+    "w4": Scheme(weight_bits=4, activation_bits=None, first_last_bits=8),
 }
 
 
 def overrides(rule: Rule) -> dict[str, Any]:
-    values = {field.name: getattr(rule, field.name) for field in dataclasses.fields(Scheme)}
+    values = {field.name: getattr(rule, field.name, ...) for field in dataclasses.fields(Scheme)}
     return {name: value for name, value in values.items() if value is not ...}
 
 

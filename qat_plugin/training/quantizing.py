@@ -82,6 +82,13 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
             f"Nothing in {graph.name!r} would be quantized: it needs a convolution or dense layer that no rule "
             f"skips. Layers with weights: {listed or 'none'}."
         )
+    if decisions.kernels and all(kernel.widened_from for kernel in decisions.kernels.values()):
+        warnings.warn(
+            "Every quantized layer is a first or a last one, so none got the scheme's narrow width. To apply it to "
+            "those too, pass a Scheme without first_last_bits, such as Scheme(weight_bits=4).",
+            QATWarning,
+            stacklevel=3,
+        )
     if left:
         warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
 
@@ -103,7 +110,8 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
                 kernel.kernel.channel_axes,
                 kernel.grid,
                 channels=kernel.channels,
-                learned=kernel.grid.bits < 8,
+                learned=(kernel.widened_from or kernel.grid).bits < 8,
+                widened_from=kernel.widened_from,
             )
             op.fit_steps()
 
@@ -119,7 +127,8 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
             while name in taken:
                 name += "_"
             taken.add(name)
-            quantizer = ActivationQuantizer(site.grid, site.reason, learned=site.grid.bits < 8, name=name)
+            learned = (site.widened_from or site.grid).bits < 8
+            quantizer = ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name)
             placed[site] = like(site.tensor)
             nodes.append(Node(name, quantizer, (replaced.get(site.tensor, site.tensor),), {}, [placed[site]]))
         return placed[site]
