@@ -1,6 +1,8 @@
 """Quantization-aware training for Keras 3. The names here are the whole public interface."""
 
 from qat_plugin import callbacks, distribute
+from qat_plugin.analysis.allocation import allocate_bits
+from qat_plugin.analysis.comparison import compare
 from qat_plugin.analysis.summary import summary
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.freezing import freeze
@@ -20,8 +22,10 @@ __all__ = [
     "QATWarning",
     "Rule",
     "Scheme",
+    "allocate_bits",
     "calibrate",
     "callbacks",
+    "compare",
     "distribute",
     "export",
     "freeze",

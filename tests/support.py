@@ -1,5 +1,7 @@
 """Small models, data and checks that many tests share."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import qat_plugin as qat
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.schemes import Settings
 
 
 def skip_unless_channels_first_runs():
@@ -67,6 +70,11 @@ def randomize(model, seed=0):
         elif variable.name in ("beta", "moving_mean", "bias"):
             variable.assign(rng.normal(0, 0.1, variable.shape))
     return model
+
+
+def throughout(name):
+    """The named scheme at its own width in the first and last layers too, which are most of a tiny model."""
+    return dataclasses.replace(Settings(name, ()).scheme, first_last_bits=None)
 
 
 def calibrated(model=None, scheme="w8a8", **options):

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import glob
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import EllipsisType
@@ -89,6 +90,11 @@ _NAMED = {
 def overrides(rule: Rule) -> dict[str, Any]:
     values = {field.name: getattr(rule, field.name, ...) for field in dataclasses.fields(Scheme)}
     return {name: value for name, value in values.items() if value is not ...}
+
+
+def exactly(name: str) -> str:
+    """The pattern that matches this name alone."""
+    return glob.escape(name)
 
 
 def matches(rule: Rule, node: Node) -> bool:

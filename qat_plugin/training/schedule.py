@@ -12,6 +12,7 @@ from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of, require_trainable
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
 
 _UNITS = ("fraction", "epoch", "step")
@@ -25,29 +26,6 @@ class _Hold(keras.constraints.Constraint):
 
     def __call__(self, updated: Any) -> Any:
         return updated if self.live.move_ranges else keras.ops.convert_to_tensor(self.value)
-
-
-class _PhasedStep:
-    """A model's training function, with the phase in force only while a step that the schedule announced runs.
-
-    Keras tells no callback of Ctrl-C, so a phase that was simply left on the layers would outlive its run.
-    """
-
-    def __init__(self, model: keras.Model, live: Phase, phase: Phase) -> None:
-        model.make_train_function(force=True)
-        self.model, self.step, self.live, self.phase = model, model.train_function, live, phase
-        self.announced = False
-
-    def __call__(self, *args: Any) -> Any:
-        if not self.announced:
-            self.model.make_train_function(force=True)
-            return self.model.train_function(*args)
-        self.announced = False
-        vars(self.live).update(vars(self.phase))
-        try:
-            return self.step(*args)
-        finally:
-            vars(self.live).update(vars(Phase()))
 
 
 @dataclass(frozen=True)
@@ -87,7 +65,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         require_trainable(model, "QuantizationSchedule")
         check_loss_scaling(model)
         layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._live = Phase()
+        self._live, self._phase, self._run = Phase(), Phase(), object()
         for layer in layers:
             layer.phase = self._live
         self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
@@ -106,16 +84,20 @@ class QuantizationSchedule(keras.callbacks.Callback):
         else:
             # Keras begins one more batch before it finds that the data has run out, so that one's index counts.
             self._step += self._batch
+        if self._first_epoch and epoch:
+            self._warn_if_frozen_at_once(epoch)
+        self._first_epoch = False
+
+    def _warn_if_frozen_at_once(self, epoch: int) -> None:
         resumed = getattr(self.model, "_initial_epoch", None)
         defaults = [moment for moment in (self._freeze_ranges, self._freeze_batch_norm) if moment is _DEFAULT_FREEZE]
-        if self._first_epoch and epoch and not resumed and defaults and self._reached(defaults[0], 0):
+        if not resumed and defaults and self._reached(defaults[0], 0):
             warnings.warn(
                 f"The schedule counts from epoch 0, so with initial_epoch={epoch} this run is frozen from its start. "
                 "Unless it resumes a quantized run, drop initial_epoch or set freeze_ranges and freeze_batch_norm.",
                 QATWarning,
                 stacklevel=2,
             )
-        self._first_epoch = False
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._enter(
@@ -128,8 +110,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._has_ranges, self._batch = True, batch
 
     def on_train_end(self, logs: Any = None) -> None:
-        if isinstance(self.model.train_function, _PhasedStep):
-            self.model.make_train_function(force=True)
+        withdraw(self.model)
 
     def _reached(self, moment: _Moment | None, batch: int) -> bool:
         if moment is None:
@@ -142,17 +123,13 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return self._epoch >= round(epochs)
 
     def _enter(self, phase: Phase) -> None:
-        step = self._model.train_function
-        ours = isinstance(step, _PhasedStep) and step.live is self._live
-        if phase != (step.phase if ours else Phase()):
-            # On JAX, asking for `self.model` also brings its variables up to date.
-            model = self.model
-            model.train_function = step = _PhasedStep(model, self._live, phase)
+        if phase != self._phase:
+            # On JAX, asking for `self.model` brings its variables up to date.
+            self._phase, _ = phase, self.model
             for gain in self._gains:
                 gain.constraint = _Hold(gain, self._live)
-        elif not ours:
-            return
-        step.announced = True
+        if phase != Phase():
+            announce(self._model, Change(self._live, self._run, vars(phase)))
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:

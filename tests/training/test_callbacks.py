@@ -8,7 +8,7 @@ from keras import callbacks, layers
 
 import qat_plugin as qat
 from qat_plugin.callbacks import ExportModel, QuantizationLogger, QuantizationSchedule
-from tests.support import assert_same, error, outputs, reloaded, steps
+from tests.support import assert_same, error, outputs, reloaded, steps, throughout
 
 X = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
 Y = X[:, :2] * 2
@@ -17,7 +17,7 @@ Y = X[:, :2] * 2
 def compiled(scheme="w8a8", optimizer=None, calibrate=True, **options):
     keras.utils.set_random_seed(0)
     stack = [keras.Input((6,)), layers.Dense(8, name="a"), layers.BatchNormalization(name="bn"), layers.Dense(2)]
-    qmodel = qat.quantize(keras.Sequential(stack), scheme, calibration_data=X if calibrate else None)
+    qmodel = qat.quantize(keras.Sequential(stack), throughout(scheme), calibration_data=X if calibrate else None)
     qmodel.compile(optimizer or keras.optimizers.Adam(1e-2), "mse", **options)
     return qmodel
 

@@ -1,0 +1,195 @@
+"""`compare`: where a quantized model's error comes from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from qat_plugin.analysis.rounding import output_errors, relative, rounded_kernel, squares, unrounded
+from qat_plugin.errors import QATError
+from qat_plugin.graph.inference import compiled, in_precision, infer
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, trace_quantized
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.floats import holds_kernels
+from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.planning.schemes import Rule, Settings, exactly
+from qat_plugin.tables import Tabular
+from qat_plugin.training.data import Batch, Batches
+from qat_plugin.training.intake import trace_for_quantizing
+
+_REMEDY = "Pass the model that was given to quantize(), or strip(qmodel)."
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A quantized layer, or a quantizer that no such layer reads. Errors are relative, in the root mean square."""
+
+    name: str
+    weight_bits: int | None
+    activation_bits: int | None
+    # Of the rounded kernel.
+    weight_error: float | None
+    # Of the layer's output, past its batch norm, when it gets exact inputs and rounds them and its kernel.
+    alone: float
+    # Of that output in the whole quantized model, against the float model's. None for a quantizer.
+    accumulated: float | None
+    # Of the model's output, when this layer is the only one that rounds.
+    effect: float
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Tabular):
+    rows: tuple[LayerError, ...]
+    # Of the whole quantized model's worst output, against the float model's.
+    output_error: float
+    samples: int
+
+    def worst(self, count: int = 3) -> list[LayerError]:
+        """The rows with the largest effect on the output."""
+        return sorted(self.rows, key=lambda row: -row.effect)[:count]
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
+        header = ["Layer", "Weight bits", "Input bits", "Weight error", "Alone", "Accumulated", "Effect on output"]
+        rows = [
+            [
+                row.name,
+                str(row.weight_bits or ""),
+                str(row.activation_bits or "float"),
+                *("" if e is None else f"{e:.2%}" for e in (row.weight_error, row.alone, row.accumulated, row.effect)),
+            ]
+            for row in self.rows
+        ]
+        worst = ", ".join(row.name for row in self.worst())
+        return header, rows, [f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."]
+
+
+@dataclass(frozen=True)
+class _Unit:
+    node: Node
+    quantizer: Quantizer | None
+    # The batch norm that reads the layer's output: before it, an offset or a scale that training moved would count.
+    norm: Node | None = None
+
+    @property
+    def wrapper(self) -> KernelWrapper | None:
+        return self.node.op if isinstance(self.node.op, KernelWrapper) else None
+
+    @property
+    def output(self) -> Tensor:
+        return (self.norm or self.node).outputs[0]
+
+
+def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: int | None = 128) -> Comparison:
+    """Each layer's error alone, accumulated through the model, and at the model's output. Print the result.
+
+    `model` is the float model that `qmodel` came from. `data` is whatever `fit` or `predict` takes; the model
+    runs once for each layer on at most `max_samples` examples of it.
+    """
+    if not isinstance(model, keras.Model) or is_quantized(model):
+        raise QATError("compare takes the float model first, and then the quantized one: compare(model, qmodel, data).")
+    require_trainable(qmodel, "compare")
+    for quantizer in layers_of(qmodel, ActivationQuantizer):
+        quantizer.require_range()
+    graph = in_precision(trace_quantized(qmodel, "compare"), "float32")
+    batches = list(Batches(data, graph, "The data", max_samples))
+    units = _units(graph)
+    local, outputs = _layer_errors(_float_graph(model, graph, batches[0]), graph, units, batches)
+    effects = output_errors(graph, batches, [{unit.node.op, unit.quantizer} for unit in units])
+    rows = tuple(
+        LayerError(
+            name=unit.node.name,
+            weight_bits=unit.wrapper.grid.bits if unit.wrapper else None,
+            activation_bits=unit.quantizer.grid.bits if unit.quantizer else None,
+            weight_error=_weight_error(unit.wrapper) if unit.wrapper else None,
+            alone=alone,
+            accumulated=accumulated if unit.wrapper else None,
+            effect=effect,
+        )
+        for unit, (alone, accumulated), effect in zip(units, local.tolist(), effects.tolist(), strict=True)
+    )
+    return Comparison(rows, float(outputs.max()), sum(len(batch.inputs[0]) for batch in batches))
+
+
+def _weight_error(wrapper: KernelWrapper) -> float:
+    return float(relative(ops.convert_to_numpy(squares(wrapper.kernel, rounded_kernel(wrapper)))))
+
+
+def _units(graph: Graph) -> list[_Unit]:
+    read = {input_quantizer(graph, node) for node in graph.nodes if isinstance(node.op, KernelWrapper)}
+    units = []
+    for node in graph.layers():
+        if isinstance(node.op, KernelWrapper):
+            reader = graph.sole_consumer(node.outputs[0])
+            norm = reader if reader and role_of(reader.op) is Role.BATCH_NORM else None
+            units.append(_Unit(node, input_quantizer(graph, node), norm))
+        elif isinstance(node.op, Quantizer) and node.op not in read:
+            units.append(_Unit(node, node.op))
+    return units
+
+
+def _float_graph(model: keras.Model, graph: Graph, example: Batch) -> Graph:
+    """The float model, opened exactly as far as it was for `graph`."""
+    closed = [node for node in graph.layers() if holds_kernels(node.op) and not isinstance(node.op, KernelWrapper)]
+    settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
+    inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
+    return in_precision(trace_for_quantizing(model, settings, inputs), "float32")
+
+
+def _counterparts(reference: Graph, graph: Graph, units: list[_Unit]) -> dict[Tensor, Tensor]:
+    """The float model's tensor for each layer's output, and for each of the model's."""
+    calls, twins = {node.name: node for node in reference.layers()}, {}
+    for unit in units:
+        if unit.wrapper:
+            twin = calls.get(unit.node.name)
+            if twin and unit.norm:
+                twin = reference.sole_consumer(twin.outputs[0])
+            if twin is None or twin.outputs[0].shape[1:] != unit.output.shape[1:]:
+                raise QATError(f"The float model has no layer like {unit.node.name!r}. {_REMEDY}")
+            twins[unit.output] = twin.outputs[0]
+    for ours, theirs in ((graph.inputs, reference.inputs), (graph.outputs, reference.outputs)):
+        if [tensor.shape[1:] for tensor in ours] != [tensor.shape[1:] for tensor in theirs]:
+            raise QATError(f"The float model has other inputs or outputs than the quantized one. {_REMEDY}")
+    return twins | dict(zip(graph.outputs, reference.outputs, strict=True))
+
+
+def _layer_errors(
+    reference: Graph, graph: Graph, units: list[_Unit], batches: list[Batch]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's error alone and accumulated, and each output's."""
+    twins = _counterparts(reference, graph, units)
+
+    def recorded(source: Graph, inputs: list[Any], compute: Any) -> tuple[dict[Tensor, Any], dict[Node, Any]]:
+        values, arguments = dict(zip(source.inputs, inputs, strict=True)), {}
+
+        def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            arguments[node] = args, kwargs
+            values.update(zip(node.outputs, tree.flatten(result := compute(node, args, kwargs)), strict=True))
+            return result
+
+        source.run(inputs, visit)
+        return values, arguments
+
+    def measure(inputs: list[Any]) -> Any:
+        floats, rounded = recorded(reference, inputs, infer)[0], recorded(graph, inputs, infer)[0]
+        exact, arguments = recorded(graph, inputs, unrounded)
+
+        def alone(unit: _Unit) -> Any:
+            (x, *args), kwargs = arguments[unit.node]
+            x = unit.quantizer(x) if unit.quantizer and unit.wrapper else x
+            x = infer(unit.node, (x, *args), kwargs)
+            return infer(unit.norm, (x,), {}) if unit.norm else x
+
+        def accumulated(tensor: Tensor) -> Any:
+            return squares(floats[twins[tensor]], rounded[tensor]) if tensor in twins else ops.zeros(2)
+
+        layers = [ops.stack([squares(exact[unit.output], alone(unit)), accumulated(unit.output)]) for unit in units]
+        return ops.stack(layers), ops.stack([accumulated(tensor) for tensor in graph.outputs])
+
+    run = compiled(graph, measure)
+    layers, outputs = zip(*(run(batch.inputs) for batch in batches), strict=True)
+    return relative(np.sum(layers, axis=0, dtype=float)), relative(np.sum(outputs, axis=0, dtype=float))

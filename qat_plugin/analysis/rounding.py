@@ -1,0 +1,70 @@
+"""Run a quantized model with only some of its rounding switched on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.graph.inference import compiled, infer
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.channels import map_columns
+from qat_plugin.numerics.fake_quant import snap
+from qat_plugin.training.data import Batch
+
+
+def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(node.op, Quantizer):
+        return args[0]
+    return infer(replace(node, op=node.op.layer) if isinstance(node.op, KernelWrapper) else node, args, kwargs)
+
+
+def rounded_kernel(wrapper: KernelWrapper) -> Any:
+    kernel = ops.cast(wrapper.kernel, "float32")
+    return map_columns(lambda w: snap(w, wrapper.steps(w), wrapper.grid), kernel, wrapper.channel_axes)
+
+
+def squares(expected: Any, actual: Any) -> Any:
+    """The sums of the squared difference and of the squared expected values."""
+    expected, actual = ops.cast(expected, "float32"), ops.cast(actual, "float32")
+    return ops.stack([ops.sum(ops.square(expected - actual)), ops.sum(ops.square(expected))])
+
+
+def relative(sums: np.ndarray) -> np.ndarray:
+    """The relative error, from `squares` on the last axis."""
+    return np.sqrt(sums[..., 0] / np.maximum(sums[..., 1], 1e-30))
+
+
+def output_errors(graph: Graph, batches: Sequence[Batch], groups: Sequence[Collection[Any]]) -> np.ndarray:
+    """For each group of wrappers and quantizers, the relative error of the worst output when they alone round."""
+    rounders = [node.op for node in graph.layers() if isinstance(node.op, KernelWrapper | Quantizer)]
+    position = {op: index for index, op in enumerate(rounders)}
+
+    # The switches are an input, so that one trace serves every group.
+    def switched(inputs: list[Any]) -> list[Any]:
+        *inputs, switches = inputs
+
+        def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if isinstance(node.op, Quantizer):
+                return ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0])
+            if isinstance(node.op, KernelWrapper):
+                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), node.op.kernel)
+                return node.op.call_with_kernel(kernel, *args, **kwargs)
+            return infer(node, args, kwargs)
+
+        return graph.run(inputs, visit)
+
+    run = compiled(graph, switched)
+    sums = np.zeros((len(groups), len(graph.outputs), 2))
+    progress = keras.utils.Progbar(len(groups) * len(batches), unit_name="pass")
+    for batch in batches:
+        exact = run([*batch.inputs, np.zeros(len(rounders), bool)])
+        for index, group in enumerate(groups):
+            outputs = run([*batch.inputs, np.array([op in group for op in rounders])])
+            sums[index] += [ops.convert_to_numpy(squares(*pair)) for pair in zip(exact, outputs, strict=True)]
+            progress.add(1)
+    return relative(sums).max(axis=1)

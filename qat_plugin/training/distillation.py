@@ -1,0 +1,80 @@
+"""Teach a quantized model to give its float model's outputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.training.announced_step import Change, announce, withdraw
+from qat_plugin.training.output_distances import distances_for
+
+
+class Distillation(keras.callbacks.Callback):
+    """Adds `weight` times the distance from `teacher`'s outputs to the training loss. `teacher` is not changed.
+
+    Class scores are compared by their KL divergence at `temperature`, and other outputs by their squared error.
+    `loss(teacher_output, output)` replaces both. Without labels, compile with no loss and fit on the inputs alone.
+    """
+
+    def __init__(
+        self,
+        teacher: keras.Model,
+        *,
+        weight: float = 4.0,
+        temperature: float = 2.0,
+        loss: str | Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not (isinstance(teacher, keras.Model) and teacher.built):
+            raise QATError(
+                f"The teacher must be a built Keras 3 model, but is {teacher!r}. Pass the float model that you "
+                "gave to quantize(); open a file, of Keras 2 too, with qat_plugin.load_model(path)."
+            )
+        for name, value in (("weight", weight), ("temperature", temperature)):
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise QATError(f"{name} must be a positive number, but is {value!r}.")
+        self.teacher, self.weight, self.temperature = teacher, weight, temperature
+        self._loss = None if loss is None else keras.losses.get(loss)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        if set(map(id, self.teacher.weights)).intersection(map(id, model.trainable_weights)):
+            raise QATError("The teacher shares weights with the model in training. Pass the float model instead.")
+        self._distances = distances_for(model, self.temperature, self._loss)
+        self._own_loss = model.compute_loss
+        # A new owner for each run, so that a step that was traced before an interruption is not used again.
+        self._change = Change(model, object(), {"compute_loss": self._compute_loss})
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        announce(self._model, self._change)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # With labels, `val_loss` stays the user's own loss, so that it compares with other runs.
+        if not self._model.loss and hasattr(self, "_change"):
+            announce(self._model, self._change, "test")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        withdraw(self.model)
+
+    def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, **mode: Any) -> Any:
+        model = self._model
+        if not model.loss:
+            total = sum(map(model._aggregate_additional_loss, model.losses), ops.zeros(()))
+        elif y is None:
+            raise QATError("The data has no labels, but the model was compiled with a loss. Compile it without one.")
+        else:
+            total = self._own_loss(x, y, y_pred, sample_weight, **mode)
+        taught, outputs = tree.flatten(self.teacher(x, training=False)), tree.flatten(y_pred)
+        shapes = [[tuple(tensor.shape[1:]) for tensor in tensors] for tensors in (taught, outputs)]
+        if shapes[0] != shapes[1]:
+            raise QATError(
+                f"The teacher's outputs have the shapes {shapes[0]}, and the model's {shapes[1]}. "
+                "Pass a teacher with the same outputs."
+            )
+        for distance, wanted, output in zip(self._distances, taught, outputs, strict=True):
+            if keras.backend.is_float_dtype(output.dtype):
+                total += self.weight * distance(ops.stop_gradient(wanted), output)
+        return total

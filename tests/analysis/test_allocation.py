@@ -1,0 +1,74 @@
+import itertools
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin import Rule
+from qat_plugin.analysis.allocation import best_subset
+from tests.support import inputs_for, throughout
+
+
+def four_alike():
+    """Layers of one size, all exact at 4 bits but `m2`."""
+    names = "first", "m1", "m2", "last"
+    model = keras.Sequential([keras.Input((8,)), *(layers.Dense(8, name=name) for name in names)])
+    for name in "first", "m1", "last":
+        model.get_layer(name).kernel.assign(np.eye(8))
+    return model
+
+
+def size_and_bits(model, scheme, rules=()):
+    summary = qat.summary(qat.quantize(model, scheme, rules=rules))
+    return summary.size_bytes, [row.weight_bits for row in summary.rows if row.weight_bits]
+
+
+@pytest.mark.parametrize(("spare", "bits"), [(31, [4, 4, 4, 4]), (32, [4, 4, 8, 4]), (128, [8, 8, 8, 8])])
+def test_the_budget_goes_to_the_layer_that_needs_it(spare, bits):
+    model = four_alike()
+    budget = size_and_bits(model, throughout("w4a4"))[0] + spare
+    rules = qat.allocate_bits(model, inputs_for(model), max_bytes=budget, scheme="w4a4")
+    size, given_bits = size_and_bits(model, "w4a4", eval(repr(rules)))
+    assert given_bits == bits
+    assert budget - 32 < size <= budget
+
+
+def test_the_users_rules_lead_and_count():
+    model, own = four_alike(), [Rule("m1", weight_bits=8), Rule("first", activation_bits=6)]
+    budget = size_and_bits(model, throughout("w4a8"))[0] + 96
+    rules = qat.allocate_bits(model, inputs_for(model), max_bytes=budget, rules=own)
+    assert rules[:2] == own
+    assert size_and_bits(model, "w4a8", rules) == (budget, [8, 8, 8, 4])
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.integers(1, 50)), max_size=7), st.integers(0, 200))
+def test_the_subset_is_the_best_that_fits(items, budget):
+    def total(subset, column):
+        return sum(items[index][column] for index in subset)
+
+    chosen = best_subset([gain for gain, _ in items], [cost for _, cost in items], budget)
+    subsets = (s for size in range(len(items) + 1) for s in itertools.combinations(range(len(items)), size))
+    assert total(chosen, 1) <= budget
+    assert total(chosen, 0) == pytest.approx(max(total(s, 0) for s in subsets if total(s, 1) <= budget))
+
+
+def test_a_large_budget_is_never_overrun():
+    assert best_subset([1, 1, 1], [5_000_001, 5_000_001, 17], 10_000_001) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_bytes": 0.5}, "take 384 even at 4 bits"),
+        ({"max_bytes": "1 MB"}, "number of bytes"),
+        ({"max_bytes": 500, "scheme": "w8a8"}, "nothing to allocate"),
+    ],
+)
+def test_mistakes(options, message):
+    model = four_alike()
+    with pytest.raises(qat.QATError, match=message):
+        qat.allocate_bits(model, inputs_for(model), **options)
