@@ -14,6 +14,7 @@ from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.loss_scaling import LossScaleOptimizer
 from qat_plugin.training.quantizing import quantize
+from qat_plugin.training.reestimation import reestimate_batch_norm
 from qat_plugin.training.stripping import strip
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "from_tfmot",
     "load_model",
     "quantize",
+    "reestimate_batch_norm",
     "register_layer",
     "strip",
     "summary",

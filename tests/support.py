@@ -73,8 +73,8 @@ def randomize(model, seed=0):
 
 
 def throughout(name):
-    """The named scheme at its own width in the first and last layers too, which are most of a tiny model."""
-    return dataclasses.replace(Settings(name, ()).scheme, first_last_bits=None)
+    """The named scheme at its own width in the first and last layers and skips too, which are most of a tiny model."""
+    return dataclasses.replace(Settings(name, ()).scheme, first_last_bits=None, residual_bits=None)
 
 
 def calibrated(model=None, scheme="w8a8", **options):

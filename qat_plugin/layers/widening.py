@@ -1,7 +1,8 @@
-"""A first or last layer that got more bits than its scheme's, and the checkpoints from before it did."""
+"""A layer or quantizer that got more bits than its scheme's, and the checkpoints from before it did."""
 
 import dataclasses
 import warnings
+import weakref
 from typing import Any
 
 from qat_plugin.errors import QATError, QATWarning
@@ -19,6 +20,7 @@ class Widenable:
     name: str
     grid: Grid
     widened_from: Grid | None = None
+    after_loading: "weakref.WeakMethod[Any] | None" = None
 
     def remember_narrow_grid(self, grid: Grid | dict[str, Any] | None) -> None:
         self.widened_from = Grid(**grid) if isinstance(grid, dict) else grid
@@ -37,14 +39,21 @@ class Widenable:
         if _MARK in keys and (bits := int(store[_MARK][()])) != self.grid.bits:
             raise QATError(
                 f"The file has {self.name!r} at {bits} bits, and this model at {self.grid.bits}. "
-                f"Quantize as the file's model was, with first_last_bits={bits}."
+                "Quantize with the scheme and the rules of the model that was saved."
             )
         super().load_own_variables({key: store[key] for key in keys if key != _MARK})  # type: ignore[misc]
-        if self.widened_from and _MARK not in keys:
+        if _MARK not in keys:
+            self.narrow_again()
+        if self.after_loading and (callback := self.after_loading()):
+            callback()
+
+    def narrow_again(self) -> None:
+        if self.widened_from:
             self.grid, self.widened_from = self.widened_from, None
             warnings.warn(
-                f"The file has its first and last layers at {self.grid.bits} bits, so this model now has too. If it "
-                "has run before, compile it again. A Scheme without first_last_bits gives that model from the start.",
+                f"The file has {self.grid.bits} bits in its first and last layers or its residual skips, so this model "
+                "now has too. If it has run before, compile it again. A Scheme without first_last_bits and "
+                "residual_bits gives that model from the start.",
                 QATWarning,
-                stacklevel=2,
+                stacklevel=1,
             )

@@ -1,4 +1,4 @@
-"""The first and last layers, which lose the most at few bits and hold few of the weights."""
+"""Where a narrow scheme keeps more bits: the first and last layers, and residual adds."""
 
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.planning.roles import Role, role_of
@@ -20,14 +20,16 @@ class Ends:
 
     def weight_bits(self, node: Node, bits: int, settings: Settings) -> int:
         outer = self.before[node.outputs[0]] == 1 or not any(self.after.get(t) for t in node.outputs)
-        return _widened(node, "weight_bits", bits, settings) if outer else bits
+        return _widened(node, "weight_bits", bits, outer and settings.scheme.first_last_bits, settings)
 
     def activation_bits(self, node: Node, tensor: Tensor, bits: int, settings: Settings) -> int:
         """The width of a quantizer that `node` asks for. A tensor that an inner layer also needs stays narrow."""
         outer = self.before[tensor] == 0 or self.after.get(tensor, 0) <= 1
-        return _widened(node, "activation_bits", bits, settings) if outer else bits
+        residual = role_of(node.op) is Role.ADD and settings.scheme.residual_bits
+        least = max((outer and settings.scheme.first_last_bits) or 0, residual or 0)
+        return _widened(node, "activation_bits", bits, least, settings)
 
 
-def _widened(node: Node, setting: str, bits: int, settings: Settings) -> int:
+def _widened(node: Node, setting: str, bits: int, least: int | None, settings: Settings) -> int:
     rule = settings.rule_for(node)
-    return bits if rule and setting in overrides(rule) else max(bits, settings.scheme.first_last_bits or 0)
+    return bits if rule and setting in overrides(rule) else max(bits, least or 0)

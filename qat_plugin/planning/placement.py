@@ -1,7 +1,7 @@
 """Where quantizers go: local rules on the roles of neighbouring nodes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node, Tensor
@@ -30,6 +30,8 @@ class Site:
     grid: Grid
     reason: str
     widened_from: Grid | None = None
+    # For a skip: the narrow quantizer that it would share, were it not wider.
+    beside: "Site | None" = None
 
 
 @dataclass
@@ -67,6 +69,7 @@ class _Planner:
         self.schemes = {node: settings.scheme_for(node) for node in graph.nodes}
         self.plan = Plan()
         self.shared: dict[tuple[Tensor, int], Site] = {}
+        self.skips: dict[Site, Site] = {}
         self.ends = Ends(graph)
         self.depth = self.ends.before
         self.never_negative: set[Tensor] = set()
@@ -89,7 +92,8 @@ class _Planner:
             if scheme.activation_bits and self._wants_output(node, scheme):
                 tensor = self._after_epilogue(node)
                 self.plan.outputs.setdefault(tensor, self._site(node, tensor, scheme.activation_bits, "output"))
-        for node, scheme in chosen:
+        # Adds come last, to find the narrow quantizers that other readers asked for.
+        for node, scheme in sorted(chosen, key=lambda pair: self.roles[pair[0]] is Role.ADD):
             reason, tensors = self._integer_inputs(node)
             for tensor in tensors:
                 if scheme.activation_bits and "float" in tensor.dtype:
@@ -155,9 +159,11 @@ class _Planner:
             if "float" not in node.inputs[0].dtype:
                 break
             reader, tensor = node, node.inputs[0]
-        if (tensor, bits) not in self.shared:
-            self.shared[tensor, bits] = self._site(asker, tensor, bits, reason)
-        self.plan.inputs[reader, tensor] = self.shared[tensor, bits]
+        own = self._site(asker, tensor, bits, reason)
+        site = self.shared.setdefault((tensor, bits), own)
+        if self.roles[asker] is Role.ADD and own.grid.bits > site.grid.bits:
+            site = self.skips.setdefault(site, replace(own, beside=site))
+        self.plan.inputs[reader, tensor] = site
 
     def _already_fits(self, tensor: Tensor, bits: int) -> bool:
         while tensor not in self.plan.outputs:

@@ -19,7 +19,8 @@ from qat_plugin.graph.ir import Node
 class Scheme:
     """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only.
 
-    The first and last layers get at least `first_last_bits`, for weights and inputs, unless a rule sets their width.
+    Unless a rule sets their width, the first and last layers get at least `first_last_bits` for weights and inputs,
+    and the inputs of residual adds at least `residual_bits`.
     """
 
     weight_bits: int = 8
@@ -28,6 +29,7 @@ class Scheme:
     per_channel: bool = True
     quantize_output: bool = False
     first_last_bits: int | None = None
+    residual_bits: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -81,7 +83,7 @@ def _check(name: str, value: Any) -> None:
 _NAMED = {
     "w8a8": Scheme(),
     "w4a8": Scheme(weight_bits=4, first_last_bits=8),
-    "w4a4": Scheme(weight_bits=4, activation_bits=4, first_last_bits=8),
+    "w4a4": Scheme(weight_bits=4, activation_bits=4, first_last_bits=8, residual_bits=8),
     "w8": Scheme(activation_bits=None),
     "w4": Scheme(weight_bits=4, activation_bits=None, first_last_bits=8),
 }

@@ -4,7 +4,7 @@ Keras tells no callback of Ctrl-C, so a change that was simply left on the model
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,23 +13,25 @@ import keras
 
 @dataclass(frozen=True)
 class Change:
-    """Attributes to set on `target` while the step runs. The step is traced again when they differ."""
+    """Attributes to set on `targets` while the step runs. The step is traced again when they differ."""
 
-    target: Any = field(compare=False)
+    targets: Sequence[Any] = field(compare=False)
     owner: object
     attributes: dict[str, Any]
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        own = vars(self.target)
-        before = {name: own[name] for name in self.attributes if name in own}
-        own.update(self.attributes)
+        spaces = [vars(target) for target in self.targets]
+        before = [{name: space[name] for name in self.attributes if name in space} for space in spaces]
         try:
+            for space in spaces:
+                space.update(self.attributes)
             yield
         finally:
-            for name in self.attributes:
-                del own[name]
-            own.update(before)
+            for space, own in zip(spaces, before, strict=True):
+                for name in self.attributes:
+                    space.pop(name, None)
+                space.update(own)
 
 
 def announce(model: keras.Model, change: Change, kind: str = "train") -> None:

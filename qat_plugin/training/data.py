@@ -26,10 +26,10 @@ class Batch:
 class Batches:
     """At most `max_samples` examples: spread evenly over data that can be indexed, else the first ones."""
 
-    def __init__(self, data: Any, graph: Graph, argument: str, max_samples: int | None) -> None:
+    def __init__(self, data: Any, graph: Graph, argument: str, max_samples: int | None, shuffle: bool = False) -> None:
         if max_samples is not None and max_samples < 1:
             raise QATError(f"max_samples must be at least 1, or None for all, but is {max_samples}.")
-        self._graph, self._argument, self._limit = graph, argument, max_samples
+        self._graph, self._argument, self._limit, self._shuffle = graph, argument, max_samples, shuffle
         self.count: int | None = None
         self._elements = self._open(_lists_as_arrays(data))
 
@@ -75,6 +75,8 @@ class Batches:
         # A model that states its batch size may rely on it.
         size = self._graph.inputs[0].shape[0] or _BATCH_SIZE
         indices = _spread(lengths.pop(), self._limit and math.ceil(self._limit / size) * size)
+        if self._shuffle:
+            indices = np.random.default_rng(0).permutation(indices)
         self.count = math.ceil(len(indices) / size)
 
         def take(start: int) -> Any:

@@ -46,7 +46,7 @@ class Distillation(keras.callbacks.Callback):
         self._distances = distances_for(model, self.temperature, self._loss)
         self._own_loss = model.compute_loss
         # A new owner for each run, so that a step that was traced before an interruption is not used again.
-        self._change = Change(model, object(), {"compute_loss": self._compute_loss})
+        self._change = Change([model], object(), {"compute_loss": self._compute_loss})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         announce(self._model, self._change)

@@ -18,6 +18,7 @@ from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.skip import SkipQuantizer
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
 from qat_plugin.planning.placement import Plan, Site, plan
@@ -118,6 +119,7 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
     placed: dict[Site, Tensor] = {}
+    quantizers: dict[Site, ActivationQuantizer] = {}
     taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
 
     def place(site: Site) -> Tensor:
@@ -127,8 +129,9 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
             while name in taken:
                 name += "_"
             taken.add(name)
-            learned = (site.widened_from or site.grid).bits < 8
-            quantizer = ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name)
+            learned = (site.widened_from or site.grid).bits < 8 and not site.beside
+            cls = SkipQuantizer if site.beside else ActivationQuantizer
+            quantizers[site] = quantizer = cls(site.grid, site.reason, learned, site.widened_from, name=name)
             placed[site] = like(site.tensor)
             nodes.append(Node(name, quantizer, (replaced.get(site.tensor, site.tensor),), {}, [placed[site]]))
         return placed[site]
@@ -138,6 +141,9 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
         inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
+    for site, quantizer in quantizers.items():
+        if site.beside and isinstance(quantizer, SkipQuantizer):
+            quantizer.stand_beside(quantizers[site.beside])
     return graph.with_nodes(nodes, replaced)
 
 

@@ -16,6 +16,10 @@ from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
 
 _UNITS = ("fraction", "epoch", "step")
+# A shorter memory than this would be mostly the noise of single batches.
+_LEAST_MOMENTUM = 0.9
+# In an epoch of unknown length.
+_ASSUMED_STEPS = 100
 
 
 class _Hold(keras.constraints.Constraint):
@@ -41,8 +45,10 @@ class QuantizationSchedule(keras.callbacks.Callback):
     """Starts quantizing at `start`, then freezes the ranges and batch norm's statistics.
 
     Moments count from the beginning of the run, in `unit`: `"fraction"` of the run, `"epoch"` or `"step"`.
-    None means never. Left out, both freezes come after 80% of the run. On data of unknown length, fractions
-    round to whole epochs.
+    None means never. On data of unknown length, fractions round to whole epochs.
+
+    Left out, both freezes come after 80% of the run. In a model with fewer than 8 bits anywhere, nothing freezes,
+    and batch norm's statistics are re-estimated as it trains: they are those of the run's last tenth.
     """
 
     def __init__(
@@ -57,8 +63,10 @@ class QuantizationSchedule(keras.callbacks.Callback):
         if unit not in _UNITS:
             raise QATError(f"Unknown unit {unit!r}. Choose from {', '.join(_UNITS)}.")
         self._start = _moment("start", start, unit)
-        self._freeze_ranges = _moment("freeze_ranges", freeze_ranges, unit)
-        self._freeze_batch_norm = _moment("freeze_batch_norm", freeze_batch_norm, unit)
+        self._asked = (
+            _moment("freeze_ranges", freeze_ranges, unit),
+            _moment("freeze_batch_norm", freeze_batch_norm, unit),
+        )
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
@@ -70,8 +78,20 @@ class QuantizationSchedule(keras.callbacks.Callback):
             layer.phase = self._live
         self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
         _spare_from_weight_decay(model, self._gains)
+        narrow = any(layer.grid.bits < 8 for layer in layers if hasattr(layer, "grid"))
+        self._freeze_ranges, self._freeze_batch_norm = (
+            None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
+        )
+        self._reestimation = self._shorter_memory() if narrow and self._asked[1] is _DEFAULT_FREEZE else None
         self._first_epoch = True
         self._batch = 0
+
+    def _shorter_memory(self) -> Change | None:
+        """Codes flip as they train, and the statistics jump with them: a long moving average would lag behind."""
+        steps = self.params["epochs"] * (self.params.get("steps") or _ASSUMED_STEPS)
+        momentum = max(_LEAST_MOMENTUM, 0.01 ** (10 / max(steps, 1)))
+        slow = [norm for norm in layers_of(self.model, ScheduledBatchNorm) if norm.momentum > momentum]
+        return Change(slow, object(), {"momentum": momentum}) if slow else None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not at the start of training, where a backup may not have been restored yet.
@@ -107,6 +127,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
                 move_statistics=not self._reached(self._freeze_batch_norm, batch),
             )
         )
+        if self._reestimation:
+            announce(self._model, self._reestimation)
         self._has_ranges, self._batch = True, batch
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -129,7 +151,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
             for gain in self._gains:
                 gain.constraint = _Hold(gain, self._live)
         if phase != Phase():
-            announce(self._model, Change(self._live, self._run, vars(phase)))
+            announce(self._model, Change([self._live], self._run, vars(phase)))
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:

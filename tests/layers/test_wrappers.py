@@ -18,6 +18,7 @@ from tests.support import (
     randomize,
     reloaded,
     residual_net,
+    throughout,
     traced_ops,
     wrappers,
 )
@@ -70,7 +71,7 @@ def test_regularizers_and_constraints_survive():
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a4"])
 def test_saving_is_exact_and_training_resumes(scheme, tmp_path):
-    qmodel, x = calibrated(dense_net(), scheme)
+    qmodel, x = calibrated(dense_net(), throughout(scheme))
     qmodel.compile("adam", crossentropy())
     labels = np.arange(16) % 3
     qmodel.train_on_batch(x, labels)
@@ -81,9 +82,9 @@ def test_saving_is_exact_and_training_resumes(scheme, tmp_path):
 
 
 def test_weights_files_and_clones_carry_the_ranges(tmp_path):
-    qmodel, x = calibrated(dense_net(), "w4a4")
+    qmodel, x = calibrated(dense_net(), throughout("w4a4"))
     qmodel.save_weights(tmp_path / "q.weights.h5")
-    fresh, clone = qat.quantize(dense_net(), "w4a4"), keras.models.clone_model(qmodel)
+    fresh, clone = qat.quantize(dense_net(), throughout("w4a4")), keras.models.clone_model(qmodel)
     fresh.load_weights(tmp_path / "q.weights.h5")
     clone.set_weights(qmodel.get_weights())
     assert_same(outputs(qmodel, x) * 2, outputs(fresh, x) + outputs(clone, x))

@@ -5,7 +5,8 @@ import pytest
 
 import qat_plugin as qat
 from qat_plugin.versioning import FORMAT_VERSION
-from tests.support import error, outputs
+from tests.released.make_checkpoint import STEM, X, compiled
+from tests.support import error, outputs, reloaded
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -18,3 +19,19 @@ def test_files_of_every_format_version_open_whole(version):
     assert error(expected, outputs(qat.load_model(f"{stem}_frozen.keras"), x)) < 1e-5
     assert (int(qmodel.optimizer.iterations), float(qmodel.optimizer.dynamic_scale)) == (1, 8)
     assert np.isfinite(qmodel.train_on_batch(x, x[..., :2]))
+
+
+def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_todays_w4a4(tmp_path):
+    with np.load(f"{STEM}.npz") as arrays:
+        expected = list(arrays.values())
+    # The second time, from the migrated model's own checkpoint.
+    for path in f"{STEM}.weights.h5", tmp_path / "again.weights.h5":
+        qmodel = compiled()
+        qmodel.optimizer.build(qmodel.trainable_variables)
+        with pytest.warns(qat.QATWarning, match="The file has 4 bits"):
+            qmodel.load_weights(path)
+        assert error(expected, outputs(qmodel, X)) < 1e-6
+        assert int(qmodel.optimizer.iterations) == 3
+        qmodel.save_weights(tmp_path / "again.weights.h5")
+    assert error(expected, outputs(reloaded(qmodel, tmp_path), X)) < 1e-6
+    assert np.isfinite(qmodel.train_on_batch(X, [X, X])).all()

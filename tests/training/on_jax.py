@@ -11,17 +11,25 @@ import qat_plugin as qat
 
 folder = Path(sys.argv[1])
 x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
+model = qat.load_model(folder / "float.keras")
 results = {"backend": keras.backend.backend()}
-qmodel = qat.quantize(qat.load_model(folder / "float.keras"), "w4a4", dtype_policy="mixed_float16")
+qmodel = qat.quantize(model, "w4a4", dtype_policy="mixed_float16")
 try:
     qmodel.predict(x, verbose=0)
 except Exception as error:
     results["before training"] = str(error)
 
-qmodel = qat.quantize(qat.load_model(folder / "float.keras"), "w4a4", calibration_data=x, dtype_policy="mixed_float16")
+qmodel = qat.quantize(model, "w4a4", calibration_data=x, dtype_policy="mixed_float16")
 qmodel.compile(keras.optimizers.AdamW(1e-2), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-callbacks = [qat.callbacks.QuantizationSchedule(), qat.callbacks.QuantizationLogger(), qat.callbacks.LossScaleMonitor()]
+callbacks = [
+    qat.callbacks.QuantizationSchedule(freeze_ranges=0.8),
+    qat.callbacks.Distillation(model, weight=0.1),
+    qat.callbacks.QuantizationLogger(),
+    qat.callbacks.LossScaleMonitor(),
+]
 results["history"] = qmodel.fit(x, y, epochs=10, verbose=0, callbacks=callbacks).history
+qat.reestimate_batch_norm(qmodel, x)
+results["compared"] = [row.name for row in qat.compare(model, qmodel, x[:8]).rows if row.effect > 0]
 results["accuracy"] = float((qmodel.predict(x, verbose=0).argmax(-1) == y).mean())
 qmodel.save(folder / "trained.keras")
 np.save(folder / "frozen.npy", qat.freeze(qmodel).predict(x, verbose=0))

@@ -54,6 +54,7 @@ class Watch(callbacks.Callback):
     ("scheme", "options", "ranges", "statistics"),
     [
         ("w8a8", {}, "xxxxxxxx..", "xxxxxxxx.."),
+        ("w4a4", {}, "xxxxxxxxxx", "xxxxxxxxxx"),
         ("w4a4", {"freeze_ranges": 3, "freeze_batch_norm": 7, "unit": "step"}, "xxx.......", "xxxxxxx..."),
         ("w8a8", {"freeze_ranges": None, "freeze_batch_norm": 1, "unit": "epoch"}, "xxxxxxxxxx", "xxxxx....."),
     ],
@@ -81,7 +82,7 @@ def test_data_of_unknown_length():
 
 def test_steps_per_execution_and_gradient_accumulation():
     qmodel = compiled("w4a4", keras.optimizers.Adam(1e-2, gradient_accumulation_steps=2), steps_per_execution=3)
-    fit(qmodel, QuantizationSchedule(freeze_ranges=0.5), watch := Watch())
+    fit(qmodel, QuantizationSchedule(freeze_ranges=0.5, freeze_batch_norm=0.8), watch := Watch())
     assert watch.moved() == ["xx..", "xxx.", "xxxx"]
 
 
@@ -113,7 +114,12 @@ def test_restoring_an_epoch_from_before_the_start_restores_no_switch():
 def test_a_checkpoint_from_the_frozen_phase_loads_with_its_optimizer(tmp_path):
     qmodel = compiled("w4a4")
     plateau = callbacks.ReduceLROnPlateau("loss", mode="max", patience=0, factor=0.5)
-    fit(qmodel, QuantizationSchedule(), plateau, callbacks.ModelCheckpoint(tmp_path / "last.keras"))
+    fit(
+        qmodel,
+        QuantizationSchedule(freeze_ranges=0.8, freeze_batch_norm=0.8),
+        plateau,
+        callbacks.ModelCheckpoint(tmp_path / "last.keras"),
+    )
     twin = qat.load_model(tmp_path / "last.keras")
     assert float(twin.optimizer.learning_rate) == pytest.approx(5e-3)
     assert_same(*([v.numpy() for v in (*m.weights, *m.optimizer.variables)] for m in (qmodel, twin)))

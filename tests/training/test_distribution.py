@@ -116,6 +116,7 @@ def test_a_model_trains_on_jax_and_exports_from_tensorflow(tmp_path):
     assert results["backend"] == "jax"
     assert "no range yet" in results["before training"]
     assert results["accuracy"] > 0.95
+    assert {"stem", "depthwise", "project", "logits"} < set(results["compared"])
     ranges = results["history"]["qat_range"]
     assert ranges[6] != ranges[7] == ranges[9]
 

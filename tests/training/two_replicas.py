@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from tests.support import quantizers, steps
+from tests.support import quantizers, steps, throughout
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -32,9 +32,10 @@ def copies(variable):
 
 def train(strategy, scheme, calibration_data):
     with strategy.scope():
-        qmodel = qat.quantize(model, scheme, calibration_data=calibration_data)
+        qmodel = qat.quantize(model, throughout(scheme), calibration_data=calibration_data)
         qmodel.compile(keras.optimizers.SGD(1e-4), "mse")
-    callbacks = [qat.callbacks.QuantizationSchedule(), qat.callbacks.QuantizationLogger()]
+    callbacks = [qat.callbacks.QuantizationSchedule(freeze_ranges=0.8), qat.callbacks.QuantizationLogger()]
+    callbacks += [qat.callbacks.Distillation(model, weight=30)] * (scheme == "w4a4")
     qmodel.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
     return qmodel
 

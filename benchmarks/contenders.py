@@ -1,0 +1,133 @@
+"""The models that accuracy.py fine-tunes: float, ours with any method switched off or on, and tfmot's."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from oscillation import Dampening, Freezing
+
+import qat_plugin as qat
+from qat_plugin.files.tfmot import import_tfmot
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.numerics.channels import as_columns
+from qat_plugin.numerics.kernel_steps import covering_steps
+from qat_plugin.planning.schemes import Settings
+
+POLICIES = ("mixed_float16", "mixed_bfloat16")
+OPTIONS = {
+    "tfmot": "tfmot as shipped, with every layer at the scheme's widths",
+    **dict.fromkeys(POLICIES, "train under this policy"),
+    "distill": "distil from the float model; distill=W,T sets the weight and the temperature",
+    "unlabelled": "distil with no labels",
+    "budget": "budget=F allocates bits within F times the size of the scheme's weights",
+    "smallest": "with budget: widen the smallest kernels instead, as a control",
+    "narrow-ends": "first and last layers at the scheme's widths",
+    "narrow-skips": "residual skips at the scheme's width",
+    "fixed-steps": "steps are not learned",
+    "max-start": "steps start at the largest value, not at the least squared error",
+    "signed": "no unsigned grids",
+    "freeze-bn": "batch norm's statistics freeze after 80% of the run",
+    "no-schedule": "no QuantizationSchedule",
+    "reestimate": "reestimate_batch_norm at the end",
+    "dampen": "oscillation dampening; dampen=L sets its last weight",
+    "freeze-codes": "iterative freezing of oscillating weights",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    scheme: str
+    options: dict[str, list[float]]
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Contender":
+        scheme, *parts = text.split(":")
+        pairs = [part.partition("=")[::2] for part in parts]
+        if unknown := [name for name, _ in pairs if name not in OPTIONS]:
+            raise argparse.ArgumentTypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
+        return cls(scheme, {name: [float(v) for v in values.split(",") if v] for name, values in pairs}, text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: Any
+    # Gives the model to score once training is over.
+    finish: Callable[[], Any]
+    library: Any = keras
+    callbacks: list[Any] = dataclasses.field(default_factory=list)
+    labels: bool = True
+    ours: bool = False
+
+
+def prepare(contender: Contender, arguments: argparse.Namespace, calibration: Any) -> Job:
+    if "tfmot" in contender.options:
+        return _tfmot(Settings(contender.scheme, ()).scheme, arguments)
+    model = qat.load_model(arguments.model, compile=False)
+    for norm in layers_of(model, keras.layers.BatchNormalization):
+        norm.momentum = arguments.momentum or norm.momentum
+    return Job(model, lambda: model) if contender.scheme == "float" else _ours(model, contender, calibration)
+
+
+def _tfmot(scheme: qat.Scheme, arguments: argparse.Namespace) -> Job:
+    quantization = import_tfmot().quantization.keras
+    import tf_keras
+
+    model = quantization.quantize_annotate_model(tf_keras.models.load_model(arguments.keras2, compile=False))
+    widths = {"num_bits_weight": scheme.weight_bits, "num_bits_activation": scheme.activation_bits}
+    model = quantization.quantize_apply(
+        model, quantization.experimental.default_n_bit.DefaultNBitQuantizeScheme(**widths)
+    )
+    return Job(model, lambda: model, tf_keras)
+
+
+def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
+    options = contender.options
+    narrowed = {"narrow-ends": "first_last_bits", "narrow-skips": "residual_bits"}
+    scheme = Settings(contender.scheme, ()).scheme
+    scheme = dataclasses.replace(scheme, **{field: None for name, field in narrowed.items() if name in options})
+    rules = _allocated(model, scheme, options, calibration) if "budget" in options else []
+    policy = next((name for name in POLICIES if name in options), None)
+    qmodel = qat.quantize(model, scheme, rules=rules, dtype_policy=policy)
+    for quantizer in layers_of(qmodel, ActivationQuantizer) if "signed" in options else ():
+        quantizer.grid = dataclasses.replace(quantizer.grid, unsigned=False)
+    for layer in layers_of(qmodel, QuantizedLayer) if "max-start" in options else ():
+        if layer.learned:
+            layer.base_step.assign(covering_steps(as_columns(layer.kernel, layer.channel_axes), layer.grid, True))
+    qat.calibrate(qmodel, calibration, "max" if "max-start" in options else "mse")
+
+    phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}
+    schedule = qat.callbacks.QuantizationSchedule(**dict(phases[name] for name in phases.keys() & options))
+    callbacks = [] if "no-schedule" in options else [schedule]
+    if options.keys() & {"distill", "unlabelled"}:
+        given = dict(zip(("weight", "temperature"), options.get("distill", ()), strict=False))
+        callbacks.append(qat.callbacks.Distillation(model, **given))
+
+    remedies = {"dampen": Dampening, "freeze-codes": Freezing}
+    callbacks[:0] = [remedy(*options[name]) for name, remedy in remedies.items() if name in options]
+
+    def finish() -> keras.Model:
+        if "reestimate" in options:
+            qat.reestimate_batch_norm(qmodel, calibration.repeat(2))
+        return qat.freeze(qmodel)
+
+    return Job(qmodel, finish, callbacks=callbacks, labels="unlabelled" not in options, ours=True)
+
+
+def _allocated(model: keras.Model, scheme: qat.Scheme, options: dict[str, Any], data: Any) -> list[qat.Rule]:
+    plain = qat.quantize(model, scheme)
+    size = qat.summary(plain).size_bytes
+    if "smallest" not in options:
+        return qat.allocate_bits(model, data, max_bytes=options["budget"][0] * size, scheme=scheme)
+    narrow = [layer for layer in layers_of(plain, QuantizedLayer) if layer.grid.bits < 8]
+    narrow.sort(key=lambda layer: np.prod(layer.kernel.shape))
+    sizes = size + np.cumsum([np.prod(layer.kernel.shape) * (8 - layer.grid.bits) / 8 for layer in narrow])
+    return [qat.Rule(layer.name, weight_bits=8) for layer in narrow[: np.sum(sizes <= options["budget"][0] * size)]]

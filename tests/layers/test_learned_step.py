@@ -1,0 +1,44 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers, optimizers
+
+import qat_plugin as qat
+from tests.shapes import chain
+from tests.support import outputs, quantizers, steps, throughout, wrappers
+
+X = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
+
+
+def identity(policy="float32"):
+    dense = layers.Dense(4, kernel_initializer="identity", use_bias=False, trainable=False, name="a")
+    model = chain((4,), dense, layers.Identity())
+    return qat.quantize(model, throughout("w4a4"), calibration_data=X, dtype_policy=policy)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "policy"),
+    [
+        (lambda: optimizers.SGD(10.0, momentum=0.5), "float32"),
+        (lambda: optimizers.Adam(5e-3), "float32"),
+        (lambda: optimizers.Adam(5e-3), "mixed_float16"),
+    ],
+    ids=["sgd", "adam", "float16"],
+)
+def test_a_step_that_clips_too_much_grows_to_the_best_one(optimizer, policy):
+    qmodel = identity(policy)
+    (quantizer,), (best,) = quantizers(qmodel).values(), steps(qmodel)
+    quantizer.set_step(best / 3)
+    qmodel.compile(optimizer(), "mse")
+    for _ in range(150):
+        qmodel.train_on_batch(X, X)
+    assert steps(qmodel)[0] == pytest.approx(best, rel=0.2)
+
+
+@pytest.mark.parametrize("gain", [-1e30, 1e30])
+def test_no_optimizer_can_make_a_step_zero_or_infinite(gain):
+    qmodel = identity("mixed_float16")
+    for layer in (*quantizers(qmodel).values(), *wrappers(qmodel).values()):
+        layer.gain.assign(keras.ops.full(layer.gain.shape, gain))
+    every = np.append(steps(qmodel), wrappers(qmodel)["a"].codes_and_steps()[1])
+    assert np.isfinite([*np.log(every), *outputs(qmodel, X)[0].ravel()]).all()
