@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-import weakref
 from typing import Any
 
 from qat_plugin.errors import QATError, QATWarning
@@ -20,7 +19,6 @@ class Widenable:
     name: str
     grid: Grid
     widened_from: Grid | None = None
-    after_loading: "weakref.WeakMethod[Any] | None" = None
 
     def remember_narrow_grid(self, grid: Grid | dict[str, Any] | None) -> None:
         self.widened_from = Grid(**grid) if isinstance(grid, dict) else grid
@@ -44,8 +42,6 @@ class Widenable:
         super().load_own_variables({key: store[key] for key in keys if key != _MARK})  # type: ignore[misc]
         if _MARK not in keys:
             self.narrow_again()
-        if self.after_loading and (callback := self.after_loading()):
-            callback()
 
     def narrow_again(self) -> None:
         if self.widened_from:

@@ -53,7 +53,7 @@ class Distillation(keras.callbacks.Callback):
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         # With labels, `val_loss` stays the user's own loss, so that it compares with other runs.
-        if not self._model.loss and hasattr(self, "_change"):
+        if self._model._compile_loss is None and hasattr(self, "_change"):
             announce(self._model, self._change, "test")
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -61,7 +61,7 @@ class Distillation(keras.callbacks.Callback):
 
     def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, **mode: Any) -> Any:
         model = self._model
-        if not model.loss:
+        if model._compile_loss is None:
             total = sum(map(model._aggregate_additional_loss, model.losses), ops.zeros(()))
         elif y is None:
             raise QATError("The data has no labels, but the model was compiled with a loss. Compile it without one.")

@@ -34,9 +34,11 @@ def distances_for(qmodel: keras.Model, temperature: float, given: Distance | Non
     graph = trace_quantized(qmodel, "Distillation")
     if given is not None:
         return [given if isinstance(given, keras.losses.Loss) else _Reduced(given)] * len(graph.outputs)
+    # `loss` outlives a later `compile` without one.
+    compiled = qmodel._compile_loss and qmodel.loss
     return [
         _Reduced(_distance(graph, tensor, loss, temperature))
-        for tensor, loss in zip(graph.outputs, _compiled_losses(graph, qmodel.loss), strict=True)
+        for tensor, loss in zip(graph.outputs, _compiled_losses(graph, compiled), strict=True)
     ]
 
 
@@ -44,7 +46,7 @@ def _compiled_losses(graph: Graph, loss: Any) -> list[Any]:
     """The loss of each output, which Keras takes by position, by the output's key or by its layer's name."""
     paths = [path for path, _ in tree.flatten_with_path(graph.output_structure)]
     if isinstance(loss, dict):
-        names = graph.output_names or [None] * len(paths)
+        names = graph.output_names or [""] * len(paths)
         return [loss.get(path[0] if path else None, loss.get(name)) for path, name in zip(paths, names, strict=True)]
     return list(loss) if isinstance(loss, list | tuple) and len(loss) == len(paths) else [loss] * len(paths)
 

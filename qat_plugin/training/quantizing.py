@@ -18,7 +18,7 @@ from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
-from qat_plugin.layers.skip import SkipQuantizer
+from qat_plugin.layers.skip import SkipQuantizer, link_skips
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
 from qat_plugin.planning.placement import Plan, Site, plan
@@ -119,7 +119,7 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
     placed: dict[Site, Tensor] = {}
-    quantizers: dict[Site, ActivationQuantizer] = {}
+    quantizers: dict[Site, Any] = {}
     taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
 
     def place(site: Site) -> Tensor:
@@ -141,10 +141,9 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
         inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
-    for site, quantizer in quantizers.items():
-        if site.beside and isinstance(quantizer, SkipQuantizer):
-            quantizer.stand_beside(quantizers[site.beside])
-    return graph.with_nodes(nodes, replaced)
+    graph = graph.with_nodes(nodes, replaced)
+    link_skips(graph, {quantizer: quantizers[site.beside] for site, quantizer in quantizers.items() if site.beside})
+    return graph
 
 
 def _training_class(op: Any) -> type | None:

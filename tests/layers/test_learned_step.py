@@ -19,7 +19,7 @@ def identity(policy="float32"):
 @pytest.mark.parametrize(
     ("optimizer", "policy"),
     [
-        (lambda: optimizers.SGD(10.0, momentum=0.5), "float32"),
+        (lambda: optimizers.SGD(1.0, momentum=0.5), "float32"),
         (lambda: optimizers.Adam(5e-3), "float32"),
         (lambda: optimizers.Adam(5e-3), "mixed_float16"),
     ],
@@ -30,8 +30,7 @@ def test_a_step_that_clips_too_much_grows_to_the_best_one(optimizer, policy):
     (quantizer,), (best,) = quantizers(qmodel).values(), steps(qmodel)
     quantizer.set_step(best / 3)
     qmodel.compile(optimizer(), "mse")
-    for _ in range(150):
-        qmodel.train_on_batch(X, X)
+    qmodel.fit(*[np.tile(X, (150, 1))] * 2, batch_size=256, shuffle=False, verbose=0)
     assert steps(qmodel)[0] == pytest.approx(best, rel=0.2)
 
 

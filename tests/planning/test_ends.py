@@ -22,7 +22,7 @@ def wide(model, scheme, rules=()):
     return (
         [row.name for row in rows if row.weight_bits == 8],
         [row.name for row in rows if row.weight_bits and row.activation_bits == 8],
-        [row.note.split()[-1] for row in rows if row.activation_bits == 8 and "layer" not in row.note],
+        [row.note.split()[-1] for row in rows if row.activation_bits == 8 and row.note.endswith(("add", "pool"))],
     )
 
 
@@ -63,6 +63,16 @@ def test_the_summary_says_why_also_after_saving(tmp_path):
 def test_a_model_of_nothing_but_ends_is_warned_of():
     with pytest.warns(qat.QATWarning, match="none got the scheme's narrow width"):
         qat.quantize(dense_net(), "w4a8")
+
+
+def test_a_narrow_file_whose_layers_may_be_in_another_order_is_refused(tmp_path):
+    inputs = keras.Input((4,))
+    x = layers.Dense(4)(inputs)
+    total = layers.Add()([x, layers.Dense(4)(layers.Dense(4)(inputs))])
+    model = keras.Model(inputs, [layers.Dense(4)(layers.Dense(4)(layers.Dense(4)(total))), layers.Dense(4)(x)])
+    calibrated(model, throughout("w4a4"))[0].save_weights(tmp_path / "q.weights.h5")
+    with pytest.raises(ValueError, match=r"Load it into quantize\(model, Scheme"):
+        qat.quantize(model, "w4a4").load_weights(tmp_path / "q.weights.h5")
 
 
 def test_a_weights_file_brings_its_widths_or_is_refused(tmp_path):

@@ -13,21 +13,20 @@ X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
 
 def compiled():
-    """With a skip that shares its tensor with a kernel, one that does not, and an output halfway."""
+    """With a skip that shares its tensor with a kernel, and one that does not."""
     inputs = keras.Input((4,))
     x = layers.Dense(4, activation="relu")(inputs)
-    early = layers.Dense(4)(x)
-    y = layers.Dense(4)(layers.Dense(4)(inputs))
-    x = layers.Add()([layers.Dense(4)(x), layers.Dense(4)(layers.Add()([x, y]))])
-    model = keras.Model(inputs, [early, layers.Dense(4)(layers.Dense(4)(x))])
+    x = layers.Add()([x, layers.Dense(4)(x)])
+    x = layers.Add()([layers.Dense(4)(x), layers.Dense(4)(layers.Dense(4)(x))])
+    model = keras.Model(inputs, layers.Dense(4)(layers.Dense(4)(x)))
     qmodel = qat.quantize(model, "w4a4", calibration_data=X)
-    qmodel.compile(keras.optimizers.Adam(1e-2), ["mse", "mse"])
+    qmodel.compile(keras.optimizers.Adam(1e-2), "mse")
     return qmodel
 
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(1)
     qmodel = compiled()
-    qmodel.fit(X, [X, X], epochs=3, verbose=0)
+    qmodel.fit(X, X, epochs=3, verbose=0)
     qmodel.save_weights(f"{STEM}.weights.h5")
-    np.savez(STEM, *qmodel(X))
+    np.savez(STEM, qmodel(X))

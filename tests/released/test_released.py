@@ -34,4 +34,4 @@ def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_today
         assert int(qmodel.optimizer.iterations) == 3
         qmodel.save_weights(tmp_path / "again.weights.h5")
     assert error(expected, outputs(reloaded(qmodel, tmp_path), X)) < 1e-6
-    assert np.isfinite(qmodel.train_on_batch(X, [X, X])).all()
+    assert np.isfinite(qmodel.train_on_batch(X, X)).all()

@@ -66,28 +66,29 @@ def test_each_output_has_its_own_distance_unless_one_is_given():
     assert given == pytest.approx(np.abs(scores - qscores).mean() + np.abs(box - qbox).mean(), rel=1e-4)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("policy", "jit_compile"), [("float32", True), ("mixed_float16", False)])
 def test_without_labels_it_recovers_the_teacher_and_ships_without_it(policy, jit_compile, tmp_path):
     stack = layers.Dense(32), layers.BatchNormalization(momentum=0.8), layers.ReLU(), layers.Dense(3, "softmax")
     model = keras.Sequential([keras.Input((6,)), *stack])
-    x, before = inputs_for(model, 256), model.get_weights()
+    x, before = inputs_for(model, 3840), model.get_weights()
     qmodel = qat.quantize(model, qat.Scheme(weight_bits=2), calibration_data=x, dtype_policy=policy)
     expected, count = outputs(model, x), len(qmodel.weights)
     start = error(expected, outputs(qmodel, x))
     qmodel.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, 120)), jit_compile=jit_compile)
     saving = callbacks.ModelCheckpoint(tmp_path / "last.keras", save_freq=120)
-    qmodel.fit(x, batch_size=64, epochs=30, verbose=0, callbacks=[Distillation(model), QuantizationSchedule(), saving])
+    qmodel.fit(x, batch_size=64, epochs=2, verbose=0, callbacks=[Distillation(model), QuantizationSchedule(), saving])
     assert error(expected, outputs(qmodel, x)) < 0.6 * start
     assert_same(before, model.get_weights())
     saved = keras.saving.load_model(tmp_path / "last.keras")
     assert len(saved.weights) == count
     assert_same(outputs(qmodel, x), outputs(saved, x))
-    assert qat.export(saved, tmp_path / "model.onnx", format="onnx", validation_data=x).top1_agreement > 0.98
+    assert qat.export(saved, tmp_path / "model.onnx", format="onnx", validation_data=x[:256]).top1_agreement > 0.98
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_the_next_fit_is_free_of_the_teacher(interrupted):
-    def stop(*_):
+    def stop(batch, logs):
         if interrupted:
             raise KeyboardInterrupt
 

@@ -6,7 +6,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.callbacks import QuantizationSchedule
 from tests.shapes import chain
-from tests.support import assert_same, outputs, throughout, wrappers
+from tests.support import assert_same, throughout, wrappers
 
 X = np.random.default_rng(0).normal(2, 3, (320, 6)).astype("float32")
 
@@ -26,7 +26,8 @@ def test_the_statistics_become_those_of_the_rounded_model_and_nothing_else_moves
     np.testing.assert_allclose(qmodel.get_layer("first").moving_mean, exact.mean(0), rtol=1e-4)
     np.testing.assert_allclose(qmodel.get_layer("first").moving_variance, exact.var(0), rtol=1e-4)
     # Neither dropout nor the sorted data may widen or narrow what the second one saw.
-    np.testing.assert_allclose(outputs(qmodel, X)[0].std(0), 1, atol=0.05)
+    second = qmodel.get_layer("second")
+    np.testing.assert_allclose(second.moving_variance, keras.Model(qmodel.input, second.input)(X).numpy().var(0), rtol=0.1)
     assert_same(before, [v.numpy() for v in others])
 
 
@@ -57,7 +58,8 @@ def test_mistakes_change_nothing():
 def test_below_eight_bits_the_schedule_forgets_old_statistics(scheme, options, share):
     qmodel = two_norms(scheme)
     qmodel.compile(keras.optimizers.SGD(0.0), "mse")
-    qmodel.fit(X, X[:, :4], batch_size=320, epochs=40, verbose=0, callbacks=[QuantizationSchedule(**options)])
+    x = np.tile(X, (40, 1))
+    qmodel.fit(x, x[:, :4], batch_size=320, shuffle=False, verbose=0, callbacks=[QuantizationSchedule(**options)])
     mean = np.mean(qmodel.get_layer("a")(qmodel.layers[1](X)), axis=0)
     np.testing.assert_allclose(qmodel.get_layer("first").moving_mean, share * mean, rtol=0.02)
     assert qmodel.get_layer("first").momentum == 0.999
