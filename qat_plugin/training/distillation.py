@@ -38,6 +38,7 @@ class Distillation(keras.callbacks.Callback):
                 raise QATError(f"{name} must be a positive number, but is {value!r}.")
         self.teacher, self.weight, self.temperature = teacher, weight, temperature
         self._loss = None if loss is None else keras.losses.get(loss)
+        self._change: Change | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
@@ -49,24 +50,26 @@ class Distillation(keras.callbacks.Callback):
         self._change = Change([model], object(), {"compute_loss": self._compute_loss})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        assert self._change
         announce(self._model, self._change)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # With labels, `val_loss` stays the user's own loss, so that it compares with other runs.
-        if self._model._compile_loss is None and hasattr(self, "_change"):
+        if self._change:
             announce(self._model, self._change, "test")
 
     def on_train_end(self, logs: Any = None) -> None:
         withdraw(self.model)
 
-    def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, **mode: Any) -> Any:
+    def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool = True) -> Any:
         model = self._model
-        if model._compile_loss is None:
+        if y is None and model._compile_metrics is not None:
+            raise QATError("The data has no labels, which the metrics need. Compile a fresh model without metrics.")
+        if y is None or model.loss is None:
             total = sum(map(model._aggregate_additional_loss, model.losses), ops.zeros(()))
-        elif y is None:
-            raise QATError("The data has no labels, but the model was compiled with a loss. Compile it without one.")
         else:
-            total = self._own_loss(x, y, y_pred, sample_weight, **mode)
+            total = self._own_loss(x, y, y_pred, sample_weight, training=training)
+            if not training:
+                return total  # So that `val_loss` compares with that of other runs.
         taught, outputs = tree.flatten(self.teacher(x, training=False)), tree.flatten(y_pred)
         shapes = [[tuple(tensor.shape[1:]) for tensor in tensors] for tensors in (taught, outputs)]
         if shapes[0] != shapes[1]:

@@ -34,11 +34,9 @@ def distances_for(qmodel: keras.Model, temperature: float, given: Distance | Non
     graph = trace_quantized(qmodel, "Distillation")
     if given is not None:
         return [given if isinstance(given, keras.losses.Loss) else _Reduced(given)] * len(graph.outputs)
-    # `loss` outlives a later `compile` without one.
-    compiled = qmodel._compile_loss and qmodel.loss
     return [
         _Reduced(_distance(graph, tensor, loss, temperature))
-        for tensor, loss in zip(graph.outputs, _compiled_losses(graph, compiled), strict=True)
+        for tensor, loss in zip(graph.outputs, _compiled_losses(graph, qmodel.loss), strict=True)
     ]
 
 

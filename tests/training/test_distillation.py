@@ -111,11 +111,13 @@ def test_mistakes():
     with pytest.raises(qat.QATError, match="load_model"):
         Distillation("float.keras")
     other = keras.Sequential([keras.Input((6,)), layers.Dense(2)])
-    for student, teacher, loss, message in [
-        (qmodel, qmodel, None, "shares weights"),
-        (qmodel, other, None, r"shapes \[\(2,\)\], and the model's \[\(3,\)\]"),
-        (qmodel, model, "mse", "no labels"),
-        (other, model, None, "not quantized"),
+    for student, teacher, message in [
+        (qmodel, qmodel, "shares weights"),
+        (qmodel, other, r"shapes \[\(2,\)\], and the model's \[\(3,\)\]"),
+        (other, model, "not quantized"),
     ]:
         with pytest.raises(qat.QATError, match=message):
-            first_loss(student, x, None, loss, Distillation(teacher))
+            first_loss(student, x, None, None, Distillation(teacher))
+    qmodel.compile("sgd", "mse", metrics=["mae"])
+    with pytest.raises(qat.QATError, match="no labels, which the metrics need"):
+        qmodel.fit(x, verbose=0, callbacks=[Distillation(model)])

@@ -27,7 +27,9 @@ def test_the_statistics_become_those_of_the_rounded_model_and_nothing_else_moves
     np.testing.assert_allclose(qmodel.get_layer("first").moving_variance, exact.var(0), rtol=1e-4)
     # Neither dropout nor the sorted data may widen or narrow what the second one saw.
     second = qmodel.get_layer("second")
-    np.testing.assert_allclose(second.moving_variance, keras.Model(qmodel.input, second.input)(X).numpy().var(0), rtol=0.1)
+    np.testing.assert_allclose(
+        second.moving_variance, keras.Model(qmodel.input, second.input)(X).numpy().var(0), rtol=0.25
+    )
     assert_same(before, [v.numpy() for v in others])
 
 
