@@ -23,8 +23,8 @@ class Distillation(keras.callbacks.Callback):
         self,
         teacher: keras.Model,
         *,
-        weight: float = 4.0,
-        temperature: float = 2.0,
+        weight: float = 1.0,
+        temperature: float = 4.0,
         loss: str | Callable[[Any, Any], Any] | None = None,
     ) -> None:
         super().__init__()
