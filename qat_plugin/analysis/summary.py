@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import input_quantizer, trace_quantized
+from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.roles import Role, role_of
@@ -34,6 +34,7 @@ class Row:
 class Summary(Tabular):
     rows: tuple[Row, ...]
     float_bytes: int
+    target: str = "tensorrt"
 
     @property
     def size_bytes(self) -> int:
@@ -54,7 +55,7 @@ class Summary(Tabular):
             for row in self.rows
         ]
         total = (
-            f"{sum(row.weight_bits is not None for row in self.rows)} layers quantized. Weights take "
+            f"{sum(row.weight_bits is not None for row in self.rows)} layers quantized for {self.target}. Weights take "
             f"{decimal(self.size_bytes)} packed, and {decimal(self.float_bytes)} in float32."
         )
         return ["Layer", "Type", "Weight bits", "Input bits", "Grid", "Size", "Note"], rows, [total]
@@ -77,13 +78,15 @@ def summary(qmodel: keras.Model) -> Summary:
             note = "becomes a scale and an offset at freeze" if is_norm else why_float(node.op)
             rows.append(Row(node.name, kind, None, None, "", size, note))
             float_bytes += size
-    return Summary(tuple(rows), float_bytes)
+    return Summary(tuple(rows), float_bytes, target_of(qmodel).name)
 
 
 def _quantizer_row(node: Node) -> Row:
     grid = node.op.grid
     if isinstance(node.op, ActivationQuantizer) and not node.op.has_range():
         span = "no range yet"
+    elif grid.asymmetric:
+        span = "zero at {}, {:.3g} to {:.3g}".format(int(node.op.zero_point()), *node.op.ends())
     else:
         span = f"up to {float(node.op.step()) * grid.high:.3g}"
     return Row(node.name, "quantizer", None, grid.bits, f"{grid}, {span}", 0, node.op.reason)

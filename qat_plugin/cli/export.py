@@ -25,12 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input-shape", type=int, nargs="+", metavar="N", help="fixes free axes, as in 224 224 3")
     parser.add_argument("--float16", action="store_true", help="keep the parts that are not integer in float16")
     parser.add_argument("--allow-fallback", action="store_true", help="accept an engine that is not all INT8")
+    parser.add_argument("--int8-io", action="store_true", help="give a litert file int8 inputs and outputs")
 
 
 def run(options: argparse.Namespace) -> None:
     calibration, validation = read_arrays(options.calibration_data), read_arrays(options.validation_data)
     sizes = options.batch_size
-    qmodel = open_model(options, calibration)
+    qmodel = open_model(options, calibration, "litert" if options.format == "litert" else "tensorrt")
     if not all(quantizer.has_range() for quantizer in layers_of(qmodel, ActivationQuantizer)):
         raise QATError(f"{options.model} has no activation ranges yet. Pass --calibration-data.")
     report = export(
@@ -42,6 +43,7 @@ def run(options: argparse.Namespace) -> None:
         input_shape=options.input_shape,
         float16=options.float16,
         allow_fallback=options.allow_fallback,
+        int8_io=options.int8_io,
     )
     print(report)
 

@@ -7,7 +7,8 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.loading import load_model
-from qat_plugin.layers.lookup import is_quantized
+from qat_plugin.layers.lookup import is_quantized, target_of
+from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.quantizing import quantize
 
@@ -20,15 +21,26 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scheme", help="for a float model: w8a8 (the default), w4a8, w4a4, w8 or w4, applied without training"
     )
+    parser.add_argument(
+        "--target",
+        choices=list(TARGETS),
+        help="the runtime to quantize a float model for, or to move a quantized one to",
+    )
 
 
-def open_model(options: argparse.Namespace, calibration_data: object = None) -> keras.Model:
+def open_model(
+    options: argparse.Namespace, calibration_data: object = None, usual_target: str = "tensorrt"
+) -> keras.Model:
     """The file's model, quantized now if it is a float one."""
     model = load_model(options.model, compile=False, safe_mode=not options.allow_code)
     if not is_quantized(model):
-        return quantize(model, options.scheme or "w8a8", calibration_data=calibration_data)
+        return quantize(
+            model, options.scheme or "w8a8", calibration_data=calibration_data, target=options.target or usual_target
+        )
     if options.scheme:
         raise QATError(f"{options.model} is already quantized, so --scheme does not apply. Leave it out.")
+    if options.target not in (None, target_of(model).name):
+        return quantize(model, calibration_data=calibration_data, target=options.target)
     if calibration_data is not None:
         calibrate(model, calibration_data)
     return model

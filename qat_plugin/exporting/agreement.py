@@ -1,7 +1,7 @@
 """Compare an exported file with the Keras model on the user's data."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from keras import tree
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Artifact, BatchSizes, Job, Run
 from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
+from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.graph.inference import compiled, infer
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.layers.activation import Quantizer
@@ -31,7 +32,9 @@ class Agreement:
     accuracy: float | None
     model_accuracy: float | None
     layer_check: str | None
-    latency_ms: float | None
+    latency_ms: float | None = None
+    float_latency_ms: float | None = None
+    float_size_bytes: int | None = None
 
 
 class Errors:
@@ -71,7 +74,8 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
     if artifact.run_codes is not None:
         count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
         few = _resized(first[0].inputs, count)
-        layer_check = check_layers(reference, few, *artifact.run_codes(few), FLOAT16 if job.float16 else FLOAT32)
+        slack, graph = FLOAT16 if job.float16 else FLOAT32, artifact.graph or reference
+        layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
 
     errors, samples = Errors(len(reference.outputs)), 0
     matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
@@ -83,15 +87,29 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
             matches[name].append(np.array([hits.sum(), hits.size]))
     if not errors.worst <= ALWAYS_ACCEPTED:
         # Two correct runs can end up as far apart as two independent draws of the rounding noise.
-        limit = ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, model, first)
+        limit = ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, first)
+        if artifact.graph and artifact.added_quantizers:
+            limit += _rounding_noise(artifact.graph, first, artifact.added_quantizers)
         if not errors.worst <= limit:
             raise QATError(
                 f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
                 f"explains {limit:.1%}. A random or custom op may not convert, or float16 may overflow."
             )
     shares = {name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()}
-    latency = artifact.time(_resized(first[0].inputs, sizes.usual if sizes else 1)) if artifact.time else None
-    return Agreement(samples, errors.worst, **shares, layer_check=layer_check, latency_ms=latency)
+    costs = _costs(artifact, _resized(first[0].inputs, sizes.usual if sizes else 1))
+    return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
+
+
+def _costs(artifact: Artifact, inputs: list[np.ndarray]) -> dict[str, Any]:
+    if artifact.float_file is None or artifact.run is None:
+        return {"latency_ms": artifact.time(inputs)} if artifact.time else {}
+    try:
+        plain = artifact.float_file()
+        ours, theirs = median_milliseconds([artifact.run, plain.run], inputs)
+    except Exception as error:  # Converters raise all kinds, and the export itself is sound.
+        artifact.not_checked.append(f"The float model's size and latency, as it did not convert: {str(error)[:200]}")
+        return {"latency_ms": median_milliseconds([artifact.run], inputs)[0]}
+    return {"latency_ms": ours, "float_latency_ms": theirs, "float_size_bytes": plain.size_bytes}
 
 
 def _check_shapes(job: Job, batch: Batch) -> None:
@@ -115,10 +133,14 @@ def _class_matches(expected: np.ndarray, actual: np.ndarray, labels: Any) -> dic
     return matches
 
 
-def _rounding_noise(graph: Graph, model: Run, batches: list[Batch]) -> float:
-    def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[0] if isinstance(node.op, Quantizer) else infer(node, args, kwargs)
+def _rounding_noise(graph: Graph, batches: list[Batch], names: Container[str] | None = None) -> float:
+    """Of the named quantizers, or of all."""
 
+    def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        skipped = isinstance(node.op, Quantizer) and (names is None or node.name in names)
+        return args[0] if skipped else infer(node, args, kwargs)
+
+    model = compiled(graph, lambda inputs: graph.run(inputs, infer))
     smooth, errors = compiled(graph, lambda inputs: graph.run(inputs, unrounded)), Errors(len(graph.outputs))
     for batch in batches:
         errors.add(model(batch.inputs), smooth(batch.inputs))

@@ -10,7 +10,7 @@ import keras
 
 from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.exporting.pipeline import check_request, export
+from qat_plugin.exporting.pipeline import check_request, check_target, export
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.layers.lookup import require_quantized
 
@@ -47,6 +47,7 @@ class ExportModel(keras.callbacks.Callback):
         # Mistakes should cost seconds, not the training run.
         require_quantized(self.model, "ExportModel")
         check_request(self.path, self.format, self.options)
+        check_target(self.model, self.format, self.options)
         self._best, self._weights = math.inf, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -5,25 +5,31 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import ops
 
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.rebuilding import rebuild
-from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
-from qat_plugin.numerics.channels import spread
+from qat_plugin.numerics.bias import bias_codes, steps_that_hold
+from qat_plugin.numerics.channels import as_columns, spread
 from qat_plugin.numerics.grid import MIN_STEP
+from qat_plugin.planning.forms import has_channel_bias, norm_after
 from qat_plugin.planning.roles import Role, is_stock, kernel_of, role_of
+from qat_plugin.planning.targets import Target
 from qat_plugin.training.intake import check_finite
 
 Affine = tuple[np.ndarray, np.ndarray]
 
 
 def freeze(qmodel: keras.Model) -> keras.Model:
-    """The float32 inference model. Its kernels keep their trained codes; batch norm goes into their steps."""
+    """The float32 inference model. Its kernels keep their trained codes; batch norm goes into their steps.
+
+    For `litert` and `onnxruntime`, biases are rounded to their int32 grids.
+    """
     frozen = rebuild(frozen_graph(qmodel, "freeze"))
     frozen.trainable = False
     return frozen
@@ -32,20 +38,25 @@ def freeze(qmodel: keras.Model) -> keras.Model:
 def frozen_graph(qmodel: keras.Model, caller: str) -> Graph:
     graph = trace_quantized(qmodel, caller)
     check_finite(qmodel)
-    return _Freezer(graph).run()
+    return _Freezer(graph, target_of(qmodel)).run()
 
 
 class _Freezer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
         self.copier = Copier(dtype="float32")
         self.folded: set[Node] = set()
-        self.made: dict[tuple[str, str | None], Any] = {}
+        self.made: dict[tuple[Any, ...], Any] = {}
         self.names: set[str] = set()
 
     def run(self) -> Graph:
         frozen = self.graph.with_ops(self._op_for)
-        return frozen.with_nodes([replace(node, name=node.op.name) for node in frozen.nodes])
+        return frozen.with_nodes(
+            [
+                replace(node, name=node.op.name, kwargs={} if isinstance(node.op, Quantizer) else node.kwargs)
+                for node in frozen.nodes
+            ]
+        )
 
     def _op_for(self, node: Node) -> Any:
         if node in self.folded or (role_of(node.op) is Role.IDENTITY and is_stock(node.op) and not node.training):
@@ -53,7 +64,9 @@ class _Freezer:
         norm = self._norm_to_fold(node)
         if norm is not None:
             self.folded.add(norm)
-        key = node.name, norm.name if norm else None
+        # Each call has a bias grid, or codes, of its own.
+        per_call = self.target.quantizes_results and isinstance(node.op, KernelWrapper | Quantizer)
+        key = node.name, norm.name if norm else None, node if per_call else None
         if key not in self.made:
             # A layer that is called before two different batch norms becomes two layers.
             name = node.name
@@ -67,9 +80,14 @@ class _Freezer:
         op = node.op
         if isinstance(op, ActivationQuantizer):
             op.require_range()
-            return FrozenQuantizer(op.grid, op.reason, float(op.step()), name=name)
+        if isinstance(op, Quantizer):
+            step, zero_point = float(op.step()), int(op.zero_point())
+            return FrozenQuantizer(op.grid, op.reason, step, zero_point, name=name, target=op.target)
         if isinstance(op, KernelWrapper):
-            return _frozen_layer(node, name, affine)
+            frozen, source = _frozen_layer(node, name, affine), input_quantizer(self.graph, node)
+            if self.target.quantizes_results and source and has_channel_bias(op.layer) and frozen.layer.use_bias:
+                return _with_integer_bias(frozen, float(source.step()))
+            return frozen
         if affine is not None:
             scale = spread(affine[0], op.kernel.shape, kernel_of(op).channel_axes)
             return _with_bias(op, node, name, ops.convert_to_numpy(op.kernel) * scale, affine)
@@ -79,18 +97,11 @@ class _Freezer:
 
     def _norm_to_fold(self, node: Node) -> Node | None:
         layer = node.op.layer if isinstance(node.op, KernelWrapper) else node.op
-        norm = self.graph.sole_consumer(node.outputs[0])
-        if norm is None or role_of(norm.op) is not Role.BATCH_NORM or norm.training:
-            return None
-        plain = role_of(layer) is Role.WEIGHTED and type(layer).__module__.startswith("keras.")
-        if not plain or isinstance(layer, layers.EinsumDense) or layer.activation is not keras.activations.linear:
-            return None
-        rank = node.outputs[0].ndim
-        if norm.op.axis % rank != (1 if getattr(layer, "data_format", "") == "channels_first" else rank - 1):
-            return None
-        if isinstance(node.op, KernelWrapper):
+        norm = norm_after(self.graph, node, layer)
+        if norm is not None and isinstance(node.op, KernelWrapper):
             # One step cannot take a scale per channel, and the lowest code of a full range has no negative.
-            per_tensor = not node.op.per_channel and _affine(norm.op)[0].size > 1
+            # A runtime that rounds each result has no place for the scale but the steps, so there they multiply.
+            per_tensor = not (node.op.per_channel or self.target.quantizes_results) and _affine(norm.op)[0].size > 1
             if per_tensor or (not node.op.grid.narrow and (_affine(norm.op)[0] < 0).any()):
                 return None
         return norm
@@ -110,7 +121,7 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None) -> FrozenLayer:
     if affine is not None:
         scale = spread(affine[0], codes.shape, wrapper.channel_axes)
         codes = codes * np.sign(scale).astype(np.int8)
-        steps = (steps * np.abs(scale)).astype(np.float32).reshape(scale.shape if steps.ndim else ())
+        steps = (steps * np.abs(scale)).astype(np.float32).reshape(scale.shape if steps.ndim or scale.size > 1 else ())
     # A dead channel is all zeros on any step. An ordinary one is safe in float16 and for an int32 bias.
     dead = steps <= MIN_STEP
     codes = np.where(dead, 0, codes)
@@ -124,6 +135,17 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None) -> FrozenLayer:
         getattr(layer, wrapper.kernel_name).assign(kernel)
     flat = steps.ravel() if steps.ndim else steps
     return FrozenLayer(layer, wrapper.kernel_name, wrapper.channel_axes, wrapper.grid, steps=flat)
+
+
+def _with_integer_bias(frozen: FrozenLayer, input_step: float) -> FrozenLayer:
+    layer, axes = frozen.layer, frozen.channel_axes
+    codes, old = frozen.codes_and_steps()
+    bias, all_zero = ops.convert_to_numpy(layer.bias), ~np.any(as_columns(codes, axes), axis=0)
+    steps = steps_that_hold(bias, old.ravel(), input_step, all_zero)
+    new = spread(steps, codes.shape, axes)
+    frozen.kernel.assign(np.round(codes * (old / new.astype(np.float64))) * new)
+    layer.bias.assign(np.multiply(*bias_codes(bias, steps, input_step)))
+    return FrozenLayer(layer, frozen.kernel_name, axes, frozen.grid, steps=steps)
 
 
 def _with_bias(layer: keras.Layer, node: Node, name: str, kernel: np.ndarray, affine: Affine) -> keras.Layer:

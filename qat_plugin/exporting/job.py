@@ -10,6 +10,7 @@ from keras import tree
 from qat_plugin.errors import QATError
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph
+from qat_plugin.planning.targets import TARGETS, Target
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 Shape = tuple[int | None, ...]
@@ -52,6 +53,8 @@ class Job:
     batch_sizes: BatchSizes | None
     float16: bool = False
     allow_fallback: bool = False
+    int8_io: bool = False
+    target: Target = TARGETS["tensorrt"]
 
     @classmethod
     def of(cls, graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> "Job":
@@ -65,6 +68,20 @@ class Job:
             for name, shape, tensor in zip(names, shapes, graph.inputs, strict=True)
         ]
         return cls(graph, inputs, _output_names(graph, names), sizes, **options)
+
+    def require_fixed_sizes(self, result: str = "An engine") -> None:
+        if free := [spec.name for spec in self.inputs if None in spec.shape[1:]]:
+            raise QATError(
+                f"{result} needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3)."
+            )
+
+
+@dataclass(frozen=True)
+class FloatFile:
+    """The same network without quantization, in the same format and runtime."""
+
+    size_bytes: int
+    run: Run
 
 
 @dataclass
@@ -84,6 +101,13 @@ class Artifact:
     batch_sizes: BatchSizes | None = None
     details: dict[str, str] = field(default_factory=dict)
     not_checked: list[str] = field(default_factory=list)
+    # For an integer runtime: the frozen graph that the file's codes must match, with its rounded biases.
+    graph: Graph | None = None
+    # The quantizers of that graph that the trained model lacks.
+    added_quantizers: list[str] = field(default_factory=list)
+    # By quantizer, how many steps a code may be off where the runtime's arithmetic is coarser than rounding.
+    code_errors: dict[str, float] = field(default_factory=dict)
+    float_file: Callable[[], FloatFile] | None = None
 
 
 def _shapes(graph: Graph, names: list[str], given: Any) -> list[Shape]:

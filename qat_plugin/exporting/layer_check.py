@@ -6,7 +6,7 @@ stretch between quantizers has to match on its own.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,8 +35,12 @@ def check_layers(
     codes: dict[str, np.ndarray],
     outputs: list[np.ndarray],
     slack: Slack,
+    code_errors: Mapping[str, float] | None = None,
 ) -> str:
-    """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched."""
+    """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched.
+
+    `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
+    """
     counts = {"all": 0, "ties": 0}
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,10 +48,11 @@ def check_layers(
         if not isinstance(node.op, Quantizer):
             return rounded
         grid, step = node.op.grid, float(node.op.step())
-        exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low, grid.high)
-        theirs = _in_layout_of(exact, codes[node.name])
+        zero_point = int(node.op.zero_point())
+        exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low - zero_point, grid.high - zero_point)
+        theirs = _in_layout_of(exact, codes[node.name].astype(np.float32) - zero_point)
         distance = np.abs(theirs - exact)
-        if not distance.max(initial=0) <= 0.5 + slack.steps:
+        if not distance.max(initial=0) <= max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps:
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its codes are up to "
                 f"{distance.max():.1f} steps off. Look at the layers just before it; a random or custom op "
@@ -68,6 +73,8 @@ def check_layers(
                 f"{index}. Look at the last layers; a random or custom op may not convert."
             )
     cause = "rounding ties" if slack is FLOAT32 else "float16 rounding"
+    if code_errors:
+        cause += " or in fixed-point arithmetic"
     return f"{counts['all']:,} codes at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
 
 

@@ -7,6 +7,7 @@ transposes through, but never merges or removes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,15 +17,19 @@ from tf2onnx import tf_loader, tfonnx
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.einsum import einsum_as_matmul
+from qat_plugin.exporting.integer_kernel import IntegerKernel
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx_passes import optimize
 from qat_plugin.exporting.tf_graph import constant_function
+from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import in_precision, infer
 from qat_plugin.graph.ir import Graph, Node, Visit
 from qat_plugin.graph.recursion import deep_recursion
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import before_any_kernel
+from qat_plugin.planning.forms import has_channel_bias
 from qat_plugin.planning.roles import Role, known_class, role_of
 
 # From 18 on, tf2onnx leaves transposes around global pooling. Float16 needs 18, to be raised to 19.
@@ -38,6 +43,8 @@ class Marked:
     kernels: list[Node]
     # By the slope of their markers.
     quantizers: dict[float, Node]
+    # The calls that were converted without their bias, which is to be an int32 input of the op.
+    biases: dict[Node, IntegerKernel]
 
 
 def convert(job: Job) -> Marked:
@@ -45,6 +52,11 @@ def convert(job: Job) -> Marked:
     kernels = [node for node in graph.nodes if isinstance(node.op, KernelWrapper)]
     slopes = {node: -1024.0 - i for i, node in enumerate(graph.nodes) if isinstance(node.op, Quantizer)}
     dtype = "float16" if job.float16 else "float32"
+    biases = {
+        node: IntegerKernel.of(node.op, float(source.step()))
+        for node in kernels
+        if job.target.quantizes_results and has_channel_bias(node.op.layer) and (source := input_quantizer(graph, node))
+    }
 
     def visit_with(placeholders: Sequence[Any]) -> Visit:
         kernel_for = dict(zip(kernels, placeholders, strict=True))
@@ -60,6 +72,8 @@ def convert(job: Job) -> Marked:
                 return _position_of_extreme(node.op, args[0])
             if node not in kernel_for:
                 return infer(node, args, kwargs)
+            if node in biases:
+                return _without_bias(node.op, kernel_for[node], args[0])
             if known_class(node.op.layer) is keras.layers.EinsumDense:
                 return _einsum_dense(node.op.layer, kernel_for[node], args[0])
             return node.op.call_with_kernel(tf.cast(kernel_for[node], tf.float32), *args, **kwargs)
@@ -69,7 +83,7 @@ def convert(job: Job) -> Marked:
     specs = [tf.TensorSpec(node.op.kernel.shape, dtype, f"kernel_{i}") for i, node in enumerate(kernels)]
     function = constant_function(job, graph, visit_with, specs)
     model = _to_onnx(function, graph.name, _FLOAT16_OPSET if job.float16 else _OPSET)
-    return Marked(model, kernels, {slope: node for node, slope in slopes.items()})
+    return Marked(model, kernels, {slope: node for node, slope in slopes.items()}, biases)
 
 
 def _in_float16(graph: Graph) -> Graph:
@@ -85,6 +99,18 @@ def _position_of_extreme(op: Any, x: Any) -> Any:
         return tf.reshape(find(tf.reshape(x, [-1]), 0, tf.int32), [1] * x.shape.rank * op.keepdims)
     positions = find(x, op.axis, tf.int32)
     return tf.expand_dims(positions, op.axis) if op.keepdims else positions
+
+
+def _without_bias(wrapper: KernelWrapper, kernel: Any, inputs: Any) -> Any:
+    if isinstance(wrapper.layer, keras.layers.Dense):
+        # As one matrix product, which can become a Gemm.
+        matmul = tf.matmul if inputs.shape.rank == 2 else partial(einsum_as_matmul, "...a,ab->...b")
+        product = keras.layers.Lambda(lambda x: matmul(x, kernel), dtype="float32")
+        product.supports_masking, product.compute_mask = True, wrapper.compute_mask
+        return product(inputs)
+    twin = Copier(share_weights=True)(wrapper)
+    twin.layer.use_bias = False
+    return twin.call_with_kernel(kernel, inputs)
 
 
 def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:

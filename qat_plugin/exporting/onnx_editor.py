@@ -8,6 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast"}
+_MOVES = {"Transpose", "Pad", "Slice", "Tile", "SpaceToDepth"}
+KEEP_GRID = {*RESHAPES, *_MOVES, "MaxPool", "GlobalMaxPool", "ReduceMax", "Resize"}
+
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     value = next((helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)

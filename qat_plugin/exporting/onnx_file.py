@@ -1,53 +1,38 @@
 """The `onnx` format: write it, check its structure, and run it in ONNX Runtime."""
 
-import functools
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
-import onnxruntime
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting import onnx_runtime
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx_conversion import convert
 from qat_plugin.exporting.onnx_qdq import Lowered, lower
+from qat_plugin.exporting.onnx_session import Session
 from qat_plugin.layers.lookup import integer_nodes
 
 
 def write(job: Job, path: Path) -> Artifact:
+    if job.target.quantizes_results:
+        return onnx_runtime.write(job, path)
     lowered, artifact = build(job)
     path.write_bytes(lowered.model.SerializeToString())
+    if artifact.integer_layers:
+        artifact.details["Laid out for"] = (
+            'TensorRT. For speed in ONNX Runtime, export quantize(qmodel, target="onnxruntime", calibration_data=...)'
+        )
     return artifact
 
 
 def build(job: Job) -> tuple[Lowered, Artifact]:
     lowered = lower(job, convert(job))
     check_structure(job, lowered)
-    session = _session(lowered.model)
-
-    def feed(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return {spec.name: x.astype(spec.dtype, copy=False) for spec, x in zip(job.inputs, inputs, strict=True)}
-
-    @functools.cache
-    def probe() -> Any:
-        opened = onnx.ModelProto()
-        opened.CopyFrom(lowered.model)
-        opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in lowered.codes.values())
-        return _session(opened)
-
-    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-        results, count = probe().run(None, feed(inputs)), len(job.output_names)
-        return dict(zip(lowered.codes, results[count:], strict=True)), results[:count]
-
-    return lowered, Artifact(
-        [node.name for node in integer_nodes(job.graph)],
-        run=lambda inputs: session.run(None, feed(inputs)),
-        runtime=f"ONNX Runtime {onnxruntime.__version__}",
-        run_codes=run_codes,
-        details={"Opset": str(lowered.model.opset_import[0].version)},
-    )
+    # Optimized, the runtime would round the biases, which TensorRT does not.
+    session = Session(job, lowered.model, optimized=False)
+    artifact = session.artifact([node.name for node in integer_nodes(job.graph)], lowered.codes)
+    artifact.details["Opset"] = str(lowered.model.opset_import[0].version)
+    return lowered, artifact
 
 
 def check_structure(job: Job, lowered: Lowered) -> None:
@@ -70,14 +55,3 @@ def check_structure(job: Job, lowered: Lowered) -> None:
                 f"{'input' if has_codes else 'kernel'} does not reach a convolution or matrix product directly. "
                 f"To accept that, quantize with Rule({call.name!r}, skip=True)."
             )
-
-
-def _session(model: onnx.ModelProto) -> Any:
-    options = onnxruntime.SessionOptions()
-    # The file's own arithmetic: optimized, the runtime rounds biases, and on AVX2 its kernels saturate.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
-    try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise QATError(f"ONNX Runtime cannot load the converted model: {error}") from error

@@ -9,13 +9,11 @@ from onnx import NodeProto, helper, numpy_helper
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx_conversion import Marked
-from qat_plugin.exporting.onnx_editor import Editor, attribute
+from qat_plugin.exporting.onnx_editor import KEEP_GRID, RESHAPES, Editor, attribute
+from qat_plugin.exporting.onnx_integer import IntegerLayout
 from qat_plugin.graph.ir import Node
 
 WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
-_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast"}
-_MOVES = {"Transpose", "Pad", "Slice", "Tile", "SpaceToDepth"}
-_KEEP_GRID = {*_RESHAPES, *_MOVES, "MaxPool", "GlobalMaxPool", "ReduceMax", "Resize"}
 # The first with float16 scales.
 _FLOAT16_OPSET = 19
 
@@ -33,11 +31,14 @@ def lower(job: Job, marked: Marked) -> Lowered:
     model = onnx.shape_inference.infer_shapes(marked.model, data_prop=True)
     graph = model.graph
     builder = _Builder(Editor(graph), np.float16 if job.float16 else np.float32)
-    codes = builder.replace_markers(marked.quantizers)
+    layout = IntegerLayout(builder.editor) if job.target.quantizes_results else None
+    codes = builder.replace_markers(marked.quantizers, layout)
     placeholders = [value.name for value in graph.input[len(job.inputs) :]]
     weighted = {
         node: builder.replace_kernel(node, name) for node, name in zip(marked.kernels, placeholders, strict=True)
     }
+    if layout:
+        layout.finish({name: kernel for node, kernel in marked.biases.items() for name in weighted[node]})
     del graph.input[len(job.inputs) :]
     names = [spec.name for spec in job.inputs] + job.output_names
     builder.editor.finish({value.name: name for value, name in zip((*graph.input, *graph.output), names, strict=True)})
@@ -57,10 +58,13 @@ class _Builder:
         self.editor, self.dtype = editor, dtype
         self.stored: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, list[str]]] = {}
 
-    def replace_markers(self, quantizers: dict[float, Node]) -> dict[str, str]:
+    def replace_markers(self, quantizers: dict[float, Node], layout: IntegerLayout | None) -> dict[str, str]:
         editor, codes = self.editor, {}
         for marker in editor.nodes:
             if marker.op_type != "LeakyRelu" or (node := quantizers.get(attribute(marker, "alpha"))) is None:
+                continue
+            if layout:
+                codes[node.name] = layout.replace_marker(marker, node.op)
                 continue
             value, grid, step = marker.input[0], node.op.grid, self._storable(np.asarray(node.op.step()), node)
             if grid.bits < 8:
@@ -84,7 +88,7 @@ class _Builder:
                 if reader.op_type == "Transpose":
                     order = attribute(reader, "perm")
                     pending.append((reader.output[0], codes.transpose(order), steps.transpose(order)))
-                elif reader.op_type in _RESHAPES and all(shape):
+                elif reader.op_type in RESHAPES and all(shape):
                     pending.append((reader.output[0], codes.reshape(shape), steps.reshape(shape)))
                 elif reader.op_type in WEIGHTED_OPS and index == 1:
                     reader.input[1] = self._dequantized(reader, node, codes, steps)
@@ -130,7 +134,7 @@ class _Builder:
     def _requantize_input(self, reader: NodeProto) -> None:
         """Runtimes look for a DQ right at the op. Rounding again on the same grid changes no value."""
         source = direct = self.editor.source(reader)
-        while source is not None and source.op_type in _KEEP_GRID:
+        while source is not None and source.op_type in KEEP_GRID:
             source = self.editor.source(source)
         if source is not direct and source is not None and source.op_type == "DequantizeLinear":
             codes = self.editor.insert(reader, "QuantizeLinear", [reader.input[0], *source.input[1:]])

@@ -19,8 +19,11 @@ from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.tracing import trace
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.lookup import layers_of, require_quantized, target_of
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
+from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batches
 
 _MAX_VALIDATION_SAMPLES = 10_000
@@ -34,11 +37,18 @@ class _Format:
     extra: str = ""
     packages: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    # The targets whose grids and placement the format can hold.
+    targets: tuple[str, ...] = ("tensorrt",)
 
 
 FORMATS = {
-    "saved_model": _Format("saved_model", is_folder=True),
-    "onnx": _Format("onnx_file", extra="onnx", packages=_ONNX_PACKAGES, options=("float16",)),
+    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS)),
+    "onnx": _Format(
+        "onnx_file", extra="onnx", packages=_ONNX_PACKAGES, options=("float16",), targets=("onnxruntime", "tensorrt")
+    ),
+    "litert": _Format(
+        "litert.file", extra="litert", packages=("ai_edge_litert",), options=("int8_io",), targets=("litert",)
+    ),
     "tensorrt": _Format(
         "tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
     ),
@@ -57,20 +67,23 @@ def export(
     input_shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     float16: bool = False,
     allow_fallback: bool = False,
+    int8_io: bool = False,
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
     With `validation_data`, the file is run and compared with `qmodel`. `batch_size` is a fixed size or
     `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
-    engine that does some quantized layers in float, or leaves them to TensorFlow.
+    engine that does some quantized layers in float, or leaves them to TensorFlow. `int8_io` gives a `litert` file
+    int8 inputs and outputs.
     """
-    options = {"float16": float16, "allow_fallback": allow_fallback}
+    options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io}
     destination = check_request(path, format, options)
-    job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, **options)
-    reference = in_precision(trace(qmodel), "float32")
-    data = None
+    check_target(qmodel, format, options)
+    job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, target=target_of(qmodel), **options)
+    reference = data = None
     if validation_data is not None:
+        reference = in_precision(trace(qmodel), "float32")
         data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
     writer = importlib.import_module(f"qat_plugin.exporting.{FORMATS[format].module}")
     with staged(destination) as draft:
@@ -107,10 +120,27 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
     return destination
 
 
-def _verify(reference: Graph, job: Job, artifact: Artifact, data: Batches | None) -> dict[str, Any]:
+def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
+    require_quantized(qmodel, "export")
+    target, fitting = target_of(qmodel), FORMATS[name].targets
+    if target.name not in fitting and not layers_of(qmodel, Quantizer):
+        raise QATError(
+            f'format="{name}" is all integer, but this model quantizes only weights. Quantize strip(qmodel) with '
+            f'a scheme such as "w8a8" and target="{fitting[0]}".'
+        )
+    if target.name not in fitting:
+        raise QATError(
+            f'This model was quantized for {target.name}, whose grids format="{name}" cannot hold. To move it and keep '
+            f'its trained weights, call quantize(qmodel, target="{fitting[0]}", calibration_data=...).'
+        )
+    if options.get("float16") and target.quantizes_results:
+        raise QATError(f"The integer kernels of {target.name} take float32 scales. Leave out float16.")
+
+
+def _verify(reference: Graph | None, job: Job, artifact: Artifact, data: Batches | None) -> dict[str, Any]:
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
-    if data is None or artifact.run is None:
+    if reference is None or data is None or artifact.run is None:
         return {}
     figures = dict(vars(measure(reference, job, artifact, data)))
     artifact.details["Compared through"] = artifact.runtime

@@ -27,6 +27,9 @@ class ExportReport(Tabular):
     accuracy: float | None = None
     model_accuracy: float | None = None
     latency_ms: float | None = None
+    # Of the same network without quantization, in the same runtime.
+    float_latency_ms: float | None = None
+    float_size_bytes: int | None = None
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
         rows = [
@@ -44,4 +47,8 @@ class ExportReport(Tabular):
             rows.append(("Accuracy", f"{self.accuracy:.2%}, and {self.model_accuracy:.2%} in Keras"))
         if self.latency_ms is not None:
             rows.append(("Latency", f"{self.latency_ms:.3g} ms a batch"))
+        if self.float_size_bytes and self.float_latency_ms and self.latency_ms:
+            plain = f"{decimal(self.float_size_bytes)} and {self.float_latency_ms:.3g} ms"
+            size, speed = self.size_bytes / self.float_size_bytes, self.float_latency_ms / self.latency_ms
+            rows.append(("Float model", f"{plain}; this file has {size:.2f}x the size and {speed:.2f}x the speed"))
         return ["Export", self.format], rows, [f"Not checked: {note}" for note in self.not_checked]

@@ -33,8 +33,7 @@ def builder_module() -> ModuleType:
 
 def write(job: Job, path: Path) -> Artifact:
     trt = builder_module()
-    if free := [spec.name for spec in job.inputs if None in spec.shape[1:]]:
-        raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3).")
+    job.require_fixed_sizes()
     sizes = job.batch_sizes or _DEFAULT_BATCH_SIZES
     lowered, artifact = onnx_file.build(job)
     engine, log = build_engine(trt, lowered.model.SerializeToString(), job, sizes)

@@ -24,21 +24,32 @@ _OBSERVED_PER_EXAMPLE = 2048
 class Quantizer(Versioned, keras.Layer):
     """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
 
-    def __init__(self, grid: Grid | dict[str, Any], reason: str, **kwargs: Any) -> None:
+    def __init__(self, grid: Grid | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.grid = Grid(**grid) if isinstance(grid, dict) else grid
         self.reason = reason
+        self.target = target
         self.supports_masking = True
         self.built = True
 
     def step(self) -> Any:
         raise NotImplementedError
 
+    def zero_point(self) -> Any:
+        """The code of the value zero."""
+        return 0
+
+    def ends(self) -> tuple[float, float]:
+        """The values of the lowest and the highest code."""
+        step, zero_point = float(self.step()), float(self.zero_point())
+        return step * (self.grid.low - zero_point), step * (self.grid.high - zero_point)
+
     def compute_output_spec(self, inputs: Any, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "grid": dataclasses.asdict(self.grid), "reason": self.reason}
+        own = {"grid": dataclasses.asdict(self.grid), "reason": self.reason, "target": self.target}
+        return {**super().get_config(), **own}
 
 
 @serializable
@@ -62,6 +73,8 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.seen = self._add_state("batches_seen", 0.0)
             self.strikes = self._add_state("outliers_in_a_row", 0.0)
             self.damage = self._add_state("clipped_and_error", 0.0, (2,))
+            # Unrounded, so that it can drift by less than a code per batch.
+            self.offset = self._add_state("zero_point", 0.0) if self.grid.asymmetric else None
 
     def _add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
         # No aggregation: each replica assigns the same value, worked out from the whole batch.
@@ -71,13 +84,18 @@ class ActivationQuantizer(Widenable, Quantizer):
     def step(self) -> Any:
         return with_gain(self.base_step, self.gain)
 
-    def set_step(self, step: float) -> None:
+    def zero_point(self) -> Any:
+        return 0 if self.offset is None else ops.round(self.offset)
+
+    def set_step(self, step: float, zero_point: int = 0) -> None:
         self._known_to_have_range = True
         self.base_step.assign(step)
         self.seen.assign(tracking.MEMORY)
         self.strikes.assign(0.0)
         if self.gain is not None:
             self.gain.assign(0.0)
+        if self.offset is not None:
+            self.offset.assign(float(zero_point))
 
     def has_range(self) -> bool:
         return bool(peek(self.seen) != 0)
@@ -96,29 +114,43 @@ class ActivationQuantizer(Widenable, Quantizer):
         super().load_own_variables(store)
         self._known_to_have_range = self.has_range()
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
+    def call(self, inputs: Any, training: bool | None = None, observe: bool = True) -> Any:
+        """`observe=False` is for a second tensor on the same grid, which has no say in the range."""
         if training and self.trainable and self.phase.move_ranges:
             self._known_to_have_range = True
-            self._observe(self._sample(inputs))
+            if observe:
+                self._observe(self._sample(inputs))
         else:
             self.require_range()
-        if training and self.measuring:
-            damage = tracking.damage(self._sample(inputs), self.step(), self.grid)
+        if training and self.measuring and observe:
+            damage = tracking.damage(self._sample(inputs), self.step(), self.grid, self.zero_point())
             self.damage.assign(ops.mean(from_all_replicas(damage), axis=0))
         if training and not self.phase.quantize:
             # Multiplied in so that the optimizer meets the same variables in every phase.
             return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
-        snapped = fake_quantize(ops.cast(inputs, "float32"), self.step(), self.grid, log_step=learner(self.gain))
+        snapped = fake_quantize(
+            ops.cast(inputs, "float32"),
+            self.step(),
+            self.grid,
+            log_step=learner(self.gain),
+            zero_point=self.zero_point(),
+        )
         return ops.cast(snapped, inputs.dtype)
 
     def _sample(self, inputs: Any) -> Any:
         return tracking.sample(ops.stop_gradient(inputs), _OBSERVED_PER_EXAMPLE)
 
     def _observe(self, values: Any) -> None:
-        target = tracking.batch_step(from_all_replicas(tracking.statistics(values, self.grid)), self.grid)
+        # An asymmetric grid spans what the positive values need plus what the negative ones do.
+        sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
+        needs = [tracking.batch_step(from_all_replicas(tracking.statistics(x, self.grid)), self.grid) for x in sides]
         state = self.base_step, self.seen, self.strikes
         step, seen, strikes = map(read, state)
-        updated = tracking.follow(step, seen, strikes, target, settles=self.learned)
+        updated = tracking.follow(step, seen, strikes, sum(needs[1:], needs[0]), settles=self.learned)
+        if self.offset is not None:
+            moving = ops.logical_or(not self.learned, ops.minimum(seen, updated[1]) < tracking.MEMORY)
+            counts = ops.logical_and(moving, ops.equal(updated[2], 0.0))
+            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, updated[1], counts, self.grid))
         for variable, value in zip(state, updated, strict=True):
             variable.assign(value)
 
@@ -130,15 +162,22 @@ class ActivationQuantizer(Widenable, Quantizer):
 class FrozenQuantizer(Quantizer):
     """Its range is a constant."""
 
-    def __init__(self, grid: Grid | dict[str, Any], reason: str, step: float, **kwargs: Any) -> None:
+    def __init__(
+        self, grid: Grid | dict[str, Any], reason: str, step: float, zero_point: int = 0, **kwargs: Any
+    ) -> None:
         super().__init__(grid, reason, **kwargs)
         self._step = np.float32(step)
+        self._zero_point = zero_point
 
     def step(self) -> np.float32:
         return self._step
 
+    def zero_point(self) -> int:
+        return self._zero_point
+
     def call(self, inputs: Any) -> Any:
-        return ops.cast(snap(ops.cast(inputs, "float32"), np.asarray(self._step), self.grid), inputs.dtype)
+        step, zero_point = np.asarray(self._step), np.float32(self._zero_point)
+        return ops.cast(snap(ops.cast(inputs, "float32"), step, self.grid, zero_point), inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "step": float(self._step)}
+        return {**super().get_config(), "step": float(self._step), "zero_point": self._zero_point}

@@ -9,7 +9,8 @@ from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer
-from qat_plugin.planning.roles import KEEPS_GRID, role_of
+from qat_plugin.planning.forms import keeps_grid
+from qat_plugin.planning.targets import Target, target_named
 
 
 def layers_of(model: keras.Layer, kind: Any) -> list[Any]:
@@ -38,12 +39,34 @@ def trace_quantized(model: Any, caller: str) -> Graph:
     return graph
 
 
+def target_of(model: keras.Model) -> Target:
+    """Only activations tell targets apart, so a model of quantized weights alone has the default one."""
+    names = {quantizer.target for quantizer in layers_of(model, Quantizer)}
+    if len(names) > 1:
+        raise QATError(
+            f"The parts of {model.name!r} were quantized for different targets: {', '.join(sorted(names))}. "
+            "Give them one, with quantize(part, target=..., calibration_data=...)."
+        )
+    return target_named(names.pop() if names else "tensorrt")
+
+
 def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
     """The quantizer whose grid the node's first input lies on."""
     source = graph.producer.get(node.inputs[0])
-    while source is not None and role_of(source.op) in KEEPS_GRID and not source.training:
+    while source is not None and keeps_grid(source):
         source = graph.producer.get(source.inputs[0])
     return source.op if source is not None and isinstance(source.op, Quantizer) else None
+
+
+def without_quantization(graph: Graph) -> Graph:
+    """The same layers, without wrappers and quantizers."""
+
+    def bare(node: Node) -> Any:
+        if isinstance(node.op, Quantizer):
+            return None
+        return node.op.layer if isinstance(node.op, KernelWrapper) else node.op
+
+    return graph.with_ops(bare)
 
 
 def require_trainable(model: Any, caller: str) -> None:

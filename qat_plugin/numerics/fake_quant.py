@@ -8,10 +8,10 @@ from keras import ops
 from qat_plugin.numerics.grid import Grid
 
 
-def snap(x: Any, step: Any, grid: Grid) -> Any:
+def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis."""
     # Bounds that are whole multiples of the step leave the op nothing to nudge.
-    bounds = step * grid.low, step * grid.high
+    bounds = step * (grid.low - zero_point), step * (grid.high - zero_point)
     options = {"num_bits": grid.bits, "narrow_range": grid.narrow}
     if keras.backend.backend() != "tensorflow":
         return keras.quantizers.fake_quant_with_min_max_vars(
@@ -25,29 +25,34 @@ def snap(x: Any, step: Any, grid: Grid) -> Any:
     return tf.quantization.fake_quant_with_min_max_vars(x, *bounds, **options)
 
 
-def fake_quantize(x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None) -> Any:
+def fake_quantize(
+    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, zero_point: Any = 0
+) -> Any:
     """`snap`, with the straight-through gradient for `x`.
 
     `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm. `clips=False` promises
     that the range covers `x`, which makes the backward pass free.
     """
+    fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
+    learned = [] if log_step is None else [log_step]
 
     @ops.custom_gradient
-    def quantize(x: Any, step: Any, *learned: Any) -> Any:
-        snapped = snap(x, step, grid)
+    def quantize(x: Any, step: Any, *others: Any) -> Any:
+        zero = others[0] if grid.asymmetric else 0
+        snapped = snap(x, step, grid, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
-                passed = ops.where((x >= step * grid.low) & (x <= step * grid.high), upstream, 0.0)
+                passed = ops.where((x >= step * (grid.low - zero)) & (x <= step * (grid.high - zero)), upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
             by_log_step = [_dot(upstream, snapped, step) - _dot(passed, x, step)] if learned else []
-            return passed, ops.zeros_like(step), *by_log_step
+            return passed, ops.zeros_like(step), *map(ops.zeros_like, fixed), *by_log_step
 
         return snapped, gradient
 
-    return quantize(x, ops.stop_gradient(step), *([] if log_step is None else [log_step]))
+    return quantize(x, ops.stop_gradient(step), *fixed, *learned)
 
 
 def _dot(a: Any, b: Any, step: Any) -> Any:

@@ -12,11 +12,12 @@ _OFF_LATTICE = 1.00053
 
 @dataclass(frozen=True)
 class Grid:
-    """The integer codes `low..high`. A value is its code times a step."""
+    """The integer codes `low..high`. A value is its code, less a zero point if `asymmetric`, times a step."""
 
     bits: int
     narrow: bool = False
     unsigned: bool = False
+    asymmetric: bool = False
 
     @property
     def low(self) -> int:
@@ -29,6 +30,10 @@ class Grid:
     def step_for(self, limit: Any) -> Any:
         """The step of activations that reach up to `limit`."""
         return limit * (_OFF_LATTICE / self.high)
+
+    def covering(self, lowest: Any, highest: Any) -> tuple[Any, Any]:
+        """The step and the unrounded zero point of an asymmetric grid, for `lowest <= 0 <= highest`."""
+        return self.step_for(highest - lowest), self.high * -lowest / (highest - lowest)
 
     def __str__(self) -> str:
         return f"{self.low}..{self.high}"

@@ -6,19 +6,24 @@ from qat_plugin.numerics.grid import MIN_STEP, Grid
 
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
+_SHRINKS = np.geomspace(1, 2**-8, 257)
 
 
 class Histogram:
     """Counts by the upper 16 bits of a float32: bins under 0.8% wide at any magnitude, fixed in advance."""
 
     def __init__(self) -> None:
-        self.peak = 0.0
+        self.lowest = self.highest = 0.0
         self._bins = np.zeros(0, np.uint32)
         self._counts = np.zeros(0, np.int64)
 
-    def add(self, values: np.ndarray, peak: float) -> None:
-        """Count `values`, a sample of a tensor whose largest magnitude is `peak`."""
-        self.peak = max(self.peak, peak)
+    @property
+    def peak(self) -> float:
+        return max(self.highest, -self.lowest)
+
+    def add(self, values: np.ndarray, *extremes: float) -> None:
+        """Count `values`, a sample of a tensor that reaches as far as `extremes`."""
+        self.lowest, self.highest = min(self.lowest, *extremes), max(self.highest, *extremes)
         counts = np.bincount(values.astype(np.float32).ravel().view(np.uint32) >> 16, minlength=_BINS)
         counts[self._bins] += self._counts
         # Zero is exact on every grid, so it says nothing about the range.
@@ -29,12 +34,39 @@ class Histogram:
     def step(self, grid: Grid, method: str, percentile: float = 100.0) -> float:
         limit = self.peak or 1.0
         if self._bins.size and method != "max":
-            centres = np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), -limit, limit)
+            centres = self._centres(-limit, limit)
             if method == "mse":
                 limit = self._least_error(centres, grid)
             elif percentile < 100:
                 limit = self._percentile(np.abs(centres), percentile)
         return max(grid.step_for(limit), MIN_STEP)
+
+    def step_and_zero_point(self, grid: Grid, method: str, percentile: float = 100.0) -> tuple[float, int]:
+        if not grid.asymmetric or not self.peak:
+            return self.step(grid, method, percentile), 0
+        lowest, highest = self.lowest, self.highest
+        if self._bins.size and method == "mse":
+            lowest, highest = self._least_error_ends(grid)
+        elif self._bins.size and method == "percentile" and percentile < 100:
+            limit = self._percentile(np.abs(self._centres(lowest, highest)), percentile)
+            lowest, highest = max(lowest, -limit), min(highest, limit)
+        step, zero_point = grid.covering(lowest, highest)
+        return max(step, MIN_STEP), round(zero_point)
+
+    def _centres(self, lowest: float, highest: float) -> np.ndarray:
+        return np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), lowest, highest)
+
+    def _least_error_ends(self, grid: Grid) -> tuple[float, float]:
+        """Searches one end at a time."""
+        extremes, centres = (self.lowest, self.highest), self._centres(self.lowest, self.highest)
+        ends = np.array(extremes)
+        for side in (1, 0, 1) if all(extremes) else (int(self.highest > 0),):
+            candidates = np.tile(ends, (len(_SHRINKS), 1))
+            candidates[:, side] = extremes[side] * _SHRINKS
+            steps, zeros = grid.covering(candidates[:, :1], candidates[:, 1:])
+            codes = np.clip(np.round(centres / steps), -np.round(zeros), grid.high - np.round(zeros))
+            ends = candidates[np.argmin((codes * steps - centres) ** 2 @ self._counts)]
+        return float(ends[0]), float(ends[1])
 
     def _percentile(self, magnitudes: np.ndarray, percentile: float) -> float:
         order = np.argsort(magnitudes)
@@ -42,7 +74,7 @@ class Histogram:
         return float(magnitudes[order][np.searchsorted(below, below[-1] * percentile / 100)])
 
     def _least_error(self, centres: np.ndarray, grid: Grid) -> float:
-        limits = self.peak * np.geomspace(1, 2**-8, 257)
+        limits = self.peak * _SHRINKS
         steps = limits[:, None] / grid.high
         errors = np.clip(np.round(centres / steps), grid.low, grid.high) * steps - centres
         return float(limits[np.argmin(errors**2 @ self._counts)])

@@ -51,11 +51,11 @@ def batch_step(shares: Any, grid: Grid) -> Any:
     return grid.step_for(limit)
 
 
-def damage(values: Any, step: Any, grid: Grid) -> Any:
+def damage(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     """The share of `values` that the grid clips, and the relative error of all of them."""
     exact = values / step
     nearest = ops.round(exact)
-    codes = ops.clip(nearest, grid.low, grid.high)
+    codes = ops.clip(nearest, grid.low - zero_point, grid.high - zero_point)
     clipped = ops.mean(ops.cast(codes != nearest, "float32"))
     return ops.nan_to_num(ops.stack([clipped, ops.sqrt(ops.sum((codes - exact) ** 2) / ops.sum(exact**2))]))
 
@@ -79,6 +79,13 @@ def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) ->
         ops.where(restart, 1.0, ops.minimum(seen + 1.0, MEMORY)),
         ops.where(restart, 0.0, strikes),
     )
+
+
+@traced_once
+def follow_zero_point(zero_point: Any, above: Any, below: Any, seen: Any, counts: Any, grid: Grid) -> Any:
+    """The next zero point, from the batch's steps for its positive and negative values. `seen` is `follow`'s."""
+    usable = ops.logical_and(counts, ops.logical_and(ops.isfinite(above + below), above + below > MIN_STEP))
+    return ops.where(usable, zero_point + (grid.covering(-below, above)[1] - zero_point) / seen, zero_point)
 
 
 @traced_once

@@ -7,6 +7,8 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.ends import Ends
+from qat_plugin.planning.forms import Form
+from qat_plugin.planning.results import Results
 from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, is_softmax, kernel_of, never_negative, role_of
 from qat_plugin.planning.schemes import Scheme, Settings, matches, overrides
 from qat_plugin.planning.targets import Target
@@ -30,10 +32,15 @@ class Site:
     grid: Grid
     reason: str
     widened_from: Grid | None = None
+    # The step and zero point, where the runtime prescribes them.
+    fixed: tuple[float, int] | None = None
+    # The site whose quantizer rounds this tensor too.
+    shares: "Site | None" = None
 
 
 @dataclass
 class Plan:
+    target: Target
     # By layer name, as all calls of a layer share its kernel.
     kernels: dict[str, KernelPlan] = field(default_factory=dict)
     # Quantizers that only some readers of a tensor use.
@@ -53,7 +60,12 @@ def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
     return planner.run()
 
 
-def _plan_kernel(node: Node, scheme: Scheme, bits: int) -> KernelPlan:
+def _plan_kernel(node: Node, scheme: Scheme, bits: int, target: Target) -> KernelPlan:
+    if target.narrow_weights and bits == 8 and not scheme.narrow_range:
+        raise QATError(
+            f"The target {target.name} has no weight code -128, but {node.name!r} has narrow_range=False. "
+            "Leave narrow_range at True."
+        )
     kernel = kernel_of(node.op)
     channels = math.prod(getattr(node.op, kernel.name).shape[axis] for axis in kernel.channel_axes)
     grid, asked = (Grid(width, narrow=scheme.narrow_range) for width in (bits, scheme.weight_bits))
@@ -65,7 +77,7 @@ class _Planner:
         self.graph, self.settings, self.target = graph, settings, target
         self.roles = {node: role_of(node.op) for node in graph.nodes}
         self.schemes = {node: settings.scheme_for(node) for node in graph.nodes}
-        self.plan = Plan()
+        self.plan = Plan(target)
         self.shared: dict[tuple[Tensor, int], Site] = {}
         self.ends = Ends(graph)
         self.depth = self.ends.before
@@ -85,16 +97,59 @@ class _Planner:
         for node, scheme in chosen:
             if self.roles[node] is Role.WEIGHTED:
                 bits = self.ends.weight_bits(node, scheme.weight_bits, self.settings)
-                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme, bits))
+                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme, bits, self.target))
             if scheme.activation_bits and self._wants_output(node, scheme):
                 tensor = self._after_epilogue(node)
                 self.plan.outputs.setdefault(tensor, self._site(node, tensor, scheme.activation_bits, "output"))
+        if self.target.quantizes_results:
+            self._quantize_results(Results(self.graph, self.schemes, self.target, self.ends, self.scores))
+            return self.plan
         for node, scheme in chosen:
             reason, tensors = self._integer_inputs(node)
             for tensor in tensors:
                 if scheme.activation_bits and "float" in tensor.dtype:
                     self._quantize_input(node, tensor, scheme.activation_bits, reason)
         return self.plan
+
+    def _quantize_results(self, results: Results) -> None:
+        """Give each rounded result the widest grid that a reader wants. Other readers get quantizers of their own."""
+        # The site whose grid each tensor lies on.
+        sites: dict[Tensor, Site] = dict(self.plan.outputs)
+        for node, form in results.forms.items():
+            read = [self._site_read_by(node, tensor, results, sites) for tensor in node.inputs]
+            result, grid = node.outputs[0], self.target.activation_grid
+            if result in sites:
+                continue
+            if form is Form.MOVE and read[0]:
+                sites[result] = read[0]
+            elif result in results.rounded:
+                if fixed := results.fixed_grid(node):
+                    site = Site(result, grid(8), "on the grid that the runtime prescribes", fixed=fixed)
+                elif results.keeps_grid(node) and read[0]:
+                    site = Site(result, read[0].grid, read[0].reason, shares=read[0].shares or read[0])
+                else:
+                    reason = "shared by a concatenation" if form is Form.CONCATENATE else "result of an integer op"
+                    site = Site(result, grid(results.widest_wanted(result, self._wanted_bits)), reason)
+                sites[result] = self.plan.outputs[result] = site
+
+    def _site_read_by(self, node: Node, tensor: Tensor, results: Results, sites: dict[Tensor, Site]) -> Site | None:
+        site, bits = sites.get(tensor), self._wanted_bits(node, tensor)
+        if self.graph.producer.get(tensor) not in results.forms and site is None:
+            bits = results.widest_wanted(tensor, self._wanted_bits, [node])
+        elif site is None or site.grid.bits <= bits or results.forms[node] is not Form.KERNEL:
+            return site
+        asker, tensor = self._above_reshapes(node, tensor)
+        fresh = Site(tensor, self.target.activation_grid(bits), "input of an integer op")
+        self.plan.inputs[asker, tensor] = self.shared.setdefault((tensor, bits), fresh)
+        return self.plan.inputs[asker, tensor]
+
+    def _wanted_bits(self, node: Node, tensor: Tensor) -> int:
+        """Codes are stored in 8 bits anyway, so only a kernel, or a layer that a rule names, reads fewer."""
+        scheme, rule = self.schemes[node], self.settings.rule_for(node)
+        named = rule is not None and "activation_bits" in overrides(rule) and self.roles[node] is not Role.ACTIVATION
+        if scheme is None or not scheme.activation_bits or not (named or self.roles[node] is Role.WEIGHTED):
+            return 8
+        return self.ends.activation_bits(node, tensor, scheme.activation_bits, self.settings)
 
     def _integer_inputs(self, node: Node) -> tuple[str, list[Tensor]]:
         role, inputs = self.roles[node], node.inputs
@@ -146,7 +201,12 @@ class _Planner:
     def _quantize_input(self, reader: Node, tensor: Tensor, bits: int, reason: str) -> None:
         if self._already_fits(tensor, bits):
             return
-        asker = reader
+        asker, (reader, tensor) = reader, self._above_reshapes(reader, tensor)
+        if (tensor, bits) not in self.shared:
+            self.shared[tensor, bits] = self._site(asker, tensor, bits, reason)
+        self.plan.inputs[reader, tensor] = self.shared[tensor, bits]
+
+    def _above_reshapes(self, reader: Node, tensor: Tensor) -> tuple[Node, Tensor]:
         # Above dropout, so that the range seen in training is the one that ships; above padding, so that the
         # padding can merge into the convolution.
         while (node := self.graph.producer.get(tensor)) and self.graph.sole_consumer(tensor):
@@ -155,9 +215,7 @@ class _Planner:
             if "float" not in node.inputs[0].dtype:
                 break
             reader, tensor = node, node.inputs[0]
-        if (tensor, bits) not in self.shared:
-            self.shared[tensor, bits] = self._site(asker, tensor, bits, reason)
-        self.plan.inputs[reader, tensor] = self.shared[tensor, bits]
+        return reader, tensor
 
     def _already_fits(self, tensor: Tensor, bits: int) -> bool:
         while tensor not in self.plan.outputs:

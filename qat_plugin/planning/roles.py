@@ -142,14 +142,14 @@ def _checked(layer: keras.Layer, kernel: Any) -> Kernel:
     return Kernel(kernel.name, tuple(sorted(axis % variable.ndim for axis in kernel.channel_axes)))
 
 
-def _activation_name(op: Any) -> str:
+def activation_name(op: Any) -> str:
     function = getattr(op, "activation", type(op))
     stock = str(getattr(function, "__module__", "")).startswith("keras.")
     return getattr(function, "__name__", "").lower() if stock else ""
 
 
 def is_softmax(op: Any) -> bool:
-    return role_of(op) is not Role.WEIGHTED and _activation_name(op) in ("softmax", "log_softmax", "logsoftmax")
+    return role_of(op) is not Role.WEIGHTED and activation_name(op) in ("softmax", "log_softmax", "logsoftmax")
 
 
 def never_negative(op: Any) -> bool:
@@ -158,4 +158,4 @@ def never_negative(op: Any) -> bool:
         return False
     if isinstance(op, layers.ReLU):
         return op.negative_slope == 0 and op.threshold >= 0
-    return _activation_name(op) in _NEVER_NEGATIVE
+    return activation_name(op) in _NEVER_NEGATIVE

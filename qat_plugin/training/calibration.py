@@ -49,7 +49,7 @@ def calibrate(
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not isinstance(node.op, ActivationQuantizer):
                 return infer(node, args, kwargs)
-            found.append((sample(args[0], _COUNTED_PER_EXAMPLE), ops.max(ops.abs(args[0]))[None]))
+            found.append((sample(args[0], _COUNTED_PER_EXAMPLE), ops.stack([ops.min(args[0]), ops.max(args[0])])))
             return args[0]
 
         graph.run(inputs, visit)
@@ -59,15 +59,15 @@ def calibrate(
     histograms = {node.op: Histogram() for node in sites}
     progress = keras.utils.Progbar(batches.count, unit_name="batch")
     for batch in batches:
-        for node, (values, peak) in zip(sites, run(batch.inputs), strict=True):
-            if not (np.isfinite(peak).all() and np.isfinite(values).all()):
+        for node, (values, ends) in zip(sites, run(batch.inputs), strict=True):
+            if not (np.isfinite(ends).all() and np.isfinite(values).all()):
                 raise QATError(
                     f"The model computes NaN or infinity at {node.name!r} on the calibration data. "
                     "Preprocess the data as for training."
                 )
-            histograms[node.op].add(values, float(peak.max()))
+            histograms[node.op].add(values, float(ends.min()), float(ends.max()))
         progress.add(1)
     if batches.count is None:
         progress.update(progress._seen_so_far, finalize=True)
     for quantizer, histogram in histograms.items():
-        quantizer.set_step(histogram.step(quantizer.grid, method, percentile))
+        quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))

@@ -12,7 +12,7 @@ from qat_plugin.graph.blocks import Untraceable, open_block
 from qat_plugin.graph.composites import Splitter, consume_masks
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.tracing import functional_of, trace, trace_call
-from qat_plugin.layers.lookup import is_quantized, layers_of
+from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.schemes import Settings
 
@@ -28,8 +28,6 @@ def check_model(model: Any) -> None:
             f"The model {model.name!r} is not built, so it has no weights yet. "
             "Start it with keras.Input(shape), or call it on one batch."
         )
-    if is_quantized(model):
-        raise QATError(f"The model {model.name!r} is already quantized. To start again, pass strip(model).")
     for layer in layers_of(model, keras.Layer):
         if getattr(layer, "quantization_mode", None):
             raise QATError(f"Layer {layer.name!r} was already quantized by Keras. Start from the float model.")

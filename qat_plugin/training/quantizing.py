@@ -1,6 +1,7 @@
 """`quantize`: trace, plan, and rewrite onto copies of the layers."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,17 +17,23 @@ from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph, Node, Tensor, like
 from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
-from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.integer_bias import IntegerBiasLayer
+from qat_plugin.layers.lookup import input_quantizer, is_quantized
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
+from qat_plugin.planning.forms import form_of, has_channel_bias, norm_after
 from qat_plugin.planning.placement import Plan, Site, plan
+from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
-from qat_plugin.planning.targets import target_named
+from qat_plugin.planning.targets import Target, target_named
+from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
 from qat_plugin.training.loss_scaling import Float16Model
+from qat_plugin.training.retargeting import Trained
 
 _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -45,6 +52,9 @@ def quantize(
     `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. `dtype_policy`, such
     as `"mixed_float16"`, replaces the policy of the layers between preprocessing and the last one.
+
+    `target` is `"tensorrt"`, `"litert"` or `"onnxruntime"`. A model that was quantized for another target moves
+    to this one, and keeps its weights, their bit widths and their codes.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
     if dtype_policy not in (None, *_POLICIES):
@@ -55,19 +65,54 @@ def quantize(
             again = partial(quantize, calibration_data=calibration_data, target=target, dtype_policy=dtype_policy)
             return transfer_and_warn(converted, settings, again)
         model = converted.layer
-    check_model(model)
-    example = None
-    if calibration_data is not None and functional_of(model) is None:
-        example, calibration_data = first_inputs(calibration_data)
-    graph = trace_for_quantizing(model, settings, example)
+    trained = Trained(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
+    if trained:
+        graph, settings = trained.graph, trained.settings
+    else:
+        check_model(model)
+        example = None
+        if calibration_data is not None and functional_of(model) is None:
+            example, calibration_data = first_inputs(calibration_data)
+        graph = trace_for_quantizing(model, settings, example)
+    if runtime.quantizes_results:
+        graph = unfuse(graph, settings)
     decisions = plan(graph, settings, runtime)
     _report_floats(graph, decisions)
+    _report_unfit(graph, settings, runtime)
+    if trained:
+        trained.keep_kernel_plans(decisions)
     graph = rewrite(graph, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in graph.nodes)
     qmodel = rebuild(graph, cls=Float16Model if needs_loss_scaling else keras.Model)
+    if trained:
+        trained.copy_kernel_steps(graph)
     if calibration_data is not None:
         calibrate(qmodel, calibration_data)
+    if trained:
+        trained.copy_learned_ranges(graph)
     return qmodel
+
+
+def _report_unfit(graph: Graph, settings: Settings, target: Target) -> None:
+    """Said now, as export would say it only after the training."""
+
+    def is_integer(node: Node) -> bool:
+        scheme = settings.scheme_for(node)
+        return form_of(node) is not None and (
+            role_of(node.op) is not Role.WEIGHTED or bool(scheme and scheme.activation_bits)
+        )
+
+    if target.integer_only and (names := list(dict.fromkeys(n.name for n in graph.nodes if not is_integer(n)))):
+        warnings.warn(
+            f"A {target.name} file is all integer, but {_some(names)} would compute in float, so export will refuse "
+            'this model. target="onnxruntime" allows float layers.',
+            QATWarning,
+            stacklevel=3,
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _report_floats(graph: Graph, decisions: Plan) -> None:
@@ -76,7 +121,7 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
         for node in graph.layers()
         if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node.op)
     ]
-    listed = ", ".join(left[:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
+    listed = _some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
         raise QATError(
             f"Nothing in {graph.name!r} would be quantized: it needs a convolution or dense layer that no rule "
@@ -99,12 +144,14 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
     # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
     wide = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
     wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
-    ops = {node.name: node for node in graph.nodes}
+    ops, calls = {node.name: node for node in graph.nodes}, Counter(node.name for node in graph.nodes)
     for name, node in ops.items():
         copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
         ops[name] = op = copier(node.op, name, _training_class(node.op))
         if (kernel := decisions.kernels.get(name)) is not None:
-            ops[name] = op = QuantizedLayer(
+            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
+            rounds_bias = decisions.target.quantizes_results and has_channel_bias(op) and calls[name] == 1
+            ops[name] = op = (IntegerBiasLayer if rounds_bias else QuantizedLayer)(
                 op,
                 kernel.kernel.name,
                 kernel.kernel.channel_axes,
@@ -117,7 +164,7 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
 
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
-    placed: dict[Site, Tensor] = {}
+    placed: dict[Site, Node] = {}
     taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
 
     def place(site: Site) -> Tensor:
@@ -127,18 +174,31 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
             while name in taken:
                 name += "_"
             taken.add(name)
-            learned = (site.widened_from or site.grid).bits < 8
-            quantizer = ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name)
-            placed[site] = like(site.tensor)
-            nodes.append(Node(name, quantizer, (replaced.get(site.tensor, site.tensor),), {}, [placed[site]]))
-        return placed[site]
+            quantizer = placed[site.shares].op if site.shares else _quantizer(site, name, decisions.target)
+            options = {"observe": False} if site.shares and not site.shares.fixed else {}
+            given = replaced.get(site.tensor, site.tensor)
+            placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(site.tensor)])
+            nodes.append(placed[site])
+        return placed[site].outputs[0]
 
     for node in graph.nodes:
         own = {t: place(decisions.inputs[node, t]) for t in node.inputs if (node, t) in decisions.inputs}
         inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
-    return graph.with_nodes(nodes, replaced)
+    graph = graph.with_nodes(nodes, replaced)
+    for node in graph.nodes:
+        if isinstance(node.op, IntegerBiasLayer):
+            norm = norm_after(graph, node, node.op.layer)
+            node.op.sit_between(input_quantizer(graph, node), norm.op if norm else None)
+    return graph
+
+
+def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
+    if site.fixed:
+        return FrozenQuantizer(site.grid, site.reason, *site.fixed, name=name, target=target.name)
+    learned = (site.widened_from or site.grid).bits < 8
+    return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
 
 
 def _training_class(op: Any) -> type | None:

@@ -33,7 +33,8 @@ class QuantizationLogger(keras.callbacks.Callback):
         figures: dict[str, dict[str, Any]] = {}
         for quantizer in layers_of(self.model, ActivationQuantizer):
             clipped, error = quantizer.damage.numpy()
-            limit = float(quantizer.step()) * quantizer.grid.high
+            lowest, highest = quantizer.ends()
+            limit = max(highest, -lowest) if quantizer.grid.asymmetric else highest
             figures[quantizer.name] = {"range": limit, "clipping_rate": clipped, "activation_error": error}
         for wrapper in layers_of(self.model, QuantizedLayer):
             codes, steps = wrapper.codes_and_steps()

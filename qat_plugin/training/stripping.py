@@ -12,6 +12,7 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.unfusing import fuse
 
 
 def strip(qmodel: keras.Model) -> keras.Model:
@@ -24,4 +25,4 @@ def strip(qmodel: keras.Model) -> keras.Model:
         op = node.op.layer if isinstance(node.op, KernelWrapper) else node.op
         return copier(op, node.name, keras.layers.BatchNormalization if type(op) is ScheduledBatchNorm else None)
 
-    return rebuild(join(trace_quantized(qmodel, "strip").with_ops(stock)), stock_only=True)
+    return rebuild(join(fuse(trace_quantized(qmodel, "strip").with_ops(stock))), stock_only=True)

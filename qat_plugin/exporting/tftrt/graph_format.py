@@ -21,8 +21,7 @@ _CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"}
 
 
 def write(job: Job, path: Path) -> Artifact:
-    if free := [spec.name for spec in job.inputs if None in spec.shape[1:]]:
-        raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3).")
+    job.require_fixed_sizes()
     for structure in job.graph.input_structure, job.graph.output_structure:
         if list(map(id, tree.flatten(structure))) != list(map(id, tf.nest.flatten(structure))):
             raise QATError("A SavedModel forgets the order of an OrderedDict. Use plain dicts for inputs and outputs.")

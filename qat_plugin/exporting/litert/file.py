@@ -1,0 +1,100 @@
+"""Write the `.tflite` file, read it back, and say how to run it."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.integer_kernel import packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job
+from qat_plugin.exporting.litert import kernels
+from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET
+from qat_plugin.exporting.litert.lowering import Lowering
+from qat_plugin.exporting.litert.runtime import Runner
+from qat_plugin.exporting.tf_graph import constant_function
+from qat_plugin.graph.inference import infer
+from qat_plugin.graph.ir import Graph, Node, Tensor, like
+from qat_plugin.layers.activation import FrozenQuantizer
+from qat_plugin.layers.lookup import integer_nodes, without_quantization
+from qat_plugin.planning.forms import keeps_grid
+from qat_plugin.planning.roles import Role, activation_name, role_of
+from qat_plugin.planning.targets import Target
+
+
+def write(job: Job, path: Path) -> Artifact:
+    job.require_fixed_sizes("A litert file")
+    graph, rounded = _with_rounded_outputs(job.graph, job.target)
+    lowering = Lowering(job, graph)
+    content = lowering.builder.finish(lowering.inputs, lowering.outputs)
+    runner = _open(content)
+    path.write_bytes(content)
+
+    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        taps = {f"tap_{value.index}": value for value in lowering.codes.values()}
+        probe = Runner(lowering.builder.finish(lowering.inputs, taps))
+        found = dict(zip(taps, probe.run_raw(probe.encode(inputs)), strict=True))
+        codes = {name: found[f"tap_{value.index}"].astype(int) - INT8_OFFSET for name, value in lowering.codes.items()}
+        return codes, runner.run(inputs)
+
+    weighted = integer_nodes(graph)
+    counts = Counter(op["op_name"] for op in Runner(content, delegate=False).interpreter._get_ops_details())
+    details = {"Ops": ", ".join(f"{count} {name}" for name, count in counts.most_common())}
+    details |= packing_note({node.name: kernels.is_packed(node.op) for node in weighted if node.op.grid.bits <= 4})
+    for side in (runner.inputs, runner.outputs) if job.int8_io else ():
+        details |= {t["name"]: "int8, scale {:.9g}, zero point {}".format(*t["quantization"]) for t in side}
+    return Artifact(
+        [node.name for node in weighted],
+        run=runner.run,
+        runtime=f"LiteRT {version('ai-edge-litert')}",
+        run_codes=run_codes,
+        details=details,
+        graph=graph,
+        code_errors=lowering.errors,
+        added_quantizers=rounded,
+        float_file=functools.partial(_float_file, job),
+    )
+
+
+def _with_rounded_outputs(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
+    """A last softmax, sigmoid or tanh trains unrounded, but the file has no float op to do it."""
+    nodes: list[Node] = []
+    rounded: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        nodes.append(node.reading(rounded))
+        result = node.outputs[0]
+        fixed = target.fixed_grids.get(activation_name(node.op)) if role_of(node.op) is Role.ACTIVATION else None
+        if fixed and _only_returned(graph, result):
+            name = f"{node.name}.quant"
+            quantizer = FrozenQuantizer(target.activation_grid(8), "output", *fixed, name=name, target=target.name)
+            rounded[result] = like(result)
+            nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))
+    return graph.with_nodes(nodes, rounded), [f"{graph.producer[tensor].name}.quant" for tensor in rounded]
+
+
+def _only_returned(graph: Graph, tensor: Tensor) -> bool:
+    return all(keeps_grid(node) and _only_returned(graph, node.outputs[0]) for node in graph.consumers[tensor])
+
+
+def _open(content: bytes) -> Runner:
+    try:
+        runner = Runner(content)
+        runner.allocate([tuple(details["shape"]) for details in runner.inputs])
+    except (RuntimeError, ValueError) as error:
+        raise QATError(
+            f"LiteRT cannot run the file: {error}. Look in summary(qmodel) for a range far from its neighbours'."
+        ) from error
+    return runner
+
+
+def _float_file(job: Job) -> FloatFile:
+    """From TensorFlow's converter, as a user would get it."""
+    plain = replace(job, graph=without_quantization(job.graph))
+    function = constant_function(plain, plain.graph, lambda _: infer)
+    content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
+    return FloatFile(len(content), Runner(content).run)

@@ -1,0 +1,165 @@
+"""Assemble a `.tflite` file from tensors and builtin ops."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from qat_plugin.exporting.integer_kernel import packed
+from qat_plugin.exporting.job import Shape
+
+# Our codes count from 0, and LiteRT's from -128.
+INT8_OFFSET = -128
+# Each op's table of options, and the version that LiteRT gives its int8 kernel.
+_OPS = {
+    "ADD": ("Add", 2),
+    "AVERAGE_POOL_2D": ("Pool2D", 2),
+    "CAST": ("", 1),
+    "CONCATENATION": ("Concatenation", 2),
+    "CONV_2D": ("Conv2D", 3),
+    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3),
+    "DEQUANTIZE": ("", 2),
+    "FULLY_CONNECTED": ("FullyConnected", 5),
+    "GATHER": ("Gather", 2),
+    "HARD_SWISH": ("", 1),
+    "LOGISTIC": ("", 2),
+    "MAXIMUM": ("", 2),
+    "MAX_POOL_2D": ("Pool2D", 2),
+    "MEAN": ("Reducer", 2),
+    "MINIMUM": ("", 2),
+    "MUL": ("Mul", 3),
+    "PAD": ("", 2),
+    "QUANTIZE": ("", 2),
+    "REDUCE_MAX": ("Reducer", 2),
+    "RESHAPE": ("", 1),
+    "RESIZE_BILINEAR": ("ResizeBilinear", 3),
+    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3),
+    "SHAPE": ("Shape", 1),
+    "SOFTMAX": ("Softmax", 2),
+    "STRIDED_SLICE": ("StridedSlice", 2),
+    "SUB": ("Sub", 2),
+    "TANH": ("", 2),
+    "TRANSPOSE": ("", 2),
+    "TRANSPOSE_CONV": ("TransposeConv", 3),
+}
+
+
+class Scale(NamedTuple):
+    """An activation's grid, with codes from 0 to 255."""
+
+    step: float
+    zero_point: int
+
+    def code(self, value: Any) -> Any:
+        return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, 0, 255)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor of the file."""
+
+    index: int
+    shape: Shape
+    scale: Scale = Scale(0.0, 0)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
+        self._opcodes: dict[tuple[str, int], int] = {}
+        # By content, so that equal constants are stored once. Buffer 0 stands for no data.
+        self._buffers: dict[bytes, int] = {b"": 0}
+
+    def tensor(self, shape: Shape, kind: Scale | str) -> Value:
+        """`kind` is the grid of an int8 tensor, or the name of another type."""
+        tensor = schema.TensorT([1 if size is None else size for size in shape], hasRank=True)
+        if None in shape:
+            tensor.shapeSignature = [-1 if size is None else size for size in shape]
+        self.graph.tensors.append(tensor)
+        index = len(self.graph.tensors) - 1
+        if isinstance(kind, str):
+            tensor.type = getattr(schema.TensorType, kind.upper())
+            return Value(index, shape)
+        tensor.type = schema.TensorType.INT8
+        tensor.quantization = schema.QuantizationParametersT(
+            scale=[kind.step], zeroPoint=[kind.zero_point + INT8_OFFSET]
+        )
+        return Value(index, shape, kind)
+
+    def integers(self, values: Any) -> Value:
+        array = np.asarray(values, np.int32)
+        return self._filled(self.tensor(array.shape, "int32"), array.tobytes())
+
+    def codes(self, codes: Any, scale: Scale) -> Value:
+        """A constant on an activation's grid."""
+        array = (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
+        return self._filled(self.tensor(array.shape, scale), array.tobytes())
+
+    def weights(self, codes: np.ndarray, steps: np.ndarray, axis: int, *, pack: bool = False) -> Value:
+        value = self.tensor(codes.shape, "int4" if pack else codes.dtype.name)
+        self.graph.tensors[value.index].quantization = schema.QuantizationParametersT(
+            scale=np.array(steps, np.float32), zeroPoint=np.zeros(len(steps), np.int64), quantizedDimension=axis
+        )
+        return self._filled(value, packed(codes) if pack else codes.tobytes())
+
+    def _filled(self, value: Value, data: bytes) -> Value:
+        self.graph.tensors[value.index].buffer = self._buffers.setdefault(data, len(self._buffers))
+        return value
+
+    def name(self, value: Value, name: str) -> Value:
+        self.graph.tensors[value.index].name = name
+        return value
+
+    def op(
+        self, name: str, inputs: Sequence[Value], shape: Shape, kind: Scale | str, *, version: int = 0, **options: Any
+    ) -> Value:
+        """`version` is needed where the op uses a feature that is newer than its int8 kernel."""
+        table, usual = _OPS[name]
+        result = self.tensor(shape, kind)
+        opcode = self._opcodes.setdefault((name, max(version, usual)), len(self._opcodes))
+        operator = schema.OperatorT(opcode, [value.index for value in inputs], [result.index])
+        if table:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
+            operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
+        self.graph.operators.append(operator)
+        return result
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        if value.shape == tuple(shape):
+            return value
+        sizes = self.integers([-1 if size is None else size for size in shape])
+        return self.op("RESHAPE", [value, sizes], tuple(shape), value.scale)
+
+    def finish(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> bytes:
+        self.graph.inputs, self.graph.outputs = ([value.index for value in side.values()] for side in (inputs, outputs))
+        maps = (
+            [schema.TensorMapT(name, self.name(value, name).index) for name, value in side.items()]
+            for side in (inputs, outputs)
+        )
+        codes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
+        model = schema.ModelT(
+            version=3,
+            operatorCodes=[schema.OperatorCodeT(min(code, 127), None, version, code) for code, version in codes],
+            subgraphs=[self.graph],
+            description="qat_plugin",
+            buffers=[_AlignedBuffer(data) for data in self._buffers],
+            signatureDefs=[schema.SignatureDefT(*maps, signatureKey="serving_default")],
+        )
+        builder = flatbuffers.Builder(sum(map(len, self._buffers)) + 2**20)
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+
+class _AlignedBuffer(schema.BufferT):
+    """The schema asks for data on 16-byte boundaries, which its generated Python code leaves out."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(np.frombuffer(data, np.uint8) if data else None)
+
+    def Pack(self, builder: Any) -> int:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))
+        return super().Pack(builder)

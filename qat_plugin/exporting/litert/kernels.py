@@ -1,0 +1,130 @@
+"""Convolutions and dense layers as LiteRT ops. All convolutions there are two-dimensional."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from qat_plugin.exporting.integer_kernel import IntegerKernel
+from qat_plugin.exporting.job import Shape
+from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
+from qat_plugin.graph.ir import Node
+from qat_plugin.numerics.bias import bias_codes, steps_that_hold
+from qat_plugin.planning.forms import stock_name
+
+OPS = {
+    "Dense": "FULLY_CONNECTED",
+    "Conv1D": "CONV_2D",
+    "Conv2D": "CONV_2D",
+    "DepthwiseConv1D": "DEPTHWISE_CONV_2D",
+    "DepthwiseConv2D": "DEPTHWISE_CONV_2D",
+    "Conv1DTranspose": "TRANSPOSE_CONV",
+    "Conv2DTranspose": "TRANSPOSE_CONV",
+}
+_INT4_VERSIONS = {"FULLY_CONNECTED": 10, "CONV_2D": 7, "DEPTHWISE_CONV_2D": 7}
+_GROUPED_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 4, 12
+
+
+def is_packed(wrapper: Any) -> bool:
+    return wrapper.grid.bits <= 4 and OPS[stock_name(wrapper.layer)] in _INT4_VERSIONS
+
+
+def as_image(shape: Shape) -> Shape:
+    return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
+
+
+def pair(sizes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """For height and width, in a tensor of this rank."""
+    return (1, *((sizes,) * (rank - 2) if isinstance(sizes, int) else sizes))[-2:]
+
+
+def window(padding: str, strides: Sequence[int]) -> dict[str, int]:
+    return {"padding": getattr(schema.Padding, padding.upper()), "strideH": strides[0], "strideW": strides[1]}
+
+
+def same_padding(layer: Any, shape: Shape) -> list[tuple[int, int]]:
+    """What `padding="same"` would add to each axis of an input of this shape."""
+    widths = [(0, 0)]
+    for size, taps, stride, gap in zip(shape[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate, strict=True):
+        total = max((math.ceil(size / stride) - 1) * stride + (taps - 1) * gap + 1 - size, 0)
+        widths.append((total // 2, total - total // 2))
+    return [*widths, (0, 0)]
+
+
+def weighted(builder: Builder, node: Node, x: Value, padding: str, shape: Shape, scale: Scale, fused: int) -> Value:
+    layer, kernel, pack = node.op.layer, IntegerKernel.of(node.op, x.scale.step), is_packed(node.op)
+    name, codes = OPS[stock_name(layer)], kernel.codes
+    options: dict[str, Any] = {"fusedActivationFunction": fused, "version": _INT4_VERSIONS[name] if pack else 0}
+
+    def constants(arranged: np.ndarray, axis: int = 0) -> list[Value]:
+        return [
+            builder.name(builder.weights(arranged, kernel.steps, axis, pack=pack), f"{node.name}/kernel"),
+            builder.name(builder.weights(kernel.bias, kernel.bias_steps, 0), f"{node.name}/bias"),
+        ]
+
+    if name == "FULLY_CONNECTED":
+        options["version"] = _PER_CHANNEL_DENSE_VERSION
+        return builder.op(name, [x, *constants(codes.T)], shape, scale, keepNumDims=True, **options)
+
+    rank, gaps = len(shape), pair(layer.dilation_rate, len(shape))
+    codes = codes if rank == 4 else codes[None]
+    if padding == "causal":
+        widths = [(0, 0), ((layer.kernel_size[0] - 1) * gaps[1], 0), (0, 0)]
+        x, padding = pad(builder, x, widths), "valid"
+    x, result = builder.reshape(x, as_image(x.shape)), as_image(shape)
+    options |= window(padding, pair(layer.strides, rank))
+    if name == "TRANSPOSE_CONV":
+        weights, bias = constants(_dilated(codes, gaps).transpose(2, 0, 1, 3))
+        inputs = [_shape_tensor(builder, x, result), weights, x, bias]
+        options["version"] = _FUSED_TRANSPOSED_VERSION if fused else 0
+    else:
+        options |= {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1]}
+        if name == "CONV_2D":
+            inputs = [x, *constants(codes.transpose(3, 0, 1, 2))]
+            options["version"] = max(options["version"], _GROUPED_VERSION if layer.groups > 1 else 0)
+        else:
+            inputs = [x, *constants(codes.reshape(1, *codes.shape[:2], -1), 3)]
+            options["depthMultiplier"] = layer.depth_multiplier
+    return builder.reshape(builder.op(name, inputs, result, scale, **options), shape)
+
+
+def pad(builder: Builder, x: Value, widths: Any) -> Value:
+    shape = tuple(size and size + sum(both) for size, both in zip(x.shape, widths, strict=True))
+    return builder.op("PAD", [x, builder.integers(widths)], shape, x.scale)
+
+
+def affine(builder: Builder, x: Value, factors: np.ndarray, offsets: np.ndarray, scale: Scale, fused: int) -> Value:
+    """`x * factors + offsets`, with arrays in the shape of one example.
+
+    MUL and ADD would round the constants to 8 bits. A depthwise 1x1 convolution keeps them in its steps and bias.
+    """
+    while factors.ndim > 1 and (factors == factors[0]).all() and (offsets == offsets[0]).all():
+        factors, offsets = factors[0], offsets[0]
+    factors, offsets = factors.ravel(), offsets.ravel()
+    wanted = np.where(factors == 0, 1.0, np.abs(factors) / 127)
+    steps = steps_that_hold(offsets, wanted, x.scale.step, factors == 0)
+    codes = np.round(factors / steps).astype(np.int8).reshape(1, 1, 1, -1)
+    constants = builder.weights(codes, steps, 3), builder.weights(*bias_codes(offsets, steps, x.scale.step), 0)
+    rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
+    shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
+    options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": fused}
+    result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, scale, **options)
+    return builder.reshape(result, x.shape)
+
+
+def _dilated(codes: np.ndarray, gaps: Sequence[int]) -> np.ndarray:
+    """TRANSPOSE_CONV has no dilation, so the gaps become zeros."""
+    sizes = [(taps - 1) * gap + 1 for taps, gap in zip(codes.shape, gaps, strict=False)]
+    wide = np.zeros((*sizes, *codes.shape[2:]), np.int8)
+    wide[:: gaps[0], :: gaps[1]] = codes
+    return wide
+
+
+def _shape_tensor(builder: Builder, x: Value, shape: Shape) -> Value:
+    if shape[0] is not None:
+        return builder.integers(shape)
+    sizes = builder.op("SHAPE", [x], (4,), "int32", outType=schema.TensorType.INT32)
+    batch = builder.op("GATHER", [sizes, builder.integers([0])], (1,), "int32")
+    return builder.op("CONCATENATION", [batch, builder.integers(shape[1:])], (4,), "int32")

@@ -1,0 +1,108 @@
+"""Any function of one int8 value as LiteRT ops.
+
+The function is known only by its 256 results, so it does not matter how the model spells it. A builtin op is used
+if the runtime's own kernels, run on every code, give those results; a lookup table does the rest.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Scale, Value
+from qat_plugin.exporting.litert.runtime import Runner
+
+Emit = Callable[[Builder, Value], Value]
+
+# How far a builtin's code may lie from the exact value: its fixed-point arithmetic may pick either neighbour.
+BUILTIN_ERROR = 1.0
+_SAME = 0.01
+_SIGMOID, _TANH = Scale(1 / 256, 0), Scale(1 / 128, 128)
+
+
+def values_of(scale: Scale) -> np.ndarray:
+    return (np.arange(256) - scale.zero_point) * scale.step
+
+
+def apply(builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> tuple[Value, float]:
+    """`results` are the function of `values_of(x.scale)`. Also gives the largest error of a code, in steps."""
+
+    def exact_codes(values: np.ndarray) -> np.ndarray:
+        return np.clip(values / scale.step + scale.zero_point, 0, 255)
+
+    wanted = exact_codes(results)
+    for values, emit in _candidates(values_of(x.scale), results, wanted, scale):
+        if np.abs(exact_codes(values) - wanted).max() < _SAME:
+            error = _measured_error(emit, x.scale, wanted)
+            if error < BUILTIN_ERROR:
+                return emit(builder, x), error
+    return _look_up(builder, x, np.floor(wanted + 0.5), scale), 0.5
+
+
+def rescale(builder: Builder, x: Value, factor: float, scale: Scale, fused: int = 0) -> Value:
+    """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
+    constant = builder.codes(128 + np.sign(factor), Scale(abs(factor), 128))
+    return builder.op("MUL", [x, constant], x.shape, scale, fusedActivationFunction=fused)
+
+
+def clip(builder: Builder, x: Value, lowest: int, highest: int) -> Value:
+    for name, code, end in (("MAXIMUM", lowest, 0), ("MINIMUM", highest, 255)):
+        if code != end:
+            x = builder.op(name, [x, builder.codes(code, x.scale)], x.shape, x.scale)
+    return x
+
+
+def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
+    """Functions that have builtin ops: their values at `x`, and how to write them."""
+    sigmoid = 0.5 + 0.5 * np.tanh(x / 2)
+
+    def builtin(name: str, to: Scale = scale) -> Emit:
+        return lambda builder, value: builder.op(name, [value], value.shape, to)
+
+    def swish(builder: Builder, value: Value) -> Value:
+        return builder.op("MUL", [value, builtin("LOGISTIC", _SIGMOID)(builder, value)], value.shape, scale)
+
+    sloping = np.flatnonzero((codes > codes.min()) & (codes < codes.max()))
+    if len(sloping) > 1 and np.ptp(y[sloping]):
+        factor, offset = np.polyfit(x[sloping], y[sloping], 1)
+        ends = scale.code([y.min(), y.max()])
+        clipping = ends != np.sort(scale.code(factor * x[[0, -1]] + offset))
+        bounds = np.where(clipping, ends, (0, 255))
+        yield (
+            np.clip(factor * x + offset, y.min(), y.max()),
+            lambda builder, value: clip(builder, _line(builder, value, factor, offset, scale), *bounds),
+        )
+    yield x * np.clip(x / 6 + 0.5, 0, 1), builtin("HARD_SWISH")
+    yield x * sigmoid, swish
+    if scale == _SIGMOID:
+        yield sigmoid, builtin("LOGISTIC")
+    if scale == _TANH:
+        yield np.tanh(x), builtin("TANH")
+
+
+def _line(builder: Builder, x: Value, factor: float, offset: float, scale: Scale) -> Value:
+    if abs(offset) < _SAME * scale.step:
+        return rescale(builder, x, factor, scale)
+    # On this grid the product is exact, so only the sum is rounded.
+    zero_point = x.scale.zero_point if factor > 0 else 255 - x.scale.zero_point
+    x = rescale(builder, x, factor, Scale(x.scale.step * abs(factor), zero_point))
+    code = np.clip(round(abs(offset) / scale.step), 1, 127)
+    constant = builder.codes(128 + np.sign(offset) * code, Scale(abs(offset) / code, 128))
+    return builder.op("ADD", [x, constant], x.shape, scale)
+
+
+def _measured_error(emit: Emit, source: Scale, wanted: np.ndarray) -> float:
+    builder = Builder()
+    x = builder.tensor((1, 256), source)
+    content = builder.finish({"x": x}, {"y": emit(builder, x)})
+    every_code = [(np.arange(256) + INT8_OFFSET).astype(np.int8)[None]]
+    try:
+        found = [Runner(content, delegate=delegate).run_raw(every_code)[0] for delegate in (True, False)]
+    except RuntimeError:  # The kernels refuse extreme ratios of steps.
+        return np.inf
+    return float(np.abs(np.array(found, float) - INT8_OFFSET - wanted).max())
+
+
+def _look_up(builder: Builder, x: Value, table: np.ndarray, scale: Scale) -> Value:
+    codes = builder.op("CAST", [x], x.shape, "int32")
+    positions = builder.op("SUB", [codes, builder.integers(INT8_OFFSET)], x.shape, "int32")
+    return builder.op("GATHER", [builder.codes(table, scale), positions], x.shape, scale)

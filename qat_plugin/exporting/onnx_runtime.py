@@ -1,0 +1,101 @@
+"""The `onnx` format for the target `onnxruntime`: check what the runtime makes of the file, and run that."""
+
+import functools
+import tempfile
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.exporting.integer_kernel import packed, packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job
+from qat_plugin.exporting.onnx_conversion import convert
+from qat_plugin.exporting.onnx_qdq import WEIGHTED_OPS, Lowered, lower
+from qat_plugin.exporting.onnx_session import PRECISE_KERNELS, Session, open_session
+from qat_plugin.exporting.onnx_transposed import without_transposed
+from qat_plugin.layers.lookup import integer_nodes, without_quantization
+
+_INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
+_FLOAT_KERNELS = {*WEIGHTED_OPS, "FusedConv", "NhwcFusedConv", "FusedGemm", "FusedMatMul"}
+# AVX2 adds two products of an activation code and a weight code in 16 bits.
+_LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
+_INT4_OPSET, _INT4_IR_VERSION = 21, 10
+
+
+def write(job: Job, path: Path) -> Artifact:
+    plain = replace(job, graph=without_transposed(job.graph))
+    lowered = lower(plain, convert(plain))
+    calls = integer_nodes(plain.graph)
+    small = [node for node in lowered.weighted if node.op.grid.bits <= 4]
+    is_packed = _pack(lowered, {name for node in small for name in lowered.weighted[node]})
+    counts = _check_fusion(lowered, {node.name: lowered.weighted[node] for node in calls})
+    path.write_bytes(lowered.model.SerializeToString())
+
+    details = {
+        "Opset": str(lowered.model.opset_import[0].version),
+        "Ops once optimized": ", ".join(f"{count} {name}" for name, count in counts.most_common()),
+        **packing_note({node.name: is_packed for node in small}),
+    }
+    if any(np.abs(node.op.codes_and_steps()[0].astype(int)).max() > _LARGEST_SAFE_CODE for node in calls):
+        details["Session option"] = advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
+        warnings.warn(
+            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless its SessionOptions get {advice}.",
+            QATWarning,
+            stacklevel=4,
+        )
+    artifact = Session(job, lowered.model, optimized=True).artifact([node.name for node in calls], lowered.codes)
+    return replace(artifact, details=details, graph=job.graph, float_file=functools.partial(_float_file, job))
+
+
+def _pack(lowered: Lowered, readers: set[str]) -> bool:
+    """Store these ops' codes as INT4 behind a Cast, which the runtime folds on loading. False if it cannot."""
+    if not readers:
+        return False
+    model = onnx.version_converter.convert_version(lowered.model, _INT4_OPSET)
+    model.ir_version = max(model.ir_version, _INT4_IR_VERSION)
+    graph = model.graph
+    kernels = {node.input[1] for node in graph.node if node.name in readers}
+    stored = {node.input[0] for node in graph.node if node.output[0] in kernels}
+    for tensor in graph.initializer:
+        if (name := tensor.name) in stored:
+            tensor.raw_data = packed(numpy_helper.to_array(tensor))
+            tensor.name, tensor.data_type = f"{name}/int4", onnx.TensorProto.INT4
+            graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.INT8))
+    del graph.value_info[:]
+    try:
+        optimized_graph(model)
+    except QATError:
+        return False
+    lowered.model.CopyFrom(model)
+    return True
+
+
+def optimized_graph(model: onnx.ModelProto) -> onnx.GraphProto:
+    with tempfile.TemporaryDirectory() as folder:
+        open_session(model, optimized=True, save_to=Path(folder, "optimized.onnx"))
+        return onnx.load(Path(folder, "optimized.onnx")).graph
+
+
+def _check_fusion(lowered: Lowered, expected: dict[str, list[str]]) -> Counter[str]:
+    """The ops of the optimized graph, unless it has fewer integer kernels than the model has integer layers."""
+    nodes = optimized_graph(lowered.model).node
+    counts = Counter(node.op_type for node in nodes)
+    if sum(counts[name] for name in _INTEGER_KERNELS) < sum(map(len, expected.values())):
+        in_float = [node.name for node in nodes if node.op_type in _FLOAT_KERNELS]
+        names = [layer for layer, ops in expected.items() if any(op in name for op in ops for name in in_float)]
+        raise QATError(
+            f"ONNX Runtime has no integer kernel for {names or 'some quantized layers'}. To accept that, quantize "
+            "with Rule(name, activation_bits=None)."
+        )
+    return counts
+
+
+def _float_file(job: Job) -> FloatFile:
+    plain = replace(job, graph=without_quantization(job.graph))
+    model = lower(plain, convert(plain)).model
+    return FloatFile(model.ByteSize(), Session(plain, model, optimized=True).run)

@@ -1,0 +1,77 @@
+"""What a quantized model takes along to another target."""
+
+import statistics
+from dataclasses import replace
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import (
+    input_quantizer,
+    require_trainable,
+    target_of,
+    trace_quantized,
+    without_quantization,
+)
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.floats import holds_kernels
+from qat_plugin.planning.placement import Plan
+from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.targets import Target
+from qat_plugin.planning.unfusing import fuse
+from qat_plugin.training.intake import check_finite
+
+
+class Trained:
+    """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
+
+    def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:
+        if target_of(qmodel) == target or asked.scheme != Scheme() or asked.rules:
+            raise QATError(
+                f"The model {qmodel.name!r} is already quantized, for {target_of(qmodel).name}. To start again, pass "
+                "strip(model). To move it as it is, name another target, and no scheme or rules."
+            )
+        require_trainable(qmodel, "quantize")
+        check_finite(qmodel)
+        self._source = trace_quantized(qmodel, "quantize")
+        self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
+        self.graph = fuse(without_quantization(self._source))
+        layers = [node for node in self._source.layers() if holds_kernels(node.op)]
+        widths = [found.grid.bits for node in layers if (found := input_quantizer(self._source, node))]
+        scheme = Scheme(activation_bits=statistics.mode(widths) if widths else None)
+        self.settings = Settings(scheme, [self._rule(node) for node in layers])
+
+    def _rule(self, node: Node) -> Rule:
+        if node.name not in self._wrappers:
+            return Rule(node.name, skip=True)
+        quantizer, grid = input_quantizer(self._source, node), node.op.grid
+        return Rule(
+            node.name,
+            weight_bits=grid.bits,
+            activation_bits=quantizer.grid.bits if quantizer else None,
+            narrow_range=grid.narrow,
+            per_channel=node.op.per_channel,
+        )
+
+    def keep_kernel_plans(self, plan: Plan) -> None:
+        """A widened layer has learned steps, which its width alone would not give it."""
+        for name, wrapper in self._wrappers.items():
+            plan.kernels[name] = replace(plan.kernels[name], widened_from=wrapper.widened_from)
+
+    def copy_kernel_steps(self, graph: Graph) -> None:
+        for node in graph.layers():
+            if node.name in self._wrappers:
+                node.op.set_weights(self._wrappers[node.name].get_weights())
+
+    def copy_learned_ranges(self, graph: Graph) -> None:
+        """Below 8 bits the weights are tuned to their input's grid, so it stays wherever the new target has it."""
+        calls = ([node for node in side.nodes if node.name in self._wrappers] for side in (self._source, graph))
+        for before, after in zip(*calls, strict=True):
+            old, new = input_quantizer(self._source, before), input_quantizer(graph, after)
+            if not (isinstance(old, ActivationQuantizer) and isinstance(new, ActivationQuantizer)):
+                continue
+            zero_point = int(old.zero_point()) - old.grid.low + new.grid.low
+            if old.grid.bits == new.grid.bits < 8 and old.has_range() and (new.grid.asymmetric or zero_point == 0):
+                new.set_step(float(old.step()), zero_point)
