@@ -31,9 +31,9 @@ MODELS = [
 HEADER = ["Model", "Kernels", "Off float", "Reloads", "ONNX off Keras", "Int8 in engine"]
 
 
-def stand_in_for_trained(name: str, images: np.ndarray) -> keras.Model:
+def stand_in_for_trained(name: str, images: np.ndarray, classes: int = 100) -> keras.Model:
     """Random kernels with fitted batch-norm statistics: fresh ones would let the signal die out."""
-    model = getattr(keras.applications, name)(weights=None, input_shape=images.shape[1:], classes=100)
+    model = getattr(keras.applications, name)(weights=None, input_shape=images.shape[1:], classes=classes)
     model.layers[-1].activation = keras.activations.linear
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):

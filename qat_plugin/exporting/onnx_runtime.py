@@ -44,7 +44,7 @@ def write(job: Job, path: Path) -> Artifact:
     if any(np.abs(node.op.codes_and_steps()[0].astype(int)).max() > _LARGEST_SAFE_CODE for node in calls):
         details["Session option"] = advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
         warnings.warn(
-            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless its SessionOptions get {advice}.",
+            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}.",
             QATWarning,
             stacklevel=4,
         )

@@ -32,6 +32,7 @@ def constant_function(
     extra_inputs: Sequence[tf.TensorSpec] = (),
     *,
     inline: bool = True,
+    keep_erfc: bool = False,
 ) -> Any:
     """A function from the job's flat inputs, then `extra_inputs`, to its flat outputs.
 
@@ -55,7 +56,7 @@ def constant_function(
             ) from error
         _refuse_state(function)
         function = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
-        return _without_erfc(function)
+        return function if keep_erfc else _without_erfc(function)
 
 
 def _refuse_state(function: Any) -> None:

@@ -95,6 +95,6 @@ def _open(content: bytes) -> Runner:
 def _float_file(job: Job) -> FloatFile:
     """From TensorFlow's converter, as a user would get it."""
     plain = replace(job, graph=without_quantization(job.graph))
-    function = constant_function(plain, plain.graph, lambda _: infer)
+    function = constant_function(plain, plain.graph, lambda _: infer, keep_erfc=True)
     content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
     return FloatFile(len(content), Runner(content).run)

@@ -57,13 +57,16 @@ class Scale(NamedTuple):
         return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, 0, 255)
 
 
+_NO_SCALE = Scale(0.0, 0)
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor of the file."""
 
     index: int
     shape: Shape
-    scale: Scale = Scale(0.0, 0)
+    scale: Scale = _NO_SCALE
 
 
 class Builder:
