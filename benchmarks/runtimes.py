@@ -61,7 +61,9 @@ def build(options: argparse.Namespace) -> None:
 
 def tflite(model: Any, train: np.ndarray | None = None, *, quantized: bool = False) -> bytes:
     if isinstance(model, keras.Model):
-        function = tf.function(lambda x: model(x, training=False)).get_concrete_function(tf.TensorSpec(model.input_shape))
+        function = tf.function(lambda x: model(x, training=False)).get_concrete_function(
+            tf.TensorSpec(model.input_shape)
+        )
         converter = tf.lite.TFLiteConverter.from_concrete_functions([convert_variables_to_constants_v2(function)])
     else:
         converter = tf.lite.TFLiteConverter.from_keras_model(model)
@@ -82,7 +84,9 @@ def write_tfmot(path: Path, model: keras.Model, train: np.ndarray, source: Path)
         if source.exists():
             twin = tf_keras.models.load_model(source.with_suffix(".h5"), compile=False)
         else:
-            twin = getattr(tf_keras.applications, source.name)(weights=None, input_shape=train.shape[1:], classifier_activation=None)
+            twin = getattr(tf_keras.applications, source.name)(
+                weights=None, input_shape=train.shape[1:], classifier_activation=None
+            )
             twin.set_weights(model.get_weights())
         twin = tfmot.quantization.keras.quantize_model(twin)
     except (OSError, RuntimeError, ValueError) as error:
@@ -163,9 +167,11 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     builder, timer = commands.add_parser("build"), commands.add_parser("time")
     builder.set_defaults(run=build)
-    builder.add_argument("model", help="a model file, or a keras.applications name, which gets random weights at 224 px")
+    builder.add_argument(
+        "model", help="a model file, or a keras.applications name, which gets random weights at 224 px"
+    )
     builder.add_argument("images", type=Path, help="holds train/ and test/, each with one folder a class")
-    builder.add_argument("--schemes", nargs="+", default=["w8a8", "w4a8"])
+    builder.add_argument("--schemes", nargs="*", default=["w8a8", "w4a8"])
     builder.add_argument("--targets", nargs="+", default=list(FILES))
     builder.add_argument("--samples", type=int, default=5000, help="test images on which the files are compared")
     builder.add_argument("--scale", type=float, default=1.0, help="pixels 0..255 are multiplied by this")

@@ -65,7 +65,11 @@ class Comparison(Tabular):
             for row in self.rows
         ]
         worst = ", ".join(row.name for row in self.worst())
-        return header, rows, [f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."]
+        return (
+            header,
+            rows,
+            [f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."],
+        )
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--float16", action="store_true", help="keep the parts that are not integer in float16")
     parser.add_argument("--allow-fallback", action="store_true", help="accept an engine that is not all INT8")
     parser.add_argument("--int8-io", action="store_true", help="give a litert file int8 inputs and outputs")
+    parser.add_argument("--int8-weights", action="store_true", help="store 4-bit codes unpacked")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -44,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
         float16=options.float16,
         allow_fallback=options.allow_fallback,
         int8_io=options.int8_io,
+        int8_weights=options.int8_weights,
     )
     print(report)
 

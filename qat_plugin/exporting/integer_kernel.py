@@ -31,7 +31,7 @@ def packing_note(is_packed: dict[str, bool]) -> dict[str, str]:
     """A line of the report, on the layers of at most 4 bits."""
     note = f"{sum(is_packed.values())} of {len(is_packed)} kernels are stored two codes a byte"
     if loose := [name for name, done in is_packed.items() if not done]:
-        note += f"; the runtime needs int8 for {', '.join(loose)}"
+        note += f", and the others, such as {loose[0]}, as int8"
     return {"4-bit weights": note} if is_packed else {}
 
 

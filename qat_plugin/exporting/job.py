@@ -54,6 +54,7 @@ class Job:
     float16: bool = False
     allow_fallback: bool = False
     int8_io: bool = False
+    int8_weights: bool = False
     target: Target = TARGETS["tensorrt"]
 
     @classmethod

@@ -32,7 +32,7 @@ def write(job: Job, path: Path) -> Artifact:
     lowered = lower(plain, convert(plain))
     calls = integer_nodes(plain.graph)
     small = [node for node in lowered.weighted if node.op.grid.bits <= 4]
-    is_packed = _pack(lowered, {name for node in small for name in lowered.weighted[node]})
+    is_packed = not job.int8_weights and _pack(lowered, {name for node in small for name in lowered.weighted[node]})
     counts = _check_fusion(lowered, {node.name: lowered.weighted[node] for node in calls})
     path.write_bytes(lowered.model.SerializeToString())
 

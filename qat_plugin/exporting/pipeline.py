@@ -44,10 +44,18 @@ class _Format:
 FORMATS = {
     "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS)),
     "onnx": _Format(
-        "onnx_file", extra="onnx", packages=_ONNX_PACKAGES, options=("float16",), targets=("onnxruntime", "tensorrt")
+        "onnx_file",
+        extra="onnx",
+        packages=_ONNX_PACKAGES,
+        options=("float16", "int8_weights"),
+        targets=("onnxruntime", "tensorrt"),
     ),
     "litert": _Format(
-        "litert.file", extra="litert", packages=("ai_edge_litert",), options=("int8_io",), targets=("litert",)
+        "litert.file",
+        extra="litert",
+        packages=("ai_edge_litert",),
+        options=("int8_io", "int8_weights"),
+        targets=("litert",),
     ),
     "tensorrt": _Format(
         "tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
@@ -68,6 +76,7 @@ def export(
     float16: bool = False,
     allow_fallback: bool = False,
     int8_io: bool = False,
+    int8_weights: bool = False,
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
@@ -75,9 +84,9 @@ def export(
     `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
     engine that does some quantized layers in float, or leaves them to TensorFlow. `int8_io` gives a `litert` file
-    int8 inputs and outputs.
+    int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT runs faster.
     """
-    options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io}
+    options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
     destination = check_request(path, format, options)
     check_target(qmodel, format, options)
     job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, target=target_of(qmodel), **options)

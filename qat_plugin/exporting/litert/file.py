@@ -13,7 +13,6 @@ import tensorflow as tf
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.integer_kernel import packing_note
 from qat_plugin.exporting.job import Artifact, FloatFile, Job
-from qat_plugin.exporting.litert import kernels
 from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET
 from qat_plugin.exporting.litert.lowering import Lowering
 from qat_plugin.exporting.litert.runtime import Runner
@@ -45,7 +44,7 @@ def write(job: Job, path: Path) -> Artifact:
     weighted = integer_nodes(graph)
     counts = Counter(op["op_name"] for op in Runner(content, delegate=False).interpreter._get_ops_details())
     details = {"Ops": ", ".join(f"{count} {name}" for name, count in counts.most_common())}
-    details |= packing_note({node.name: kernels.is_packed(node.op) for node in weighted if node.op.grid.bits <= 4})
+    details |= packing_note({node.name: lowering.packed[node.name] for node in weighted if node.op.grid.bits <= 4})
     for side in (runner.inputs, runner.outputs) if job.int8_io else ():
         details |= {t["name"]: "int8, scale {:.9g}, zero point {}".format(*t["quantization"]) for t in side}
     return Artifact(

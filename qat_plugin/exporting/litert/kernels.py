@@ -23,12 +23,13 @@ OPS = {
     "Conv1DTranspose": "TRANSPOSE_CONV",
     "Conv2DTranspose": "TRANSPOSE_CONV",
 }
-_INT4_VERSIONS = {"FULLY_CONNECTED": 10, "CONV_2D": 7, "DEPTHWISE_CONV_2D": 7}
-_GROUPED_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 4, 12
+# TRANSPOSE_CONV has no int4 kernel. DEPTHWISE_CONV_2D has few weights to save on, and its int4 kernel is very slow.
+_PACKABLE = "FULLY_CONNECTED", "CONV_2D"
+_GROUPED_VERSION, _INT4_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 7, 4, 12
 
 
-def is_packed(wrapper: Any) -> bool:
-    return wrapper.grid.bits <= 4 and OPS[stock_name(wrapper.layer)] in _INT4_VERSIONS
+def can_pack(wrapper: Any) -> bool:
+    return wrapper.grid.bits <= 4 and OPS[stock_name(wrapper.layer)] in _PACKABLE
 
 
 def as_image(shape: Shape) -> Shape:
@@ -53,10 +54,12 @@ def same_padding(layer: Any, shape: Shape) -> list[tuple[int, int]]:
     return [*widths, (0, 0)]
 
 
-def weighted(builder: Builder, node: Node, x: Value, padding: str, shape: Shape, scale: Scale, fused: int) -> Value:
-    layer, kernel, pack = node.op.layer, IntegerKernel.of(node.op, x.scale.step), is_packed(node.op)
+def weighted(
+    builder: Builder, node: Node, x: Value, shape: Shape, scale: Scale, *, fused: int, padding: str, pack: bool
+) -> Value:
+    layer, kernel = node.op.layer, IntegerKernel.of(node.op, x.scale.step)
     name, codes = OPS[stock_name(layer)], kernel.codes
-    options: dict[str, Any] = {"fusedActivationFunction": fused, "version": _INT4_VERSIONS[name] if pack else 0}
+    options: dict[str, Any] = {"fusedActivationFunction": fused, "version": _INT4_VERSION if pack else 0}
 
     def constants(arranged: np.ndarray, axis: int = 0) -> list[Value]:
         return [
@@ -64,9 +67,19 @@ def weighted(builder: Builder, node: Node, x: Value, padding: str, shape: Shape,
             builder.name(builder.weights(kernel.bias, kernel.bias_steps, 0), f"{node.name}/bias"),
         ]
 
-    if name == "FULLY_CONNECTED":
+    # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
+    if name == "FULLY_CONNECTED" or (
+        pack and x.shape[:-1] == shape[:-1] and codes.size == x.shape[-1] * shape[-1] and layer.groups == 1
+    ):
         options["version"] = _PER_CHANNEL_DENSE_VERSION
-        return builder.op(name, [x, *constants(codes.T)], shape, scale, keepNumDims=True, **options)
+        return builder.op(
+            "FULLY_CONNECTED",
+            [x, *constants(codes.reshape(-1, shape[-1]).T)],
+            shape,
+            scale,
+            keepNumDims=True,
+            **options,
+        )
 
     rank, gaps = len(shape), pair(layer.dilation_rate, len(shape))
     codes = codes if rank == 4 else codes[None]

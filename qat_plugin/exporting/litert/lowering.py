@@ -39,7 +39,8 @@ class Lowering:
         self.codes: dict[str, Value] = {}
         self.errors: dict[str, float] = {}
         self._error = 0.0
-        self._int8_io = job.int8_io
+        self.packed: dict[str, bool] = {}
+        self._int8_io, self._int8_weights = job.int8_io, job.int8_weights
         self._inputs = {} if job.int8_io else {t: self.builder.tensor(self.shapes[t], "float32") for t in graph.inputs}
         self.forms = {node: self._form(node) for node in graph.nodes if not isinstance(node.op, Quantizer)}
         for node in graph.nodes:
@@ -152,7 +153,14 @@ class Lowering:
         tensor, padding = node.inputs[0], getattr(node.op.layer, "padding", "valid")
         if tensor not in self.values:
             tensor, padding = self.graph.producer[tensor].inputs[0], "same"
-        return kernels.weighted(self.builder, node, self._read(tensor), padding, shape, scale, fused)
+        x, pack = self._read(tensor), kernels.can_pack(node.op) and not self._int8_weights
+        self.packed[node.name] = pack
+        self._allow_double_rounding(x.scale.step * node.op.steps(None).max() / scale.step)
+        return kernels.weighted(self.builder, node, x, shape, scale, fused=fused, padding=padding, pack=pack)
+
+    def _allow_double_rounding(self, multiplier: float) -> None:
+        """Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted."""
+        self._error = max(self._error, min(0.5 + multiplier, pointwise.BUILTIN_ERROR))
 
     def _merges_into_convolution(self, node: Node) -> bool:
         """Whether the call adds just what `padding="same"` would, which spares a copy of the tensor."""
