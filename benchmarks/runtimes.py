@@ -38,6 +38,7 @@ def images(options: argparse.Namespace, split: str, size: tuple[int, int], count
 
 def build(options: argparse.Namespace) -> None:
     keras.utils.set_random_seed(0)
+    keras.config.disable_interactive_logging()
     warnings.filterwarnings("ignore", "On x86", qat.QATWarning)
     path = Path(options.model)
     model = qat.load_model(path, compile=False) if path.exists() else None
@@ -89,7 +90,7 @@ def write_tfmot(path: Path, model: keras.Model, train: np.ndarray, source: Path)
             )
             twin.set_weights(model.get_weights())
         twin = tfmot.quantization.keras.quantize_model(twin)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (AttributeError, OSError, RuntimeError, ValueError) as error:
         print(f"No tfmot model: {str(error)[:200]}")
         return
     twin(train[:8], training=True)

@@ -24,27 +24,51 @@ class IntegerLayout:
 
     def replace_marker(self, marker: NodeProto, quantizer: Quantizer) -> str:
         """Turn the marker into a DQ of uint8 codes, and give the name of those."""
-        arrays = np.asarray(quantizer.step(), np.float32), np.asarray(quantizer.zero_point(), np.uint8)
-        grid = [self.editor.constant(array) for array in arrays]
-        codes = self._codes(marker, marker.input[0], quantizer, grid, quantizer.grid.high)
-        marker.CopyFrom(helper.make_node("DequantizeLinear", [codes, *grid], marker.output, self.editor.name("DQ")))
+        step, zero_point = float(quantizer.step()), int(quantizer.zero_point())
+        codes = self._codes(marker, marker.input[0], step, zero_point, quantizer.grid.high)
+        inputs = [codes, *self._grid(step, zero_point)]
+        marker.CopyFrom(helper.make_node("DequantizeLinear", inputs, marker.output, self.editor.name("Dequantize")))
         return codes
 
-    def _codes(self, before: NodeProto, value: str, quantizer: Quantizer, grid: list[str], top: int = 255) -> str:
+    def _grid(self, step: float, zero_point: int) -> list[str]:
+        return [self.editor.constant(np.asarray(*pair)) for pair in ((step, np.float32), (zero_point, np.uint8))]
+
+    def _codes(self, before: NodeProto, value: str, step: float, zero_point: int, top: int = 255) -> str:
         """Q goes right behind the op that does the arithmetic, and clipping is done on the codes, if at all."""
         editor, ends = self.editor, np.array([0, top])
-        while (source := self._private_source(value)) and (bounds := self._bounds(source)):
-            own = np.round(np.divide(bounds, quantizer.step())) + quantizer.zero_point()
-            value, ends = source.input[0], np.clip(own, *ends)
+        while source := self._private_source(value):
+            if bounds := self._bounds(source):
+                ends = np.clip(np.round(np.divide(bounds, step)) + zero_point, *ends)
+            elif factor := self._factor_of_gate(source):
+                step /= factor
+            else:
+                break
+            value = source.input[0]
+        # Without a Clip, the runtime would merge two Q/DQ pairs in a row into one on a grid of its own choice.
+        needs_clip = ends.tolist() != [0, 255] or self._dequantizer_above(value)
         if source and (source.op_type == "Concat" or _keeps_grid(source)):
             for index, part in enumerate(source.input if source.op_type == "Concat" else source.input[:1]):
                 if not self._dequantizer_above(part):
-                    codes = self._codes(source, part, quantizer, grid)
-                    source.input[index] = editor.insert(source, "DequantizeLinear", [codes, *grid])
-        codes = editor.insert(before, "QuantizeLinear", [value, *grid])
-        if ends.tolist() == [0, 255]:
+                    inputs = [self._codes(source, part, step, zero_point), *self._grid(step, zero_point)]
+                    source.input[index] = editor.insert(source, "DequantizeLinear", inputs)
+        elif source and (number := self._scalar_operand(source)) and self._dequantizer_above(source.input[0]):
+            inputs = [editor.constant(np.asarray(1 + np.sign(number), np.uint8)), *self._grid(abs(number), 1)]
+            source.input[1] = editor.insert(source, "DequantizeLinear", inputs)
+        codes = editor.insert(before, "QuantizeLinear", [value, *self._grid(step, zero_point)])
+        if not needs_clip:
             return codes
         return editor.insert(before, "Clip", [codes, *(editor.constant(np.asarray(end, np.uint8)) for end in ends)])
+
+    def _factor_of_gate(self, node: NodeProto) -> float | None:
+        """The last op of a hard sigmoid can go into the step, which leaves one integer Add."""
+        factor = self._scalar_operand(node) if node.op_type == "Mul" else None
+        clip = self._private_source(node.input[0]) if factor and factor > 0 else None
+        add = self._private_source(clip.input[0]) if clip and self._bounds(clip) else None
+        return factor if add and add.op_type == "Add" else None
+
+    def _scalar_operand(self, node: NodeProto) -> float | None:
+        constant = self.editor.initializers.get(node.input[1]) if node.op_type in ("Add", "Mul") else None
+        return numpy_helper.to_array(constant).item() if constant and math.prod(constant.dims) == 1 else None
 
     def _private_source(self, value: str) -> NodeProto | None:
         shared = value in self._returned or sum(op.op_type != "Shape" for op, _ in self.editor.readers[value]) > 1

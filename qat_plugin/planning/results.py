@@ -29,10 +29,7 @@ class Results:
             if form is not None and self._is_integer(node, form, scheme, scores):
                 self.forms[node] = form
                 self._fuse(node, scheme)
-        # Rounding inside a chain of pointwise ops starts a new chain, which may need more rounding.
-        self.rounded: set[Tensor] = set()
-        while more := self._needing_a_quantizer() - self.rounded:
-            self.rounded |= more
+        self.rounded = {node.outputs[0] for node in self.forms if self._rounds(node)}
 
     def fixed_grid(self, node: Node) -> tuple[float, int] | None:
         return self.target.fixed_grids.get(activation_name(node.op)) if role_of(node.op) is Role.ACTIVATION else None
@@ -76,22 +73,13 @@ class Results:
         elif scheme and scheme.narrow_range and (norm := norm_after(self.graph, node, node.op)):
             self.fused.add(norm)
 
-    def _needing_a_quantizer(self) -> set[Tensor]:
-        # For each call in a chain of pointwise ops, the tensor that the whole chain is a function of.
-        origins: dict[Node | None, Tensor] = {}
-        for node, form in self.forms.items():
-            sources = {t if t in self.rounded else origins.get(self.graph.producer.get(t), t) for t in node.inputs}
-            if form in (Form.POINTWISE, Form.BINARY) and len(sources) == 1 and node not in self.fused:
-                origins[node] = sources.pop()
-        return {node.outputs[0] for node in self.forms if self._rounds(node, origins)}
-
-    def _rounds(self, node: Node, origins: dict[Node | None, Tensor]) -> bool:
+    def _rounds(self, node: Node) -> bool:
         result = node.outputs[0]
-        readers, reader = self.graph.consumers[result], self.graph.sole_consumer(result)
+        reader = self.graph.sole_consumer(result)
         if self.forms[node] is Form.MOVE or reader in self.fused:
             return False
-        returned = any(result is output for output in self.graph.outputs)
-        if node in origins and not returned and all(origins.get(other) is origins[node] for other in readers):
+        # A chain of pointwise ops is one function of a code, which is rounded once.
+        if reader and node not in self.fused and self.forms[node] is self.forms.get(reader) is Form.POINTWISE:
             return False
         if self.fixed_grid(node):
             # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.

@@ -1,74 +1,93 @@
-"""Calls that an integer runtime does in two steps: split so that a quantizer fits between, and joined again."""
+"""Calls that an integer runtime does in several steps: split so that quantizers fit between, and joined again."""
 
 from dataclasses import replace
+from typing import Any
 
 import keras
-from keras import layers
+from keras import activations, layers
 
 from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node, like
-from qat_plugin.planning.roles import Role, is_stock, role_of
+from qat_plugin.graph.ir import Graph, Node, Tensor, like
+from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
 from qat_plugin.planning.schemes import Settings
 
-_ACTIVATION, _PARTIAL = ".activation", ".partial_"
+_ACTIVATION, _GATE, _PARTIAL = ".activation", ".gate", ".partial_"
+# Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
+_GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid", "hardsilu": "hard_sigmoid"}
+_GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 
 def unfuse(graph: Graph, settings: Settings) -> Graph:
-    """Move activations out of the layers that have kernels, and merge tensors two at a time."""
-    nodes: list[Node] = []
-    halves: dict[str, tuple[keras.Layer, keras.Layer]] = {}
+    """Take activations out of their layers and swishes apart, and merge tensors two at a time."""
+    splitter, nodes = _Splitter(), []
     for node in graph.nodes:
-        scheme, op = settings.scheme_for(node), node.op
-        if scheme is None or not scheme.activation_bits:
-            nodes.append(node)
-        elif role_of(op) is Role.WEIGHTED and is_stock(op) and op.activation is not keras.activations.linear:
-            linear, activation = halves.get(node.name) or halves.setdefault(node.name, _halves(node))
-            first = replace(node, op=linear, outputs=[like(node.outputs[0])])
-            parents = (*node.parents, node)
-            nodes += [first, Node(activation.name, activation, (first.outputs[0],), {}, node.outputs, parents=parents)]
-        elif type(op) in (layers.Add, layers.Multiply) and len(node.inputs) > 2:
-            nodes += _in_pairs(node, len(nodes))
-        else:
-            nodes.append(node)
+        scheme = settings.scheme_for(node)
+        nodes += splitter.parts(node) if scheme and scheme.activation_bits else [node]
     return graph.with_nodes(nodes)
 
 
-def _halves(node: Node) -> tuple[keras.Layer, keras.Layer]:
-    linear = Copier(share_weights=True)(node.op)
-    activation = layers.Activation(linear.activation, name=node.name + _ACTIVATION, dtype=linear.dtype_policy)
-    activation.activity_regularizer = linear.activity_regularizer
-    linear.activation, linear.activity_regularizer = keras.activations.linear, None
-    return linear, activation
+class _Splitter:
+    def __init__(self) -> None:
+        # All calls of a layer share its parts.
+        self._copier = Copier(share_weights=True)
+        self._made: dict[str, keras.Layer] = {}
+
+    def parts(self, node: Node) -> list[Node]:
+        op, role, x = node.op, role_of(node.op), node.inputs[0]
+        if role is Role.WEIGHTED and is_stock(op) and op.activation is not activations.linear:
+            first = replace(node, op=self._copier(op), outputs=[like(node.outputs[0])])
+            first.op.activation, first.op.activity_regularizer = activations.linear, None
+            last = self._call(node, _ACTIVATION, layers.Activation, first.outputs[0], activation=op.activation)
+            return [first, *self.parts(_ending(last, node))]
+        if role is Role.ACTIVATION and activation_name(op) in _GATES:
+            gate = self._call(node, _GATE, layers.Activation, x, activation=_GATES[activation_name(op)])
+            return [gate, _ending(self._call(node, "", layers.Multiply, [x, gate.outputs[0]]), node)]
+        if type(op) in (layers.Add, layers.Multiply) and len(node.inputs) > 2:
+            calls: list[Node] = []
+            for index, tensor in enumerate(node.inputs[1:], 2):
+                suffix = f"{_PARTIAL}{index}" if index < len(node.inputs) else ""
+                calls.append(self._call(node, suffix, type(op), [calls[-1].outputs[0] if calls else x, tensor]))
+            return [*calls[:-1], _ending(calls[-1], node)]
+        return [node]
+
+    def _call(self, whole: Node, suffix: str, cls: type, inputs: Tensor | list[Tensor], **options: Any) -> Node:
+        name, policy = whole.name + suffix, getattr(whole.op, "dtype_policy", whole.outputs[0].dtype)
+        op = self._made.setdefault(f"{name}/{cls.__name__}", cls(name=name, dtype=policy, **options))
+        shape = op.compute_output_shape(keras.tree.map_structure(lambda tensor: tensor.shape, inputs))
+        result = Tensor(shape, whole.outputs[0].dtype)
+        return Node(name, op, (inputs,), {}, [result], parents=(*whole.parents, whole))
 
 
-def _in_pairs(node: Node, position: int) -> list[Node]:
-    nodes, total = [], node.inputs[0]
-    for index, tensor in enumerate(node.inputs[1:-1], position):
-        op = type(node.op)(name=f"{node.name}{_PARTIAL}{index}", dtype=node.op.dtype_policy)
-        result = like(op.compute_output_spec([total, tensor]))
-        nodes.append(Node(op.name, op, ([total, tensor],), {}, [result], parents=(*node.parents, node)))
-        total = result
-    last = type(node.op)(name=node.name, dtype=node.op.dtype_policy)
-    return [*nodes, replace(node, op=last, args=([total, node.inputs[-1]],), kwargs={})]
+def _ending(part: Node, whole: Node) -> Node:
+    part.op.activity_regularizer = getattr(whole.op, "activity_regularizer", None)
+    return replace(part, outputs=whole.outputs)
 
 
 def fuse(graph: Graph) -> Graph:
     """Undo `unfuse` in a graph without quantizers and wrappers. Its layers are not changed."""
     copier = Copier(share_weights=True)
-    fused: dict[Node, Node] = {}
+    made: dict[str, keras.Layer] = {}
+    # By the tensor that each computes.
+    nodes: dict[Tensor, Node] = {}
+
+    def part(tensor: Tensor, prefix: str) -> Node | None:
+        found = nodes.get(tensor)
+        return found if found and found.name.startswith(prefix) and graph.sole_consumer(tensor) else None
+
     for node in graph.nodes:
-        source = graph.producer.get(node.inputs[0])
-        fused[node] = node
-        if source is None or graph.sole_consumer(node.inputs[0]) is not node:
-            continue
-        is_linear = (
-            role_of(source.op) is Role.WEIGHTED and getattr(source.op, "activation", None) is keras.activations.linear
-        )
-        if is_linear and type(node.op) is layers.Activation and node.name == source.name + _ACTIVATION:
+        name, op, first, last = node.name, node.op, node.inputs[0], node.inputs[-1]
+        merges = type(op) in (layers.Add, layers.Multiply)
+        if merges and (gate := part(last, name + _GATE)) and gate.inputs[0] is first:
+            whole = layers.Activation(_GATED[activation_name(gate.op)], name=name, dtype=op.dtype_policy)
+            node = _ending(replace(node, op=made.setdefault(name, whole), args=(first,)), node)
+        elif merges and (earlier := part(first, name.partition(_PARTIAL)[0] + _PARTIAL)):
+            whole = type(op)(name=name, dtype=op.dtype_policy)
+            node = _ending(replace(node, op=made.setdefault(name, whole), args=([*earlier.inputs, last],)), node)
+        source = nodes.get(first)
+        is_split = source and name == source.name + _ACTIVATION and type(node.op) is layers.Activation
+        if source and is_split and getattr(source.op, "activation", None) is activations.linear:
             whole = copier(source.op)
-            whole.activation, whole.activity_regularizer = node.op.activation, node.op.activity_regularizer
-            fused[node] = replace(fused.pop(source), op=whole, outputs=node.outputs)
-        elif source.name.startswith(node.name.partition(_PARTIAL)[0] + _PARTIAL):
-            op = type(node.op)(name=node.name, dtype=node.op.dtype_policy)
-            fused[node] = replace(node, op=op, args=([*fused.pop(source).inputs, *node.inputs[1:]],))
-    return graph.with_nodes(list(fused.values()))
+            whole.activation = node.op.activation
+            node = _ending(replace(source, op=whole), node)
+        nodes[node.outputs[0]] = node
+    return graph.with_nodes(list(nodes.values()))

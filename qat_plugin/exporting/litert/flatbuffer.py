@@ -24,7 +24,6 @@ _OPS = {
     "DEQUANTIZE": ("", 2),
     "FULLY_CONNECTED": ("FullyConnected", 5),
     "GATHER": ("Gather", 2),
-    "HARD_SWISH": ("", 1),
     "LOGISTIC": ("", 2),
     "MAXIMUM": ("", 2),
     "MAX_POOL_2D": ("Pool2D", 2),

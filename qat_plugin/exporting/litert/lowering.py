@@ -28,6 +28,8 @@ _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schem
 _BINARY = {"Add": "ADD", "Subtract": "SUB", "Multiply": "MUL"}
 # Large enough that an offset does not blur the factor measured beside it.
 _FAR = 2.0**30
+# In steps: fixed-point arithmetic may pick either code beside the exact value.
+_FIXED_POINT_ERROR = 1.0
 
 
 class Lowering:
@@ -92,12 +94,10 @@ class Lowering:
             return self._inputs[tensor]
         if tensor in self.values and self.values[tensor].scale == scale:
             return self.values[tensor]
-        if len(origins := self._origins(tensor)) == 1 and (origin := origins.pop()) in self.values:
+        if (origin := self._origin(tensor)) in self.values:
             x = self.values[origin]
             probe = pointwise.values_of(x.scale).reshape(-1, *[1] * (len(x.shape) - 1))
-            value, error = pointwise.apply(self.builder, x, self._evaluate(tensor, origin, probe).ravel(), scale)
-            self._error = max(self._error, error)
-            return value
+            return pointwise.apply(self.builder, x, self._evaluate(tensor, origin, probe).ravel(), scale)
         node, bounds = self.graph.producer[tensor], _UNBOUNDED
         if self.forms[node] is Form.POINTWISE and clamp_of(node.op) and node.inputs[0] in self.graph.producer:
             node, bounds = self.graph.producer[node.inputs[0]], clamp_of(node.op) or bounds
@@ -105,20 +105,21 @@ class Lowering:
             value = self._op(node, scale, _FUSED.get(bounds, 0))
         return value if bounds in _FUSED else pointwise.clip(self.builder, value, *scale.code(bounds))
 
-    def _origins(self, tensor: Tensor) -> set[Tensor]:
+    def _origin(self, tensor: Tensor) -> Tensor:
         """Where the chain of pointwise ops that computes `tensor` starts."""
-        node = self.graph.producer.get(tensor)
-        if node is None or self.forms.get(node) not in (Form.POINTWISE, Form.BINARY):
-            return {tensor}
-        return set().union(*map(self._origins, node.inputs))
+        while (node := self.graph.producer.get(tensor)) and self.forms.get(node) is Form.POINTWISE:
+            tensor = node.inputs[0]
+        return tensor
 
     def _evaluate(self, tensor: Tensor, origin: Tensor, values: np.ndarray) -> np.ndarray:
-        part = Graph("part", [origin], [tensor], None, self._nodes_between(origin, tensor))
-        return ops.convert_to_numpy(part.run([ops.convert_to_tensor(values, "float32")], infer)[0]).astype(float)
-
-    def _nodes_between(self, origin: Tensor, tensor: Tensor) -> list[Node]:
-        start = self.graph.nodes.index(self.graph.producer[origin]) + 1
-        return self.graph.nodes[start : self.graph.nodes.index(self.graph.producer[tensor]) + 1]
+        """What a chain of one-input calls makes of `values` in the place of `origin`."""
+        if tensor is origin:
+            return values
+        node = self.graph.producer[tensor]
+        x = ops.convert_to_tensor(self._evaluate(node.inputs[0], origin, values), "float32")
+        return ops.convert_to_numpy(infer(node, *substitute((node.args, node.kwargs), {node.inputs[0]: x}))).astype(
+            float
+        )
 
     def _op(self, node: Node, scale: Scale, fused: int) -> Value:
         builder, form, shape = self.builder, self.forms[node], self.shapes[node.outputs[0]]
@@ -135,7 +136,7 @@ class Lowering:
             probes = (np.full((1, *x.shape[1:]), level) for level in (0.0, _FAR))
             offsets, far = (self._evaluate(node.outputs[0], node.inputs[0], probe)[0] for probe in probes)
             return kernels.affine(builder, x, (far - offsets) / _FAR, offsets, scale, fused)
-        self._error = pointwise.BUILTIN_ERROR
+        self._error = _FIXED_POINT_ERROR
         if form is Form.MEAN:
             return layout.mean(builder, node, x, shape, scale)
         if form is Form.BLEND and x.scale == scale:
@@ -160,7 +161,7 @@ class Lowering:
 
     def _allow_double_rounding(self, multiplier: float) -> None:
         """Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted."""
-        self._error = max(self._error, min(0.5 + multiplier, pointwise.BUILTIN_ERROR))
+        self._error = max(self._error, min(0.5 + multiplier, _FIXED_POINT_ERROR))
 
     def _merges_into_convolution(self, node: Node) -> bool:
         """Whether the call adds just what `padding="same"` would, which spares a copy of the tensor."""

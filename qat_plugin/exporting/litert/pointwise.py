@@ -10,37 +10,35 @@ import numpy as np
 
 from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Scale, Value
 from qat_plugin.exporting.litert.runtime import Runner
+from qat_plugin.planning.targets import TARGETS
 
 Emit = Callable[[Builder, Value], Value]
 
-# How far a builtin's code may lie from the exact value: its fixed-point arithmetic may pick either neighbour.
-BUILTIN_ERROR = 1.0
 _SAME = 0.01
-_SIGMOID, _TANH = Scale(1 / 256, 0), Scale(1 / 128, 128)
+_SIGMOID, _TANH = (Scale(*TARGETS["litert"].fixed_grids[name]) for name in ("sigmoid", "tanh"))
 
 
 def values_of(scale: Scale) -> np.ndarray:
     return (np.arange(256) - scale.zero_point) * scale.step
 
 
-def apply(builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> tuple[Value, float]:
-    """`results` are the function of `values_of(x.scale)`. Also gives the largest error of a code, in steps."""
+def apply(builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> Value:
+    """`results` are the function of `values_of(x.scale)`."""
 
     def exact_codes(values: np.ndarray) -> np.ndarray:
         return np.clip(values / scale.step + scale.zero_point, 0, 255)
 
     wanted = exact_codes(results)
     for values, emit in _candidates(values_of(x.scale), results, wanted, scale):
-        if np.abs(exact_codes(values) - wanted).max() < _SAME:
-            error = _measured_error(emit, x.scale, wanted)
-            if error < BUILTIN_ERROR:
-                return emit(builder, x), error
-    return _look_up(builder, x, np.floor(wanted + 0.5), scale), 0.5
+        is_same = np.abs(exact_codes(values) - wanted).max() < _SAME
+        if is_same and _measured_error(emit, x.scale, wanted) < 0.5 + _SAME:
+            return emit(builder, x)
+    return _look_up(builder, x, np.floor(wanted + 0.5), scale)
 
 
 def rescale(builder: Builder, x: Value, factor: float, scale: Scale, fused: int = 0) -> Value:
     """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
-    constant = builder.codes(128 + np.sign(factor), Scale(abs(factor), 128))
+    constant = builder.codes(128 + 127 * np.sign(factor), Scale(abs(factor) / 127, 128))
     return builder.op("MUL", [x, constant], x.shape, scale, fusedActivationFunction=fused)
 
 
@@ -53,14 +51,14 @@ def clip(builder: Builder, x: Value, lowest: int, highest: int) -> Value:
 
 def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
     """Functions that have builtin ops: their values at `x`, and how to write them."""
-    sigmoid = 0.5 + 0.5 * np.tanh(x / 2)
 
-    def builtin(name: str, to: Scale = scale) -> Emit:
-        return lambda builder, value: builder.op(name, [value], value.shape, to)
+    def builtin(name: str) -> Emit:
+        return lambda builder, value: builder.op(name, [value], value.shape, scale)
 
-    def swish(builder: Builder, value: Value) -> Value:
-        return builder.op("MUL", [value, builtin("LOGISTIC", _SIGMOID)(builder, value)], value.shape, scale)
-
+    if scale == _SIGMOID:
+        yield 0.5 + 0.5 * np.tanh(x / 2), builtin("LOGISTIC")
+    if scale == _TANH:
+        yield np.tanh(x), builtin("TANH")
     sloping = np.flatnonzero((codes > codes.min()) & (codes < codes.max()))
     if len(sloping) > 1 and np.ptp(y[sloping]):
         factor, offset = np.polyfit(x[sloping], y[sloping], 1)
@@ -71,12 +69,6 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
             np.clip(factor * x + offset, y.min(), y.max()),
             lambda builder, value: clip(builder, _line(builder, value, factor, offset, scale), *bounds),
         )
-    yield x * np.clip(x / 6 + 0.5, 0, 1), builtin("HARD_SWISH")
-    yield x * sigmoid, swish
-    if scale == _SIGMOID:
-        yield sigmoid, builtin("LOGISTIC")
-    if scale == _TANH:
-        yield np.tanh(x), builtin("TANH")
 
 
 def _line(builder: Builder, x: Value, factor: float, offset: float, scale: Scale) -> Value:
