@@ -18,6 +18,7 @@ from qat_plugin.exporting.onnx_conversion import convert
 from qat_plugin.exporting.onnx_qdq import WEIGHTED_OPS, Lowered, lower
 from qat_plugin.exporting.onnx_session import PRECISE_KERNELS, Session, open_session
 from qat_plugin.exporting.onnx_transposed import without_transposed
+from qat_plugin.graph.ir import Node
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
@@ -31,6 +32,7 @@ def write(job: Job, path: Path) -> Artifact:
     plain = replace(job, graph=without_transposed(job.graph))
     lowered = lower(plain, convert(plain))
     calls = integer_nodes(plain.graph)
+    _refuse_stacked_kernels(calls)
     small = [node for node in lowered.weighted if node.op.grid.bits <= 4]
     is_packed = not job.int8_weights and _pack(lowered, {name for node in small for name in lowered.weighted[node]})
     counts = _check_fusion(lowered, {node.name: lowered.weighted[node] for node in calls})
@@ -50,6 +52,17 @@ def write(job: Job, path: Path) -> Artifact:
         )
     artifact = Session(job, lowered.model, optimized=True).artifact([node.name for node in calls], lowered.codes)
     return replace(artifact, details=details, graph=job.graph, float_file=functools.partial(_float_file, job))
+
+
+def _refuse_stacked_kernels(calls: list[Node]) -> None:
+    """The runtime would fuse these, and then fail on the first run."""
+    for node in calls:
+        given, own, result = getattr(node.op.layer, "equation", ",->").replace("->", ",").split(",")
+        if node.op.per_channel and set(given) & set(own) & set(result):
+            raise QATError(
+                f"ONNX Runtime has no integer kernel for {node.name!r}, a stack of matrices with a step per column. "
+                f"Quantize with Rule({node.name!r}, per_channel=False)."
+            )
 
 
 def _pack(lowered: Lowered, readers: set[str]) -> bool:

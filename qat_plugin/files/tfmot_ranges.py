@@ -8,6 +8,7 @@ from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.roles import KEEPS_GRID, Role, is_stock, never_negative, role_of
+from qat_plugin.planning.unfusing import ACTIVATION
 
 # tfmot learns no range after these, as their ends are known.
 _BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
@@ -29,14 +30,19 @@ def _plain_layer(node: Node) -> Any:
     return node.op.layer if isinstance(node.op, KernelWrapper) else node.op
 
 
-def spans_of(graph: Graph, marks: dict[str, Mark]) -> dict[Tensor, Span]:
-    """`graph` is the float model or the quantized one; `marks` go by the names of its nodes."""
+def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> dict[Tensor, Span]:
+    """`graph` is the float model or the quantized one; `marks` go by the names of its nodes.
+
+    `exact` keeps the part of a range that lies below a ReLU's results.
+    """
     spans: dict[Tensor, Span] = {}
+    names = {node.name for node in graph.nodes}
 
     def forward() -> None:
         for node in graph.nodes:
-            if node.outputs[0] not in spans and (span := _own(node, marks) or _inherited(node, spans)):
-                spans[node.outputs[0]] = replace(span, low=0.0) if never_negative(_plain_layer(node)) else span
+            if node.outputs[0] not in spans and (span := _own(node, marks, names) or _inherited(node, spans)):
+                trimmed = never_negative(_plain_layer(node)) and not exact
+                spans[node.outputs[0]] = replace(span, low=0.0) if trimmed else span
 
     forward()
     # tfmot quantizes a concatenation instead of its parts, and our quantizers move up past reshapes.
@@ -53,12 +59,14 @@ def spans_of(graph: Graph, marks: dict[str, Mark]) -> dict[Tensor, Span]:
     return spans
 
 
-def _own(node: Node, marks: dict[str, Mark]) -> Span | None:
-    # A separable convolution is split in two, and the second half gives its output.
-    name = node.name if node.name in marks else node.name.removesuffix(".pointwise")
-    if name in marks and (output := marks[name].output):
+def _own(node: Node, marks: dict[str, Mark], names: set[str]) -> Span | None:
+    # Of a layer that was split, the last part gives the output.
+    name = node.name if node.name in marks else node.name.removesuffix(ACTIVATION).removesuffix(".pointwise")
+    early = node.name + ACTIVATION in names
+    if name in marks and (output := marks[name].before_function if early else marks[name].output):
         low, high = output.nudged() if output.has_range else (0.0, 0.0)
-        return Span(low, high, output.bits, (name,), output.has_range)
+        source = f"{name} before {marks[name].function}" if early else name
+        return Span(low, high, output.bits, (source,), output.has_range)
     layer = _plain_layer(node)
     function = getattr(getattr(layer, "activation", type(layer)), "__name__", "").lower()
     return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None

@@ -92,8 +92,9 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
 
 def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
     """Set each quantizer's steps, and say what became of every quantizer of either model."""
-    spans = spans_of(graph, marks)
-    sites = {node: spans.get(node.inputs[0]) for node in graph.nodes if isinstance(node.op, ActivationQuantizer)}
+    quantizers = [node for node in graph.layers() if isinstance(node.op, ActivationQuantizer)]
+    spans = spans_of(graph, marks, exact=any(node.op.grid.asymmetric for node in quantizers))
+    sites = {node: spans.get(node.inputs[0]) for node in quantizers}
     used = {source for span in sites.values() if span for source in span.sources}
     for node in graph.layers():
         mark = marks.get(node.name)
@@ -112,21 +113,32 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
                 (f"before {mark.function}", mark.before_function),
                 ("output", None if node.name in used else mark.output),
             ]
-            yield from (Change(f"{node.name} {part}", _grid(old), "float", "dropped") for part, old in unused if old)
+            yield from (
+                Change(f"{node.name} {part}", _grid(old), "float", "dropped")
+                for part, old in unused
+                if old and f"{node.name} {part}" not in used
+            )
 
 
 def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> Change:
     quantizer, grid = node.op, node.op.grid
     sources = span.sources if span else ()
     limit = max(span.high, span.low * grid.high / grid.low if grid.low else 0.0) if span and span.learned else 0.0
-    if limit > 0:
-        quantizer.set_step(grid.step_for(limit))
+    if span and limit > 0:
+        if grid.asymmetric:
+            exact = (span.high - span.low) / grid.high
+            quantizer.set_step(exact, round(-span.low / exact))
+        else:
+            quantizer.set_step(grid.step_for(limit))
         outcome = f"range from {', '.join(sources)}" if sources else "range from the activation's bounds"
     else:
         outcome = "calibrated" if peek(quantizer.seen) else "no range yet"
-    step = float(quantizer.base_step.numpy())
-    ends = f" over {step * grid.low:.3g}..{step * grid.high:.3g}" if peek(quantizer.seen) else ""
-    old = "; ".join(_grid(output) for source in sources if (output := marks[source].output))
+    ends = " over {:.3g}..{:.3g}".format(*quantizer.ends()) if peek(quantizer.seen) else ""
+    olds = (
+        marks[name].output if name in marks else marks[name.rpartition(" before ")[0]].before_function
+        for name in sources
+    )
+    old = "; ".join(map(_grid, filter(None, olds)))
     return Change(node.name, old or "float", f"{grid.bits} bits{ends}", outcome)
 
 

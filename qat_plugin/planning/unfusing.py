@@ -11,7 +11,7 @@ from qat_plugin.graph.ir import Graph, Node, Tensor, like
 from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
 from qat_plugin.planning.schemes import Settings
 
-_ACTIVATION, _GATE, _PARTIAL = ".activation", ".gate", ".partial_"
+ACTIVATION, _GATE, _PARTIAL = ".activation", ".gate", ".partial_"
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
 _GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid", "hardsilu": "hard_sigmoid"}
 _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
@@ -37,7 +37,7 @@ class _Splitter:
         if role is Role.WEIGHTED and is_stock(op) and op.activation is not activations.linear:
             first = replace(node, op=self._copier(op), outputs=[like(node.outputs[0])])
             first.op.activation, first.op.activity_regularizer = activations.linear, None
-            last = self._call(node, _ACTIVATION, layers.Activation, first.outputs[0], activation=op.activation)
+            last = self._call(node, ACTIVATION, layers.Activation, first.outputs[0], activation=op.activation)
             return [first, *self.parts(_ending(last, node))]
         if role is Role.ACTIVATION and activation_name(op) in _GATES:
             gate = self._call(node, _GATE, layers.Activation, x, activation=_GATES[activation_name(op)])
@@ -84,7 +84,7 @@ def fuse(graph: Graph) -> Graph:
             whole = type(op)(name=name, dtype=op.dtype_policy)
             node = _ending(replace(node, op=made.setdefault(name, whole), args=([*earlier.inputs, last],)), node)
         source = nodes.get(first)
-        is_split = source and name == source.name + _ACTIVATION and type(node.op) is layers.Activation
+        is_split = source and name == source.name + ACTIVATION and type(node.op) is layers.Activation
         if source and is_split and getattr(source.op, "activation", None) is activations.linear:
             whole = copier(source.op)
             whole.activation = node.op.activation

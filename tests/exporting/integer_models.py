@@ -4,7 +4,9 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+import qat_plugin as qat
 from tests.shapes import chain
+from tests.support import inputs_for, quantizers
 
 
 def convolutions():
@@ -100,3 +102,26 @@ def shared_layer():
 
 
 MODELS = convolutions, sequences, transposed, unlike_ranges, hard_swish, activations, arithmetic, shared_layer
+
+
+def with_tiny_channels(target):
+    """Gammas that leave a channel's bias far beyond int32 on the grid of its weights."""
+    model = chain((4, 4, 3), layers.Conv2D(5, 3, name="conv"), norm := layers.BatchNormalization())
+    norm.gamma.assign([1.0, 1e-9, 0.0, -1e-25, -0.5])
+    norm.beta.assign([0.1, 2.0, -1.5, 1.0, 0.3])
+    x = inputs_for(model)
+    return qat.quantize(model, calibration_data=x, target=target), x
+
+
+def dilated_and_spaced(target):
+    """TensorFlow cannot run the first of these on a CPU. The second computes the same without dilation."""
+    dilated = chain((4, 4, 3), layers.Conv2DTranspose(2, 2, dilation_rate=2, padding="same"))
+    spaced = chain((4, 4, 3), layers.Conv2DTranspose(2, 3, padding="same", kernel_initializer="zeros"))
+    kernel, bias = spaced.get_weights()
+    kernel[::2, ::2] = dilated.get_weights()[0]
+    spaced.set_weights([kernel, bias])
+    x = inputs_for(spaced)
+    dilated, spaced = qat.quantize(dilated, target=target), qat.quantize(spaced, calibration_data=x, target=target)
+    for ours, theirs in zip(quantizers(dilated).values(), quantizers(spaced).values(), strict=True):
+        ours.set_step(float(theirs.step()), int(theirs.zero_point()))
+    return dilated, spaced, x

@@ -1,0 +1,145 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from keras import layers
+from onnx import numpy_helper
+
+import qat_plugin as qat
+from qat_plugin.exporting import onnx_integer
+from tests.exporting import integer_models
+from tests.shapes import chain, masked_attention
+from tests.support import calibrated, dense_net, error, outputs, quantizers, randomize, wrappers
+
+pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs", "ignore:Weights stay in float")
+
+
+def for_onnxruntime(model=None, scheme="w8a8", **options):
+    return calibrated(model and randomize(model), scheme, target="onnxruntime", **options)
+
+
+def export(qmodel, folder, **options):
+    return qat.export(qmodel, folder / "model.onnx", format="onnx", **options)
+
+
+def session(path, precise=True):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(path.with_suffix(".optimized"))
+    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+    return onnxruntime.InferenceSession(path, options)
+
+
+def run(path, x, precise=True):
+    opened = session(path, precise)
+    return opened.run(None, {opened.get_inputs()[0].name: x})
+
+
+def optimized_ops(path):
+    session(path)
+    return Counter(node.op_type for node in onnx.load(path.with_suffix(".optimized"), "protobuf").graph.node)
+
+
+def constants(path):
+    return [numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
+
+
+def test_the_runtime_fuses_the_trained_codes_and_grids_into_integer_kernels(tmp_path):
+    qmodel, x = for_onnxruntime()
+    with pytest.warns(qat.QATWarning, match="session.x64quantprecision"):
+        report = export(qmodel, tmp_path, validation_data=x)
+    ops = optimized_ops(report.path)
+    assert (ops["QLinearConv"], ops["QGemm"], ops["QLinearAdd"], ops["QuantizeLinear"]) == (3, 1, 1, 1)
+    assert not ops["DequantizeLinear"] + ops["Clip"] + ops["Relu"]
+    assert report.relative_error < 0.005
+    assert min(report.latency_ms, report.float_latency_ms, report.float_size_bytes) > 0
+    assert "x64quantprecision" in report.details["Session option"]
+
+    stored, graph = constants(report.path), onnx.load(report.path).graph
+    stem = wrappers(qmodel)["stem"].codes_and_steps()[0].transpose(3, 2, 0, 1)
+    assert any(np.array_equal(array, stem) for array in stored)
+    by_name = {tensor.name: array for tensor, array in zip(graph.initializer, stored, strict=True)}
+    grids = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
+    assert grids == {(float(q.step()), int(q.zero_point())) for q in quantizers(qmodel).values()}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("build", "scheme"),
+    [
+        *((build, "w8a8") for build in (*integer_models.MODELS, masked_attention)),
+        (integer_models.unlike_ranges, qat.Scheme(weight_bits=4, activation_bits=4)),
+    ],
+)
+def test_no_convolution_or_dense_layer_is_left_in_float(build, scheme, tmp_path, without_float_file):
+    qmodel, x = for_onnxruntime(build(), scheme)
+    report = export(qmodel, tmp_path, validation_data=x)
+    assert report.relative_error < 0.01
+    assert set(wrappers(qmodel)) <= set(report.integer_layers)
+    ops = optimized_ops(report.path)
+    assert not {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul"} & set(ops)
+    if build is integer_models.hard_swish:
+        assert (ops["QuantizeLinear"], ops["DequantizeLinear"]) == (1, 0)
+
+
+@pytest.mark.once
+def test_the_session_option_prevents_saturation(tmp_path):
+    model = chain((1, 1, 64), layers.Conv2D(16, 1, kernel_initializer="ones"))
+    x = np.ones((2, 1, 1, 64), "float32")
+    report = export(qat.quantize(model, calibration_data=x, target="onnxruntime"), tmp_path)
+    np.testing.assert_allclose(run(report.path, x)[0], 64, rtol=0.01)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("error:On x86 CPUs")
+def test_four_bit_kernels_are_packed_keep_their_codes_and_need_no_option(tmp_path):
+    qmodel, x = for_onnxruntime(dense_net(255), qat.Scheme(weight_bits=4))
+    loose = export(qmodel, tmp_path, int8_weights=True).size_bytes
+    report = export(qmodel, tmp_path)
+    packed = [array.astype(np.int8) for array in constants(report.path) if array.ndim == 2]
+    for stored, wrapper in zip(packed, wrappers(qmodel).values(), strict=True):
+        np.testing.assert_array_equal(stored, wrapper.codes_and_steps()[0])
+    assert report.size_bytes < loose - 900
+    assert optimized_ops(report.path)["QGemm"] == 2
+    assert error(outputs(qmodel, x), run(report.path, x, precise=False)) < 0.005
+
+
+@pytest.mark.once
+def test_a_bias_beside_tiny_or_dead_weights_does_not_overflow(tmp_path):
+    qmodel, x = integer_models.with_tiny_channels("onnxruntime")
+    np.testing.assert_allclose(run(export(qmodel, tmp_path).path, x)[0], outputs(qmodel, x)[0], atol=0.05)
+
+
+@pytest.mark.once
+def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tmp_path):
+    dilated, spaced, x = integer_models.dilated_and_spaced("onnxruntime")
+    assert error(outputs(spaced, x), run(export(dilated, tmp_path).path, x)) < 0.01
+
+
+@pytest.mark.once
+def test_a_skipped_layer_stays_in_float_and_is_reported(tmp_path):
+    qmodel, x = for_onnxruntime(rules=[qat.Rule("depthwise", skip=True)])
+    report = export(qmodel, tmp_path)
+    assert report.float_layers == {"depthwise": "skipped by a rule"}
+    assert optimized_ops(report.path)["QLinearConv"] == 2
+    assert error(outputs(qmodel, x), run(report.path, x)) < 0.01
+
+
+@pytest.mark.once
+def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatch):
+    stacked = chain((3, 4), layers.EinsumDense("abc,bcd->abd", (3, 2), name="stack"))
+    with pytest.raises(qat.QATError, match=r"Rule\('stack', per_channel=False\)"):
+        export(for_onnxruntime(stacked)[0], tmp_path)
+    qmodel, x = for_onnxruntime(stacked, rules=[qat.Rule("stack", per_channel=False)])
+    assert error(outputs(qmodel, x), run(export(qmodel, tmp_path).path, x)) < 0.005
+
+    qmodel, _ = for_onnxruntime(chain((4, 4, 3), layers.Conv2D(4, 1, name="conv"), layers.ReLU(0.5, name="clip")))
+    with pytest.raises(qat.QATError, match="Leave out float16"):
+        export(qmodel, tmp_path, float16=True)
+    # A clip that stays in float between the convolution and its Q.
+    quantizers(qmodel)["clip.quant"].set_step(0.01, 9)
+    monkeypatch.setattr(onnx_integer.IntegerLayout, "_bounds", lambda *_: None)
+    with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
+        export(qmodel, tmp_path)
