@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast"}
 _MOVES = {"Transpose", "Pad", "Slice", "Tile", "SpaceToDepth"}
 KEEP_GRID = {*RESHAPES, *_MOVES, "MaxPool", "GlobalMaxPool", "ReduceMax", "Resize"}

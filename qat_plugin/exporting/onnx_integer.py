@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from qat_plugin.exporting.integer_kernel import IntegerKernel
-from qat_plugin.exporting.onnx_editor import KEEP_GRID, Editor, attribute
+from qat_plugin.exporting.onnx_editor import KEEP_GRID, WEIGHTED_OPS, Editor, attribute
 from qat_plugin.layers.activation import Quantizer
 
 
@@ -94,6 +94,14 @@ class IntegerLayout:
             self._keep_codes_through_moves(node)
             if node.name in biases:
                 self._add_bias(node, biases[node.name])
+            elif node.op_type in WEIGHTED_OPS and node.input[1] in self.editor.initializers:
+                self._keep_in_float(node)
+
+    def _keep_in_float(self, op: NodeProto) -> None:
+        """The runtime quantizes a float kernel that reads a DQ, unless an op that changes nothing is in between."""
+        if self._dequantizer_above(op.input[0]):
+            largest = self.editor.constant(np.asarray(np.finfo(np.float32).max))
+            op.input[0] = self.editor.insert(op, "Min", [op.input[0], largest])
 
     def _add_bias(self, op: NodeProto, kernel: IntegerKernel) -> None:
         arrays = kernel.bias, kernel.bias_steps, np.zeros_like(kernel.bias)

@@ -18,6 +18,12 @@ class _SweepingTransposeOptimizer(TransposeOptimizer):
         self.post_optimize_action()
         return self._g
 
+    def _add_handler(self, trans: Any, node: Any) -> Any:
+        """tf2onnx takes a scalar behind a convolution for a bias, fails on it, and gives up the whole pass."""
+        if node.inputs[1].is_const() and node.inputs[1].get_tensor_value(as_list=False).ndim == 0:
+            return self._handle_node_having_branches(trans, node)
+        return super()._add_handler(trans, node)
+
     def _sweep(self, graph: Any) -> bool:
         pending, moved = graph.get_nodes()[::-1], False
         known = set(pending)

@@ -9,11 +9,10 @@ from onnx import NodeProto, helper, numpy_helper
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx_conversion import Marked
-from qat_plugin.exporting.onnx_editor import KEEP_GRID, RESHAPES, Editor, attribute
+from qat_plugin.exporting.onnx_editor import KEEP_GRID, RESHAPES, WEIGHTED_OPS, Editor, attribute
 from qat_plugin.exporting.onnx_integer import IntegerLayout
 from qat_plugin.graph.ir import Node
 
-WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 # The first with float16 scales.
 _FLOAT16_OPSET = 19
 

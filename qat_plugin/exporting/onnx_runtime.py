@@ -15,7 +15,8 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.integer_kernel import packed, packing_note
 from qat_plugin.exporting.job import Artifact, FloatFile, Job
 from qat_plugin.exporting.onnx_conversion import convert
-from qat_plugin.exporting.onnx_qdq import WEIGHTED_OPS, Lowered, lower
+from qat_plugin.exporting.onnx_editor import WEIGHTED_OPS
+from qat_plugin.exporting.onnx_qdq import Lowered, lower
 from qat_plugin.exporting.onnx_session import PRECISE_KERNELS, Session, open_session
 from qat_plugin.exporting.onnx_transposed import without_transposed
 from qat_plugin.graph.ir import Node

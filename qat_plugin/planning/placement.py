@@ -47,6 +47,8 @@ class Plan:
     inputs: dict[tuple[Node, Tensor], Site] = field(default_factory=dict)
     # Quantizers that replace a tensor for all of its readers.
     outputs: dict[Tensor, Site] = field(default_factory=dict)
+    # The layers that would compute in float, where the target allows none.
+    unfit: list[str] = field(default_factory=list)
 
 
 def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
@@ -102,7 +104,9 @@ class _Planner:
                 tensor = self._after_epilogue(node)
                 self.plan.outputs.setdefault(tensor, self._site(node, tensor, scheme.activation_bits, "output"))
         if self.target.quantizes_results:
-            self._quantize_results(Results(self.graph, self.schemes, self.target, self.ends, self.scores))
+            results = Results(self.graph, self.schemes, self.target, self.ends, self.scores)
+            self._quantize_results(results)
+            self.plan.unfit = results.unfit()
             return self.plan
         for node, scheme in chosen:
             reason, tensors = self._integer_inputs(node)

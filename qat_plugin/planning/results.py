@@ -6,7 +6,7 @@ from keras import layers
 
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.planning.ends import Ends
-from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after
+from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after, stock_name
 from qat_plugin.planning.roles import Role, activation_name, role_of
 from qat_plugin.planning.schemes import Scheme
 from qat_plugin.planning.targets import Target
@@ -37,6 +37,15 @@ class Results:
     def keeps_grid(self, node: Node) -> bool:
         return self.target.averages_keep_grid and self.forms[node] is Form.BLEND
 
+    def unfit(self) -> list[str]:
+        def fits(node: Node) -> bool:
+            last = getattr(node.op, "data_format", "") != "channels_first"
+            plain = stock_name(node.op) and not stock_name(node.op).startswith(("Einsum", "Conv3D"))
+            return node in self.forms and last and bool(plain)
+
+        names = [node.name for node in self.graph.nodes if self.target.integer_only and not fits(node)]
+        return list(dict.fromkeys(names))
+
     def widest_wanted(
         self, tensor: Tensor, wanted: Callable[[Node, Tensor], int], readers: Sequence[Node] | None = None
     ) -> int:
@@ -53,7 +62,8 @@ class Results:
         if node in self.fused or (follows_integers and (form is Form.MOVE or self._clips_a_result(node))):
             return True
         if scheme is None or not scheme.activation_bits:
-            return False
+            # Quantized weights on an input that is codes anyway make an integer kernel.
+            return scheme is not None and form is Form.KERNEL and follows_integers
         if form is Form.KERNEL or self.target.integer_only:
             return True
         # What is added on the way into a softmax may be a mask of -1e9.

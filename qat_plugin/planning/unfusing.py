@@ -19,11 +19,12 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 def unfuse(graph: Graph, settings: Settings) -> Graph:
     """Take activations out of their layers and swishes apart, and merge tensors two at a time."""
-    splitter, nodes = _Splitter(), []
-    for node in graph.nodes:
-        scheme = settings.scheme_for(node)
-        nodes += splitter.parts(node) if scheme and scheme.activation_bits else [node]
-    return graph.with_nodes(nodes)
+    splitter, schemes = _Splitter(), {node: settings.scheme_for(node) for node in graph.nodes}
+    if not any(scheme and scheme.activation_bits for scheme in schemes.values()):
+        return graph
+    return graph.with_nodes(
+        [part for node in graph.nodes for part in (splitter.parts(node) if schemes[node] else [node])]
+    )
 
 
 class _Splitter:

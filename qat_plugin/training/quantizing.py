@@ -23,9 +23,8 @@ from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import input_quantizer, is_quantized
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
-from qat_plugin.planning.forms import form_of, has_channel_bias, norm_after
+from qat_plugin.planning.forms import has_channel_bias, norm_after
 from qat_plugin.planning.placement import Plan, Site, plan
-from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.planning.targets import Target, target_named
 from qat_plugin.planning.unfusing import unfuse
@@ -78,7 +77,6 @@ def quantize(
         graph = unfuse(graph, settings)
     decisions = plan(graph, settings, runtime)
     _report_floats(graph, decisions)
-    _report_unfit(graph, settings, runtime)
     if trained:
         trained.keep_kernel_plans(decisions)
     graph = rewrite(graph, decisions, dtype_policy)
@@ -91,24 +89,6 @@ def quantize(
     if trained:
         trained.copy_learned_ranges(graph)
     return qmodel
-
-
-def _report_unfit(graph: Graph, settings: Settings, target: Target) -> None:
-    """Said now, as export would say it only after the training."""
-
-    def is_integer(node: Node) -> bool:
-        scheme = settings.scheme_for(node)
-        return form_of(node) is not None and (
-            role_of(node.op) is not Role.WEIGHTED or bool(scheme and scheme.activation_bits)
-        )
-
-    if target.integer_only and (names := list(dict.fromkeys(n.name for n in graph.nodes if not is_integer(n)))):
-        warnings.warn(
-            f"A {target.name} file is all integer, but {_some(names)} would compute in float, so export will refuse "
-            'this model. target="onnxruntime" allows float layers.',
-            QATWarning,
-            stacklevel=3,
-        )
 
 
 def _some(names: list[str]) -> str:
@@ -131,6 +111,14 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
         warnings.warn(
             "Every quantized layer is a first or a last one, so none got the scheme's narrow width. To apply it to "
             "those too, pass a Scheme without first_last_bits, such as Scheme(weight_bits=4).",
+            QATWarning,
+            stacklevel=3,
+        )
+    # Said now, as export would say it only after the training.
+    if decisions.unfit:
+        warnings.warn(
+            f"A {decisions.target.name} file is all integer, but {_some(decisions.unfit)} would compute in float, so "
+            'export will refuse this model. target="onnxruntime" allows float layers.',
             QATWarning,
             stacklevel=3,
         )

@@ -5,8 +5,15 @@ import numpy as np
 from keras import layers, ops
 
 import qat_plugin as qat
+from qat_plugin.graph.tracing import trace
+from qat_plugin.layers.wrapper import KernelWrapper
 from tests.shapes import chain
 from tests.support import inputs_for, quantizers
+
+
+def wrappers(qmodel):
+    """By the float model's names: in Keras, a last layer hands its name on to the quantizer behind it."""
+    return {node.name: node.op for node in trace(qmodel).nodes if isinstance(node.op, KernelWrapper)}
 
 
 def convolutions():

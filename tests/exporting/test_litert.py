@@ -9,8 +9,9 @@ import qat_plugin as qat
 from qat_plugin.exporting.litert import lowering
 from qat_plugin.exporting.litert.runtime import Runner
 from tests.exporting import integer_models
+from tests.exporting.integer_models import wrappers
 from tests.shapes import chain
-from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize, wrappers
+from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items()}
 
@@ -150,7 +151,6 @@ def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypat
         (lambda: layers.LayerNormalization(name="odd"), (), "no int8 op for this LayerNormalization"),
         (lambda: layers.EinsumDense("ab,bc->ac", 4, name="odd"), (), "no int8 op for this EinsumDense"),
         (lambda: layers.Dense(4, name="odd"), [qat.Rule("odd", skip=True)], "leaves it in float"),
-        (lambda: layers.Dense(4, name="odd"), [qat.Rule("odd", activation_bits=None)], "leaves it in float"),
     ],
 )
 def test_what_would_be_float_is_named_before_training_and_refused_at_export(middle, rules, reason, tmp_path):

@@ -10,8 +10,9 @@ from onnx import numpy_helper
 import qat_plugin as qat
 from qat_plugin.exporting import onnx_integer
 from tests.exporting import integer_models
+from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, masked_attention
-from tests.support import calibrated, dense_net, error, outputs, quantizers, randomize, wrappers
+from tests.support import calibrated, dense_net, error, outputs, quantizers, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs", "ignore:Weights stay in float")
 
@@ -125,6 +126,14 @@ def test_a_skipped_layer_stays_in_float_and_is_reported(tmp_path):
     assert report.float_layers == {"depthwise": "skipped by a rule"}
     assert optimized_ops(report.path)["QLinearConv"] == 2
     assert error(outputs(qmodel, x), run(report.path, x)) < 0.01
+
+
+@pytest.mark.once
+def test_a_layer_of_quantized_weights_that_is_fed_codes_runs_in_integers(tmp_path):
+    qmodel, x = for_onnxruntime(rules=[qat.Rule("depthwise", activation_bits=None)])
+    report = export(qmodel, tmp_path)
+    assert "depthwise" in report.integer_layers
+    assert error(outputs(qmodel, x), run(report.path, x)) < 0.005
 
 
 @pytest.mark.once

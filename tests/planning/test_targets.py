@@ -29,14 +29,14 @@ def test_quantizers_follow_the_fused_norm_and_activation(target, last):
 
 @pytest.mark.once
 def test_only_inner_kernels_read_four_bits_and_the_skip_keeps_eight():
-    graph = trace(qmodel := qat.quantize(residual_net(), "w4a4", target="litert"))
+    graph = trace(qat.quantize(residual_net(), "w4a4", target="litert"))
     nodes = {node.name: node for node in graph.nodes}
     read = {
         name: input_quantizer(graph, nodes[name]).grid.bits
         for name in ("stem", "depthwise", "project", "add", "logits")
     }
     assert read == {"stem": 8, "depthwise": 4, "project": 4, "add": 8, "logits": 8}
-    assert [qmodel.get_layer(name).grid.bits for name in ("stem", "project", "logits")] == [8, 4, 8]
+    assert [nodes[name].op.grid.bits for name in ("stem", "project", "logits")] == [8, 4, 8]
 
 
 @pytest.mark.once

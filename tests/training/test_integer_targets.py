@@ -10,6 +10,7 @@ from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import target_of
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.numerics.histogram import Histogram
+from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, nested_twice_and_frozen
 from tests.support import (
     assert_same,
@@ -24,7 +25,6 @@ from tests.support import (
     randomize,
     reloaded,
     residual_net,
-    wrappers,
 )
 
 BYTE, NIBBLE = (Grid(bits, unsigned=True, asymmetric=True) for bits in (8, 4))
