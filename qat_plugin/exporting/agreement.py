@@ -95,7 +95,9 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
                 f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
                 f"explains {limit:.1%}. A random or custom op may not convert, or float16 may overflow."
             )
-    shares = {name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()}
+    shares: dict[str, Any] = {
+        name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()
+    }
     costs = _costs(artifact, _resized(first[0].inputs, sizes.usual if sizes else 1))
     return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
 

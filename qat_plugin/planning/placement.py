@@ -117,6 +117,8 @@ class _Planner:
 
     def _quantize_results(self, results: Results) -> None:
         """Give each rounded result the widest grid that a reader wants. Other readers get quantizers of their own."""
+        for node in filter(results.fixed_grid, results.forms):
+            self.plan.outputs.pop(node.outputs[0], None)
         # The site whose grid each tensor lies on.
         sites: dict[Tensor, Site] = dict(self.plan.outputs)
         for node, form in results.forms.items():

@@ -130,7 +130,8 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
     """The graph on copies of its layers, with the plan's wrappers and quantizers."""
     copier = Copier()
     # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
-    wide = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
+    last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
+    wide = {call.name for node in last for call in (node, *node.parents)}
     wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
     ops, calls = {node.name: node for node in graph.nodes}, Counter(node.name for node in graph.nodes)
     for name, node in ops.items():

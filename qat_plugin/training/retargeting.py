@@ -1,15 +1,15 @@
 """What a quantized model takes along to another target."""
 
-import statistics
 from dataclasses import replace
 
 import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
     input_quantizer,
+    layers_of,
     require_trainable,
     target_of,
     trace_quantized,
@@ -39,8 +39,8 @@ class Trained:
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
         self.graph = fuse(without_quantization(self._source))
         layers = [node for node in self._source.layers() if holds_kernels(node.op)]
-        widths = [found.grid.bits for node in layers if (found := input_quantizer(self._source, node))]
-        scheme = Scheme(activation_bits=statistics.mode(widths) if widths else None)
+        # Adds and pools get 8 bits, which is no coarser than they were trained on.
+        scheme = Scheme(activation_bits=8 if layers_of(qmodel, Quantizer) else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
 
     def _rule(self, node: Node) -> Rule:

@@ -58,7 +58,7 @@ def test_a_sliding_average_shares_its_inputs_quantizer_in_litert(target, count):
 @pytest.mark.once
 def test_litert_prescribes_a_gates_grid_and_a_last_softmax_trains_unrounded():
     model = chain((4,), layers.Dense(4, "sigmoid", name="gate"), layers.Dense(3, "softmax", name="head"))
-    qmodel = qat.quantize(model, target="litert")
+    qmodel = qat.quantize(model, qat.Scheme(quantize_output=True), target="litert")
     assert [name for name, _ in rounded(qmodel)] == ["input", "gate", "gate.activation", "head"]
     assert qmodel.get_layer("gate.activation.quant").ends() == (0, 255 / 256)
     assert qmodel.output_names == ["head"]

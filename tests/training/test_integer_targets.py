@@ -109,7 +109,7 @@ def test_retargeting_keeps_the_trained_codes_steps_and_four_bit_ranges():
         assert quantizers(moved)[f"{name}.quant"].ends() == pytest.approx(learned)
         for layer, wrapper in wrappers(source).items():
             assert_same(wrapper.codes_and_steps(), wrappers(moved)[layer].codes_and_steps())
-    assert list(quantizers(moved)) == list(quantizers(source))
+    assert set(quantizers(moved)) >= set(quantizers(source))
     assert_same(before, outputs(source, x))
 
 

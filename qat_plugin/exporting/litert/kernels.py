@@ -68,17 +68,11 @@ def weighted(
         ]
 
     # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
-    if name == "FULLY_CONNECTED" or (
-        pack and x.shape[:-1] == shape[:-1] and codes.size == x.shape[-1] * shape[-1] and layer.groups == 1
-    ):
-        options["version"] = _PER_CHANNEL_DENSE_VERSION
+    is_pointwise = x.shape[:-1] == shape[:-1] and codes.shape == (*[1] * (codes.ndim - 2), x.shape[-1], shape[-1])
+    if name == "FULLY_CONNECTED" or (pack and is_pointwise):
+        options |= {"version": _PER_CHANNEL_DENSE_VERSION, "keepNumDims": True}
         return builder.op(
-            "FULLY_CONNECTED",
-            [x, *constants(codes.reshape(-1, shape[-1]).T)],
-            shape,
-            scale,
-            keepNumDims=True,
-            **options,
+            "FULLY_CONNECTED", [x, *constants(codes.reshape(codes.shape[-2:]).T)], shape, scale, **options
         )
 
     rank, gaps = len(shape), pair(layer.dilation_rate, len(shape))

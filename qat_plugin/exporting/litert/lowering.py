@@ -133,7 +133,7 @@ class Lowering:
             both = [self._broadcastable(node, value, len(shape)) for value in (x, *others)]
             return builder.op(_BINARY[stock_name(node.op)], both, shape, scale, fusedActivationFunction=fused)
         if form is Form.AFFINE:
-            probes = (np.full((1, *x.shape[1:]), level) for level in (0.0, _FAR))
+            probes = (np.full([size or 1 for size in (1, *x.shape[1:])], level) for level in (0.0, _FAR))
             offsets, far = (self._evaluate(node.outputs[0], node.inputs[0], probe)[0] for probe in probes)
             return kernels.affine(builder, x, (far - offsets) / _FAR, offsets, scale, fused)
         self._error = _FIXED_POINT_ERROR
