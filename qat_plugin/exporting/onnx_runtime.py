@@ -70,7 +70,10 @@ def _pack(lowered: Lowered, readers: set[str]) -> bool:
     """Store these ops' codes as INT4 behind a Cast, which the runtime folds on loading. False if it cannot."""
     if not readers:
         return False
-    model = onnx.version_converter.convert_version(lowered.model, _INT4_OPSET)
+    try:
+        model = onnx.version_converter.convert_version(lowered.model, _INT4_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError):
+        return False
     model.ir_version = max(model.ir_version, _INT4_IR_VERSION)
     graph = model.graph
     kernels = {node.input[1] for node in graph.node if node.name in readers}

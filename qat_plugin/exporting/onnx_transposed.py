@@ -32,12 +32,10 @@ def _parts(node: Node) -> list[Node]:
         for n, gap in zip(taps, layer.dilation_rate, strict=True)
     ]
     first = layer.data_format == "channels_first"
+    padding = getattr(layers, f"ZeroPadding{rank}D")(widths[0] if rank == 1 else widths, data_format="channels_last")
     steps: list[tuple[str, Any]] = [
         (".channels_last", layers.Permute((*range(2, rank + 2), 1))),
-        (
-            ".pad",
-            getattr(layers, f"ZeroPadding{rank}D")(widths[0] if rank == 1 else widths, data_format="channels_last"),
-        ),
+        (".pad", padding),
         ("", _convolution(node.op, taps)),
         (".interleave", layers.Lambda(lambda x: _interleave(x, layer, taps))),
         (".channels_first", layers.Permute((rank + 1, *range(1, rank + 1)))),
