@@ -26,6 +26,7 @@ OPTIONS = {
     "unlabelled": "distil with no labels",
     "budget": "budget=F allocates bits within F times the size of the scheme's weights",
     "smallest": "with budget: widen the smallest kernels instead, as a control",
+    "nearest": "no adaptive rounding",
     "narrow-ends": "first and last layers at the scheme's widths",
     "narrow-skips": "residual skips at the scheme's width",
     "fixed-steps": "steps are not learned",
@@ -94,6 +95,7 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
     narrowed = {"narrow-ends": "first_last_bits", "narrow-skips": "residual_bits"}
     scheme = Settings(contender.scheme, ()).scheme
     scheme = dataclasses.replace(scheme, **{field: None for name, field in narrowed.items() if name in options})
+    scheme = dataclasses.replace(scheme, adaptive_rounding=False) if "nearest" in options else scheme
     rules = _allocated(model, scheme, options, calibration) if "budget" in options else []
     policy = next((name for name in POLICIES if name in options), None)
     qmodel = qat.quantize(model, scheme, rules=rules, dtype_policy=policy)

@@ -73,8 +73,10 @@ def randomize(model, seed=0):
 
 
 def throughout(name):
-    """The named scheme at its own width in the first and last layers and skips too, which are most of a tiny model."""
-    return dataclasses.replace(Settings(name, ()).scheme, first_last_bits=None, residual_bits=None)
+    """The named widths in every layer, with no other default: first and last layers are most of a tiny model."""
+    return dataclasses.replace(
+        Settings(name, ()).scheme, first_last_bits=None, residual_bits=None, adaptive_rounding=False
+    )
 
 
 def calibrated(model=None, scheme="w8a8", **options):

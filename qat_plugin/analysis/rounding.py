@@ -24,7 +24,7 @@ def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def rounded_kernel(wrapper: KernelWrapper) -> Any:
-    kernel = ops.cast(wrapper.kernel, "float32")
+    kernel = wrapper.latent_kernel()
     return map_columns(lambda w: snap(w, wrapper.steps(w), wrapper.grid), kernel, wrapper.channel_axes)
 
 

@@ -12,6 +12,7 @@ from qat_plugin.graph.modes import Shell
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.widening import Widenable
+from qat_plugin.numerics.adaptive_rounding import adaptive_codes
 from qat_plugin.numerics.channels import as_columns, map_columns, spread
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.grid import Grid
@@ -49,9 +50,13 @@ class KernelWrapper(Shell):
     def steps(self, columns: Any) -> Any:
         raise NotImplementedError
 
+    def latent_kernel(self) -> Any:
+        """What is rounded, in float32."""
+        return ops.cast(self.kernel, "float32")
+
     def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
         """The int8 codes that the real op gives, and steps that broadcast against them."""
-        kernel = ops.cast(self.kernel, "float32")
+        kernel = self.latent_kernel()
         steps = ops.convert_to_tensor(self.steps(as_columns(kernel, self.channel_axes)))
         codes = map_columns(lambda w: ops.round(snap(w, steps, self.grid) / steps), kernel, self.channel_axes)
         steps = spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
@@ -82,25 +87,58 @@ class KernelWrapper(Shell):
 
 @serializable
 class QuantizedLayer(Widenable, KernelWrapper):
-    """Its steps cover each channel's largest weight or, if `learned`, are trained."""
+    """Its steps cover each channel's largest weight or, if `learned`, are trained.
+
+    With `offset_shape`, the kernel's, a fixed `offset` is added to the kernel before it is rounded. Through that,
+    calibration chooses the codes and leaves the float weights as they are.
+    """
 
     phase = Phase()
 
     def __init__(
-        self, *args: Any, channels: int | None, learned: bool = False, widened_from: Any = None, **kwargs: Any
+        self,
+        *args: Any,
+        channels: int | None,
+        learned: bool = False,
+        widened_from: Any = None,
+        offset_shape: Sequence[int] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.remember_narrow_grid(widened_from)
         self.channels = channels
         self.learned = learned
+        self.adaptive = offset_shape is not None
         self.gain = None
-        if learned:
-            shape = () if channels is None else (channels,)
-            with keras.name_scope(self.name):
+        fixed = {"trainable": False, "autocast": False}
+        with keras.name_scope(self.name):
+            if learned:
+                shape = () if channels is None else (channels,)
                 self.gain = add_gain(self, shape)
-                self.base_step = self.add_weight(
-                    shape=shape, initializer="ones", trainable=False, autocast=False, name="step"
-                )
+                self.base_step = self.add_weight(shape=shape, initializer="ones", name="step", **fixed)
+            if offset_shape is not None:
+                self.offset = self.add_weight(shape=tuple(offset_shape), initializer="zeros", name="offset", **fixed)
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {key: store[key] for key in list(store.keys())}
+        if self.adaptive and entries.keys() == {"0", "1"}:
+            # The file is of a model that rounded to the nearest code.
+            entries["2"] = np.zeros(self.kernel.shape, np.float32)
+        super().load_own_variables(entries)
+
+    def latent_kernel(self) -> Any:
+        return super().latent_kernel() + self.offset if self.adaptive else super().latent_kernel()
+
+    def awaits_codes(self) -> bool:
+        """Whether its codes are neither chosen nor trained yet."""
+        return self.adaptive and not any(ops.convert_to_numpy(v).any() for v in (self.offset, self.gain))
+
+    def choose_codes(self, moments: np.ndarray, rows: int) -> None:
+        """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
+        columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+        steps = ops.convert_to_numpy(self.base_step)
+        chosen = adaptive_codes(columns, steps, self.grid, moments, rows) * steps
+        self.offset.assign((chosen - columns).reshape(self.kernel.shape))
 
     def fit_steps(self) -> None:
         """Start learned steps at the least squared error for the present kernel."""
@@ -115,18 +153,21 @@ class QuantizedLayer(Widenable, KernelWrapper):
         return with_gain(self.base_step, self.gain)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        in_float = training and not self.phase.quantize
+
         def quantize(columns: Any) -> Any:
-            if training and not self.phase.quantize:
+            if in_float:
                 # Multiplied in so that the optimizer meets the same variables in every phase.
                 return columns if self.gain is None else columns + self.gain * 0
             steps = self.steps(columns)
             return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=learner(self.gain))
 
-        kernel = map_columns(quantize, ops.cast(self.kernel, "float32"), self.channel_axes)
-        return self.call_with_kernel(kernel, *args, **kwargs)
+        kernel = ops.cast(self.kernel, "float32") if in_float else self.latent_kernel()
+        return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "channels": self.channels, "learned": self.learned}
+        shape = list(self.offset.shape) if self.adaptive else None
+        return {**super().get_config(), "channels": self.channels, "learned": self.learned, "offset_shape": shape}
 
 
 @serializable

@@ -20,7 +20,8 @@ class Scheme:
     """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only.
 
     Unless a rule sets their width, the first and last layers get at least `first_last_bits` for weights and inputs,
-    and the inputs of residual adds at least `residual_bits`.
+    and the inputs of residual adds at least `residual_bits`. With `adaptive_rounding`, calibration chooses the codes
+    of kernels below 8 bits.
     """
 
     weight_bits: int = 8
@@ -30,6 +31,7 @@ class Scheme:
     quantize_output: bool = False
     first_last_bits: int | None = None
     residual_bits: int | None = None
+    adaptive_rounding: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -80,12 +82,13 @@ def _check(name: str, value: Any) -> None:
         )
 
 
+_FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
 _NAMED = {
     "w8a8": Scheme(),
-    "w4a8": Scheme(weight_bits=4, first_last_bits=8),
-    "w4a4": Scheme(weight_bits=4, activation_bits=4, first_last_bits=8, residual_bits=8),
+    "w4a8": _FOUR,
+    "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
     "w8": Scheme(activation_bits=None),
-    "w4": Scheme(weight_bits=4, activation_bits=None, first_last_bits=8),
+    "w4": dataclasses.replace(_FOUR, activation_bits=None),
 }
 
 

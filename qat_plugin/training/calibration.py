@@ -1,19 +1,22 @@
-"""Set activation ranges from data, without training."""
+"""Set activation ranges, and choose narrow kernels' codes, from data and without training."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Node
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import layers_of, require_trainable, trace_quantized
+from qat_plugin.layers.lookup import require_trainable, trace_quantized
+from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
 from qat_plugin.training.data import Batches
+from qat_plugin.training.input_moments import InputMoments, has_moments, worth_reading
 
 _COUNTED_PER_EXAMPLE = 8192
 
@@ -30,6 +33,8 @@ def calibrate(
 
     `method` is `"max"` (clip nothing), `"percentile"` (of the non-zero magnitudes) or `"mse"` (the least
     squared error on the grid). At most `max_samples` examples are read, one batch at a time.
+
+    Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' codes.
     """
     if method not in METHODS:
         raise QATError(f"Unknown calibration method {method!r}. Choose from {', '.join(METHODS)}.")
@@ -38,36 +43,49 @@ def calibrate(
     require_trainable(qmodel, "calibrate")
     graph = in_precision(trace_quantized(qmodel, "calibrate"), "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)
-    if not layers_of(qmodel, ActivationQuantizer):
+    # These layers share their variables with those of `qmodel`.
+    histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
+    wrappers = [node.op for node in graph.layers() if isinstance(node.op, QuantizedLayer)]
+    moments = {op: InputMoments(op, batches.count) for op in wrappers if op.awaits_codes() and has_moments(op)}
+    watched = [node for node in graph.nodes if node.op in histograms or node.op in moments]
+    if not watched:
         return
-    # Each of these shares its variables with a quantizer of `qmodel`.
-    sites = [node for node in graph.nodes if isinstance(node.op, ActivationQuantizer)]
 
     def observe(inputs: list[Any]) -> list[Any]:
         found = []
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if not isinstance(node.op, ActivationQuantizer):
+            if node.op not in histograms and node.op not in moments:
                 return infer(node, args, kwargs)
-            found.append((sample(args[0], _COUNTED_PER_EXAMPLE), ops.max(ops.abs(args[0]))[None]))
-            return args[0]
+            x = tree.flatten((args, kwargs))[0]
+            ends = ops.stack([ops.min(x), ops.max(x)])
+            if node.op in histograms:
+                found.append((sample(x, _COUNTED_PER_EXAMPLE), ends))
+                return x
+            found.append((worth_reading(x), ends))
+            # Once its codes are chosen, the layer is nearer to the float one than to itself as it is now.
+            return infer(replace(node, op=node.op.layer), args, kwargs)
 
         graph.run(inputs, visit)
         return found
 
     run = compiled(graph, observe)
-    histograms = {node.op: Histogram() for node in sites}
     progress = keras.utils.Progbar(batches.count, unit_name="batch")
     for batch in batches:
-        for node, (values, peak) in zip(sites, run(batch.inputs), strict=True):
-            if not (np.isfinite(peak).all() and np.isfinite(values).all()):
+        for node, (values, ends) in zip(watched, run(batch.inputs), strict=True):
+            if not (np.isfinite(ends).all() and np.isfinite(values).all()):
                 raise QATError(
                     f"The model computes NaN or infinity at {node.name!r} on the calibration data. "
                     "Preprocess the data as for training."
                 )
-            histograms[node.op].add(values, float(peak.max()))
+            if node.op in histograms:
+                histograms[node.op].add(values, float(ends.min()), float(ends.max()))
+            else:
+                moments[node.op].add(values)
         progress.add(1)
     if batches.count is None:
         progress.update(progress._seen_so_far, finalize=True)
     for quantizer, histogram in histograms.items():
-        quantizer.set_step(histogram.step(quantizer.grid, method, percentile))
+        quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
+    for wrapper, seen in moments.items():
+        wrapper.choose_codes(seen.sums, seen.rows)

@@ -1,6 +1,7 @@
 """`quantize`: trace, plan, and rewrite onto copies of the layers."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,18 +17,23 @@ from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph, Node, Tensor, like
 from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
-from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.integer_bias import IntegerBiasLayer
+from qat_plugin.layers.lookup import input_quantizer, is_quantized
 from qat_plugin.layers.skip import SkipQuantizer, link_skips
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
+from qat_plugin.planning.forms import has_channel_bias, norm_after
 from qat_plugin.planning.placement import Plan, Site, plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
-from qat_plugin.planning.targets import target_named
+from qat_plugin.planning.targets import Target, target_named
+from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
 from qat_plugin.training.loss_scaling import Float16Model
+from qat_plugin.training.retargeting import Trained
 
 _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -46,6 +52,9 @@ def quantize(
     `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. `dtype_policy`, such
     as `"mixed_float16"`, replaces the policy of the layers between preprocessing and the last one.
+
+    `target` is `"tensorrt"`, `"litert"` or `"onnxruntime"`. A model that was quantized for another target moves
+    to this one, and keeps its weights, their bit widths and their codes.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
     if dtype_policy not in (None, *_POLICIES):
@@ -56,19 +65,35 @@ def quantize(
             again = partial(quantize, calibration_data=calibration_data, target=target, dtype_policy=dtype_policy)
             return transfer_and_warn(converted, settings, again)
         model = converted.layer
-    check_model(model)
-    example = None
-    if calibration_data is not None and functional_of(model) is None:
-        example, calibration_data = first_inputs(calibration_data)
-    graph = trace_for_quantizing(model, settings, example)
+    trained = Trained(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
+    if trained:
+        graph, settings = trained.graph, trained.settings
+    else:
+        check_model(model)
+        example = None
+        if calibration_data is not None and functional_of(model) is None:
+            example, calibration_data = first_inputs(calibration_data)
+        graph = trace_for_quantizing(model, settings, example)
+    if runtime.quantizes_results:
+        graph = unfuse(graph, settings)
     decisions = plan(graph, settings, runtime)
     _report_floats(graph, decisions)
+    if trained:
+        trained.keep_kernel_plans(decisions)
     graph = rewrite(graph, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in graph.nodes)
     qmodel = rebuild(graph, cls=Float16Model if needs_loss_scaling else keras.Model)
+    if trained:
+        trained.copy_kernel_steps(graph)
     if calibration_data is not None:
         calibrate(qmodel, calibration_data)
+    if trained:
+        trained.copy_learned_ranges(graph)
     return qmodel
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _report_floats(graph: Graph, decisions: Plan) -> None:
@@ -77,7 +102,7 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
         for node in graph.layers()
         if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node.op)
     ]
-    listed = ", ".join(left[:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
+    listed = _some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
         raise QATError(
             f"Nothing in {graph.name!r} would be quantized: it needs a convolution or dense layer that no rule "
@@ -90,6 +115,14 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
             QATWarning,
             stacklevel=3,
         )
+    # Said now, as export would say it only after the training.
+    if decisions.unfit:
+        warnings.warn(
+            f"A {decisions.target.name} file is all integer, but {_some(decisions.unfit)} would compute in float, so "
+            'export will refuse this model. target="onnxruntime" allows float layers.',
+            QATWarning,
+            stacklevel=3,
+        )
     if left:
         warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
 
@@ -98,14 +131,17 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
     """The graph on copies of its layers, with the plan's wrappers and quantizers."""
     copier = Copier()
     # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
-    wide = {graph.producer[tensor].name for tensor in graph.outputs if tensor in graph.producer}
+    last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
+    wide = {call.name for node in last for call in (node, *node.parents)}
     wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
-    ops = {node.name: node for node in graph.nodes}
+    ops, calls = {node.name: node for node in graph.nodes}, Counter(node.name for node in graph.nodes)
     for name, node in ops.items():
         copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
         ops[name] = op = copier(node.op, name, _training_class(node.op))
         if (kernel := decisions.kernels.get(name)) is not None:
-            ops[name] = op = QuantizedLayer(
+            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
+            rounds_bias = decisions.target.quantizes_results and has_channel_bias(op) and calls[name] == 1
+            ops[name] = op = (IntegerBiasLayer if rounds_bias else QuantizedLayer)(
                 op,
                 kernel.kernel.name,
                 kernel.kernel.channel_axes,
@@ -113,13 +149,13 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
                 channels=kernel.channels,
                 learned=(kernel.widened_from or kernel.grid).bits < 8,
                 widened_from=kernel.widened_from,
+                offset_shape=getattr(op, kernel.kernel.name).shape if kernel.adaptive else None,
             )
             op.fit_steps()
 
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
-    placed: dict[Site, Tensor] = {}
-    quantizers: dict[Site, Any] = {}
+    placed: dict[Site, Node] = {}
     taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
 
     def place(site: Site) -> Tensor:
@@ -129,12 +165,12 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
             while name in taken:
                 name += "_"
             taken.add(name)
-            learned = (site.widened_from or site.grid).bits < 8 and not site.beside
-            cls = SkipQuantizer if site.beside else ActivationQuantizer
-            quantizers[site] = quantizer = cls(site.grid, site.reason, learned, site.widened_from, name=name)
-            placed[site] = like(site.tensor)
-            nodes.append(Node(name, quantizer, (replaced.get(site.tensor, site.tensor),), {}, [placed[site]]))
-        return placed[site]
+            quantizer = placed[site.shares].op if site.shares else _quantizer(site, name, decisions.target)
+            options = {"observe": False} if site.shares and not site.shares.fixed else {}
+            given = replaced.get(site.tensor, site.tensor)
+            placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(site.tensor)])
+            nodes.append(placed[site])
+        return placed[site].outputs[0]
 
     for node in graph.nodes:
         own = {t: place(decisions.inputs[node, t]) for t in node.inputs if (node, t) in decisions.inputs}
@@ -142,8 +178,21 @@ def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> G
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
     graph = graph.with_nodes(nodes, replaced)
-    link_skips(graph, {quantizer: quantizers[site.beside] for site, quantizer in quantizers.items() if site.beside})
+    link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
+    for node in graph.nodes:
+        if isinstance(node.op, IntegerBiasLayer):
+            norm = norm_after(graph, node, node.op.layer)
+            node.op.sit_between(input_quantizer(graph, node), norm.op if norm else None)
     return graph
+
+
+def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
+    if site.fixed:
+        return FrozenQuantizer(site.grid, site.reason, *site.fixed, name=name, target=target.name)
+    if site.beside:
+        return SkipQuantizer(site.grid, site.reason, False, site.widened_from, name=name, target=target.name)
+    learned = (site.widened_from or site.grid).bits < 8
+    return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
 
 
 def _training_class(op: Any) -> type | None:

@@ -1,0 +1,121 @@
+"""Lay out Q/DQ pairs so that ONNX Runtime fuses every op between them into an integer kernel."""
+
+import math
+
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
+
+from qat_plugin.exporting.integer_kernel import IntegerKernel
+from qat_plugin.exporting.onnx_editor import KEEP_GRID, WEIGHTED_OPS, Editor, attribute
+from qat_plugin.layers.activation import Quantizer
+
+
+def _keeps_grid(node: NodeProto) -> bool:
+    """Some ops do so only in their plainest use."""
+    if node.op_type == "Resize":
+        return attribute(node, "mode", "nearest") == "nearest"
+    return node.op_type in KEEP_GRID and node.op_type != "Cast" and (node.op_type != "Pad" or len(node.input) == 2)
+
+
+class IntegerLayout:
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
+        self._returned = {value.name for value in editor.graph.output}
+
+    def replace_marker(self, marker: NodeProto, quantizer: Quantizer) -> str:
+        """Turn the marker into a DQ of uint8 codes, and give the name of those."""
+        step, zero_point = float(quantizer.step()), int(quantizer.zero_point())
+        codes = self._codes(marker, marker.input[0], step, zero_point, quantizer.grid.high)
+        inputs = [codes, *self._grid(step, zero_point)]
+        marker.CopyFrom(helper.make_node("DequantizeLinear", inputs, marker.output, self.editor.name("Dequantize")))
+        return codes
+
+    def _grid(self, step: float, zero_point: int) -> list[str]:
+        return [self.editor.constant(np.asarray(*pair)) for pair in ((step, np.float32), (zero_point, np.uint8))]
+
+    def _codes(self, before: NodeProto, value: str, step: float, zero_point: int, top: int = 255) -> str:
+        """Q goes right behind the op that does the arithmetic, and clipping is done on the codes, if at all."""
+        editor, ends = self.editor, np.array([0, top])
+        while source := self._private_source(value):
+            if bounds := self._bounds(source):
+                ends = np.clip(np.round(np.divide(bounds, step)) + zero_point, *ends)
+            elif factor := self._factor_of_gate(source):
+                step /= factor
+            else:
+                break
+            value = source.input[0]
+        # Without a Clip, the runtime would merge two Q/DQ pairs in a row into one on a grid of its own choice.
+        needs_clip = ends.tolist() != [0, 255] or self._dequantizer_above(value)
+        if source and (source.op_type == "Concat" or _keeps_grid(source)):
+            for index, part in enumerate(source.input if source.op_type == "Concat" else source.input[:1]):
+                if not self._dequantizer_above(part):
+                    inputs = [self._codes(source, part, step, zero_point), *self._grid(step, zero_point)]
+                    source.input[index] = editor.insert(source, "DequantizeLinear", inputs)
+        elif source and (number := self._scalar_operand(source)) and self._dequantizer_above(source.input[0]):
+            inputs = [editor.constant(np.asarray(1 + np.sign(number), np.uint8)), *self._grid(abs(number), 1)]
+            source.input[1] = editor.insert(source, "DequantizeLinear", inputs)
+        codes = editor.insert(before, "QuantizeLinear", [value, *self._grid(step, zero_point)])
+        if not needs_clip:
+            return codes
+        return editor.insert(before, "Clip", [codes, *(editor.constant(np.asarray(end, np.uint8)) for end in ends)])
+
+    def _factor_of_gate(self, node: NodeProto) -> float | None:
+        """The last op of a hard sigmoid can go into the step, which leaves one integer Add."""
+        factor = self._scalar_operand(node) if node.op_type == "Mul" else None
+        clip = self._private_source(node.input[0]) if factor and factor > 0 else None
+        add = self._private_source(clip.input[0]) if clip and self._bounds(clip) else None
+        return factor if add and add.op_type == "Add" else None
+
+    def _scalar_operand(self, node: NodeProto) -> float | None:
+        constant = self.editor.initializers.get(node.input[1]) if node.op_type in ("Add", "Mul") else None
+        return numpy_helper.to_array(constant).item() if constant and math.prod(constant.dims) == 1 else None
+
+    def _private_source(self, value: str) -> NodeProto | None:
+        shared = value in self._returned or sum(op.op_type != "Shape" for op, _ in self.editor.readers[value]) > 1
+        return None if shared else self.editor.producer.get(value)
+
+    def _bounds(self, node: NodeProto) -> list[float] | None:
+        if node.op_type == "Relu":
+            return [0.0, math.inf]
+        constants = [self.editor.initializers.get(name) for name in node.input[1:]]
+        if node.op_type != "Clip" or len(constants) != 2 or None in constants:
+            return None
+        return [numpy_helper.to_array(constant).item() for constant in constants if constant]
+
+    def _dequantizer_above(self, value: str) -> NodeProto | None:
+        source = self.editor.producer.get(value)
+        while source is not None and _keeps_grid(source):
+            source = self.editor.source(source)
+        return source if source is not None and source.op_type == "DequantizeLinear" else None
+
+    def finish(self, biases: dict[str, IntegerKernel]) -> None:
+        """`biases` go by the names of their ops."""
+        for node in self.editor.nodes:
+            self._keep_codes_through_moves(node)
+            if node.name in biases:
+                self._add_bias(node, biases[node.name])
+            elif node.op_type in WEIGHTED_OPS and node.input[1] in self.editor.initializers:
+                self._keep_in_float(node)
+
+    def _keep_in_float(self, op: NodeProto) -> None:
+        """The runtime quantizes a float kernel that reads a DQ, unless an op that changes nothing is in between."""
+        if self._dequantizer_above(op.input[0]):
+            largest = self.editor.constant(np.asarray(np.finfo(np.float32).max))
+            op.input[0] = self.editor.insert(op, "Min", [op.input[0], largest])
+
+    def _add_bias(self, op: NodeProto, kernel: IntegerKernel) -> None:
+        arrays = kernel.bias, kernel.bias_steps, np.zeros_like(kernel.bias)
+        constants = [
+            self.editor.constant(array if len(array) > 1 or i == 0 else array[0]) for i, array in enumerate(arrays)
+        ]
+        op.input[2:] = [self.editor.insert(op, "DequantizeLinear", constants, axis=0)]
+        if op.op_type == "MatMul":
+            op.op_type = "Gemm"
+
+    def _keep_codes_through_moves(self, node: NodeProto) -> None:
+        """A pool or a reshape between a DQ and a Q on the same grid runs on the codes."""
+        editor = self.editor
+        for index, value in enumerate(node.input if node.op_type != "Shape" else ()):
+            if (above := self._dequantizer_above(value)) and above is not editor.producer[value]:
+                codes = editor.insert(node, "QuantizeLinear", [value, *above.input[1:]])
+                node.input[index] = editor.insert(node, "DequantizeLinear", [codes, *above.input[1:]])

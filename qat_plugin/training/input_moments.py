@@ -1,0 +1,82 @@
+"""The second moments of the vectors that a layer multiplies its kernel with."""
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import layers
+
+from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.planning.roles import is_stock
+
+_CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.DepthwiseConv1D | layers.DepthwiseConv2D
+# The moments grow with the square of this, and the work on them with its cube.
+_MAX_INPUTS = 4608
+_ROWS = 16384
+_LEAST_ROWS_PER_BATCH = 128
+_IMAGES_PER_BATCH = 16
+
+
+def has_moments(wrapper: QuantizedLayer) -> bool:
+    layer = wrapper.layer
+    if isinstance(layer, layers.EinsumDense):
+        given, kernel, _ = layer.equation.replace("->", ",").split(",")
+        summed = len(kernel) - len(wrapper.channel_axes)
+        known = wrapper.channel_axes == tuple(range(summed, len(kernel))) and given.endswith(kernel[:summed])
+    else:
+        known = isinstance(layer, _CONVOLUTIONS | layers.Dense)
+    return known and is_stock(layer) and _size(wrapper) <= _MAX_INPUTS
+
+
+def _size(wrapper: QuantizedLayer) -> int:
+    return math.prod(wrapper.kernel.shape[: -len(wrapper.channel_axes)])
+
+
+def worth_reading(inputs: Any) -> Any:
+    """A few images hold more vectors than are needed."""
+    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 2 else inputs
+
+
+class InputMoments:
+    def __init__(self, wrapper: QuantizedLayer, batches: int | None) -> None:
+        self._wrapper = wrapper
+        self._count = max(_ROWS // (batches or 32), _LEAST_ROWS_PER_BATCH)
+        self._random = np.random.default_rng(0)
+        self.sums: Any = 0.0
+        self.rows = 0
+
+    def add(self, inputs: np.ndarray) -> None:
+        if isinstance(self._wrapper.layer, _CONVOLUTIONS):
+            vectors = self._patches(inputs)
+        else:
+            vectors = inputs.reshape(1, -1, _size(self._wrapper))
+            vectors = vectors[:, self._pick(vectors.shape[1])]
+        self.sums += vectors.transpose(0, 2, 1) @ vectors
+        self.rows += vectors.shape[1]
+
+    def _pick(self, total: int) -> np.ndarray:
+        return self._random.choice(total, min(total, self._count), replace=False)
+
+    def _patches(self, inputs: np.ndarray) -> np.ndarray:
+        """(groups, rows, inputs), in the kernel's order."""
+        layer = self._wrapper.layer
+        x = np.moveaxis(inputs, 1, -1) if layer.data_format == "channels_first" else inputs
+        spans = [(size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
+        pads = [_padding(layer.padding, *axis) for axis in zip(x.shape[1:-1], spans, layer.strides, strict=True)]
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(x, [(0, 0), *pads, (0, 0)]), spans, tuple(range(1, x.ndim - 1))
+        )
+        every = [slice(None, None, step) for step in (1, *layer.strides, 1, *layer.dilation_rate)]
+        windows = windows[tuple(every)]
+        places = windows.shape[: x.ndim - 1]
+        patches = windows[np.unravel_index(self._pick(math.prod(places)), places)]
+        taps = math.prod(layer.kernel_size)
+        grouped = patches.reshape(len(patches), -1, _size(self._wrapper) // taps, taps)
+        return grouped.transpose(1, 0, 3, 2).reshape(grouped.shape[1], len(patches), -1)
+
+
+def _padding(kind: str, size: int, span: int, stride: int) -> tuple[int, int]:
+    if kind == "causal":
+        return span - 1, 0
+    total = max((math.ceil(size / stride) - 1) * stride + span - size, 0) if kind == "same" else 0
+    return total // 2, total - total // 2

@@ -1,0 +1,75 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin.numerics.channels import as_columns
+from qat_plugin.training.input_moments import InputMoments
+from tests.shapes import chain
+from tests.support import assert_same, error, outputs, reloaded, wrappers
+
+NEAREST, ADAPTIVE = (qat.Scheme(weight_bits=4, activation_bits=None, adaptive_rounding=on) for on in (False, True))
+LAYERS = {
+    "dense": ((24,), lambda: layers.Dense(8)),
+    "einsum": ((5, 4, 6), lambda: layers.EinsumDense("abcd,cdef->abef", (5, 2, 3))),
+    "strided": ((7, 8, 4), lambda: layers.Conv2D(6, (3, 2), strides=2, padding="same")),
+    "grouped": ((6, 6, 8), lambda: layers.Conv2D(6, 3, groups=2)),
+    "causal": ((9, 8), lambda: layers.Conv1D(6, 3, padding="causal", dilation_rate=2)),
+    "depthwise": ((6, 6, 8), lambda: layers.DepthwiseConv2D(3, depth_multiplier=2, padding="same")),
+    "volume": ((4, 4, 4, 4), lambda: layers.Conv3D(4, 2)),
+}
+
+
+def alike(shape, count, seed):
+    """Inputs that move together, as neighbouring pixels and related channels do."""
+    rng = np.random.default_rng(seed)
+    return (rng.normal(size=(count, *[1] * len(shape))) + rng.normal(0, 0.2, (count, *shape))).astype("float32")
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_moments_are_those_of_what_the_kernel_meets(name):
+    shape, make = LAYERS[name]
+    model = chain(shape, make())
+    (wrapper,) = wrappers(qat.quantize(model, ADAPTIVE)).values()
+    x, moments = alike(shape, 4, 0) - 0.3, InputMoments(wrapper, 1)
+    moments.add(x)
+    columns = np.asarray(as_columns(wrapper.kernel, wrapper.channel_axes))
+    grouped = columns.reshape(len(columns), len(moments.sums), -1)
+    squares = np.square(outputs(model, x)[0]).reshape(-1, columns.shape[1]).sum(0)
+    np.testing.assert_allclose(np.einsum("igc,gij,jgc->gc", grouped, moments.sums, grouped).ravel(), squares, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["dense", "strided", "depthwise"])
+def test_it_beats_the_nearest_codes_on_new_data_and_leaves_the_float_weights(name):
+    shape, make = LAYERS[name]
+    model, new = chain(shape, make()), alike(shape, 64, 1)
+    nearest, adaptive = (qat.quantize(model, s, calibration_data=alike(shape, 256, 0)) for s in (NEAREST, ADAPTIVE))
+    expected = outputs(model, new)
+    assert error(expected, outputs(adaptive, new)) < 0.75 * error(expected, outputs(nearest, new))
+    assert error(outputs(adaptive, new), outputs(qat.freeze(adaptive), new)) < 1e-5
+    assert_same(model.get_weights(), qat.strip(adaptive).get_weights())
+
+
+def test_codes_are_chosen_once_are_saved_and_go_on_training(tmp_path):
+    def codes(qmodel):
+        return wrappers(qmodel)["a"].codes_and_steps()[0]
+
+    x = alike((200,), 64, 0)
+    qmodel = qat.quantize(chain((200,), layers.Dense(8, name="a")), ADAPTIVE)
+    nearest = codes(qmodel)
+    qat.calibrate(qmodel, x)
+    chosen, qmodel = codes(qmodel), reloaded(qmodel, tmp_path)
+    qat.calibrate(qmodel, x[:, ::-1] + 1)
+    assert (chosen != nearest).any()
+    np.testing.assert_array_equal(codes(qmodel), chosen)
+    qmodel.compile(keras.optimizers.Adam(0.05), "mse")
+    qmodel.train_on_batch(x, x[:, :8])
+    assert (codes(qmodel) != chosen).mean() > 0.5
+
+
+@pytest.mark.parametrize("x", [np.zeros((8, 24)), np.ones((1, 24))], ids=["zeros", "one example"])
+def test_data_that_says_little_does_little_harm(x):
+    model, new = chain((24,), layers.Dense(32)), np.random.default_rng(0).normal(size=(64, 24)).astype("float32")
+    nearest, adaptive = (qat.quantize(model, scheme, calibration_data=x) for scheme in (NEAREST, ADAPTIVE))
+    assert error(outputs(model, new), outputs(adaptive, new)) < 1.15 * error(outputs(model, new), outputs(nearest, new))
