@@ -2,6 +2,7 @@
 
 Fine-tuning takes batches of 64 with random left-right flips, and Adam with a cosine decay from 1e-4, or from 5e-4
 at four bits. A contender is "float" or a scheme, then any options, each after a colon: w4a4:distill, w4a8:tfmot.
+The score before fine-tuning and those of the exports are taken on the first seed alone.
 """
 
 import argparse
@@ -49,8 +50,8 @@ def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argpars
     keras.utils.set_random_seed(seed)
     train, scored = data[0].shuffle(4096, seed=seed).repeat().batch(BATCH), data[1]
     job = prepare(contender, options, train.take(CALIBRATION_BATCHES))
-    result = {}
-    if not options.steps or (seed == options.seeds[0] and not options.holdout):
+    result, first = {}, seed == options.seeds[0]
+    if options.steps and first and not options.holdout:
         result["before"] = score(job.model, scored, options)[0]
     if options.steps:
         library = job.library
@@ -61,7 +62,7 @@ def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argpars
         flipped = train.map(lambda x, y: (tf.image.random_flip_left_right(x), y)[: 1 + job.labels]).prefetch(1)
         job.model.fit(flipped, steps_per_epoch=options.steps, callbacks=job.callbacks, shuffle=False, verbose=2)
     result["after"], result["loss"] = score(job.finish(), scored, options)
-    for name in options.formats if job.ours else ():
+    for name in options.formats if job.ours and first else ():
         with tempfile.TemporaryDirectory() as folder:
             report = qat.export(job.model, Path(folder, name), format=name, validation_data=scored)
         result |= {name: 100 * report.accuracy, f"{name} agrees": 100 * report.top1_agreement}

@@ -13,11 +13,13 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, trace_quantized
+from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Settings, exactly
+from qat_plugin.planning.targets import Target
+from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.tables import Tabular
 from qat_plugin.training.data import Batch, Batches
 from qat_plugin.training.intake import trace_for_quantizing
@@ -65,11 +67,8 @@ class Comparison(Tabular):
             for row in self.rows
         ]
         worst = ", ".join(row.name for row in self.worst())
-        return (
-            header,
-            rows,
-            [f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."],
-        )
+        note = f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."
+        return header, rows, [note]
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: 
     graph = in_precision(trace_quantized(qmodel, "compare"), "float32")
     batches = list(Batches(data, graph, "The data", max_samples))
     units = _units(graph)
-    local, outputs = _layer_errors(_float_graph(model, graph, batches[0]), graph, units, batches)
+    local, outputs = _layer_errors(_float_graph(model, graph, target_of(qmodel), batches[0]), graph, units, batches)
     effects = output_errors(graph, batches, [{unit.node.op, unit.quantizer} for unit in units])
     rows = tuple(
         LayerError(
@@ -136,12 +135,13 @@ def _units(graph: Graph) -> list[_Unit]:
     return units
 
 
-def _float_graph(model: keras.Model, graph: Graph, example: Batch) -> Graph:
+def _float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
     """The float model, opened exactly as far as it was for `graph`."""
     closed = [node for node in graph.layers() if holds_kernels(node.op) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
-    return in_precision(trace_for_quantizing(model, settings, inputs), "float32")
+    traced = trace_for_quantizing(model, settings, inputs)
+    return in_precision(unfuse(traced, settings) if target.quantizes_results else traced, "float32")
 
 
 def _counterparts(reference: Graph, graph: Graph, units: list[_Unit]) -> dict[Tensor, Tensor]:

@@ -58,9 +58,10 @@ def test_the_damaged_layer_is_named_and_no_model_changes(tmp_path):
     assert_same(before, model.get_weights() + qmodel.get_weights())
 
 
-def test_what_batch_norm_undoes_is_no_error():
+@pytest.mark.parametrize("target", ["tensorrt", "litert"])
+def test_what_batch_norm_undoes_is_no_error(target):
     model = randomize(residual_net())
-    qmodel, x = calibrated(model)
+    qmodel, x = calibrated(model, target=target)
     qmodel.get_layer("project").layer.bias.assign_add(np.full(8, 5.0))
     qmodel.get_layer("project_bn").moving_mean.assign_add(np.full(8, 5.0))
     assert max(row.accumulated or 0 for row in qat.compare(model, qmodel, x).rows) < 0.05
