@@ -148,7 +148,7 @@ def time_files(options: argparse.Namespace) -> None:
         runs = {path: runner(path, not options.saturating) for path in sorted(folder.glob(f"*.{suffix}"))}
         seconds: dict[Path, list[float]] = {path: [] for path in runs}
         deadline = time.perf_counter() + options.seconds
-        while time.perf_counter() < deadline:
+        while runs and time.perf_counter() < deadline:
             for path, run in runs.items():
                 run()  # Warms the caches, which the others have used since.
                 start = time.perf_counter()
