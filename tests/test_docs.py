@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/targets.md", "docs/guide.md", "docs/models.md", "docs/training.md", "docs/four_bits.md", "docs/export.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ["guide", "models", "training", "four_bits", "targets", "export"])],
 )
 def test_code_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,14 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, target_of, trace_quantized
+from qat_plugin.layers.lookup import (
+    input_quantizer,
+    is_quantized,
+    layers_of,
+    require_trainable,
+    target_of,
+    trace_quantized,
+)
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.roles import Role, role_of

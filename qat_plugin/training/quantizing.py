@@ -1,9 +1,7 @@
 """`quantize`: trace, plan, and rewrite onto copies of the layers."""
 
 import warnings
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,28 +10,21 @@ import keras
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.keras2 import convert_live, is_keras2_model
 from qat_plugin.files.tfmot_transfer import transfer_and_warn
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.history import maker
-from qat_plugin.graph.ir import Graph, Node, Tensor, like
+from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
-from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
-from qat_plugin.layers.batch_norm import ScheduledBatchNorm
-from qat_plugin.layers.integer_bias import IntegerBiasLayer
-from qat_plugin.layers.lookup import input_quantizer, is_quantized
-from qat_plugin.layers.skip import SkipQuantizer, link_skips
-from qat_plugin.layers.wrapper import QuantizedLayer
-from qat_plugin.planning.floats import before_any_kernel, float_by_nature, why_float
-from qat_plugin.planning.forms import has_channel_bias, norm_after
-from qat_plugin.planning.placement import Plan, Site, plan
+from qat_plugin.layers.lookup import is_quantized
+from qat_plugin.planning.floats import float_by_nature, why_float
+from qat_plugin.planning.placement import Plan, plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
-from qat_plugin.planning.targets import Target, target_named
+from qat_plugin.planning.targets import target_named
 from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
 from qat_plugin.training.loss_scaling import Float16Model
 from qat_plugin.training.retargeting import Trained
+from qat_plugin.training.rewriting import rewrite
 
 _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -125,75 +116,3 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
         )
     if left:
         warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
-
-
-def rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None = None) -> Graph:
-    """The graph on copies of its layers, with the plan's wrappers and quantizers."""
-    copier = Copier()
-    # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
-    last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
-    wide = {call.name for node in last for call in (node, *node.parents)}
-    wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
-    ops, calls = {node.name: node for node in graph.nodes}, Counter(node.name for node in graph.nodes)
-    for name, node in ops.items():
-        copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
-        ops[name] = op = copier(node.op, name, _training_class(node.op))
-        if (kernel := decisions.kernels.get(name)) is not None:
-            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
-            rounds_bias = decisions.target.quantizes_results and has_channel_bias(op) and calls[name] == 1
-            ops[name] = op = (IntegerBiasLayer if rounds_bias else QuantizedLayer)(
-                op,
-                kernel.kernel.name,
-                kernel.kernel.channel_axes,
-                kernel.grid,
-                channels=kernel.channels,
-                learned=(kernel.widened_from or kernel.grid).bits < 8,
-                widened_from=kernel.widened_from,
-                offset_shape=getattr(op, kernel.kernel.name).shape if kernel.adaptive else None,
-            )
-            op.fit_steps()
-
-    nodes: list[Node] = []
-    replaced: dict[Tensor, Tensor] = {}
-    placed: dict[Site, Node] = {}
-    taken = {*ops, *(maker(tensor).name for tensor in graph.inputs)}
-
-    def place(site: Site) -> Tensor:
-        if site not in placed:
-            source = graph.producer.get(site.tensor) or maker(site.tensor)
-            name = f"{source.name}.quant"
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            quantizer = placed[site.shares].op if site.shares else _quantizer(site, name, decisions.target)
-            options = {"observe": False} if site.shares and not site.shares.fixed else {}
-            given = replaced.get(site.tensor, site.tensor)
-            placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(site.tensor)])
-            nodes.append(placed[site])
-        return placed[site].outputs[0]
-
-    for node in graph.nodes:
-        own = {t: place(decisions.inputs[node, t]) for t in node.inputs if (node, t) in decisions.inputs}
-        inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
-        nodes.append(replace(node.reading(inputs), op=ops[node.name]))
-        replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
-    graph = graph.with_nodes(nodes, replaced)
-    link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
-    for node in graph.nodes:
-        if isinstance(node.op, IntegerBiasLayer):
-            norm = norm_after(graph, node, node.op.layer)
-            node.op.sit_between(input_quantizer(graph, node), norm.op if norm else None)
-    return graph
-
-
-def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
-    if site.fixed:
-        return FrozenQuantizer(site.grid, site.reason, *site.fixed, name=name, target=target.name)
-    if site.beside:
-        return SkipQuantizer(site.grid, site.reason, False, site.widened_from, name=name, target=target.name)
-    learned = (site.widened_from or site.grid).bits < 8
-    return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
-
-
-def _training_class(op: Any) -> type | None:
-    return ScheduledBatchNorm if type(op) is keras.layers.BatchNormalization else None

@@ -12,6 +12,8 @@ from qat_plugin import Rule
 from qat_plugin.analysis.allocation import best_subset
 from tests.support import inputs_for, throughout
 
+pytestmark = pytest.mark.once
+
 
 def four_alike():
     """Layers of one size, all exact at 4 bits but `m2`."""

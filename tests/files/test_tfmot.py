@@ -250,7 +250,7 @@ def test_annotations_become_rules_after_the_users(tmp_path):
     model = stack(annotate(dense("a")), dense("b"), annotate(dense("c"), three_bits), annotate(dense("d")))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        qmodel = qat.quantize(model, "w4a8", rules=[qat.Rule("d", weight_bits=6)])
+        qmodel = qat.quantize(model, qat.Scheme(weight_bits=4), rules=[qat.Rule("d", weight_bits=6)])
     assert not any("tfmot" in str(warning.message) for warning in caught if warning.category is qat.QATWarning)
     assert kernels(qmodel) == {"a": ("-7..7", 5), "c": ("-3..3", None), "d": ("-31..31", 5)}
     assert widths(qmodel) == [8, 8]

@@ -63,7 +63,7 @@ CASES = {
         {"x": ["a"]},
     ),
     "what is added to scores may be a mask": (
-        lambda x: layers.Softmax()(add(conv("a")(x), x) + conv("b")(x)),
+        lambda x: layers.Softmax()(layers.Add(name="sum")([conv("a")(x), x]) + conv("b")(x)),
         {"x": ["a", "b"]},
     ),
     "both sides of an average pool": (

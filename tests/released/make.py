@@ -24,4 +24,13 @@ stem = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
 frozen = qat.freeze(qmodel)
 qmodel.save(f"{stem}.keras")
 frozen.save(f"{stem}_frozen.keras")
-np.savez(stem, x=x, y=frozen(x))
+expected = {"y": frozen(x)}
+
+y = layers.ReLU()(layers.BatchNormalization()(layers.Conv1D(4, 1)(inputs)))
+y = layers.Add()([y, layers.Dense(4, activation="sigmoid")(y)])
+model = keras.Model(inputs, layers.Dense(2)(layers.Dense(4)(layers.AveragePooling1D(2)(y))))
+for target in "tensorrt", "litert":
+    qmodel = qat.quantize(model, "w4a4", calibration_data=x, target=target)
+    qmodel.save(f"{stem}_{target}.keras")
+    expected[target] = qmodel(x)
+np.savez(stem, x=x, **expected)

@@ -21,6 +21,18 @@ def test_files_of_every_format_version_open_whole(version):
     assert np.isfinite(qmodel.train_on_batch(x, x[..., :2]))
 
 
+@pytest.mark.parametrize("target", ["tensorrt", "litert"])
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_four_bit_files_of_each_target_open_whole(version, target):
+    stem = Path(__file__).with_name(f"format_{version}")
+    with np.load(f"{stem}.npz") as arrays:
+        x, expected = arrays["x"], [arrays[target]]
+    qmodel = qat.load_model(f"{stem}_{target}.keras")
+    assert qat.summary(qmodel).target == target
+    assert error(expected, outputs(qmodel, x)) < 1e-5
+    assert error(expected, outputs(qat.freeze(qmodel), x)) < 1e-5
+
+
 def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_todays_w4a4(tmp_path):
     with np.load(f"{STEM}.npz") as arrays:
         expected = list(arrays.values())
