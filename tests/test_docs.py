@@ -11,14 +11,12 @@ from tests.shapes import chain
 from tests.support import crossentropy, learnable_task
 
 ROOT = Path(__file__).parents[1]
+WITH_SAMPLES = "guide", "models", "training", "four_bits", "targets", "export"
 
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ["guide", "models", "training", "four_bits", "targets", "export"])],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_SAMPLES)])
 def test_code_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
