@@ -20,7 +20,8 @@ WITH_SAMPLES = "guide", "models", "training", "four_bits", "targets", "export"
 def test_code_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
-    stack = keras.layers.Conv2D(4, 1, name="stem"), keras.layers.DepthwiseConv2D(3), keras.layers.Flatten()
+    stem = keras.layers.Conv2D(4, 1, name="stem"), keras.layers.BatchNormalization()
+    stack = *stem, keras.layers.DepthwiseConv2D(3), keras.layers.Flatten()
     model = chain((3, 3, 3), *stack, keras.layers.Dense(4, name="logits"))
     qmodel = qat.quantize(model, calibration_data=data)
     qmodel.compile("sgd", crossentropy())

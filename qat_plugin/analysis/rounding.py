@@ -52,7 +52,8 @@ def output_errors(graph: Graph, batches: Sequence[Batch], groups: Sequence[Colle
             if isinstance(node.op, Quantizer):
                 return ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0])
             if isinstance(node.op, KernelWrapper):
-                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), node.op.kernel)
+                exact = ops.cast(node.op.kernel, "float32")
+                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), exact)
                 return node.op.call_with_kernel(kernel, *args, **kwargs)
             return infer(node, args, kwargs)
 

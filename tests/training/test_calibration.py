@@ -26,7 +26,10 @@ class Sequence(keras.utils.PyDataset):
 
 @pytest.fixture(scope="module")
 def qmodel():
-    return qat.quantize(dense_net())
+    model = dense_net()
+    # Sums of these overflow on the largest floats.
+    model.get_layer("a").kernel.assign(np.linspace(-0.2, 1, 48).reshape(6, 8))
+    return qat.quantize(model)
 
 
 def input_range(qmodel):
