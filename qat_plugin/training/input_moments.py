@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.numerics.padding import same_padding
 from qat_plugin.planning.roles import is_stock
 
 _CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.DepthwiseConv1D | layers.DepthwiseConv2D
@@ -62,10 +63,11 @@ class InputMoments:
         layer = self._wrapper.layer
         x = np.moveaxis(inputs, 1, -1) if layer.data_format == "channels_first" else inputs
         spans = [(size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
-        pads = [_padding(layer.padding, *axis) for axis in zip(x.shape[1:-1], spans, layer.strides, strict=True)]
-        windows = np.lib.stride_tricks.sliding_window_view(
-            np.pad(x, [(0, 0), *pads, (0, 0)]), spans, tuple(range(1, x.ndim - 1))
-        )
+        if layer.padding == "same":
+            x = np.pad(x, same_padding(layer, x.shape))
+        elif layer.padding == "causal":
+            x = np.pad(x, [(0, 0), (spans[0] - 1, 0), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(1, x.ndim - 1)))
         every = [slice(None, None, step) for step in (1, *layer.strides, 1, *layer.dilation_rate)]
         windows = windows[tuple(every)]
         places = windows.shape[: x.ndim - 1]
@@ -73,10 +75,3 @@ class InputMoments:
         taps = math.prod(layer.kernel_size)
         grouped = patches.reshape(len(patches), -1, _size(self._wrapper) // taps, taps)
         return grouped.transpose(1, 0, 3, 2).reshape(grouped.shape[1], len(patches), -1)
-
-
-def _padding(kind: str, size: int, span: int, stride: int) -> tuple[int, int]:
-    if kind == "causal":
-        return span - 1, 0
-    total = max((math.ceil(size / stride) - 1) * stride + span - size, 0) if kind == "same" else 0
-    return total // 2, total - total // 2

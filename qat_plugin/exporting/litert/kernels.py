@@ -45,15 +45,6 @@ def window(padding: str, strides: Sequence[int]) -> dict[str, int]:
     return {"padding": getattr(schema.Padding, padding.upper()), "strideH": strides[0], "strideW": strides[1]}
 
 
-def same_padding(layer: Any, shape: Shape) -> list[tuple[int, int]]:
-    """What `padding="same"` would add to each axis of an input of this shape."""
-    widths = [(0, 0)]
-    for size, taps, stride, gap in zip(shape[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate, strict=True):
-        total = max((math.ceil(size / stride) - 1) * stride + (taps - 1) * gap + 1 - size, 0)
-        widths.append((total // 2, total - total // 2))
-    return [*widths, (0, 0)]
-
-
 def weighted(
     builder: Builder, node: Node, x: Value, shape: Shape, scale: Scale, *, fused: int, padding: str, pack: bool
 ) -> Value:

@@ -20,6 +20,7 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.padding import same_padding
 from qat_plugin.planning.forms import Form, clamp_of, form_of, stock_name
 from qat_plugin.planning.roles import Role, role_of
 
@@ -170,7 +171,7 @@ class Lowering:
             return False
         layer = reader.op.layer
         slides = kernels.OPS[stock_name(layer)] in ("CONV_2D", "DEPTHWISE_CONV_2D") and layer.padding == "valid"
-        return slides and layout.pad_widths(node) == kernels.same_padding(layer, self.shapes[node.inputs[0]])
+        return slides and layout.pad_widths(node) == same_padding(layer, self.shapes[node.inputs[0]])
 
     def _output(self, tensor: Tensor) -> Value:
         if tensor not in self.graph.producer:
