@@ -1,6 +1,6 @@
 """Entry point of `qat-plugin`.
 
-It lives outside the package because importing `qat_plugin` loads TensorFlow, which reads its log level once.
+It lives outside the package because importing `qat_plugin` loads TensorFlow, which reads these settings once.
 """
 
 import os
@@ -8,6 +8,8 @@ import os
 
 def main() -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # The engine builders need GPU memory, all of which TensorFlow would take.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     from qat_plugin.cli.main import main as run
 
     return run()

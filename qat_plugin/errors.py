@@ -1,6 +1,8 @@
 """What the library raises and warns of on purpose."""
 
+import difflib
 import importlib
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -11,6 +13,15 @@ class QATError(Exception):
 
 class QATWarning(UserWarning):
     """The call worked, but its result differs from what the caller may assume."""
+
+
+def some(names: Sequence[str]) -> str:
+    """The start of a list, for a message."""
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def nearest(wrong: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(wrong, sorted(known), n=1, cutoff=0)[0]
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -18,7 +18,7 @@ def read(path: Path, header_bytes: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "qat_plugin/cli/fashion_mnist.npz")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "qat_plugin/data/fashion_mnist.npz")
     options = parser.parse_args()
     arrays = {}
     for split, prefix in [("train", "train"), ("test", "t10k")]:

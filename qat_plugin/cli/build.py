@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from qat_plugin.cli.export import read_arrays
+from qat_plugin.cli.data_files import read_arrays
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import BatchSizes
 from qat_plugin.exporting.report import ExportReport
@@ -16,6 +16,10 @@ from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.graph.ir import Graph
 from qat_plugin.training.data import Batches
 
+EXAMPLES = """
+qat-plugin build graph --check
+qat-plugin build graph engine --batch-size 1 8 8 --validation-data val.npz
+"""
 _MAX_SAMPLES, _RANDOM_SAMPLES = 10_000, 8
 
 
@@ -24,8 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("output", type=Path, nargs="?", help="the folder to write")
     action.add_argument("--check", action="store_true", help="only run the segmenter, which needs no GPU")
-    parser.add_argument("--batch-size", type=int, nargs="+", metavar="N", help="one size, or MIN OPT MAX")
-    parser.add_argument("--validation-data", type=Path, metavar="NPZ", help="runs the engine beside the graph")
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="one size, or MIN OPT MAX (default: the graph's, or else 1 to 32)",
+    )
+    parser.add_argument(
+        "--validation-data",
+        type=Path,
+        metavar="NPZ",
+        help="preprocessed inputs x, on which the engine runs beside the graph",
+    )
     parser.add_argument("--allow-fallback", action="store_true", help="accept ops outside the engine")
 
 

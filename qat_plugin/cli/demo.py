@@ -1,7 +1,6 @@
 """Train, quantize and export a small MobileNet-style net on a sample of Fashion-MNIST. Needs no download."""
 
 import argparse
-import importlib.resources
 import importlib.util
 from pathlib import Path
 
@@ -11,9 +10,11 @@ from keras import layers
 from rich.filesize import decimal
 
 import qat_plugin as qat
+from qat_plugin.cli.exports import FILE_NAMES
+from qat_plugin.data.sample import Split, load_sample
 from qat_plugin.tables import text_table
 
-Split = tuple[np.ndarray, np.ndarray]
+EXAMPLES = "qat-plugin demo --scheme w4a4"
 _BATCH_SIZE = 64
 
 
@@ -21,13 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, default=Path("qat-demo"), help="where files go (default: qat-demo)")
     parser.add_argument("--scheme", default="w4a8", choices=["w8a8", "w4a8", "w4a4"], help="default: w4a8")
     parser.add_argument("--epochs", type=int, default=8, help="of float training; fine-tuning takes a quarter as many")
-
-
-def load_sample() -> tuple[Split, Split]:
-    """The training and the test images, scaled to 0..1, with their labels."""
-    with (importlib.resources.files(__package__) / "fashion_mnist.npz").open("rb") as file, np.load(file) as data:
-        train, test = ((data[f"x_{s}"][..., None] / np.float32(255), data[f"y_{s}"]) for s in ("train", "test"))
-    return train, test
 
 
 def small_mobilenet() -> keras.Model:
@@ -82,16 +76,11 @@ def run(options: argparse.Namespace) -> None:
     rows.append([f"{options.scheme}, after QAT", _accuracy(qmodel, test), packed])
 
     notes = []
-    exports = [
-        ("saved_model", "saved_model", []),
-        ("onnx", "model.onnx", ["tf2onnx"]),
-        ("tensorrt", "model.engine", ["tensorrt_rtx", "tensorrt"]),
-    ]
-    for format, name, packages in exports:
+    for format, packages in {"saved_model": [], "onnx": ["tf2onnx"], "tensorrt": ["tensorrt_rtx", "tensorrt"]}.items():
         if packages and not any(map(importlib.util.find_spec, packages)):
             notes.append(f"No {format} export: install the extra qat-plugin[all] for it.")
             continue
-        report = qat.export(qmodel, options.output / name, format=format, validation_data=test)
+        report = qat.export(qmodel, options.output / FILE_NAMES[format], format=format, validation_data=test)
         print(f"\n{report}")
         accuracy = "not run: no GPU for it" if report.not_checked else f"{report.accuracy:.1%}"
         rows.append([f"exported {format}", accuracy, f"{decimal(report.size_bytes)} on disk"])

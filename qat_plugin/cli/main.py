@@ -1,30 +1,56 @@
 """Parse the command line and run one command."""
 
 import argparse
+import importlib.metadata
 import sys
+import textwrap
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
-from qat_plugin.cli import build, demo, export, summary
-from qat_plugin.errors import QATError
+from qat_plugin.cli import build, demo, export, report, summary, train
+from qat_plugin.errors import QATError, QATWarning
 
-_COMMANDS = (demo, summary, export, build)
+_COMMANDS = (demo, train, summary, report, export, build)
+_EXIT_CODES = "exit codes: 0 done, 1 an error or a failed check, 2 wrong arguments, 130 Ctrl-C"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0 on success, 1 on an error, 2 on wrong arguments and 130 on Ctrl-C."""
-    parser = argparse.ArgumentParser(prog="qat-plugin", description="Quantization-aware training for Keras.")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    options = _parser().parse_args(arguments)
+    usual = warnings.formatwarning
+
+    def plain(message: Any, category: type[Warning], *where: Any) -> str:
+        return f"qat-plugin: warning: {message}\n" if category is QATWarning else usual(message, category, *where)
+
+    warnings.formatwarning = plain  # type: ignore[assignment]
     try:
         options.run(options)
     except QATError as error:
         print(f"qat-plugin: {error}", file=sys.stderr)
         return 1
+    except argparse.ArgumentError as error:
+        options.parser.error(str(error))
     except KeyboardInterrupt:
         return 130
+    finally:
+        warnings.formatwarning = usual
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "qat-plugin", description="Quantization-aware training for Keras.", epilog=_EXIT_CODES
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("qat-plugin"))
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=str(module.__doc__).partition("\n")[0],
+            description=module.__doc__,
+            epilog=f"examples:\n{textwrap.indent(module.EXAMPLES.strip(), '  ')}\n\n{_EXIT_CODES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+    return parser

@@ -7,17 +7,22 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.loading import load_model
-from qat_plugin.layers.lookup import is_quantized, target_of
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import is_quantized, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.quantizing import quantize
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .keras or .h5 file of Keras 3 or Keras 2")
+def add_code_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-code", action="store_true", help="run the Python code of Lambda layers; only for files you trust"
     )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .keras or .h5 file of Keras 3 or Keras 2, float or quantized")
+    add_code_argument(parser)
     parser.add_argument(
         "--scheme", help="for a float model: w8a8 (the default), w4a8, w4a4, w8 or w4, applied without training"
     )
@@ -28,11 +33,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_model(
-    options: argparse.Namespace, calibration_data: object = None, usual_target: str = "tensorrt"
+def open_model(path: Path, options: argparse.Namespace) -> keras.Model:
+    return load_model(path, compile=False, safe_mode=not options.allow_code)
+
+
+def as_quantized(
+    model: keras.Model, options: argparse.Namespace, calibration_data: object = None, usual_target: str = "tensorrt"
 ) -> keras.Model:
     """The file's model, quantized now if it is a float one."""
-    model = load_model(options.model, compile=False, safe_mode=not options.allow_code)
     if not is_quantized(model):
         return quantize(
             model, options.scheme or "w8a8", calibration_data=calibration_data, target=options.target or usual_target
@@ -44,3 +52,7 @@ def open_model(
     if calibration_data is not None:
         calibrate(model, calibration_data)
     return model
+
+
+def has_ranges(qmodel: keras.Model) -> bool:
+    return all(quantizer.has_range() for quantizer in layers_of(qmodel, ActivationQuantizer))

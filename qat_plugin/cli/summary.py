@@ -3,10 +3,14 @@
 import argparse
 
 from qat_plugin.analysis.summary import summary
-from qat_plugin.cli.model_file import add_model_arguments, open_model
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model
 
+EXAMPLES = """
+qat-plugin summary qat-run/model.keras
+qat-plugin summary float.keras --scheme w4a8
+"""
 add_arguments = add_model_arguments
 
 
 def run(options: argparse.Namespace) -> None:
-    print(summary(open_model(options)))
+    print(summary(as_quantized(open_model(options.model, options), options)))

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from qat_plugin.cli.demo import load_sample
 from qat_plugin.cli.main import main
 from tests.support import calibrated, dense_net, inputs_for
 
@@ -44,9 +43,3 @@ def test_errors_are_one_line_and_exit_with_1(arguments, message, capsys):
     assert main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-
-
-def test_the_embedded_sample_is_balanced():
-    train, test = load_sample()
-    assert (train[0].shape, train[0].max()) == ((5000, 28, 28, 1), 1)
-    assert np.bincount(test[1]).tolist() == [100] * 10

@@ -1,0 +1,47 @@
+"""Export one model in several formats."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.pipeline import FORMATS, export
+from qat_plugin.exporting.report import ExportReport
+from qat_plugin.planning.targets import TARGETS
+
+FILE_NAMES = {name: name for name in FORMATS} | {
+    "onnx": "model.onnx",
+    "litert": "model.tflite",
+    "tensorrt": "model.engine",
+}
+
+
+def target_for(formats: Sequence[str]) -> str:
+    """The first target that all of the formats can hold."""
+    for target in TARGETS:
+        if all(target in FORMATS[name].targets for name in formats):
+            return target
+    raise QATError(f"No one target suits the formats {', '.join(formats)}. Give litert a run of its own.")
+
+
+def export_each(
+    qmodel: keras.Model, folder: Path, formats: Sequence[str], data: Any, input_shape: Sequence[int] | None
+) -> tuple[list[ExportReport], dict[str, str]]:
+    """The reports, and the reason for each format that failed. A failure does not cost the others."""
+    reports, failures = [], {}
+    for name in formats:
+        print(f"\nExporting {name}")
+        try:
+            path = folder / FILE_NAMES[name]
+            reports.append(export(qmodel, path, format=name, validation_data=data, input_shape=input_shape))
+            print(reports[-1])
+        except QATError as error:
+            failures[name] = str(error)
+    return reports, failures
+
+
+def require_no_failures(failures: dict[str, str]) -> None:
+    if failures:
+        raise QATError(" ".join(f"The {name} export failed: {reason}" for name, reason in failures.items()))

@@ -1,0 +1,152 @@
+"""Quantize a classifier, fine-tune it on your images, export it and write the report.
+
+DATA is a folder with one folder a class, an .npz file of x and y, or ImageNet-style TFRecords. It may
+hold train and val (or test) splits. The output folder gets model.keras, the exports, report.html,
+settings.json and metrics.json. After an interruption, the same command goes on from the last whole epoch.
+"""
+
+import argparse
+import dataclasses
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+
+import qat_plugin as qat
+from qat_plugin.cli.exports import FILE_NAMES, export_each, require_no_failures
+from qat_plugin.cli.model_file import add_code_argument, has_ranges
+from qat_plugin.cli.options import add_options
+from qat_plugin.cli.training import start
+from qat_plugin.cli.training.examples import Examples
+from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives_logits, score
+from qat_plugin.cli.training.folder import RunFolder, save_model
+from qat_plugin.cli.training.new_head import with_new_head
+from qat_plugin.cli.training.settings import RunSettings, settings_from
+from qat_plugin.exporting.pipeline import check_request, check_target
+from qat_plugin.layers.lookup import is_quantized, target_of
+from qat_plugin.tables import text_table
+
+EXAMPLES = """
+qat-plugin train model.keras photos --preprocessing tf --scheme w4a8 --distill
+qat-plugin train MobileNetV2 flowers --new-head --formats litert
+qat-plugin train ResNet50 imagenet --augment crop --batch-size 256 --dtype-policy mixed_float16
+qat-plugin train --settings qat-run/settings.json --seed 1 --output second-run
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a .keras or .h5 file, or a keras.applications name")
+    parser.add_argument("data", nargs="?", metavar="DATA", help="the images and their classes")
+    parser.add_argument("-o", "--output", type=Path, default=Path("qat-run"), metavar="FOLDER", help="default: qat-run")
+    parser.add_argument("--settings", type=Path, metavar="JSON", help="the options below, and rules; flags win over it")
+    add_code_argument(parser)
+    add_options(parser.add_argument_group("settings"), dataclasses.fields(RunSettings))
+
+
+def run(options: argparse.Namespace) -> None:
+    settings, folder = settings_from(options), RunFolder(options.output)
+    keras.utils.set_random_seed(settings.seed)
+    model = start.open_start(settings, options.allow_code)
+    settings = start.completed(settings, model)
+    resuming = folder.resumes(settings)
+    for name in settings.formats or []:
+        check_request(folder.path / FILE_NAMES[name], name, {})
+    if model is None:
+        model = qat.load_model(folder.float_model, compile=False) if resuming else start.build_start(settings)
+    examples = Examples(settings, model)
+    folder.begin(settings, {"model": start.fingerprint(settings), "data": examples.description}, resuming)
+    try:
+        if resuming:
+            print(f"\nGoing on from {folder.checkpoint}")
+            qmodel = qat.load_model(folder.checkpoint, safe_mode=not options.allow_code)
+        else:
+            model = _float_model(model, settings, examples, folder)
+            qmodel = _calibrated(model, settings, examples, folder)
+        if folder.epochs_done < settings.epochs:
+            print("\nFine-tuning")
+            teacher, batches = model if settings.distill else None, examples.batches_from(folder.epochs_done)
+            fine_tune(qmodel, teacher, batches, examples.steps, examples.validation, settings, folder)
+        _deliver(None if is_quantized(model) else model, qmodel, settings, examples, folder)
+    except KeyboardInterrupt:
+        saved = f"{folder.epochs_done} of {settings.epochs} epochs are saved in {folder.path}"
+        print(f"\nqat-plugin: stopped. {saved}; the same command goes on from there.", file=sys.stderr)
+        raise
+
+
+def _float_model(model: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder) -> keras.Model:
+    if settings.new_head:
+        print("\nFitting a new last layer")
+        model = with_new_head(model, examples.plain(), len(examples.classes))
+    if not start.is_file(settings):
+        save_model(model, folder.float_model)
+    return model
+
+
+def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder) -> keras.Model:
+    """The compiled model before any training, which is the first checkpoint."""
+    print("\nCalibrating")
+    qmodel, figures = model, {}
+    if not is_quantized(model) or target_of(model).name != settings.target:
+        qmodel = qat.quantize(
+            model,
+            settings.scheme or "w8a8",
+            calibration_data=examples.calibration,
+            rules=[qat.Rule(**rule) for rule in settings.rules],
+            target=str(settings.target),
+            dtype_policy=settings.dtype_policy,
+        )
+    elif not has_ranges(model):
+        qat.calibrate(model, examples.calibration)
+    for name in settings.formats or []:
+        check_target(qmodel, name, {})
+    logits = gives_logits(qmodel if is_quantized(model) else model, examples.calibration)
+    if not is_quantized(model):
+        print("\nScoring the float model")
+        compile_classifier(model, None, logits)
+        figures["float"] = score(model, examples.validation)
+        _warn_of_guessing(figures["float"]["accuracy"], len(examples.classes))
+    print("\nScoring the calibrated model")
+    rate = keras.optimizers.schedules.CosineDecay(settings.learning_rate, max(settings.epochs, 1) * examples.steps)
+    compile_classifier(qmodel, keras.optimizers.Adam(rate), logits)
+    qmodel.optimizer.build(qmodel.trainable_variables)
+    folder.record_with(qmodel, **figures, calibrated=score(qmodel, examples.validation))
+    return qmodel
+
+
+def _warn_of_guessing(accuracy: float, classes: int) -> None:
+    if accuracy < min(3 / classes, 0.1 + 1 / classes):
+        warnings.warn(
+            f"The float model scores {accuracy:.1%}, and guessing would score {1 / classes:.1%}. If it is a trained "
+            "one, stop now, and check --preprocessing, --resize and --class-names.",
+            qat.QATWarning,
+            stacklevel=1,
+        )
+
+
+def _deliver(
+    model: keras.Model | None, qmodel: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder
+) -> None:
+    # Without the optimizer, which is twice the model's size and whose rate has decayed to zero.
+    bare = type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
+    save_model(bare, folder.path / "model.keras")
+    metrics = folder.metrics
+    last = {key: metrics["epochs"][-1][f"val_{key}"] for key in ("accuracy", "loss")} if folder.epochs_done else None
+    folder.record(trained=last or metrics["calibrated"])
+    exports, failures = export_each(qmodel, folder.path, settings.formats or [], examples.validation, examples.shape)
+    done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}
+    folder.record(exports=metrics.get("exports", {}) | done | {name: {"error": why} for name, why in failures.items()})
+
+    print("\nWriting the report")
+    page = qat.report(qmodel, examples.validation, float_model=model, exports=exports)
+    page.save(folder.path / "report.html")
+    stages = [stage for stage in ("float", "calibrated", "trained") if stage in metrics]
+    rows = [[stage, f"{metrics[stage]['accuracy']:.2%}", f"{metrics[stage]['loss']:.4f}"] for stage in stages]
+    print(f"\n{page}\n\n{text_table(['Model', 'Accuracy', 'Loss'], rows if last else rows[:-1])}")
+    if metrics["trained"]["loss"] > metrics["calibrated"]["loss"]:
+        print("Fine-tuning raised the loss. Try a lower --learning-rate, --distill, or --epochs 0.")
+    print(
+        f"These are on {examples.description['validation']:,} validation examples. Open {folder.path / 'report.html'}."
+    )
+    require_no_failures(failures)

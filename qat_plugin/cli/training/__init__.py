@@ -1,0 +1,1 @@
+"""The parts of `qat-plugin train`."""

@@ -1,0 +1,47 @@
+"""The models of keras.applications, by name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from qat_plugin.data.preprocessing import SCALINGS
+from qat_plugin.errors import QATError, nearest
+
+
+def application_named(name: str) -> Callable[..., keras.Model]:
+    known = {key.lower(): value for key, value in vars(keras.applications).items() if inspect.isfunction(value)}
+    if name.lower() not in known:
+        raise QATError(
+            f"{name} is neither a file nor a model of keras.applications. Check the path, or name a model: the "
+            f"nearest is {known[nearest(name.lower(), known)].__name__}."
+        )
+    return known[name.lower()]
+
+
+def own_preprocessing(application: Callable[..., keras.Model]) -> str:
+    """The name of what its `preprocess_input` does."""
+    pixel = np.array([[[[10, 100, 200]]]], np.float32)
+    wanted = application.__globals__["preprocess_input"](pixel.copy())
+    return next(name for name, scaling in SCALINGS.items() if np.allclose(scaling(pixel), wanted, atol=1e-4))
+
+
+def build(
+    application: Callable[..., keras.Model], weights: str, size: tuple[int, int] | None, *, headless: bool
+) -> keras.Model:
+    """A `headless` model ends in its pooled features."""
+    options: dict[str, Any] = {"include_top": False, "pooling": "avg"} if headless else {}
+    name = application.__name__
+    try:
+        model = application(weights=None if weights == "none" else weights, input_shape=size and (*size, 3), **options)
+    except ValueError as error:
+        raise QATError(f"Cannot build {name} with the weights {weights}: {str(error)[:400]}") from error
+    except Exception as error:  # A failed download is a bare Exception.
+        raise QATError(
+            f"Cannot get {name}'s weights: {error}. Fetch the file elsewhere, and pass it as --weights."
+        ) from error
+    # Without a head, Keras leaves the size free.
+    free = size is None and None in model.input_shape[1:]
+    return build(application, weights, (224, 224), headless=headless) if free else model

@@ -1,0 +1,53 @@
+"""A run's data, checked against its model."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from qat_plugin.cli.data_files import class_count
+from qat_plugin.cli.training.settings import RunSettings
+from qat_plugin.data.classes import numbered
+from qat_plugin.data.images import CALIBRATION_SAMPLES
+from qat_plugin.data.pipeline import Pipeline
+from qat_plugin.data.splits import open_splits
+from qat_plugin.errors import QATError, some
+
+
+class Examples:
+    def __init__(self, settings: RunSettings, model: keras.Model) -> None:
+        if not hasattr(model, "inputs") or class_count(model) is None:
+            raise QATError(
+                "train takes a Functional or Sequential classifier, with one output of class scores. Fine-tune any "
+                "other model from Python, with quantize and fit."
+            )
+        assert settings.resize
+        self.shape = settings.shape_for(model)
+        self._pipeline = Pipeline(
+            settings.scaling(), settings.batch_size, settings.resize, settings.augment, settings.seed
+        )
+        other = Path(settings.validation_data) if settings.validation_data else None
+        sources = open_splits(Path(settings.data), self.shape, other, settings.validation_split)
+        count = None if settings.new_head else class_count(model)
+        (self._train, validation), self.classes = numbered(sources, count, settings.class_names, settings.first_label)
+        self.description = {"classes": self.classes, "training": len(self._train), "validation": len(validation)}
+
+        print(f"Checking {len(self._train):,} training examples in {self._train.path}, in {len(self.classes)} classes,")
+        print(f"and {len(validation):,} for validation, in {validation.path}")
+        if ignored := sorted({*self._train.ignored, *validation.ignored}):
+            print(f"Passing over what is no image of a class: {some([path.name for path in ignored])}")
+        self._pipeline.check(self._train)
+        self._pipeline.check(validation)
+        self.validation = self._pipeline.plain(validation)
+        self.calibration = self.plain(CALIBRATION_SAMPLES)
+        self.steps = settings.steps_per_epoch or self._pipeline.steps(self._train)
+
+    def plain(self, limit: int | None = None) -> Any:
+        return self._pipeline.plain(self._train, limit)
+
+    def batches_from(self, epoch: int) -> Any:
+        """Endless, and the same batches that a run which never stopped would get from that epoch on."""
+        import tensorflow as tf
+
+        passes, into = divmod(epoch * self.steps, self._pipeline.steps(self._train))
+        return self._pipeline.epochs(self._train, tf.data.Dataset.counter(passes), skip=into)

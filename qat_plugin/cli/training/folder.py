@@ -1,0 +1,95 @@
+"""A run's folder, which is whole at every moment."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from qat_plugin.cli.training.settings import FORMAT_VERSION, RunSettings
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.staging import staged
+
+_ELSEWHERE = "To start another run, choose another --output, or delete this folder."
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    with staged(path) as draft:
+        # Keras goes by the extension.
+        model.save(named := draft.with_suffix(".keras"))
+        named.rename(draft)
+
+
+def _write_json(values: dict[str, Any], path: Path) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+
+
+class RunFolder:
+    """`metrics.json` is the record of what is done: a checkpoint counts once it is named there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+        self.float_model = self.path / "float.keras"
+        self._metrics = self.path / "metrics.json"
+        self.metrics: dict[str, Any] = {}
+        if self.path.is_file():
+            raise QATError(f"{self.path} is a file, but a run needs a folder. Choose another --output.")
+        if self._metrics.exists():
+            self.metrics = self._read_metrics()
+        elif foreign := sorted(entry.name for entry in self.path.glob("[!.]*")):
+            raise QATError(f"{self.path} holds {foreign[0]}, which is no part of a run. Choose a new --output.")
+
+    def _read_metrics(self) -> dict[str, Any]:
+        try:
+            metrics = json.loads(self._metrics.read_bytes())
+            if metrics["format_version"] > FORMAT_VERSION:
+                raise QATError(f"A later release wrote {self.path}. Upgrade qat-plugin. {_ELSEWHERE}")
+            return metrics | {"epochs": list(metrics["epochs"])}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise QATError(f"{self._metrics} is not a run's record ({error!r}). Choose a new --output.") from error
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.metrics.get("epochs", []))
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / f"epoch-{self.epochs_done}.keras"
+
+    def resumes(self, settings: RunSettings) -> bool:
+        """Whether there is work to go on from. Raises if it is that of other settings, and worth keeping."""
+        if "calibrated" not in self.metrics:
+            return False
+        # Not from settings.json, which is there to be edited.
+        before, now = (dataclasses.asdict(s) for s in (RunSettings(**self.metrics["settings"]), settings))
+        changes = [f"{key} was {before[key]!r}" for key in now if key != "formats" and now[key] != before[key]]
+        if changes and (self.epochs_done or "trained" in self.metrics):
+            raise QATError(f"{self.path} holds a run with other settings: {', '.join(changes)}. {_ELSEWHERE}")
+        return not changes
+
+    def begin(self, settings: RunSettings, inputs: dict[str, Any], resuming: bool) -> None:
+        """`inputs` describe the model and the data, which a resumed run must find as they were."""
+        if not resuming:
+            self.metrics = {"format_version": FORMAT_VERSION, **inputs, "epochs": []}
+        if changed := [key for key in inputs if self.metrics.get(key) != inputs[key]]:
+            raise QATError(f"The run in {self.path} began with another {' and '.join(changed)}. {_ELSEWHERE}")
+        self.record(settings=dataclasses.asdict(settings))
+        _write_json(settings.as_json(), self.path / "settings.json")
+
+    def record(self, **figures: Any) -> None:
+        _write_json(self.metrics | figures, self._metrics)
+        self.metrics |= figures
+
+    def record_with(self, qmodel: keras.Model, **figures: Any) -> None:
+        """The figures, with the model and optimizer that they belong to."""
+        count = len(figures.get("epochs", self.metrics["epochs"]))
+        save_model(qmodel, self.checkpoint.with_name(f"epoch-{count}.keras"))
+        self.record(**figures)
+        for earlier in set(self.checkpoint.parent.glob("epoch-*.keras")) - {self.checkpoint}:
+            earlier.unlink()
+        # What a killed process was writing.
+        for draft in self.checkpoint.parent.glob(".qat-*"):
+            shutil.rmtree(draft)

@@ -1,0 +1,127 @@
+"""What decides a run's result: from flags, from a JSON file, and back into one."""
+
+import argparse
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qat_plugin.cli.data_files import ImageOptions
+from qat_plugin.cli.options import from_json, given, number, option, require_known
+from qat_plugin.data.pipeline import AUGMENTATIONS
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.pipeline import FORMATS
+from qat_plugin.planning.schemes import Rule
+from qat_plugin.planning.targets import TARGETS
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(ImageOptions):
+    """None stands for a default that follows from the model."""
+
+    model: str
+    data: str
+    validation_data: str | None = option("in place of DATA's own validation split", metavar="DATA")
+    validation_split: float = option(
+        "the share of each class to hold out, if there is no such split",
+        0.1,
+        type=number(float, above=0, below=1),
+        metavar="X",
+    )
+    augment: str = option("flip left and right at random, or also crop as for ImageNet", "none", choices=AUGMENTATIONS)
+    weights: str | None = option("for a keras.applications name: imagenet (the default), none, or a file")
+    new_head: bool = option(
+        "for a keras.applications name: first fit a new last layer to DATA's classes", False, action="store_true"
+    )
+    scheme: str | None = option(
+        "bits of the weights and the activations (default: w8a8)", choices=["w8a8", "w4a8", "w4a4", "w8", "w4"]
+    )
+    target: str | None = option("the runtime to train for (default: that of --formats)", choices=list(TARGETS))
+    formats: list[str] | None = option(
+        f"what to export, of {', '.join(FORMATS)} (default: onnx and tensorrt, or the target's own)",
+        nargs="*",
+        choices=list(FORMATS),
+        metavar="FORMAT",
+    )
+    epochs: int = option("of fine-tuning; 0 only calibrates", 3, type=number(int, least=0), metavar="N")
+    steps_per_epoch: int | None = option("batches in an epoch (default: all)", type=number(int, least=1), metavar="N")
+    batch_size: int = option("examples in a batch", 32, type=number(int, least=1), metavar="N")
+    learning_rate: float | None = option(
+        "where Adam's cosine decay starts (default: 1e-4, or 5e-4 below 8 bits)",
+        type=number(float, above=0),
+        metavar="X",
+    )
+    distill: bool = option("also learn from the float model's outputs", False, action="store_true")
+    dtype_policy: str | None = option(
+        "mixed_float16 suits most GPUs, and is loss-scaled", choices=["float32", "mixed_float16", "mixed_bfloat16"]
+    )
+    seed: int = option(
+        "of the order, the augmentation and dropout", 0, type=number(int, least=0, below=2**31), metavar="N"
+    )
+    # The arguments of each `Rule`. Only a file can give them.
+    rules: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        return {"format_version": FORMAT_VERSION, "model": self.model, "data": self.data} | values
+
+
+def settings_from(options: argparse.Namespace) -> RunSettings:
+    """Flags win over the file."""
+    values = read_settings(options.settings) if options.settings else {}
+    flags = _with_whole_paths(given(RunSettings, options), Path())
+    if flags.keys() & (scaling := {"preprocessing", "mean", "std"}):
+        values = {key: value for key, value in values.items() if key not in scaling}
+    values |= flags
+    if missing := [name for name in ("model", "data") if name not in values]:
+        raise argparse.ArgumentError(None, f"give {' and '.join(missing)}, here or in the file of --settings")
+    return RunSettings(**values)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    path = path.expanduser()
+    try:
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return _with_whole_paths(_checked(values), path.parent)
+    except (OSError, ValueError) as error:
+        raise QATError(f'Cannot read {path}: {error}. Settings are JSON, as in {{"epochs": 3}}.') from error
+    except QATError as error:
+        raise QATError(f"In {path}: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise QATError(f"The key {repeated[0]!r} comes twice. Keep one.")
+    return dict(pairs)
+
+
+def _checked(values: Any) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise QATError('Settings are one object, as in {"epochs": 3}.')
+    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise QATError(
+            f"The format_version is {version!r}, and this release reads {FORMAT_VERSION}. Upgrade qat-plugin."
+        )
+    fields = {field.name: field for field in dataclasses.fields(RunSettings)}
+    require_known(values, fields)
+    rules = values.pop("rules", None) or []
+    if not (isinstance(rules, list) and all(isinstance(rule, dict) for rule in rules)):
+        raise QATError('rules is a list, as in [{"pattern": "conv1*", "weight_bits": 8}].')
+    for rule in rules:
+        require_known(rule, (field.name for field in dataclasses.fields(Rule)))
+        Rule(**{"pattern": None} | rule)
+    return {key: from_json(fields[key], value) for key, value in values.items() if value is not None} | {"rules": rules}
+
+
+def _with_whole_paths(values: dict[str, Any], start: Path) -> dict[str, Any]:
+    """So that they hold from any folder. A model or weights that are no file may be a name."""
+    paths = {
+        key: (start / Path(values[key]).expanduser()).resolve()
+        for key in ("model", "weights", "data", "validation_data")
+        if key in values
+    }
+    return values | {key: str(path) for key, path in paths.items() if key.endswith("data") or path.is_file()}

@@ -1,0 +1,73 @@
+"""The model that a run starts from, and the settings that follow from it."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from qat_plugin.cli.exports import target_for
+from qat_plugin.cli.training import applications
+from qat_plugin.cli.training.settings import RunSettings
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.pipeline import FORMATS
+from qat_plugin.files.loading import load_model
+from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of
+from qat_plugin.layers.wrapper import KernelWrapper
+
+_OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
+
+
+def is_file(settings: RunSettings) -> bool:
+    """A wrong path counts too, so that the error speaks of the file."""
+    return not settings.model.isidentifier() or Path(settings.model).exists()
+
+
+def open_start(settings: RunSettings, allow_code: bool) -> keras.Model | None:
+    """None for a keras.applications name, as a resumed run need not fetch its weights again."""
+    if not is_file(settings):
+        return None
+    if settings.weights or settings.new_head:
+        raise QATError(
+            "--weights and --new-head are for a keras.applications name. To give a model file other classes, "
+            "start from recipes/transfer_learning.py."
+        )
+    return load_model(settings.model, compile=False, safe_mode=not allow_code)
+
+
+def build_start(settings: RunSettings) -> keras.Model:
+    assert settings.weights
+    application = applications.application_named(settings.model)
+    return applications.build(application, settings.weights, settings.height_and_width(), headless=settings.new_head)
+
+
+def fingerprint(settings: RunSettings) -> str:
+    return (
+        f"sha256:{hashlib.sha256(Path(settings.model).read_bytes()).hexdigest()}"
+        if is_file(settings)
+        else settings.model
+    )
+
+
+def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
+    """With each default filled in, so that the saved settings mean the same to a later release."""
+    defaults: dict[str, Any] = {"resize": "stretch", "scheme": "w8a8", "target": target_for(settings.formats or [])}
+    narrow = "4" in (settings.scheme or "")
+    if model is None:
+        defaults |= {"weights": "imagenet", "resize": "crop"}
+        own = applications.own_preprocessing(applications.application_named(settings.model))
+        defaults["preprocessing"] = None if settings.states_scaling else own
+    elif is_quantized(model):
+        require_trainable(model, "train")
+        if given := [name for name in ("scheme", "rules", "dtype_policy", "distill") if getattr(settings, name)]:
+            raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
+        defaults |= {"scheme": None, "target": target_of(model).name}
+        narrow = any(wrapper.grid.bits < 8 for wrapper in layers_of(model, KernelWrapper))
+    target = settings.target or defaults["target"]
+    defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": 5e-4 if narrow else 1e-4}
+    settings = dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
+    for name in settings.formats or []:
+        if target not in FORMATS[name].targets:
+            raise QATError(f"The format {name} cannot hold a model for {target}. Pass --target {target_for([name])}.")
+    return settings

@@ -1,0 +1,82 @@
+"""Number the classes as the model's outputs are, or say how they differ."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qat_plugin.data.folders import plain_name
+from qat_plugin.data.source import Source
+from qat_plugin.errors import QATError, QATWarning, some
+
+_NEW_HEAD = "For other classes the model needs a new last layer, as qat-plugin train --new-head gives it."
+
+
+def numbered(
+    sources: Sequence[Source], count: int | None, order: Sequence[str] | None, first_label: int | None
+) -> tuple[list[Source], list[str]]:
+    """The sources with labels from 0, and the classes' names. `count` is the number of classes in the model."""
+    first = sources[0]
+    for source in sources:
+        if set(source.labels) == {""}:
+            raise QATError(f"{source.path} has no class folders. Put each class's images in a folder of their own.")
+    for source in sources[1:]:
+        _require_same(first, source, first_label)
+    if first.labels.dtype.kind != "U":
+        if order is not None:
+            raise QATError(f"The labels of {first.path} are numbers, which have their order. Leave out class_names.")
+        labels = np.concatenate([source.labels for source in sources])
+        start, count = _numbering(first, int(labels.min()), int(labels.max()), count, first_label)
+        return [replace(s, labels=s.labels - start) for s in sources], [str(start + n) for n in range(count)]
+    names = _names(first, order)
+    if count not in (None, len(names)):
+        raise QATError(
+            f"The model tells {count} classes apart, but {first.path} has {len(names)}: {some(names)}. {_NEW_HEAD}"
+        )
+    number = {name: index for index, name in enumerate(names)}
+    return [replace(s, labels=np.array([number[name] for name in s.labels])) for s in sources], names
+
+
+def _require_same(training: Source, validation: Source, first_label: int | None) -> None:
+    ours, theirs = (set(map(str, np.unique(source.labels))) for source in (training, validation))
+    sides = [("training", ours - theirs), ("validation", theirs - ours)]
+    lines = [f"only the {side} data has {some(sorted(map(repr, only)))}" for side, only in sides if only]
+    if not lines:
+        return
+    message = f"The classes differ: {', and '.join(lines)}."
+    named = training.labels.dtype.kind == "U"
+    # A part of a large data set, or a class with a single example, is no mistake.
+    if (named and training.path != validation.path) or (theirs - ours and (named or first_label is None)):
+        raise QATError(f"{message} Give both the same classes.")
+    warnings.warn(message, QATWarning, stacklevel=4)
+
+
+def _names(source: Source, order: Sequence[str] | None) -> list[str]:
+    found = sorted(set(map(str, source.labels)))
+    if order is None:
+        if all(name.isdecimal() for name in found) and found != sorted(found, key=int):
+            raise QATError(
+                f"The classes of {source.path} are numbers, which Keras orders as text: {some(found)}. Say which "
+                "order the model's outputs have, with class_names (--class-names)."
+            )
+        return found
+    given = list(map(plain_name, order))
+    if sorted(given) != found:
+        odd = sorted(set(given).symmetric_difference(found)) or [name for name in found if given.count(name) > 1]
+        raise QATError(f"class_names must name each class of {source.path} once, and differs in {some(odd)}.")
+    return given
+
+
+def _numbering(source: Source, lowest: int, highest: int, count: int | None, start: int | None) -> tuple[int, int]:
+    """The label of the first output, and the number of classes."""
+    if start is None and lowest in (0, 1) and count in (None, highest - lowest + 1):
+        start = lowest
+    if start is not None and lowest >= start and (count is None or highest < start + count):
+        return start, count or highest - start + 1
+    raise QATError(
+        f"The labels of {source.path} run from {lowest} to {highest}"
+        + (f", but the model tells {count} classes apart. " if count else ". ")
+        + "If they are some of its classes, say which label its first output has, with first_label (--first-label): "
+        f"in ImageNet's TFRecords that is 1. {_NEW_HEAD}"
+    )

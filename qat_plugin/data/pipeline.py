@@ -1,0 +1,110 @@
+"""From a source to batches: shuffle, decode, resize, augment and scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.data.arrays import Arrays
+from qat_plugin.data.preprocessing import SCALINGS
+from qat_plugin.data.source import Source
+from qat_plugin.errors import QATError
+
+RESIZINGS, AUGMENTATIONS = ("stretch", "crop"), ("none", "flip", "crop")
+# ImageNet models are scored on the middle 224 pixels of 256.
+_MIDDLE = 0.875
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    preprocessing: Callable[[Any], Any]
+    batch_size: int
+    resize: str = "stretch"
+    augment: str = "none"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in (("resize", RESIZINGS), ("augment", AUGMENTATIONS)):
+            if getattr(self, name) not in choices:
+                raise QATError(f"Unknown {name} {getattr(self, name)!r}. Choose from {', '.join(choices)}.")
+        if self.batch_size < 1 or self.seed < 0:
+            raise QATError(f"batch_size must be at least 1 and seed at least 0, not {self.batch_size} and {self.seed}.")
+
+    def check(self, source: Source) -> None:
+        if len(source.shape) != 3 and (self.resize, self.augment) != ("stretch", "none"):
+            raise QATError(f"The examples in {source.path} are no images, so leave out resize and augment.")
+        if isinstance(source, Arrays) and self.preprocessing != SCALINGS["raw"]:
+            lowest, highest = source.rows.min(), source.rows.max()
+            if lowest < 0 or not 1 < highest <= 255:
+                raise QATError(
+                    f"The preprocessing takes pixels of 0 to 255, but {source.path} holds {lowest:g} to {highest:g}. "
+                    'If those are what the model takes, the preprocessing is "raw".'
+                )
+        self.preprocessing(np.zeros((1, *source.shape), np.float32))
+        source.check()
+
+    def steps(self, source: Source) -> int:
+        """Of a training epoch. A last, small batch is left out, as it would unsettle batch norm."""
+        return max(len(source) // self.batch_size, 1)
+
+    def plain(self, source: Source, limit: int | None = None) -> Any:
+        """In one fixed order that mixes the classes, since checks and calibration read only the start."""
+        import tensorflow as tf
+
+        order = np.random.default_rng(0).permutation(len(source))[:limit]
+        return self._batches(source, tf.data.Dataset.from_tensor_slices((order, order)), "none", self.batch_size)
+
+    def epochs(self, source: Source, numbers: Any, skip: int = 0) -> Any:
+        """A pass for each element of the dataset `numbers`, which decides its order and crops; less `skip` batches."""
+        import tensorflow as tf
+
+        size = min(self.batch_size, len(source))
+        count = size * self.steps(source)
+
+        def draw(number: int) -> tuple[np.ndarray, np.ndarray]:
+            random = np.random.default_rng([self.seed, number])
+            return random.permutation(len(source))[:count], random.integers(2**31, size=count)
+
+        def epoch(number: Any) -> Any:
+            drawn = tf.numpy_function(draw, [number], [tf.int64, tf.int64])
+            return tf.data.Dataset.from_tensor_slices(tuple(tf.ensure_shape(x, [count]) for x in drawn))
+
+        return self._batches(source, numbers.flat_map(epoch).skip(skip * size), self.augment, size)
+
+    def _batches(self, source: Source, indices_and_seeds: Any, augment: str, size: int) -> Any:
+        import tensorflow as tf
+
+        labels = tf.constant(source.labels)
+
+        def read(index: int) -> np.ndarray:
+            return source.read(source.items[index]).astype(np.float32)
+
+        def example(index: Any, seed: Any) -> tuple[Any, Any]:
+            x = tf.numpy_function(read, [index], tf.float32, stateful=False)
+            if len(source.shape) == 3:
+                x = self._sized(tf.ensure_shape(x, (None, None, source.shape[-1])), source.shape[:2], augment, seed)
+            return tf.ensure_shape(x, source.shape), labels[index]
+
+        examples = indices_and_seeds.map(example, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        return examples.batch(size).map(lambda x, y: (self.preprocessing(x), y)).prefetch(2)
+
+    def _sized(self, image: Any, size: tuple[int, ...], augment: str, seed: Any) -> Any:
+        import tensorflow as tf
+
+        if augment == "crop":
+            start, extent, _ = tf.image.stateless_sample_distorted_bounding_box(
+                tf.shape(image),
+                tf.zeros((1, 0, 4)),
+                tf.stack([seed, 0]),
+                min_object_covered=0,
+                area_range=(0.08, 1),
+                use_image_if_no_bounding_boxes=True,
+            )
+            image = tf.slice(image, start, extent)
+        elif self.resize == "crop":
+            scale = _MIDDLE * tf.reduce_min(tf.shape(image)[:2] / size)
+            height, width = tf.unstack(tf.maximum(tf.cast(tf.round(scale * size), tf.int32), 1))
+            image = tf.image.resize_with_crop_or_pad(image, height, width)
+        image = tf.image.resize(image, size)
+        return image if augment == "none" else tf.image.stateless_random_flip_left_right(image, tf.stack([seed, 1]))

@@ -1,0 +1,83 @@
+"""TFRecord files of encoded images, as ImageNet's are."""
+
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.data.decoding import decode, require_image_shape, require_readable
+from qat_plugin.data.source import Source
+from qat_plugin.errors import QATError
+
+_IMAGE, _LABEL, _NAME = "image/encoded", "image/class/label", "image/filename"
+# Each record has its length and a checksum before it, and another checksum after it.
+_HEADER, _FOOTER = struct.Struct("<QI"), 4
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Where one lies. TensorFlow's reader only streams, which would allow no exact shuffle and no held-out part."""
+
+    file: Path
+    start: int
+    length: int
+
+    def features(self) -> Any:
+        from tensorflow.core.example.example_pb2 import Example
+
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            return Example.FromString(file.read(self.length)).features.feature
+
+
+class Records(Source):
+    def read(self, item: _Record) -> np.ndarray:
+        return decode(item.features()[_IMAGE].bytes_list.value[0], self.shape[-1])
+
+    def check(self) -> None:
+        def named(record: _Record) -> tuple[str, bytes]:
+            features = record.features()
+            name = b"".join(features[_NAME].bytes_list.value).decode(errors="replace") or "the image"
+            return f"{name} at byte {record.start:,} of {record.file}", features[_IMAGE].bytes_list.value[0]
+
+        require_readable(map(named, self.items), len(self))
+
+
+def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> Records:
+    require_image_shape(shape, path)
+    records, labels = [], []
+    for file in files:
+        try:
+            for record in _records_in(file):
+                labels.append(_label(record))
+                records.append(record)
+        except QATError:
+            raise
+        except Exception as error:  # struct and protobuf each have their own.
+            raise QATError(
+                f"{file} is cut short, compressed or no TFRecord file ({error}). Copy it again, or unpack it."
+            ) from error
+    return Records(path, shape, np.array(records, object), np.array(labels, int))
+
+
+def _records_in(path: Path) -> Iterator[_Record]:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while header := file.read(_HEADER.size):
+            length, start = _HEADER.unpack(header)[0], file.tell()
+            if start + length + _FOOTER > size:
+                raise EOFError(f"the record at byte {start:,} passes its end")
+            yield _Record(path, start, length)
+            file.seek(length + _FOOTER, os.SEEK_CUR)
+
+
+def _label(record: _Record) -> int:
+    features = record.features()
+    keys = sorted(features)
+    if not (features[_IMAGE].bytes_list.value and len(features[_LABEL].int64_list.value) == 1):
+        raise QATError(f"A record of {record.file} has {keys}. Each needs {_IMAGE!r} and one {_LABEL!r}.")
+    return features[_LABEL].int64_list.value[0]
