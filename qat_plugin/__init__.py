@@ -3,6 +3,7 @@
 from qat_plugin import callbacks, distribute
 from qat_plugin.analysis.allocation import allocate_bits
 from qat_plugin.analysis.comparison import compare
+from qat_plugin.analysis.reporting import report
 from qat_plugin.analysis.summary import summary
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.freezing import freeze
@@ -35,6 +36,7 @@ __all__ = [
     "quantize",
     "reestimate_batch_norm",
     "register_layer",
+    "report",
     "strip",
     "summary",
 ]

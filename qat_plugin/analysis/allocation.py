@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from qat_plugin.analysis.rounding import output_errors
+from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import summary
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import in_precision
@@ -20,7 +20,6 @@ from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
-from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import Batches, first_inputs
 from qat_plugin.training.intake import trace_for_quantizing
 from qat_plugin.training.quantizing import quantize
@@ -60,22 +59,21 @@ def allocate_bits(
     ends = Ends(source)
     outer = [node.name for node in free if ends.weight_bits(node, narrow, settings) != narrow]
 
+    batches = list(Batches(data, source, "The data", max_samples))
     smallest = quantize(
         model,
         dataclasses.replace(settings.scheme, activation_bits=None),
         rules=[*settings.rules, *_rules(outer, narrow)],
-        calibration_data=example,
+        calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
     )
     least = summary(smallest).size_bytes
     if max_bytes < least:
         raise QATError(f"max_bytes is {max_bytes:,}, but the weights take {least:,} even at {narrow} bits. Raise it.")
     graph = in_precision(trace_quantized(smallest, "allocate_bits"), "float32")
-    batches = list(Batches(data, graph, "The data", max_samples))
-    calibrate(smallest, [(tree.pack_sequence_as(graph.input_structure, batch.inputs),) for batch in batches])
     graph = graph.with_ops(lambda node: None if isinstance(node.op, Quantizer) else node.op)
     by_name = {node.name: node.op for node in graph.layers()}
     wrappers = [by_name[node.name] for node in free]
-    errors = output_errors(graph, batches, [{w} for w in wrappers])
+    errors = Switchboard(graph, batches).errors([{wrapper} for wrapper in wrappers])
     sizes = [math.prod(wrapper.kernel.shape) for wrapper in wrappers]
     costs = [size - math.ceil(size * narrow / _WIDE) for size in sizes]
     # Rounding errors of different layers are close to independent, so their squares add up.

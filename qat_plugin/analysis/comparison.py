@@ -8,22 +8,15 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from qat_plugin.analysis.rounding import output_errors, relative, rounded_kernel, squares, unrounded
+from qat_plugin.analysis.rounding import Switchboard, relative, rounded_kernel, squares, unrounded
+from qat_plugin.analysis.units import Unit, units_of
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph, Node, Tensor
-from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import (
-    input_quantizer,
-    is_quantized,
-    layers_of,
-    require_trainable,
-    target_of,
-    trace_quantized,
-)
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import holds_kernels
-from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Settings, exactly
 from qat_plugin.planning.targets import Target
 from qat_plugin.planning.unfusing import unfuse
@@ -78,22 +71,6 @@ class Comparison(Tabular):
         return header, rows, [note]
 
 
-@dataclass(frozen=True)
-class _Unit:
-    node: Node
-    quantizer: Quantizer | None
-    # The batch norm that reads the layer's output: before it, an offset or a scale that training moved would count.
-    norm: Node | None = None
-
-    @property
-    def wrapper(self) -> KernelWrapper | None:
-        return self.node.op if isinstance(self.node.op, KernelWrapper) else None
-
-    @property
-    def output(self) -> Tensor:
-        return (self.norm or self.node).outputs[0]
-
-
 def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: int | None = 128) -> Comparison:
     """Each layer's error alone, accumulated through the model, and at the model's output. Print the result.
 
@@ -102,14 +79,24 @@ def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: 
     """
     if not isinstance(model, keras.Model) or is_quantized(model):
         raise QATError("compare takes the float model first, and then the quantized one: compare(model, qmodel, data).")
-    require_trainable(qmodel, "compare")
+    graph = measurable_graph(qmodel, "compare")
+    batches = list(Batches(data, graph, "The data", max_samples))
+    reference = float_graph(model, graph, target_of(qmodel), batches[0])
+    return compare_graphs(reference, graph, batches, Switchboard(graph, batches))
+
+
+def measurable_graph(qmodel: keras.Model, caller: str) -> Graph:
+    require_trainable(qmodel, caller)
     for quantizer in layers_of(qmodel, ActivationQuantizer):
         quantizer.require_range()
-    graph = in_precision(trace_quantized(qmodel, "compare"), "float32")
-    batches = list(Batches(data, graph, "The data", max_samples))
-    units = _units(graph)
-    local, outputs = _layer_errors(_float_graph(model, graph, target_of(qmodel), batches[0]), graph, units, batches)
-    effects = output_errors(graph, batches, [{unit.node.op, unit.quantizer} for unit in units])
+    return in_precision(trace_quantized(qmodel, caller), "float32")
+
+
+def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], switchboard: Switchboard) -> Comparison:
+    """A row for each of `units_of(graph)`. Without a reference, `graph` with no rounding stands in for it."""
+    units = units_of(graph)
+    local, outputs = _layer_errors(reference, graph, units, batches)
+    effects = switchboard.errors([unit.rounders for unit in units])
     rows = tuple(
         LayerError(
             name=unit.node.name,
@@ -129,20 +116,7 @@ def _weight_error(wrapper: KernelWrapper) -> float:
     return float(relative(ops.convert_to_numpy(squares(wrapper.kernel, rounded_kernel(wrapper)))))
 
 
-def _units(graph: Graph) -> list[_Unit]:
-    read = {input_quantizer(graph, node) for node in graph.nodes if isinstance(node.op, KernelWrapper)}
-    units = []
-    for node in graph.layers():
-        if isinstance(node.op, KernelWrapper):
-            reader = graph.sole_consumer(node.outputs[0])
-            norm = reader if reader and role_of(reader.op) is Role.BATCH_NORM else None
-            units.append(_Unit(node, input_quantizer(graph, node), norm))
-        elif isinstance(node.op, Quantizer) and node.op not in read:
-            units.append(_Unit(node, node.op))
-    return units
-
-
-def _float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
+def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
     """The float model, opened exactly as far as it was for `graph`."""
     closed = [node for node in graph.layers() if holds_kernels(node.op) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
@@ -151,7 +125,7 @@ def _float_graph(model: keras.Model, graph: Graph, target: Target, example: Batc
     return in_precision(unfuse(traced, settings) if target.quantizes_results else traced, "float32")
 
 
-def _counterparts(reference: Graph, graph: Graph, units: list[_Unit]) -> dict[Tensor, Tensor]:
+def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Tensor, Tensor]:
     """The float model's tensor for each layer's output, and for each of the model's."""
     calls, twins = {node.name: node for node in reference.layers()}, {}
     for unit in units:
@@ -169,10 +143,10 @@ def _counterparts(reference: Graph, graph: Graph, units: list[_Unit]) -> dict[Te
 
 
 def _layer_errors(
-    reference: Graph, graph: Graph, units: list[_Unit], batches: list[Batch]
+    reference: Graph | None, graph: Graph, units: list[Unit], batches: list[Batch]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's error alone and accumulated, and each output's."""
-    twins = _counterparts(reference, graph, units)
+    twins = _counterparts(reference, graph, units) if reference else {}
 
     def recorded(source: Graph, inputs: list[Any], compute: Any) -> tuple[dict[Tensor, Any], dict[Node, Any]]:
         values, arguments = dict(zip(source.inputs, inputs, strict=True)), {}
@@ -186,17 +160,20 @@ def _layer_errors(
         return values, arguments
 
     def measure(inputs: list[Any]) -> Any:
-        floats, rounded = recorded(reference, inputs, infer)[0], recorded(graph, inputs, infer)[0]
-        exact, arguments = recorded(graph, inputs, unrounded)
+        rounded, (exact, arguments) = recorded(graph, inputs, infer)[0], recorded(graph, inputs, unrounded)
+        expected = exact
+        if reference:
+            floats = recorded(reference, inputs, infer)[0]
+            expected = {ours: floats[theirs] for ours, theirs in twins.items()}
 
-        def alone(unit: _Unit) -> Any:
+        def alone(unit: Unit) -> Any:
             (x, *args), kwargs = arguments[unit.node]
             x = unit.quantizer(x) if unit.quantizer and unit.wrapper else x
             x = infer(unit.node, (x, *args), kwargs)
             return infer(unit.norm, (x,), {}) if unit.norm else x
 
         def accumulated(tensor: Tensor) -> Any:
-            return squares(floats[twins[tensor]], rounded[tensor]) if tensor in twins else ops.zeros(2)
+            return squares(expected[tensor], rounded[tensor]) if tensor in expected else ops.zeros(2)
 
         layers = [ops.stack([squares(exact[unit.output], alone(unit)), accumulated(unit.output)]) for unit in units]
         return ops.stack(layers), ops.stack([accumulated(tensor) for tensor in graph.outputs])

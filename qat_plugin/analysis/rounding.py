@@ -39,14 +39,32 @@ def relative(sums: np.ndarray) -> np.ndarray:
     return np.sqrt(sums[..., 0] / np.maximum(sums[..., 1], 1e-30))
 
 
-def output_errors(graph: Graph, batches: Sequence[Batch], groups: Sequence[Collection[Any]]) -> np.ndarray:
-    """For each group of wrappers and quantizers, the relative error of the worst output when they alone round."""
-    rounders = [node.op for node in graph.layers() if isinstance(node.op, KernelWrapper | Quantizer)]
-    position = {op: index for index, op in enumerate(rounders)}
+class Switchboard:
+    """Measures the model's output with any set of its wrappers and quantizers rounding, all on one trace."""
 
-    # The switches are an input, so that one trace serves every group.
-    def switched(inputs: list[Any]) -> list[Any]:
+    def __init__(self, graph: Graph, batches: Sequence[Batch]) -> None:
+        self.rounders = [node.op for node in graph.layers() if isinstance(node.op, KernelWrapper | Quantizer)]
+        self._graph, self._batches = graph, batches
+        self._run = compiled(graph, self._switched)
+
+    def errors(self, groups: Sequence[Collection[Any]], verbose: bool = True) -> np.ndarray:
+        """For each group of rounders, the relative error of the worst output when they alone round."""
+        sums = np.zeros((len(groups), len(self._graph.outputs), 2))
+        progress = keras.utils.Progbar(len(groups) * len(self._batches), verbose=int(verbose), unit_name="pass")
+        for batch in self._batches:
+            exact = self._outputs(batch, ())
+            for index, group in enumerate(groups):
+                pairs = zip(exact, self._outputs(batch, group), strict=True)
+                sums[index] += [ops.convert_to_numpy(squares(*pair)) for pair in pairs]
+                progress.add(1)
+        return relative(sums).max(axis=1)
+
+    def _outputs(self, batch: Batch, group: Collection[Any]) -> list[np.ndarray]:
+        return self._run([*batch.inputs, np.array([op in group for op in self.rounders])])
+
+    def _switched(self, inputs: list[Any]) -> list[Any]:
         *inputs, switches = inputs
+        position = {op: index for index, op in enumerate(self.rounders)}
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if isinstance(node.op, Quantizer):
@@ -57,15 +75,4 @@ def output_errors(graph: Graph, batches: Sequence[Batch], groups: Sequence[Colle
                 return node.op.call_with_kernel(kernel, *args, **kwargs)
             return infer(node, args, kwargs)
 
-        return graph.run(inputs, visit)
-
-    run = compiled(graph, switched)
-    sums = np.zeros((len(groups), len(graph.outputs), 2))
-    progress = keras.utils.Progbar(len(groups) * len(batches), unit_name="pass")
-    for batch in batches:
-        exact = run([*batch.inputs, np.zeros(len(rounders), bool)])
-        for index, group in enumerate(groups):
-            outputs = run([*batch.inputs, np.array([op in group for op in rounders])])
-            sums[index] += [ops.convert_to_numpy(squares(*pair)) for pair in zip(exact, outputs, strict=True)]
-            progress.add(1)
-    return relative(sums).max(axis=1)
+        return self._graph.run(inputs, visit)

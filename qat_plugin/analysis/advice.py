@@ -1,0 +1,107 @@
+"""Choose the few rules that would remove the most error, and measure what they could gain."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.filesize import decimal
+
+from qat_plugin.analysis.distributions import Distribution
+from qat_plugin.analysis.remedies import Remedies, Remedy
+from qat_plugin.analysis.rounding import Switchboard
+from qat_plugin.analysis.units import Rounder, Unit
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.schemes import Rule
+
+# Relative errors of the output: from all the rounding, and from one kernel or quantizer.
+NEGLIGIBLE = 0.02
+_NEGLIGIBLE_PART = 0.01
+# Against the worst part's error.
+_WORTH_A_RULE = 0.25
+# Against the whole error. Float costs speed as well as bytes, so a part must cause a quarter of its square.
+_WORTH_FLOAT = 0.5
+_LEAST_GAIN = 0.05
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    layer: str
+    rule: Rule
+    description: str
+    added_bytes: int
+
+
+@dataclass(frozen=True)
+class Advice:
+    verdict: str
+    explanation: str
+    # The output's error from each kernel and quantizer of the worst units alone.
+    effects: dict[Rounder, float]
+    suggestions: list[Suggestion] = field(default_factory=list)
+    # The layers whose rules relieve each kernel or quantizer.
+    relieved_by: dict[Rounder, list[str]] = field(default_factory=dict)
+
+
+def advise(
+    worst: list[Unit], remedies: Remedies, distributions: dict[Rounder, Distribution], switchboard: Switchboard
+) -> Advice:
+    parts = list(dict.fromkeys(part for unit in worst for part in unit.rounders))
+    whole, *alone = switchboard.errors([switchboard.rounders, *([part] for part in parts)], verbose=False).tolist()
+    effects = dict(zip(parts, alone, strict=True))
+    if whole < NEGLIGIBLE:
+        return Advice("Nothing", f"Rounding moves the output by less than {NEGLIGIBLE:.0%}.", effects)
+    least = max(_NEGLIGIBLE_PART, _WORTH_A_RULE * max(alone))
+    parts = sorted((part for part in parts if effects[part] >= least), key=lambda part: -effects[part])
+    if stale := [part for part in parts if _is_out_of_range(part, distributions[part])]:
+        # Until the ranges fit, every other figure is swamped, and more bits would not help.
+        explanation = (
+            f"The range of {stale[0].name} clips {distributions[stale[0]].clipped:.1%} of its values. Check that this "
+            "data is preprocessed as in training, then call qat.calibrate(qmodel, data) and report again."
+        )
+        return Advice("Calibrate again", explanation, effects)
+    offered = {part: remedy for part in parts if (remedy := remedies.for_rounder(part))}
+    chosen = {p: r for p, r in offered.items() if not r.goes_float or effects[p] >= _WORTH_FLOAT * whole}
+    # `quantize` refuses rules that leave it no kernel.
+    kernels = [part for part in switchboard.rounders if isinstance(part, KernelWrapper)]
+    if kernels and all(kernel in chosen and chosen[kernel].goes_float for kernel in kernels):
+        del chosen[min(kernels, key=effects.__getitem__)]
+    remaining = [part for part in switchboard.rounders if part not in chosen]
+    at_best = float(switchboard.errors([remaining], verbose=False)[0]) if chosen else whole
+    if at_best > (1 - _LEAST_GAIN) * whole:
+        cause = "No few layers stand out, so a rule would gain little."
+        if parts and parts[0] not in offered:
+            cause = "No rule gives the worst layer more than it has, in a form that this target can run."
+        return Advice("No rule helps", f"{cause} If accuracy falls short, fine-tune.", effects)
+    suggestions = _suggestions(list(chosen.values()), remedies)
+    cost = sum(suggestion.added_bytes for suggestion in suggestions)
+    return Advice(
+        f"{len(suggestions)} rule{'s' * (len(suggestions) > 1)}",
+        f"For {decimal(cost) if cost > 0 else 'no'} more weights, the error from rounding would fall from {whole:.1%} "
+        f"to {at_best:.1%} at best.",
+        effects,
+        suggestions,
+        {part: list(remedy.changes) for part, remedy in chosen.items()},
+    )
+
+
+def _is_out_of_range(part: Rounder, distribution: Distribution) -> bool:
+    """A calibrated range clips too, but trades that against rounding, and so leaves each a share of the error."""
+    return isinstance(part, ActivationQuantizer) and (
+        distribution.clipped > 0.01 and distribution.error_from_clipping > 0.9
+    )
+
+
+def _suggestions(chosen: list[Remedy], remedies: Remedies) -> list[Suggestion]:
+    """One for each layer, since only the first rule that matches it counts."""
+    changes: dict[str, dict[str, Any]] = defaultdict(dict)
+    words: dict[str, dict[str, None]] = defaultdict(dict)
+    # Float comes last, so that it wins over more bits.
+    for remedy in sorted(chosen, key=lambda remedy: remedy.goes_float):
+        for name, change in remedy.changes.items():
+            changes[name] |= change
+            words[name] = ({} if change.get("skip") else words[name]) | {remedy.description: None}
+    return [
+        Suggestion(name, remedies.rule(name, change), " and ".join(words[name]), remedies.added_bytes(name, change))
+        for name, change in changes.items()
+    ]

@@ -1,0 +1,95 @@
+"""How the values that are rounded lie on their grid, and how many of them it clips."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from qat_plugin.analysis.units import Rounder
+from qat_plugin.errors import QATError
+from qat_plugin.graph.inference import infer
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.training.data import Batch
+
+_BINS_ON_THE_GRID = 64
+_CHUNK = 2**18
+
+
+class Distribution:
+    """A histogram in units of the step, so that all channels of a kernel share it.
+
+    Its bins span the grid and as much again on each side. The outermost two also hold all that lies beyond.
+    """
+
+    def __init__(self, grid: Grid, zero_point: int = 0) -> None:
+        self.grid, self.zero_point = grid, zero_point
+        codes = grid.high - grid.low + 1
+        # On a coarse grid, each code gets a whole number of bins.
+        inside = _BINS_ON_THE_GRID // codes * codes or _BINS_ON_THE_GRID
+        self.edges = np.linspace(grid.low - 0.5 - codes, grid.high + 0.5 + codes, 3 * inside + 1)
+        self.counts = np.zeros(3 * inside, np.int64)
+        self.lowest, self.highest = math.inf, -math.inf
+        self._clipped, self._clipping_squares, self._error_squares = 0, 0.0, 0.0
+
+    def add(self, in_steps: np.ndarray) -> None:
+        start, width = float(self.edges[0]), float(self.edges[1] - self.edges[0])
+        # In pieces, since each line below makes a copy of what may be a batch of large feature maps.
+        for offset in range(0, in_steps.size, _CHUNK):
+            values = in_steps.reshape(-1)[offset : offset + _CHUNK] + self.zero_point
+            bins = np.clip((values - start) / width, 0, len(self.counts) - 1).astype(np.intp)
+            self.counts += np.bincount(bins, minlength=len(self.counts))
+            self.lowest, self.highest = min(self.lowest, float(values.min())), max(self.highest, float(values.max()))
+            nearest = np.round(values)
+            codes = np.clip(nearest, self.grid.low, self.grid.high)
+            clipped, squares = codes != nearest, np.square(codes - values, dtype=float)
+            self._clipped += np.count_nonzero(clipped)
+            self._clipping_squares += squares[clipped].sum()
+            self._error_squares += squares.sum()
+
+    @property
+    def clipped(self) -> float:
+        """The share of the values whose nearest code lies beyond the grid."""
+        return float(self._clipped / max(self.counts.sum(), 1))
+
+    @property
+    def error_from_clipping(self) -> float:
+        """The share of the squared error that those values cause."""
+        return float(self._clipping_squares / (self._error_squares or 1))
+
+
+def distributions_of(graph: Graph, batches: Sequence[Batch]) -> dict[Rounder, Distribution]:
+    """Of each float kernel, and of all that reaches each quantizer while the whole model rounds."""
+    found: dict[Rounder, Distribution] = {}
+    for node in graph.layers():
+        if isinstance(node.op, Quantizer):
+            found[node.op] = Distribution(node.op.grid, int(node.op.zero_point()))
+        elif isinstance(node.op, KernelWrapper):
+            kernel = _finite(node.op.kernel, f"the kernel of {node.name!r}")
+            found[node.op] = Distribution(node.op.grid)
+            found[node.op].add(kernel / node.op.codes_and_steps()[1])
+
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(node.op, Quantizer):
+            found[node.op].add(_finite(args[0], repr(node.name)) / float(node.op.step()))
+        return infer(node, args, kwargs)
+
+    # Not compiled: a few batches take less time than a trace would, and hold only one tensor at a time.
+    for batch in batches:
+        for output in graph.run([ops.convert_to_tensor(array) for array in batch.inputs], visit):
+            _finite(output, "its output")
+    return found
+
+
+def _finite(tensor: Any, place: str) -> np.ndarray:
+    values = ops.convert_to_numpy(ops.cast(tensor, "float32"))
+    if not np.isfinite(values).all():
+        raise QATError(
+            f"The model has NaN or infinity at {place}. Preprocess the data as for training, or go back to a "
+            "checkpoint from before training diverged."
+        )
+    return values

@@ -1,0 +1,97 @@
+"""The four answers that open the report, and its rules as text to paste."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from qat_plugin.analysis.advice import Suggestion
+from qat_plugin.analysis.findings import Findings
+from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED
+from qat_plugin.exporting.report import ExportReport
+from qat_plugin.planning.schemes import overrides
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    verdict: str
+    lines: list[str]
+    # The page's class for it: "good", "caution" or nothing.
+    tone: str = ""
+
+
+def answers(findings: Findings, exports: Sequence[ExportReport]) -> list[Answer]:
+    advice = findings.advice
+    change = Answer("What should I change?", advice.verdict, [advice.explanation])
+    return [_quantized(findings), _error(findings), change, export_answer(exports)]
+
+
+def percent(share: float | None) -> str:
+    """Never 0 for a share that is not."""
+    if share is None:
+        return ""
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return f"{share:.{0 if share == 0 else 2 if share < 0.01 else 1}%}"
+
+
+def _quantized(findings: Findings) -> Answer:
+    summary, rows = findings.summary, [layer.row for layer in findings.layers if layer.kernel]
+    widths = Counter(f"W{row.weight_bits}" + f"A{row.activation_bits}" * bool(row.activation_bits) for row in rows)
+    mix = ", ".join(f"{count} at {name}" for name, count in widths.most_common()) or "Activations only"
+    # Only activations tell targets apart.
+    target = f"for {summary.target}" if any(layer.inputs for layer in findings.layers) else "weights only"
+    size = f"Weights take {decimal(summary.size_bytes)} packed, and {decimal(summary.float_bytes)} in float32."
+    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", [f"{mix}, {target}.", size])
+
+
+def _error(findings: Findings) -> Answer:
+    comparison, worst = findings.comparison, findings.worst[0].error
+    lines = [
+        f"At the output, against {findings.reference}, on {comparison.samples:,} examples.",
+        f"The worst layer is {worst.name}, with {percent(worst.effect)} by itself.",
+    ]
+    return Answer("Where is the error?", f"{percent(comparison.output_error)} off", lines)
+
+
+def export_answer(exports: Sequence[ExportReport]) -> Answer:
+    """Yes only if every file was run, and no check was left out."""
+    question = "Does the export match?"
+    if not exports:
+        lines = ["No export was checked. Pass exports=qat.export(..., validation_data=...)."]
+        return Answer(question, "Not checked", lines, "caution")
+    lines = [f"{export.format}: {_agreement(export)}" for export in exports]
+    compared = [export.relative_error is not None for export in exports]
+    if not all(compared) or any(export.not_checked for export in exports):
+        return Answer(question, "Partly checked" if any(compared) else "Not checked", lines, "caution")
+    if max(export.relative_error or 0 for export in exports) > ALWAYS_ACCEPTED:
+        return Answer(question, "Within rounding noise", lines)
+    return Answer(question, "Yes", lines, "good")
+
+
+def _agreement(export: ExportReport) -> str:
+    gaps = [f"Not checked: {note}" for note in export.not_checked]
+    if export.relative_error is None:
+        return " ".join(gaps) or "Its outputs were not compared with the model's."
+    top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.1%}"
+    # An engine that could not run is compared through its source, and that must not read as the engine's result.
+    through = f", through {runtime}" if (runtime := export.details.get("Compared through")) else ""
+    figures = f"{percent(export.relative_error)} from Keras on {export.samples:,} examples{top1}{through}."
+    return " ".join([*gaps, figures])
+
+
+def rules_as_python(suggestions: Sequence[Suggestion]) -> str:
+    def cost(added: int) -> str:
+        return f"+{decimal(added)}" if added > 0 else "no more bytes"
+
+    lines = [f"    qat.{each.rule!r},  # {each.description}, {cost(each.added_bytes)}" for each in suggestions]
+    return "\n".join(["rules = [", *lines, "]"])
+
+
+def rules_as_json(suggestions: Sequence[Suggestion]) -> str:
+    rules = [suggestion.rule for suggestion in suggestions]
+    entries = [{"pattern": rule.pattern, **({"skip": True} if rule.skip else overrides(rule))} for rule in rules]
+    return json.dumps({"rules": entries}, indent=2, ensure_ascii=False)

@@ -1,0 +1,91 @@
+"""The plots, as SVG in data URLs. They number the layers, so no name passes through matplotlib's text markup."""
+
+import base64
+import io
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from qat_plugin.analysis.distributions import Distribution
+from qat_plugin.analysis.findings import Layer
+
+_BLUE, _PALE, _RED, _INK, _GREY = "#3b6fb6", "#a9c1e3", "#c8442d", "#1c2430", "#667085"
+_MOST_CODES_DRAWN = 32
+_STYLE = {
+    # Text stays text, which is a fraction of the size of its outlines.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "qat_plugin",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.labelcolor": _GREY,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "legend.frameon": False,
+}
+
+
+def own_style() -> AbstractContextManager[None]:
+    """Draw inside this. It sets the user's matplotlib settings aside, and puts them back."""
+    return matplotlib.style.context(["default", _STYLE])
+
+
+def error_chart(layers: Sequence[Layer], worst: Sequence[Layer]) -> str:
+    figure = Figure(figsize=(7.6, 3.5), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    numbers, marked = [layer.number for layer in layers], {layer.number for layer in worst}
+    colours = [_RED if number in marked else _PALE for number in numbers]
+    bars = top.bar(numbers, [layer.error.effect for layer in layers], color=colours)
+    top.bar_label(bars, [str(number) if number in marked else "" for number in numbers], color=_RED, fontsize=8)
+    top.set_ylabel("effect on output")
+    top.margins(x=0.01, y=0.12)
+    kernels = [layer for layer in layers if layer.kernel]
+    for name, colour in ("accumulated", _INK), ("alone", _BLUE):
+        points = [layer.number for layer in kernels], [getattr(layer.error, name) for layer in kernels]
+        bottom.plot(*points, ".-", color=colour, label=name, linewidth=1, markersize=3)
+    bottom.legend(loc="lower right", bbox_to_anchor=(1, 0.92), ncols=2, borderaxespad=0)
+    bottom.set(xlabel="layer number, in the order of execution", ylabel="at the layer")
+    bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    for axes in top, bottom:
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _data_url(figure)
+
+
+def histogram(distribution: Distribution) -> str:
+    grid, edges, counts = distribution.grid, distribution.edges, distribution.counts
+    # A layout engine or a log axis would each take longer than all the rest, and a page has hundreds of these.
+    figure = Figure(figsize=(5.2, 1.45))
+    axes = figure.add_axes((0.075, 0.17, 0.91, 0.8))
+    heights = np.log10(counts, where=counts > 0, out=np.full(len(counts), -0.5))
+    third = len(counts) // 3
+    for start, colour in (0, _RED), (third, _BLUE), (2 * third, _RED):
+        if counts[start : start + third].any():
+            section = heights[start : start + third], edges[start : start + third + 1]
+            axes.stairs(*section, baseline=-0.5, fill=True, color=colour, linewidth=0)
+    ceiling, ends = max(heights.max(), 1) * 1.08, (grid.low - 0.5, grid.high + 0.5)
+    if grid.high - grid.low < _MOST_CODES_DRAWN:
+        axes.vlines(np.arange(grid.low, grid.high) + 0.5, -0.5, ceiling, color="white", linewidth=0.8)
+    axes.vlines(ends, -0.5, ceiling, color=_INK, linewidth=0.9, linestyles="dashed")
+    used, margin = np.flatnonzero(counts), (ends[1] - ends[0]) * 0.04
+    reach = [*ends, *edges[used], *edges[used + 1]]
+    axes.set(xlim=(min(reach) - margin, max(reach) + margin), ylim=(-0.5, ceiling))
+    # The code of zero is named only where it has room.
+    zero = [distribution.zero_point] * (ends[0] + 3 * margin < distribution.zero_point < ends[1] - 3 * margin)
+    axes.set_xticks([grid.low, *zero, grid.high])
+    powers = range(0, int(ceiling) + 1, 1 if ceiling < 3 else 3)
+    axes.set_yticks(powers, [f"{10 ** (power % 3)}{' kMGT'[power // 3]}".strip() for power in powers])
+    return _data_url(figure)
+
+
+def _data_url(figure: Figure) -> str:
+    svg, metadata = io.BytesIO(), dict[str, Any].fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(svg, format="svg", metadata=metadata)
+    return "data:image/svg+xml;base64," + base64.b64encode(b" ".join(svg.getvalue().split())).decode()

@@ -1,0 +1,139 @@
+"""Which settings, on which layers of the float model, would relieve a kernel or a quantizer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.analysis.units import Rounder, Unit
+from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.channels import as_columns
+from qat_plugin.planning.forms import keeps_grid
+from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.planning.schemes import Rule, exactly
+from qat_plugin.planning.targets import Target
+from qat_plugin.planning.unfusing import ACTIVATION
+
+_WIDEST = 8
+_ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    # Rule's arguments, by layer name.
+    changes: dict[str, dict[str, Any]]
+    description: str
+    goes_float: bool = False
+
+
+class Remedies:
+    def __init__(self, graph: Graph, units: list[Unit], target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._kernels = {unit.node.name: unit for unit in units if unit.wrapper}
+        self._names = {node.op: node.name for node in graph.layers()}
+        # The layers that round their own output, by that quantizer.
+        self._outputs = {
+            node.op: self._layer_before(node).name
+            for node in graph.layers()
+            if isinstance(node.op, Quantizer) and node.op.reason == "output"
+        }
+
+    def for_rounder(self, rounder: Rounder) -> Remedy | None:
+        return self._for_kernel(rounder) if isinstance(rounder, KernelWrapper) else self._for_quantizer(rounder)
+
+    def rule(self, name: str, changes: dict[str, Any]) -> Rule:
+        """Restates what the layer has now, since the rule takes the place of any other that matched it."""
+        if changes.get("skip"):
+            return Rule(exactly(name), skip=True)
+        kept: dict[str, Any] = {"quantize_output": True} if name in self._outputs.values() else {}
+        if unit := self._kernels.get(name):
+            wrapper, wrappers = unit.node.op, [other.node.op for other in self._kernels.values()]
+            bits = min((quantizer.grid.bits for quantizer in unit.quantizers), default=None)
+            # A rule's width would also narrow the product inside a swish that was taken out of the layer.
+            if bits and any(other.startswith(f"{name}{ACTIVATION}.") for other in self._names.values()):
+                bits = _WIDEST
+            kept |= {"weight_bits": wrapper.grid.bits, "activation_bits": bits}
+            if not all(other.per_channel for other in wrappers):
+                kept["per_channel"] = wrapper.per_channel
+            if not all(other.grid.narrow for other in wrappers):
+                kept["narrow_range"] = wrapper.grid.narrow
+        return Rule(exactly(name), **kept | changes)
+
+    def added_bytes(self, name: str, changes: dict[str, Any]) -> int:
+        """As `summary` counts them."""
+        if name not in self._kernels:
+            return 0
+        wrapper = self._kernels[name].node.op
+        codes, steps = math.prod(wrapper.kernel.shape), wrapper.channels or 1
+        now = math.ceil(codes * wrapper.grid.bits / 8) + 4 * steps
+        if changes.get("skip"):
+            return 4 * codes - now
+        steps = len(_peaks(wrapper)) if changes.get("per_channel") else steps
+        return math.ceil(codes * changes.get("weight_bits", wrapper.grid.bits) / 8) + 4 * steps - now
+
+    def _for_kernel(self, wrapper: KernelWrapper) -> Remedy | None:
+        name, changes, words = self._names[wrapper], dict[str, Any](), []
+        if wrapper.grid.bits < _WIDEST:
+            changes["weight_bits"] = _WIDEST
+            words.append("8-bit weights")
+        if not wrapper.per_channel and _is_uneven(wrapper):
+            changes["per_channel"] = True
+            words.append("a step per channel")
+        if changes:
+            return Remedy({name: changes}, " with ".join(words))
+        if self._target.integer_only:
+            return None
+        return Remedy({name: {"skip": True}}, "the layer in float", goes_float=True)
+
+    def _for_quantizer(self, quantizer: Quantizer) -> Remedy | None:
+        """A quantizer stays for as long as any layer asks for it, so each of them gets a rule."""
+        calls = [node for node in self._graph.nodes if node.op is quantizer]
+        askers = [asker for call in calls for asker in self._askers(call.outputs[0], quantizer)]
+        # The name of a `keras.ops` call is made anew on each trace, so no rule can rely on it.
+        if not all(isinstance(asker.op, keras.Layer) for asker in askers):
+            return None
+        names = [asker.name for asker in askers] + ([self._outputs[quantizer]] if quantizer in self._outputs else [])
+        if names and quantizer.grid.bits < _WIDEST:
+            return Remedy({name: {"activation_bits": _WIDEST} for name in names}, "8-bit inputs")
+        # Where integer ops hand each other codes, the op before rounds its result whatever its readers ask for.
+        is_result = self._target.quantizes_results and quantizer.reason != "input of an integer op"
+        if not names or is_result or self._target.integer_only:
+            return None
+        return Remedy({name: {"activation_bits": None} for name in names}, "float inputs", goes_float=True)
+
+    def _askers(self, tensor: Tensor, quantizer: Quantizer) -> list[Node]:
+        askers = []
+        for reader in self._graph.consumers[tensor]:
+            if isinstance(reader.op, KernelWrapper):
+                askers.append(reader)
+            elif keeps_grid(reader):
+                askers += self._askers(reader.outputs[0], quantizer)
+            elif role_of(reader.op) in _ASK_FOR_QUANTIZERS:
+                # There, these read whatever codes they get, and ask only through a rule for fewer bits.
+                asks = not self._target.quantizes_results or quantizer.grid.bits < _WIDEST
+                askers += [reader] if asks else []
+        return askers
+
+    def _layer_before(self, quantizer: Node) -> Node:
+        """The kernel ahead of any batch norm and activation, or else the layer right before."""
+        nearest = node = self._graph.producer[quantizer.inputs[0]]
+        while role_of(node.op) in (Role.ACTIVATION, Role.BATCH_NORM) and node.inputs[0] in self._graph.producer:
+            node = self._graph.producer[node.inputs[0]]
+        return node if isinstance(node.op, KernelWrapper) else nearest
+
+
+def _peaks(wrapper: KernelWrapper) -> np.ndarray:
+    columns = as_columns(ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
+    return np.abs(ops.convert_to_numpy(columns)).max(axis=0).astype(float)
+
+
+def _is_uneven(wrapper: KernelWrapper) -> bool:
+    """Whether steps of their own would be at least twice as fine for the channels, in the root mean square."""
+    peaks = _peaks(wrapper)
+    alive = peaks[peaks > 0]
+    return bool(alive.size and np.mean((alive.max() / alive) ** 2) >= 4)
