@@ -1,6 +1,6 @@
 """Quantization-aware training for Keras 3. The names here are the whole public interface."""
 
-from qat_plugin import callbacks, distribute
+from qat_plugin import callbacks, data, distribute
 from qat_plugin.analysis.allocation import allocate_bits
 from qat_plugin.analysis.comparison import compare
 from qat_plugin.analysis.reporting import report
@@ -28,6 +28,7 @@ __all__ = [
     "calibrate",
     "callbacks",
     "compare",
+    "data",
     "distribute",
     "export",
     "freeze",
