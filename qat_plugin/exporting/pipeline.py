@@ -44,7 +44,7 @@ class _Format:
 FORMATS = {
     "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS)),
     "onnx": _Format(
-        "onnx_file",
+        "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
         options=("float16", "int8_weights"),
@@ -58,7 +58,7 @@ FORMATS = {
         targets=("litert",),
     ),
     "tensorrt": _Format(
-        "tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
+        "tensorrt.engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
     ),
     "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
     "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",)),

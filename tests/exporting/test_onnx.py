@@ -7,7 +7,7 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting import onnx_qdq
+from qat_plugin.exporting.onnx import qdq
 from tests.exporting.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
 from tests.support import calibrated, error, inputs_for, outputs, randomize, residual_net, wrappers
@@ -19,9 +19,7 @@ class File:
         self.graph = onnx.load(self.report.path).graph
         self.arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
         self.makers = {node.output[0]: node for node in self.graph.node}
-        self.weighted = {
-            node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in onnx_qdq.WEIGHTED_OPS
-        }
+        self.weighted = {node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in qdq.WEIGHTED_OPS}
 
     def kernel(self, name):
         return [self.arrays[array] for array in self.makers[self.weighted[name].input[1]].input]
@@ -115,20 +113,20 @@ def test_other_schemes(scheme, tmp_path):
 
 def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
-    dequantized = onnx_qdq._Builder._dequantized
+    dequantized = qdq._Builder._dequantized
 
     def faulty(self, reader, node, codes, steps):
         if node.name == "depthwise":
             steps = steps * np.float32([1.02] + [1] * 15).reshape(-1, 1, 1, 1)
         return dequantized(self, reader, node, codes, steps)
 
-    monkeypatch.setattr(onnx_qdq._Builder, "_dequantized", faulty)
+    monkeypatch.setattr(qdq._Builder, "_dequantized", faulty)
     with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its codes are"):
         File(qmodel, tmp_path, validation_data=x)
 
 
 def test_the_structure_check_catches_a_float_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_qdq._Builder, "_requantize_input", lambda *_: None)
+    monkeypatch.setattr(qdq._Builder, "_requantize_input", lambda *_: None)
     with pytest.raises(qat.QATError, match="'line' would run in float"):
         File(calibrated(chain((6, 3), layers.Conv1D(2, 3, name="line")))[0], tmp_path)
 

@@ -8,7 +8,7 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting import onnx_integer
+from qat_plugin.exporting.onnx.integer import IntegerLayout
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, masked_attention
@@ -149,6 +149,6 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
         export(qmodel, tmp_path, float16=True)
     # A clip that stays in float between the convolution and its Q.
     quantizers(qmodel)["clip.quant"].set_step(0.01, 9)
-    monkeypatch.setattr(onnx_integer.IntegerLayout, "_bounds", lambda *_: None)
+    monkeypatch.setattr(IntegerLayout, "_bounds", lambda *_: None)
     with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
         export(qmodel, tmp_path)

@@ -2,9 +2,10 @@ import keras
 import pytest
 
 import qat_plugin as qat
-from qat_plugin.exporting import onnx_qdq, tensorrt_engine
-from qat_plugin.exporting.tensorrt_log import input_types
-from qat_plugin.exporting.tensorrt_runtime import gpu_capability
+from qat_plugin.exporting.onnx import qdq
+from qat_plugin.exporting.tensorrt import engine
+from qat_plugin.exporting.tensorrt.log import input_types
+from qat_plugin.exporting.tensorrt.runtime import gpu_capability
 from tests.exporting.test_freezing import awkward_net
 from tests.shapes import free_height_and_width
 from tests.support import calibrated, inputs_for, quantizers, wrappers
@@ -17,7 +18,7 @@ HAS_GPU = gpu_capability() is not None
 @pytest.mark.parametrize(("name", "kernels"), [("MobileNetV2", 53), ("ResNet50", 54)])
 def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, scheme, tmp_path, monkeypatch):
     logs = []
-    monkeypatch.setattr(tensorrt_engine, "input_types", lambda log: logs.append(log) or input_types(log))
+    monkeypatch.setattr(engine, "input_types", lambda log: logs.append(log) or input_types(log))
     qmodel = qat.quantize(getattr(keras.applications, name)(weights=None), scheme)
     for quantizer in quantizers(qmodel).values():
         quantizer.set_step(0.05)
@@ -54,16 +55,16 @@ def test_the_engine_agrees_with_keras_on_a_gpu(batch_size, tmp_path):
 def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_path, monkeypatch):
     qmodel, _ = calibrated()
     # Steps along the input axis are valid ONNX, which the builder takes without a word and runs in float.
-    dequantized = onnx_qdq._Builder._dequantized
+    dequantized = qdq._Builder._dequantized
 
     def on_the_input_axis(self, reader, node, codes, steps):
         with monkeypatch.context() as patch:
             if node.name == "project":
-                patch.setattr(onnx_qdq, "_output_axis", lambda *_: 1)
+                patch.setattr(qdq, "_output_axis", lambda *_: 1)
                 steps = steps[:1] * (1 + abs(codes[:1]).astype("float32"))
             return dequantized(self, reader, node, codes, steps)
 
-    monkeypatch.setattr(onnx_qdq._Builder, "_dequantized", on_the_input_axis)
+    monkeypatch.setattr(qdq._Builder, "_dequantized", on_the_input_axis)
     with pytest.raises(qat.QATError, match="'project': 'the builder chose Float'"):
         qat.export(qmodel, tmp_path / "model.engine", format="tensorrt")
     assert not list(tmp_path.iterdir())

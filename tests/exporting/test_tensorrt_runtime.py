@@ -9,7 +9,7 @@ import pytest
 import tensorrt_rtx
 
 import qat_plugin as qat
-from qat_plugin.exporting import tensorrt_engine, tensorrt_runtime
+from qat_plugin.exporting.tensorrt import engine, runtime
 from tests.support import calibrated, dense_net
 
 
@@ -66,15 +66,15 @@ def test_the_engine_is_run_in_batches_that_it_takes_and_wrong_outputs_are_refuse
     qmodel, x = calibrated(dense_net())
     driver = Driver()
     context = Context(driver, qat.export(qmodel, tmp_path / "source.onnx", format="onnx").path, offset)
-    engine = types.SimpleNamespace(
+    loaded = types.SimpleNamespace(
         create_execution_context=lambda: context, get_tensor_dtype=lambda _: tensorrt_rtx.float32
     )
     monkeypatch.setattr(
-        tensorrt_rtx, "Runtime", lambda _: types.SimpleNamespace(deserialize_cuda_engine=lambda _: engine)
+        tensorrt_rtx, "Runtime", lambda _: types.SimpleNamespace(deserialize_cuda_engine=lambda _: loaded)
     )
-    monkeypatch.setattr(tensorrt_runtime, "_driver", lambda: driver)
-    monkeypatch.setattr(tensorrt_engine, "gpu_capability", lambda: (8, 6))
-    monkeypatch.setattr(tensorrt_engine, "builder_module", lambda: tensorrt_rtx)
+    monkeypatch.setattr(runtime, "_driver", lambda: driver)
+    monkeypatch.setattr(engine, "gpu_capability", lambda: (8, 6))
+    monkeypatch.setattr(engine, "builder_module", lambda: tensorrt_rtx)
 
     def export():
         return qat.export(qmodel, tmp_path / "engine", format="tensorrt", validation_data=x[:14], batch_size=(4, 5, 6))

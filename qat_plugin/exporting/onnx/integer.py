@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from qat_plugin.exporting.integer_kernel import IntegerKernel
-from qat_plugin.exporting.onnx_editor import KEEP_GRID, WEIGHTED_OPS, Editor, attribute
+from qat_plugin.exporting.onnx.editor import KEEP_GRID, WEIGHTED_OPS, Editor, attribute
 from qat_plugin.layers.activation import Quantizer
 
 

@@ -19,7 +19,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.einsum import einsum_as_matmul
 from qat_plugin.exporting.integer_kernel import IntegerKernel
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.onnx_passes import optimize
+from qat_plugin.exporting.onnx.passes import optimize
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import in_precision, infer

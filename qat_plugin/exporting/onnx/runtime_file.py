@@ -14,11 +14,11 @@ from onnx import numpy_helper
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.integer_kernel import packed, packing_note
 from qat_plugin.exporting.job import Artifact, FloatFile, Job
-from qat_plugin.exporting.onnx_conversion import convert
-from qat_plugin.exporting.onnx_editor import WEIGHTED_OPS
-from qat_plugin.exporting.onnx_qdq import Lowered, lower
-from qat_plugin.exporting.onnx_session import PRECISE_KERNELS, Session, open_session
-from qat_plugin.exporting.onnx_transposed import without_transposed
+from qat_plugin.exporting.onnx.conversion import convert
+from qat_plugin.exporting.onnx.editor import WEIGHTED_OPS
+from qat_plugin.exporting.onnx.qdq import Lowered, lower
+from qat_plugin.exporting.onnx.session import PRECISE_KERNELS, Session, open_session
+from qat_plugin.exporting.onnx.transposed import without_transposed
 from qat_plugin.graph.ir import Node
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
 

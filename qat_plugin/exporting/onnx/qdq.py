@@ -1,4 +1,4 @@
-"""Replace the markers of `onnx_conversion` with int8 initializers and Q/DQ pairs."""
+"""Replace the markers of `conversion` with int8 initializers and Q/DQ pairs."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ from onnx import NodeProto, helper, numpy_helper
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.onnx_conversion import Marked
-from qat_plugin.exporting.onnx_editor import KEEP_GRID, RESHAPES, WEIGHTED_OPS, Editor, attribute
-from qat_plugin.exporting.onnx_integer import IntegerLayout
+from qat_plugin.exporting.onnx.conversion import Marked
+from qat_plugin.exporting.onnx.editor import KEEP_GRID, RESHAPES, WEIGHTED_OPS, Editor, attribute
+from qat_plugin.exporting.onnx.integer import IntegerLayout
 from qat_plugin.graph.ir import Node
 
 # The first with float16 scales.

@@ -7,11 +7,11 @@ from types import ModuleType
 from typing import Any
 
 from qat_plugin.errors import QATError, require
-from qat_plugin.exporting import onnx_file
 from qat_plugin.exporting.job import Artifact, BatchSizes, Job
-from qat_plugin.exporting.onnx_qdq import Lowered
-from qat_plugin.exporting.tensorrt_log import input_types, tag_of
-from qat_plugin.exporting.tensorrt_runtime import EngineRunner, gpu_capability
+from qat_plugin.exporting.onnx import file as onnx_file
+from qat_plugin.exporting.onnx.qdq import Lowered
+from qat_plugin.exporting.tensorrt.log import input_types, tag_of
+from qat_plugin.exporting.tensorrt.runtime import EngineRunner, gpu_capability
 from qat_plugin.layers.lookup import integer_nodes
 
 _DEFAULT_BATCH_SIZES = BatchSizes(1, 8, 32)

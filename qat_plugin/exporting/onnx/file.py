@@ -5,17 +5,17 @@ from pathlib import Path
 import onnx
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting import onnx_runtime
 from qat_plugin.exporting.job import Artifact, Job
-from qat_plugin.exporting.onnx_conversion import convert
-from qat_plugin.exporting.onnx_qdq import Lowered, lower
-from qat_plugin.exporting.onnx_session import Session
+from qat_plugin.exporting.onnx import runtime_file
+from qat_plugin.exporting.onnx.conversion import convert
+from qat_plugin.exporting.onnx.qdq import Lowered, lower
+from qat_plugin.exporting.onnx.session import Session
 from qat_plugin.layers.lookup import integer_nodes
 
 
 def write(job: Job, path: Path) -> Artifact:
     if job.target.quantizes_results:
-        return onnx_runtime.write(job, path)
+        return runtime_file.write(job, path)
     lowered, artifact = build(job)
     path.write_bytes(lowered.model.SerializeToString())
     if artifact.integer_layers:

@@ -1,0 +1,1 @@
+"""The `onnx` format: tf2onnx converts the float ops, and the integers are put in afterwards."""
