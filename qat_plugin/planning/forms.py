@@ -133,3 +133,9 @@ def has_channel_bias(layer: Any) -> bool:
     """Whether this is a stock convolution or dense layer, whose bias, if any, has one value per output channel."""
     plain = role_of(layer) is Role.WEIGHTED and type(layer).__module__.startswith("keras.")
     return plain and not isinstance(layer, layers.EinsumDense)
+
+
+def only_returned(graph: Graph, tensor: Tensor) -> bool:
+    """Whether nothing computes with `tensor`: at most, it is rearranged on its way to an output."""
+    readers = graph.consumers[tensor]
+    return all(form_of(node) is Form.MOVE and only_returned(graph, node.outputs[0]) for node in readers)

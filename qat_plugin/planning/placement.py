@@ -123,8 +123,9 @@ class _Planner:
 
     def _quantize_results(self, results: Results) -> None:
         """Give each rounded result the widest grid that a reader wants. Other readers get quantizers of their own."""
-        for node in filter(results.fixed_grid, results.forms):
-            self.plan.outputs.pop(node.outputs[0], None)
+        for node in results.forms:
+            if self.target.fixed_grid(node.op):
+                self.plan.outputs.pop(node.outputs[0], None)
         # The site whose grid each tensor lies on.
         sites: dict[Tensor, Site] = dict(self.plan.outputs)
         for node, form in results.forms.items():
@@ -135,7 +136,7 @@ class _Planner:
             if form is Form.MOVE and read[0]:
                 sites[result] = read[0]
             elif result in results.rounded:
-                if fixed := results.fixed_grid(node):
+                if fixed := self.target.fixed_grid(node.op):
                     site = Site(result, grid(8), "on the grid that the runtime prescribes", fixed=fixed)
                 elif results.keeps_grid(node) and read[0]:
                     site = Site(result, read[0].grid, read[0].reason, shares=read[0].shares or read[0])

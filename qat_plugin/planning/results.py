@@ -6,8 +6,8 @@ from keras import layers
 
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.planning.ends import Ends
-from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after, stock_name
-from qat_plugin.planning.roles import Role, activation_name, role_of
+from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after, only_returned, stock_name
+from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Scheme
 from qat_plugin.planning.targets import Target
 
@@ -30,9 +30,6 @@ class Results:
                 self.forms[node] = form
                 self._fuse(node, scheme)
         self.rounded = {node.outputs[0] for node in self.forms if self._rounds(node)}
-
-    def fixed_grid(self, node: Node) -> tuple[float, int] | None:
-        return self.target.fixed_grids.get(activation_name(node.op)) if role_of(node.op) is Role.ACTIVATION else None
 
     def keeps_grid(self, node: Node) -> bool:
         return self.target.averages_keep_grid and self.forms[node] is Form.BLEND
@@ -91,17 +88,13 @@ class Results:
         # A chain of pointwise ops is one function of a code, which is rounded once.
         if reader and node not in self.fused and self.forms[node] is self.forms.get(reader) is Form.POINTWISE:
             return False
-        if self.fixed_grid(node):
+        if self.target.fixed_grid(node.op):
             # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.
-            return not self._is_last(result)
+            return not only_returned(self.graph, result)
         if not self.target.integer_only and not self.ends.after.get(result) and self._is_dense(node):
             return False
         # Rounding after a concatenation is rounding each part on one shared grid.
         return self.keeps_grid(node) or reader is None or self.forms.get(reader) is not Form.CONCATENATE
-
-    def _is_last(self, tensor: Tensor) -> bool:
-        readers = self.graph.consumers[tensor]
-        return all(self.forms.get(node) is Form.MOVE and self._is_last(node.outputs[0]) for node in readers)
 
     def _is_dense(self, node: Node) -> bool:
         while node in self.fused:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from qat_plugin.errors import QATError
 from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.roles import Role, activation_name, role_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Target:
     narrow_weights: bool = False
     # The step and zero point that the runtime prescribes for a function's result.
     fixed_grids: Mapping[str, tuple[float, int]] = field(default_factory=dict, hash=False)
+
+    def fixed_grid(self, op: Any) -> tuple[float, int] | None:
+        return self.fixed_grids.get(activation_name(op)) if role_of(op) is Role.ACTIVATION else None
 
     def activation_grid(self, bits: int, never_negative: bool = False) -> Grid:
         if self.asymmetric:

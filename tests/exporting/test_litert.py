@@ -135,6 +135,13 @@ def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tm
 
 
 @pytest.mark.once
+def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_codes(tmp_path, without_float_file):
+    inputs, head = [keras.Input((6,)), keras.Input((6,))], layers.Dense(3, "softmax")
+    qmodel, x = for_litert(keras.Model(inputs, [head(tensor) for tensor in inputs]))
+    assert export(qmodel, tmp_path, validation_data=x).relative_error < 0.01
+
+
+@pytest.mark.once
 def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypatch):
     qmodel, x = for_litert()
     monkeypatch.setitem(lowering._BINARY, "Add", "SUB")

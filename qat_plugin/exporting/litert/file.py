@@ -21,8 +21,7 @@ from qat_plugin.graph.inference import infer
 from qat_plugin.graph.ir import Graph, Node, Tensor, like
 from qat_plugin.layers.activation import FrozenQuantizer
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
-from qat_plugin.planning.forms import keeps_grid
-from qat_plugin.planning.roles import Role, activation_name, role_of
+from qat_plugin.planning.forms import only_returned
 from qat_plugin.planning.targets import Target
 
 
@@ -63,21 +62,21 @@ def write(job: Job, path: Path) -> Artifact:
 def _with_rounded_outputs(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
     """A last softmax, sigmoid or tanh trains unrounded, but the file has no float op to do it."""
     nodes: list[Node] = []
+    names: list[str] = []
     rounded: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
-        fixed = target.fixed_grids.get(activation_name(node.op)) if role_of(node.op) is Role.ACTIVATION else None
-        if fixed and _only_returned(graph, result):
+        if (fixed := target.fixed_grid(node.op)) and only_returned(graph, result):
+            # Codes are found by name, so each call of a shared layer needs its own.
             name = f"{node.name}.quant"
+            while name in names:
+                name += "_"
+            names.append(name)
             quantizer = FrozenQuantizer(target.activation_grid(8), "output", *fixed, name=name, target=target.name)
             rounded[result] = like(result)
             nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))
-    return graph.with_nodes(nodes, rounded), [f"{graph.producer[tensor].name}.quant" for tensor in rounded]
-
-
-def _only_returned(graph: Graph, tensor: Tensor) -> bool:
-    return all(keeps_grid(node) and _only_returned(graph, node.outputs[0]) for node in graph.consumers[tensor])
+    return graph.with_nodes(nodes, rounded), names
 
 
 def _open(content: bytes) -> Runner:
