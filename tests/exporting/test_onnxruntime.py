@@ -1,5 +1,6 @@
 from collections import Counter
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,7 +13,7 @@ from qat_plugin.exporting.onnx.integer import IntegerLayout
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, masked_attention
-from tests.support import calibrated, dense_net, error, outputs, quantizers, randomize
+from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs", "ignore:Weights stay in float")
 
@@ -117,6 +118,17 @@ def test_a_bias_beside_tiny_or_dead_weights_does_not_overflow(tmp_path):
 def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tmp_path):
     dilated, spaced, x = integer_models.dilated_and_spaced("onnxruntime")
     assert error(outputs(spaced, x), run(export(dilated, tmp_path).path, x)) < 0.01
+
+
+@pytest.mark.once
+def test_a_transposed_convolution_is_in_integer_on_free_sizes_and_under_any_global_policy(tmp_path):
+    qmodel, _ = for_onnxruntime(chain((None, None, 3), layers.Conv2DTranspose(2, 3, 2, "same", activation="relu")))
+    x = inputs_for(qmodel, free=5)
+    expected = outputs(qmodel, x)
+    keras.config.set_dtype_policy("mixed_float16")
+    path = export(qmodel, tmp_path).path
+    assert optimized_ops(path)["QLinearConv"] == 1
+    assert error(expected, run(path, x)) < 0.005
 
 
 @pytest.mark.once

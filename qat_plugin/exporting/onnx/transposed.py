@@ -5,6 +5,7 @@ The new kernel has a set of output channels for each position within a stride, a
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,19 +32,21 @@ def _parts(node: Node) -> list[Node]:
         ((n - 1) * gap, (n - 1) * gap + bool(layer.output_padding))
         for n, gap in zip(taps, layer.dilation_rate, strict=True)
     ]
-    first = layer.data_format == "channels_first"
-    padding = getattr(layers, f"ZeroPadding{rank}D")(widths[0] if rank == 1 else widths, data_format="channels_last")
-    steps: list[tuple[str, Any]] = [
-        (".channels_last", layers.Permute((*range(2, rank + 2), 1))),
-        (".pad", padding),
-        ("", _convolution(node.op, taps)),
-        (".interleave", layers.Lambda(lambda x: _interleave(x, layer, taps))),
-        (".channels_first", layers.Permute((rank + 1, *range(1, rank + 1)))),
-    ]
-    nodes, tensor = [], node.inputs[0]
-    for suffix, op in steps if first else steps[1:-1]:
-        nodes.append(Node(node.name + suffix, op, (tensor,), {}, [Tensor((None,) * (rank + 2))]))
-        tensor = nodes[-1].outputs[0]
+    options = {"data_format": "channels_last", "dtype": "float32"}
+    padding = getattr(layers, f"ZeroPadding{rank}D")(widths[0] if rank == 1 else widths, **options)
+    first, nodes = layer.data_format == "channels_first", []
+
+    def call(suffix: str, op: Any, *inputs: Tensor) -> Tensor:
+        nodes.append(Node(node.name + suffix, op, inputs, {}, [Tensor((None,) * (rank + 2))]))
+        return nodes[-1].outputs[0]
+
+    x = node.inputs[0]
+    if first:
+        x = call(".channels_last", layers.Permute((*range(2, rank + 2), 1), dtype="float32"), x)
+    y = call("", _convolution(node.op, taps), call(".pad", padding, x))
+    y = call(".interleave", partial(_interleave, layer, taps, [after for _, after in widths]), y, x)
+    if first:
+        call(".channels_first", layers.Permute((rank + 1, *range(1, rank + 1)), dtype="float32"), y)
     return [*nodes[:-1], replace(nodes[-1], outputs=node.outputs)]
 
 
@@ -71,9 +74,10 @@ def _convolution(wrapper: FrozenLayer, taps: list[int]) -> FrozenLayer:
     return FrozenLayer(conv, "kernel", (-1,), wrapper.grid, steps=steps)
 
 
-def _interleave(x: Any, layer: Any, taps: list[int]) -> Any:
+def _interleave(layer: Any, taps: list[int], growth: list[int], x: Any, given: Any) -> Any:
+    """The sizes come from the layer's input, `given`: a Shape op on `x` would keep the convolution in float."""
     rank, strides = layer.rank, layer.strides
-    sizes = [x.shape[axis] or tf.shape(x)[axis] for axis in range(1, rank + 1)]
+    sizes = [(given.shape[axis] or tf.shape(given)[axis]) + more for axis, more in enumerate(growth, 1)]
     order = [axis for both in zip(range(1, rank + 1), range(rank + 1, 2 * rank + 1), strict=True) for axis in both]
     x = tf.transpose(tf.reshape(x, [-1, *sizes, *strides, layer.filters]), [0, *order, 2 * rank + 1])
     x = tf.reshape(x, [-1, *(size * stride for size, stride in zip(sizes, strides, strict=True)), layer.filters])
