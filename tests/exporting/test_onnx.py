@@ -111,6 +111,15 @@ def test_other_schemes(scheme, tmp_path):
         assert file.kernel("stem")[1].shape == ()
 
 
+@pytest.mark.once
+def test_a_float_input_is_not_rounded_to_the_grid_from_before_a_bilinear_resize(tmp_path):
+    stack = layers.Conv2D(4, 1, name="a"), layers.UpSampling2D(interpolation="bilinear"), layers.Conv2D(2, 1, name="b")
+    rules = [qat.Rule("a", quantize_output=True), qat.Rule("b", activation_bits=None)]
+    qmodel, x = calibrated(chain((4, 4, 3), *stack), rules=rules)
+    file = File(qmodel, tmp_path, validation_data=x)
+    assert file.makers[file.weighted["b"].input[0]].op_type != "DequantizeLinear"
+
+
 def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
     dequantized = qdq._Builder._dequantized

@@ -12,6 +12,7 @@ from qat_plugin.exporting.onnx.conversion import Marked
 from qat_plugin.exporting.onnx.editor import KEEP_GRID, RESHAPES, WEIGHTED_OPS, Editor, attribute
 from qat_plugin.exporting.onnx.integer import IntegerLayout
 from qat_plugin.graph.ir import Node
+from qat_plugin.layers.lookup import integer_nodes
 
 # The first with float16 scales.
 _FLOAT16_OPSET = 19
@@ -33,8 +34,11 @@ def lower(job: Job, marked: Marked) -> Lowered:
     layout = IntegerLayout(builder.editor) if job.target.quantizes_results else None
     codes = builder.replace_markers(marked.quantizers, layout)
     placeholders = [value.name for value in graph.input[len(job.inputs) :]]
+    # By their results, as the float16 graph has nodes of its own.
+    integer = {node.outputs[0] for node in integer_nodes(job.graph)}
     weighted = {
-        node: builder.replace_kernel(node, name) for node, name in zip(marked.kernels, placeholders, strict=True)
+        node: builder.replace_kernel(node, name, reads_codes=node.outputs[0] in integer)
+        for node, name in zip(marked.kernels, placeholders, strict=True)
     }
     if layout:
         layout.finish({name: kernel for node, kernel in marked.biases.items() for name in weighted[node]})
@@ -75,7 +79,7 @@ class _Builder:
             marker.CopyFrom(helper.make_node("DequantizeLinear", inputs, marker.output, editor.name("Dequantize")))
         return codes
 
-    def replace_kernel(self, node: Node, placeholder: str) -> list[str]:
+    def replace_kernel(self, node: Node, placeholder: str, *, reads_codes: bool) -> list[str]:
         """Do to the codes what the graph does to the kernel's layout, and feed them straight to the op."""
         codes, steps = node.op.codes_and_steps()
         names = []
@@ -92,7 +96,8 @@ class _Builder:
                 elif reader.op_type in WEIGHTED_OPS and index == 1:
                     reader.input[1] = self._dequantized(reader, node, codes, steps)
                     self._absorb_padding(reader)
-                    self._requantize_input(reader)
+                    if reads_codes:
+                        self._requantize_input(reader)
                     reader.name = f"{self.editor.name('weighted')}/{node.name}"
                     names.append(reader.name)
                 else:
