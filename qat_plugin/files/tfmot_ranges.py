@@ -7,7 +7,7 @@ from qat_plugin.files.tfmot_marks import Mark
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.roles import KEEPS_GRID, Role, is_stock, never_negative, role_of
+from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, never_negative, role_of
 from qat_plugin.planning.unfusing import ACTIVATION
 
 # tfmot learns no range after these, as their ends are known.
@@ -68,7 +68,7 @@ def _own(node: Node, marks: dict[str, Mark], names: set[str]) -> Span | None:
         source = f"{name} before {marks[name].function}" if early else name
         return Span(low, high, output.bits, (source,), output.has_range)
     layer = _plain_layer(node)
-    function = getattr(getattr(layer, "activation", type(layer)), "__name__", "").lower()
+    function = activation_name(layer, anyones=True)
     return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None
 
 

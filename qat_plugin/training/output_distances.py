@@ -11,7 +11,7 @@ from qat_plugin.graph.ir import Graph, Tensor
 from qat_plugin.graph.modes import Shell
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import trace_quantized
-from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.planning.roles import Role, activation_name, role_of
 
 Distance = Callable[[Any, Any], Any]
 
@@ -51,7 +51,7 @@ def _compiled_losses(graph: Graph, loss: Any) -> list[Any]:
 
 def _distance(graph: Graph, output: Tensor, loss: Any, temperature: float) -> Distance:
     op = _last_op(graph, output)
-    activation = getattr(getattr(op, "activation", type(op)), "__name__", "").lower()
+    activation = activation_name(op, anyones=True)
     config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
     scores = type(loss).__name__ if config.get("from_logits") else ""
     axis = getattr(op, "axis", -1) if activation == "softmax" else config.get("axis", -1)

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import callbacks, layers, losses
 
 import qat_plugin as qat
@@ -34,12 +35,13 @@ def two_classes(z):
     ("activation", "loss", "distance"),
     [
         ("softmax", "sparse_categorical_crossentropy", lambda a, b: divergence(np.log(a), np.log(b), 3)),
+        (tf.nn.softmax, None, lambda a, b: divergence(np.log(a), np.log(b), 3)),
         (None, losses.SparseCategoricalCrossentropy(from_logits=True), lambda a, b: divergence(a, b, 3)),
         ("sigmoid", None, lambda *both: divergence(*(two_classes(np.log(p / (1 - p))) for p in both), 3)),
         (None, losses.BinaryCrossentropy(from_logits=True), lambda *both: divergence(*map(two_classes, both), 3)),
         (None, None, lambda a, b: np.square(a - b).mean()),
     ],
-    ids=["softmax", "logits", "sigmoid", "binary logits", "values"],
+    ids=["softmax", "tf.nn.softmax", "logits", "sigmoid", "binary logits", "values"],
 )
 def test_the_loss_is_the_users_plus_the_distance(activation, loss, distance):
     model, qmodel, x = pair(activation, kernel_regularizer="l2")
