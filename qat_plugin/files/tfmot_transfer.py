@@ -21,7 +21,7 @@ from qat_plugin.numerics.grid import MIN_STEP
 from qat_plugin.numerics.kernel_steps import covering_steps
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.roles import never_negative
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
 
 _MAX_BITS = 8
 
@@ -68,20 +68,21 @@ def transfer_and_warn(root: Converted, settings: Settings, quantize: Callable[..
 
 
 def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
+    name = exactly(node.name)
     if mark.weights is None:
-        return Rule(node.name)
+        return Rule(name)
     own = mark.activation.bits if mark.activation else None
     given = [spans[tensor].bits if tensor in spans else None for tensor in node.inputs]
     if not holds_kernels(node.op):
         if mark.applied:  # An add or a pool stays in float unless tfmot knew all of its inputs.
             known = all(tensor in spans for tensor in node.inputs)
             own = max(filter(None, given), default=own) if known else None
-        return Rule(node.name, activation_bits=min(own, _MAX_BITS)) if own else Rule(node.name, skip=True)
+        return Rule(name, activation_bits=min(own, _MAX_BITS)) if own else Rule(name, skip=True)
     if (kernel := mark.kernel) is None:
-        return Rule(node.name, skip=True)
+        return Rule(name, skip=True)
     bits = given[0] or own
     return Rule(
-        node.name,
+        name,
         weight_bits=min(kernel.bits, _MAX_BITS),
         activation_bits=bits and min(bits, _MAX_BITS),
         narrow_range=kernel.narrow,

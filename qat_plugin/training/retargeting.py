@@ -18,7 +18,7 @@ from qat_plugin.layers.lookup import (
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.placement import Plan
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
 from qat_plugin.planning.targets import Target
 from qat_plugin.planning.unfusing import fuse
 from qat_plugin.training.intake import check_finite
@@ -45,10 +45,10 @@ class Trained:
 
     def _rule(self, node: Node) -> Rule:
         if node.name not in self._wrappers:
-            return Rule(node.name, skip=True)
+            return Rule(exactly(node.name), skip=True)
         quantizer, grid = input_quantizer(self._source, node), node.op.grid
         return Rule(
-            node.name,
+            exactly(node.name),
             weight_bits=grid.bits,
             activation_bits=quantizer.grid.bits if quantizer else None,
             narrow_range=grid.narrow,

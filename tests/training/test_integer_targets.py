@@ -113,6 +113,13 @@ def test_retargeting_keeps_the_trained_codes_steps_and_four_bit_ranges():
     assert_same(before, outputs(source, x))
 
 
+def test_retargeting_does_not_take_a_layers_name_for_a_pattern():
+    model = chain((6,), layers.Dense(4, name="a[1]"), layers.Dense(3, name="a1"))
+    source = qat.quantize(model, rules=[qat.Rule("a1", weight_bits=5)])
+    moved = qat.quantize(source, target="onnxruntime")
+    assert {name: wrapper.grid.bits for name, wrapper in wrappers(moved).items()} == {"a[1]": 8, "a1": 5}
+
+
 @pytest.mark.once
 def test_retargeting_takes_no_new_scheme_and_no_frozen_model():
     qmodel, _ = calibrated(dense_net())
