@@ -13,7 +13,7 @@ from qat_plugin.graph.rebuilding import rebuild
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
-from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
+from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper, unwrapped
 from qat_plugin.numerics.bias import bias_codes, steps_that_hold
 from qat_plugin.numerics.channels import as_columns, spread
 from qat_plugin.numerics.grid import MIN_STEP
@@ -96,7 +96,7 @@ class _Freezer:
         return self.copier(op, name)
 
     def _norm_to_fold(self, node: Node) -> Node | None:
-        layer = node.op.layer if isinstance(node.op, KernelWrapper) else node.op
+        layer = unwrapped(node.op)
         norm = norm_after(self.graph, node, layer)
         if norm is not None and isinstance(node.op, KernelWrapper):
             # One step cannot take a scale per channel, and the lowest code of a full range has no negative.

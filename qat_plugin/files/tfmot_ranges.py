@@ -1,12 +1,11 @@
 """Follow tfmot's ranges, which sit on outputs, to the tensors that we quantize."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from qat_plugin.files.tfmot_marks import Mark
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, never_negative, role_of
 from qat_plugin.planning.unfusing import ACTIVATION
 
@@ -26,10 +25,6 @@ class Span:
     learned: bool = True
 
 
-def _plain_layer(node: Node) -> Any:
-    return node.op.layer if isinstance(node.op, KernelWrapper) else node.op
-
-
 def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> dict[Tensor, Span]:
     """`graph` is the float model or the quantized one; `marks` go by the names of its nodes.
 
@@ -41,7 +36,7 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
     def forward() -> None:
         for node in graph.nodes:
             if node.outputs[0] not in spans and (span := _own(node, marks, names) or _inherited(node, spans)):
-                trimmed = never_negative(_plain_layer(node)) and not exact
+                trimmed = never_negative(unwrapped(node.op)) and not exact
                 spans[node.outputs[0]] = replace(span, low=0.0) if trimmed else span
 
     forward()
@@ -67,7 +62,7 @@ def _own(node: Node, marks: dict[str, Mark], names: set[str]) -> Span | None:
         low, high = output.nudged() if output.has_range else (0.0, 0.0)
         source = f"{name} before {marks[name].function}" if early else name
         return Span(low, high, output.bits, (source,), output.has_range)
-    layer = _plain_layer(node)
+    layer = unwrapped(node.op)
     function = activation_name(layer, anyones=True)
     return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None
 

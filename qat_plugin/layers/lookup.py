@@ -8,7 +8,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer
+from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer, unwrapped
 from qat_plugin.planning.forms import keeps_grid
 from qat_plugin.planning.targets import Target, target_named
 
@@ -60,13 +60,7 @@ def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
 
 def without_quantization(graph: Graph) -> Graph:
     """The same layers, without wrappers and quantizers."""
-
-    def bare(node: Node) -> Any:
-        if isinstance(node.op, Quantizer):
-            return None
-        return node.op.layer if isinstance(node.op, KernelWrapper) else node.op
-
-    return graph.with_ops(bare)
+    return graph.with_ops(lambda node: None if isinstance(node.op, Quantizer) else unwrapped(node.op))
 
 
 def require_trainable(model: Any, caller: str) -> None:

@@ -85,6 +85,10 @@ class KernelWrapper(Shell):
         }
 
 
+def unwrapped(op: Any) -> Any:
+    return op.layer if isinstance(op, KernelWrapper) else op
+
+
 @serializable
 class QuantizedLayer(Widenable, KernelWrapper):
     """Its steps cover each channel's largest weight or, if `learned`, are trained.

@@ -12,6 +12,7 @@ from qat_plugin.exporting.job import Shape
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.graph.ir import Node
 from qat_plugin.numerics.bias import bias_codes, steps_that_hold
+from qat_plugin.numerics.padding import dilated
 from qat_plugin.planning.forms import stock_name
 
 OPS = {
@@ -74,7 +75,8 @@ def weighted(
     x, result = builder.reshape(x, as_image(x.shape)), as_image(shape)
     options |= window(padding, pair(layer.strides, rank))
     if name == "TRANSPOSE_CONV":
-        weights, bias = constants(_dilated(codes, gaps).transpose(2, 0, 1, 3))
+        # It has no dilation, so the gaps become zeros.
+        weights, bias = constants(dilated(codes, gaps).transpose(2, 0, 1, 3))
         inputs = [_shape_tensor(builder, x, result), weights, x, bias]
         options["version"] = _FUSED_TRANSPOSED_VERSION if fused else 0
     else:
@@ -110,14 +112,6 @@ def affine(builder: Builder, x: Value, factors: np.ndarray, offsets: np.ndarray,
     options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": fused}
     result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, scale, **options)
     return builder.reshape(result, x.shape)
-
-
-def _dilated(codes: np.ndarray, gaps: Sequence[int]) -> np.ndarray:
-    """TRANSPOSE_CONV has no dilation, so the gaps become zeros."""
-    sizes = [(taps - 1) * gap + 1 for taps, gap in zip(codes.shape, gaps, strict=False)]
-    wide = np.zeros((*sizes, *codes.shape[2:]), np.int8)
-    wide[:: gaps[0], :: gaps[1]] = codes
-    return wide
 
 
 def _shape_tensor(builder: Builder, x: Value, shape: Shape) -> Value:

@@ -19,7 +19,7 @@ from qat_plugin.graph.ir import Graph, Node, Tensor, substitute
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.numerics.padding import same_padding
 from qat_plugin.planning.forms import Form, clamp_of, form_of, stock_name
 from qat_plugin.planning.roles import Role, role_of
@@ -59,7 +59,7 @@ class Lowering:
         self.outputs = {name: self._output(t) for name, t in zip(job.output_names, graph.outputs, strict=True)}
 
     def _form(self, node: Node) -> Form:
-        layer = node.op.layer if isinstance(node.op, KernelWrapper) else node.op
+        layer = unwrapped(node.op)
         with _blaming(node):
             if getattr(layer, "data_format", "") == "channels_first":
                 raise Unsupported('LiteRT has only data_format="channels_last"')

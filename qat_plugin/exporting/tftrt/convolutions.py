@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d, dilated
+from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d
 from qat_plugin.exporting.tftrt.quantizers import reshaped
+from qat_plugin.numerics.padding import dilated
 
 
 def dense(x: Any, kernel: IntegerKernel) -> Any:

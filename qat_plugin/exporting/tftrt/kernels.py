@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.exporting.tftrt.quantizers import INT8, QDQ, qdq
+from qat_plugin.numerics.padding import dilated
 
 _FLOAT16_LIMIT = 60_000
 
@@ -70,11 +71,3 @@ def conv2d(
     if (kernel.steps != step).any():
         y = y * (kernel.steps / step)
     return y if kernel.bias is None else tf.nn.bias_add(y, kernel.bias)
-
-
-def dilated(kernel: np.ndarray, rates: Sequence[int]) -> np.ndarray:
-    """The kernel with its gaps written out as zeros."""
-    sizes = [(size - 1) * rate + 1 for size, rate in zip(kernel.shape[:-2], rates, strict=True)]
-    result = np.zeros((*sizes, *kernel.shape[-2:]), kernel.dtype)
-    result[tuple(slice(None, None, rate) for rate in rates)] = kernel
-    return result
