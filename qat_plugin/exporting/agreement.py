@@ -15,6 +15,7 @@ from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.graph.inference import compiled, infer
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batch, Batches
 
 _LAYER_CHECK_EXAMPLES = 4
@@ -39,18 +40,17 @@ class Agreement:
 
 class Errors:
     def __init__(self, outputs: int) -> None:
-        self.difference, self.magnitude = np.zeros(outputs), np.zeros(outputs)
+        self._sums = np.zeros((outputs, 2))
 
     def add(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> None:
         for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
             if ours.shape != theirs.shape:
                 raise QATError(f"The export's output {index} has the shape {theirs.shape}, not {ours.shape}.")
-            self.difference[index] += np.square(ours.astype(float) - theirs).sum()
-            self.magnitude[index] += np.square(ours.astype(float)).sum()
+            self._sums[index] += squares(ours, theirs)
 
     @property
     def worst(self) -> float:
-        return float(np.sqrt(self.difference / np.maximum(self.magnitude, 1e-30)).max())
+        return float(relative(self._sums).max())
 
 
 def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Agreement:

@@ -25,6 +25,7 @@ from qat_plugin.files.tfmot_transfer import transfer
 from qat_plugin.graph.inference import compiled, infer
 from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.tracing import trace
+from qat_plugin.numerics.error import relative, squares
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.training.data import Batches
 from qat_plugin.training.quantizing import quantize
@@ -138,18 +139,16 @@ def _with_agreement(report: TfmotReport, original: Any, graph: Graph, batches: B
     # `predict` would leave its function on the caller's model.
     theirs = tf.function(lambda inputs: original(inputs, training=False), reduce_retracing=True)
     ours = compiled(graph, lambda inputs: graph.run(inputs, infer))
-    difference, magnitude = np.zeros((2, len(graph.outputs)))
+    sums = np.zeros((len(graph.outputs), 2))
     samples = matches = predictions = 0
     for batch in batches:
         inputs = keras.tree.pack_sequence_as(graph.input_structure, batch.inputs)
-        expected = [output.numpy().astype(float) for output in tf.nest.flatten(theirs(inputs))]
+        expected = [output.numpy() for output in tf.nest.flatten(theirs(inputs))]
         actual = ours(batch.inputs)
-        difference += [np.square(old - new).sum() for old, new in zip(expected, actual, strict=True)]
-        magnitude += [np.square(old).sum() for old in expected]
+        sums += [squares(old, new) for old, new in zip(expected, actual, strict=True)]
         samples += len(batch.inputs[0])
         if expected[0].ndim > 1 and expected[0].shape[-1] > 1:
             same = expected[0].argmax(-1) == actual[0].argmax(-1)
             matches, predictions = matches + int(same.sum()), predictions + same.size
-    error = float(np.sqrt(difference / np.maximum(magnitude, 1e-30)).max())
     top1 = matches / predictions if predictions else None
-    return replace(report, samples=samples, relative_error=error, top1_agreement=top1)
+    return replace(report, samples=samples, relative_error=float(relative(sums).max()), top1_agreement=top1)

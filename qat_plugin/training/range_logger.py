@@ -3,12 +3,12 @@
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of, require_trainable
 from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.numerics.error import relative, squares
 
 
 class QuantizationLogger(keras.callbacks.Callback):
@@ -39,9 +39,7 @@ class QuantizationLogger(keras.callbacks.Callback):
         for wrapper in layers_of(self.model, QuantizedLayer):
             codes, steps = wrapper.codes_and_steps()
             kernel = ops.convert_to_numpy(ops.cast(wrapper.kernel, "float32"))
-            figures[wrapper.name] = {
-                "weight_error": np.linalg.norm(codes * steps - kernel) / (np.linalg.norm(kernel) or 1)
-            }
+            figures[wrapper.name] = {"weight_error": relative(squares(kernel, codes * steps))}
         largest: dict[str, float] = {}
         for layer, values in figures.items():
             for name, value in values.items():
