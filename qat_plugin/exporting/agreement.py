@@ -1,6 +1,7 @@
 """Compare an exported file with the Keras model on the user's data."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,8 +40,8 @@ class Agreement:
 
 
 class Errors:
-    def __init__(self, outputs: int) -> None:
-        self._sums = np.zeros((outputs, 2))
+    def __init__(self) -> None:
+        self._sums: dict[int, Any] = defaultdict(float)
 
     def add(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> None:
         for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
@@ -50,7 +51,7 @@ class Errors:
 
     @property
     def worst(self) -> float:
-        return float(relative(self._sums).max())
+        return float(np.max([relative(sums) for sums in self._sums.values()], initial=0))
 
 
 def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Agreement:
@@ -58,13 +59,11 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
     assert artifact.run is not None
     sizes = artifact.batch_sizes or job.batch_sizes
     exported = in_allowed_batches(artifact.run, sizes)
-    model = compiled(reference, lambda inputs: reference.run(inputs, infer))
+    model = _runner(reference)
     batches = iter(data)
     first = list(itertools.islice(batches, _NOISE_BATCHES))
     _check_shapes(job, first[0])
-    repeat = Errors(len(reference.outputs))
-    repeat.add(model(first[0].inputs), model(first[0].inputs))
-    if not repeat.worst <= ALWAYS_ACCEPTED:
+    if not _distance(model, model, first[:1]) <= ALWAYS_ACCEPTED:
         raise QATError(
             "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
             "Take out the random op, or export without validation_data."
@@ -77,7 +76,7 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
         slack, graph = FLOAT16 if job.float16 else FLOAT32, artifact.graph or reference
         layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
 
-    errors, samples = Errors(len(reference.outputs)), 0
+    errors, samples = Errors(), 0
     matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
     for batch in itertools.chain(first, batches):
         expected, actual = model(batch.inputs), exported(batch.inputs)
@@ -87,9 +86,10 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
             matches[name].append(np.array([hits.sum(), hits.size]))
     if not errors.worst <= ALWAYS_ACCEPTED:
         # Two correct runs can end up as far apart as two independent draws of the rounding noise.
-        limit = ALWAYS_ACCEPTED + 2 * _rounding_noise(reference, first)
+        every = {node.name for node in reference.nodes}
+        limit = ALWAYS_ACCEPTED + 2 * _distance(model, _runner(reference, unrounded=every), first)
         if artifact.graph and artifact.added_quantizers:
-            limit += _rounding_noise(artifact.graph, first, artifact.added_quantizers)
+            limit += _distance(_runner(artifact.graph), _runner(artifact.graph, artifact.added_quantizers), first)
         if not errors.worst <= limit:
             raise QATError(
                 f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
@@ -135,17 +135,19 @@ def _class_matches(expected: np.ndarray, actual: np.ndarray, labels: Any) -> dic
     return matches
 
 
-def _rounding_noise(graph: Graph, batches: list[Batch], names: Container[str] | None = None) -> float:
-    """Of the named quantizers, or of all."""
+def _runner(graph: Graph, unrounded: Container[str] = ()) -> Run:
+    """Quantizers that are named in `unrounded` hand their input on."""
 
-    def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        skipped = isinstance(node.op, Quantizer) and (names is None or node.name in names)
-        return args[0] if skipped else infer(node, args, kwargs)
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[0] if isinstance(node.op, Quantizer) and node.name in unrounded else infer(node, args, kwargs)
 
-    model = compiled(graph, lambda inputs: graph.run(inputs, infer))
-    smooth, errors = compiled(graph, lambda inputs: graph.run(inputs, unrounded)), Errors(len(graph.outputs))
+    return compiled(graph, lambda inputs: graph.run(inputs, visit))
+
+
+def _distance(expected: Run, actual: Run, batches: list[Batch]) -> float:
+    errors = Errors()
     for batch in batches:
-        errors.add(model(batch.inputs), smooth(batch.inputs))
+        errors.add(expected(batch.inputs), actual(batch.inputs))
     return errors.worst
 
 

@@ -30,13 +30,13 @@ def freeze(qmodel: keras.Model) -> keras.Model:
 
     For `litert` and `onnxruntime`, biases are rounded to their int32 grids.
     """
-    frozen = rebuild(frozen_graph(qmodel, "freeze"))
+    frozen = rebuild(frozen_graph(qmodel, trace_quantized(qmodel, "freeze")))
     frozen.trainable = False
     return frozen
 
 
-def frozen_graph(qmodel: keras.Model, caller: str) -> Graph:
-    graph = trace_quantized(qmodel, caller)
+def frozen_graph(qmodel: keras.Model, graph: Graph) -> Graph:
+    """`graph` is the trace of `qmodel`, and stays as it is."""
     check_finite(qmodel)
     return _Freezer(graph, target_of(qmodel)).run()
 

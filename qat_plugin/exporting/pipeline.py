@@ -18,9 +18,8 @@ from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.tracing import trace
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of, require_quantized, target_of
+from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.targets import TARGETS
@@ -89,10 +88,11 @@ def export(
     options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
     destination = check_request(path, format, options)
     check_target(qmodel, format, options)
-    job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, target=target_of(qmodel), **options)
+    graph = trace_quantized(qmodel, "export")
+    job = Job.of(frozen_graph(qmodel, graph), batch_size, input_shape, target=target_of(qmodel), **options)
     reference = data = None
     if validation_data is not None:
-        reference = in_precision(trace(qmodel), "float32")
+        reference = in_precision(graph, "float32")
         data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
     writer = importlib.import_module(f"qat_plugin.exporting.{FORMATS[format].module}")
     with staged(destination) as draft:

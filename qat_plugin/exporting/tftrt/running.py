@@ -33,7 +33,7 @@ def compare(
 ) -> tuple[float, int]:
     """The engine's relative error against `source` on the CPU, and on how many examples. Raises if too large."""
     outputs, examples = len(Manifest.read(source).output_names), 0
-    errors, noise = Errors(outputs), Errors(outputs)
+    errors, noise = Errors(), Errors()
     graph = in_allowed_batches(functools.partial(worker.call, _run_source, source), sizes)
     for inputs in batches:
         both = graph(inputs)

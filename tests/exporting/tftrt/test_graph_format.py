@@ -20,6 +20,7 @@ from qat_plugin.exporting.tftrt.kernels import IntegerKernel
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.segmenting import segment
+from qat_plugin.graph.tracing import trace
 from tests.exporting.tftrt import cases
 from tests.exporting.tftrt.checks import assert_one_engine, assert_same, needs_segmenter, served
 
@@ -194,7 +195,7 @@ def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
 def test_applications(name, worker, tmp_path):
     """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
     qmodel = cases.application(name)
-    job = Job.of(frozen_graph(qmodel, "export"), None, None)
+    job = Job.of(frozen_graph(qmodel, trace(qmodel)), None, None)
     report = graph_format.write(job, tmp_path)
     data = [cases.data_for(qmodel, 2)]
     codes, outputs = report.run_codes(data)
