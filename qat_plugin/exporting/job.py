@@ -10,6 +10,8 @@ from keras import tree
 from qat_plugin.errors import QATError
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.targets import TARGETS, Target
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -109,6 +111,16 @@ class Artifact:
     # By quantizer, how many steps a code may be off where the runtime's arithmetic is coarser than rounding.
     code_errors: dict[str, float] = field(default_factory=dict)
     float_file: Callable[[], FloatFile] | None = None
+
+    def float_layers(self, graph: Graph) -> dict[str, str]:
+        """The reason, by layer name."""
+        integer = set(self.integer_layers)
+        reasons = {
+            node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node.op)
+            for node in graph.layers()
+            if node.op.weights and node.name not in integer
+        }
+        return reasons | self.fallbacks
 
 
 def _shapes(graph: Graph, names: list[str], given: Any) -> list[Shape]:

@@ -20,8 +20,6 @@ from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
-from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batches
 
@@ -105,7 +103,7 @@ def export(
         format=format,
         size_bytes=size_of(destination),
         integer_layers=list(dict.fromkeys(artifact.integer_layers)),
-        float_layers=float_layers(job.graph, artifact),
+        float_layers=artifact.float_layers(job.graph),
         details=artifact.details,
         not_checked=artifact.not_checked,
         **figures,
@@ -156,13 +154,3 @@ def _verify(reference: Graph | None, job: Job, artifact: Artifact, data: Batches
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check
     return figures
-
-
-def float_layers(graph: Graph, artifact: Artifact) -> dict[str, str]:
-    integer = set(artifact.integer_layers)
-    reasons = {
-        node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node.op)
-        for node in graph.layers()
-        if node.op.weights and node.name not in integer
-    }
-    return reasons | artifact.fallbacks

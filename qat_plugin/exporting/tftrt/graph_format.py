@@ -10,7 +10,6 @@ from keras import tree
 from qat_plugin.errors import QATError
 from qat_plugin.exporting import saved_model
 from qat_plugin.exporting.job import Artifact, Job
-from qat_plugin.exporting.pipeline import float_layers
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.exporting.tftrt.lowering import Lowering
 from qat_plugin.exporting.tftrt.manifest import Manifest
@@ -57,5 +56,5 @@ def write(job: Job, path: Path) -> Artifact:
         details=details,
         not_checked=["Whether TF-TRT takes every op. `qat-plugin build --check` tells, on TensorFlow 2.17."],
     )
-    Manifest(job.inputs, job.output_names, job.batch_sizes, integer, float_layers(job.graph, artifact)).write(path)
+    Manifest(job.inputs, job.output_names, job.batch_sizes, integer, artifact.float_layers(job.graph)).write(path)
     return artifact
