@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -36,6 +37,11 @@ class _Format:
     options: tuple[str, ...] = ()
     # The targets whose grids and placement the format can hold.
     targets: tuple[str, ...] = ("tensorrt",)
+    # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
+    has_builder: bool = False
+
+    def writer(self) -> ModuleType:
+        return importlib.import_module(f"qat_plugin.exporting.{self.module}")
 
 
 FORMATS = {
@@ -55,10 +61,14 @@ FORMATS = {
         targets=("litert",),
     ),
     "tensorrt": _Format(
-        "tensorrt.engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
+        "tensorrt.engine",
+        extra="tensorrt-rtx",
+        packages=_ONNX_PACKAGES,
+        options=("float16", "allow_fallback"),
+        has_builder=True,
     ),
     "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
-    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",)),
+    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True),
 }
 
 
@@ -92,9 +102,8 @@ def export(
     if validation_data is not None:
         reference = in_precision(graph, "float32")
         data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
-    writer = importlib.import_module(f"qat_plugin.exporting.{FORMATS[format].module}")
     with staged(destination) as draft:
-        artifact = writer.write(job, draft)
+        artifact = FORMATS[format].writer().write(job, draft)
         figures = _verify(reference, job, artifact, data)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
@@ -111,7 +120,7 @@ def export(
 
 
 def check_request(path: str | os.PathLike[str], name: str, options: dict[str, Any]) -> Path:
-    """The destination, if the format can be written there with these options."""
+    """The destination, if the format can be written there, on this machine and with these options."""
     if name not in FORMATS:
         raise QATError(f"Unknown format {name!r}. Choose from {', '.join(FORMATS)}.")
     for option, value in options.items():
@@ -124,6 +133,8 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
         require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
     destination = Path(path).expanduser()
     check_destination(destination, FORMATS[name].is_folder)
+    if FORMATS[name].has_builder:
+        FORMATS[name].writer().check_builder()
     return destination
 
 

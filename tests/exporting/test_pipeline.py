@@ -6,6 +6,7 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
+from qat_plugin.exporting.tftrt import availability
 from tests.shapes import chain
 from tests.support import calibrated, dense_net, outputs
 
@@ -55,6 +56,20 @@ def test_a_missing_package_names_its_extra(trained, package, format, extra, tmp_
     with pytest.raises(qat.QATError, match=rf"qat-plugin\[{extra}\]"):
         qat.export(trained[0], tmp_path / "m", format=format)
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "message"), [("tensorrt", r"qat-plugin\[tensorrt-rtx\]"), ("tftrt", "TF-TRT cannot run here")]
+)
+def test_a_missing_builder_is_found_before_training(format, message, tmp_path, monkeypatch):
+    for package in "tensorrt", "tensorrt_rtx":
+        monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(availability, "why_no_segmenter", lambda: "it is missing")
+    qmodel, x = calibrated(dense_net())
+    qmodel.compile("sgd", "mse")
+    with pytest.raises(qat.QATError, match=message):
+        qmodel.fit(x, x[:, :3], callbacks=[qat.callbacks.ExportModel(tmp_path / "m", format=format)], verbose=0)
+    assert int(qmodel.optimizer.iterations) == 0
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,11 @@ def builder_module() -> ModuleType:
     return require("tensorrt_rtx", extra="tensorrt-rtx", purpose='format="tensorrt"')
 
 
+def check_builder() -> None:
+    builder_module()
+    gpu_capability()  # Raises without the CUDA bindings.
+
+
 def write(job: Job, path: Path) -> Artifact:
     trt = builder_module()
     job.require_fixed_sizes()

@@ -18,14 +18,20 @@ _ALLOW = "To accept that, pass allow_fallback=True or --allow-fallback."
 _COMPLAINTS = ("Engine creation for", "Failed to execute engine", "DefaultLogger")
 
 
+def able_worker() -> Worker:
+    """A worker that can build engines, or an error that says why there is none."""
+    availability.refuse(availability.why_no_segmenter())
+    worker = Worker()
+    availability.refuse(*worker.call(availability.why_no_builder))
+    return worker
+
+
 class Builder:
     """Raises at once, and says why, where TF-TRT cannot build."""
 
     def __init__(self, allow_fallback: bool) -> None:
-        availability.refuse(availability.why_no_segmenter())
         self._allow_fallback = allow_fallback
-        self._worker = Worker()
-        availability.refuse(*self._worker.call(availability.why_no_builder))
+        self._worker = able_worker()
         # A second process, which knows the engine only from the saved file. TF-TRT would hide an engine that
         # fails by running TensorFlow's ops instead.
         self.runner = Worker(TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION=str(int(allow_fallback)))

@@ -5,7 +5,12 @@ from pathlib import Path
 
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.tftrt import graph_format
-from qat_plugin.exporting.tftrt.building import Builder
+from qat_plugin.exporting.tftrt.building import Builder, able_worker
+
+
+def check_builder() -> None:
+    with able_worker():
+        pass
 
 
 def write(job: Job, path: Path) -> Artifact:
