@@ -119,3 +119,8 @@ def traced_ops(model, x, training=False):
 def reloaded(model, folder):
     model.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras")
+
+
+def once(*values, **options):
+    """One case of a test whose other cases stand for it on the old TensorFlow."""
+    return pytest.param(*values, marks=pytest.mark.once, **options)

@@ -8,7 +8,7 @@ from keras import layers, tree
 import qat_plugin as qat
 from qat_plugin.graph.history import maker
 from tests.shapes import SHAPES, detector
-from tests.support import assert_same, error, inputs_for, outputs, randomize, reloaded, wrappers
+from tests.support import assert_same, error, inputs_for, once, outputs, randomize, reloaded, wrappers
 
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 
@@ -44,7 +44,17 @@ def take(model, kernels, folder, scheme="w8a8", rules=(), tolerance=0.06):
     return qmodel
 
 
-@pytest.mark.parametrize("name", SHAPES)
+# Other shapes, or the tests of one format, take the same parts of Keras through both versions.
+COVERED_ELSEWHERE = {
+    "called_twice_on_different_ranges",
+    "siamese",
+    "free_height_and_width",
+    "segmentation_decoder",
+    "three_dimensional",
+}
+
+
+@pytest.mark.parametrize("name", [once(name) if name in COVERED_ELSEWHERE else name for name in SHAPES])
 def test_takes(name, tmp_path):
     build, kernels = SHAPES[name]
     take(build(), kernels, tmp_path, rules=[qat.Rule("decoder", skip=True)] if name == "tied_autoencoder" else [])

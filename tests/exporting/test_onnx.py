@@ -10,7 +10,7 @@ import qat_plugin as qat
 from qat_plugin.exporting.onnx import qdq
 from tests.exporting.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
-from tests.support import calibrated, error, inputs_for, outputs, randomize, residual_net, wrappers
+from tests.support import calibrated, error, inputs_for, once, outputs, randomize, residual_net, wrappers
 
 
 class File:
@@ -30,7 +30,7 @@ class File:
         return onnxruntime.InferenceSession(self.report.path, options).run(None, feed)
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a4"])
+@pytest.mark.parametrize("scheme", ["w8a8", once("w4a8"), "w4a4"])
 def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
     qmodel, x = calibrated(awkward_net(), scheme)
     file = File(qmodel, tmp_path, validation_data=x)
@@ -50,6 +50,7 @@ def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
     assert "match" in file.report.details["Layer by layer"]
 
 
+@pytest.mark.once
 def test_four_bit_activations_are_clipped_to_their_grid(tmp_path):
     qmodel, x = calibrated(scheme="w4a4")
     assert error(outputs(qmodel, x * 5), File(qmodel, tmp_path).run({"images": x * 5})) < 5e-3
@@ -100,6 +101,7 @@ def test_padding_merges_into_the_convolution(tmp_path):
     assert "Pad" not in [node.op_type for node in File(qmodel, tmp_path, validation_data=x).graph.node]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("scheme", ["w4", qat.Scheme(per_channel=False, quantize_output=True)])
 def test_other_schemes(scheme, tmp_path):
     qmodel, x = calibrated(scheme=scheme)
@@ -120,6 +122,7 @@ def test_a_float_input_is_not_rounded_to_the_grid_from_before_a_bilinear_resize(
     assert file.makers[file.weighted["b"].input[0]].op_type != "DequantizeLinear"
 
 
+@pytest.mark.once
 def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
     dequantized = qdq._Builder._dequantized
@@ -134,6 +137,7 @@ def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
         File(qmodel, tmp_path, validation_data=x)
 
 
+@pytest.mark.once
 def test_the_structure_check_catches_a_float_input(tmp_path, monkeypatch):
     monkeypatch.setattr(qdq._Builder, "_requantize_input", lambda *_: None)
     with pytest.raises(qat.QATError, match="'line' would run in float"):

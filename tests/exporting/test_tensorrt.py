@@ -8,7 +8,7 @@ from qat_plugin.exporting.tensorrt.log import input_types
 from qat_plugin.exporting.tensorrt.runtime import gpu_capability
 from tests.exporting.test_freezing import awkward_net
 from tests.shapes import free_height_and_width
-from tests.support import calibrated, inputs_for, quantizers, wrappers
+from tests.support import calibrated, inputs_for, once, quantizers, wrappers
 
 HAS_GPU = gpu_capability() is not None
 
@@ -30,7 +30,9 @@ def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, sch
 
 
 @pytest.mark.skipif(HAS_GPU, reason="describes a machine without a GPU")
-@pytest.mark.parametrize(("options", "sizes"), [({"batch_size": 4}, "4"), ({"float16": True}, "1 to 32, tuned for 8")])
+@pytest.mark.parametrize(
+    ("options", "sizes"), [once({"batch_size": 4}, "4"), ({"float16": True}, "1 to 32, tuned for 8")]
+)
 def test_the_report_names_the_builder_and_what_was_not_run(options, sizes, tmp_path):
     qmodel, x = calibrated(awkward_net(), "w4a4")
     report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", validation_data=x, **options)
@@ -52,6 +54,7 @@ def test_the_engine_agrees_with_keras_on_a_gpu(batch_size, tmp_path):
     assert report.latency_ms > 0
 
 
+@pytest.mark.once
 def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_path, monkeypatch):
     qmodel, _ = calibrated()
     # Steps along the input axis are valid ONNX, which the builder takes without a word and runs in float.

@@ -157,6 +157,7 @@ def test_files_open_without_tfmot_and_are_measured_with_it(trained, imported, su
     assert "qat-plugin[tfmot]" in qat.from_tfmot(path, validation_data=IMAGES)[1].not_measured
 
 
+@pytest.mark.once
 def test_the_result_trains_and_reloads(trained, tmp_path):
     before = trained.get_weights()
     with pytest.warns(qat.QATWarning, match="from_tfmot"):
@@ -169,6 +170,7 @@ def test_the_result_trains_and_reloads(trained, tmp_path):
     np.testing.assert_array_equal(qat.load_model(tmp_path / "ours.keras")(IMAGES), qmodel(IMAGES))
 
 
+@pytest.mark.once
 def test_the_result_exports_to_onnx(imported, tmp_path):
     report = qat.export(imported[0], tmp_path / "ours.onnx", format="onnx", validation_data=IMAGES)
     assert report.integer_layers == ["conv", "depthwise", "frozen", "head"]

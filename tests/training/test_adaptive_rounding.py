@@ -40,6 +40,7 @@ def test_the_moments_are_those_of_what_the_kernel_meets(name):
     np.testing.assert_allclose(np.einsum("igc,gij,jgc->gc", grouped, moments.sums, grouped).ravel(), squares, rtol=1e-3)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", ["dense", "strided", "depthwise"])
 def test_it_beats_the_nearest_codes_on_new_data_and_leaves_the_float_weights(name):
     shape, make = LAYERS[name]
@@ -68,6 +69,7 @@ def test_codes_are_chosen_once_are_saved_and_go_on_training(tmp_path):
     assert (codes(qmodel) != chosen).mean() > 0.5
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("x", [np.zeros((8, 24)), np.ones((1, 24))], ids=["zeros", "one example"])
 def test_data_that_says_little_does_little_harm(x):
     model, new = chain((24,), layers.Dense(32)), np.random.default_rng(0).normal(size=(64, 24)).astype("float32")

@@ -8,7 +8,7 @@ from keras import callbacks, layers
 
 import qat_plugin as qat
 from qat_plugin.callbacks import ExportModel, QuantizationLogger, QuantizationSchedule
-from tests.support import assert_same, error, outputs, reloaded, steps, throughout
+from tests.support import assert_same, error, once, outputs, reloaded, steps, throughout
 
 X = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
 Y = X[:, :2] * 2
@@ -54,9 +54,9 @@ class Watch(callbacks.Callback):
     ("scheme", "options", "ranges", "statistics"),
     [
         ("w8a8", {}, "xxxxxxxx..", "xxxxxxxx.."),
-        ("w4a4", {}, "xxxxxxxxxx", "xxxxxxxxxx"),
+        once("w4a4", {}, "xxxxxxxxxx", "xxxxxxxxxx"),
         ("w4a4", {"freeze_ranges": 3, "freeze_batch_norm": 7, "unit": "step"}, "xxx.......", "xxxxxxx..."),
-        ("w8a8", {"freeze_ranges": None, "freeze_batch_norm": 1, "unit": "epoch"}, "xxxxxxxxxx", "xxxxx....."),
+        once("w8a8", {"freeze_ranges": None, "freeze_batch_norm": 1, "unit": "epoch"}, "xxxxxxxxxx", "xxxxx....."),
     ],
 )
 def test_phases(scheme, options, ranges, statistics):
@@ -64,6 +64,7 @@ def test_phases(scheme, options, ranges, statistics):
     assert watch.moved() == [ranges, statistics, "x" * 10]
 
 
+@pytest.mark.once
 def test_a_second_fit_starts_over_and_one_without_a_schedule_is_free():
     qmodel, schedule, watch = compiled(), QuantizationSchedule(), Watch()
     fit(qmodel, schedule)
@@ -86,6 +87,7 @@ def test_steps_per_execution_and_gradient_accumulation():
     assert watch.moved() == ["xx..", "xxx.", "xxxx"]
 
 
+@pytest.mark.once
 def test_a_delayed_start_trains_in_float_but_validates_quantized():
     qmodel = compiled("w4a4", calibrate=False)
     twin = qat.strip(qmodel)
@@ -97,11 +99,13 @@ def test_a_delayed_start_trains_in_float_but_validates_quantized():
     assert ours["loss"][1] != pytest.approx(floats["loss"][1], rel=1e-3)
 
 
+@pytest.mark.once
 def test_ranges_frozen_from_the_start_still_come_from_the_first_batch():
     fit(compiled(calibrate=False), QuantizationSchedule(freeze_ranges=0), watch := Watch(), epochs=1)
     assert watch.moved()[0] == "x...."
 
 
+@pytest.mark.once
 def test_restoring_an_epoch_from_before_the_start_restores_no_switch():
     qmodel = compiled("w4a4")
     stopper = callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
@@ -136,22 +140,27 @@ def test_weight_decay_leaves_learned_ranges_alone():
     np.testing.assert_allclose(qmodel.get_layer("bn").gamma, gamma * 0.9**5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("killed_in", [1, 3])
-def test_a_resumed_run_ends_like_an_unbroken_one(killed_in, tmp_path):
+def weights_after_every_phase(*extra):
+    qmodel = compiled("w4a4", qat.LossScaleOptimizer(keras.optimizers.AdamW(1e-2)), calibrate=False)
+    fit(qmodel, QuantizationSchedule(start=0.3, freeze_ranges=0.6, freeze_batch_norm=0.6), *extra, epochs=4)
+    return qmodel.get_weights()
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return weights_after_every_phase()
+
+
+@pytest.mark.parametrize("killed_in", [once(1), 3])
+def test_a_resumed_run_ends_like_an_unbroken_one(killed_in, unbroken, tmp_path):
     class Kill(callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == killed_in:
                 raise KeyboardInterrupt
 
-    def run(*extra):
-        qmodel = compiled("w4a4", qat.LossScaleOptimizer(keras.optimizers.AdamW(1e-2)), calibrate=False)
-        schedule = QuantizationSchedule(start=0.3, freeze_ranges=0.6, freeze_batch_norm=0.6)
-        fit(qmodel, schedule, *extra, epochs=4)
-        return qmodel.get_weights()
-
     with pytest.raises(KeyboardInterrupt):
-        run(callbacks.BackupAndRestore(tmp_path), Kill())
-    assert_same(run(), run(callbacks.BackupAndRestore(tmp_path)))
+        weights_after_every_phase(callbacks.BackupAndRestore(tmp_path), Kill())
+    assert_same(unbroken, weights_after_every_phase(callbacks.BackupAndRestore(tmp_path)))
 
 
 @pytest.mark.parametrize("options", [{"start": 3}, {"freeze_ranges": -1, "unit": "step"}, {"unit": "batch"}])
@@ -179,7 +188,7 @@ def test_the_logger_reaches_history_csv_and_tensorboard(tmp_path):
     assert any(b"epoch_qat_range" in file.read_bytes() for file in (tmp_path / "train").iterdir())
 
 
-@pytest.mark.parametrize(("monitor", "epoch"), [("auto", 0), (None, 2)])
+@pytest.mark.parametrize(("monitor", "epoch"), [("auto", 0), once(None, 2)])
 def test_the_best_or_last_epoch_is_exported(monitor, epoch, tmp_path):
     qmodel, exporter = compiled(), ExportModel(tmp_path / "model", monitor=monitor, validation_data=X)
     # Training moves away from these labels, so the first epoch is the best.
@@ -189,6 +198,7 @@ def test_the_best_or_last_epoch_is_exported(monitor, epoch, tmp_path):
     assert np.square(outputs(qmodel, X)[0] + Y).mean() == pytest.approx(history["val_loss"][-1], rel=1e-3)
 
 
+@pytest.mark.once
 def test_a_mistaken_export_fails_early(tmp_path):
     qmodel = compiled()
     with pytest.raises(qat.QATError, match="Unknown format"):
@@ -200,7 +210,7 @@ def test_a_mistaken_export_fails_early(tmp_path):
         ExportModel(batchsize=2)
 
 
-@pytest.mark.parametrize("compile_again", [False, True])
+@pytest.mark.parametrize("compile_again", [False, once(True)])
 def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -219,6 +229,7 @@ def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
     )
 
 
+@pytest.mark.once
 def test_an_initial_epoch_past_the_default_freeze_is_warned_of():
     with pytest.warns(qat.QATWarning, match="initial_epoch=10"):
         fit(compiled(), QuantizationSchedule(), epochs=11, initial_epoch=10)

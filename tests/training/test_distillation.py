@@ -6,7 +6,7 @@ from keras import callbacks, layers, losses
 
 import qat_plugin as qat
 from qat_plugin.callbacks import Distillation, QuantizationSchedule
-from tests.support import assert_same, calibrated, dense_net, error, inputs_for, outputs, throughout
+from tests.support import assert_same, calibrated, dense_net, error, inputs_for, once, outputs, throughout
 
 LABELS = np.arange(16) % 3
 
@@ -35,10 +35,10 @@ def two_classes(z):
     ("activation", "loss", "distance"),
     [
         ("softmax", "sparse_categorical_crossentropy", lambda a, b: divergence(np.log(a), np.log(b), 3)),
-        (tf.nn.softmax, None, lambda a, b: divergence(np.log(a), np.log(b), 3)),
+        once(tf.nn.softmax, None, lambda a, b: divergence(np.log(a), np.log(b), 3)),
         (None, losses.SparseCategoricalCrossentropy(from_logits=True), lambda a, b: divergence(a, b, 3)),
-        ("sigmoid", None, lambda *both: divergence(*(two_classes(np.log(p / (1 - p))) for p in both), 3)),
-        (None, losses.BinaryCrossentropy(from_logits=True), lambda *both: divergence(*map(two_classes, both), 3)),
+        once("sigmoid", None, lambda *both: divergence(*(two_classes(np.log(p / (1 - p))) for p in both), 3)),
+        once(None, losses.BinaryCrossentropy(from_logits=True), lambda *both: divergence(*map(two_classes, both), 3)),
         (None, None, lambda a, b: np.square(a - b).mean()),
     ],
     ids=["softmax", "tf.nn.softmax", "logits", "sigmoid", "binary logits", "values"],
@@ -54,6 +54,7 @@ def test_the_loss_is_the_users_plus_the_distance(activation, loss, distance):
     assert history["val_loss"][0] == pytest.approx(own if loss else own + added, rel=1e-4)
 
 
+@pytest.mark.once
 def test_each_output_has_its_own_distance_unless_one_is_given():
     x = keras.Input((6,))
     model = keras.Model(x, {"scores": layers.Dense(3)(x), "box": layers.Dense(2)(x)})
@@ -88,7 +89,7 @@ def test_without_labels_it_recovers_the_teacher_and_ships_without_it(policy, jit
     assert qat.export(saved, tmp_path / "model.onnx", format="onnx", validation_data=x[:256]).top1_agreement > 0.98
 
 
-@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("interrupted", [once(False), True])
 def test_the_next_fit_is_free_of_the_teacher(interrupted):
     def stop(batch, logs):
         if interrupted:

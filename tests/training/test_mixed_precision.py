@@ -85,6 +85,7 @@ def test_training_in_16_bits_learns(policy, scheme, jit_compile):
     assert (outputs(qmodel, x)[0].argmax(-1) == y).mean() > 0.95
 
 
+@pytest.mark.once
 def test_small_gradients_vanish_without_loss_scaling_and_survive_with_it():
     model = dense_net()
     x = inputs_for(model)
@@ -161,6 +162,7 @@ def test_the_monitor_logs_the_scale_and_the_skipped_steps(steps_per_execution):
     assert (history["loss_scale"], history["skipped_steps"]) == ([32, 16], [2, 2])
 
 
+@pytest.mark.once
 def test_the_monitor_stops_a_collapse_and_needs_something_to_watch():
     with pytest.raises(qat.QATError, match=r"collapsed to 0\.03125"):
         monitored([np.nan] * 8)

@@ -13,6 +13,7 @@ from tests.support import (
     dense_net,
     inputs_for,
     learnable_task,
+    once,
     reloaded,
     residual_net,
     steps,
@@ -20,7 +21,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize(("scheme", "jit_compile"), [("w8a8", False), ("w4a4", True)])
+@pytest.mark.parametrize(("scheme", "jit_compile"), [once("w8a8", False), ("w4a4", True)])
 def test_an_untrained_uncalibrated_model_learns(scheme, jit_compile):
     x, y = learnable_task()
     qmodel = qat.quantize(residual_net(), scheme)
@@ -32,6 +33,7 @@ def test_an_untrained_uncalibrated_model_learns(scheme, jit_compile):
     np.testing.assert_array_equal(steps(qmodel), ranges)
 
 
+@pytest.mark.once
 def test_a_custom_loop_reaches_every_weight():
     x, y = learnable_task(64)
     qmodel, optimizer = qat.quantize(residual_net(), "w4a4"), keras.optimizers.Adam(1e-2)
@@ -49,7 +51,7 @@ def test_a_custom_loop_reaches_every_weight():
     assert all((v.numpy() != old).any() for v, old in zip(qmodel.trainable_weights, before, strict=True))
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("scheme", [once("w8a8"), "w4a8"])
 def test_frozen_layers_stay_frozen(scheme, tmp_path):
     model = residual_net()
     model.get_layer("stem").trainable = model.get_layer("stem_bn").trainable = False

@@ -6,7 +6,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.callbacks import QuantizationSchedule
 from tests.shapes import chain
-from tests.support import assert_same, throughout, wrappers
+from tests.support import assert_same, once, throughout, wrappers
 
 X = np.random.default_rng(0).normal(2, 3, (320, 6)).astype("float32")
 
@@ -55,7 +55,11 @@ def test_mistakes_change_nothing():
 
 @pytest.mark.parametrize(
     ("scheme", "options", "share"),
-    [("w4a4", {}, 1 - 0.9**40), ("w4a4", {"freeze_batch_norm": None}, 1 - 0.999**40), ("w8a8", {}, 1 - 0.999**32)],
+    [
+        ("w4a4", {}, 1 - 0.9**40),
+        once("w4a4", {"freeze_batch_norm": None}, 1 - 0.999**40),
+        once("w8a8", {}, 1 - 0.999**32),
+    ],
 )
 def test_below_eight_bits_the_schedule_forgets_old_statistics(scheme, options, share):
     qmodel = two_norms(scheme)
