@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -18,11 +19,8 @@ from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.tracing import trace
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of, require_quantized, target_of
-from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.floats import why_float
+from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batches
 
@@ -39,12 +37,17 @@ class _Format:
     options: tuple[str, ...] = ()
     # The targets whose grids and placement the format can hold.
     targets: tuple[str, ...] = ("tensorrt",)
+    # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
+    has_builder: bool = False
+
+    def writer(self) -> ModuleType:
+        return importlib.import_module(f"qat_plugin.exporting.{self.module}")
 
 
 FORMATS = {
     "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS)),
     "onnx": _Format(
-        "onnx_file",
+        "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
         options=("float16", "int8_weights"),
@@ -58,10 +61,14 @@ FORMATS = {
         targets=("litert",),
     ),
     "tensorrt": _Format(
-        "tensorrt_engine", extra="tensorrt-rtx", packages=_ONNX_PACKAGES, options=("float16", "allow_fallback")
+        "tensorrt.engine",
+        extra="tensorrt-rtx",
+        packages=_ONNX_PACKAGES,
+        options=("float16", "allow_fallback"),
+        has_builder=True,
     ),
     "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
-    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",)),
+    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True),
 }
 
 
@@ -89,14 +96,14 @@ def export(
     options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
     destination = check_request(path, format, options)
     check_target(qmodel, format, options)
-    job = Job.of(frozen_graph(qmodel, "export"), batch_size, input_shape, target=target_of(qmodel), **options)
+    graph = trace_quantized(qmodel, "export")
+    job = Job.of(frozen_graph(qmodel, graph), batch_size, input_shape, target=target_of(qmodel), **options)
     reference = data = None
     if validation_data is not None:
-        reference = in_precision(trace(qmodel), "float32")
+        reference = in_precision(graph, "float32")
         data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
-    writer = importlib.import_module(f"qat_plugin.exporting.{FORMATS[format].module}")
     with staged(destination) as draft:
-        artifact = writer.write(job, draft)
+        artifact = FORMATS[format].writer().write(job, draft)
         figures = _verify(reference, job, artifact, data)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
@@ -105,7 +112,7 @@ def export(
         format=format,
         size_bytes=size_of(destination),
         integer_layers=list(dict.fromkeys(artifact.integer_layers)),
-        float_layers=float_layers(job.graph, artifact),
+        float_layers=artifact.float_layers(job.graph),
         details=artifact.details,
         not_checked=artifact.not_checked,
         **figures,
@@ -113,7 +120,7 @@ def export(
 
 
 def check_request(path: str | os.PathLike[str], name: str, options: dict[str, Any]) -> Path:
-    """The destination, if the format can be written there with these options."""
+    """The destination, if the format can be written there, on this machine and with these options."""
     if name not in FORMATS:
         raise QATError(f"Unknown format {name!r}. Choose from {', '.join(FORMATS)}.")
     for option, value in options.items():
@@ -126,6 +133,8 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
         require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
     destination = Path(path).expanduser()
     check_destination(destination, FORMATS[name].is_folder)
+    if FORMATS[name].has_builder:
+        FORMATS[name].writer().check_builder()
     return destination
 
 
@@ -156,13 +165,3 @@ def _verify(reference: Graph | None, job: Job, artifact: Artifact, data: Batches
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check
     return figures
-
-
-def float_layers(graph: Graph, artifact: Artifact) -> dict[str, str]:
-    integer = set(artifact.integer_layers)
-    reasons = {
-        node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node.op)
-        for node in graph.layers()
-        if node.op.weights and node.name not in integer
-    }
-    return reasons | artifact.fallbacks

@@ -7,10 +7,10 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting import onnx_qdq
+from qat_plugin.exporting.onnx import qdq
 from tests.exporting.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
-from tests.support import calibrated, error, inputs_for, outputs, randomize, residual_net, wrappers
+from tests.support import calibrated, error, inputs_for, once, outputs, randomize, residual_net, wrappers
 
 
 class File:
@@ -19,9 +19,7 @@ class File:
         self.graph = onnx.load(self.report.path).graph
         self.arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
         self.makers = {node.output[0]: node for node in self.graph.node}
-        self.weighted = {
-            node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in onnx_qdq.WEIGHTED_OPS
-        }
+        self.weighted = {node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in qdq.WEIGHTED_OPS}
 
     def kernel(self, name):
         return [self.arrays[array] for array in self.makers[self.weighted[name].input[1]].input]
@@ -32,7 +30,7 @@ class File:
         return onnxruntime.InferenceSession(self.report.path, options).run(None, feed)
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a4"])
+@pytest.mark.parametrize("scheme", ["w8a8", once("w4a8"), "w4a4"])
 def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
     qmodel, x = calibrated(awkward_net(), scheme)
     file = File(qmodel, tmp_path, validation_data=x)
@@ -52,6 +50,7 @@ def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
     assert "match" in file.report.details["Layer by layer"]
 
 
+@pytest.mark.once
 def test_four_bit_activations_are_clipped_to_their_grid(tmp_path):
     qmodel, x = calibrated(scheme="w4a4")
     assert error(outputs(qmodel, x * 5), File(qmodel, tmp_path).run({"images": x * 5})) < 5e-3
@@ -102,6 +101,7 @@ def test_padding_merges_into_the_convolution(tmp_path):
     assert "Pad" not in [node.op_type for node in File(qmodel, tmp_path, validation_data=x).graph.node]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("scheme", ["w4", qat.Scheme(per_channel=False, quantize_output=True)])
 def test_other_schemes(scheme, tmp_path):
     qmodel, x = calibrated(scheme=scheme)
@@ -113,22 +113,33 @@ def test_other_schemes(scheme, tmp_path):
         assert file.kernel("stem")[1].shape == ()
 
 
+@pytest.mark.once
+def test_a_float_input_is_not_rounded_to_the_grid_from_before_a_bilinear_resize(tmp_path):
+    stack = layers.Conv2D(4, 1, name="a"), layers.UpSampling2D(interpolation="bilinear"), layers.Conv2D(2, 1, name="b")
+    rules = [qat.Rule("a", quantize_output=True), qat.Rule("b", activation_bits=None)]
+    qmodel, x = calibrated(chain((4, 4, 3), *stack), rules=rules)
+    file = File(qmodel, tmp_path, validation_data=x)
+    assert file.makers[file.weighted["b"].input[0]].op_type != "DequantizeLinear"
+
+
+@pytest.mark.once
 def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
-    dequantized = onnx_qdq._Builder._dequantized
+    dequantized = qdq._Builder._dequantized
 
     def faulty(self, reader, node, codes, steps):
         if node.name == "depthwise":
             steps = steps * np.float32([1.02] + [1] * 15).reshape(-1, 1, 1, 1)
         return dequantized(self, reader, node, codes, steps)
 
-    monkeypatch.setattr(onnx_qdq._Builder, "_dequantized", faulty)
+    monkeypatch.setattr(qdq._Builder, "_dequantized", faulty)
     with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its codes are"):
         File(qmodel, tmp_path, validation_data=x)
 
 
+@pytest.mark.once
 def test_the_structure_check_catches_a_float_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_qdq._Builder, "_requantize_input", lambda *_: None)
+    monkeypatch.setattr(qdq._Builder, "_requantize_input", lambda *_: None)
     with pytest.raises(qat.QATError, match="'line' would run in float"):
         File(calibrated(chain((6, 3), layers.Conv1D(2, 3, name="line")))[0], tmp_path)
 

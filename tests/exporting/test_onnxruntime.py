@@ -1,5 +1,6 @@
 from collections import Counter
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,11 +9,11 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting import onnx_integer
+from qat_plugin.exporting.onnx.integer import IntegerLayout
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, masked_attention
-from tests.support import calibrated, dense_net, error, outputs, quantizers, randomize
+from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs", "ignore:Weights stay in float")
 
@@ -120,6 +121,17 @@ def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tm
 
 
 @pytest.mark.once
+def test_a_transposed_convolution_is_in_integer_on_free_sizes_and_under_any_global_policy(tmp_path):
+    qmodel, _ = for_onnxruntime(chain((None, None, 3), layers.Conv2DTranspose(2, 3, 2, "same", activation="relu")))
+    x = inputs_for(qmodel, free=5)
+    expected = outputs(qmodel, x)
+    keras.config.set_dtype_policy("mixed_float16")
+    path = export(qmodel, tmp_path).path
+    assert optimized_ops(path)["QLinearConv"] == 1
+    assert error(expected, run(path, x)) < 0.005
+
+
+@pytest.mark.once
 def test_a_skipped_layer_stays_in_float_and_is_reported(tmp_path):
     qmodel, x = for_onnxruntime(rules=[qat.Rule("depthwise", skip=True)])
     report = export(qmodel, tmp_path)
@@ -149,6 +161,6 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
         export(qmodel, tmp_path, float16=True)
     # A clip that stays in float between the convolution and its Q.
     quantizers(qmodel)["clip.quant"].set_step(0.01, 9)
-    monkeypatch.setattr(onnx_integer.IntegerLayout, "_bounds", lambda *_: None)
+    monkeypatch.setattr(IntegerLayout, "_bounds", lambda *_: None)
     with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
         export(qmodel, tmp_path)
