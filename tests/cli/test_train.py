@@ -1,0 +1,216 @@
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin.cli.main import main
+from qat_plugin.cli.training import applications
+from qat_plugin.cli.training.settings import settings_from
+from tests.images import examples, write_folder, write_shards
+from tests.support import assert_same, wrappers
+
+pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+COMMAND = "train float.keras photos --preprocessing unit --batch-size 4 --formats"
+
+
+def classifier(outputs=3, activation="softmax", size=8):
+    stack = [
+        layers.Conv2D(4, 3, name="stem"),
+        layers.BatchNormalization(),
+        layers.ReLU(),
+        layers.Conv2D(4, 1, name="mid"),
+    ]
+    end = [layers.Dropout(0.3), layers.GlobalAveragePooling2D(), layers.Dense(outputs, activation)]
+    return keras.Sequential([keras.Input((size, size, 3)), *stack, *end])
+
+
+def run(command):
+    return main(command.split())
+
+
+def read(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    classifier().save("float.keras")
+    write_folder(tmp_path / "photos/train", names=("blå", "green", "red"))
+    write_folder(tmp_path / "photos/val", 2, 50, names=("blå", "green", "red"))
+
+
+@pytest.mark.once
+def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
+    Path("rules.json").write_text(json.dumps({"rules": [{"pattern": "stem", "weight_bits": 6}], "steps_per_epoch": 3}))
+    assert run(f"{COMMAND} onnx --scheme w4a4 --augment crop --distill --epochs 4 --seed 3 --settings rules.json") == 0
+    whole, metrics = qat.load_model("qat-run/model.keras"), read("qat-run/metrics.json")
+    assert [layer.grid.bits for layer in wrappers(whole).values()] == [6, 4, 8]
+    assert metrics["data"] == {"classes": ["blå", "green", "red"], "training": 18, "validation": 6}
+    x, y = examples(2, 50)
+    for stage, model in (("float", qat.load_model("float.keras")), ("trained", whole)):
+        loss = keras.losses.sparse_categorical_crossentropy(y, model.predict(x / 255))
+        assert metrics[stage]["loss"] == pytest.approx(np.mean(loss), rel=1e-3)
+    assert metrics["exports"]["onnx"]["accuracy"] == pytest.approx(metrics["trained"]["accuracy"])
+    assert "model.onnx" in Path("qat-run/report.html").read_text(encoding="utf-8")
+    assert [path.name for path in Path("qat-run/checkpoints").iterdir()] == ["epoch-4.keras"]
+
+    # The process signals itself in the middle of an epoch, so that the moment does not depend on timing.
+    program = (
+        "import os, sys, keras; from qat_plugin.cli.main import main; from qat_plugin.cli.training import fitting\n"
+        "def stop(self, batch, logs=None):\n"
+        "    if (self.folder.epochs_done, batch) == (int(sys.argv[1]), 1): os.kill(os.getpid(), int(sys.argv[2]))\n"
+        "fitting._Resumable.on_train_batch_begin = stop; sys.exit(main(sys.argv[3:]))"
+    )
+    again = "train --settings qat-run/settings.json --output broken --formats"
+    for epoch, sent, code in ((1, signal.SIGINT, 130), (3, signal.SIGKILL, -signal.SIGKILL)):
+        arguments = [sys.executable, "-c", program, str(epoch), str(int(sent)), *again.split()]
+        done = subprocess.run(arguments, capture_output=True, text=True, preexec_fn=default_interrupt)
+        assert done.returncode == code, done.stderr
+        assert ("1 of 4 epochs are saved" in done.stderr) == (sent == signal.SIGINT)
+        assert read("broken/metrics.json")["epochs"] == metrics["epochs"][:epoch]
+    capsys.readouterr()
+    assert run(again) == 0
+    assert "Epoch 3/4" not in capsys.readouterr().out
+    assert_same(whole.get_weights(), qat.load_model("broken/model.keras").get_weights())
+
+    settings = read("broken/settings.json")
+    Path("broken/settings.json").write_text(json.dumps(settings | {"epochs": 5}))
+    assert run("train --settings broken/settings.json --output broken") == 1
+    assert "other settings: epochs was 4" in capsys.readouterr().err
+    Path("photos/train/red/12.png").unlink()
+    assert run(again) == 1
+    assert "another data" in capsys.readouterr().err
+
+
+def default_interrupt():
+    """A background job inherits that Ctrl-C is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_two_classes_on_one_logit_from_arrays_in_float16():
+    model = classifier(1, None, size=None)
+    x, y = examples(classes=2)
+    model.compile(keras.optimizers.Adam(0.05), keras.losses.BinaryCrossentropy(from_logits=True))
+    model.layers[1].momentum = 0.5
+    model.fit(x / 64 - 2, y, epochs=15, verbose=0)
+    model.save("float.keras")
+    np.savez("d.npz", x=x, y=y)
+    flags = "--mean 128 --std 64 --image-size 8 --epochs 1 --dtype-policy mixed_float16 --formats litert"
+    assert run(f"train float.keras d.npz {flags}") == 0
+    metrics = read("qat-run/metrics.json")
+    assert metrics["float"]["accuracy"] == metrics["trained"]["accuracy"] == 1
+    assert metrics["epochs"][0]["loss_scale"] > 1
+    assert read("qat-run/settings.json")["target"] == "litert"
+    assert Path("qat-run/model.tflite").exists()
+
+
+@pytest.mark.once
+def test_a_quantized_file_trains_on_and_a_failed_export_costs_nothing_else(capsys):
+    model = classifier()
+    model.add(layers.Activation("celu"))
+    qat.quantize(model, "w4a8").save("float.keras")
+    assert run(f"{COMMAND} onnx saved_model --epochs 1") == 1
+    assert "The onnx export failed" in capsys.readouterr().err
+    exports = read("qat-run/metrics.json")["exports"]
+    assert "error" in exports["onnx"]
+    assert exports["saved_model"]["samples"] == 6
+    assert {"model.keras", "report.html", "saved_model"} <= set(os.listdir("qat-run"))
+
+
+@pytest.mark.once
+def test_a_name_with_a_new_head_on_records(monkeypatch, tmp_path):
+    def Tiny(weights, input_shape, include_top=True, pooling=None):
+        assert (weights, include_top, pooling) == ("imagenet", False, "avg")
+        images = keras.Input(input_shape)
+        return keras.Model(images, layers.GlobalAveragePooling2D()(layers.Conv2D(8, 3, activation="relu")(images)))
+
+    monkeypatch.setitem(Tiny.__globals__, "preprocess_input", keras.applications.resnet.preprocess_input)
+    monkeypatch.setattr(keras.applications, "Tiny", Tiny, raising=False)
+    write_shards(tmp_path / "shards")
+    assert run("train tiny shards --new-head --image-size 8 --epochs 0 --formats") == 0
+    assert read("qat-run/settings.json")["preprocessing"] == "caffe"
+    assert read("qat-run/metrics.json")["trained"]["accuracy"] == 1
+    assert qat.load_model("qat-run/float.keras").output_shape == (None, 3)
+
+
+def test_every_application_has_a_known_preprocessing():
+    names = [name for name in dir(keras.applications) if name[0].isupper()]
+    found = {name: applications.own_preprocessing(applications.application_named(name.lower())) for name in names}
+    expected = {"MobileNetV2": "tf", "ResNet50": "caffe", "DenseNet121": "torch", "MobileNetV3Small": "raw"}
+    assert found.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train float.keras photos", "Say how the model wants its pixels"),
+        (f"{COMMAND} --mean 1", "not both"),
+        ("train flaot.keras photos", "flaot.keras: there is no such file"),
+        ("train MobilNetV2 photos", "nearest is MobileNetV2"),
+        ("train MobileNet photos --weights none --image-size 32", "1000 classes apart, .*has 3: .*--new-head"),
+        ("train MobileNet photos --weights absent.h5", "absent.h5"),
+        (f"{COMMAND} --new-head", "for a keras.applications name"),
+        (f"{COMMAND} --image-size 9", "cannot change"),
+        (f"{COMMAND} onnx litert", "No one target"),
+        (f"{COMMAND} litert --target tensorrt", "Pass --target litert"),
+        (f"{COMMAND} --output .", "holds float.keras"),
+        (f"{COMMAND} --output float.keras", "is a file"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(command, message, capsys):
+    assert run(command) == 1
+    assert re.search(message, capsys.readouterr().err)
+    assert sorted(os.listdir()) == ["float.keras", "photos"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"epoch": 3}', "Unknown key 'epoch'. Did you mean 'epochs'?"),
+        ('{"batch-size": 3}', "Did you mean 'batch_size'?"),
+        ('{"rules": [{"pattern": "a", "weigth_bits": 8}]}', "Did you mean 'weight_bits'?"),
+        ('{"rules": [{"weight_bits": 8}]}', "pattern is a glob"),
+        ('{"allow_code": true}', "Unknown key 'allow_code'"),
+        ('{"epochs": 2.5}', "2.5 is not a whole number"),
+        ('{"learning_rate": NaN}', "nan is not a number above 0"),
+        ('{"distill": "false"}', "true or false"),
+        ('{"formats": ["onx"]}', "Choose from saved_model"),
+        ('{"seed": 1, "seed": 2}', "comes twice"),
+        ('{"format_version": 2}', "Upgrade"),
+        ('{"epochs": 3,}', "line 1 column 1"),
+        ("[]", "one object"),
+    ],
+)
+def test_a_mistake_in_a_settings_file_is_named(text, message, capsys):
+    Path("s.json").write_text(text)
+    assert run(f"{COMMAND} --settings s.json") == 1
+    error = capsys.readouterr().err
+    assert "s.json" in error
+    assert message in error
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_settings_file_names_paths_from_its_own_folder(encoding, tmp_path):
+    (tmp_path / "é").mkdir()
+    values = {"model": "../float.keras", "data": "../é", "formats": "onnx", "epochs": 1, "seed": 4}
+    (tmp_path / "é/s.json").write_text(json.dumps(values, ensure_ascii=False), encoding=encoding)
+    settings = settings_from(argparse.Namespace(settings=Path("é/s.json"), epochs=7))
+    assert (settings.model, settings.data) == (str(tmp_path / "float.keras"), str(tmp_path / "é"))
+    assert (settings.formats, settings.epochs, settings.seed) == (["onnx"], 7, 4)
+
+
+@pytest.mark.parametrize("command", ["train", "train float.keras", f"{COMMAND} --epochs -1", "report float.keras"])
+def test_wrong_arguments_exit_with_2(command):
+    with pytest.raises(SystemExit, match="2"):
+        run(command)
