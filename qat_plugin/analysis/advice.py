@@ -53,13 +53,11 @@ def advise(
         return Advice("Nothing", f"Rounding moves the output by less than {NEGLIGIBLE:.0%}.", effects)
     least = max(_NEGLIGIBLE_PART, _WORTH_A_RULE * max(alone))
     parts = sorted((part for part in parts if effects[part] >= least), key=lambda part: -effects[part])
-    if stale := [part for part in parts if _is_out_of_range(part, distributions[part])]:
-        # Until the ranges fit, every other figure is swamped, and more bits would not help.
-        explanation = (
-            f"The range of {stale[0].name} clips {distributions[stale[0]].clipped:.1%} of its values. Check that this "
-            "data is preprocessed as in training, then call qat.calibrate(qmodel, data) and report again."
-        )
-        return Advice("Calibrate again", explanation, effects)
+    # Until the ranges fit, their error swamps all else, and a rule would treat the symptom.
+    for part in parts:
+        if misfit := _misfit(part, remedies.names[part], distributions[part]):
+            cure = "If this data is preprocessed as in training, call qat.calibrate(qmodel, data) and report again."
+            return Advice("Calibrate again", f"{misfit} {cure}", effects)
     offered = {part: remedy for part in parts if (remedy := remedies.for_rounder(part))}
     chosen = {p: r for p, r in offered.items() if not r.goes_float or effects[p] >= _WORTH_FLOAT * whole}
     # `quantize` refuses rules that leave it no kernel.
@@ -75,21 +73,26 @@ def advise(
         return Advice("No rule helps", f"{cause} If accuracy falls short, fine-tune.", effects)
     suggestions = _suggestions(list(chosen.values()), remedies)
     cost = sum(suggestion.added_bytes for suggestion in suggestions)
+    price = f"{decimal(cost)} more" if cost > 0 else "no more bytes"
     return Advice(
         f"{len(suggestions)} rule{'s' * (len(suggestions) > 1)}",
-        f"For {decimal(cost) if cost > 0 else 'no'} more weights, the error from rounding would fall from {whole:.1%} "
-        f"to {at_best:.1%} at best.",
+        f"For {price}, the error from rounding could fall from {whole:.1%} to about {at_best:.1%}.",
         effects,
         suggestions,
         {part: list(remedy.changes) for part, remedy in chosen.items()},
     )
 
 
-def _is_out_of_range(part: Rounder, distribution: Distribution) -> bool:
-    """A calibrated range clips too, but trades that against rounding, and so leaves each a share of the error."""
-    return isinstance(part, ActivationQuantizer) and (
-        distribution.clipped > 0.01 and distribution.error_from_clipping > 0.9
-    )
+def _misfit(part: Rounder, name: str, values: Distribution) -> str:
+    """How a quantizer's range is wrong for this data, if it is."""
+    if not isinstance(part, ActivationQuantizer):
+        return ""
+    # A calibrated range clips too, but trades that against rounding. Training may teach one to clip much more.
+    if values.clipped > (0.1 if part.learned else 0.001) and values.error_from_clipping > 0.9:
+        return f"The range of {name} clips {values.clipped:.1%} of its values."
+    if values.highest - values.lowest < (part.grid.high - part.grid.low) / 8:
+        return f"The values of {name} use less than an eighth of its range."
+    return ""
 
 
 def _suggestions(chosen: list[Remedy], remedies: Remedies) -> list[Suggestion]:
@@ -99,8 +102,9 @@ def _suggestions(chosen: list[Remedy], remedies: Remedies) -> list[Suggestion]:
     # Float comes last, so that it wins over more bits.
     for remedy in sorted(chosen, key=lambda remedy: remedy.goes_float):
         for name, change in remedy.changes.items():
-            changes[name] |= change
-            words[name] = ({} if change.get("skip") else words[name]) | {remedy.description: None}
+            if not changes[name].get("skip"):
+                changes[name] |= change
+                words[name] = ({} if change.get("skip") else words[name]) | {remedy.description: None}
     return [
         Suggestion(name, remedies.rule(name, change), " and ".join(words[name]), remedies.added_bytes(name, change))
         for name, change in changes.items()

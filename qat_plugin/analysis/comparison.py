@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from qat_plugin.analysis.rounding import Switchboard, relative, rounded_kernel, squares, unrounded
+from qat_plugin.analysis.rounding import Switchboard, for_measuring, relative, rounded_kernel, squares, unrounded
 from qat_plugin.analysis.units import Unit, units_of
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import compiled, in_precision, infer
+from qat_plugin.graph.inference import compiled, infer
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of, trace_quantized
@@ -89,7 +89,7 @@ def measurable_graph(qmodel: keras.Model, caller: str) -> Graph:
     require_trainable(qmodel, caller)
     for quantizer in layers_of(qmodel, ActivationQuantizer):
         quantizer.require_range()
-    return in_precision(trace_quantized(qmodel, caller), "float32")
+    return for_measuring(trace_quantized(qmodel, caller))
 
 
 def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], switchboard: Switchboard) -> Comparison:
@@ -122,7 +122,7 @@ def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
     traced = trace_for_quantizing(model, settings, inputs)
-    return in_precision(unfuse(traced, settings) if target.quantizes_results else traced, "float32")
+    return for_measuring(unfuse(traced, settings) if target.quantizes_results else traced)
 
 
 def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Tensor, Tensor]:

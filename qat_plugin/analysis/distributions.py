@@ -47,7 +47,7 @@ class Distribution:
             nearest = np.round(values)
             codes = np.clip(nearest, self.grid.low, self.grid.high)
             clipped, squares = codes != nearest, np.square(codes - values, dtype=float)
-            self._clipped += np.count_nonzero(clipped)
+            self._clipped += int(np.count_nonzero(clipped))
             self._clipping_squares += squares[clipped].sum()
             self._error_squares += squares.sum()
 

@@ -35,7 +35,7 @@ class Remedies:
     def __init__(self, graph: Graph, units: list[Unit], target: Target) -> None:
         self._graph, self._target = graph, target
         self._kernels = {unit.node.name: unit for unit in units if unit.wrapper}
-        self._names = {node.op: node.name for node in graph.layers()}
+        self.names = {node.op: node.name for node in graph.layers()}
         # The layers that round their own output, by that quantizer.
         self._outputs = {
             node.op: self._layer_before(node).name
@@ -55,7 +55,7 @@ class Remedies:
             wrapper, wrappers = unit.node.op, [other.node.op for other in self._kernels.values()]
             bits = min((quantizer.grid.bits for quantizer in unit.quantizers), default=None)
             # A rule's width would also narrow the product inside a swish that was taken out of the layer.
-            if bits and any(other.startswith(f"{name}{ACTIVATION}.") for other in self._names.values()):
+            if bits and any(other.startswith(f"{name}{ACTIVATION}.") for other in self.names.values()):
                 bits = _WIDEST
             kept |= {"weight_bits": wrapper.grid.bits, "activation_bits": bits}
             if not all(other.per_channel for other in wrappers):
@@ -77,7 +77,7 @@ class Remedies:
         return math.ceil(codes * changes.get("weight_bits", wrapper.grid.bits) / 8) + 4 * steps - now
 
     def _for_kernel(self, wrapper: KernelWrapper) -> Remedy | None:
-        name, changes, words = self._names[wrapper], dict[str, Any](), []
+        name, changes, words = self.names[wrapper], dict[str, Any](), []
         if wrapper.grid.bits < _WIDEST:
             changes["weight_bits"] = _WIDEST
             words.append("8-bit weights")

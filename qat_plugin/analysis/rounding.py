@@ -1,5 +1,6 @@
 """Run a quantized model with only some of its rounding switched on."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,23 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.graph.inference import compiled, infer
+from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import map_columns
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.training.data import Batch
+
+
+def for_measuring(graph: Graph) -> Graph:
+    """A float32 view of the graph. Its nodes keep their names, but its layers get ones that TensorFlow can trace."""
+    view = in_precision(graph, "float32")
+    for node in view.layers():
+        for layer in layers_of(node.op, keras.Layer):
+            layer.name = re.sub(r"[^A-Za-z0-9_.-]", "_", layer.name)
+    return view
 
 
 def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin import Rule
 from qat_plugin.analysis.allocation import best_subset
+from qat_plugin.layers.wrapper import QuantizedLayer
 from tests.support import inputs_for, throughout
 
 pytestmark = pytest.mark.once
@@ -74,3 +75,22 @@ def test_mistakes(options, message):
     model = four_alike()
     with pytest.raises(qat.QATError, match=message):
         qat.allocate_bits(model, inputs_for(model), **options)
+
+
+def test_a_subclassed_models_codes_are_chosen_on_every_batch(monkeypatch):
+    class Subclassed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.stack = [layers.Dense(8, name=name) for name in ("first", "middle", "last")]
+
+        def call(self, x):
+            for layer in self.stack:
+                x = layer(x)
+            return x
+
+    model, x, rows_seen = Subclassed(), inputs_for(four_alike(), 48), []
+    model(x)
+    choose = QuantizedLayer.choose_codes
+    monkeypatch.setattr(QuantizedLayer, "choose_codes", lambda *args: (rows_seen.append(args[2]), choose(*args)))
+    qat.allocate_bits(model, iter(np.split(x, 3)), max_bytes=1000)
+    assert rows_seen == [48] * 3

@@ -76,7 +76,7 @@ def _agreement(export: ExportReport) -> str:
     gaps = [f"Not checked: {note}" for note in export.not_checked]
     if export.relative_error is None:
         return " ".join(gaps) or "Its outputs were not compared with the model's."
-    top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.1%}"
+    top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.2%}"
     # An engine that could not run is compared through its source, and that must not read as the engine's result.
     through = f", through {runtime}" if (runtime := export.details.get("Compared through")) else ""
     figures = f"{percent(export.relative_error)} from Keras on {export.samples:,} examples{top1}{through}."

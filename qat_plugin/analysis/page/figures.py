@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from qat_plugin.analysis.distributions import Distribution
 from qat_plugin.analysis.findings import Layer
@@ -51,11 +52,11 @@ def error_chart(layers: Sequence[Layer], worst: Sequence[Layer]) -> str:
         bottom.plot(*points, ".-", color=colour, label=name, linewidth=1, markersize=3)
     bottom.legend(loc="lower right", bbox_to_anchor=(1, 0.92), ncols=2, borderaxespad=0)
     bottom.set(xlabel="layer number, in the order of execution", ylabel="at the layer")
-    bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     for axes in top, bottom:
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return _data_url(figure)
 
 
@@ -72,7 +73,9 @@ def histogram(distribution: Distribution) -> str:
             axes.stairs(*section, baseline=-0.5, fill=True, color=colour, linewidth=0)
     ceiling, ends = max(heights.max(), 1) * 1.08, (grid.low - 0.5, grid.high + 0.5)
     if grid.high - grid.low < _MOST_CODES_DRAWN:
-        axes.vlines(np.arange(grid.low, grid.high) + 0.5, -0.5, ceiling, color="white", linewidth=0.8)
+        # One broken line, where `vlines` would write an element for each.
+        borders = np.arange(grid.low, grid.high) + 0.5
+        axes.plot(borders.repeat(3), [-0.5, ceiling, np.nan] * len(borders), color="white", linewidth=0.8)
     axes.vlines(ends, -0.5, ceiling, color=_INK, linewidth=0.9, linestyles="dashed")
     used, margin = np.flatnonzero(counts), (ends[1] - ends[0]) * 0.04
     reach = [*ends, *edges[used], *edges[used + 1]]
@@ -88,4 +91,6 @@ def histogram(distribution: Distribution) -> str:
 def _data_url(figure: Figure) -> str:
     svg, metadata = io.BytesIO(), dict[str, Any].fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(svg, format="svg", metadata=metadata)
-    return "data:image/svg+xml;base64," + base64.b64encode(b" ".join(svg.getvalue().split())).decode()
+    # A path's points need no more than a hundredth of a pixel, and are most of the page.
+    compact = re.sub(rb"(\.\d\d)\d+ ", rb"\1 ", b" ".join(svg.getvalue().split()))
+    return "data:image/svg+xml;base64," + base64.b64encode(compact).decode()
