@@ -76,7 +76,7 @@ def advise(
     price = f"{decimal(cost)} more" if cost > 0 else "no more bytes"
     return Advice(
         f"{len(suggestions)} rule{'s' * (len(suggestions) > 1)}",
-        f"For {price}, the error from rounding could fall from {whole:.1%} to about {at_best:.1%}.",
+        f"For {price}, this could remove up to {1 - at_best / whole:.0%} of the error that rounding causes.",
         effects,
         suggestions,
         {part: list(remedy.changes) for part, remedy in chosen.items()},
@@ -98,14 +98,16 @@ def _misfit(part: Rounder, name: str, values: Distribution) -> str:
 def _suggestions(chosen: list[Remedy], remedies: Remedies) -> list[Suggestion]:
     """One for each layer, since only the first rule that matches it counts."""
     changes: dict[str, dict[str, Any]] = defaultdict(dict)
-    words: dict[str, dict[str, None]] = defaultdict(dict)
+    words: dict[str, set[str]] = defaultdict(set)
     # Float comes last, so that it wins over more bits.
     for remedy in sorted(chosen, key=lambda remedy: remedy.goes_float):
         for name, change in remedy.changes.items():
             if not changes[name].get("skip"):
                 changes[name] |= change
-                words[name] = ({} if change.get("skip") else words[name]) | {remedy.description: None}
+                words[name] = (set() if change.get("skip") else words[name]) | {remedy.description}
     return [
-        Suggestion(name, remedies.rule(name, change), " and ".join(words[name]), remedies.added_bytes(name, change))
+        Suggestion(
+            name, remedies.rule(name, change), " and ".join(sorted(words[name])), remedies.added_bytes(name, change)
+        )
         for name, change in changes.items()
     ]

@@ -144,7 +144,7 @@ def test_a_loaded_mixed_precision_model_with_a_dead_and_a_skipped_layer(tmp_path
     qmodel = reloaded(qmodel, tmp_path)
     before = qmodel.get_weights()
     text = " ".join(saved(qat.report(qmodel, x), tmp_path).text.split())
-    for words in "own unrounded weights", "No export was checked", "skipped by a rule stem", "relu.quant":
+    for words in "own unrounded weights", "No export was checked", "stay in float: 1.", "skipped by a rule stem":
         assert words in text
     assert "nan" not in text
     assert_same(before, qmodel.get_weights())

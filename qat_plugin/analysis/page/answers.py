@@ -45,7 +45,11 @@ def _quantized(findings: Findings) -> Answer:
     # Only activations tell targets apart.
     target = f"for {summary.target}" if any(layer.inputs for layer in findings.layers) else "weights only"
     size = f"Weights take {decimal(summary.size_bytes)} packed, and {decimal(summary.float_bytes)} in float32."
-    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", [f"{mix}, {target}.", size])
+    lines = [f"{mix}, {target}.", size]
+    # Batch norms are folded away.
+    if left := sum(not row.grid and row.kind != "BatchNormalization" for row in summary.rows):
+        lines.append(f"Layers whose weights stay in float: {left}.")
+    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", lines)
 
 
 def _error(findings: Findings) -> Answer:

@@ -50,7 +50,7 @@ def error_chart(layers: Sequence[Layer], worst: Sequence[Layer]) -> str:
     for name, colour in ("accumulated", _INK), ("alone", _BLUE):
         points = [layer.number for layer in kernels], [getattr(layer.error, name) for layer in kernels]
         bottom.plot(*points, ".-", color=colour, label=name, linewidth=1, markersize=3)
-    bottom.legend(loc="lower right", bbox_to_anchor=(1, 0.92), ncols=2, borderaxespad=0)
+    bottom.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2, borderaxespad=0)
     bottom.set(xlabel="layer number, in the order of execution", ylabel="at the layer")
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     for axes in top, bottom:
