@@ -65,8 +65,8 @@ def advise(
     if kernels and all(kernel in chosen and chosen[kernel].goes_float for kernel in kernels):
         del chosen[min(kernels, key=effects.__getitem__)]
     remaining = [part for part in switchboard.rounders if part not in chosen]
-    at_best = float(switchboard.errors([remaining], verbose=False)[0]) if chosen else whole
-    if at_best > (1 - _LEAST_GAIN) * whole:
+    relieved = float(switchboard.errors([remaining], verbose=False)[0]) if chosen else whole
+    if relieved > (1 - _LEAST_GAIN) * whole:
         cause = "No few layers stand out, so a rule would gain little."
         if parts and parts[0] not in offered:
             cause = "No rule gives the worst layer more than it has, in a form that this target can run."
@@ -76,7 +76,7 @@ def advise(
     price = f"{decimal(cost)} more" if cost > 0 else "no more bytes"
     return Advice(
         f"{len(suggestions)} rule{'s' * (len(suggestions) > 1)}",
-        f"For {price}, this could remove up to {1 - at_best / whole:.0%} of the error that rounding causes.",
+        f"For {price}, this removes an estimated {1 - relieved / whole:.0%} of the error that rounding causes.",
         effects,
         suggestions,
         {part: list(remedy.changes) for part, remedy in chosen.items()},
