@@ -45,7 +45,11 @@ def _quantized(findings: Findings) -> Answer:
     # Only activations tell targets apart.
     target = f"for {summary.target}" if any(layer.inputs for layer in findings.layers) else "weights only"
     size = f"Weights take {decimal(summary.size_bytes)} packed, and {decimal(summary.float_bytes)} in float32."
-    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", [f"{mix}, {target}.", size])
+    lines = [f"{mix}, {target}.", size]
+    # Batch norms are folded away.
+    if left := sum(not row.grid and row.kind != "BatchNormalization" for row in summary.rows):
+        lines.append(f"Layers whose weights stay in float: {left}.")
+    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", lines)
 
 
 def _error(findings: Findings) -> Answer:
@@ -76,7 +80,7 @@ def _agreement(export: ExportReport) -> str:
     gaps = [f"Not checked: {note}" for note in export.not_checked]
     if export.relative_error is None:
         return " ".join(gaps) or "Its outputs were not compared with the model's."
-    top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.1%}"
+    top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.2%}"
     # An engine that could not run is compared through its source, and that must not read as the engine's result.
     through = f", through {runtime}" if (runtime := export.details.get("Compared through")) else ""
     figures = f"{percent(export.relative_error)} from Keras on {export.samples:,} examples{top1}{through}."
