@@ -31,7 +31,7 @@ class Dampening(_Annealed):
         own_loss, layers = self.model.compute_loss, _narrow_layers(self.model)
 
         def distance(layer: QuantizedLayer) -> Any:
-            columns = as_columns(layer.kernel, layer.channel_axes)
+            columns = as_columns(layer.latent_kernel(), layer.channel_axes)
             steps = layer.steps(columns)
             clipped = ops.clip(columns / steps, layer.grid.low, layer.grid.high)
             return ops.sum(ops.square((clipped - ops.stop_gradient(ops.round(clipped))) * steps))
@@ -65,5 +65,6 @@ class Freezing(_Annealed):
             usual = usual + self.rate * (codes - usual)
             codes = np.where((frequency > threshold) & ~frozen, np.round(usual), codes)
             frozen = frozen | (frequency > threshold)
-            layer.kernel.assign(np.where(frozen, codes * steps, layer.kernel.numpy()))
+            held = codes * steps - (layer.offset.numpy() if layer.adaptive else 0)
+            layer.kernel.assign(np.where(frozen, held, layer.kernel.numpy()))
             self.state[layer] = codes, usual, np.where(move, move, direction), frequency, frozen

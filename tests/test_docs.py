@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -37,13 +36,3 @@ def test_links_between_pages_hold():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-@pytest.mark.once
-def test_the_notebooks_cells_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for cell in json.loads((ROOT / "notebooks/quick_start.ipynb").read_text(encoding="utf-8"))["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert names["report"].accuracy > 0.75

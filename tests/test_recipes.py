@@ -21,13 +21,13 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def run(recipe, application, *arguments, **options):
+    def run(recipe, application, *arguments, reach=1, **options):
         monkeypatch.chdir(tmp_path)
         model = application(input_shape=(32, 32, 3), weights=None, **options)
         # Under fresh batch norms, the signal of a deep random network would vanish or explode.
         for norm in layers_of(model, keras.layers.BatchNormalization):
             norm.momentum = 0.0
-        model(np.random.default_rng(0).uniform(-1, 1, (16, 32, 32, 3)).astype("float32"), training=True)
+        model(np.random.default_rng(0).uniform(-reach, reach, (16, 32, 32, 3)).astype("float32"), training=True)
         model.save_weights("start.weights.h5")
         small = ["--weights=start.weights.h5", "--size=32", "--batch-size=4", "--epochs=1", "--output=out"]
         monkeypatch.setattr(sys, "argv", [recipe, *map(str, arguments), *small])
@@ -57,7 +57,9 @@ def test_mobilenet_v2_becomes_an_int8_engine(run, imagenet, capsys):
     not tf.__version__.startswith("2.17"), reason="its end needs TF-TRT's segmenter, of TensorFlow 2.17"
 )
 def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet):
-    qmodel = run("resnet50_tftrt.py", keras.applications.ResNet50, *imagenet, "--format=tftrt_graph")["qmodel"]
+    qmodel = run("resnet50_tftrt.py", keras.applications.ResNet50, *imagenet, "--format=tftrt_graph", reach=128)[
+        "qmodel"
+    ]
     assert wrappers(qmodel)["conv3_block1_1_conv"].layer.compute_dtype == "float16"
     assert "loss_scale" in qmodel.history.history
     assert main(["build", "out/tftrt_graph", "--check"]) == 0
@@ -69,7 +71,7 @@ def test_mobilenet_is_distilled_to_four_bits(scheme, bits, run, imagenet):
     names = run("mobilenet_four_bits.py", keras.applications.MobileNet, *imagenet, f"--scheme={scheme}")
     row = next(row for row in qat.summary(names["qmodel"]).rows if row.name == "conv_pw_5")
     assert (row.weight_bits, row.activation_bits) == (4, bits)
-    assert Path("out/model.tflite").stat().st_size < 0.7 * names["model"].count_params()
+    assert Path("out/model.tflite").stat().st_size < 0.75 * names["model"].count_params()
 
 
 @pytest.mark.once

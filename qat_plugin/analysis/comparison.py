@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from qat_plugin.analysis.rounding import Switchboard, for_measuring, relative, rounded_kernel, squares, unrounded
+from qat_plugin.analysis.rounding import Switchboard, for_measuring, rounded_kernel, unrounded
 from qat_plugin.analysis.units import Unit, units_of
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, infer
@@ -16,6 +16,7 @@ from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.error import relative
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.schemes import Rule, Settings, exactly
 from qat_plugin.planning.targets import Target
@@ -24,7 +25,7 @@ from qat_plugin.tables import Tabular
 from qat_plugin.training.data import Batch, Batches
 from qat_plugin.training.intake import trace_for_quantizing
 
-_REMEDY = "Pass the model that was given to quantize(), or strip(qmodel)."
+_REMEDY = "Pass the model that was given to quantize()."
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,14 @@ def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], 
     return Comparison(rows, float(outputs.max()), sum(len(batch.inputs[0]) for batch in batches))
 
 
+def _squares(expected: Any, actual: Any) -> Any:
+    """What `relative` takes, summed inside the compiled program."""
+    expected, actual = ops.cast(expected, "float32"), ops.cast(actual, "float32")
+    return ops.stack([ops.sum(ops.square(expected - actual)), ops.sum(ops.square(expected))])
+
+
 def _weight_error(wrapper: KernelWrapper) -> float:
-    return float(relative(ops.convert_to_numpy(squares(wrapper.kernel, rounded_kernel(wrapper)))))
+    return float(relative(ops.convert_to_numpy(_squares(wrapper.kernel, rounded_kernel(wrapper)))))
 
 
 def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
@@ -173,9 +180,9 @@ def _layer_errors(
             return infer(unit.norm, (x,), {}) if unit.norm else x
 
         def accumulated(tensor: Tensor) -> Any:
-            return squares(expected[tensor], rounded[tensor]) if tensor in expected else ops.zeros(2)
+            return _squares(expected[tensor], rounded[tensor]) if tensor in expected else ops.zeros(2)
 
-        layers = [ops.stack([squares(exact[unit.output], alone(unit)), accumulated(unit.output)]) for unit in units]
+        layers = [ops.stack([_squares(exact[unit.output], alone(unit)), accumulated(unit.output)]) for unit in units]
         return ops.stack(layers), ops.stack([accumulated(tensor) for tensor in graph.outputs])
 
     run = compiled(graph, measure)

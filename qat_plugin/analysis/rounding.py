@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,8 +12,9 @@ from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer
 from qat_plugin.numerics.channels import map_columns
+from qat_plugin.numerics.error import relative, squares
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.training.data import Batch
 
@@ -31,23 +31,26 @@ def for_measuring(graph: Graph) -> Graph:
 def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(node.op, Quantizer):
         return args[0]
-    return infer(replace(node, op=node.op.layer) if isinstance(node.op, KernelWrapper) else node, args, kwargs)
+    if isinstance(node.op, KernelWrapper):
+        return node.op.call_with_kernel(_exact_kernel(node.op), *args, **kwargs)
+    return infer(node, args, kwargs)
+
+
+def _exact_kernel(wrapper: KernelWrapper) -> Any:
+    """The kernel without its rounding error.
+
+    Chosen codes start in their middles, and training then pushes all weights the same way until some codes flip.
+    The model never feels that drift, and would be ruined by it. So the float weights move only as their codes did.
+    """
+    kernel = ops.cast(wrapper.kernel, "float32")
+    if not (isinstance(wrapper, QuantizedLayer) and wrapper.adaptive):
+        return kernel
+    return ops.where(ops.any(wrapper.offset != 0), rounded_kernel(wrapper) - wrapper.offset, kernel)
 
 
 def rounded_kernel(wrapper: KernelWrapper) -> Any:
     kernel = wrapper.latent_kernel()
     return map_columns(lambda w: snap(w, wrapper.steps(w), wrapper.grid), kernel, wrapper.channel_axes)
-
-
-def squares(expected: Any, actual: Any) -> Any:
-    """The sums of the squared difference and of the squared expected values."""
-    expected, actual = ops.cast(expected, "float32"), ops.cast(actual, "float32")
-    return ops.stack([ops.sum(ops.square(expected - actual)), ops.sum(ops.square(expected))])
-
-
-def relative(sums: np.ndarray) -> np.ndarray:
-    """The relative error, from `squares` on the last axis."""
-    return np.sqrt(sums[..., 0] / np.maximum(sums[..., 1], 1e-30))
 
 
 class Switchboard:
@@ -61,12 +64,14 @@ class Switchboard:
     def errors(self, groups: Sequence[Collection[Any]], verbose: bool = True) -> np.ndarray:
         """For each group of rounders, the relative error of the worst output when they alone round."""
         sums = np.zeros((len(groups), len(self._graph.outputs), 2))
-        progress = keras.utils.Progbar(len(groups) * len(self._batches), verbose=int(verbose), unit_name="pass")
+        progress = keras.utils.Progbar(
+            len(groups) * len(self._batches), verbose=int(verbose), interval=1, unit_name="pass"
+        )
         for batch in self._batches:
             exact = self._outputs(batch, ())
             for index, group in enumerate(groups):
                 pairs = zip(exact, self._outputs(batch, group), strict=True)
-                sums[index] += [ops.convert_to_numpy(squares(*pair)) for pair in pairs]
+                sums[index] += [squares(*pair) for pair in pairs]
                 progress.add(1)
         return relative(sums).max(axis=1)
 
@@ -81,8 +86,7 @@ class Switchboard:
             if isinstance(node.op, Quantizer):
                 return ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0])
             if isinstance(node.op, KernelWrapper):
-                exact = ops.cast(node.op.kernel, "float32")
-                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), exact)
+                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), _exact_kernel(node.op))
                 return node.op.call_with_kernel(kernel, *args, **kwargs)
             return infer(node, args, kwargs)
 

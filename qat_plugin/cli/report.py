@@ -4,7 +4,6 @@ A float model is first quantized and calibrated on DATA, without training.
 """
 
 import argparse
-import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -67,7 +66,6 @@ def run(options: argparse.Namespace) -> None:
             check_request(Path(folder, name), name, {})
             check_target(qmodel, name, {})
         exports, failures = export_each(qmodel, Path(folder), options.formats, data, shape)
-    exports = [dataclasses.replace(export, path=Path(export.path.name)) for export in exports]
     page = qat.report(qmodel, data, float_model=float_model, exports=exports, max_samples=options.max_samples)
     page.save(output)
     print(f"\n{page}\nThe report is {output}.")

@@ -70,8 +70,9 @@ def calibrate(
         return found
 
     run = compiled(graph, observe)
-    progress = keras.utils.Progbar(batches.count, unit_name="batch")
+    progress = keras.utils.Progbar(batches.count, interval=1, unit_name="batch")
     for batch in batches:
+        progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
         for node, (values, ends) in zip(watched, run(batch.inputs), strict=True):
             if not (np.isfinite(ends).all() and np.isfinite(values).all()):
                 raise QATError(
@@ -83,7 +84,7 @@ def calibrate(
             else:
                 moments[node.op].add(values)
         progress.add(1)
-    if batches.count is None:
+    if progress._seen_so_far != progress.target:
         progress.update(progress._seen_so_far, finalize=True)
     for quantizer, histogram in histograms.items():
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))

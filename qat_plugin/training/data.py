@@ -31,6 +31,7 @@ class Batches:
             raise QATError(f"max_samples must be at least 1, or None for all, but is {max_samples}.")
         self._graph, self._argument, self._limit, self._shuffle = graph, argument, max_samples, shuffle
         self.count: int | None = None
+        self._length = int(data.cardinality()) if hasattr(data, "cardinality") else -1
         self._elements = self._open(_lists_as_arrays(data))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -44,6 +45,10 @@ class Batches:
                 return
         if not seen:
             raise QATError(f"{self._argument} is empty. Pass at least one batch; a generator can be read only once.")
+
+    def estimate(self, batch_size: int) -> int | None:
+        """How many batches a dataset will give, if it knows its length and they are of this size."""
+        return min(self._length, math.ceil((self._limit or 2**62) / batch_size)) if self._length > 0 else None
 
     def _open(self, data: Any) -> Iterable[Any]:
         if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.files.keras2 import convert_live, is_keras2_model
 from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.ir import Graph
@@ -83,17 +83,13 @@ def quantize(
     return qmodel
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-
 def _report_floats(graph: Graph, decisions: Plan) -> None:
     left = [
         f"{node.name} ({why_float(node.op)})"
         for node in graph.layers()
         if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node.op)
     ]
-    listed = _some(left)
+    listed = some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
         raise QATError(
             f"Nothing in {graph.name!r} would be quantized: it needs a convolution or dense layer that no rule "
@@ -109,7 +105,7 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
     # Said now, as export would say it only after the training.
     if decisions.unfit:
         warnings.warn(
-            f"A {decisions.target.name} file is all integer, but {_some(decisions.unfit)} would compute in float, so "
+            f"A {decisions.target.name} file is all integer, but {some(decisions.unfit)} would compute in float, so "
             'export will refuse this model. target="onnxruntime" allows float layers.',
             QATWarning,
             stacklevel=3,

@@ -96,3 +96,15 @@ def test_mistakes():
     ]:
         with pytest.raises(qat.QATError, match=message):
             qat.compare(*arguments)
+
+
+def test_drift_within_the_chosen_codes_is_no_error():
+    model = randomize(residual_net())
+    qmodel, x = calibrated(model, "w4a8")
+    before = qat.compare(model, qmodel, x)
+    wrapper = wrappers(qmodel)["project"]
+    codes, steps = wrapper.codes_and_steps()
+    wrapper.kernel.assign_add(np.broadcast_to(0.45 * steps, codes.shape))
+    np.testing.assert_array_equal(wrapper.codes_and_steps()[0], codes)
+    for old, new in zip(before.rows, qat.compare(model, qmodel, x).rows, strict=True):
+        assert (new.alone, new.effect) == pytest.approx((old.alone, old.effect), abs=1e-4)

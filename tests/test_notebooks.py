@@ -1,0 +1,40 @@
+"""Each notebook in a real kernel, from a copy of its folder, so that only the installed package is in reach."""
+
+import shutil
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+# What each one's text promises.
+CLAIMS = {
+    "quick_start": """
+assert exported.accuracy > 0.8 and exported.top1_agreement > 0.99
+assert len(set(after[:, channel])) < 16
+""",
+    "four_bits": """
+assert errors["w8a8"] < errors["w4a8"] < errors["w4a4"]
+assert output_error(models["w4a4, two rules"]) < errors["w4a4"]
+assert output_error(models["w4a8, 10% more bytes"]) < errors["w4a8"]
+assert output_error(qmodel) < errors["w4a4"] and scores["w4a4, trained"] > scores["float"] - 0.05
+""",
+    "mixed_precision": """
+assert log["skipped_steps"][0] == 5 > sum(log["skipped_steps"][-4:])
+assert np.mean(exponents < -25) > np.mean(exponents + 15 < -25)
+assert len(engine.integer_layers) == 4 and exported.accuracy > scores["float32"] - 0.02
+""",
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_draws_and_keeps_its_word(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    notebook = nbformat.read(shutil.copy(path, tmp_path), as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs before committing."
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.stem]))
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) >= 3
