@@ -24,8 +24,8 @@ options = parser.parse_args()
 
 strategy = qat.distribute.strategy()
 model = qat.load_model(options.model, compile=False)
-# An .npz file is ready for the model. Images are cropped as for ImageNet.
-as_stored = {"preprocessing": options.preprocessing or "raw", "first_label": 0}
+# An .npz file is ready for the model, and none of it is held out. Images are cropped as for ImageNet.
+as_stored = {"preprocessing": options.preprocessing or "raw", "first_label": 0, "validation_data": options.data}
 cropped = {"preprocessing": options.preprocessing, "resize": "crop", "augment": "crop"}
 # With one seed, every worker shuffles alike, and takes its own part of each batch.
 images = qat.data.load_images(

@@ -11,7 +11,7 @@ NAMES = ("blue", "green", "red")
 
 def pixels(label, shade=0, size=8):
     image = np.full((size, size, 3), 20 + shade, np.uint8)
-    image[..., 2 - label] = 200
+    image[..., (2 - label) % 3] = 200 - label // 3 * 90
     image[:, : size // 2] //= 2
     return image
 

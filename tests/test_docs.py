@@ -1,4 +1,6 @@
+import inspect
 import re
+import shlex
 from pathlib import Path
 
 import keras
@@ -6,33 +8,100 @@ import pytest
 import tensorflow as tf
 
 import qat_plugin as qat
+from qat_plugin.cli import main as command_line
+from qat_plugin.files.tfmot_original import import_tfmot
+from tests.images import write_folder
 from tests.shapes import chain
 from tests.support import crossentropy, learnable_task
 
 ROOT = Path(__file__).parents[1]
-WITH_SAMPLES = "guide", "models", "training", "four_bits", "targets", "export"
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 
 
-@pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_SAMPLES)])
-def test_code_samples_run(page, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(text):
+    return [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("qat-plugin ")]
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """With the files that the manual takes a reader to have."""
     monkeypatch.chdir(tmp_path)
-    data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
     stem = keras.layers.Conv2D(4, 1, name="stem"), keras.layers.BatchNormalization()
     stack = *stem, keras.layers.DepthwiseConv2D(3), keras.layers.Flatten()
     model = chain((3, 3, 3), *stack, keras.layers.Dense(4, name="logits"))
+    model.save("model.keras")
+    model.save("mobilenet.h5")
+    write_folder(tmp_path / "photos", each=3, names=("a", "b", "c", "d"))
+    return model
+
+
+def write_tfmot_model(data):
+    import tf_keras
+
+    stack = [tf_keras.Input((3, 3, 3)), tf_keras.layers.Flatten(), tf_keras.layers.Dense(4)]
+    theirs = import_tfmot().quantization.keras.quantize_model(tf_keras.Sequential(stack))
+    theirs.compile("sgd", tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    theirs.fit(data, verbose=0)
+    theirs.save("tfmot_model.h5")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_samples_run(page, model):
+    data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
+    if page == "tfmot.md":
+        write_tfmot_model(data)
     qmodel = qat.quantize(model, calibration_data=data)
     qmodel.compile("sgd", crossentropy())
     names = {"keras": keras, "qat": qat, "model": model, "qmodel": qmodel, "train": data, "val": data}
     names |= {"loss": crossentropy(), "optimizer": keras.optimizers.SGD()}
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, names)
+    for sample in blocks(page, "python"):
+        if 'format="tftrt"' in sample and not tf.__version__.startswith("2.17"):
+            with pytest.raises(qat.QATError, match=r"2\.17"):
+                exec(sample, names)
+        else:
+            exec(sample, names)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("page", ["README.md", "command_line.md", "report.md"])
+def test_shell_samples_run(page, model):
+    for settings in blocks(page, "json"):
+        Path("settings.json").write_text(settings)
+    # A name's weights would be downloaded, so those lines are only parsed, below.
+    lines = [line for line in commands("".join(blocks(page, "sh"))) if "MobileNetV2" not in line]
+    assert [command_line.main(line) for line in lines] == [0] * max(len(lines), 1)
+
+
+def test_every_command_in_the_manual_and_the_help_parses():
+    texts = [text for page in PAGES for text in blocks(page, "sh")] + [c.EXAMPLES for c in command_line._COMMANDS]
+    parsed = [command_line._parser().parse_args(line) for line in commands("\n".join(texts))]
+    assert {options.run for options in parsed} == {command.run for command in command_line._COMMANDS}
+
+
+def test_the_reference_has_every_public_name_as_it_is_called():
+    rows = dict(re.findall(r"^\| `([\w.]+)(.*?)` \|", PAGES["api.md"].read_text(encoding="utf-8"), re.MULTILINE))
+    public = {name: getattr(qat, name) for name in qat.__all__}
+    for name in [name for name, value in public.items() if inspect.ismodule(value)]:
+        module = public.pop(name)
+        public |= {f"{name}.{inner}": getattr(module, inner) for inner in module.__all__}
+    assert rows.keys() == public.keys()
+    for name in rows.keys() - {"QATError", "QATWarning", "LossScaleOptimizer"}:
+        real = inspect.signature(public[name]).parameters.values()
+        stated = inspect.signature(eval(f"lambda {rows[name][1:-1]}: 0")).parameters.values()
+        assert [(p.name, p.kind, p.default) for p in stated] == [(p.name, p.kind, p.default) for p in real]
 
 
 def test_links_between_pages_hold():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES.values():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

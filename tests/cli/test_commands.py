@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 
 from qat_plugin.cli.main import main
-from tests.support import calibrated, dense_net, inputs_for
+from tests.images import write_folder
+from tests.support import calibrated, dense_net, inputs_for, residual_net
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +40,40 @@ def test_export_of_a_float_file_with_calibration(capsys, tmp_path):
         ("export float.keras m --format onnx", "--calibration-data"),
         ("export quantized.keras m --format onnx --validation-data pickled.npz", "numpy.savez"),
         ("export quantized.keras m --format onnx --validation-data absent.npz", "Cannot read absent.npz"),
+        ("report quantized.keras .", "Say how the model wants its pixels"),
+        ("report quantized.keras data.npz --output quantized.keras", "its own input"),
+        ("report quantized.keras data.npz --formats litert", "quantized for tensorrt"),
     ],
 )
 def test_errors_are_one_line_and_exit_with_1(arguments, message, capsys):
     assert main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("command", ["demo", "train", "summary", "report", "export", "build"])
+def test_help_has_examples_and_the_exit_codes(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert f"examples:\n  qat-plugin {command}" in text
+    assert "130 Ctrl-C" in text
+
+
+def test_report_of_a_float_file_checks_an_export_and_keeps_only_the_page(capsys, tmp_path):
+    before = set(tmp_path.iterdir())
+    assert main(["report", "float.keras", "data.npz", "--formats", "litert"]) == 0
+    assert "for litert" in capsys.readouterr().out
+    assert set(tmp_path.iterdir()) - before == {tmp_path / "report.html"}
+    assert "model.tflite" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_export_reads_the_right_split_of_images_with_or_without_classes(capsys, tmp_path):
+    residual_net(classes=3).save("net.keras")
+    write_folder(tmp_path / "photos/train")
+    write_folder(tmp_path / "photos/test", 2)
+    command = "export net.keras m --format saved_model --preprocessing unit --calibration-data photos --validation-data"
+    assert main([*command.split(), "photos"]) == 0
+    assert re.search(r"on 6 examples.*\nAccuracy ", capsys.readouterr().out, re.DOTALL)
+    assert main([*command.split(), "photos/test/red"]) == 0
+    assert re.search(r"Accuracy is not measured.*on 2 examples", capsys.readouterr().out, re.DOTALL)
