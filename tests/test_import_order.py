@@ -14,7 +14,9 @@ ROWS = [
     "training",
     "files",
     "exporting",
-    "analysis data cli callbacks __init__",
+    "analysis",
+    "data",
+    "cli callbacks __init__",
 ]
 RANKS = {name: rank for rank, row in enumerate(ROWS) for name in row.split()}
 # `quantize` takes live Keras 2 and tfmot models, while opening a tfmot file calls `quantize`.

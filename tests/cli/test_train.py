@@ -56,7 +56,7 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     assert run(f"{COMMAND} onnx --scheme w4a4 --augment crop --distill --epochs 4 --seed 3 --settings rules.json") == 0
     whole, metrics = qat.load_model("qat-run/model.keras"), read("qat-run/metrics.json")
     assert [layer.grid.bits for layer in wrappers(whole).values()] == [6, 4, 8]
-    assert metrics["data"] == {"classes": ["blå", "green", "red"], "training": 18, "validation": 6}
+    assert metrics["data"].items() >= {"classes": ["blå", "green", "red"], "training": 18, "validation": 6}.items()
     x, y = examples(2, 50)
     for stage, model in (("float", qat.load_model("float.keras")), ("trained", whole)):
         loss = keras.losses.sparse_categorical_crossentropy(y, model.predict(x / 255))
@@ -88,9 +88,9 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     Path("broken/settings.json").write_text(json.dumps(settings | {"epochs": 5}))
     assert run("train --settings broken/settings.json --output broken") == 1
     assert "other settings: epochs was 4" in capsys.readouterr().err
-    Path("photos/train/red/12.png").unlink()
+    Path("photos/train/red/12.png").write_bytes(Path("photos/train/red/13.png").read_bytes())
     assert run(again) == 1
-    assert "another data" in capsys.readouterr().err
+    assert "did not begin with this data" in capsys.readouterr().err
 
 
 def default_interrupt():

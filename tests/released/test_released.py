@@ -1,9 +1,12 @@
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qat_plugin as qat
+from qat_plugin.cli.main import main
 from qat_plugin.versioning import FORMAT_VERSION
 from tests.released.make_checkpoint import STEM, X, compiled
 from tests.support import error, outputs, reloaded
@@ -47,3 +50,15 @@ def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_today
         qmodel.save_weights(tmp_path / "again.weights.h5")
     assert error(expected, outputs(reloaded(qmodel, tmp_path), X)) < 1e-6
     assert np.isfinite(qmodel.train_on_batch(X, X)).all()
+
+
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+def test_a_stopped_run_goes_on_in_another_place(tmp_path):
+    output = shutil.copytree(Path(__file__).with_name("run_1"), tmp_path / "run") / "output"
+    (first,) = json.loads((output / "metrics.json").read_text())["epochs"]
+    assert main(["train", "--settings", str(output / "settings.json"), "--output", str(output)]) == 0
+    kept, second = json.loads((output / "metrics.json").read_text())["epochs"]
+    assert kept == first
+    assert second["val_loss"] == pytest.approx(first["val_loss"], rel=0.1)
+    resumed = qat.load_model(output / "checkpoints/epoch-2.keras")
+    assert (int(resumed.optimizer.iterations.numpy()), resumed.get_layer("a").grid.bits) == (6, 6)

@@ -1,5 +1,6 @@
 """A run's data, checked against its model."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,21 @@ from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.data.classes import numbered
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.data.pipeline import Pipeline
+from qat_plugin.data.source import Source
 from qat_plugin.data.splits import open_splits
 from qat_plugin.errors import QATError, some
+
+_FINGERPRINTED = 16
+
+
+def _fingerprint(sources: list[Source]) -> str:
+    """Of all labels and a few examples, wherever their files lie."""
+    digest = hashlib.sha256()
+    for source in sources:
+        digest.update(source.labels.astype("<i8").tobytes())
+        for item in source.items[:: max(len(source) // _FINGERPRINTED, 1)]:
+            digest.update(source.read(item).astype("<f4").tobytes())
+    return f"sha256:{digest.hexdigest()}"
 
 
 class Examples:
@@ -38,6 +52,7 @@ class Examples:
             print(f"Passing over what is no image of a class: {some([path.name for path in ignored])}")
         self._pipeline.check(self._train)
         self._pipeline.check(validation)
+        self.description["fingerprint"] = _fingerprint([self._train, validation])
         self.validation = self._pipeline.plain(validation)
         self.calibration = self.plain(CALIBRATION_SAMPLES)
         self.steps = settings.steps_per_epoch or self._pipeline.steps(self._train)

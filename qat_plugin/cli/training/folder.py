@@ -12,6 +12,7 @@ from qat_plugin.cli.training.settings import FORMAT_VERSION, RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.staging import staged
 
+_PATHS = ("model", "data", "validation_data")
 _ELSEWHERE = "To start another run, choose another --output, or delete this folder."
 
 
@@ -65,17 +66,20 @@ class RunFolder:
             return False
         # Not from settings.json, which is there to be edited.
         before, now = (dataclasses.asdict(s) for s in (RunSettings(**self.metrics["settings"]), settings))
-        changes = [f"{key} was {before[key]!r}" for key in now if key != "formats" and now[key] != before[key]]
-        if changes and (self.epochs_done or "trained" in self.metrics):
+        changed = [key for key in now if key != "formats" and now[key] != before[key]]
+        if not (self.epochs_done or "trained" in self.metrics):
+            return not changed
+        # Files may have moved. `begin` tells by their content whether they are the same.
+        if changes := [f"{key} was {before[key]!r}" for key in changed if key not in _PATHS]:
             raise QATError(f"{self.path} holds a run with other settings: {', '.join(changes)}. {_ELSEWHERE}")
-        return not changes
+        return True
 
     def begin(self, settings: RunSettings, inputs: dict[str, Any], resuming: bool) -> None:
         """`inputs` describe the model and the data, which a resumed run must find as they were."""
         if not resuming:
             self.metrics = {"format_version": FORMAT_VERSION, **inputs, "epochs": []}
         if changed := [key for key in inputs if self.metrics.get(key) != inputs[key]]:
-            raise QATError(f"The run in {self.path} began with another {' and '.join(changed)}. {_ELSEWHERE}")
+            raise QATError(f"The run in {self.path} did not begin with this {' and '.join(changed)}. {_ELSEWHERE}")
         self.record(settings=dataclasses.asdict(settings))
         _write_json(settings.as_json(), self.path / "settings.json")
 

@@ -46,7 +46,7 @@ def fingerprint(settings: RunSettings) -> str:
     return (
         f"sha256:{hashlib.sha256(Path(settings.model).read_bytes()).hexdigest()}"
         if is_file(settings)
-        else settings.model
+        else settings.model.lower()
     )
 
 
