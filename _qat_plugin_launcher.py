@@ -3,6 +3,7 @@
 It lives outside the package because importing `qat_plugin` loads TensorFlow, which reads these settings once.
 """
 
+import logging
 import os
 
 
@@ -10,6 +11,8 @@ def main() -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # The engine builders need GPU memory, all of which TensorFlow would take.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # TensorFlow counts the first traces of different models as one function's repeated ones.
+    logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
     from qat_plugin.cli.main import main as run
 
     return run()

@@ -10,6 +10,7 @@ import numpy as np
 from qat_plugin.cli.data_files import read_arrays
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import BatchSizes
+from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.tftrt.manifest import Manifest
@@ -20,7 +21,7 @@ EXAMPLES = """
 qat-plugin build graph --check
 qat-plugin build graph engine --batch-size 1 8 8 --validation-data val.npz
 """
-_MAX_SAMPLES, _RANDOM_SAMPLES = 10_000, 8
+_RANDOM_SAMPLES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,6 +90,7 @@ def _batches(manifest: Manifest, file: Path | None) -> Iterable[list[np.ndarray]
         # Whole numbers come out as 0 or 1, which any embedding has.
         return [[random.uniform(0, 2, x.shape).astype(x.dtype) for x in manifest.zeros(_RANDOM_SAMPLES)]]
     inputs = [keras.Input(spec.shape[1:], dtype=spec.dtype, name=spec.name) for spec in manifest.inputs]
-    data = Batches(read_arrays(file), Graph("inputs", inputs, inputs, None, []), "--validation-data", _MAX_SAMPLES)
+    graph = Graph("inputs", inputs, inputs, None, [])
+    data = Batches(read_arrays(file), graph, "--validation-data", MAX_VALIDATION_SAMPLES)
     # Read before the build, which takes minutes.
     return [batch.inputs for batch in data]

@@ -3,18 +3,18 @@
 import argparse
 from pathlib import Path
 
-from qat_plugin.cli.data_files import DATA_HELP, add_image_arguments, read_examples
+from qat_plugin.cli.data_files import DATA_HELP, read_examples
 from qat_plugin.cli.exports import target_for
+from qat_plugin.cli.image_options import add_image_arguments
 from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS, export
+from qat_plugin.exporting.pipeline import FORMATS, MAX_VALIDATION_SAMPLES, export
 
 EXAMPLES = """
 qat-plugin export qat-run/model.keras model.engine --format tensorrt --batch-size 1 8 32 --validation-data val.npz
 qat-plugin export float.keras model.tflite --format litert --calibration-data photos --preprocessing tf
 """
-_VALIDATION_IMAGES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     model = open_model(options.model, options)
     calibration = read_examples(options.calibration_data, options, model, CALIBRATION_SAMPLES, training=True)
-    validation = read_examples(options.validation_data, options, model, _VALIDATION_IMAGES)
+    validation = read_examples(options.validation_data, options, model, MAX_VALIDATION_SAMPLES)
     qmodel = as_quantized(model, options, calibration, target_for([options.format]))
     if not has_ranges(qmodel):
         raise QATError(f"{options.model} has no activation ranges yet. Pass --calibration-data.")

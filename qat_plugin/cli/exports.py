@@ -1,6 +1,6 @@
 """Export one model in several formats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,20 @@ def export_each(
         print(f"\nExporting {name}")
         try:
             path = folder / FILE_NAMES[name]
-            reports.append(export(qmodel, path, format=name, validation_data=data, input_shape=input_shape))
+            batches = _with_progress(data) if hasattr(data, "cardinality") else data
+            reports.append(export(qmodel, path, format=name, validation_data=batches, input_shape=input_shape))
             print(reports[-1])
         except QATError as error:
             failures[name] = str(error)
     return reports, failures
+
+
+def _with_progress(dataset: Any) -> Iterator[Any]:
+    """Checking a large model's file takes minutes."""
+    progress = keras.utils.Progbar(len(dataset), interval=1, unit_name="batch")
+    for batch in dataset:
+        progress.add(1)
+        yield batch
 
 
 def require_no_failures(failures: dict[str, str]) -> None:

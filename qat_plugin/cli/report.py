@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 
 import qat_plugin as qat
-from qat_plugin.cli.data_files import DATA_HELP, ImageOptions, add_image_arguments, read_examples
+from qat_plugin.cli.data_files import DATA_HELP, read_examples
 from qat_plugin.cli.exports import export_each, require_no_failures, target_for
+from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
 from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model
 from qat_plugin.cli.options import given, number
 from qat_plugin.data.images import CALIBRATION_SAMPLES

@@ -134,12 +134,12 @@ def _deliver(
     metrics = folder.metrics
     last = {key: metrics["epochs"][-1][f"val_{key}"] for key in ("accuracy", "loss")} if folder.epochs_done else None
     folder.record(trained=last or metrics["calibrated"])
-    exports, failures = export_each(qmodel, folder.path, settings.formats or [], examples.validation, examples.shape)
+    exports, failures = export_each(qmodel, folder.path, settings.formats or [], examples.for_exports, examples.shape)
     done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}
     folder.record(exports=metrics.get("exports", {}) | done | {name: {"error": why} for name, why in failures.items()})
 
     print("\nWriting the report")
-    page = qat.report(qmodel, examples.validation, float_model=model, exports=exports)
+    page = qat.report(qmodel, examples.for_report, float_model=model, exports=exports)
     page.save(folder.path / "report.html")
     stages = [stage for stage in ("float", "calibrated", "trained") if stage in metrics]
     rows = [[stage, f"{metrics[stage]['accuracy']:.2%}", f"{metrics[stage]['loss']:.4f}"] for stage in stages]

@@ -24,7 +24,7 @@ from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, tr
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batches
 
-_MAX_VALIDATION_SAMPLES = 10_000
+MAX_VALIDATION_SAMPLES = 10_000
 _ONNX_PACKAGES = ("tf2onnx", "onnxruntime")
 
 
@@ -101,7 +101,7 @@ def export(
     reference = data = None
     if validation_data is not None:
         reference = in_precision(graph, "float32")
-        data = Batches(validation_data, reference, "validation_data", _MAX_VALIDATION_SAMPLES)
+        data = Batches(validation_data, reference, "validation_data", MAX_VALIDATION_SAMPLES)
     with staged(destination) as draft:
         artifact = FORMATS[format].writer().write(job, draft)
         figures = _verify(reference, job, artifact, data)

@@ -1,6 +1,8 @@
 """A run's data, checked against its model."""
 
+import dataclasses
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from qat_plugin.data.pipeline import Pipeline
 from qat_plugin.data.source import Source
 from qat_plugin.data.splits import open_splits
 from qat_plugin.errors import QATError, some
+from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES
 
-_FINGERPRINTED = 16
+_FINGERPRINTED, _CHECK_BATCH_SIZE = 16, 32
 
 
 def _fingerprint(sources: list[Source]) -> str:
@@ -55,6 +58,11 @@ class Examples:
         self.description["fingerprint"] = _fingerprint([self._train, validation])
         self.validation = self._pipeline.plain(validation)
         self.calibration = self.plain(CALIBRATION_SAMPLES)
+        # Checks run outside the GPU, where a training batch may be too large.
+        small = dataclasses.replace(self._pipeline, batch_size=min(settings.batch_size, _CHECK_BATCH_SIZE))
+        self.for_exports = small.plain(validation, MAX_VALIDATION_SAMPLES)
+        # The report runs the model once a layer.
+        self.for_report = small.plain(validation, 128 if math.prod(self.shape) <= 96 * 96 * 3 else 32)
         self.steps = settings.steps_per_epoch or self._pipeline.steps(self._train)
 
     def plain(self, limit: int | None = None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-_STEPS, _BATCH_SIZE = 1000, 128
+_STEPS, _BATCH_SIZE, _PRIOR = 1000, 128, 25
 
 
 def with_new_head(backbone: keras.Model, train: Any, classes: int) -> keras.Model:
@@ -26,14 +26,13 @@ def with_new_head(backbone: keras.Model, train: Any, classes: int) -> keras.Mode
 
 
 def _fitted(features: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
-    head = keras.layers.Dense(
-        classes, "softmax", kernel_initializer="zeros", kernel_regularizer=keras.regularizers.L2(1e-3)
-    )
+    # The same prior on the weights for any number of images, so that a few are not learned by heart.
+    prior = keras.regularizers.L2(_PRIOR / len(labels))
+    head = keras.layers.Dense(classes, "softmax", kernel_initializer="zeros", kernel_regularizer=prior)
     model = keras.Sequential([keras.Input(features.shape[1:]), head])
     steps = max(_STEPS, 2 * len(labels) // _BATCH_SIZE)
-    model.compile(
-        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, steps)), "sparse_categorical_crossentropy"
-    )
+    rate = keras.optimizers.schedules.CosineDecay(3e-3, steps)
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
     for rows in np.random.default_rng(0).integers(len(labels), size=(steps, _BATCH_SIZE)):
         model.train_on_batch(features[rows], labels[rows])
     return head.get_weights()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qat_plugin.cli.data_files import ImageOptions
+from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, option, require_known
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
