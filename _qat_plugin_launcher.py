@@ -13,6 +13,8 @@ def main() -> int:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFlow counts the first traces of different models as one function's repeated ones.
     logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
-    from qat_plugin.cli.main import main as run
-
+    try:
+        from qat_plugin.cli.main import main as run
+    except KeyboardInterrupt:
+        return 130
     return run()

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from types import ModuleType
 
 
@@ -20,8 +20,11 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def nearest(wrong: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(wrong, sorted(known), n=1, cutoff=0)[0]
+def suggestion(wrong: str, known: Collection[str]) -> str:
+    """A sentence that names what was probably meant, or else all that could be."""
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(wrong.lower(), by_lower, n=1)
+    return f"Did you mean {by_lower[near[0]]!r}?" if near else f"Choose from {', '.join(known)}."
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

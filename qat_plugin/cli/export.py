@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from qat_plugin.cli.data_files import DATA_HELP, read_examples
-from qat_plugin.cli.exports import target_for
+from qat_plugin.cli.exports import require_fitting_target, target_for
 from qat_plugin.cli.image_options import add_image_arguments
-from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model, require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS, MAX_VALIDATION_SAMPLES, export
@@ -33,10 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = open_model(options.model, options)
+    require_no_input(options.output, options.model, options.calibration_data, options.validation_data)
+    model = open_model(options.model, options.allow_code)
     calibration = read_examples(options.calibration_data, options, model, CALIBRATION_SAMPLES, training=True)
     validation = read_examples(options.validation_data, options, model, MAX_VALIDATION_SAMPLES)
     qmodel = as_quantized(model, options, calibration, target_for([options.format]))
+    require_fitting_target(qmodel, [options.format])
     if not has_ranges(qmodel):
         raise QATError(f"{options.model} has no activation ranges yet. Pass --calibration-data.")
     sizes = options.batch_size

@@ -7,8 +7,10 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS, export
+from qat_plugin.exporting.pipeline import FORMATS, check_target, export
 from qat_plugin.exporting.report import ExportReport
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.lookup import layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 
 FILE_NAMES = {name: name for name in FORMATS} | {
@@ -24,6 +26,16 @@ def target_for(formats: Sequence[str]) -> str:
         if all(target in FORMATS[name].targets for name in formats):
             return target
     raise QATError(f"No one target suits the formats {', '.join(formats)}. Give litert a run of its own.")
+
+
+def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
+    for name in formats:
+        if (target := target_of(qmodel).name) not in FORMATS[name].targets and layers_of(qmodel, Quantizer):
+            raise QATError(
+                f"The model is quantized for {target}, whose grids the format {name} cannot hold. To move it, pass "
+                f"--target {target_for([name])}, and data to calibrate on."
+            )
+        check_target(qmodel, name, {})
 
 
 def export_each(

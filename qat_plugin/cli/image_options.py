@@ -56,6 +56,8 @@ class ImageOptions:
                 "Say how the model wants its pixels, as it was trained: --preprocessing raw (as stored), unit (0..1), "
                 "tf (-1..1), torch or caffe; or --mean and --std."
             )
+        if self.std and max(self.std) < 1:
+            raise QATError("--mean and --std count in 0..255: multiply yours by 255, or try --preprocessing torch.")
         if self.preprocessing is None:
             return Scaling(tuple(self.mean or [0.0]), tuple(self.std or [1.0]))
         if self.mean or self.std:
@@ -68,10 +70,8 @@ class ImageOptions:
         return (self.image_size[0], self.image_size[-1]) if self.image_size else None
 
     def shape_for(self, model: keras.Model) -> tuple[int, ...]:
-        if len(model.inputs) != 1:
-            raise QATError(
-                f"The model has {len(model.inputs)} inputs, but images and labels fill one. Use the Python API."
-            )
+        if len(getattr(model, "inputs", ())) != 1:
+            raise QATError("Images fit a Functional or Sequential model with one input. For this one, give arrays.")
         own, size = tuple(model.inputs[0].shape[1:]), self.height_and_width()
         shape = own if size is None else (*size, own[-1])
         if None in shape:

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.formatwarning = plain  # type: ignore[assignment]
     try:
         options.run(options)
-    except QATError as error:
+    except (QATError, OSError) as error:
         print(f"qat-plugin: {error}", file=sys.stderr)
         return 1
     except argparse.ArgumentError as error:

@@ -1,11 +1,12 @@
 """The arguments of every command that opens a model file."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 import keras
 
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, target_of
@@ -33,8 +34,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_model(path: Path, options: argparse.Namespace) -> keras.Model:
-    return load_model(path, compile=False, safe_mode=not options.allow_code)
+def open_model(path: Path, allow_code: bool, compile: bool = False) -> keras.Model:
+    try:
+        return load_model(path, compile=compile, safe_mode=not allow_code)
+    except QATError as error:
+        raise QATError(str(error).replace("safe_mode=False", "--allow-code")) from error
+
+
+def require_no_input(output: Path, *inputs: Path | None) -> None:
+    output = output.expanduser()
+    if output.exists() and any(path and path.expanduser().resolve() == output.resolve() for path in inputs):
+        raise QATError(f"The result would replace its own input, {output}. Choose another place for it.")
 
 
 def as_quantized(
@@ -50,6 +60,9 @@ def as_quantized(
     if options.target not in (None, target_of(model).name):
         return quantize(model, calibration_data=calibration_data, target=options.target)
     if calibration_data is not None:
+        if layers_of(model, ActivationQuantizer) and has_ranges(model):
+            message = f"--calibration-data replaces the ranges that {options.model} has. Leave it out to keep them."
+            warnings.warn(message, QATWarning, stacklevel=1)
         calibrate(model, calibration_data)
     return model
 

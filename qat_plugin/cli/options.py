@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from qat_plugin.errors import QATError, nearest
+from qat_plugin.errors import QATError, suggestion
 
 
 def option(help: str, default: Any = None, **flag: Any) -> Any:
@@ -46,7 +46,7 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
     names = list(known)
     for key in keys:
         if key not in names:
-            raise QATError(f"Unknown key {key!r}. Did you mean {nearest(key, names)!r}?")
+            raise QATError(f"Unknown key {key!r}. {suggestion(key, names)}")
 
 
 def from_json(field: dataclasses.Field, value: Any) -> Any:

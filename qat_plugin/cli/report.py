@@ -9,13 +9,12 @@ from pathlib import Path
 
 import qat_plugin as qat
 from qat_plugin.cli.data_files import DATA_HELP, read_examples
-from qat_plugin.cli.exports import export_each, require_no_failures, target_for
+from qat_plugin.cli.exports import export_each, require_fitting_target, require_no_failures, target_for
 from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
-from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model, require_no_input
 from qat_plugin.cli.options import given, number
 from qat_plugin.data.images import CALIBRATION_SAMPLES
-from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS, check_request, check_target
+from qat_plugin.exporting.pipeline import FORMATS, check_request
 from qat_plugin.exporting.staging import check_destination
 from qat_plugin.layers.lookup import is_quantized, target_of
 
@@ -51,21 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     output = options.output.expanduser()
     check_destination(output, is_folder=False)
-    if output.resolve() in [path.resolve() for path in (options.model, options.data, options.float_model) if path]:
-        raise QATError(f"The report would replace its own input, {output}. Choose another --output.")
-    model = open_model(options.model, options)
+    require_no_input(output, options.model, options.data, options.float_model)
+    model = open_model(options.model, options.allow_code)
     float_model = None if is_quantized(model) else model
     if options.float_model:
-        float_model = open_model(options.float_model, options)
+        float_model = open_model(options.float_model, options.allow_code)
     data = read_examples(options.data, options, model, max(options.max_samples, CALIBRATION_SAMPLES))
     ready = is_quantized(model) and has_ranges(model) and options.target in (None, target_of(model).name)
     qmodel = as_quantized(model, options, None if ready else data, target_for(options.formats))
+    require_fitting_target(qmodel, options.formats)
     images = ImageOptions(**given(ImageOptions, options))
     shape = images.shape_for(model) if images.image_size else None
     with tempfile.TemporaryDirectory() as folder:
         for name in options.formats:
             check_request(Path(folder, name), name, {})
-            check_target(qmodel, name, {})
         exports, failures = export_each(qmodel, Path(folder), options.formats, data, shape)
     page = qat.report(qmodel, data, float_model=float_model, exports=exports, max_samples=options.max_samples)
     page.save(output)

@@ -13,4 +13,4 @@ add_arguments = add_model_arguments
 
 
 def run(options: argparse.Namespace) -> None:
-    print(summary(as_quantized(open_model(options.model, options), options)))
+    print(summary(as_quantized(open_model(options.model, options.allow_code), options)))

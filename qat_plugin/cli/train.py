@@ -8,15 +8,15 @@ settings.json and metrics.json. After an interruption, the same command goes on 
 import argparse
 import dataclasses
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 import keras
 
 import qat_plugin as qat
-from qat_plugin.cli.exports import FILE_NAMES, export_each, require_no_failures
-from qat_plugin.cli.model_file import add_code_argument, has_ranges
+from qat_plugin.cli.data_files import warn_of_guessing
+from qat_plugin.cli.exports import FILE_NAMES, export_each, require_fitting_target, require_no_failures
+from qat_plugin.cli.model_file import add_code_argument, has_ranges, open_model
 from qat_plugin.cli.options import add_options
 from qat_plugin.cli.training import start
 from qat_plugin.cli.training.examples import Examples
@@ -24,7 +24,7 @@ from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives
 from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
-from qat_plugin.exporting.pipeline import check_request, check_target
+from qat_plugin.exporting.pipeline import check_request
 from qat_plugin.layers.lookup import is_quantized, target_of
 from qat_plugin.tables import text_table
 
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         if resuming:
             print(f"\nGoing on from {folder.checkpoint}")
-            qmodel = qat.load_model(folder.checkpoint, safe_mode=not options.allow_code)
+            qmodel = open_model(folder.checkpoint, options.allow_code, compile=True)
         else:
             model = _float_model(model, settings, examples, folder)
             qmodel = _calibrated(model, settings, examples, folder)
@@ -99,30 +99,19 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
         )
     elif not has_ranges(model):
         qat.calibrate(model, examples.calibration)
-    for name in settings.formats or []:
-        check_target(qmodel, name, {})
+    require_fitting_target(qmodel, settings.formats or [])
     logits = gives_logits(qmodel if is_quantized(model) else model, examples.calibration)
     if not is_quantized(model):
         print("\nScoring the float model")
         compile_classifier(model, None, logits)
         figures["float"] = score(model, examples.validation)
-        _warn_of_guessing(figures["float"]["accuracy"], len(examples.classes))
+        warn_of_guessing(figures["float"]["accuracy"], len(examples.classes))
     print("\nScoring the calibrated model")
     rate = keras.optimizers.schedules.CosineDecay(settings.learning_rate, max(settings.epochs, 1) * examples.steps)
     compile_classifier(qmodel, keras.optimizers.Adam(rate), logits)
     qmodel.optimizer.build(qmodel.trainable_variables)
     folder.record_with(qmodel, **figures, calibrated=score(qmodel, examples.validation))
     return qmodel
-
-
-def _warn_of_guessing(accuracy: float, classes: int) -> None:
-    if accuracy < min(3 / classes, 0.1 + 1 / classes):
-        warnings.warn(
-            f"The float model scores {accuracy:.1%}, and guessing would score {1 / classes:.1%}. If it is a trained "
-            "one, stop now, and check --preprocessing, --resize and --class-names.",
-            qat.QATWarning,
-            stacklevel=1,
-        )
 
 
 def _deliver(

@@ -11,8 +11,7 @@ from qat_plugin.data.folders import plain_name
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError
 
-_REMEDY = "Write it with numpy.savez(path, x=inputs, y=labels)"
-_KEYS = [("x", "y"), ("images", "labels"), ("arr_0", "arr_1")]
+_KEYS = ("x", "images", "arr_0"), ("y", "labels", "arr_1")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,24 +29,21 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise QATError(f"Cannot read {path}: {error}. {_REMEDY}.") from error
+        raise QATError(f"Cannot read {path}: {error}. Write it with numpy.savez(path, x=inputs, y=labels).") from error
 
 
-def open_arrays(path: Path, shape: tuple[int, ...], splits: list[tuple[str, ...]]) -> list[Arrays | None]:
-    """For each split, the arrays under the first of its names that the file has. Unnamed ones are the first's."""
-    arrays = {key.lower(): array for key, array in read_npz(path).items()}
-    found: list[Arrays | None] = []
-    for names in splits:
-        forms = [form for name in names for form in (f"{{}}_{name}", f"{name}_{{}}")] + ["{}"] * (not found)
-        pairs = [(form.format(x), form.format(y)) for form in forms for x, y in _KEYS]
-        pair = next((pair for pair in pairs if arrays.keys() >= set(pair)), None)
-        found.append(pair and _source(path, shape, arrays[pair[0]], arrays[pair[1]]))
-    if all(source is None for source in found):
-        raise QATError(f"{path} has the arrays {list(arrays)}. {_REMEDY}, or with x_train, y_train, x_val and y_val.")
-    return found
+def pair_in(arrays: dict[str, np.ndarray], splits: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The inputs and labels of the first of `splits` that has both. The split "" is that of the bare names."""
+    by_key = {key.lower(): array for key, array in arrays.items()}
+    for split in splits:
+        forms = [f"{{}}_{split}", f"{split}_{{}}"] if split else ["{}"]
+        x, y = ([key for word in words for form in forms if (key := form.format(word)) in by_key] for words in _KEYS)
+        if x and y:
+            return by_key[x[0]], by_key[y[0]]
+    return None
 
 
-def _source(path: Path, shape: tuple[int, ...], x: np.ndarray, y: np.ndarray) -> Arrays:
+def open_arrays(path: Path, x: np.ndarray, y: np.ndarray, shape: tuple[int, ...]) -> Arrays:
     if not (x.ndim and y.ndim and len(x) == len(y)):
         raise QATError(f"{path} has inputs of shape {x.shape} and labels of shape {y.shape}. Give one label to each.")
     if x.dtype.kind not in "biuf" or not np.isfinite(x).all():

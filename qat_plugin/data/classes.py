@@ -10,17 +10,19 @@ from qat_plugin.data.folders import plain_name
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError, QATWarning, some
 
-_NEW_HEAD = "For other classes the model needs a new last layer, as qat-plugin train --new-head gives it."
+_NEW_HEAD = "Other classes need a new last layer: see recipes/transfer_learning.py or, for a model's name, --new-head."
 
 
 def numbered(
     sources: Sequence[Source], count: int | None, order: Sequence[str] | None, first_label: int | None
 ) -> tuple[list[Source], list[str]]:
-    """The sources with labels from 0, and the classes' names. `count` is the number of classes in the model."""
-    first = sources[0]
+    """The sources with labels from 0, and the classes' names. `count` is the number of the model's outputs."""
+    # A single score tells two classes apart.
+    first, count = sources[0], count and max(count, 2)
     for source in sources:
         if set(source.labels) == {""}:
-            raise QATError(f"{source.path} has no class folders. Put each class's images in a folder of their own.")
+            remedy = "Give each class a folder" + ("" if source is first else ", or pass the training folder alone")
+            raise QATError(f"{source.path} has no class folders. {remedy}.")
     for source in sources[1:]:
         _require_same(first, source, first_label)
     if first.labels.dtype.kind != "U":

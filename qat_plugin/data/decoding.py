@@ -27,6 +27,8 @@ def require_image_shape(shape: tuple[int, ...], path: Path) -> None:
 def decode(file: Path | bytes, channels: int, *, coarse: bool = False) -> np.ndarray:
     """Upright, in 0..255. A `coarse` JPEG is read to its end in a fraction of the time."""
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
+        if opened.mode == "F" or (opened.mode, opened.format) == ("I", "TIFF"):
+            raise ValueError("32-bit pixels have no set range")
         if coarse:
             opened.draft(None, (1, 1))
         image = ImageOps.exif_transpose(opened)

@@ -27,7 +27,11 @@ class Folder(Source):
 
 def plain_name(name: str) -> str:
     """macOS stores an accented letter as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def is_image(file: Path) -> bool:
+    return bool(_IMAGE_SUFFIX.fullmatch(file.suffix))
 
 
 def entries(folder: Path) -> list[Path]:
@@ -42,12 +46,13 @@ def entries(folder: Path) -> list[Path]:
 def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
     """Without class folders, the images are all of one class, which is enough to calibrate on."""
     require_image_shape(shape, path)
-    inside = entries(path)
+    # `qat-plugin train` may be run from inside the folder.
+    inside = [entry for entry in entries(path) if not (entry / "metrics.json").exists()]
     classes = {plain_name(entry.name): list(_files(entry)) for entry in inside if entry.is_dir()}
     loose = [entry for entry in inside if not entry.is_dir()]
     if not classes:
         classes, loose = {"": loose}, []
-    images = {name: [file for file in files if _IMAGE_SUFFIX.fullmatch(file.suffix)] for name, files in classes.items()}
+    images = {name: list(filter(is_image, files)) for name, files in classes.items()}
     if empty := [str(path / name) for name, files in images.items() if not files]:
         raise QATError(f"There is no image in {some(empty)}. Each folder in {path} is a class: fill or remove it.")
     items = [file for files in images.values() for file in files]

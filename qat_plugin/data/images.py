@@ -49,7 +49,7 @@ def load_images(
     `"flip"` or `"crop"`. Validation images are those of `validation_data`, of `path`'s own validation split, or
     else `validation_split` of each class.
 
-    `classes`, the model's number of them, is checked against the data. Folders are numbered in the order of their
+    `classes`, the model's number of outputs, is checked against the data. Folders are numbered in the order of their
     names, or of `class_names`. `first_label` is the number that the data gives to the model's first output.
     """
     import tensorflow as tf

@@ -1,7 +1,9 @@
 """TFRecord files of encoded images, as ImageNet's are."""
 
 import os
+import re
 import struct
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +13,9 @@ import numpy as np
 
 from qat_plugin.data.decoding import decode, require_image_shape, require_readable
 from qat_plugin.data.source import Source
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, QATWarning
 
+_SHARD = re.compile(r".*[-_]\d+-of-(\d+)(\.tfrec\w*)?", re.IGNORECASE)
 _IMAGE, _LABEL, _NAME = "image/encoded", "image/class/label", "image/filename"
 # Each record has its length and a checksum before it, and another checksum after it.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
@@ -47,8 +50,14 @@ class Records(Source):
         require_readable(map(named, self.items), len(self))
 
 
+def is_records(path: Path) -> bool:
+    return path.is_file() and bool(path.suffix.lower().startswith(".tfrec") or _SHARD.fullmatch(path.name))
+
+
 def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> Records:
     require_image_shape(shape, path)
+    if (shard := _SHARD.fullmatch(files[0].name)) and len(files) < int(shard[1]):
+        warnings.warn(f"Only {len(files)} of {int(shard[1])} shards are in {path}.", QATWarning, stacklevel=1)
     records, labels = [], []
     for file in files:
         try:

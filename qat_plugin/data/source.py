@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+# The words that name a split, the preferred first.
+TRAINING, VALIDATION = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+
 
 @dataclass(frozen=True, eq=False)
 class Source:

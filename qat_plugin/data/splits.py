@@ -1,79 +1,93 @@
 """Find the training and the validation examples behind a path."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from qat_plugin.data.arrays import open_arrays
-from qat_plugin.data.folders import entries, open_folder
-from qat_plugin.data.records import open_records
-from qat_plugin.data.source import Source
-from qat_plugin.errors import QATError
+from qat_plugin.data.arrays import open_arrays, pair_in, read_npz
+from qat_plugin.data.folders import entries, is_image, open_folder
+from qat_plugin.data.records import is_records, open_records
+from qat_plugin.data.source import TRAINING, VALIDATION, Source
+from qat_plugin.errors import QATError, some
 
-_TRAINING, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "test")
-_RECORDS = re.compile(r".*(\.tfrec(ords?)?|[-_]\d+-of-\d+)", re.IGNORECASE)
-
-
-def open_split(path: Path, shape: tuple[int, ...], *, training: bool) -> Source:
-    """The split that is asked for or, where `path` has only one, that one."""
-    found = _open(path, shape, [_TRAINING, _VALIDATION] if training else [_VALIDATION, _TRAINING], just_one=True)
-    return found[0]
+Shape = tuple[int, ...]
+Opener = Callable[[Shape], Source]
 
 
-def open_splits(path: Path, shape: tuple[int, ...], validation: Path | None, share: float) -> tuple[Source, Source]:
+def open_split(path: Path, shape: Shape, *, training: bool) -> Source:
+    """The split that is asked for or, where `path` has only the other, that one."""
+    openers = _find(path)
+    return _opened(next(filter(None, openers if training else reversed(openers))), shape)
+
+
+def open_splits(path: Path, shape: Shape, validation: Path | None, share: float) -> tuple[Source, Source]:
     """Where there are no validation examples, `share` of each class is held out."""
+    training, own = _find(path)
+    if training is None:
+        raise QATError(f"{path} has a validation or test split, but none for training. Put 'train' in that one's name.")
+    source = _opened(training, shape)
     if validation is not None:
-        return open_split(path, shape, training=True), open_split(validation, shape, training=False)
-    found = _open(path, shape, [_TRAINING, _VALIDATION], just_one=False)
-    return (found[0], found[1]) if len(found) == 2 else _held_out(found[0], share)
+        return source, open_split(validation, shape, training=False)
+    return (source, _opened(own, shape)) if own else _held_out(source, share)
 
 
-def _open(path: Path, shape: tuple[int, ...], splits: list[tuple[str, ...]], just_one: bool) -> list[Source]:
+def _opened(opener: Opener, shape: Shape) -> Source:
+    if not len(source := opener(shape)):
+        raise QATError(f"{source.path} holds no examples. Check the path.")
+    return source
+
+
+def _find(path: Path) -> list[Opener | None]:
+    """The training and the validation split. Data without splits is all the first."""
     if not path.exists():
         raise QATError(f"There is no {path}. Give a folder of class folders, an .npz file or TFRecord files.")
-    found: list[Source]
     if path.is_dir():
         inside = entries(path)
-        groups = [group for names in splits if (group := _entries_of(names, inside))]
-        groups = groups[: 1 if just_one else 2] or [list(filter(_is_records, inside)) or [path]]
-        found = [_source(path, group, shape) for group in groups]
-    elif _is_records(path):
-        found = [open_records(path, [path], shape)]
-    else:
-        found = [source for source in open_arrays(path, shape, splits) if source is not None]
-    for source in found:
-        if not len(source):
-            raise QATError(f"{source.path} holds no examples. Check the path.")
-    return found
+        found = [_split_in(path, inside, names) for names in (TRAINING, VALIDATION)]
+        return found if any(found) else [partial(_open_whole, path), None]
+    if is_records(path):
+        return [partial(open_records, path, [path]), None]
+    arrays = read_npz(path)
+    pairs = pair_in(arrays, (*TRAINING, "")), pair_in(arrays, VALIDATION)
+    if not any(pairs):
+        raise QATError(f"{path} has the arrays {list(arrays)}. Name them x and y, or x_train, y_train, x_val, y_val.")
+    return [pair and partial(open_arrays, path, *pair) for pair in pairs]
 
 
-def _is_records(path: Path) -> bool:
-    return path.is_file() and bool(_RECORDS.fullmatch(path.name))
+def _words(path: Path) -> list[str]:
+    return re.findall("[a-z]+", path.name.lower())
 
 
-def _entries_of(names: tuple[str, ...], inside: list[Path]) -> list[Path]:
-    """The split's folder, or its TFRecord files."""
-    folders = {entry.name.lower(): entry for entry in inside if entry.is_dir()}
-    # CIFAR-100 has a class called "train". Beside a split, few folders are anything but splits.
-    others = folders.keys() - {*_TRAINING, *_VALIDATION}
+def _split_in(path: Path, inside: list[Path], names: tuple[str, ...]) -> Opener | None:
+    folders = [entry for entry in inside if entry.is_dir()]
+    others = [folder for folder in folders if not {*TRAINING, *VALIDATION}.intersection(_words(folder))]
     for name in names:
-        if name in folders and (len(others) < len(folders) - 1 or _holds_a_split(folders[name])):
-            return [folders[name]]
-        if files := [e for e in inside if _is_records(e) and name in re.findall("[a-z]+", e.name.lower())]:
-            return files
-    return []
+        if files := [entry for entry in inside if is_records(entry) and name in _words(entry)]:
+            return partial(open_records, path, files)
+        named = [f for f in folders if f.name.lower() == name] or [f for f in folders if name in _words(f)]
+        # "train" and "test tube" are classes too. A split has folders in it, or nothing but splits beside it.
+        named = [f for f in named if not others or any(e.is_dir() or is_records(e) for e in entries(f))]
+        rivals = named[1:] + [other for other in others if named and any(map(is_image, entries(other)))]
+        if rivals:
+            raise QATError(
+                f"{named[0]} looks like a split, but beside it are {some([rival.name for rival in rivals])}. Give "
+                "the split's own folder or, if it is a class, rename it."
+            )
+        if named:
+            return partial(_open_whole, named[0])
+    return None
 
 
-def _holds_a_split(folder: Path) -> bool:
-    return any(entry.is_dir() or _is_records(entry) for entry in entries(folder))
-
-
-def _source(path: Path, group: list[Path], shape: tuple[int, ...]) -> Source:
-    if not group[0].is_dir():
-        return open_records(path, group, shape)
-    files = list(filter(_is_records, entries(group[0])))
-    return open_records(group[0], files, shape) if files else open_folder(group[0], shape)
+def _open_whole(folder: Path, shape: Shape) -> Source:
+    inside = entries(folder)
+    # An archive often unpacks into a second folder of its own name.
+    if [entry.name for entry in inside if entry.is_dir()] == [folder.name]:
+        return _open_whole(folder / folder.name, shape)
+    files = list(filter(is_records, inside))
+    return open_records(folder, files, shape) if files else open_folder(folder, shape)
 
 
 def _held_out(source: Source, share: float) -> tuple[Source, Source]:

@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pytest
 
+import qat_plugin as qat
+from qat_plugin.cli.data_files import read_arrays
 from qat_plugin.cli.main import main
 from tests.images import write_folder
 from tests.support import calibrated, dense_net, inputs_for, residual_net
@@ -42,7 +44,9 @@ def test_export_of_a_float_file_with_calibration(capsys, tmp_path):
         ("export quantized.keras m --format onnx --validation-data absent.npz", "Cannot read absent.npz"),
         ("report quantized.keras .", "Say how the model wants its pixels"),
         ("report quantized.keras data.npz --output quantized.keras", "its own input"),
-        ("report quantized.keras data.npz --formats litert", "quantized for tensorrt"),
+        ("report quantized.keras data.npz --formats litert", "pass --target litert"),
+        ("export quantized.keras quantized.keras --format onnx", "its own input"),
+        ("export float.keras data.npz --format onnx --calibration-data data.npz", "its own input"),
     ],
 )
 def test_errors_are_one_line_and_exit_with_1(arguments, message, capsys):
@@ -77,3 +81,21 @@ def test_export_reads_the_right_split_of_images_with_or_without_classes(capsys, 
     assert re.search(r"on 6 examples.*\nAccuracy ", capsys.readouterr().out, re.DOTALL)
     assert main([*command.split(), "photos/test/red"]) == 0
     assert re.search(r"Accuracy is not measured.*on 2 examples", capsys.readouterr().out, re.DOTALL)
+
+
+def test_replaced_ranges_and_a_model_that_guesses_are_warned_of(tmp_path):
+    model = residual_net(classes=3)
+    model.get_layer("logits").bias.assign([99, 0, 0])
+    calibrated(model)[0].save("net.keras")
+    write_folder(tmp_path / "photos")
+    command = "export net.keras m --format saved_model --preprocessing unit --calibration-data photos"
+    with pytest.warns(qat.QATWarning) as caught:
+        assert main(command.split()) == 0
+    assert re.search(r"scores 33.3%.*replaces the ranges", " ".join(str(warning.message) for warning in caught))
+
+
+@pytest.mark.parametrize("keys", ["X_train y_train X_test y_test", "a b images labels", "a b x y"])
+def test_arrays_under_their_usual_names(keys, tmp_path):
+    arrays = {key: np.full(2, index) for index, key in enumerate(keys.split()) if key not in "ab"}
+    np.savez("named.npz", **arrays)
+    np.testing.assert_array_equal(read_arrays(tmp_path / "named.npz"), [[2, 2], [3, 3]])

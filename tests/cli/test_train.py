@@ -15,7 +15,8 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.cli.training import applications
-from qat_plugin.cli.training.settings import settings_from
+from qat_plugin.cli.training.settings import RunSettings, settings_from
+from qat_plugin.cli.training.start import fingerprint
 from tests.images import examples, write_folder, write_shards
 from tests.support import assert_same, wrappers
 
@@ -144,6 +145,24 @@ def test_a_name_with_a_new_head_on_records(monkeypatch, tmp_path):
     assert qat.load_model("qat-run/float.keras").output_shape == (None, 3)
 
 
+@pytest.mark.parametrize(
+    ("ending", "message"), [(lambda y: {"scores": y}, "in a dict"), (layers.Lambda(lambda y: y), "--allow-code")]
+)
+def test_a_model_that_it_does_not_take_is_told_how_to_go_on(ending, message, capsys):
+    model = classifier()
+    keras.Model(model.inputs[0], ending(model.outputs[0])).save("float.keras")
+    assert run(COMMAND) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_fingerprint_of_a_name_follows_its_weights_files_content():
+    def of(name, content):
+        Path(name).write_bytes(content)
+        return fingerprint(RunSettings(model="MobileNet", data="photos", weights=name))
+
+    assert of("a.h5", b"1") == of("b.h5", b"1") != of("b.h5", b"2")
+
+
 def test_every_application_has_a_known_preprocessing():
     names = [name for name in dir(keras.applications) if name[0].isupper()]
     found = {name: applications.own_preprocessing(applications.application_named(name.lower())) for name in names}
@@ -156,8 +175,10 @@ def test_every_application_has_a_known_preprocessing():
     [
         ("train float.keras photos", "Say how the model wants its pixels"),
         (f"{COMMAND} --mean 1", "not both"),
+        ("train float.keras photos --mean 0.5 --std 0.25", "multiply yours by 255"),
+        (f"{COMMAND} --output {'x' * 300}", "too long"),
         ("train flaot.keras photos", "flaot.keras: there is no such file"),
-        ("train MobilNetV2 photos", "nearest is MobileNetV2"),
+        ("train MobilNetV2 photos", "Did you mean 'MobileNetV2'"),
         ("train MobileNet photos --weights none --image-size 32", "1000 classes apart, .*has 3: .*--new-head"),
         ("train MobileNet photos --weights absent.h5", "absent.h5"),
         (f"{COMMAND} --new-head", "for a keras.applications name"),
@@ -178,6 +199,7 @@ def test_a_mistake_is_named_before_anything_is_written(command, message, capsys)
     ("text", "message"),
     [
         ('{"epoch": 3}', "Unknown key 'epoch'. Did you mean 'epochs'?"),
+        ('{"lr": 3}', "learning_rate"),
         ('{"batch-size": 3}', "Did you mean 'batch_size'?"),
         ('{"rules": [{"pattern": "a", "weigth_bits": 8}]}', "Did you mean 'weight_bits'?"),
         ('{"rules": [{"weight_bits": 8}]}', "pattern is a glob"),

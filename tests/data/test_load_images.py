@@ -1,3 +1,4 @@
+import os
 import shutil
 import unicodedata
 
@@ -68,7 +69,20 @@ def shards_in_folders(folder):
     return folder
 
 
+def named(training, validation):
+    def write(folder):
+        write_folder(folder / training)
+        write_folder(folder / validation, 2, 50)
+        return folder
+
+    return write
+
+
 STORES = {
+    "sets": named("training_set/training_set", "test_set/test_set"),
+    "testing": named("Training", "Testing"),
+    "val before test": lambda f: write_folder(named("train_images", "val")(f) / "test", 1, 90).parent,
+    "npz, mixed names": in_npz("x_train labels_train x_test y_test"),
     "untidy folder": as_people_keep_it,
     "shards": write_shards,
     "shards in folders": shards_in_folders,
@@ -157,6 +171,19 @@ def test_some_of_a_models_classes_need_the_first_label(tmp_path):
     assert contents(*arrays(load(tmp_path, classes=1000, first_label=1).validation)) == contents(*examples(2, 50))
 
 
+def test_missing_shards_are_counted(tmp_path):
+    (write_shards(tmp_path) / "train-00001-of-00002").unlink()
+    with pytest.warns(qat.QATWarning, match="Only 1 of 2 shards"):
+        load(tmp_path)
+
+
+def test_one_output_means_two_classes_and_a_run_among_them_is_none(tmp_path):
+    write_folder(tmp_path, names=("a", os.fsdecode(b"gr\xe9n")))
+    (tmp_path / "qat-run").mkdir()
+    (tmp_path / "qat-run/metrics.json").touch()
+    assert load(tmp_path, classes=1).class_names == ["a", "gr\\xe9n"]
+
+
 def truncate(path, content):
     path.write_bytes(content[: len(content) * 3 // 4])
 
@@ -173,6 +200,9 @@ NOISE = encoded(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.
         (lambda f: (f / "val/red/gone.png").symlink_to("nowhere"), {}, "gone.png"),
         (lambda f: (f / "val/red").rename(f / "val/Red"), {}, "training data has 'red', and only the val.* 'Red'"),
         (lambda f: shutil.rmtree(f / "val/red"), {}, "only the training data has 'red'"),
+        (lambda f: Image.new("F", (8, 8), 0.5).save(f / "val/red/a.tif"), {}, r"a.tif \(32-bit"),
+        (lambda f: (f / "train").rename(f / "learn"), {}, "none for training"),
+        (lambda f: (f / "train/red").rename(f / "red"), {}, "looks like a split, but beside it are red"),
         (lambda f: (f / "train/new").mkdir(), {}, "no image in .*new"),
         (lambda f: None, {"classes": 4}, "tells 4 classes apart, .* has 3: blue, green, red"),
         (lambda f: None, {"class_names": ["blue", "red", "gren"]}, "differs in green, gren"),

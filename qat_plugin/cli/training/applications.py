@@ -8,16 +8,14 @@ import keras
 import numpy as np
 
 from qat_plugin.data.preprocessing import SCALINGS
-from qat_plugin.errors import QATError, nearest
+from qat_plugin.errors import QATError, suggestion
 
 
 def application_named(name: str) -> Callable[..., keras.Model]:
     known = {key.lower(): value for key, value in vars(keras.applications).items() if inspect.isfunction(value)}
     if name.lower() not in known:
-        raise QATError(
-            f"{name} is neither a file nor a model of keras.applications. Check the path, or name a model: the "
-            f"nearest is {known[nearest(name.lower(), known)].__name__}."
-        )
+        names = [application.__name__ for application in known.values()]
+        raise QATError(f"{name} is neither a file nor a model of keras.applications. {suggestion(name, names)}")
     return known[name.lower()]
 
 

@@ -33,10 +33,11 @@ def _fingerprint(sources: list[Source]) -> str:
 
 class Examples:
     def __init__(self, settings: RunSettings, model: keras.Model) -> None:
-        if not hasattr(model, "inputs") or class_count(model) is None:
+        keyed = any(isinstance(getattr(model, end, None), dict) for end in ("input", "output"))
+        if class_count(model) is None or keyed or len(model.inputs) > 1:
             raise QATError(
-                "train takes a Functional or Sequential classifier, with one output of class scores. Fine-tune any "
-                "other model from Python, with quantize and fit."
+                "train takes a Functional or Sequential classifier, with one input and one output of class scores, "
+                "neither in a dict. Fine-tune any other model from Python, with quantize and fit."
             )
         assert settings.resize
         self.shape = settings.shape_for(model)
@@ -49,8 +50,9 @@ class Examples:
         (self._train, validation), self.classes = numbered(sources, count, settings.class_names, settings.first_label)
         self.description = {"classes": self.classes, "training": len(self._train), "validation": len(validation)}
 
-        print(f"Checking {len(self._train):,} training examples in {self._train.path}, in {len(self.classes)} classes,")
-        print(f"and {len(validation):,} for validation, in {validation.path}")
+        print(f"{len(self.classes)} classes: {some(self.classes)}")
+        print(f"Checking {len(self._train):,} training examples in {self._train.path},")
+        print(f"and {len(validation):,} for validation in {validation.path}")
         if ignored := sorted({*self._train.ignored, *validation.ignored}):
             print(f"Passing over what is no image of a class: {some([path.name for path in ignored])}")
         self._pipeline.check(self._train)

@@ -12,7 +12,7 @@ from qat_plugin.cli.training.settings import FORMAT_VERSION, RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.staging import staged
 
-_PATHS = ("model", "data", "validation_data")
+_PATHS = ("model", "weights", "data", "validation_data")
 _ELSEWHERE = "To start another run, choose another --output, or delete this folder."
 
 
@@ -25,7 +25,9 @@ def save_model(model: keras.Model, path: Path) -> None:
 
 def _write_json(values: dict[str, Any], path: Path) -> None:
     with staged(path) as draft:
-        draft.write_text(json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+        draft.write_text(
+            json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8", "backslashreplace"
+        )
 
 
 class RunFolder:
@@ -72,6 +74,8 @@ class RunFolder:
         # Files may have moved. `begin` tells by their content whether they are the same.
         if changes := [f"{key} was {before[key]!r}" for key in changed if key not in _PATHS]:
             raise QATError(f"{self.path} holds a run with other settings: {', '.join(changes)}. {_ELSEWHERE}")
+        if not self.checkpoint.exists():
+            raise QATError(f"{self.checkpoint} is gone. qat-plugin export still takes a model.keras. {_ELSEWHERE}")
         return True
 
     def begin(self, settings: RunSettings, inputs: dict[str, Any], resuming: bool) -> None:

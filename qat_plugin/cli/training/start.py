@@ -8,11 +8,11 @@ from typing import Any
 import keras
 
 from qat_plugin.cli.exports import target_for
+from qat_plugin.cli.model_file import open_model
 from qat_plugin.cli.training import applications
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS
-from qat_plugin.files.loading import load_model
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of
 from qat_plugin.layers.wrapper import KernelWrapper
 
@@ -33,7 +33,7 @@ def open_start(settings: RunSettings, allow_code: bool) -> keras.Model | None:
             "--weights and --new-head are for a keras.applications name. To give a model file other classes, "
             "start from recipes/transfer_learning.py."
         )
-    return load_model(settings.model, compile=False, safe_mode=not allow_code)
+    return open_model(Path(settings.model), allow_code)
 
 
 def build_start(settings: RunSettings) -> keras.Model:
@@ -43,11 +43,13 @@ def build_start(settings: RunSettings) -> keras.Model:
 
 
 def fingerprint(settings: RunSettings) -> str:
-    return (
-        f"sha256:{hashlib.sha256(Path(settings.model).read_bytes()).hexdigest()}"
-        if is_file(settings)
-        else settings.model.lower()
-    )
+    """Names as they are, and files by their content."""
+    parts = [part for part in (settings.model, settings.weights) if part]
+    return " ".join(_digest(Path(part)) if Path(part).is_file() else part.lower() for part in parts)
+
+
+def _digest(file: Path) -> str:
+    return f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
 
 
 def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
