@@ -31,7 +31,9 @@ def numbered(
         labels = np.concatenate([source.labels for source in sources])
         start, count = _numbering(first, int(labels.min()), int(labels.max()), count, first_label)
         return [replace(s, labels=s.labels - start) for s in sources], [str(start + n) for n in range(count)]
-    names = _names(first, order)
+    names = _names(first, order, order_matters=count is not None)
+    if len(names) < 2:
+        raise QATError(f"{first.path} has the one class {names[0]!r}. Give the folder that holds a folder for each.")
     if count not in (None, len(names)):
         raise QATError(
             f"The model tells {count} classes apart, but {first.path} has {len(names)}: {some(names)}. {_NEW_HEAD}"
@@ -54,10 +56,10 @@ def _require_same(training: Source, validation: Source, first_label: int | None)
     warnings.warn(message, QATWarning, stacklevel=4)
 
 
-def _names(source: Source, order: Sequence[str] | None) -> list[str]:
+def _names(source: Source, order: Sequence[str] | None, order_matters: bool) -> list[str]:
     found = sorted(set(map(str, source.labels)))
     if order is None:
-        if all(name.isdecimal() for name in found) and found != sorted(found, key=int):
+        if order_matters and all(name.isdecimal() for name in found) and found != sorted(found, key=int):
             raise QATError(
                 f"The classes of {source.path} are numbers, which Keras orders as text: {some(found)}. Say which "
                 "order the model's outputs have, with class_names (--class-names)."

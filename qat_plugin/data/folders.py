@@ -46,8 +46,7 @@ def entries(folder: Path) -> list[Path]:
 def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
     """Without class folders, the images are all of one class, which is enough to calibrate on."""
     require_image_shape(shape, path)
-    # `qat-plugin train` may be run from inside the folder.
-    inside = [entry for entry in entries(path) if not (entry / "metrics.json").exists()]
+    inside = [entry for entry in entries(path) if not _is_a_run(entry)]
     classes = {plain_name(entry.name): list(_files(entry)) for entry in inside if entry.is_dir()}
     loose = [entry for entry in inside if not entry.is_dir()]
     if not classes:
@@ -59,6 +58,11 @@ def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
     labels = np.repeat(list(images), list(map(len, images.values())))
     others = sorted({*loose, *(file for files in classes.values() for file in files)}.difference(items))
     return Folder(path, shape, np.array(items, object), labels, others)
+
+
+def _is_a_run(folder: Path) -> bool:
+    """`qat-plugin train` may be run from among the images."""
+    return (folder / "metrics.json").exists() and (folder / "settings.json").exists()
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -180,7 +180,8 @@ def test_missing_shards_are_counted(tmp_path):
 def test_one_output_means_two_classes_and_a_run_among_them_is_none(tmp_path):
     write_folder(tmp_path, names=("a", os.fsdecode(b"gr\xe9n")))
     (tmp_path / "qat-run").mkdir()
-    (tmp_path / "qat-run/metrics.json").touch()
+    for name in "metrics.json", "settings.json":
+        (tmp_path / "qat-run" / name).touch()
     assert load(tmp_path, classes=1).class_names == ["a", "gr\\xe9n"]
 
 
@@ -224,7 +225,10 @@ def test_folders_without_classes_or_with_an_unclear_order_are_refused(tmp_path):
     with pytest.raises(qat.QATError, match="no class folders"):
         load(tmp_path / "1")
     with pytest.raises(qat.QATError, match="as text: 1, 10, 2"):
-        load(tmp_path)
+        load(tmp_path, classes=3)
+    assert load(tmp_path).class_names == ["1", "10", "2"]
+    with pytest.raises(qat.QATError, match="the one class 'photos'"):
+        load(write_folder(tmp_path / "outer", names=["photos"]))
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,10 @@ def save_model(model: keras.Model, path: Path) -> None:
 
 
 def _write_json(values: dict[str, Any], path: Path) -> None:
+    text = json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False)
     with staged(path) as draft:
-        draft.write_text(
-            json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8", "backslashreplace"
-        )
+        # A path may hold bytes that are no UTF-8.
+        draft.write_text(f"{text}\n", "utf-8", "backslashreplace")
 
 
 class RunFolder:
