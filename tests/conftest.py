@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -8,6 +9,8 @@ import keras
 import pytest
 
 keras.config.disable_interactive_logging()
+# Tracing makes millions of objects, which the collector would otherwise go over again and again.
+gc.set_threshold(100_000, 50, 50)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -23,3 +26,6 @@ def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    # TensorFlow keeps much of each test alive. Frozen, that is not scanned during the later ones.
+    gc.collect()
+    gc.freeze()
