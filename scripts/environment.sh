@@ -2,6 +2,7 @@
 #   environment FOLDER PIP_ARGUMENT...   makes or updates a virtual environment there
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 PYTHON=${PYTHON:-python3}
+unset PYTHONDONTWRITEBYTECODE
 
 environment() {
     local folder=$1
@@ -12,7 +13,8 @@ environment() {
         echo "Installing $* into $folder; the first time takes a few minutes."
         "$PYTHON" -m venv "$folder"
         "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade pip
-        "$folder/bin/python" -m pip install --quiet "$@"
+        # Most of TensorFlow's files are never imported, so compiling them all would be wasted.
+        "$folder/bin/python" -m pip install --quiet --no-compile "$@"
         echo "$wanted" >"$folder/installed"
     fi
 }

@@ -47,6 +47,9 @@ def take(model, kernels, folder, scheme="w8a8", rules=(), tolerance=0.06):
 # Other shapes, or the tests of one format, take the same parts of Keras through both versions.
 COVERED_ELSEWHERE = {
     "called_twice_on_different_ranges",
+    "convnext_block",
+    "einsum",
+    "one_dimensional",
     "siamese",
     "free_height_and_width",
     "segmentation_decoder",

@@ -16,6 +16,7 @@ def test_the_demo_runs_quietly_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     shutil.rmtree(source)
     assert (site / "qat_plugin/data/fashion_mnist.npz").stat().st_size < 3e6
+    assert {"page.html", "layer.html", "page.css"} <= set(os.listdir(site / "qat_plugin/analysis/page"))
 
     environment = {key: value for key, value in os.environ.items() if key != "TF_CPP_MIN_LOG_LEVEL"}
     command = [sys.executable, site / "bin/qat-plugin", "demo", "--epochs", "2"]

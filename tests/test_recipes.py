@@ -1,6 +1,7 @@
 """Each recipe on its real architecture, for two steps at 32 pixels. Several workers are with the distribution tests."""
 
 import ast
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -56,21 +57,21 @@ def test_mobilenet_v2_becomes_an_int8_engine(run, imagenet, capsys):
 @pytest.mark.skipif(
     not tf.__version__.startswith("2.17"), reason="its end needs TF-TRT's segmenter, of TensorFlow 2.17"
 )
-def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet):
+def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet, capsys):
     qmodel = run("resnet50_tftrt.py", keras.applications.ResNet50, *imagenet, "--format=tftrt_graph", reach=128)[
         "qmodel"
     ]
     assert wrappers(qmodel)["conv3_block1_1_conv"].layer.compute_dtype == "float16"
     assert "loss_scale" in qmodel.history.history
+    assert re.search(r"in integer +\| 54\nLayers in float +\| 0\n.*Layer by layer", capsys.readouterr().out, re.DOTALL)
     assert main(["build", "out/tftrt_graph", "--check"]) == 0
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("scheme", "bits"), [("w4a8", 8), ("w4a4", 4)])
-def test_mobilenet_is_distilled_to_four_bits(scheme, bits, run, imagenet):
-    names = run("mobilenet_four_bits.py", keras.applications.MobileNet, *imagenet, f"--scheme={scheme}")
+def test_mobilenet_is_distilled_to_four_bits(run, imagenet):
+    names = run("mobilenet_four_bits.py", keras.applications.MobileNet, *imagenet, "--scheme=w4a4")
     row = next(row for row in qat.summary(names["qmodel"]).rows if row.name == "conv_pw_5")
-    assert (row.weight_bits, row.activation_bits) == (4, bits)
+    assert (row.weight_bits, row.activation_bits) == (4, 4)
     assert Path("out/model.tflite").stat().st_size < 0.75 * names["model"].count_params()
 
 

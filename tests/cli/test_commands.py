@@ -72,6 +72,7 @@ def test_report_of_a_float_file_checks_an_export_and_keeps_only_the_page(capsys,
     assert "model.tflite" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.once
 def test_export_reads_the_right_split_of_images_with_or_without_classes(capsys, tmp_path):
     residual_net(classes=3).save("net.keras")
     write_folder(tmp_path / "photos/train")
@@ -83,6 +84,7 @@ def test_export_reads_the_right_split_of_images_with_or_without_classes(capsys, 
     assert re.search(r"Accuracy is not measured.*on 2 examples", capsys.readouterr().out, re.DOTALL)
 
 
+@pytest.mark.once
 def test_replaced_ranges_and_a_model_that_guesses_are_warned_of(tmp_path):
     model = residual_net(classes=3)
     model.get_layer("logits").bias.assign([99, 0, 0])

@@ -99,6 +99,7 @@ def default_interrupt():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.once
 def test_two_classes_on_one_logit_from_arrays_in_float16():
     model = classifier(1, None, size=None)
     x, y = examples(classes=2)

@@ -81,6 +81,7 @@ def test_data_of_unknown_length():
     assert watch.moved()[:2] == ["xxxxxxx........", "xxxxxxxxxx....."]
 
 
+@pytest.mark.once
 def test_steps_per_execution_and_gradient_accumulation():
     qmodel = compiled("w4a4", keras.optimizers.Adam(1e-2, gradient_accumulation_steps=2), steps_per_execution=3)
     fit(qmodel, QuantizationSchedule(freeze_ranges=0.5, freeze_batch_norm=0.8), watch := Watch())

@@ -191,7 +191,8 @@ def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
 
 
 @needs_segmenter
-@pytest.mark.parametrize("name", cases.APPLICATIONS)
+# ResNet50 goes through the same checks in its recipe.
+@pytest.mark.parametrize("name", [name for name in cases.APPLICATIONS if name != "ResNet50"])
 def test_applications(name, worker, tmp_path):
     """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
     qmodel = cases.application(name)
