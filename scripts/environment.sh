@@ -2,6 +2,7 @@
 #   environment FOLDER PIP_ARGUMENT...   makes or updates a virtual environment there
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 PYTHON=${PYTHON:-python3}
+# Packages are compiled on their first import, which must be kept.
 unset PYTHONDONTWRITEBYTECODE
 
 environment() {
