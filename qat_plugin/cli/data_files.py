@@ -11,7 +11,6 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.cli.image_options import ImageOptions
-from qat_plugin.cli.model_file import has_ranges
 from qat_plugin.cli.options import given
 from qat_plugin.data.arrays import pair_in, read_npz
 from qat_plugin.data.classes import numbered
@@ -19,6 +18,7 @@ from qat_plugin.data.pipeline import Pipeline
 from qat_plugin.data.source import TRAINING, VALIDATION
 from qat_plugin.data.splits import open_split
 from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.layers.lookup import has_ranges
 
 DATA_HELP = "a folder of images or TFRecords, or an .npz file of inputs x (or one array an input) and optional labels y"
 _BATCH_SIZE = 32

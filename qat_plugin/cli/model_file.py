@@ -9,7 +9,7 @@ import keras
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import is_quantized, layers_of, target_of
+from qat_plugin.layers.lookup import has_ranges, is_quantized, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.quantizing import quantize
@@ -65,7 +65,3 @@ def as_quantized(
             warnings.warn(message, QATWarning, stacklevel=1)
         calibrate(model, calibration_data)
     return model
-
-
-def has_ranges(qmodel: keras.Model) -> bool:
-    return all(quantizer.has_range() for quantizer in layers_of(qmodel, ActivationQuantizer))

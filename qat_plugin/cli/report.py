@@ -11,12 +11,12 @@ import qat_plugin as qat
 from qat_plugin.cli.data_files import DATA_HELP, read_examples
 from qat_plugin.cli.exports import export_each, require_fitting_target, require_no_failures, target_for
 from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
-from qat_plugin.cli.model_file import add_model_arguments, as_quantized, has_ranges, open_model, require_no_input
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model, require_no_input
 from qat_plugin.cli.options import given, number
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.exporting.pipeline import FORMATS, check_request
 from qat_plugin.exporting.staging import check_destination
-from qat_plugin.layers.lookup import is_quantized, target_of
+from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of
 
 EXAMPLES = """
 qat-plugin report qat-run/model.keras photos --preprocessing tf --float-model float.keras --formats onnx

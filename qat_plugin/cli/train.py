@@ -16,7 +16,7 @@ import keras
 import qat_plugin as qat
 from qat_plugin.cli.data_files import warn_of_guessing
 from qat_plugin.cli.exports import FILE_NAMES, export_each, require_fitting_target, require_no_failures
-from qat_plugin.cli.model_file import add_code_argument, has_ranges, open_model
+from qat_plugin.cli.model_file import add_code_argument, open_model
 from qat_plugin.cli.options import add_options
 from qat_plugin.cli.training import start
 from qat_plugin.cli.training.examples import Examples
@@ -25,7 +25,7 @@ from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.exporting.pipeline import check_request
-from qat_plugin.layers.lookup import is_quantized, target_of
+from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of
 from qat_plugin.tables import text_table
 
 EXAMPLES = """

@@ -40,7 +40,7 @@ def decode(file: Path | bytes, channels: int, *, coarse: bool = False) -> np.nda
     return np.asarray(image.convert(_MODES[channels])).reshape(image.height, image.width, channels)
 
 
-def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int | None) -> None:
+def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int) -> None:
     """Decodes every image, so that a broken one stops a run at its start. `files` are named."""
 
     def fault(named: tuple[str, Path | bytes]) -> str | None:
@@ -53,12 +53,10 @@ def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int | Non
         return None
 
     faults: list[str] = []
-    files, progress, seen = iter(files), keras.utils.Progbar(count, interval=1, unit_name="image"), 0
+    files, progress = iter(files), keras.utils.Progbar(count, interval=1, unit_name="image")
     with ThreadPoolExecutor() as pool:
         while found := list(pool.map(fault, itertools.islice(files, _AT_A_TIME))):
             faults += filter(None, found)
-            progress.update(seen := seen + len(found))
-    if count is None:
-        progress.update(seen, finalize=True)
+            progress.add(len(found))
     if faults:
         raise QATError(f"Cannot decode {some(faults)}. Remove such images, or save them again as JPEG or PNG.")

@@ -22,6 +22,10 @@ def is_quantized(layer: Any) -> bool:
     return isinstance(layer, keras.Layer) and bool(layers_of(layer, KernelWrapper | Quantizer))
 
 
+def has_ranges(qmodel: keras.Model) -> bool:
+    return all(quantizer.has_range() for quantizer in layers_of(qmodel, ActivationQuantizer))
+
+
 def require_quantized(model: Any, caller: str) -> None:
     if not (isinstance(model, keras.Model) and is_quantized(model)):
         raise QATError(f"{caller} takes a model returned by qat_plugin.quantize(), but {model!r} is not quantized.")

@@ -83,7 +83,7 @@ def _check(name: str, value: Any) -> None:
 
 
 _FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
-_NAMED = {
+SCHEMES = {
     "w8a8": Scheme(),
     "w4a8": _FOUR,
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
@@ -114,10 +114,10 @@ class Settings:
     """A scheme together with its rules."""
 
     def __init__(self, scheme: str | Scheme, rules: Sequence[Rule] | Rule) -> None:
-        if isinstance(scheme, str) and scheme.lower() in _NAMED:
-            scheme = _NAMED[scheme.lower()]
+        if isinstance(scheme, str) and scheme.lower() in SCHEMES:
+            scheme = SCHEMES[scheme.lower()]
         if not isinstance(scheme, Scheme):
-            raise QATError(f"Unknown scheme {scheme!r}. Choose from {', '.join(_NAMED)}, or pass a Scheme.")
+            raise QATError(f"Unknown scheme {scheme!r}. Choose from {', '.join(SCHEMES)}, or pass a Scheme.")
         self.scheme = scheme
         self.rules = list(rules) if isinstance(rules, Sequence) and not isinstance(rules, str) else [rules]
         for rule in self.rules:

@@ -26,7 +26,7 @@ from qat_plugin.training.loss_scaling import Float16Model
 from qat_plugin.training.retargeting import Trained
 from qat_plugin.training.rewriting import rewrite
 
-_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 def quantize(
@@ -48,8 +48,8 @@ def quantize(
     to this one, and keeps its weights, their bit widths and their codes.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
-    if dtype_policy not in (None, *_POLICIES):
-        raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(_POLICIES)}.")
+    if dtype_policy not in (None, *POLICIES):
+        raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(POLICIES)}.")
     if is_keras2_model(model):
         converted = convert_live(model)
         if converted.marked:

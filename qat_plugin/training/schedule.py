@@ -9,7 +9,7 @@ import keras
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
-from qat_plugin.layers.lookup import layers_of, require_trainable
+from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.training.announced_step import Change, announce, withdraw
@@ -95,7 +95,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not at the start of training, where a backup may not have been restored yet.
-        self._has_ranges = all(quantizer.has_range() for quantizer in layers_of(self.model, ActivationQuantizer))
+        self._has_ranges = has_ranges(self.model)
         self._epoch = epoch
         if steps := self.params.get("steps"):
             self._step = epoch * steps

@@ -8,11 +8,10 @@ from typing import Any
 
 import keras
 
-from qat_plugin.cli.training.settings import FORMAT_VERSION, RunSettings
+from qat_plugin.cli.training.settings import FORMAT_VERSION, PATH_KEYS, RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.staging import staged
 
-_PATHS = ("model", "weights", "data", "validation_data")
 _ELSEWHERE = "To start another run, choose another --output, or delete this folder."
 
 
@@ -72,7 +71,7 @@ class RunFolder:
         if not (self.epochs_done or "trained" in self.metrics):
             return not changed
         # Files may have moved. `begin` tells by their content whether they are the same.
-        if changes := [f"{key} was {before[key]!r}" for key in changed if key not in _PATHS]:
+        if changes := [f"{key} was {before[key]!r}" for key in changed if key not in PATH_KEYS]:
             raise QATError(f"{self.path} holds a run with other settings: {', '.join(changes)}. {_ELSEWHERE}")
         if not self.checkpoint.exists():
             raise QATError(f"{self.checkpoint} is gone. qat-plugin export still takes a model.keras. {_ELSEWHERE}")

@@ -12,10 +12,12 @@ from qat_plugin.cli.options import from_json, given, number, option, require_kno
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS
-from qat_plugin.planning.schemes import Rule
+from qat_plugin.planning.schemes import SCHEMES, Rule
 from qat_plugin.planning.targets import TARGETS
+from qat_plugin.training.quantizing import POLICIES
 
 FORMAT_VERSION = 1
+PATH_KEYS = ("model", "weights", "data", "validation_data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +38,7 @@ class RunSettings(ImageOptions):
     new_head: bool = option(
         "for a keras.applications name: first fit a new last layer to DATA's classes", False, action="store_true"
     )
-    scheme: str | None = option(
-        "bits of the weights and the activations (default: w8a8)", choices=["w8a8", "w4a8", "w4a4", "w8", "w4"]
-    )
+    scheme: str | None = option("bits of the weights and the activations (default: w8a8)", choices=list(SCHEMES))
     target: str | None = option("the runtime to train for (default: that of --formats)", choices=list(TARGETS))
     formats: list[str] | None = option(
         f"what to export, of {', '.join(FORMATS)} (default: onnx and tensorrt, or the target's own)",
@@ -55,9 +55,7 @@ class RunSettings(ImageOptions):
         metavar="X",
     )
     distill: bool = option("also learn from the float model's outputs", False, action="store_true")
-    dtype_policy: str | None = option(
-        "mixed_float16 suits most GPUs, and is loss-scaled", choices=["float32", "mixed_float16", "mixed_bfloat16"]
-    )
+    dtype_policy: str | None = option("mixed_float16 suits most GPUs, and is loss-scaled", choices=POLICIES)
     seed: int = option(
         "of the order, the augmentation and dropout", 0, type=number(int, least=0, below=2**31), metavar="N"
     )
@@ -119,9 +117,5 @@ def _checked(values: Any) -> dict[str, Any]:
 
 def _with_whole_paths(values: dict[str, Any], start: Path) -> dict[str, Any]:
     """So that they hold from any folder. A model or weights that are no file may be a name."""
-    paths = {
-        key: (start / Path(values[key]).expanduser()).resolve()
-        for key in ("model", "weights", "data", "validation_data")
-        if key in values
-    }
+    paths = {key: (start / Path(values[key]).expanduser()).resolve() for key in PATH_KEYS if key in values}
     return values | {key: str(path) for key, path in paths.items() if key.endswith("data") or path.is_file()}
