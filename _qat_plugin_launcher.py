@@ -3,8 +3,16 @@
 It lives outside the package because importing `qat_plugin` loads TensorFlow, which reads these settings once.
 """
 
+import importlib.util
 import logging
 import os
+import sys
+
+
+def import_without_keras() -> None:
+    """Let this process import our modules that need no Keras, which the package's `__init__` would load."""
+    if "qat_plugin" not in sys.modules and (spec := importlib.util.find_spec("qat_plugin")):
+        sys.modules["qat_plugin"] = importlib.util.module_from_spec(spec)
 
 
 def main() -> int:
