@@ -6,6 +6,7 @@ trust every custom layer's config to be complete. Copying attributes does none o
 
 import collections
 import copy
+import functools
 import types
 from typing import Any
 
@@ -27,6 +28,24 @@ _INHERITED = {
     "built",
     "supports_jit",
 }
+# How TensorFlow tracks an object for its checkpoints. A user's own `_self_attention` is none of these.
+_TENSORFLOW_TRACKING = {
+    "_self_name_based_restores",
+    "_self_saveable_object_factories",
+    "_self_setattr_tracking",
+    "_self_unconditional_checkpoint_dependencies",
+    "_self_unconditional_deferred_dependencies",
+    "_self_unconditional_dependency_names",
+    "_self_update_uid",
+}
+# What Keras reads off the `call` of a layer's class when the layer is made.
+_SIGNATURE = {
+    "_call_has_context_arg",
+    "_call_has_mask_arg",
+    "_call_has_training_arg",
+    "_call_signature",
+    "call_signature_parameters",
+}
 _COMPILED = {"optimizer", "history", "_compiled_trainable_state"}
 
 
@@ -44,7 +63,7 @@ class Copier:
         """A copy of a layer or operation, optionally renamed or as an instance of a related class."""
         if id(op) not in self._done:
             if isinstance(op, keras.Function | keras.Sequential):
-                self._done[id(op)] = op, keras.models.clone_model(op, clone_function=self)
+                self._model(op)
             elif isinstance(op, keras.Layer):
                 self._layer(op, name or op.name, cls or type(op))
             else:
@@ -59,20 +78,30 @@ class Copier:
         """The original of each copy, by the copy's id."""
         return {id(twin): original for original, twin in self._done.values()}
 
+    def _model(self, model: keras.Model) -> None:
+        """Keras's clone has the graph, but neither the `call` of a subclass nor the attributes that a user set."""
+        twin = keras.models.clone_model(model, clone_function=self)
+        self._done[id(model)] = model, twin
+        twin.__class__ = type(model)
+        wiring = (set(vars(twin)) - _SIGNATURE) | _TENSORFLOW_TRACKING | _COMPILED
+        for key, value in vars(model).items():
+            if key not in wiring:
+                setattr(twin, key, self._value(value))
+
     def _layer(self, layer: keras.Layer, name: str, cls: type) -> None:
         twin = keras.Layer.__new__(cls)
         self._done[id(layer)] = layer, twin
         retyped = self.dtype is not None and "float" in layer.compute_dtype
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
         base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
-        wiring = (set(vars(twin)) - _INHERITED) | (_COMPILED if base is keras.Model else set())
+        wiring = (set(vars(twin)) - _INHERITED) | _TENSORFLOW_TRACKING | (_COMPILED if base is keras.Model else set())
         with keras.name_scope(name):
             # Tracked first and in order, because saved files list a layer's variables by position.
             for store, (_, members) in layer._tracker.config.items():
                 for member in members:
                     twin._tracker.add_to_store(store, self._value(member))
             for key, value in vars(layer).items():
-                if key not in wiring and not key.startswith("_self_"):
+                if key not in wiring:
                     setattr(twin, key, self._value(value))
             # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
             for store, (_, members) in layer._tracker.config.items():
@@ -100,6 +129,8 @@ class Copier:
             return getattr(value, "_make", tuple)(self._value(item) for item in value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, self(value.__self__))
+        if isinstance(value, functools.partial):
+            return functools.partial(self._value(value.func), *self._value(value.args), **self._value(value.keywords))
         if isinstance(value, types.FunctionType):
             return self._function(value)
         return value
