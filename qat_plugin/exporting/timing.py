@@ -2,23 +2,27 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-
-from qat_plugin.exporting.job import Run
 
 _SECONDS, _ROUNDS = 1.0, range(5, 200)
 
 
-def median_milliseconds(runs: Sequence[Run], inputs: Sequence[np.ndarray]) -> list[float]:
-    """They take turns, so that other work on the machine slows them alike."""
-    for run in runs:
-        run(inputs)
+def median_milliseconds(files: Sequence[Any], inputs: Sequence[np.ndarray]) -> list[float]:
+    """The files are of one worker, and so is the clock: the way there and back does not count."""
+    return files[0].worker.call(_take_turns, inputs, *(file.runner for file in files))
+
+
+def _take_turns(inputs: Sequence[np.ndarray], *runners: Any) -> list[float]:
+    """So that other work on the machine slows them alike."""
+    for runner in runners:
+        runner.run(inputs)
     rounds: list[list[float]] = []
     while len(rounds) < _ROUNDS.start or (len(rounds) < _ROUNDS.stop and np.sum(rounds) < _SECONDS):
         rounds.append([])
-        for run in runs:
+        for runner in runners:
             start = time.perf_counter()
-            run(inputs)
+            runner.run(inputs)
             rounds[-1].append(time.perf_counter() - start)
     return (1000 * np.median(rounds, axis=0)).tolist()

@@ -100,14 +100,26 @@ class Worker(contextlib.AbstractContextManager):
 
     def stop(self) -> None:
         self._stop()
+        self._hosted.clear()
+
+    @contextlib.contextmanager
+    def stopped_on_error(self) -> Iterator["Worker"]:
+        """For a block whose result goes on using the worker."""
+        with contextlib.ExitStack() as stack:
+            yield stack.enter_context(self)
+            stack.pop_all()
+
+    def host(self, hosted: Hosted) -> None:
+        if hosted.key not in self._hosted:
+            self.call(_host, hosted.key, hosted.make, *hosted.args)
+            self._hosted.add(hosted.key)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         if not self._stop.alive:
             self._start()
         for arg in args:
-            if isinstance(arg, Hosted) and arg.key not in self._hosted:
-                self.call(_host, arg.key, arg.make, *arg.args)
-                self._hosted.add(arg.key)
+            if isinstance(arg, Hosted):
+                self.host(arg)
         failure, result = self._exchange(pickle.dumps((function, args)))
         if failure is None:
             return result

@@ -14,6 +14,7 @@ from qat_plugin.exporting.job import Job, Shape
 from qat_plugin.exporting.litert import kernels, layout, pointwise
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.litert.layout import Unsupported
+from qat_plugin.exporting.worker import Worker
 from qat_plugin.graph.inference import infer
 from qat_plugin.graph.ir import Graph, Node, Tensor, substitute
 from qat_plugin.layers.activation import Quantizer
@@ -34,8 +35,8 @@ _FIXED_POINT_ERROR = 1.0
 
 
 class Lowering:
-    def __init__(self, job: Job, graph: Graph) -> None:
-        self.graph, self.builder = graph, Builder()
+    def __init__(self, job: Job, graph: Graph, worker: Worker) -> None:
+        self.graph, self.builder, self._worker = graph, Builder(), worker
         self.shapes = _shapes(job, graph)
         self.values: dict[Tensor, Value] = {}
         # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may take its codes, in steps.
@@ -98,7 +99,8 @@ class Lowering:
         if (origin := self._origin(tensor)) in self.values:
             x = self.values[origin]
             probe = pointwise.values_of(x.scale).reshape(-1, *[1] * (len(x.shape) - 1))
-            return pointwise.apply(self.builder, x, self._evaluate(tensor, origin, probe).ravel(), scale)
+            results = self._evaluate(tensor, origin, probe).ravel()
+            return pointwise.apply(self._worker, self.builder, x, results, scale)
         node, bounds = self.graph.producer[tensor], _UNBOUNDED
         if self.forms[node] is Form.POINTWISE and clamp_of(node.op) and node.inputs[0] in self.graph.producer:
             node, bounds = self.graph.producer[node.inputs[0]], clamp_of(node.op) or bounds
@@ -167,7 +169,7 @@ class Lowering:
     def _merges_into_convolution(self, node: Node) -> bool:
         """Whether the call adds just what `padding="same"` would, which spares a copy of the tensor."""
         reader = self.graph.sole_consumer(node.outputs[0])
-        if reader is None or self.forms.get(reader) is not Form.KERNEL:
+        if reader is None or self.forms.get(reader) is not Form.KERNEL or not layout.pad_widths(node):
             return False
         layer = reader.op.layer
         slides = kernels.OPS[stock_name(layer)] in ("CONV_2D", "DEPTHWISE_CONV_2D") and layer.padding == "valid"

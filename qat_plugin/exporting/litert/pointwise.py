@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from qat_plugin.errors import QATError
 from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Scale, Value
-from qat_plugin.exporting.litert.runtime import Runner
+from qat_plugin.exporting.litert.runtime import run_with_both_kernels
+from qat_plugin.exporting.worker import Worker
 from qat_plugin.planning.targets import TARGETS
 
 Emit = Callable[[Builder, Value], Value]
@@ -22,7 +24,7 @@ def values_of(scale: Scale) -> np.ndarray:
     return (np.arange(256) - scale.zero_point) * scale.step
 
 
-def apply(builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> Value:
+def apply(worker: Worker, builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> Value:
     """`results` are the function of `values_of(x.scale)`."""
 
     def exact_codes(values: np.ndarray) -> np.ndarray:
@@ -31,7 +33,7 @@ def apply(builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> Valu
     wanted = exact_codes(results)
     for values, emit in _candidates(values_of(x.scale), results, wanted, scale):
         is_same = np.abs(exact_codes(values) - wanted).max() < _SAME
-        if is_same and _measured_error(emit, x.scale, wanted) < 0.5 + _SAME:
+        if is_same and _measured_error(worker, emit, x.scale, wanted) < 0.5 + _SAME:
             return emit(builder, x)
     return _look_up(builder, x, np.floor(wanted + 0.5), scale)
 
@@ -82,14 +84,16 @@ def _line(builder: Builder, x: Value, factor: float, offset: float, scale: Scale
     return builder.op("ADD", [x, constant], x.shape, scale)
 
 
-def _measured_error(emit: Emit, source: Scale, wanted: np.ndarray) -> float:
+def _measured_error(worker: Worker, emit: Emit, source: Scale, wanted: np.ndarray) -> float:
     builder = Builder()
     x = builder.tensor((1, 256), source)
     content = builder.finish({"x": x}, {"y": emit(builder, x)})
-    every_code = [(np.arange(256) + INT8_OFFSET).astype(np.int8)[None]]
+    every_code = (np.arange(256) + INT8_OFFSET).astype(np.int8)[None]
     try:
-        found = [Runner(content, delegate=delegate).run_raw(every_code)[0] for delegate in (True, False)]
-    except RuntimeError:  # The kernels refuse extreme ratios of steps.
+        found = worker.call(run_with_both_kernels, content, every_code)
+    except QATError:
+        # The kernels refuse extreme ratios of steps, and may have damaged the process's memory in doing so.
+        worker.stop()
         return np.inf
     return float(np.abs(np.array(found, float) - INT8_OFFSET - wanted).max())
 

@@ -1,10 +1,23 @@
-"""Run a `.tflite` file in LiteRT's interpreter."""
+"""Run a `.tflite` file in LiteRT's interpreter, which is for a worker only: it aborts on some files."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from qat_plugin.exporting.worker import Worker
+
+NAME = f"LiteRT {version('ai-edge-litert')}"
+_REMEDY = (
+    "It cannot run the file. Look in summary(qmodel) for a range far from its neighbours', and scale that layer's "
+    'values; or use target="onnxruntime".'
+)
+
+
+def start_worker() -> Worker:
+    return Worker(NAME, _REMEDY, __name__)
 
 
 class Runner:
@@ -36,6 +49,23 @@ class Runner:
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """From and to float32, whatever the file takes."""
         return list(map(_decode, self.run_raw(self.encode(inputs)), self.outputs))
+
+
+def inspect(runner: Runner, content: bytes) -> tuple[list[str], dict[str, tuple[float, int]]]:
+    """Run the file once. Gives the names of its ops, and the step and zero point of each input and output."""
+    runner.run_raw([np.zeros(details["shape"], details["dtype"]) for details in runner.inputs])
+    ops = [op["op_name"] for op in Runner(content, delegate=False).interpreter._get_ops_details()]
+    return ops, {details["name"]: details["quantization"] for details in (*runner.inputs, *runner.outputs)}
+
+
+def output_codes(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    runner = Runner(content)
+    return runner.run_raw(runner.encode(inputs))
+
+
+def run_with_both_kernels(content: bytes, codes: np.ndarray) -> list[np.ndarray]:
+    """The one output, from XNNPACK and from the interpreter's own kernels."""
+    return [Runner(content, delegate=delegate).run_raw([codes])[0] for delegate in (True, False)]
 
 
 def _encode(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:

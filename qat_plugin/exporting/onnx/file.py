@@ -9,13 +9,15 @@ from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx import runtime_file
 from qat_plugin.exporting.onnx.conversion import convert
 from qat_plugin.exporting.onnx.qdq import Lowered, lower
-from qat_plugin.exporting.onnx.session import Session
+from qat_plugin.exporting.onnx.runtime import start_worker
+from qat_plugin.exporting.onnx.session import artifact_of
 from qat_plugin.layers.lookup import integer_nodes
 
 
 def write(job: Job, path: Path) -> Artifact:
     if job.target.quantizes_results:
-        return runtime_file.write(job, path)
+        with start_worker().stopped_on_error() as worker:
+            return runtime_file.write(worker, job, path)
     lowered, artifact = build(job)
     path.write_bytes(lowered.model.SerializeToString())
     if artifact.integer_layers:
@@ -26,11 +28,11 @@ def write(job: Job, path: Path) -> Artifact:
 
 
 def build(job: Job) -> tuple[Lowered, Artifact]:
-    lowered = lower(job, convert(job))
-    check_structure(job, lowered)
-    # Optimized, the runtime would round the biases, which TensorRT does not.
-    session = Session(job, lowered.model, optimized=False)
-    artifact = session.artifact([node.name for node in integer_nodes(job.graph)], lowered.codes)
+    with start_worker().stopped_on_error() as worker:
+        lowered = lower(job, convert(job))
+        check_structure(job, lowered)
+        # Optimized, the runtime would round the biases, which TensorRT does not.
+        artifact = artifact_of(worker, job, lowered, [node.name for node in integer_nodes(job.graph)], optimized=False)
     artifact.details["Opset"] = str(lowered.model.opset_import[0].version)
     return lowered, artifact
 

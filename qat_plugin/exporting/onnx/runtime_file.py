@@ -1,7 +1,6 @@
 """The `onnx` format for the target `onnxruntime`: check what the runtime makes of the file, and run that."""
 
 import functools
-import tempfile
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -17,8 +16,10 @@ from qat_plugin.exporting.job import Artifact, FloatFile, Job
 from qat_plugin.exporting.onnx.conversion import convert
 from qat_plugin.exporting.onnx.editor import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.qdq import Lowered, lower
-from qat_plugin.exporting.onnx.session import PRECISE_KERNELS, Session, open_session
+from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
+from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.transposed import without_transposed
+from qat_plugin.exporting.worker import Worker
 from qat_plugin.graph.ir import Node
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
 
@@ -29,14 +30,15 @@ _LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
 _INT4_OPSET, _INT4_IR_VERSION = 21, 10
 
 
-def write(job: Job, path: Path) -> Artifact:
+def write(worker: Worker, job: Job, path: Path) -> Artifact:
     plain = replace(job, graph=without_transposed(job.graph))
     lowered = lower(plain, convert(plain))
     calls = integer_nodes(plain.graph)
     _refuse_stacked_kernels(calls)
     small = [node for node in lowered.weighted if node.op.grid.bits <= 4]
-    is_packed = not job.int8_weights and _pack(lowered, {name for node in small for name in lowered.weighted[node]})
-    counts = _check_fusion(lowered, {node.name: lowered.weighted[node] for node in calls})
+    readers = {name for node in small for name in lowered.weighted[node]}
+    is_packed = not job.int8_weights and _pack(worker, lowered, readers)
+    counts = _check_fusion(worker, lowered, {node.name: lowered.weighted[node] for node in calls})
     path.write_bytes(lowered.model.SerializeToString())
 
     details = {
@@ -51,8 +53,8 @@ def write(job: Job, path: Path) -> Artifact:
             QATWarning,
             stacklevel=4,
         )
-    artifact = Session(job, lowered.model, optimized=True).artifact([node.name for node in calls], lowered.codes)
-    return replace(artifact, details=details, graph=job.graph, float_file=functools.partial(_float_file, job))
+    artifact = artifact_of(worker, job, lowered, [node.name for node in calls], optimized=True)
+    return replace(artifact, details=details, graph=job.graph, float_file=functools.partial(_float_file, worker, job))
 
 
 def _refuse_stacked_kernels(calls: list[Node]) -> None:
@@ -66,7 +68,7 @@ def _refuse_stacked_kernels(calls: list[Node]) -> None:
             )
 
 
-def _pack(lowered: Lowered, readers: set[str]) -> bool:
+def _pack(worker: Worker, lowered: Lowered, readers: set[str]) -> bool:
     """Store these ops' codes as INT4 behind a Cast, which the runtime folds on loading. False if it cannot."""
     if not readers:
         return False
@@ -85,22 +87,16 @@ def _pack(lowered: Lowered, readers: set[str]) -> bool:
             graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.INT8))
     del graph.value_info[:]
     try:
-        optimized_graph(model)
+        optimized_graph(worker, model)
     except QATError:
         return False
     lowered.model.CopyFrom(model)
     return True
 
 
-def optimized_graph(model: onnx.ModelProto) -> onnx.GraphProto:
-    with tempfile.TemporaryDirectory() as folder:
-        open_session(model, optimized=True, save_to=Path(folder, "optimized.onnx"))
-        return onnx.load(Path(folder, "optimized.onnx")).graph
-
-
-def _check_fusion(lowered: Lowered, expected: dict[str, list[str]]) -> Counter[str]:
+def _check_fusion(worker: Worker, lowered: Lowered, expected: dict[str, list[str]]) -> Counter[str]:
     """The ops of the optimized graph, unless it has fewer integer kernels than the model has integer layers."""
-    nodes = optimized_graph(lowered.model).node
+    nodes = optimized_graph(worker, lowered.model).node
     counts = Counter(node.op_type for node in nodes)
     if sum(counts[name] for name in _INTEGER_KERNELS) < sum(map(len, expected.values())):
         in_float = [node.name for node in nodes if node.op_type in _FLOAT_KERNELS]
@@ -112,7 +108,7 @@ def _check_fusion(lowered: Lowered, expected: dict[str, list[str]]) -> Counter[s
     return counts
 
 
-def _float_file(job: Job) -> FloatFile:
+def _float_file(worker: Worker, job: Job) -> FloatFile:
     plain = replace(job, graph=without_quantization(job.graph))
     model = lower(plain, convert(plain)).model
-    return FloatFile(model.ByteSize(), Session(plain, model, optimized=True).run)
+    return FloatFile(model.ByteSize(), open_model(worker, plain, model, optimized=True))

@@ -1,0 +1,46 @@
+"""Run an ONNX model in ONNX Runtime, which is for a worker only: it aborts on some graphs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from qat_plugin.exporting.worker import Worker
+
+# Without it, the integer kernels for x86 CPUs without VNNI saturate.
+PRECISE_KERNELS = ("session.x64quantprecision", "1")
+NAME = f"ONNX Runtime {onnxruntime.__version__}"
+_REMEDY = (
+    "It cannot run the converted model. Keep the layer that it names, or else the unusual ones, in float with "
+    'Rule(name, skip=True), or use format="saved_model".'
+)
+
+
+def start_worker() -> Worker:
+    return Worker(NAME, _REMEDY, __name__, {"ORT_DISABLE_TELEMETRY": "1"})
+
+
+class Runner:
+    """Unless `optimized`, the file's own arithmetic is done in float. Otherwise, in integer kernels on one thread."""
+
+    def __init__(self, content: bytes, dtypes: Mapping[str, str], optimized: bool, save_to: Path | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        if optimized:
+            options.add_session_config_entry(*PRECISE_KERNELS)
+            options.intra_op_num_threads = 1
+        else:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if save_to:
+            options.optimized_model_filepath = str(save_to)
+        self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self._dtypes = dtypes
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        pairs = zip(self._dtypes.items(), inputs, strict=True)
+        return self._session.run(None, {name: x.astype(dtype, copy=False) for (name, dtype), x in pairs})
+
+
+def save_optimized(content: bytes, path: Path) -> None:
+    Runner(content, {}, optimized=True, save_to=path)
