@@ -25,6 +25,35 @@ def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     return tf.quantization.fake_quant_with_min_max_vars(x, *bounds, **options)
 
 
+def snap_on_device(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
+    """`snap`, bit for bit, in a fixed number of elementwise ops.
+
+    A GPU's FakeQuant kernels copy their bounds to the host, and the per-channel one is launched once for each channel.
+    """
+    import tensorflow as tf
+
+    below, above, levels = grid.low - zero_point, grid.high - zero_point, float(grid.high - grid.low)
+    span = step * above - step * below
+    # Each rounding is the op's own, in its order. Left alone, TensorFlow would reorder them: it turns a plain
+    # division by a constant into a product, and merges two additions that no clip stands between.
+    scale = tf.math.divide_no_nan(span, levels)
+    shifted = x - scale * below
+    exact = (shifted * (levels / span) if len(step.shape) else shifted / scale) + below
+    return tf.floor(tf.raw_ops.ClipByValue(t=exact, clip_value_min=below, clip_value_max=above) + 0.5) * scale
+
+
+def _is_on_gpu_without_xla() -> bool:
+    """Of the ops that are made now. XLA fuses the real op into its neighbours."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        return False
+    device = tf.DeviceSpec.from_string(tf.constant(0.0).device).device_type
+    return device == "GPU" if device else bool(tf.config.list_logical_devices("GPU"))
+
+
 def fake_quantize(
     x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, zero_point: Any = 0
 ) -> Any:
@@ -39,7 +68,7 @@ def fake_quantize(
     @ops.custom_gradient
     def quantize(x: Any, step: Any, *others: Any) -> Any:
         zero = others[0] if grid.asymmetric else 0
-        snapped = snap(x, step, grid, zero)
+        snapped = (snap_on_device if _is_on_gpu_without_xla() else snap)(x, step, grid, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
