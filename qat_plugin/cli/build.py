@@ -9,9 +9,9 @@ import numpy as np
 
 from qat_plugin.cli.data_files import read_arrays
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import BatchSizes
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES
 from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.graph.ir import Graph

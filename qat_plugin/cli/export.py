@@ -21,7 +21,7 @@ qat-plugin export float.keras model.tflite --format litert --calibration-data ph
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("output", type=Path, help="the file or folder to write")
-    parser.add_argument("--format", required=True, choices=list(FORMATS), help="tftrt_graph is what `build` takes")
+    parser.add_argument("--format", required=True, choices=list(FORMATS), help="`build` takes onnx and tftrt_graph")
     parser.add_argument("--calibration-data", type=Path, metavar="DATA", help=f"sets activation ranges; {DATA_HELP}")
     parser.add_argument("--validation-data", type=Path, metavar="DATA", help="runs the export beside the model")
     parser.add_argument("--batch-size", type=int, nargs="+", metavar="N", help="one size, or MIN OPT MAX")
@@ -30,11 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-fallback", action="store_true", help="accept an engine that is not all INT8")
     parser.add_argument("--int8-io", action="store_true", help="give a litert file int8 inputs and outputs")
     parser.add_argument("--int8-weights", action="store_true", help="store 4-bit codes unpacked")
+    parser.add_argument(
+        "--save-reference", type=Path, metavar="NPZ", help="save inputs and outputs for `build --reference`"
+    )
     add_image_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    require_no_input(options.output, options.model, options.calibration_data, options.validation_data)
+    for output in filter(None, (options.output, options.save_reference)):
+        require_no_input(output, options.model, options.calibration_data, options.validation_data)
     model = open_model(options.model, options.allow_code)
     calibration = read_examples(options.calibration_data, options, model, CALIBRATION_SAMPLES, training=True)
     validation = read_examples(options.validation_data, options, model, MAX_VALIDATION_SAMPLES)
@@ -54,5 +58,6 @@ def run(options: argparse.Namespace) -> None:
         allow_fallback=options.allow_fallback,
         int8_io=options.int8_io,
         int8_weights=options.int8_weights,
+        save_reference=options.save_reference,
     )
     print(report)

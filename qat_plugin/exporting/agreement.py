@@ -4,23 +4,28 @@ import itertools
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import Artifact, BatchSizes, Job, Run
+from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
+from qat_plugin.exporting.reference import Reference
+from qat_plugin.exporting.signature import Run, in_allowed_batches, resized
 from qat_plugin.exporting.timing import median_milliseconds
-from qat_plugin.graph.inference import compiled, infer
+from qat_plugin.graph.inference import compiled, infer, true_float32
 from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.without_gpu import as_without_gpu
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batch, Batches
 
 _LAYER_CHECK_EXAMPLES = 4
 _NOISE_BATCHES = 4
+_SAVED_EXAMPLES = 32
 ALWAYS_ACCEPTED = 0.03
 
 
@@ -54,7 +59,10 @@ class Errors:
         return float(np.max([relative(sums) for sums in self._sums.values()], initial=0))
 
 
-def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Agreement:
+@true_float32()
+def measure(
+    reference: Graph, job: Job, artifact: Artifact, data: Batches, save_reference: Path | None = None
+) -> Agreement:
     """`reference` is the trained model in float32. Raises if the file is not that model."""
     assert artifact.run is not None
     sizes = artifact.batch_sizes or job.batch_sizes
@@ -72,9 +80,11 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
     layer_check = None
     if artifact.run_codes is not None:
         count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
-        few = _resized(first[0].inputs, count)
+        few = resized(first[0].inputs, count)
         slack, graph = FLOAT16 if job.float16 else FLOAT32, artifact.graph or reference
-        layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
+        # Where the file's codes were chosen: a GPU's last bit would round a few weights the other way.
+        with as_without_gpu(reference):
+            layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
 
     errors, samples = Errors(), 0
     matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
@@ -85,21 +95,31 @@ def measure(reference: Graph, job: Job, artifact: Artifact, data: Batches) -> Ag
         for name, hits in _class_matches(expected[0], actual[0], batch.labels).items():
             matches[name].append(np.array([hits.sum(), hits.size]))
     if not errors.worst <= ALWAYS_ACCEPTED:
-        # Two correct runs can end up as far apart as two independent draws of the rounding noise.
-        every = {node.name for node in reference.nodes}
-        limit = ALWAYS_ACCEPTED + 2 * _distance(model, _runner(reference, unrounded=every), first)
-        if artifact.graph and artifact.added_quantizers:
-            limit += _distance(_runner(artifact.graph), _runner(artifact.graph, artifact.added_quantizers), first)
+        limit = _allowed_error(reference, model, artifact, first)
         if not errors.worst <= limit:
             raise QATError(
                 f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
                 f"explains {limit:.1%}. A random or custom op may not convert, or float16 may overflow."
             )
+    if save_reference:
+        inputs = [array[:_SAVED_EXAMPLES] for array in first[0].inputs]
+        named_inputs = {spec.name: array.astype(spec.dtype) for spec, array in zip(job.inputs, inputs, strict=True)}
+        outputs = dict(zip(job.output_names, model(inputs), strict=True))
+        Reference(named_inputs, outputs, _allowed_error(reference, model, artifact, first)).write(save_reference)
     shares: dict[str, Any] = {
         name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()
     }
-    costs = _costs(artifact, _resized(first[0].inputs, sizes.usual if sizes else 1))
+    costs = _costs(artifact, resized(first[0].inputs, sizes.usual if sizes else 1))
     return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
+
+
+def _allowed_error(reference: Graph, model: Run, artifact: Artifact, batches: list[Batch]) -> float:
+    # Two correct runs can end up as far apart as two independent draws of the rounding noise.
+    every = {node.name for node in reference.nodes}
+    limit = ALWAYS_ACCEPTED + 2 * _distance(model, _runner(reference, unrounded=every), batches)
+    if artifact.graph and artifact.added_quantizers:
+        limit += _distance(_runner(artifact.graph), _runner(artifact.graph, artifact.added_quantizers), batches)
+    return limit
 
 
 def _costs(artifact: Artifact, inputs: list[np.ndarray]) -> dict[str, Any]:
@@ -149,22 +169,3 @@ def _distance(expected: Run, actual: Run, batches: list[Batch]) -> float:
     for batch in batches:
         errors.add(expected(batch.inputs), actual(batch.inputs))
     return errors.worst
-
-
-def _resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
-    return [array[np.arange(count) % len(array)] for array in inputs]
-
-
-def in_allowed_batches(run: Run, sizes: BatchSizes | None) -> Run:
-    if sizes is None:
-        return run
-
-    def split(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = []
-        for start in range(0, len(inputs[0]), sizes.largest):
-            part = [array[start : start + sizes.largest] for array in inputs]
-            count = len(part[0])
-            results.append([output[:count] for output in run(_resized(part, max(count, sizes.smallest)))])
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
-
-    return split

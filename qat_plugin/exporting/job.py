@@ -8,43 +8,12 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.signature import BatchSizes, Input, Run, Shape
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.targets import TARGETS, Target
-
-Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-Shape = tuple[int | None, ...]
-
-
-@dataclass(frozen=True)
-class BatchSizes:
-    smallest: int
-    usual: int
-    largest: int
-
-    @classmethod
-    def parse(cls, value: Any) -> "BatchSizes":
-        sizes = list(value) if isinstance(value, Sequence) else [value] * 3
-        whole = all(isinstance(size, int | np.integer) and not isinstance(size, bool) for size in sizes)
-        if len(sizes) != 3 or not whole or not 1 <= sizes[0] <= sizes[1] <= sizes[2]:
-            raise QATError(f"batch_size is a positive number, or a rising (min, opt, max), but got {value!r}.")
-        return cls(*map(int, sizes))
-
-    @property
-    def fixed(self) -> int | None:
-        return self.largest if self.smallest == self.largest else None
-
-    def __str__(self) -> str:
-        return str(self.fixed or f"{self.smallest} to {self.largest}, tuned for {self.usual}")
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    shape: Shape
-    dtype: str
 
 
 @dataclass(frozen=True)

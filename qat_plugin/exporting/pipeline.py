@@ -1,5 +1,6 @@
 """`export`: freeze, write, verify, and only then put the result in place."""
 
+import contextlib
 import importlib
 import os
 import warnings
@@ -19,6 +20,7 @@ from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
+from qat_plugin.graph.without_gpu import as_without_gpu, without_cudnn
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
 from qat_plugin.planning.targets import TARGETS
@@ -50,7 +52,7 @@ FORMATS = {
         "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
-        options=("float16", "int8_weights"),
+        options=("float16", "int8_weights", "save_reference"),
         targets=("onnxruntime", "tensorrt"),
     ),
     "litert": _Format(
@@ -84,6 +86,7 @@ def export(
     allow_fallback: bool = False,
     int8_io: bool = False,
     int8_weights: bool = False,
+    save_reference: str | os.PathLike[str] | None = None,
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
@@ -92,19 +95,26 @@ def export(
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
     engine that does some quantized layers in float, or leaves them to TensorFlow. `int8_io` gives a `litert` file
     int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT runs faster.
+    `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
+    `qat-plugin build` checks an engine on a machine without TensorFlow.
     """
     options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
-    destination = check_request(path, format, options)
-    check_target(qmodel, format, options)
+    request = {**options, "validation_data": validation_data, "save_reference": save_reference}
+    destination = check_request(path, format, request)
+    check_target(qmodel, format, request)
     graph = trace_quantized(qmodel, "export")
-    job = Job.of(frozen_graph(qmodel, graph), batch_size, input_shape, target=target_of(qmodel), **options)
+    with as_without_gpu(graph):
+        frozen = without_cudnn(frozen_graph(qmodel, graph))
+    job = Job.of(frozen, batch_size, input_shape, target=target_of(qmodel), **options)
     reference = data = None
     if validation_data is not None:
-        reference = in_precision(graph, "float32")
+        reference = without_cudnn(in_precision(graph, "float32"))
         data = Batches(validation_data, reference, "validation_data", MAX_VALIDATION_SAMPLES)
-    with staged(destination) as draft:
-        artifact = FORMATS[format].writer().write(job, draft)
-        figures = _verify(reference, job, artifact, data)
+    beside = staged(Path(save_reference).expanduser()) if save_reference else contextlib.nullcontext()
+    with beside as reference_draft, staged(destination) as draft:
+        with as_without_gpu(graph):
+            artifact = FORMATS[format].writer().write(job, draft)
+        figures = _verify(reference, job, artifact, data, reference_draft)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
     return ExportReport(
@@ -133,9 +143,19 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
         require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
     destination = Path(path).expanduser()
     check_destination(destination, FORMATS[name].is_folder)
+    if options.get("save_reference"):
+        _check_reference(Path(options["save_reference"]).expanduser(), destination, options.get("validation_data"))
     if FORMATS[name].has_builder:
         FORMATS[name].writer().check_builder()
     return destination
+
+
+def _check_reference(path: Path, destination: Path, validation_data: Any) -> None:
+    if validation_data is None:
+        raise QATError("save_reference stores the model's outputs on validation_data. Pass that too.")
+    if path.suffix != ".npz" or path.resolve() == destination.resolve():
+        raise QATError(f"save_reference is a second file, whose name ends in .npz, but got {path}.")
+    check_destination(path, is_folder=False)
 
 
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
@@ -153,14 +173,18 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
         )
     if options.get("float16") and target.quantizes_results:
         raise QATError(f"The integer kernels of {target.name} take float32 scales. Leave out float16.")
+    if options.get("save_reference") and target.quantizes_results:
+        raise QATError(f"save_reference is for building an engine, but this model is for {target.name}. Leave it out.")
 
 
-def _verify(reference: Graph | None, job: Job, artifact: Artifact, data: Batches | None) -> dict[str, Any]:
+def _verify(
+    reference: Graph | None, job: Job, artifact: Artifact, data: Batches | None, save_reference: Path | None
+) -> dict[str, Any]:
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
     if reference is None or data is None or artifact.run is None:
         return {}
-    figures = dict(vars(measure(reference, job, artifact, data)))
+    figures = dict(vars(measure(reference, job, artifact, data, save_reference)))
     artifact.details["Compared through"] = artifact.runtime
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check

@@ -11,7 +11,8 @@ from keras import tree
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import Artifact, Job, Run
+from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.graph.inference import infer
 from qat_plugin.layers.activation import Quantizer

@@ -1,6 +1,7 @@
 """Run a graph in inference mode, with a say in how each node is computed."""
 
-from collections.abc import Callable, Container, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -26,8 +27,24 @@ def in_precision(graph: Graph, dtype: str, in_float32: Container[str] = ()) -> G
     return graph.with_ops(copy)
 
 
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """From Ampere on, TensorFlow keeps only 10 bits of a product's operands unless told otherwise."""
+    if keras.backend.backend() != "tensorflow":
+        yield
+        return
+    import tensorflow as tf
+
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
 def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
-    """`function` of the graph's flat inputs, compiled as `predict` would be, from and to NumPy."""
+    """`function` of the graph's flat inputs, compiled as `predict` would be, in true float32, from and to NumPy."""
 
     class Program(keras.Model):
         def __init__(self) -> None:
@@ -39,4 +56,4 @@ def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Se
             return function(list(inputs))
 
     program = Program()
-    return lambda inputs: program.predict_on_batch(tuple(inputs))
+    return true_float32()(lambda inputs: program.predict_on_batch(tuple(inputs)))

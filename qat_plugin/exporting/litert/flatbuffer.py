@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.exporting.integer_kernel import packed
-from qat_plugin.exporting.job import Shape
+from qat_plugin.exporting.signature import Shape
 
 # Our codes count from 0, and LiteRT's from -128.
 INT8_OFFSET = -128

@@ -8,8 +8,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.exporting.integer_kernel import IntegerKernel
-from qat_plugin.exporting.job import Shape
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
+from qat_plugin.exporting.signature import Shape
 from qat_plugin.graph.ir import Node
 from qat_plugin.numerics.bias import bias_codes, steps_that_hold
 from qat_plugin.numerics.padding import dilated

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from qat_plugin.exporting.job import Shape
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.litert.kernels import as_image, pad, pair, window
+from qat_plugin.exporting.signature import Shape
 from qat_plugin.graph.ir import Node
 from qat_plugin.planning.forms import stock_name
 

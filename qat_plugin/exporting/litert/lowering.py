@@ -10,10 +10,11 @@ from ai_edge_litert import schema_py_generated as schema
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import Job, Shape
+from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.litert import kernels, layout, pointwise
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.litert.layout import Unsupported
+from qat_plugin.exporting.signature import Shape
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.graph.inference import infer
 from qat_plugin.graph.ir import Graph, Node, Tensor, substitute

@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from qat_plugin.errors import QATError, require
-from qat_plugin.exporting.job import Artifact, BatchSizes, Job
+from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx import file as onnx_file
 from qat_plugin.exporting.onnx.qdq import Lowered
+from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.tensorrt.log import input_types, tag_of
 from qat_plugin.exporting.tensorrt.runtime import EngineRunner, gpu_capability
 from qat_plugin.layers.lookup import integer_nodes

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import Artifact, BatchSizes
+from qat_plugin.exporting.job import Artifact
+from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.tftrt import availability, engines, running
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.segmenting import Segmentation, segment

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import BatchSizes, Input
+from qat_plugin.exporting.signature import BatchSizes, Input
 
 _FILE = Path("assets", "qat_plugin_tftrt_graph.json")
 _VERSION = 1

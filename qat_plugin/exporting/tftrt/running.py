@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED, Errors, in_allowed_batches
-from qat_plugin.exporting.job import BatchSizes, Run
+from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED, Errors
+from qat_plugin.exporting.signature import BatchSizes, Run, in_allowed_batches
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve, make_identity
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ

@@ -1,0 +1,60 @@
+"""The inputs and batch sizes that a file takes. This module needs no Keras."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.errors import QATError
+
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    smallest: int
+    usual: int
+    largest: int
+
+    @classmethod
+    def parse(cls, value: Any) -> "BatchSizes":
+        sizes = list(value) if isinstance(value, Sequence) else [value] * 3
+        whole = all(isinstance(size, int | np.integer) and not isinstance(size, bool) for size in sizes)
+        if len(sizes) != 3 or not whole or not 1 <= sizes[0] <= sizes[1] <= sizes[2]:
+            raise QATError(f"batch_size is a positive number, or a rising (min, opt, max), but got {value!r}.")
+        return cls(*map(int, sizes))
+
+    @property
+    def fixed(self) -> int | None:
+        return self.largest if self.smallest == self.largest else None
+
+    def __str__(self) -> str:
+        return str(self.fixed or f"{self.smallest} to {self.largest}, tuned for {self.usual}")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Shape
+    dtype: str
+
+
+def resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    return [array[np.arange(count) % len(array)] for array in inputs]
+
+
+def in_allowed_batches(run: Run, sizes: BatchSizes | None) -> Run:
+    if sizes is None:
+        return run
+
+    def split(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = []
+        for start in range(0, len(inputs[0]), sizes.largest):
+            part = [array[start : start + sizes.largest] for array in inputs]
+            count = len(part[0])
+            results.append([output[:count] for output in run(resized(part, max(count, sizes.smallest)))])
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+    return split
