@@ -6,7 +6,13 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+import qat_plugin as qat
+
 NAMES = ("blue", "green", "red")
+
+
+def load(path, shape=(8, 8, 3), **options):
+    return qat.data.load_images(path, shape, **{"preprocessing": "raw", "batch_size": 6} | options)
 
 
 def pixels(label, shade=0, size=8):

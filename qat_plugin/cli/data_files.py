@@ -60,7 +60,7 @@ def read_examples(
         return read_arrays(path, training)
     images, count = ImageOptions(**stated), class_count(model)
     pipeline = Pipeline(images.scaling(), _BATCH_SIZE, images.resize or "stretch")
-    source = open_split(path.expanduser(), images.shape_for(model), training=training)
+    source = open_split(path.expanduser(), images.shape_for(model), images.class_names, training=training)
     try:
         (source,), names = numbered([source], count, images.class_names, images.first_label)
     except QATError as reason:

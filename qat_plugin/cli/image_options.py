@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import keras
 
 from qat_plugin.cli.options import add_options, number, option
+from qat_plugin.data.decoding import require_input_size
 from qat_plugin.data.pipeline import RESIZINGS
 from qat_plugin.data.preprocessing import SCALINGS, Scaling
 from qat_plugin.errors import QATError
@@ -65,9 +66,12 @@ class ImageOptions:
         return SCALINGS[self.preprocessing]
 
     def height_and_width(self) -> tuple[int, int] | None:
-        if self.image_size and len(self.image_size) > 2:
+        if not self.image_size:
+            return None
+        if len(self.image_size) > 2:
             raise QATError(f"--image-size is one side, or a height and a width, but got {self.image_size}.")
-        return (self.image_size[0], self.image_size[-1]) if self.image_size else None
+        require_input_size(size := (self.image_size[0], self.image_size[-1]))
+        return size
 
     def shape_for(self, model: keras.Model) -> tuple[int, ...]:
         if len(getattr(model, "inputs", ())) != 1:
@@ -78,6 +82,8 @@ class ImageOptions:
             raise QATError(f"The model's input {own} has free sizes. Choose them with --image-size.")
         if len(own) != len(shape) or any(ours not in (None, theirs) for ours, theirs in zip(own, shape, strict=True)):
             raise QATError(f"The model takes {own}, which --image-size cannot change. Leave it out.")
+        if len(shape) == 3:
+            require_input_size(shape)
         return shape
 
 

@@ -1,16 +1,20 @@
 """An .npz file of inputs and labels."""
 
+import warnings
 import zipfile
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from qat_plugin.data.folders import plain_name
-from qat_plugin.data.source import Source
-from qat_plugin.errors import QATError
+from qat_plugin.data.faintness import picture_is_in_alpha
+from qat_plugin.data.listing import plain_name
+from qat_plugin.data.source import TEST, TRAINING, VALIDATION, Source
+from qat_plugin.errors import QATError, QATWarning, some
 
+Pair = tuple[np.ndarray, np.ndarray]
 _KEYS = ("x", "images", "arr_0"), ("y", "labels", "arr_1")
 
 
@@ -27,12 +31,46 @@ class Arrays(Source):
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
-            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            stored = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            return {key: _array(path, stored, key) for key in stored}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise QATError(f"Cannot read {path}: {error}. Write it with numpy.savez(path, x=inputs, y=labels).") from error
+    except MemoryError as error:
+        raise QATError(f"{path} does not fit in memory: {error}. Store fewer examples, or image files.") from error
 
 
-def pair_in(arrays: dict[str, np.ndarray], splits: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+def _array(path: Path, stored: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
+    try:
+        return np.asarray(stored[key])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise QATError(
+            f"Cannot read {key!r} in {path}: it holds Python objects, and loading those could run code. Save it as one "
+            "type: labels.astype(str) or labels.astype(int), and images of one size."
+        ) from error
+
+
+def splits_in(path: Path, arrays: dict[str, np.ndarray]) -> tuple[Pair | None, Pair | None]:
+    """The training and the validation split."""
+    training, validation = pair_in(arrays, (*TRAINING, "")), pair_in(arrays, VALIDATION)
+    if not (first := training or validation):
+        raise QATError(f"{path} has the arrays {list(arrays)}. Name them x and y, or x_train, y_train, x_val, y_val.")
+    # A test split is kept apart on purpose.
+    known = {id(x) for pair in (training, validation, pair_in(arrays, TEST)) for x in pair or ()}
+    if unread := [
+        k for k, x in arrays.items() if id(x) not in known and x.ndim > 1 and x.shape[1:] == first[0].shape[1:]
+    ]:
+        warnings.warn(
+            f"The examples in {path} are read without {some(unread)}. To use those, join them to the training arrays, "
+            "or name them x_val with labels y_val; otherwise leave them out.",
+            QATWarning,
+            stacklevel=1,
+        )
+    return training, validation
+
+
+def pair_in(arrays: dict[str, np.ndarray], splits: tuple[str, ...]) -> Pair | None:
     """The inputs and labels of the first of `splits` that has both. The split "" is that of the bare names."""
     by_key = {key.lower(): array for key, array in arrays.items()}
     for split in splits:
@@ -55,9 +93,23 @@ def _fitted(path: Path, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     rows = x[..., None] if x.ndim == len(shape) else x
     if rows.shape[1:] == shape:
         return rows
-    if rows.ndim == 4 and len(shape) == 3 and (rows.shape[-1], shape[-1]) in ((1, 1), (1, 3), (3, 3), (4, 3), (4, 4)):
+    # (1024, 3) is a flattened colour image, and no gray one that is three pixels wide.
+    flattened = x.ndim == 3 and min(x.shape[1:]) <= 4 < max(x.shape[1:]) and x.shape[1:] != shape[:2]
+    are_images = rows.ndim == 4 and len(shape) == 3 and not flattened
+    if are_images and (rows.shape[-1], shape[-1]) in ((1, 1), (1, 3), (3, 3), (4, 3), (4, 4)):
+        if rows.shape[-1] > shape[-1]:
+            _require_colour(path, rows)
         return np.broadcast_to(rows[..., : shape[-1]], (*rows.shape[:-1], shape[-1]))
     raise QATError(f"{path} has examples of shape {x.shape[1:]}, but the input takes {shape}. Store them like that.")
+
+
+def _require_colour(path: Path, rgba: np.ndarray) -> None:
+    spans = rgba.max(axis=(1, 2)).astype(float) - rgba.min(axis=(1, 2))
+    if 2 * sum(picture_is_in_alpha(span[:3].max(), span[3]) for span in spans) > len(spans):
+        raise QATError(
+            f"The images in {path} have their picture in the alpha channel, which the input lacks. Store them on the "
+            "background that the model was trained with: 255 - x[..., 3] is black ink on white."
+        )
 
 
 def _labels(path: Path, y: np.ndarray) -> np.ndarray:
@@ -66,8 +118,29 @@ def _labels(path: Path, y: np.ndarray) -> np.ndarray:
         y = y[:, 0]
     elif y.ndim == 2 and numbers and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
         y = y.argmax(axis=1)
-    if y.ndim != 1 or (numbers and not (y == np.round(y.astype(float))).all()):
+    if y.ndim != 1 or (numbers and not (np.isfinite(y) & (y == np.round(y.astype(float)))).all()):
         raise QATError(f"The labels in {path} are not classes. Give each example one number, name or one-hot row.")
     if numbers:
         return y.astype(int)
-    return np.array([plain_name(name.decode() if isinstance(name, bytes) else str(name)) for name in y])
+    try:
+        names = np.array([plain_name(name.decode() if isinstance(name, bytes) else str(name)) for name in y])
+    except UnicodeError as error:
+        raise QATError(
+            f"The label {error.args[1]!r} in {path} is not UTF-8. Save the labels as text, for example as "
+            'numpy.char.decode(labels, "latin-1").'
+        ) from error
+    _warn_of_odd_names(path, sorted(set(map(str, names))))
+    return names
+
+
+def _warn_of_odd_names(path: Path, names: list[str]) -> None:
+    """NumPy turns a list of mixed types into text, where 1 and 1.0 differ and a missing value is a name."""
+    meanings = [name.strip().removesuffix(".0") for name in names]
+    counts = Counter(meanings)
+    if odd := [repr(n) for n, m in zip(names, meanings, strict=True) if counts[m] > 1 or m in ("", "nan", "None")]:
+        warnings.warn(
+            f"Each of the labels {some(odd)} in {path} counts as a class of its own. Spell each class one way, and "
+            "leave out the examples that have none.",
+            QATWarning,
+            stacklevel=1,
+        )

@@ -1,13 +1,17 @@
 """Number the classes as the model's outputs are, or say how they differ."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from qat_plugin.data.folders import plain_name
-from qat_plugin.data.source import Source
+from qat_plugin.data.folders import Folder
+from qat_plugin.data.layout import is_named
+from qat_plugin.data.listing import plain_name
+from qat_plugin.data.source import VALIDATION, Source
 from qat_plugin.errors import QATError, QATWarning, some
 
 _NEW_HEAD = "Other classes need a new last layer: see recipes/transfer_learning.py or, for a model's name, --new-head."
@@ -23,6 +27,8 @@ def numbered(
         if set(source.labels) == {""}:
             remedy = "Give each class a folder" + ("" if source is first else ", or pass the training folder alone")
             raise QATError(f"{source.path} has no class folders. {remedy}.")
+    if order is None:
+        _warn_of_inner_classes(first, count)
     for source in sources[1:]:
         _require_same(first, source, first_label)
     if first.labels.dtype.kind != "U":
@@ -42,7 +48,35 @@ def numbered(
     return [replace(s, labels=np.array([number[name] for name in s.labels])) for s in sources], names
 
 
+def _warn_of_inner_classes(source: Source, count: int | None) -> None:
+    """Splits under unknown names look just like classes that are each sorted into the same folders."""
+    if not isinstance(source, Folder) or len(source.inner_names) < 2:
+        return
+    outer = sorted(set(map(str, source.labels)))
+    if any(is_named(Path(name), VALIDATION) for name in source.inner_names):
+        doubt = "If those are splits, which are now mixed, move them above the classes, as in train/cat"
+    elif count == len(outer) != len(source.inner_names):
+        return
+    else:
+        doubt = (
+            "If those are the classes, pass the training folder alone, and the validation folder as validation_data "
+            "(--validation-data)"
+        )
+    warnings.warn(
+        f"The classes of {source.path} are taken to be {some(outer)}, but each has the folders "
+        f"{some(source.inner_names)}. {doubt}. If not, list the classes in class_names (--class-names).",
+        QATWarning,
+        stacklevel=4,
+    )
+
+
 def _require_same(training: Source, validation: Source, first_label: int | None) -> None:
+    kinds = ["names" if source.labels.dtype.kind == "U" else "numbers" for source in (training, validation)]
+    if kinds[0] != kinds[1]:
+        raise QATError(
+            f"The training labels in {training.path} are {kinds[0]}, but the validation labels in {validation.path} "
+            f"are {kinds[1]}. Store both in one way."
+        )
     ours, theirs = (set(map(str, np.unique(source.labels))) for source in (training, validation))
     sides = [("training", ours - theirs), ("validation", theirs - ours)]
     lines = [f"only the {side} data has {some(sorted(map(repr, only)))}" for side, only in sides if only]
@@ -57,7 +91,7 @@ def _require_same(training: Source, validation: Source, first_label: int | None)
 
 
 def _names(source: Source, order: Sequence[str] | None, order_matters: bool) -> list[str]:
-    found = sorted(set(map(str, source.labels)))
+    found = sorted(set(map(str, source.labels)), key=_as_keras_sorts)
     if order is None:
         if order_matters and all(name.isdecimal() for name in found) and found != sorted(found, key=int):
             raise QATError(
@@ -65,11 +99,16 @@ def _names(source: Source, order: Sequence[str] | None, order_matters: bool) -> 
                 "order the model's outputs have, with class_names (--class-names)."
             )
         return found
-    given = list(map(plain_name, order))
-    if sorted(given) != found:
+    given = [plain_name(str(name)) for name in order]
+    if sorted(given) != sorted(found):
         odd = sorted(set(given).symmetric_difference(found)) or [name for name in found if given.count(name) > 1]
         raise QATError(f"class_names must name each class of {source.path} once, and differs in {some(odd)}.")
     return given
+
+
+def _as_keras_sorts(name: str) -> str:
+    """`plain_name` spells out a byte that is no UTF-8, with a backslash that would sort it before the letters."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), name)
 
 
 def _numbering(source: Source, lowest: int, highest: int, count: int | None, start: int | None) -> tuple[int, int]:

@@ -1,8 +1,11 @@
 """Image files as pixels."""
 
+import contextlib
 import io
 import itertools
-from collections.abc import Iterable
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,10 +13,15 @@ import keras
 import numpy as np
 from PIL import Image, ImageOps
 
+from qat_plugin.data.faintness import Tally, judge
 from qat_plugin.errors import QATError, some
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _AT_A_TIME = 256
+# The first is just under the size at which Pillow stops.
+_MAX_FILE_PIXELS, _MAX_INPUT_SIDE = 175_000_000, 8192
+# Larger images are decoded one at a time, so that memory does not grow with the number of cores.
+_LARGE, _DECODING_LARGE = 50_000_000, threading.Lock()
 
 
 def require_image_shape(shape: tuple[int, ...], path: Path) -> None:
@@ -24,39 +32,83 @@ def require_image_shape(shape: tuple[int, ...], path: Path) -> None:
         )
 
 
-def decode(file: Path | bytes, channels: int, *, coarse: bool = False) -> np.ndarray:
-    """Upright, in 0..255. A `coarse` JPEG is read to its end in a fraction of the time."""
-    with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
-        if opened.mode == "F" or (opened.mode, opened.format) == ("I", "TIFF"):
+def require_input_size(size: Sequence[int]) -> None:
+    if size[0] * size[1] > _MAX_INPUT_SIDE**2:
+        raise QATError(
+            f"An input of {size[0]:,} by {size[1]:,} pixels is past the limit of {_MAX_INPUT_SIDE:,} by "
+            f"{_MAX_INPUT_SIDE:,}. Give the size that the model was trained at, such as 224: images are resized to it."
+        )
+
+
+def decode(file: Path | bytes, channels: int) -> np.ndarray:
+    """Upright, in 0..255."""
+    with _opened(file) as image:
+        # Pillow would clip 16-bit values at 255.
+        if image.mode.startswith("I"):
+            image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
+        return np.asarray(_in_mode(image, _MODES[channels])).reshape(image.height, image.width, channels)
+
+
+@contextlib.contextmanager
+def _opened(file: Path | bytes, *, coarse: bool = False) -> Iterator[Image.Image]:
+    """A `coarse` JPEG is read to its end in a fraction of the time."""
+    with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+        if image.width * image.height > _MAX_FILE_PIXELS:
+            raise Image.DecompressionBombError
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
             raise ValueError("32-bit pixels have no set range")
         if coarse:
-            opened.draft(None, (1, 1))
-        image = ImageOps.exif_transpose(opened)
-    # Pillow would clip 16-bit values at 255.
-    if image.mode.startswith("I"):
-        image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+            image.draft(None, (1, 1))
+        with _DECODING_LARGE if image.width * image.height > _LARGE else contextlib.nullcontext():
+            ImageOps.exif_transpose(image, in_place=True)
+            yield image
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     if "transparency" in image.info:
         image = image.convert("RGBA")
-    return np.asarray(image.convert(_MODES[channels])).reshape(image.height, image.width, channels)
+    return image if image.mode == mode else image.convert(mode)
 
 
-def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int) -> None:
-    """Decodes every image, so that a broken one stops a run at its start. `files` are named."""
+def _judged(name: str, file: Path | bytes, channels: int) -> tuple[str, bool]:
+    try:
+        with _opened(file, coarse=True) as image:
+            if image.mode.startswith("I"):
+                values = np.asarray(image)
+                return judge(np.array([[values.min(), values.max()]]), deep=True, drops_alpha=False)
+            alpha = image.has_transparency_data
+            ends = np.array(_in_mode(image, "RGBA" if alpha else "RGB").getextrema())
+            return judge(ends, deep=False, drops_alpha=alpha and channels < 4)
+    except Image.DecompressionBombError as error:
+        limit = min(_MAX_FILE_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or _MAX_FILE_PIXELS))
+        raise QATError(f"{name} is past the limit of {limit / 1e6:g} megapixels. Save it smaller.") from error
 
-    def fault(named: tuple[str, Path | bytes]) -> str | None:
+
+def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int, channels: int) -> None:
+    """Decodes every image, so that a broken or a blank one is named at a run's start. `files` are named."""
+
+    def look(named: tuple[str, Path | bytes]) -> tuple[str, bool] | str:
         try:
-            decode(named[1], 3, coarse=True)
+            return _judged(*named, channels)
+        except QATError:
+            raise
         except Image.UnidentifiedImageError:
-            return f"{named[0]} (not in a format that Pillow reads)"
+            return "not in a format that Pillow reads"
         except Exception as error:  # Each of Pillow's decoders has its own kinds.
-            return f"{named[0]} ({error})"
-        return None
+            return str(error)
 
-    faults: list[str] = []
+    # Pillow calls a 108-megapixel photo an attack. The user's own filters come before this one.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
+    faults, tally = [], Tally()
     files, progress = iter(files), keras.utils.Progbar(count, interval=1, unit_name="image")
     with ThreadPoolExecutor() as pool:
-        while found := list(pool.map(fault, itertools.islice(files, _AT_A_TIME))):
-            faults += filter(None, found)
-            progress.add(len(found))
+        while part := list(itertools.islice(files, _AT_A_TIME)):
+            for (name, _), found in zip(part, pool.map(look, part), strict=True):
+                if isinstance(found, str):
+                    faults.append(f"{name} ({found})")
+                else:
+                    tally.add(name, *found)
+            progress.add(len(part))
     if faults:
         raise QATError(f"Cannot decode {some(faults)}. Remove such images, or save them again as JPEG or PNG.")
+    tally.tell()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qat_plugin.data.classes import numbered
+from qat_plugin.data.decoding import require_input_size
 from qat_plugin.data.pipeline import Pipeline
 from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.data.splits import open_splits
@@ -61,9 +62,11 @@ def load_images(
         )
     if not (isinstance(input_shape, Sequence) and all(isinstance(size, int) and size > 0 for size in input_shape)):
         raise QATError(f"input_shape is {input_shape}. Give every size but the batch's, as in (224, 224, 3).")
+    if len(input_shape) == 3:
+        require_input_size(input_shape)
     pipeline = Pipeline(scale, batch_size, resize, augment, seed)
     other = None if validation_data is None else Path(validation_data).expanduser()
-    sources = open_splits(Path(path).expanduser(), tuple(input_shape), other, validation_split)
+    sources = open_splits(Path(path).expanduser(), tuple(input_shape), class_names, other, validation_split)
     (train, validation), names = numbered(sources, classes, class_names, first_label)
     pipeline.check(train)
     pipeline.check(validation)

@@ -1,5 +1,6 @@
 """From a source to batches: shuffle, decode, resize, augment and scale."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,26 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.data.arrays import Arrays
+from qat_plugin.data.faintness import NEARLY_BLACK
 from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.data.source import Source
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, QATWarning
 
 RESIZINGS, AUGMENTATIONS = ("stretch", "crop"), ("none", "flip", "crop")
 # ImageNet models are scored on the middle 224 pixels of 256.
 _MIDDLE = 0.875
+
+
+def _check_pixel_range(source: Arrays) -> None:
+    brightest = source.rows.max(axis=tuple(range(1, source.rows.ndim))).astype(float)
+    lowest, highest = float(source.rows.min()), brightest.max()
+    start = f"The preprocessing takes pixels of 0 to 255, but {source.path} holds"
+    remedy = 'Scale them to that range or, if they are what the model takes, the preprocessing is "raw".'
+    # Resizing or noise takes pixels of 0..1 a little past 1.
+    if lowest < 0 or not 2 <= highest <= 255:
+        raise QATError(f"{start} {lowest:g} to {highest:g}. {remedy}")
+    if (usual := np.median(brightest[brightest > 0])) <= NEARLY_BLACK:
+        warnings.warn(f"{start} examples that mostly stay within 0 to {usual:g}. {remedy}", QATWarning, stacklevel=1)
 
 
 @dataclass(frozen=True)
@@ -35,12 +49,7 @@ class Pipeline:
         if len(source.shape) != 3 and (self.resize, self.augment) != ("stretch", "none"):
             raise QATError(f"The examples in {source.path} are no images, so leave out resize and augment.")
         if isinstance(source, Arrays) and self.preprocessing != SCALINGS["raw"]:
-            lowest, highest = source.rows.min(), source.rows.max()
-            if lowest < 0 or not 1 < highest <= 255:
-                raise QATError(
-                    f"The preprocessing takes pixels of 0 to 255, but {source.path} holds {lowest:g} to {highest:g}. "
-                    'If those are what the model takes, the preprocessing is "raw".'
-                )
+            _check_pixel_range(source)
         self.preprocessing(np.zeros((1, *source.shape), np.float32))
         source.check()
 
@@ -76,12 +85,14 @@ class Pipeline:
         import tensorflow as tf
 
         labels = tf.constant(source.labels)
+        # A photo stays in bytes until it is resized, as floats would take four times the memory.
+        dtype = "float32" if isinstance(source, Arrays) else "uint8"
 
         def read(index: int) -> np.ndarray:
-            return source.read(source.items[index]).astype(np.float32)
+            return source.read(source.items[index]).astype(dtype, copy=False)
 
         def example(index: Any, seed: Any) -> tuple[Any, Any]:
-            x = tf.numpy_function(read, [index], tf.float32, stateful=False)
+            x = tf.numpy_function(read, [index], tf.as_dtype(dtype), stateful=False)
             if len(source.shape) == 3:
                 x = self._sized(tf.ensure_shape(x, (None, None, source.shape[-1])), source.shape[:2], augment, seed)
             return tf.ensure_shape(x, source.shape), labels[index]

@@ -47,11 +47,7 @@ class Records(Source):
             name = b"".join(features[_NAME].bytes_list.value).decode(errors="replace") or "the image"
             return f"{name} at byte {record.start:,} of {record.file}", features[_IMAGE].bytes_list.value[0]
 
-        require_readable(map(named, self.items), len(self))
-
-
-def is_records(path: Path) -> bool:
-    return path.is_file() and bool(path.suffix.lower().startswith(".tfrec") or _SHARD.fullmatch(path.name))
+        require_readable(map(named, self.items), len(self), self.shape[-1])
 
 
 def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> Records:
@@ -67,10 +63,21 @@ def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> R
         except QATError:
             raise
         except Exception as error:  # struct and protobuf each have their own.
-            raise QATError(
-                f"{file} is cut short, compressed or no TFRecord file ({error}). Copy it again, or unpack it."
-            ) from error
+            raise QATError(_why_unreadable(file, error)) from error
     return Records(path, shape, np.array(records, object), np.array(labels, int))
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        start = file.read(2)
+    if start == b"\x1f\x8b":
+        # gunzip goes by the name, and TensorFlow's writer adds no suffix.
+        rename = "" if path.suffix == ".gz" else "end each such file's name in .gz, and "
+        return f"{path} is compressed, and records are read in random order. To unpack it, {rename}run gunzip on it."
+    return (
+        f"{path} is cut short, compressed or no TFRecord file ({error}). Copy it again, or write it again with "
+        "tf.io.TFRecordWriter and no compression."
+    )
 
 
 def _records_in(path: Path) -> Iterator[_Record]:
@@ -88,5 +95,7 @@ def _label(record: _Record) -> int:
     features = record.features()
     keys = sorted(features)
     if not (features[_IMAGE].bytes_list.value and len(features[_LABEL].int64_list.value) == 1):
-        raise QATError(f"A record of {record.file} has {keys}. Each needs {_IMAGE!r} and one {_LABEL!r}.")
+        raise QATError(
+            f"A record of {record.file} has {keys}. Each needs {_IMAGE!r} as bytes, and {_LABEL!r} as one int64."
+        )
     return features[_LABEL].int64_list.value[0]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 # The words that name a split, the preferred first.
-TRAINING, VALIDATION = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+TRAINING, TEST = ("train", "training"), ("test", "testing")
+VALIDATION = ("val", "valid", "validation", *TEST)
 
 
 @dataclass(frozen=True, eq=False)

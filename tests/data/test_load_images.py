@@ -10,11 +10,7 @@ from PIL import Image
 import qat_plugin as qat
 from qat_plugin.data.decoding import decode
 from qat_plugin.data.preprocessing import SCALINGS
-from tests.images import NAMES, encoded, examples, pixels, write_folder, write_records, write_shards
-
-
-def load(path, shape=(8, 8, 3), **options):
-    return qat.data.load_images(path, shape, **{"preprocessing": "raw", "batch_size": 6} | options)
+from tests.images import NAMES, encoded, examples, load, pixels, write_folder, write_records, write_shards
 
 
 def arrays(dataset):
@@ -93,6 +89,7 @@ STORES = {
 }
 
 
+@pytest.mark.filterwarnings("error::qat_plugin.QATWarning")
 @pytest.mark.parametrize("store", STORES)
 def test_each_way_to_store_images_gives_the_same_examples(store, tmp_path):
     images = load(STORES[store](tmp_path), classes=3)
@@ -260,7 +257,12 @@ X, Y = examples()
         ({"x": X, "y": Y / 2}, "not classes"),
         ({"x": X.transpose(0, 3, 1, 2), "y": Y}, r"shape \(3, 8, 8\)"),
         ({"x": X, "y": Y % 2, "x_val": X, "y_val": Y}, "only the validation data has '2'"),
-        ({"x": X, "y": Y.astype(object)}, "Cannot read"),
+        ({"x": X, "y": Y.astype(object)}, r"Cannot read 'y' .*astype\(str\)"),
+        ({"x": X, "y": np.where(Y, Y, np.inf)}, "not classes"),
+        ({"x": X, "y": np.array([b"gr\xfcn", b"rot"] * 9)}, r"gr\\xfcn.* is not UTF-8.*latin-1"),
+        ({"x": X, "y": Y, "x_val": X, "y_val": Y.astype(str)}, "are numbers, but .* are names"),
+        ({"x": X, "y": Y.astype(str), "x_val": X, "y_val": Y}, "are names, but .* are numbers"),
+        ({"x": X.reshape(-1, 64, 3), "y": Y}, r"shape \(64, 3\)"),
     ],
 )
 def test_a_fault_in_arrays_is_named(stored, message, tmp_path):

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from qat_plugin.cli.data_files import class_count
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.data.classes import numbered
 from qat_plugin.data.images import CALIBRATION_SAMPLES
+from qat_plugin.data.listing import plain_name
 from qat_plugin.data.pipeline import Pipeline
 from qat_plugin.data.source import Source
 from qat_plugin.data.splits import open_splits
@@ -27,7 +29,9 @@ def _fingerprint(sources: list[Source]) -> str:
     for source in sources:
         digest.update(source.labels.astype("<i8").tobytes())
         for item in source.items[:: max(len(source) // _FINGERPRINTED, 1)]:
-            digest.update(source.read(item).astype("<f4").tobytes())
+            # By the row, as a large photo in floats takes gigabytes.
+            for row in np.atleast_2d(source.read(item)):
+                digest.update(row.astype("<f4").tobytes())
     return f"sha256:{digest.hexdigest()}"
 
 
@@ -45,16 +49,16 @@ class Examples:
             settings.scaling(), settings.batch_size, settings.resize, settings.augment, settings.seed
         )
         other = Path(settings.validation_data) if settings.validation_data else None
-        sources = open_splits(Path(settings.data), self.shape, other, settings.validation_split)
+        sources = open_splits(Path(settings.data), self.shape, settings.class_names, other, settings.validation_split)
         count = None if settings.new_head else class_count(model)
         (self._train, validation), self.classes = numbered(sources, count, settings.class_names, settings.first_label)
         self.description = {"classes": self.classes, "training": len(self._train), "validation": len(validation)}
 
         print(f"{len(self.classes)} classes: {some(self.classes)}")
-        print(f"Checking {len(self._train):,} training examples in {self._train.path},")
-        print(f"and {len(validation):,} for validation in {validation.path}")
+        print(f"Checking {len(self._train):,} training examples in {plain_name(str(self._train.path))},")
+        print(f"and {len(validation):,} for validation in {plain_name(str(validation.path))}")
         if ignored := sorted({*self._train.ignored, *validation.ignored}):
-            print(f"Passing over what is no image of a class: {some([path.name for path in ignored])}")
+            print(f"Passing over what is no image of a class: {some([plain_name(path.name) for path in ignored])}")
         self._pipeline.check(self._train)
         self._pipeline.check(validation)
         self.description["fingerprint"] = _fingerprint([self._train, validation])

@@ -1,0 +1,83 @@
+"""What lies in a folder, following links."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from qat_plugin.errors import QATError, QATWarning
+
+# Pillow reads no HEIC. It is listed so that a phone's photos are named in an error, and not passed over.
+_IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gp]m|png|tiff?|webp)", re.IGNORECASE)
+# Compressed records count for the same reason.
+_RECORDS = re.compile(r"(.*[-_]\d+-of-\d+|.+\.tfrec\w*)(?P<packing>\.(gz|gzip|zlib|zz))?", re.IGNORECASE)
+_LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
+
+
+def plain_name(name: str) -> str:
+    """macOS stores an accented letter as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def is_image(file: Path) -> bool:
+    return bool(_IMAGE_SUFFIX.fullmatch(file.suffix))
+
+
+def is_records(path: Path) -> bool:
+    """An archive that lies beside its unpacked file does not count."""
+    name = _RECORDS.fullmatch(path.name)
+    return bool(name and path.is_file() and not (name["packing"] and path.with_suffix("").exists()))
+
+
+def entries(folder: Path) -> list[Path]:
+    """In the order of their names, without what systems and editors leave behind."""
+    try:
+        names = [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _LITTER]
+    except OSError as error:
+        raise QATError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
+    return [folder / name for name in sorted(names, key=plain_name)]
+
+
+def check_link(entry: Path) -> None:
+    """A dead link may have been a whole class or split, unless it is named like a file of another type."""
+    if not entry.is_symlink() or os.path.exists(entry):
+        return
+    message = f"{entry} is a link to {entry.readlink()}, which leads nowhere. Restore its target, or remove the link."
+    if not entry.suffix or is_image(entry) or _RECORDS.fullmatch(entry.name):
+        raise QATError(message)
+    warnings.warn(message, QATWarning, stacklevel=1)
+
+
+class Walk:
+    """Goes through folders below `root`, and through none of them twice."""
+
+    def __init__(self, root: Path) -> None:
+        # The path by which each real folder was reached. Those above the root would lead back to it.
+        self._reached = {folder: folder for folder in (root.resolve(), *root.resolve().parents)}
+
+    def files(self, folder: Path) -> Iterator[Path]:
+        """Raises at a link that is dead, or that would have images read again."""
+        if (earlier := self._reach(folder)) is not None:
+            link = next((p for path in (folder, earlier) for p in (path, *path.parents) if p.is_symlink()), folder)
+            raise QATError(
+                f"{folder} and {earlier} are one folder, so its images would be read more than once. "
+                f"Remove the link {link}."
+            )
+        for entry in entries(folder):
+            check_link(entry)
+            yield from self.files(entry) if entry.is_dir() else [entry]
+
+    def finds_examples(self, path: Path) -> bool:
+        """For what will not be read, where a bad link or a closed folder does no harm."""
+        if not os.path.isdir(path):
+            return is_image(path) or is_records(path)
+        readable = os.access(path, os.R_OK | os.X_OK)
+        return readable and self._reach(path) is None and any(map(self.finds_examples, entries(path)))
+
+    def _reach(self, folder: Path) -> Path | None:
+        """The path by which it was reached before, if it was."""
+        earlier = self._reached.get(real := folder.resolve())
+        self._reached.setdefault(real, folder)
+        return earlier
