@@ -6,6 +6,7 @@ settings.json and metrics.json. After an interruption, the same command goes on 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
@@ -46,9 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    settings, folder = settings_from(options), RunFolder(options.output)
+    settings = settings_from(options)
+    with contextlib.closing(RunFolder(options.output)) as folder:
+        _run(settings, folder, options.allow_code)
+
+
+def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
     keras.utils.set_random_seed(settings.seed)
-    model = start.open_start(settings, options.allow_code)
+    model = start.open_start(settings, allow_code)
     settings = start.completed(settings, model)
     resuming = folder.resumes(settings)
     for name in settings.formats or []:
@@ -60,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         if resuming:
             print(f"\nGoing on from {folder.checkpoint}")
-            qmodel = open_model(folder.checkpoint, options.allow_code, compile=True)
+            qmodel = open_model(folder.checkpoint, allow_code, compile=True)
         else:
             model = _float_model(model, settings, examples, folder)
             qmodel = _calibrated(model, settings, examples, folder)

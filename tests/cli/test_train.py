@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.cli.training import applications
+from qat_plugin.cli.training.folder import RunFolder
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.cli.training.start import fingerprint
 from tests.images import examples, write_folder, write_shards
@@ -92,6 +94,54 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     Path("photos/train/red/12.png").write_bytes(Path("photos/train/red/13.png").read_bytes())
     assert run(again) == 1
     assert "did not begin with this data" in capsys.readouterr().err
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.once
+def test_a_folder_takes_one_run_at_a_time_and_a_killed_run_frees_it(capsys):
+    # The first run waits before it has any result, where a run with other settings could otherwise take over.
+    program = (
+        "import sys; from qat_plugin.cli import train; from qat_plugin.cli.main import main\n"
+        "train._calibrated = lambda *_: (print('waiting', flush=True), sys.stdin.read()); main(sys.argv[1:])"
+    )
+    arguments = [sys.executable, "-c", program, *COMMAND.split()]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
+        assert "waiting\n" in first.stdout
+        before = contents("qat-run")
+        for flags in "", "--seed 1":
+            assert run(f"{COMMAND} {flags}") == 1
+            assert "Another run is going on in qat-run" in capsys.readouterr().err
+        assert contents("qat-run") == before
+        first.kill()
+    assert run(f"{COMMAND} --epochs 0") == 0
+    before = contents("qat-run")
+    assert run(f"{COMMAND} --epochs 0 --scheme w4a4") == 1
+    assert "other settings: scheme was 'w8a8'" in capsys.readouterr().err
+    assert contents("qat-run") == before
+
+
+def test_of_two_runs_that_find_the_folder_empty_the_second_is_refused():
+    first, second, third = (RunFolder(Path("qat-run")) for _ in range(3))
+    settings = RunSettings(model="float.keras", data="photos")
+    first.begin(settings, {}, resuming=False)
+    with pytest.raises(qat.QATError, match="Another run is going on"):
+        second.begin(settings, {}, resuming=False)
+    first.close()
+    with contextlib.closing(third), pytest.raises(qat.QATError, match="Another run began"):
+        third.begin(settings, {}, resuming=False)
+
+
+@pytest.mark.parametrize(("model", "kept"), [("float.keras", False), ("qat-run/float.keras", True)])
+def test_a_run_that_gives_way_leaves_its_float_model_only_to_a_run_that_starts_from_it(model, kept):
+    for given in {"model": "MobileNet", "weights": "imagenet"}, {"model": str(Path(model).resolve())}:
+        with contextlib.closing(RunFolder(Path("qat-run"))) as folder:
+            folder.begin(RunSettings(data="photos", **given), {}, resuming=False)
+        if "weights" in given:
+            folder.float_model.touch()
+    assert folder.float_model.exists() == kept
 
 
 def default_interrupt():
@@ -184,6 +234,7 @@ def test_every_application_has_a_known_preprocessing():
         ("train MobileNet photos --weights absent.h5", "absent.h5"),
         (f"{COMMAND} --new-head", "for a keras.applications name"),
         (f"{COMMAND} --image-size 9", "cannot change"),
+        ("train MobileNet photos --image-size 22400", "past the limit"),
         (f"{COMMAND} onnx litert", "No one target"),
         (f"{COMMAND} litert --target tensorrt", "Pass --target litert"),
         (f"{COMMAND} --output .", "holds float.keras"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.cli.training.lock import FolderLock
 from qat_plugin.cli.training.settings import FORMAT_VERSION, PATH_KEYS, RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.staging import staged
@@ -30,19 +31,28 @@ def _write_json(values: dict[str, Any], path: Path) -> None:
 
 
 class RunFolder:
-    """`metrics.json` is the record of what is done: a checkpoint counts once it is named there."""
+    """`metrics.json` is the record of what is done: a checkpoint counts once it is named there.
+
+    From the moment that the folder holds a run until `close`, no other process can use it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.float_model = self.path / "float.keras"
         self._metrics = self.path / "metrics.json"
         self.metrics: dict[str, Any] = {}
+        self._lock = FolderLock(self.path)
         if self.path.is_file():
             raise QATError(f"{self.path} is a file, but a run needs a folder. Choose another --output.")
         if self._metrics.exists():
+            self._read_metrics()  # A folder that is no run's gets no lock file.
+            self._lock.acquire()
             self.metrics = self._read_metrics()
         elif foreign := sorted(entry.name for entry in self.path.glob("[!.]*")):
             raise QATError(f"{self.path} holds {foreign[0]}, which is no part of a run. Choose a new --output.")
+
+    def close(self) -> None:
+        self._lock.release()
 
     def _read_metrics(self) -> dict[str, Any]:
         try:
@@ -79,12 +89,23 @@ class RunFolder:
 
     def begin(self, settings: RunSettings, inputs: dict[str, Any], resuming: bool) -> None:
         """`inputs` describe the model and the data, which a resumed run must find as they were."""
+        if not self.metrics:
+            self._lock.acquire()
+            if self._metrics.exists():
+                raise QATError(f"Another run began in {self.path} while this one read its data. {_ELSEWHERE}")
         if not resuming:
+            self._drop_unused_start(settings)
             self.metrics = {"format_version": FORMAT_VERSION, **inputs, "epochs": []}
         if changed := [key for key in inputs if self.metrics.get(key) != inputs[key]]:
             raise QATError(f"The run in {self.path} did not begin with this {' and '.join(changed)}. {_ELSEWHERE}")
         self.record(settings=dataclasses.asdict(settings))
         _write_json(settings.as_json(), self.path / "settings.json")
+
+    def _drop_unused_start(self, settings: RunSettings) -> None:
+        """A run that trained nothing gives way to the next, which its float model must not seem to belong to."""
+        from_a_name = self.metrics.get("settings", {}).get("weights")
+        if from_a_name and self.float_model.resolve() != Path(settings.model):
+            self.float_model.unlink(missing_ok=True)
 
     def record(self, **figures: Any) -> None:
         _write_json(self.metrics | figures, self._metrics)
