@@ -59,7 +59,11 @@ def save_function(
     structure = tree.pack_sequence_as(input_structure, specs)
     module.serve = module.__call__ = tf.function(by_structure, input_signature=[structure], autograph=False)
     signature = tf.function(by_name, autograph=False).get_concrete_function(*specs)
-    tf.saved_model.save(module, str(path), signatures=signature)
+    try:
+        tf.saved_model.save(module, str(path), signatures=signature)
+    except tf.errors.OpError as error:
+        # TensorFlow has its own errors for a full or closed disk, which read "<file>; <reason> [Op:<name>]".
+        raise OSError(error.message.rpartition("; ")[2].partition(" [Op:")[0]) from error
 
 
 def count_ops(path: Path) -> Counter[str]:

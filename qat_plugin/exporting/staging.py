@@ -9,12 +9,28 @@ from pathlib import Path
 from qat_plugin.errors import QATError
 
 
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise QATError(f"Cannot write {path}: {reason}. Choose a writable place with enough room.") from error
+
+
 def check_destination(path: Path, is_folder: bool) -> None:
+    with _writing(path):
+        _check_destination(path, is_folder)
+
+
+def _check_destination(path: Path, is_folder: bool) -> None:
     if path.is_dir() and not is_folder:
         raise QATError(f"{path} is a folder, but this format is one file. Add a file name.")
     if is_folder and path.exists():
         if not path.is_dir():
             raise QATError(f"{path} is a file, but this format is a folder. Choose another path.")
+        if os.path.ismount(path.resolve()):
+            raise QATError(f"{path} is a mount point, which cannot be replaced. Choose a new folder inside it.")
         # Replacing a folder deletes what is in it.
         own = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "debug", ".DS_Store"}
         if foreign := sorted(entry.name for entry in path.iterdir() if entry.name not in own):
@@ -27,7 +43,7 @@ def check_destination(path: Path, is_folder: bool) -> None:
 def staged(path: Path) -> Iterator[Path]:
     """A place to write beside `path`. It takes `path`'s place if the block ends without an error."""
     path = path.resolve()
-    try:
+    with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".qat-", dir=path.parent) as folder:
             draft, earlier = Path(folder, "draft"), Path(folder, "earlier")
@@ -40,8 +56,20 @@ def staged(path: Path) -> Iterator[Path]:
                 if earlier.exists() and not path.exists():
                     earlier.rename(path)
                 raise
-    except OSError as error:
-        raise QATError(f"Cannot write {path}: {error}. Choose a writable place with enough room.") from error
+
+
+@contextlib.contextmanager
+def trial_place(path: Path) -> Iterator[Path]:
+    """A path as hard to write as `path`, on the same disk. Nothing stays of it, and errors speak of `path`."""
+    path = path.resolve()
+    with _writing(path):
+        nearest = next(folder for folder in path.parents if folder.exists())
+        with tempfile.TemporaryDirectory(prefix=".qat-", dir=nearest) as folder:
+            try:
+                yield folder / path.relative_to(nearest)
+            except QATError as error:
+                error.args = (str(error).replace(folder + os.sep, os.path.join(nearest, "")),)
+                raise
 
 
 def size_of(path: Path) -> int:
