@@ -10,7 +10,9 @@ import keras
 
 from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.exporting.pipeline import check_request, check_target, export
+from qat_plugin.exporting.monitor import check_monitor
+from qat_plugin.exporting.pipeline import export
+from qat_plugin.exporting.rehearsal import rehearse
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.layers.lookup import require_quantized
 
@@ -21,7 +23,7 @@ class ExportModel(keras.callbacks.Callback):
     """When training ends, exports the epoch with the best `monitor`, or the model as it then is for None.
 
     Left out, `monitor` is `val_loss` where there is one. `options` go to `export`, whose report becomes `report`.
-    The model itself keeps its last weights.
+    The model itself keeps its last weights. Before the first step, a trial export finds mistakes in the request.
     """
 
     def __init__(
@@ -36,7 +38,9 @@ class ExportModel(keras.callbacks.Callback):
         super().__init__()
         if mode not in ("auto", "min", "max"):
             raise QATError(f"Unknown mode {mode!r}. Choose from auto, min, max.")
-        if unknown := options.keys() - inspect.signature(export).parameters.keys():
+        if not isinstance(monitor, str | None):
+            raise QATError(f'monitor is the name of a figure, such as "val_accuracy", or None, but got {monitor!r}.')
+        if unknown := options.keys() - list(inspect.signature(export).parameters)[1:]:
             raise QATError(f"export has no argument {min(unknown)!r}. See help(qat_plugin.export).")
         self.path, self.format, self.monitor, self.options = path, format, monitor, options
         self.report: ExportReport | None = None
@@ -46,8 +50,9 @@ class ExportModel(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         # Mistakes should cost seconds, not the training run.
         require_quantized(self.model, "ExportModel")
-        check_request(self.path, self.format, self.options)
-        check_target(self.model, self.format, self.options)
+        if self.monitor not in ("auto", None):
+            check_monitor(self.monitor, self.model, self)
+        rehearse(self.model, self.path, self.format, self.options)
         self._best, self._weights = math.inf, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

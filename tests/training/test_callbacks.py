@@ -204,9 +204,9 @@ def test_a_mistaken_export_fails_early(tmp_path):
     qmodel = compiled()
     with pytest.raises(qat.QATError, match="Unknown format"):
         fit(qmodel, ExportModel(tmp_path / "m", format="onxx"))
-    assert int(qmodel.optimizer.iterations) == 0
     with pytest.raises(qat.QATError, match="cannot find 'accuracy'"):
         fit(qmodel, ExportModel(tmp_path / "m", monitor="accuracy"))
+    assert int(qmodel.optimizer.iterations) == 0
     with pytest.raises(qat.QATError, match="no argument 'batchsize'"):
         ExportModel(batchsize=2)
 

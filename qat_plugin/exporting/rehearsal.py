@@ -1,0 +1,97 @@
+"""Find out before training whether the export after it can succeed."""
+
+import contextlib
+import itertools
+import random
+import tempfile
+import warnings
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras import tree
+
+from qat_plugin.distribute import is_chief
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
+from qat_plugin.exporting.staging import trial_place
+from qat_plugin.graph.copying import Copier
+from qat_plugin.graph.inference import compiled, in_precision, infer
+from qat_plugin.graph.ir import Graph
+from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.lookup import has_ranges, layers_of, trace_quantized
+from qat_plugin.numerics.error import relative, squares
+from qat_plugin.training.data import Batches
+
+# tf.data's figure for a length that it cannot tell.
+_UNKNOWN = -2
+
+
+def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any]) -> None:
+    """Exports once and throws the result away. An iterator in `options` is replaced by one with the same batches.
+
+    The file is not compared with the model, as training is about to change every value in both.
+    """
+    destination = check_request(path, format, options)
+    check_target(qmodel, format, options)
+    with _unnoticed():
+        model = _with_ranges(qmodel)
+        if options.get("validation_data") is not None:
+            _check_data(in_precision(trace_quantized(model, "ExportModel"), "float32"), options)
+        # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
+        with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
+            export(model, place, format=format, **options | {"validation_data": None})
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """The real export gives the warnings, and new layers must not use up the seeds that training would get."""
+    state = random.getstate()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", QATWarning)
+            yield
+    finally:
+        random.setstate(state)
+
+
+def _with_ranges(qmodel: keras.Model) -> keras.Model:
+    """Where training is to find the ranges, a copy on which they are 1."""
+    if has_ranges(qmodel):
+        return qmodel
+    twin = Copier()(qmodel)
+    for quantizer in layers_of(twin, ActivationQuantizer):
+        if not quantizer.has_range():
+            quantizer.set_step(1 / quantizer.grid.high)
+    return twin
+
+
+def _peeking(batches: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
+    """The first batch alone, and all of them."""
+    first = list(itertools.islice(batches, 1))
+    return iter(first), itertools.chain(first, batches)
+
+
+def _check_data(graph: Graph, options: dict[str, Any]) -> None:
+    data = options["validation_data"]
+    if isinstance(data, Iterator):
+        data, options["validation_data"] = _peeking(data)
+    # A source that does not know its length may be fed by a generator, which reading would use up.
+    is_stored = int(data.cardinality()) != _UNKNOWN if hasattr(data, "cardinality") else isinstance(data, Sized)
+    batches = iter(Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES))
+    first = next(batches)
+    specs = Job.of(graph, options.get("batch_size"), options.get("input_shape")).inputs
+    for batch in itertools.chain([first], batches if is_stored else []):
+        for spec, array in zip(specs, batch.inputs, strict=True):
+            if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
+                raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
+    run = compiled(graph, lambda inputs: graph.run(inputs, infer))
+    pairs = zip(tree.flatten(run(first.inputs)), tree.flatten(run(first.inputs)), strict=True)
+    if any(relative(squares(*pair)) > ALWAYS_ACCEPTED for pair in pairs):
+        raise QATError(
+            "The model gives other outputs on each run, so no export can be compared with it. Take out the random op, "
+            "or leave out ExportModel's validation_data."
+        )

@@ -1,0 +1,32 @@
+"""What Keras knows about a `fit`, and does not tell its callbacks."""
+
+import sys
+import traceback
+from dataclasses import dataclass
+
+import keras
+from keras.src.utils.naming import get_object_name
+
+
+@dataclass(frozen=True)
+class FitCall:
+    callbacks: list[keras.callbacks.Callback]
+    validates: bool
+
+
+def running_fit(model: keras.Model) -> FitCall | None:
+    """Read from the call's own variables. None under a training loop of the user's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
+            names = frame.f_locals
+            if names.get("self") is model and {"callbacks", "validation_data"} <= names.keys():
+                return FitCall(names["callbacks"].callbacks, names["validation_data"] is not None)
+    return None
+
+
+def compiled_metrics(model: keras.Model) -> list[tuple[str, object]]:
+    """Each metric with its name, also those given to `compile`, which Keras builds only in the first step."""
+    held = model._compile_metrics
+    given = keras.tree.flatten([held._user_metrics, held._user_weighted_metrics]) if held is not None else []
+    metrics = [metric for metric in (*given, *model.metrics) if metric is not None and metric is not held]
+    return [(m if isinstance(m, str) else get_object_name(keras.metrics.get(m)), m) for m in metrics]
