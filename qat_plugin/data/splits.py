@@ -58,7 +58,8 @@ def _find(path: Path, class_names: Sequence[str] | None) -> tuple[list[Opener | 
         raise QATError(f"There is no {path}. Give a folder of class folders, an .npz file or TFRecord files.")
     if path.is_dir():
         layout = layout_of(path, class_names)
-        return [part and partial(_open_part, part) for part in (layout.training, layout.validation)], layout.unread
+        parts = layout.training, layout.validation
+        return [partial(_open_part, part) if part else None for part in parts], layout.unread
     if is_records(path):
         return [partial(open_records, path, [path]), None], []
     return [pair and partial(open_arrays, path, *pair) for pair in splits_in(path, read_npz(path))], []

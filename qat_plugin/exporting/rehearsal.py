@@ -43,7 +43,7 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
             _check_data(in_precision(trace_quantized(model, "ExportModel"), "float32"), options)
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
-            export(model, place, format=format, **options | {"validation_data": None})
+            export(model, place, format=format, **{k: v for k, v in options.items() if k != "validation_data"})
 
 
 @contextlib.contextmanager
