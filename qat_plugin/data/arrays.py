@@ -46,8 +46,8 @@ def _array(path: Path, stored: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
         if "allow_pickle" not in str(error):
             raise
         raise QATError(
-            f"Cannot read {key!r} in {path}: it holds Python objects, and loading those could run code. Give numpy.savez "
-            "arrays of one type, such as labels.astype(str), and images of one size."
+            f"Cannot read {key!r} in {path}: it holds Python objects, and loading those could run code. Give "
+            "numpy.savez arrays of one type, such as labels.astype(str), and images of one size."
         ) from error
 
 

@@ -17,7 +17,7 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
-from qat_plugin.exporting.staging import trial_place
+from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph
@@ -41,9 +41,13 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
         model = _with_ranges(qmodel)
         if options.get("validation_data") is not None:
             _check_data(in_precision(trace_quantized(model, "ExportModel"), "float32"), options)
+        if options.get("save_reference") and is_chief():
+            with trial_place(Path(options["save_reference"]).expanduser()) as place, staged(place) as draft:
+                draft.touch()
+        without_data = {k: v for k, v in options.items() if k not in ("validation_data", "save_reference")}
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
-            export(model, place, format=format, **{k: v for k, v in options.items() if k != "validation_data"})
+            export(model, place, format=format, **without_data)
 
 
 @contextlib.contextmanager

@@ -46,6 +46,11 @@ def noise():
         (compiled, {"validation_data": SPOILT}, "holds NaN"),
         (compiled, {"path": "notes.txt/new/m"}, r"Cannot write \S*notes.txt/new/m:"),
         (compiled, {"path": f"new/{'m' * 300}"}, r"Cannot write [^.]*/new/m+: File name too long"),
+        (
+            lambda: compiled(target="tensorrt"),
+            {"format": "onnx", "validation_data": X, "save_reference": "notes.txt/r.npz"},
+            r"Cannot write \S*notes.txt/r.npz",
+        ),
         (compiled, {"monitor": "val_loss"}, "fit has no validation data"),
         (lambda: compiled(metrics=["mae"]), {"monitor": "mse"}, "Choose from loss, mae"),
         (lambda: compiled(noise(), target="tensorrt"), {"format": "onnx", "validation_data": X}, "on each run"),
@@ -80,6 +85,15 @@ def test_the_trial_changes_neither_the_training_nor_the_data_nor_the_earlier_fil
     exporter = ExportModel(path, format="litert", validation_data=(batch for batch in np.split(X, 5)))
     assert_same(trained(exporter, watch), trained())
     assert (seen, exporter.report.samples) == (["earlier"], 40)
+
+
+@pytest.mark.once
+def test_the_trial_leaves_a_reference_to_the_real_export(tmp_path):
+    seen = []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.extend(tmp_path.iterdir()))
+    exporter = ExportModel(tmp_path / "m", format="onnx", validation_data=X, save_reference=tmp_path / "r.npz")
+    fit(compiled(target="tensorrt"), exporter, watch)
+    assert (seen, sorted(path.name for path in tmp_path.iterdir())) == ([], ["m", "r.npz"])
 
 
 class Spread(keras.metrics.Mean):
