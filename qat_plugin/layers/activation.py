@@ -18,7 +18,9 @@ from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.versioning import Versioned, serializable
 
-_OBSERVED_PER_EXAMPLE = 2048
+# Peaks are read from every value. The logged error, and the spread that a coarse grid starts from, come from samples.
+_MEASURED_PER_EXAMPLE = 2048
+_SPREAD_PER_EXAMPLE = 512
 
 
 class Quantizer(Versioned, keras.Layer):
@@ -119,11 +121,12 @@ class ActivationQuantizer(Widenable, Quantizer):
         if training and self.trainable and self.phase.move_ranges:
             self._known_to_have_range = True
             if observe:
-                self._observe(self._sample(inputs))
+                self._observe(ops.stop_gradient(ops.cast(inputs, "float32")))
         else:
             self.require_range()
         if training and self.measuring and observe:
-            damage = tracking.damage(self._sample(inputs), self.step(), self.grid, self.zero_point())
+            values = tracking.sample(ops.stop_gradient(inputs), _MEASURED_PER_EXAMPLE)
+            damage = tracking.damage(values, self.step(), self.grid, self.zero_point())
             self.damage.assign(ops.mean(from_all_replicas(damage), axis=0))
         if training and not self.phase.quantize:
             # Multiplied in so that the optimizer meets the same variables in every phase.
@@ -137,20 +140,29 @@ class ActivationQuantizer(Widenable, Quantizer):
         )
         return ops.cast(snapped, inputs.dtype)
 
-    def _sample(self, inputs: Any) -> Any:
-        return tracking.sample(ops.stop_gradient(inputs), _OBSERVED_PER_EXAMPLE)
-
-    def _observe(self, values: Any) -> None:
-        # An asymmetric grid spans what the positive values need plus what the negative ones do.
-        sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
-        needs = [tracking.batch_step(from_all_replicas(tracking.statistics(x, self.grid)), self.grid) for x in sides]
+    def _observe(self, x: Any) -> None:
         state = self.base_step, self.seen, self.strikes
         step, seen, strikes = map(read, state)
-        updated = tracking.follow(step, seen, strikes, sum(needs[1:], needs[0]), settles=self.learned)
+        # An asymmetric grid spans what the positive values need plus what the negative ones do.
+        peaks = [ops.max(x, initial=0.0)]
         if self.offset is not None:
-            moving = ops.logical_or(not self.learned, ops.minimum(seen, updated[1]) < tracking.MEMORY)
-            counts = ops.logical_and(moving, ops.equal(updated[2], 0.0))
-            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, updated[1], counts, self.grid))
+            peaks.append(-ops.min(x, initial=0.0))
+        elif not self.grid.unsigned:
+            peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
+        covering = self.grid.step_for(ops.max(from_all_replicas(ops.stack(peaks)), axis=0))
+        needs = [covering[side] for side in range(len(peaks))]
+        if self.grid.bits < 8:
+            values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, seen)
+            sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
+            shares = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
+            needs = [tracking.clipping_step(rows, self.grid) for rows in shares]
+        target = sum(needs[1:], needs[0])
+        if self.learned:
+            # A settled range is not too wide as long as some value reaches its end.
+            target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
+        *updated, weight = tracking.follow(step, seen, strikes, target, settles=self.learned)
+        if self.offset is not None:
+            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.grid))
         for variable, value in zip(state, updated, strict=True):
             variable.assign(value)
 

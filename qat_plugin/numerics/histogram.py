@@ -7,23 +7,34 @@ from qat_plugin.numerics.grid import MIN_STEP, Grid
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
 _SHRINKS = np.geomspace(1, 2**-8, 257)
+# A peak stands apart if it is so many times this percentile. In convolutional networks it is up to twice that.
+_APART, _BULK = 3.0, 99.9
 
 
 class Histogram:
     """Counts by the upper 16 bits of a float32: bins under 0.8% wide at any magnitude, fixed in advance."""
 
     def __init__(self) -> None:
-        self.lowest = self.highest = 0.0
+        # The two examples that reach furthest below zero, and the two above, as magnitudes in rising order.
+        self._reach = np.zeros((2, 2))
         self._bins = np.zeros(0, np.uint32)
         self._counts = np.zeros(0, np.int64)
+
+    @property
+    def lowest(self) -> float:
+        return 0.0 - float(self._reach[0, -1])
+
+    @property
+    def highest(self) -> float:
+        return float(self._reach[1, -1])
 
     @property
     def peak(self) -> float:
         return max(self.highest, -self.lowest)
 
-    def add(self, values: np.ndarray, *extremes: float) -> None:
-        """Count `values`, a sample of a tensor that reaches as far as `extremes`."""
-        self.lowest, self.highest = min(self.lowest, *extremes), max(self.highest, *extremes)
+    def add(self, values: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> None:
+        """Count `values`, a sample of a batch whose examples reach from `lowest` to `highest`."""
+        self._reach = np.sort(np.hstack([self._reach, [-lowest, highest]]))[:, -2:]
         counts = np.bincount(values.astype(np.float32).ravel().view(np.uint32) >> 16, minlength=_BINS)
         counts[self._bins] += self._counts
         # Zero is exact on every grid, so it says nothing about the range.
@@ -36,7 +47,7 @@ class Histogram:
         if self._bins.size and method != "max":
             centres = self._centres(-limit, limit)
             if method == "mse":
-                limit = self._least_error(centres, grid)
+                limit = max(self._least_error(centres, grid), *self._reach_apart(grid))
             elif percentile < 100:
                 limit = self._percentile(np.abs(centres), percentile)
         return max(grid.step_for(limit), MIN_STEP)
@@ -46,7 +57,8 @@ class Histogram:
             return self.step(grid, method, percentile), 0
         lowest, highest = self.lowest, self.highest
         if self._bins.size and method == "mse":
-            lowest, highest = self._least_error_ends(grid)
+            (lowest, highest), (below, above) = self._least_error_ends(grid), self._reach_apart(grid)
+            lowest, highest = min(lowest, -below), max(highest, above)
         elif self._bins.size and method == "percentile" and percentile < 100:
             limit = self._percentile(np.abs(self._centres(lowest, highest)), percentile)
             lowest, highest = max(lowest, -limit), min(highest, limit)
@@ -55,6 +67,16 @@ class Histogram:
 
     def _centres(self, lowest: float, highest: float) -> np.ndarray:
         return np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), lowest, highest)
+
+    def _reach_apart(self, grid: Grid) -> list[float]:
+        """How far below and above zero an 8-bit range must reach for the few values that tower over all others.
+
+        Squared error would give them up for a finer step, the more readily the larger the tensor. But when several
+        examples have them they are no accident: a class token's large channel, or a sparse feature.
+        """
+        bulk = self._percentile(np.abs(self._centres(self.lowest, self.highest)), _BULK)
+        apart = (self._reach[:, 0] > _APART * bulk) & (grid.bits >= 8)
+        return np.where(apart, np.minimum(self._reach[:, 1], _APART * self._reach[:, 0]), 0.0).tolist()
 
     def _least_error_ends(self, grid: Grid) -> tuple[float, float]:
         """Searches one end at a time."""

@@ -10,45 +10,50 @@ from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches.
 MEMORY = 100.0
-# A batch whose range is off by more than this factor is an outlier, unless `_PATIENCE` in a row are.
-_OUTLIER_FACTOR = 8.0
+# Factors between a batch's range and the present one. Past the first, the batch has, or lacks, a rare large value.
+# Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
+_RARE_FACTOR, _OUTLIER_FACTOR, _ALIEN_FACTOR = 2.0, 8.0, 128.0
+# So many batches in a row are a lasting change.
 _PATIENCE = 3.0
 # A lasting change still gets through, growing a variance by a third per step at momentum 0.99.
 _MAX_VARIANCE_RATIO = 32.0
 
 
+def _stride(x: Any, per_example: int) -> int:
+    size = math.prod(size or 32 for size in x.shape[1:])
+    stride = max(size // per_example, 1)
+    # A stride that shares a factor with an axis would keep hitting the same channels or columns.
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
 def sample(x: Any, per_example: int) -> Any:
-    """About `per_example` values of each example, from the same places in each, as a float32 vector."""
-    sizes = [size or 32 for size in x.shape[1:]]
-    stride = math.prod(sizes) // per_example
-    if stride > 1:
-        # A stride that shares a factor with an axis would keep hitting the same channels or columns.
-        while math.gcd(stride, math.prod(sizes)) > 1:
-            stride += 1
+    """About `per_example` values of each example, from other places in each, as a float32 vector."""
+    return ops.cast(ops.reshape(x, (-1,))[:: _stride(x, per_example)], "float32")
+
+
+def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
+    """Like `sample`, but from places that move with `turn` alone, however the batch is split among replicas."""
+    if (stride := _stride(x, per_example)) > 1:
         size = math.prod(ops.shape(x)[1:])
-        x = ops.take(ops.reshape(x, (-1, size)), ops.arange(0, size, stride), axis=1)
+        places = (ops.arange(0, size, stride, dtype="int32") + ops.cast(turn, "int32")) % size
+        x = ops.take(ops.reshape(x, (-1, size)), places, axis=1)
     return ops.cast(ops.reshape(x, (-1,)), "float32")
 
 
 @traced_once
-def statistics(values: Any, grid: Grid) -> Any:
-    """What `batch_step` needs to know of one share of a batch: the peak and, on coarse grids, the spread."""
-    magnitudes = ops.abs(values)
-    peak = ops.max(magnitudes, initial=0.0)
-    if grid.bits >= 8:
-        return peak[None]
-    return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(magnitudes))])
+def statistics(peak: Any, values: Any) -> Any:
+    """What `clipping_step` needs to know of one share of a batch, from its peak and a sample."""
+    return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(ops.abs(values)))])
 
 
 @traced_once
-def batch_step(shares: Any, grid: Grid) -> Any:
-    """The step that suits one batch, from a row of `statistics` per share of it."""
-    limit = ops.max(shares[:, 0])
-    if grid.bits < 8:
-        spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
-        # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
-        limit = ops.minimum(limit, spread * (1.0 + 0.85 * math.log2(grid.high + 1)))
-    return grid.step_for(limit)
+def clipping_step(shares: Any, grid: Grid) -> Any:
+    """The step that suits one batch on a coarse grid, from a row of `statistics` per share of it."""
+    spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
+    # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
+    return grid.step_for(ops.minimum(ops.max(shares[:, 0]), spread * (1.0 + 0.85 * math.log2(grid.high + 1))))
 
 
 def damage(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
@@ -61,31 +66,40 @@ def damage(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
 
 
 @traced_once
-def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any]:
-    """The next `(step, seen, strikes)`: a geometric moving average of `target` that ignores stray batches.
+def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
+    """The next `(step, seen, strikes)`, and the batch's weight in them: a geometric moving average of `target`.
 
-    With `settles`, the average stops once it has seen `MEMORY` batches.
+    It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
+    without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
+
+    `strikes` counts the batches in a row that were far above the range or, if negative, far below it. After one
+    above, it fades from just under 1, which tells how long ago that was.
     """
     usable = ops.logical_and(ops.isfinite(target), target > MIN_STEP)
     target = ops.where(usable, target, step)
     distance = ops.log(target) - ops.log(step)
-    far = ops.abs(distance) > math.log(_OUTLIER_FACTOR)
-    strikes = ops.where(far, strikes + 1.0, 0.0)
-    restart = ops.logical_or(seen < 1.0, strikes >= _PATIENCE)
-    rate = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), 0.0 if settles else 1.0 / MEMORY)
-    moved = ops.where(far, step, step * ops.exp(distance * rate))
-    return (
-        ops.where(restart, target, moved),
-        ops.where(restart, 1.0, ops.minimum(seen + 1.0, MEMORY)),
-        ops.where(restart, 0.0, strikes),
+    far = math.log(_OUTLIER_FACTOR if settles else _RARE_FACTOR)
+    above, below, alien = distance > far, distance < -far, ops.abs(distance) > math.log(_ALIEN_FACTOR)
+    again = above & ~alien & (strikes > 1 / math.e) & (strikes < 1.0) & (not settles)
+    faded = ops.clip(strikes, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
+    strikes = ops.where(
+        above, ops.floor(ops.maximum(strikes, 0.0)) + 1.0, ops.where(below, ops.minimum(strikes, 0.0) - 1.0, faded)
     )
+    # The longer a range has held, the longer its large values may stay away.
+    patience = ops.where(below & ~alien, ops.maximum(seen, _PATIENCE), _PATIENCE)
+    restart = (seen < 1.0) | (ops.abs(strikes) >= patience)
+    ignored = below | (distance > math.log(_OUTLIER_FACTOR)) | ~usable
+    weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), 0.0 if settles else 1.0 / MEMORY)
+    weight = ops.where(restart | again, 1.0, ops.where(ignored, 0.0, weight))
+    seen = ops.where(again, MEMORY, ops.where(restart, 1.0, ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)))
+    step = ops.where(restart | again, target, step * ops.exp(distance * weight))
+    return step, seen, ops.where(restart | again, 0.0, strikes), ops.where(usable, weight, 0.0)
 
 
 @traced_once
-def follow_zero_point(zero_point: Any, above: Any, below: Any, seen: Any, counts: Any, grid: Grid) -> Any:
-    """The next zero point, from the batch's steps for its positive and negative values. `seen` is `follow`'s."""
-    usable = ops.logical_and(counts, ops.logical_and(ops.isfinite(above + below), above + below > MIN_STEP))
-    return ops.where(usable, zero_point + (grid.covering(-below, above)[1] - zero_point) / seen, zero_point)
+def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, grid: Grid) -> Any:
+    """The next zero point, from the batch's steps for its positive and negative values. `weight` is `follow`'s."""
+    return ops.where(weight > 0, zero_point + (grid.covering(-below, above)[1] - zero_point) * weight, zero_point)
 
 
 @traced_once

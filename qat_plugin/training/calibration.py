@@ -58,7 +58,8 @@ def calibrate(
             if node.op not in histograms and node.op not in moments:
                 return infer(node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
-            ends = ops.stack([ops.min(x), ops.max(x)])
+            rows = ops.reshape(x, (ops.shape(x)[0] if len(x.shape) else 1, -1))
+            ends = ops.stack([ops.min(rows, axis=1), ops.max(rows, axis=1)])
             if node.op in histograms:
                 found.append((sample(x, _COUNTED_PER_EXAMPLE), ends))
                 return x
@@ -80,7 +81,8 @@ def calibrate(
                     "Preprocess the data as for training."
                 )
             if node.op in histograms:
-                histograms[node.op].add(values, float(ends.min()), float(ends.max()))
+                # Under a strategy, each replica gives the same two rows.
+                histograms[node.op].add(values, *ends[:2])
             else:
                 moments[node.op].add(values)
         progress.add(1)

@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 
+import qat_plugin as qat
+from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.numerics.histogram import Histogram
+from tests.shapes import chain
+from tests.support import quantizers
 
 VALUES = np.random.default_rng(0).laplace(size=100_000).astype(np.float32)
 
@@ -12,7 +17,7 @@ VALUES = np.random.default_rng(0).laplace(size=100_000).astype(np.float32)
 def histogram_of(*parts):
     histogram = Histogram()
     for part in parts:
-        histogram.add(part, float(np.abs(part).max()))
+        histogram.add(part, part.min()[None], part.max()[None])
     return histogram
 
 
@@ -52,7 +57,7 @@ def test_no_pixel_value_sits_on_a_rounding_tie(pixels):
 def follow(targets, settles=False):
     state = tf.constant(123.0), tf.constant(0.0), tf.constant(0.0)
     for target in targets:
-        state = tracking.follow(*state, tf.constant(float(target)), settles=settles)
+        *state, _ = tracking.follow(*state, tf.constant(float(target)), settles=settles)
     return float(state[0])
 
 
@@ -64,8 +69,16 @@ def follow(targets, settles=False):
         ([2, np.nan, np.inf, 0, 1e30, 2], 2),
         ([1e30, 2, 2, 2], 2),
         ([2] * 5 + [500] * 3, 500),
+        ([2] * 100 + ([60] + [2] * 40) * 4, 60),
+        ([60] * 100 + ([2] * 40 + [60]) * 3 + [2] * 40, 60),
+        ([2] * 100 + ([60] + [2] * 110) * 2, 2),
+        ([2] * 5 + [1e6, 2, 2] * 5, 2),
+        ([60] * 100 + [2] * 100, 2),
     ],
-    ids=["first", "average", "stray batches", "stray first batch", "lasting change"],
+    ids=[
+        *("first", "average", "stray batches", "stray first batch", "lasting change", "a rare value is found"),
+        *("a rare value is kept", "strays far apart", "frequent bad batches", "a value that is gone"),
+    ],
 )
 def test_tracking(targets, expected):
     assert follow(targets) == pytest.approx(expected, rel=1e-4)
@@ -82,3 +95,55 @@ def test_the_sample_reaches_every_channel():
     sample = tracking.sample(tf.constant(channels), 2048)
     assert len(sample) < 4200
     assert len(np.unique(sample)) == 64
+
+
+def test_samples_reach_every_position():
+    positions = tf.constant(np.broadcast_to(np.arange(1200.0).reshape(20, 60), (16, 20, 60)))
+    assert len(np.unique(tracking.sample(positions, 100))) == 1200
+    assert len(np.unique([tracking.sample_in_turn(positions, 100, turn) for turn in range(16)])) == 1200
+
+
+def with_large_position(share, sign=1, count=128, shape=(197, 64)):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(count, *shape)).astype("float32")
+    x[:: round(1 / share), 3, 5] = sign * rng.uniform(50, 60, round(count * share))
+    return x
+
+
+def reach(quantizer, sign):
+    return sign * quantizer.ends()[sign > 0]
+
+
+@pytest.mark.parametrize(
+    ("target", "share", "sign"), [("tensorrt", 1, 1), ("tensorrt", 1 / 64, -1), ("litert", 1 / 32, -1)]
+)
+def test_calibration_covers_one_large_position(target, share, sign):
+    x = with_large_position(share, sign)
+    qmodel = qat.quantize(chain(x.shape[1:], layers.Dense(2)), target=target, calibration_data=x)
+    assert reach(next(iter(quantizers(qmodel).values())), sign) == pytest.approx(np.abs(x).max(), rel=0.01)
+
+
+def test_calibration_clips_a_large_value_that_one_example_has():
+    x = with_large_position(1 / 128)
+    qmodel = qat.quantize(chain(x.shape[1:], layers.Dense(2)), calibration_data=x)
+    assert reach(next(iter(quantizers(qmodel).values())), 1) < 10
+
+
+@pytest.mark.parametrize(
+    ("grid", "share", "sign", "calibrated"),
+    [
+        (Grid(8), 1, 1, False),
+        (Grid(8), 1 / 32, -1, False),
+        (Grid(8, unsigned=True, asymmetric=True), 1 / 32, -1, False),
+        (Grid(8, unsigned=True, asymmetric=True), 1 / 32, 1, True),
+        (Grid(4), 1 / 32, 1, True),
+    ],
+)
+def test_training_covers_one_large_position_under_xla(grid, share, sign, calibrated):
+    x, quantizer = with_large_position(share, sign), ActivationQuantizer(grid, "", learned=grid.bits < 8)
+    if calibrated:
+        quantizer.set_step(*(grid.covering(-4, 55) if grid.asymmetric else [grid.step_for(55)]))
+    train = tf.function(lambda batch: quantizer(batch, training=True), jit_compile=True)
+    for batch in np.split(np.roll(x, 20, axis=0), 32) * 2:
+        train(batch)
+    assert 49 < reach(quantizer, sign) < 61

@@ -33,7 +33,7 @@ BYTE, NIBBLE = (Grid(bits, unsigned=True, asymmetric=True) for bits in (8, 4))
 @pytest.mark.parametrize("method", ["max", "percentile", "mse"])
 def test_a_histogram_finds_both_ends(method):
     values, histogram = np.random.default_rng(0).uniform(-1, 3, 10_000), Histogram()
-    histogram.add(values, values.min(), values.max())
+    histogram.add(values, values.min()[None], values.max()[None])
     step, zero_point = histogram.step_and_zero_point(BYTE, method, 99.99)
     assert (step * 255, zero_point) == pytest.approx((4, 64), rel=0.03)
 
