@@ -21,8 +21,20 @@ def main() -> int:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFlow counts the first traces of different models as one function's repeated ones.
     logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
+    if sys.argv[1:2] == ["build"]:
+        import_without_keras()
     try:
         from qat_plugin.cli.main import main as run
+
+        return run()
     except KeyboardInterrupt:
         return 130
-    return run()
+    except ModuleNotFoundError as error:
+        if importlib.util.find_spec("tensorflow") and importlib.util.find_spec("keras"):
+            raise
+        print(
+            f"qat-plugin: {error}. Without TensorFlow, the only command is `qat-plugin build model.onnx model.engine`. "
+            "For the others, install this package with its dependencies.",
+            file=sys.stderr,
+        )
+        return 1

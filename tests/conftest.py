@@ -21,6 +21,25 @@ def seeded_for_module_fixtures():
     keras.utils.set_random_seed(0)
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    """Call it with a `fake_cuda.Machine`, which TensorRT's workers then find themselves on."""
+    from qat_plugin.exporting.tensorrt import building
+    from tests.exporting import fake_cuda
+
+    start = building.start_worker
+
+    def imitate(imitated):
+        def start_worker():
+            worker = start()
+            worker.call(fake_cuda.install, imitated)
+            return worker
+
+        monkeypatch.setattr(building, "start_worker", start_worker)
+
+    return imitate
+
+
 @pytest.fixture(autouse=True)
 def fresh_keras():
     keras.utils.set_random_seed(0)

@@ -6,7 +6,8 @@ from pathlib import Path
 from qat_plugin.cli.data_files import DATA_HELP, read_examples
 from qat_plugin.cli.exports import require_fitting_target, target_for
 from qat_plugin.cli.image_options import add_image_arguments
-from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model, require_no_input
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model
+from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS, MAX_VALIDATION_SAMPLES, export

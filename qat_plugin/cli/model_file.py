@@ -41,12 +41,6 @@ def open_model(path: Path, allow_code: bool, compile: bool = False) -> keras.Mod
         raise QATError(str(error).replace("safe_mode=False", "--allow-code")) from error
 
 
-def require_no_input(output: Path, *inputs: Path | None) -> None:
-    output = output.expanduser()
-    if output.exists() and any(path and path.expanduser().resolve() == output.resolve() for path in inputs):
-        raise QATError(f"The result would replace its own input, {output}. Choose another place for it.")
-
-
 def as_quantized(
     model: keras.Model, options: argparse.Namespace, calibration_data: object = None, usual_target: str = "tensorrt"
 ) -> keras.Model:

@@ -11,8 +11,9 @@ import qat_plugin as qat
 from qat_plugin.cli.data_files import DATA_HELP, read_examples
 from qat_plugin.cli.exports import export_each, require_fitting_target, require_no_failures, target_for
 from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
-from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model, require_no_input
+from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_model
 from qat_plugin.cli.options import given, number
+from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.exporting.pipeline import FORMATS, check_request
 from qat_plugin.exporting.staging import check_destination

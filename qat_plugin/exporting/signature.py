@@ -40,6 +40,9 @@ class Input:
     shape: Shape
     dtype: str
 
+    def zeros(self, batch_size: int) -> np.ndarray:
+        return np.zeros([batch_size, *filter(None, self.shape[1:])], self.dtype)
+
 
 def resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
     return [array[np.arange(count) % len(array)] for array in inputs]

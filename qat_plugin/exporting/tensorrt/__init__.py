@@ -1,1 +1,1 @@
-"""The `tensorrt` format: an engine built from the ONNX graph, and the evidence that it is INT8."""
+"""An engine built from the ONNX graph, and the evidence that it is INT8. Only `engine` needs Keras."""

@@ -1,94 +1,85 @@
-"""Run a serialized engine on the GPU, through the CUDA driver."""
+"""Load a serialized engine on the GPU, inspect it and run it, through the CUDA driver. For a worker only."""
 
 import contextlib
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from qat_plugin.errors import QATError, require
-from qat_plugin.exporting.job import Job
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.tensorrt import precisions
+from qat_plugin.exporting.tensorrt.cuda import checked, driver
+from qat_plugin.exporting.tensorrt.network import Signature
+from qat_plugin.exporting.tensorrt.toolkit import toolkit
 
 _WARM_UP_RUNS, _TIMED_RUNS = 10, 50
 
 
-def _driver() -> Any:
-    return require("cuda.bindings.driver", extra="tensorrt-rtx", purpose='format="tensorrt"')
+def median_on_gpu(run: Callable[[], object]) -> float:
+    """In milliseconds. `run` waits for its result. The first runs do not count, as a GPU is slow to wake."""
+    return 1000 * statistics.median(timeit.repeat(run, number=1, repeat=_WARM_UP_RUNS + _TIMED_RUNS)[_WARM_UP_RUNS:])
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if int(result[0]):
-        raise QATError(f"The CUDA driver failed while running the engine: {result[0]!r}.")
-    return result[-1]
+class LoadedEngine:
+    def __init__(self, content: bytes, signature: Signature) -> None:
+        tools = toolkit()
+        tools.logger.clear()
+        self._trt, self._signature, self._cuda = tools.trt, signature, driver()
+        try:
+            device = checked(self._cuda.cuDeviceGet(0))
+            checked(self._cuda.cuCtxSetCurrent(checked(self._cuda.cuDevicePrimaryCtxRetain(device))))
+            self._runtime = self._trt.Runtime(tools.logger)
+            self._engine = self._runtime.deserialize_cuda_engine(content)
+            self._context = self._engine and self._engine.create_execution_context()
+            if self._context is None:
+                raise QATError("TensorRT refuses it")
+            # So that a lack of memory shows now.
+            with self._bound([spec.zeros(signature.batch_sizes.largest) for spec in signature.inputs]):
+                pass
+        # A runtime that was not made is a TypeError.
+        except (QATError, TypeError) as error:
+            raise tools.failure(str(error)) from error
 
-
-def gpu_capability() -> tuple[int, int] | None:
-    """The first GPU's compute capability, or None without a GPU."""
-    cuda = _driver()
-    try:
-        _checked(cuda.cuInit(0))
-        device = _checked(cuda.cuDeviceGet(0))
-    except (QATError, RuntimeError):
-        return None
-    names = cuda.CUdevice_attribute
-    major = _checked(cuda.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
-    minor = _checked(cuda.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
-    return major, minor
-
-
-class EngineRunner:
-    def __init__(self, trt: ModuleType, logger: Any, engine: bytes, job: Job) -> None:
-        self._trt, self._job, self._cuda = trt, job, _driver()
-        device = _checked(self._cuda.cuDeviceGet(0))
-        _checked(self._cuda.cuCtxSetCurrent(_checked(self._cuda.cuDevicePrimaryCtxRetain(device))))
-        self._runtime = trt.Runtime(logger)
-        self._engine = self._runtime.deserialize_cuda_engine(engine)
-        self._context = self._engine and self._engine.create_execution_context()
-        if self._context is None:
-            raise QATError(f"The engine does not load on this GPU: {'; '.join(logger.errors[-3:])}")
+    def types(self) -> dict[str, str]:
+        inspector = self._engine.create_engine_inspector()
+        return precisions.from_inspector(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         with self._bound(inputs) as (execute, outputs):
             execute()
             for array, address in outputs:
-                _checked(self._cuda.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))
+                checked(self._cuda.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))
         return [array for array, _ in outputs]
 
     def milliseconds(self, inputs: Sequence[np.ndarray]) -> float:
         """The median time of one batch whose inputs are already on the GPU."""
-        seconds = []
         with self._bound(inputs) as (execute, _):
-            for _run in range(_WARM_UP_RUNS + _TIMED_RUNS):
-                start = time.perf_counter()
-                execute()
-                seconds.append(time.perf_counter() - start)
-        return 1000 * statistics.median(seconds[_WARM_UP_RUNS:])
+            return median_on_gpu(execute)
 
     @contextlib.contextmanager
     def _bound(self, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Callable[[], None], list[Any]]]:
         cuda, context = self._cuda, self._context
         with contextlib.ExitStack() as cleanup:
-            stream = _checked(cuda.cuStreamCreate(0))
+            stream = checked(cuda.cuStreamCreate(0))
             cleanup.callback(cuda.cuStreamDestroy, stream)
 
             def allocate(name: str, shape: Sequence[int]) -> tuple[np.ndarray, Any]:
                 array = np.empty(tuple(shape), self._trt.nptype(self._engine.get_tensor_dtype(name)))
-                address = _checked(cuda.cuMemAlloc(max(array.nbytes, 1)))
+                address = checked(cuda.cuMemAlloc(max(array.nbytes, 1)))
                 cleanup.callback(cuda.cuMemFree, address)
                 context.set_tensor_address(name, int(address))
                 return array, address
 
             def execute() -> None:
                 if not context.execute_async_v3(int(stream)):
-                    raise QATError("TensorRT could not run the engine.")
-                _checked(cuda.cuStreamSynchronize(stream))
+                    raise toolkit().failure("TensorRT could not run the engine")
+                checked(cuda.cuStreamSynchronize(stream))
 
-            for spec, values in zip(self._job.inputs, inputs, strict=True):
+            for spec, values in zip(self._signature.inputs, inputs, strict=True):
                 context.set_input_shape(spec.name, values.shape)
                 array, address = allocate(spec.name, values.shape)
                 array[...] = values
-                _checked(cuda.cuMemcpyHtoD(address, array.ctypes.data, array.nbytes))
-            yield execute, [allocate(name, context.get_tensor_shape(name)) for name in self._job.output_names]
+                checked(cuda.cuMemcpyHtoD(address, array.ctypes.data, array.nbytes))
+            yield execute, [allocate(name, context.get_tensor_shape(name)) for name in self._signature.output_names]

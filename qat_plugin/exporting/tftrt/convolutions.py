@@ -1,7 +1,7 @@
 """Every convolution and matrix product as 2D convolutions. All tensors here are channels last.
 
-TF-TRT has no INT8 form of MatMul or Conv3D, and passes grouped, multiplied depthwise and transposed
-convolutions through its segmenter although its builder then misreads them.
+TF-TRT has no INT8 form of MatMul or Conv3D. It passes depthwise, grouped and transposed convolutions through its
+segmenter, but then hands TensorRT their kernels in a layout that is refused or misread.
 """
 
 import math
@@ -15,6 +15,9 @@ from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d
 from qat_plugin.exporting.tftrt.quantizers import reshaped
 from qat_plugin.numerics.padding import dilated
 
+# A wider slice multiplies more zeros, and a narrower one launches more kernels. docs/tftrt.md has the figures.
+SLICE_CHANNELS = 64
+
 
 def dense(x: Any, kernel: IntegerKernel) -> Any:
     *middle, features = x.shape[1:]
@@ -25,24 +28,14 @@ def dense(x: Any, kernel: IntegerKernel) -> Any:
 def convolve(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
     """In one to three dimensions. The kernel's shape tells the number of groups."""
     *sizes, channels = x.shape[1:]
-    width, filters = kernel.codes.shape[-2:]
-    groups = channels // width
     if padding == "causal":
         x, padding = _padded(x, [((kernel.codes.shape[0] - 1) * dilations[0], 0)]), "valid"
     if len(sizes) == 1:
-        # Both strides, as a depthwise op takes only equal ones.
         image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.codes[None])
-        y = convolve(image, flat, [strides[0]] * 2, [1, *dilations], padding)
+        y = convolve(image, flat, [1, *strides], [1, *dilations], padding)
         return reshaped(y, *y.shape[2:])
-    if groups > 1 and width == 1 and len(sizes) == 2 and strides[0] == strides[1]:
-        return conv2d(_repeated(x, filters // channels), kernel, strides, dilations, padding, depthwise=True)
-    if groups > 1:
-        # Slices, as TF-TRT refuses Split on a free batch size.
-        parts = [
-            convolve(x[..., group * width : (group + 1) * width], kernel.channels(own), strides, dilations, padding)
-            for group, own in enumerate(np.split(np.arange(filters), groups))
-        ]
-        return tf.concat(parts, -1)
+    if kernel.codes.shape[-2] < channels:
+        return _grouped(x, kernel, strides, dilations, padding)
     if len(sizes) == 3:
         return _conv3d(x, kernel, strides, dilations, padding)
     return conv2d(x, kernel, strides, dilations, padding)
@@ -71,6 +64,22 @@ def convolve_transposed(
     return y[(slice(None), *(slice(start, start + size) for start, size in zip(starts, sizes, strict=True)))]
 
 
+def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
+    """A plain convolution for each slice of the channels, whose kernel has its groups along the diagonal."""
+    width, filters = kernel.codes.shape[-2:]
+    groups = x.shape[-1] // width
+    each, together = filters // groups, max(SLICE_CHANNELS // width, 1)
+    parts = []
+    for first in range(0, groups, together):
+        count = min(together, groups - first)
+        own = kernel.channels(np.arange(first * each, (first + count) * each))
+        diagonal = np.kron(np.eye(count, dtype=np.int8), np.ones((width, each), np.int8))
+        # Slices, as TF-TRT refuses Split on a free batch size.
+        channels = x if count == groups else x[..., first * width : (first + count) * width]
+        parts.append(convolve(channels, own.on(np.concatenate([own.codes] * count, -2) * diagonal), *geometry))
+    return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
+
+
 def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
     """The planes under the kernel go side by side as channels, and the output planes into the batch."""
     taps, height, width, _, filters = kernel.codes.shape
@@ -84,14 +93,6 @@ def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Se
     codes = kernel.codes.transpose(1, 2, 0, 3, 4).reshape(height, width, -1, filters)
     y = conv2d(reshaped(x, *x.shape[2:]), kernel.on(codes), strides[1:], dilations[1:], padding)
     return reshaped(y, depth, *y.shape[1:])
-
-
-def _repeated(x: Any, times: int) -> Any:
-    """Each channel so many times in a row."""
-    height, width, channels = x.shape[1:]
-    if times == 1:
-        return x
-    return reshaped(tf.concat([reshaped(x, height * width, channels, 1)] * times, 3), height, width, channels * times)
 
 
 def _padded(x: Any, amounts: Sequence[tuple[int, int]]) -> Any:

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.exporting.tftrt.quantizers import INT8, QDQ, qdq
-from qat_plugin.numerics.padding import dilated
 
 _FLOAT16_LIMIT = 60_000
 
@@ -55,19 +54,14 @@ def conv2d(
     strides: Sequence[int] = (1, 1),
     dilations: Sequence[int] = (1, 1),
     padding: str = "valid",
-    depthwise: bool = False,
 ) -> Any:
-    """Channels last. A `depthwise` kernel has one output channel for each input channel."""
+    """Channels last."""
     x = kernel.requantized(x)
     step = kernel.shared_step()
-    values = kernel.codes.astype(np.float32) * step
-    options = {"input": x, "strides": [1, *strides, 1], "padding": padding.upper()}
-    if depthwise:
-        # TensorFlow's own kernel ignores `dilations`, so the graph would differ from its engine.
-        values = dilated(values, dilations).swapaxes(2, 3)
-        y = tf.raw_ops.DepthwiseConv2dNative(filter=qdq(tf.constant(values), float(step)), **options)
-    else:
-        y = tf.raw_ops.Conv2D(filter=qdq(tf.constant(values), float(step)), dilations=[1, *dilations, 1], **options)
+    values = qdq(tf.constant(kernel.codes.astype(np.float32) * step), float(step))
+    y = tf.raw_ops.Conv2D(
+        input=x, filter=values, strides=[1, *strides, 1], dilations=[1, *dilations, 1], padding=padding.upper()
+    )
     if (kernel.steps != step).any():
         y = y * (kernel.steps / step)
     return y if kernel.bias is None else tf.nn.bias_add(y, kernel.bias)

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.signature import BatchSizes, Input
+from qat_plugin.exporting.tftrt.quantizers import QDQ
 
 _FILE = Path("assets", "qat_plugin_tftrt_graph.json")
 _VERSION = 1
@@ -26,7 +29,7 @@ class Manifest:
     float_layers: dict[str, str]
 
     def zeros(self, batch_size: int) -> list[np.ndarray]:
-        return [np.zeros([batch_size, *filter(None, spec.shape[1:])], spec.dtype) for spec in self.inputs]
+        return [spec.zeros(batch_size) for spec in self.inputs]
 
     def floats_beside(self, in_engine: list[str]) -> dict[str, str]:
         return self.float_layers | {name: "left to TensorFlow" for name in self.integer_layers if name not in in_engine}
@@ -47,6 +50,11 @@ class Manifest:
                 f"{folder} is a SavedModel, but not a tftrt_graph: it has no {_FILE}. TF-TRT misreads other "
                 f"quantized graphs, and an engine cannot be built twice. {_REMEDY}"
             )
+        if _has_quantized_depthwise(model):
+            raise QATError(
+                f"{folder} is from an earlier qat-plugin, whose depthwise layers TensorRT refuses to build. "
+                'Export the model again with this version, and format="tftrt_graph".'
+            )
         try:
             fields = json.loads((folder / _FILE).read_text())
             if fields["version"] != _VERSION:
@@ -57,3 +65,16 @@ class Manifest:
             return cls(inputs, fields["output_names"], sizes and BatchSizes(**sizes), *layers)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise QATError(f"{folder / _FILE} is damaged ({error!r}). {_REMEDY}") from error
+
+
+def _has_quantized_depthwise(model: Path) -> bool:
+    try:
+        (meta_graph,) = SavedModel.FromString(model.read_bytes()).meta_graphs
+    except (DecodeError, ValueError) as error:
+        raise QATError(f"{model} is damaged ({error}). Copy the whole folder again.") from error
+    for function in meta_graph.graph_def.library.function:
+        quantizers = {node.name for node in function.node_def if node.op == QDQ}
+        kernels = {node.input[1].partition(":")[0] for node in function.node_def if node.op == "DepthwiseConv2dNative"}
+        if quantizers & kernels:
+            return True
+    return False

@@ -13,13 +13,18 @@ from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, make_identity
 _GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
 
 
-def convert(source: Path | FlatGraph) -> FlatGraph:
+def prepared(source: Path | FlatGraph) -> FlatGraph:
+    """The ops that TF-TRT's converters get: constants folded, and channels first."""
     graph = FlatGraph.load(source) if isinstance(source, Path) else source
     graph = _optimized(graph, _config("pruning", "constfold", "dependency", "layout", "constfold"))
     _bypass_inverse_transposes(graph.graph_def)
+    return graph
+
+
+def convert(source: Path | FlatGraph, precision: str = "INT8") -> FlatGraph:
     config = _config("pruning", "dependency")
     parameters = config.graph_options.rewrite_options.custom_optimizers.add(name="TensorRTOptimizer").parameter_map
-    parameters["precision_mode"].s = b"INT8"
+    parameters["precision_mode"].s = precision.encode()
     parameters["use_calibration"].b = False
     parameters["use_implicit_batch"].b = False
     parameters["profile_strategy"].s = b"range"
@@ -29,7 +34,7 @@ def convert(source: Path | FlatGraph) -> FlatGraph:
     parameters["minimum_segment_size"].i = 3
     parameters["maximum_cached_engines"].i = 1
     parameters["max_workspace_size_bytes"].i = 1 << 32
-    return _optimized(graph, config)
+    return _optimized(prepared(source), config)
 
 
 def _config(*passes: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ import qat_plugin as qat
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 
+RELEASED = Path(__file__).parents[2] / "released"
 TOPOLOGIES = ["conv", "matmul", "two_convs_add", "two_inputs_add", "conv_pool", "conv_pool_conv"]
 LAYOUTS = ["channels_last", "channels_first"]
 
@@ -156,6 +158,13 @@ LAYER_KINDS = {
         lambda: layers.DepthwiseConv2D(3, depth_multiplier=2, padding="same", activation="relu6"),
         lambda: layers.DepthwiseConv2D(3, strides=2, padding="same"),
         lambda: layers.DepthwiseConv2D(3, dilation_rate=2, padding="same"),
+    ),
+    # More channels than one slice takes, and not a multiple of it.
+    "wide_groups": _fan(
+        (4, 4, 70),
+        lambda: layers.DepthwiseConv2D(3, depth_multiplier=2, padding="same", activation="relu"),
+        lambda: layers.Conv2D(28, 3, strides=(2, 1), groups=14),
+        lambda: keras.Sequential([layers.Dense(132), layers.Conv2D(4, 1, groups=2)]),
     ),
     "transposed": _fan(
         (4, 5, 3),

@@ -1,12 +1,16 @@
 """Assertions and skip marks that the TF-TRT tests share."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from qat_plugin.exporting.tftrt.availability import why_no_segmenter
+from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
+from tests.exporting.tftrt.replay import replay
 
 needs_segmenter = pytest.mark.skipif(bool(why_no_segmenter()), reason=f"needs TF-TRT: {why_no_segmenter()}")
 
@@ -37,12 +41,19 @@ def assert_one_engine(found):
         return [axis.size for axis in constant.attr["value"].tensor.tensor_shape.dim]
 
     for node in nodes.values():
-        assert node.op not in ("MatMul", "Conv3D", "Conv2DBackpropInput")
+        assert node.op not in ("MatMul", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
         if node.op == QDQ:
             assert shape(source(node, 1)) == shape(source(node, 2)) == []
-        if node.op in ("Conv2D", "DepthwiseConv2dNative"):
+        if node.op == "Conv2D":
             assert node.attr["data_format"].s == b"NCHW"
             assert source(node, 1).op == QDQ
-            kernel = shape(source(source(node, 1), 0))
-            assert node.op == "Conv2D" or kernel[3] == 1
+            assert len(shape(source(source(node, 1), 0))) == 4
     return [node.op for node in nodes.values()]
+
+
+def assert_builds_in_int8(path):
+    """Every convolution of every integer layer, as TF-TRT would hand it to NVIDIA's builder. Returns their number."""
+    types = {re.sub(r"^(\w*PartitionedCall\w*/)+", "", name): kind for name, kind in replay(path).types.items()}
+    expected = [op for ops in Manifest.read(path).integer_layers.values() for op in ops]
+    assert {op: types.get(op) for op in expected} == dict.fromkeys(expected, "Int8")
+    return len(expected)

@@ -15,7 +15,7 @@ from qat_plugin.exporting.tftrt.segmenting import segment
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 from tests.exporting.tftrt import cases
-from tests.exporting.tftrt.checks import assert_one_engine, needs_segmenter, served
+from tests.exporting.tftrt.checks import assert_builds_in_int8, assert_one_engine, needs_segmenter, served
 
 each_case = pytest.mark.parametrize(("topology", "layout"), [(t, o) for t in cases.TOPOLOGIES for o in cases.LAYOUTS])
 needs_tensorrt = pytest.mark.skipif(
@@ -47,6 +47,7 @@ def test_each_variant_is_one_engine_with_the_numbers_of_keras(topology, layout, 
     # A value exactly between two codes may round either way, and so move a few variants a little.
     assert errors[-5] < 1e-5
     assert errors[-1] < 1e-2
+    assert assert_builds_in_int8(tmp_path) == len(NAMES) // 2 * weighted_per_branch(topology)
     whole = worker.call(FlatGraph.load, tmp_path)
     assert len(whole.outputs) == len(NAMES) == 24
     for output in whole.outputs:

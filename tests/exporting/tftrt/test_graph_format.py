@@ -22,7 +22,8 @@ from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.segmenting import segment
 from qat_plugin.graph.tracing import trace
 from tests.exporting.tftrt import cases
-from tests.exporting.tftrt.checks import assert_one_engine, assert_same, needs_segmenter, served
+from tests.exporting.tftrt.checks import assert_builds_in_int8, assert_one_engine, assert_same, needs_segmenter, served
+from tests.exporting.tftrt.replay import Refused, replay
 
 MAKERS = {
     **{
@@ -65,13 +66,31 @@ def test_matches_the_frozen_model(name, exported):
 
 @needs_segmenter
 @pytest.mark.parametrize("name", MAKERS)
-def test_is_one_engine(name, exported, worker):
+def test_is_one_engine_that_builds_in_int8(name, exported, worker):
     assert_one_engine(segment(worker, exported(name)[0].path))
+    assert_builds_in_int8(exported(name)[0].path)
 
 
-@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "dense", "einsum", "w4a4"])
+@pytest.mark.once
+def test_depthwise_layers_build_from_this_tensorflows_graph_too(exported):
+    assert assert_builds_in_int8(exported("wide_groups")[0].path) == 7
+
+
+def test_control_the_released_depthwise_lowering_does_not_build():
+    with pytest.raises(Refused, match="not consistent with the nbOutputMaps"):
+        replay(cases.RELEASED / "tftrt_graph_depthwise")
+    assert assert_builds_in_int8(cases.RELEASED / "tftrt_graph_plain") == 2
+
+
+@needs_segmenter
+def test_control_the_segmenter_alone_does_not_see_that(worker):
+    assert segment(worker, cases.RELEASED / "tftrt_graph_depthwise").problems() == []
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "dense", "einsum", "w4a4", "wide_groups"])
 def test_has_nothing_that_the_builder_would_misread(name, exported):
     for op in FlatGraph.load(exported(name)[0].path).function().graph.get_operations():
+        assert op.type != "DepthwiseConv2dNative"
         if op.type == QDQ:
             assert op.inputs[0].shape.rank >= 4
         if op.type == "Conv2D":
@@ -191,8 +210,7 @@ def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
 
 
 @needs_segmenter
-# ResNet50 goes through the same checks in its recipe.
-@pytest.mark.parametrize("name", [name for name in cases.APPLICATIONS if name != "ResNet50"])
+@pytest.mark.parametrize("name", cases.APPLICATIONS)
 def test_applications(name, worker, tmp_path):
     """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
     qmodel = cases.application(name)
@@ -204,7 +222,7 @@ def test_applications(name, worker, tmp_path):
     check_layers(job.graph, data, codes, outputs, FLOAT32)
     assert Manifest.read(tmp_path).float_layers == {}
     ops = assert_one_engine(segment(worker, tmp_path))
-    assert ops.count("Conv2D") + ops.count("DepthwiseConv2dNative") == len(report.integer_layers) > 25
+    assert ops.count("Conv2D") == assert_builds_in_int8(tmp_path) >= len(report.integer_layers) > 25
 
 
 @needs_segmenter

@@ -10,7 +10,8 @@ import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.exporting.tftrt import availability, engines
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
-from tests.exporting.tftrt import fake_gpu
+from qat_plugin.exporting.tftrt.manifest import Manifest
+from tests.exporting.tftrt import cases, fake_gpu
 
 
 def error_of(capsys, *arguments):
@@ -57,7 +58,7 @@ def test_a_damaged_graph(graph, tmp_path):
 
 
 def test_wrong_arguments_fail_before_the_build(graph, qmodel, tmp_path, capsys):
-    assert "its own graph" in error_of(capsys, graph, graph)
+    assert "its own input" in error_of(capsys, graph, graph)
     assert "rising" in error_of(capsys, graph, tmp_path / "m", "--batch-size", 4, 2, 1)
     np.savez(tmp_path / "data.npz", x=np.zeros((2, 5)))
     assert "Resize the data" in error_of(capsys, graph, tmp_path / "m", "--validation-data", tmp_path / "data.npz")
@@ -71,3 +72,15 @@ def test_a_cache_with_two_engines_is_refused(tmp_path):
         writer.write(fake_gpu.record(b"two"))
     with pytest.raises(qat.QATError, match="2 engines for one node"):
         engines.read_engine(file)
+
+
+@pytest.mark.parametrize("arguments", [["--check"], ["engine"]])
+def test_a_released_graph_with_a_depthwise_layer_must_be_exported_again(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert "Export the model again" in error_of(capsys, cases.RELEASED / "tftrt_graph_depthwise", *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_released_graphs_are_still_taken(split_graph):
+    assert len(Manifest.read(cases.RELEASED / "tftrt_graph_plain").integer_layers) == 2
+    assert "depthwise" in Manifest.read(split_graph).float_layers

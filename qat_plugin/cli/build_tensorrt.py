@@ -1,0 +1,56 @@
+"""`build` for an ONNX file. It imports nothing but NumPy, so it runs where the model is deployed."""
+
+import argparse
+import warnings
+from pathlib import Path
+
+from qat_plugin.cli.paths import require_no_input
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.exporting.reference import Reference
+from qat_plugin.exporting.signature import BatchSizes, in_allowed_batches, resized
+from qat_plugin.exporting.staging import check_destination, staged
+from qat_plugin.exporting.tensorrt import building
+from qat_plugin.exporting.tensorrt.network import Signature
+
+
+def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> None:
+    path, model = options.output.expanduser(), source.read_bytes()
+    require_no_input(path, source, options.reference)
+    check_destination(path, is_folder=False)
+    reference = options.reference and Reference.read(options.reference.expanduser())
+    with building.start_worker() as worker, staged(path) as draft:
+        building.check_builder(worker)
+        builder = building.Builder(worker, model, sizes)
+        if reference:
+            reference.require_fit(builder.signature.inputs, builder.signature.output_names)
+        engine = builder.build(options.allow_fallback)
+        if not (engine.integer_ops or options.allow_fallback):
+            raise QATError(
+                f"No layer of {source} has both a quantized kernel and a quantized input, so nothing would run in "
+                'INT8. Export a model of a scheme such as "w8a8", or pass --allow-fallback.'
+            )
+        figures = _measure(engine, builder.signature, reference)
+        draft.write_bytes(engine.content)
+    if engine.float_ops:
+        warnings.warn(f"These layers run in float: {engine.float_ops}.", QATWarning, stacklevel=1)
+    rows = {
+        "File": f"{path} ({len(engine.content):,} bytes)",
+        "Layers in INT8": len(set(engine.integer_ops) - engine.float_ops.keys()),
+        "Quantized layers in float": len(engine.float_ops),
+    }
+    for name, value in [*(rows | engine.details | figures).items(), *(("Not checked", n) for n in engine.not_checked)]:
+        print(f"{name}: {value}")
+
+
+def _measure(engine: building.Engine, signature: Signature, reference: Reference | None) -> dict[str, str]:
+    if engine.run is None or engine.milliseconds is None:
+        return {}
+    figures, sizes = {}, signature.batch_sizes
+    if reference is None:
+        engine.not_checked.append("The engine's outputs. Export with --save-reference, and pass --reference here.")
+        inputs = [spec.zeros(sizes.usual) for spec in signature.inputs]
+    else:
+        error = reference.error_of(in_allowed_batches(engine.run, sizes), signature.inputs, signature.output_names)
+        figures["Output error"] = f"{error:.2%} on {reference.samples} examples"
+        inputs = resized([reference.inputs[spec.name] for spec in signature.inputs], sizes.usual)
+    return figures | {"Latency": f"{engine.milliseconds(inputs):.3g} ms a batch of {sizes.usual}"}

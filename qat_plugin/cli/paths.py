@@ -1,0 +1,11 @@
+"""Keep a command from writing over what it reads."""
+
+from pathlib import Path
+
+from qat_plugin.errors import QATError
+
+
+def require_no_input(output: Path, *inputs: Path | None) -> None:
+    output = output.expanduser()
+    if output.exists() and any(path and path.expanduser().resolve() == output.resolve() for path in inputs):
+        raise QATError(f"The result would replace its own input, {output}. Choose another place for it.")

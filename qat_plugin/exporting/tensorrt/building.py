@@ -1,0 +1,109 @@
+"""From an ONNX model to an engine that is shown to be INT8 and, where this machine can, is ready to run."""
+
+import functools
+import warnings
+from dataclasses import dataclass, field
+
+from qat_plugin.errors import QATError, QATWarning, some
+from qat_plugin.exporting.signature import BatchSizes
+from qat_plugin.exporting.tensorrt.network import Built, Network
+from qat_plugin.exporting.tensorrt.precisions import INT8, UNTOLD
+from qat_plugin.exporting.tensorrt.runtime import LoadedEngine
+from qat_plugin.exporting.tensorrt.toolkit import Toolkit, toolkit
+from qat_plugin.exporting.worker import Hosted, Worker
+
+_TOOLKIT = Hosted(toolkit)
+
+
+@dataclass
+class Engine:
+    content: bytes
+    details: dict[str, str]
+    # The names of the quantized convolutions and matrix products that are INT8, and for the others the reason.
+    integer_ops: list[str] = field(default_factory=list)
+    float_ops: dict[str, str] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+    # None where this machine cannot run it.
+    run: functools.partial | None = None
+    milliseconds: functools.partial | None = None
+
+
+def start_worker() -> Worker:
+    """In a process of its own, TensorRT cannot abort the caller's, and gives the GPU's memory back."""
+    return Worker("TensorRT", 'trtexec may tell more, on the file of format="onnx".', __name__)
+
+
+def check_builder(worker: Worker) -> None:
+    """Raise unless an engine can be built here, and warn if this machine's GPU will not run it."""
+    if misfit := worker.call(Toolkit.misfit, _TOOLKIT):
+        warnings.warn(f"The engine will be for other GPUs: {misfit}", QATWarning, stacklevel=4)
+
+
+class Builder:
+    """Reads the model at once, so that its `signature` can be checked before the minutes that a build may take."""
+
+    def __init__(self, worker: Worker, model: bytes, batch_sizes: BatchSizes | None) -> None:
+        self._worker, self._network = worker, Hosted(Network, model, batch_sizes)
+        self.signature = worker.call(Network.signature, self._network)
+
+    def build(self, allow_fallback: bool) -> Engine:
+        worker = self._worker
+        built = worker.call(Network.build, self._network)
+        if built.handicap:
+            warnings.warn(f"TensorRT could not try all of its kernels. {built.handicap}", QATWarning, stacklevel=4)
+        details = worker.call(Toolkit.details, _TOOLKIT) | {"Batch size": str(self.signature.batch_sizes)}
+        engine, is_rtx = Engine(built.content, details), details["Builder"].startswith("tensorrt_rtx")
+        types, source = built.types, "the builder's log"
+        if loaded := self._load(engine):
+            engine.run = functools.partial(worker.call, LoadedEngine.run, loaded)
+            engine.milliseconds = functools.partial(worker.call, LoadedEngine.milliseconds, loaded)
+            if not is_rtx:
+                inspected = worker.call(LoadedEngine.types, loaded)
+                types = inspected | {tag: types[tag] for tag in types if inspected.get(tag, UNTOLD) == UNTOLD}
+                source = "the engine inspector"
+        details["Precisions from"] = source
+        # Full TensorRT's log need not list every layer.
+        _sort_ops(engine, built, types, missing=None if is_rtx or loaded else UNTOLD)
+        _require_int8(engine, built, is_rtx, allow_fallback)
+        return engine
+
+    def _load(self, engine: Engine) -> Hosted | None:
+        loaded = Hosted(LoadedEngine, engine.content, self.signature)
+        if not (reason := self._worker.call(Toolkit.why_not_run, _TOOLKIT)):
+            try:
+                self._worker.host(loaded)
+                return loaded
+            except QATError as error:
+                reason = f"it does not load here. {error}"
+                warnings.warn(f"The engine is kept, but was not run, as {reason}", QATWarning, stacklevel=5)
+        engine.not_checked.append(f"The engine's outputs and latency. It was not run, as {reason}")
+        return None
+
+
+def _sort_ops(engine: Engine, built: Built, types: dict[str, str], missing: str | None) -> None:
+    untold = []
+    for product in built.products:
+        kind = types.get(product.tag, missing)
+        if kind == UNTOLD:
+            untold.append(product.name)
+        if kind in (INT8, UNTOLD):
+            engine.integer_ops.append(product.name)
+        else:
+            source = engine.details["Precisions from"]
+            engine.float_ops[product.name] = f"the builder chose {kind}" if kind else f"missing from {source}"
+    if untold:
+        engine.not_checked.append(
+            note := f"Whether these layers are INT8, which TensorRT did not tell: {some(untold)}."
+        )
+        warnings.warn(f"Not checked: {note}", QATWarning, stacklevel=5)
+
+
+def _require_int8(engine: Engine, built: Built, is_rtx: bool, allow_fallback: bool) -> None:
+    known = {product.name for product in built.products if is_rtx and product.is_transposed} & engine.float_ops.keys()
+    unexpected = {name: reason for name, reason in engine.float_ops.items() if name not in known}
+    if unexpected and not allow_fallback:
+        raise QATError(
+            f"TensorRT did not build these layers in INT8: {unexpected}. To accept that, pass allow_fallback=True or "
+            "--allow-fallback."
+        )
+    engine.float_ops.update(dict.fromkeys(known, "TensorRT-RTX has no INT8 transposed convolution"))

@@ -1,0 +1,105 @@
+"""Choose between the packages `tensorrt` and `tensorrt_rtx`, and explain their failures. For a worker only."""
+
+import functools
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+from qat_plugin.errors import QATError, require
+from qat_plugin.exporting.tensorrt import cuda
+
+_PURPOSE = "Building a TensorRT engine"
+_RTX_GPUS = "compute capability 8.0, 8.6, 8.9, and 12.0 or later (not Hopper); compiled for the GPU on loading"
+_JETSONS = (7, 2), (8, 7), (11, 0)
+
+
+class Toolkit:
+    """Raises where neither package can build. Full TensorRT tunes its kernels on a GPU, so it needs one."""
+
+    def __init__(self) -> None:
+        self.gpu: cuda.Gpu | None = None
+        self._why_no_gpu = ""
+        try:
+            self.gpu = cuda.first_gpu()
+        except cuda.NoGpu as reason:
+            self._why_no_gpu = str(reason)
+        self.trt = self._package()
+        self.is_rtx = self.trt.__name__ == "tensorrt_rtx"
+        self.logger = _recorder(self.trt)
+        try:
+            self.builder = self.trt.Builder(self.logger)
+        except TypeError as error:  # All that the binding says of a builder that was not made.
+            raise self.failure("TensorRT does not start") from error
+
+    def _package(self) -> ModuleType:
+        has_full, has_rtx = (importlib.util.find_spec(name) is not None for name in ("tensorrt", "tensorrt_rtx"))
+        if has_full and self.gpu:
+            trt = require("tensorrt", extra="tensorrt-cu12", purpose=_PURPOSE)
+            if int(trt.__version__.partition(".")[0]) >= 10:
+                return trt
+            if not (has_rtx and self._rtx_runs_here()):
+                raise QATError(
+                    f"TensorRT {trt.__version__} is too old: 10 or later is needed. Install the extra "
+                    "qat-plugin[tensorrt-cu12] or, on a Jetson, JetPack 6 or later. To stay on this version, export "
+                    'format="onnx" and build it with trtexec --int8.'
+                )
+        elif has_full and not has_rtx:
+            raise QATError(
+                f"The package tensorrt builds engines only on a GPU, and there is none: {self._why_no_gpu} Or install "
+                "the extra qat-plugin[tensorrt-rtx], which builds without one."
+            )
+        return require("tensorrt_rtx", extra="tensorrt-rtx", purpose=_PURPOSE)
+
+    def _rtx_runs_here(self) -> bool:
+        return self.gpu is not None and (
+            self.gpu.capability in ((8, 0), (8, 6), (8, 9)) or self.gpu.capability >= (12, 0)
+        )
+
+    def details(self) -> dict[str, str]:
+        gpus = _RTX_GPUS if self.is_rtx else f"those like {self.gpu}, with this version of TensorRT"
+        return {"Builder": f"{self.trt.__name__} {self.trt.__version__}", "GPUs": gpus}
+
+    def why_not_run(self) -> str:
+        return f"there is no GPU: {self._why_no_gpu}" if self.gpu is None else self.misfit()
+
+    def misfit(self) -> str:
+        """Why this machine's GPU cannot run what is built here, if so."""
+        if self.gpu is None or not self.is_rtx or self._rtx_runs_here():
+            return ""
+        full = "use JetPack's own TensorRT, in a virtual environment made with --system-site-packages"
+        if self.gpu.capability not in _JETSONS:
+            full = "install the extra qat-plugin[tensorrt-cu12]"
+        return f"a TensorRT-RTX engine does not run on this machine's {self.gpu}. For an engine that does, {full}."
+
+    def remedy_for(self, complaints: str) -> str:
+        return cuda.remedy_for(complaints, self.gpu, "tensorrt-rtx" if self.is_rtx else "tensorrt")
+
+    def failure(self, what: str) -> QATError:
+        """TensorRT tells its reasons to the logger alone."""
+        logged = "; ".join(self.logger.errors[:3]) or "TensorRT logged no reason"
+        remedy = self.remedy_for(" ".join([what, *self.logger.errors, *self.logger.warnings]))
+        return QATError(f"{what.rstrip('.')}: {logged.rstrip('.')}. {remedy}".strip())
+
+
+@functools.cache
+def toolkit() -> Toolkit:
+    """One for the process, since TensorRT keeps the first logger that it is given."""
+    return Toolkit()
+
+
+def _recorder(trt: ModuleType) -> Any:
+    class Recorder(trt.ILogger):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.clear()
+
+        def clear(self) -> None:
+            self.errors: list[str] = []
+            self.warnings: list[str] = []
+            self.messages: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            excess = int(severity) - int(trt.ILogger.WARNING)
+            (self.errors if excess < 0 else self.messages if excess else self.warnings).append(message)
+
+    return Recorder()
