@@ -1,3 +1,4 @@
+import importlib
 import inspect
 import re
 import shlex
@@ -79,9 +80,10 @@ def test_shell_samples_run(page, model):
 
 
 def test_every_command_in_the_manual_and_the_help_parses():
-    texts = [text for page in PAGES for text in blocks(page, "sh")] + [c.EXAMPLES for c in command_line._COMMANDS]
+    modules = [importlib.import_module(f"qat_plugin.cli.{name}") for name in command_line._COMMANDS]
+    texts = [text for page in PAGES for text in blocks(page, "sh")] + [module.EXAMPLES for module in modules]
     parsed = [command_line._parser().parse_args(line) for line in commands("\n".join(texts))]
-    assert {options.run for options in parsed} == {command.run for command in command_line._COMMANDS}
+    assert {options.run for options in parsed} == {module.run for module in modules}
 
 
 def test_the_reference_has_every_public_name_as_it_is_called():

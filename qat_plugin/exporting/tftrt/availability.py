@@ -29,7 +29,8 @@ def why_no_builder() -> list[str]:
     if not tensorrt.is_tensorrt_enabled():
         reasons.append(
             f"the TensorRT {wanted} libraries do not load "
-            f"(libnvinfer.so.{wanted} and libnvinfer_plugin.so.{wanted} must be on LD_LIBRARY_PATH)"
+            f"(libnvinfer.so.{wanted}, libnvinfer_plugin.so.{wanted}, and the cuDNN 8 and cuBLAS that they need, must "
+            "be on LD_LIBRARY_PATH)"
         )
     elif (loaded := tensorrt.get_loaded_tensorrt_version())[0] != linked[0] or loaded < linked:
         reasons.append(f"it needs TensorRT {wanted}, but found {'.'.join(map(str, loaded))}")

@@ -65,8 +65,24 @@ class Builder:
         inside = {name for engine in found.engines if built[engine.name] for name in engine.ops}
         integer = [layer for layer, ops in manifest.integer_layers.items() if inside.issuperset(ops)]
         return Artifact(
-            integer, run=run, runtime="the saved engine", batch_sizes=sizes, details=details, not_checked=unchecked
+            integer,
+            run=run,
+            runtime="the saved engine",
+            time=functools.partial(self.runner.call, running.milliseconds, path),
+            batch_sizes=sizes,
+            details=details,
+            not_checked=unchecked,
         )
+
+    def time_in_float16(self, source: Path, path: Path, inputs: Sequence[np.ndarray]) -> float:
+        """The milliseconds of a graph without quantizers, as TF-TRT's FP16 engines."""
+        manifest = Manifest.read(source)
+        with self._worker as worker:
+            found = segment(worker, source, "FP16")
+            built = worker.call(engines.build_engines, found.graph, manifest, [len(inputs[0])])
+            self._failures(built, worker.log)
+            worker.call(engines.save_static, found.graph, built, manifest, path)
+        return self.runner.call(running.milliseconds, path, inputs)
 
     def _failures(self, built: dict[str, bytes], log: str) -> list[str]:
         empty = [name for name, engine in built.items() if not engine]

@@ -13,6 +13,7 @@ import tensorflow as tf
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED, Errors
 from qat_plugin.exporting.signature import BatchSizes, Run, in_allowed_batches
+from qat_plugin.exporting.tensorrt.runtime import median_on_gpu
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve, make_identity
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
@@ -26,6 +27,11 @@ def run_engine(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     structure = serve.concrete_functions[0].structured_input_signature[0][0]
     outputs = serve(tf.nest.pack_sequence_as(structure, [tf.constant(x) for x in inputs]))
     return [output.numpy() for output in tf.nest.flatten(outputs)]
+
+
+def milliseconds(path: Path, inputs: Sequence[np.ndarray]) -> float:
+    """With the copies to and from the GPU."""
+    return median_on_gpu(lambda: run_engine(path, inputs))
 
 
 def compare(

@@ -64,8 +64,8 @@ class Segmentation(Tabular):
         return ["TF-TRT", "segmenter"], rows, ["Not checked: whether TensorRT builds the engine. That needs a GPU."]
 
 
-def segment(worker: Worker, source: Path | FlatGraph) -> Segmentation:
-    graph = worker.call(convert, source)
+def segment(worker: Worker, source: Path | FlatGraph, precision: str = "INT8") -> Segmentation:
+    graph = worker.call(convert, source, precision)
     reasons = dict(_REFUSAL.findall(worker.log))
     segments = {function.signature.name: function.node_def for function in graph.graph_def.library.function}
     engines = [

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import qat_plugin as qat
+from qat_plugin.cli.confirming.routes import Routes
 from qat_plugin.cli.main import main
 from qat_plugin.exporting.tftrt import building, engines
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
@@ -128,3 +129,14 @@ def test_check_names_each_refused_op_and_its_reason(split_graph, gpu, capsys):
     assert build(split_graph, "--check") == 1
     assert 'DepthwiseConv2dNative: The input "filter" for DepthwiseConv2dNative must be' in capsys.readouterr().out
     assert build(split_graph, "--check", "--allow-fallback") == 0
+
+
+def test_confirm_times_the_int8_engine_beside_a_float16_one(gpu, tmp_path):
+    gpu()
+    data = cases.data_for(model := cases.small_net())
+    routes = Routes(data, [data], tmp_path)
+    routes.calibrate(model, "w8a8")
+    found = [check() for name, check in routes.checks().items() if name.startswith("TF-TRT")]
+    assert "ms, FP16" in found[-1]
+    (node,) = engine_nodes(FlatGraph.load(tmp_path / "float16").graph_def)
+    assert node.attr["precision_mode"].s == b"FP16"

@@ -1,0 +1,1 @@
+"""The checks of `qat-plugin confirm`. Each returns what it found, or raises."""

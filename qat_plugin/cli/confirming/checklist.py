@@ -1,0 +1,44 @@
+"""Run checks one after another, whatever becomes of each, and keep a row for each."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.tables import Tabular
+
+_LONGEST_CELL = 600
+
+
+class Skipped(Exception):
+    """This machine cannot do the check, for the reason given."""
+
+
+class Checklist(Tabular):
+    def __init__(self) -> None:
+        self.rows: list[tuple[str, str, str]] = []
+        self._warnings: dict[str, None] = {}
+
+    def state(self, name: str, fact: str) -> None:
+        self.rows.append((name, "", fact))
+
+    def run(self, name: str, check: Callable[[], str]) -> bool:
+        print(f"{name} ...", file=sys.stderr, flush=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", QATWarning)
+            try:
+                result, text = "pass", check()
+            except Skipped as reason:
+                result, text = "skipped", str(reason)
+            except Exception as error:  # A bug report wants the other rows as well.
+                result, text = "FAIL", str(error) if isinstance(error, QATError) else repr(error)
+        self._warnings |= {f"Warning: {w.message}": None for w in caught if issubclass(w.category, QATWarning)}
+        self.rows.append((name, result, " ".join(text.split())[:_LONGEST_CELL]))
+        return result == "pass"
+
+    def count(self, result: str) -> int:
+        return sum(row[1] == result for row in self.rows)
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
+        totals = f"{self.count('pass')} passed, {self.count('FAIL')} failed and {self.count('skipped')} were skipped."
+        return ["Check", "Result", "Details"], self.rows, ["", *self._warnings, totals]

@@ -1,0 +1,108 @@
+"""The two routes to an INT8 engine, each as far as this machine goes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from qat_plugin.cli.confirming.checklist import Skipped
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.freezing import frozen_graph
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.pipeline import check_request, export
+from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.tensorrt import engine
+from qat_plugin.exporting.tftrt import availability, building, graph_format
+from qat_plugin.exporting.worker import ending_workers
+from qat_plugin.graph.history import maker
+from qat_plugin.graph.without_gpu import without_cudnn
+from qat_plugin.layers.lookup import trace_quantized, without_quantization
+from qat_plugin.training.quantizing import quantize
+
+_BUILD_FACTS = "Builder", "Precisions from", "Engines"
+
+
+class Routes:
+    def __init__(self, data: Any, batch: list[np.ndarray], folder: Path) -> None:
+        self._data, self._batch, self._folder = data, batch, folder
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._reports: dict[str, ExportReport] = {}
+
+    def calibrate(self, model: keras.Model, scheme: str) -> str:
+        """Comes before the `checks`."""
+        self._qmodel = quantize(model, scheme, calibration_data=self._data)
+        self._shapes = {maker(t).name: x.shape[1:] for t, x in zip(self._qmodel.inputs, self._batch, strict=True)}
+        return f"{scheme}, on inputs of {', '.join(map(str, self._shapes.values()))}"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        return {
+            "TensorRT builds it in INT8": lambda: self._built("tensorrt"),
+            "TensorRT's engine agrees with Keras": lambda: _agreement(self._ran("tensorrt")),
+            "TensorRT's latency": lambda: self._latency("tensorrt", self._tensorrt_float16),
+            "TF-TRT's graph agrees with Keras": lambda: _agreement(self._export("tftrt_graph")),
+            "TF-TRT takes it as one engine": self._segmented,
+            "TF-TRT builds it": lambda: self._built("tftrt"),
+            "TF-TRT's engine agrees with Keras": lambda: _agreement(self._ran("tftrt")),
+            "TF-TRT's latency": lambda: self._latency("tftrt", self._tftrt_float16),
+        }
+
+    def _export(self, name: str) -> ExportReport:
+        try:
+            check_request(self._folder / name, name, {})
+        except QATError as reason:
+            raise Skipped(str(reason)) from reason
+        options = {"validation_data": self._data, "batch_size": len(self._batch[0]), "input_shape": self._shapes}
+        self._reports[name] = export(self._qmodel, self._folder / name, format=name, **options)
+        return self._reports[name]
+
+    def _built(self, name: str) -> str:
+        report = self._export(name)
+        facts = [f"{len(report.integer_layers)} layers in INT8 and {len(report.float_layers)} in float"]
+        facts += [f"{key}: {text}" for key, text in report.details.items() if key in _BUILD_FACTS]
+        return ". ".join(facts)
+
+    def _ran(self, name: str) -> ExportReport:
+        if name not in self._reports:
+            raise Skipped("There is no engine.")
+        if self._reports[name].latency_ms is None:
+            raise Skipped(" ".join(self._reports[name].not_checked))
+        return self._reports[name]
+
+    def _segmented(self) -> str:
+        if reason := availability.why_no_segmenter():
+            raise Skipped(f"There is no TF-TRT: {reason}.")
+        if "tftrt_graph" not in self._reports:
+            raise Skipped("There is no graph.")
+        found = building.check(self._reports["tftrt_graph"].path)
+        building.require_one_engine(found)
+        return str(found.engines[0])
+
+    def _latency(self, name: str, time_float16: Callable[[], float]) -> str:
+        ours = self._ran(name).latency_ms
+        assert ours is not None
+        with ending_workers():
+            theirs = time_float16()
+        return (
+            f"batch of {len(self._batch[0])}: INT8 {ours:.3g} ms, FP16 {theirs:.3g} ms, {theirs / ours:.2f}x the speed"
+        )
+
+    def _float_job(self, **options: Any) -> Job:
+        graph = without_cudnn(frozen_graph(self._qmodel, trace_quantized(self._qmodel, "confirm")))
+        return Job.of(without_quantization(graph), len(self._batch[0]), self._shapes, **options)
+
+    def _tensorrt_float16(self) -> float:
+        artifact = engine.write(self._float_job(float16=True), self._folder / "float16.engine")
+        if artifact.time is None:
+            raise Skipped(" ".join(artifact.not_checked))
+        return artifact.time(self._batch)
+
+    def _tftrt_float16(self) -> float:
+        graph_format.write(self._float_job(), source := self._folder / "float_graph")
+        return building.Builder(allow_fallback=False).time_in_float16(source, self._folder / "float16", self._batch)
+
+
+def _agreement(report: ExportReport) -> str:
+    top1 = "" if report.top1_agreement is None else f", the same top-1 on {report.top1_agreement:.1%}"
+    return f"outputs {report.relative_error:.2%} off on {report.samples} examples{top1}"
