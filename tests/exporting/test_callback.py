@@ -96,6 +96,13 @@ def test_the_trial_leaves_a_reference_to_the_real_export(tmp_path):
     assert (seen, sorted(path.name for path in tmp_path.iterdir())) == ([], ["m", "r.npz"])
 
 
+def test_fit_may_run_inside_a_strategys_scope(tmp_path):
+    exporter = ExportModel(tmp_path / "m", format="litert", validation_data=X)
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        fit(compiled(), exporter)
+    assert exporter.report.samples == 40
+
+
 class Spread(keras.metrics.Mean):
     def update_state(self, y_true, y_pred, sample_weight=None):
         super().update_state(y_pred)
