@@ -1,12 +1,13 @@
 """The format version that each of our layers writes into a saved model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from qat_plugin.errors import QATError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 
@@ -14,8 +15,16 @@ serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 class Versioned:
     """Mixin for layers. Upgrades of older configs belong in `from_config`."""
 
+    # What the layer remembers of how it came about. It is saved with the config.
+    record: Mapping[str, Any] = {}
+
+    def note(self, **entries: Any) -> None:
+        """Add to the record. None takes an entry out."""
+        self.record = {key: value for key, value in {**self.record, **entries}.items() if value is not None}
+
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "format_version": FORMAT_VERSION}  # type: ignore[misc]
+        own = {"format_version": FORMAT_VERSION, "record": dict(self.record)}
+        return {**super().get_config(), **own}  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -28,4 +37,7 @@ class Versioned:
             )
         if "layer" in config:
             config["layer"] = keras.saving.deserialize_keras_object(config["layer"])
-        return cls(**config)
+        record = config.pop("record", {"parts_unrecorded": True})
+        layer = cls(**config)
+        layer.note(**record)
+        return layer

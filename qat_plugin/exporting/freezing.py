@@ -1,5 +1,6 @@
 """`freeze`: constant ranges, batch norm folded, no switches."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from qat_plugin.errors import QATWarning, some
 from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.ir import Graph, Node, fresh_name
 from qat_plugin.graph.rebuilding import rebuild
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
@@ -19,6 +21,7 @@ from qat_plugin.numerics.channels import as_columns, spread
 from qat_plugin.numerics.grid import MIN_STEP
 from qat_plugin.planning.forms import has_channel_bias, norm_after
 from qat_plugin.planning.roles import Role, is_stock, kernel_of, role_of
+from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.targets import Target
 from qat_plugin.training.intake import check_finite
 
@@ -48,9 +51,17 @@ class _Freezer:
         self.folded: set[Node] = set()
         self.made: dict[tuple[Any, ...], Any] = {}
         self.names: set[str] = set()
+        self.with_many_scales: list[str] = []
 
     def run(self) -> Graph:
         frozen = self.graph.with_ops(self._op_for)
+        if self.with_many_scales:
+            warnings.warn(
+                f"{some(self.with_many_scales)} trained with per_channel=False but without the scale of the batch norm "
+                "that follows, which now gives each channel a scale. For one in all, quantize strip(qmodel) again.",
+                QATWarning,
+                stacklevel=4,
+            )
         return frozen.with_nodes(
             [
                 replace(node, name=node.op.name, kwargs={} if isinstance(node.op, Quantizer) else node.kwargs)
@@ -69,10 +80,7 @@ class _Freezer:
         key = node.name, norm.name if norm else None, node if per_call else None
         if key not in self.made:
             # A layer that is called before two different batch norms becomes two layers.
-            name = node.name
-            while name in self.names:
-                name += "_"
-            self.names.add(name)
+            name = fresh_name(node.name, self.names)
             self.made[key] = self._make(node, name, _affine(norm.op) if norm else None)
         return self.made[key]
 
@@ -98,12 +106,18 @@ class _Freezer:
     def _norm_to_fold(self, node: Node) -> Node | None:
         layer = unwrapped(node.op)
         norm = norm_after(self.graph, node, layer)
-        if norm is not None and isinstance(node.op, KernelWrapper):
-            # One step cannot take a scale per channel, and the lowest code of a full range has no negative.
-            # A runtime that rounds each result has no place for the scale but the steps, so there they multiply.
-            per_tensor = not (node.op.per_channel or self.target.quantizes_results) and _affine(norm.op)[0].size > 1
-            if per_tensor or (not node.op.grid.narrow and (_affine(norm.op)[0] < 0).any()):
-                return None
+        if norm is None or not isinstance(node.op, KernelWrapper):
+            return norm
+        wrapper, scale = node.op, _affine(norm.op)[0]
+        # The lowest code of a full range has no negative.
+        if not wrapper.grid.narrow and (scale < 0).any():
+            return None
+        if wrapper.per_channel or scale.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
+            return norm
+        if wrapper.norm_scale is NormScale.APART or not self.target.quantizes_results:
+            return None
+        if "wants_one_scale" in wrapper.record:
+            self.with_many_scales.append(node.name)
         return norm
 
 
@@ -122,6 +136,9 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None) -> FrozenLayer:
         scale = spread(affine[0], codes.shape, wrapper.channel_axes)
         codes = codes * np.sign(scale).astype(np.int8)
         steps = (steps * np.abs(scale)).astype(np.float32).reshape(scale.shape if steps.ndim or scale.size > 1 else ())
+        if wrapper.norm_scale is NormScale.IN_KERNEL:
+            # The products are all the same but for rounding, or else belong to codes of zero.
+            steps = np.asarray(steps.max())
     # A dead channel is all zeros on any step. An ordinary one is safe in float16 and for an int32 bias.
     dead = steps <= MIN_STEP
     codes = np.where(dead, 0, codes)
@@ -141,10 +158,13 @@ def _with_integer_bias(frozen: FrozenLayer, input_step: float) -> FrozenLayer:
     layer, axes = frozen.layer, frozen.channel_axes
     codes, old = frozen.codes_and_steps()
     bias, all_zero = ops.convert_to_numpy(layer.bias), ~np.any(as_columns(codes, axes), axis=0)
-    steps = steps_that_hold(bias, old.ravel(), input_step, all_zero)
+    if frozen.per_channel:
+        steps = steps_that_hold(bias, old.ravel(), input_step, all_zero)
+    else:
+        steps = np.asarray(steps_that_hold(np.abs(bias).max(), old, input_step, all_zero.all()))
     new = spread(steps, codes.shape, axes)
     frozen.kernel.assign(np.round(codes * (old / new.astype(np.float64))) * new)
-    layer.bias.assign(np.multiply(*bias_codes(bias, steps, input_step)))
+    layer.bias.assign(np.multiply(*bias_codes(bias, steps.ravel(), input_step)))
     return FrozenLayer(layer, frozen.kernel_name, axes, frozen.grid, steps=steps)
 
 

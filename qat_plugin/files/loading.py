@@ -23,6 +23,7 @@ from qat_plugin.files.keras2_layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2_weights import weights_in_archive, weights_in_h5
 from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.layers.model import equip
 from qat_plugin.planning.schemes import Scheme, Settings
 from qat_plugin.training.quantizing import quantize
 
@@ -62,7 +63,9 @@ def open_file(
     try:
         with deep_recursion():
             reader = _open_archive if _suffix_by_content(path) == ".keras" else _open_h5
-            return reader(path, custom_objects, compile, safe_mode)
+            opened = reader(path, custom_objects, compile, safe_mode)
+            equip(opened)
+            return opened
     except Exception as error:  # Keras, h5py and zipfile report a bad file with any exception type.
         raise QATError(f"Cannot open {path}: {_explain(error, callers_error)}") from error
 

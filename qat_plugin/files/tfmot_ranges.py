@@ -7,7 +7,6 @@ from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, never_negative, role_of
-from qat_plugin.planning.unfusing import ACTIVATION
 
 # tfmot learns no range after these, as their ends are known.
 _BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
@@ -31,11 +30,19 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
     `exact` keeps the part of a range that lies below a ReLU's results.
     """
     spans: dict[Tensor, Span] = {}
-    names = {node.name for node in graph.nodes}
+    # Of a layer that was split, the last part gives the output.
+    wholes = {node.name: node.whole_if("activation", "pointwise") for node in graph.nodes}
+    without_activation = {node.whole_if("activation") for node in graph.nodes}
+
+    def own(node: Node) -> Span | None:
+        name = node.name
+        while name not in marks and (whole := wholes.get(name)):
+            name = whole
+        return _own(node, name, marks, early=node.name in without_activation)
 
     def forward() -> None:
         for node in graph.nodes:
-            if node.outputs[0] not in spans and (span := _own(node, marks, names) or _inherited(node, spans)):
+            if node.outputs[0] not in spans and (span := own(node) or _inherited(node, spans)):
                 trimmed = never_negative(unwrapped(node.op)) and not exact
                 spans[node.outputs[0]] = replace(span, low=0.0) if trimmed else span
 
@@ -54,10 +61,7 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
     return spans
 
 
-def _own(node: Node, marks: dict[str, Mark], names: set[str]) -> Span | None:
-    # Of a layer that was split, the last part gives the output.
-    name = node.name if node.name in marks else node.name.removesuffix(ACTIVATION).removesuffix(".pointwise")
-    early = node.name + ACTIVATION in names
+def _own(node: Node, name: str, marks: dict[str, Mark], *, early: bool) -> Span | None:
     if name in marks and (output := marks[name].before_function if early else marks[name].output):
         low, high = output.nudged() if output.has_range else (0.0, 0.0)
         source = f"{name} before {marks[name].function}" if early else name

@@ -21,7 +21,7 @@ from qat_plugin.numerics.grid import MIN_STEP
 from qat_plugin.numerics.kernel_steps import covering_steps
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.roles import never_negative
-from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
+from qat_plugin.planning.schemes import NormScale, Rule, Scheme, Settings, TrainedRule, exactly
 
 _MAX_BITS = 8
 
@@ -81,8 +81,9 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
     if (kernel := mark.kernel) is None:
         return Rule(name, skip=True)
     bits = given[0] or own
-    return Rule(
+    return TrainedRule(
         name,
+        norm_scale=NormScale.IN_STEPS,
         weight_bits=min(kernel.bits, _MAX_BITS),
         activation_bits=bits and min(bits, _MAX_BITS),
         narrow_range=kernel.narrow,
@@ -102,7 +103,7 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
         if node in sites:
             yield _carry_activation(node, sites[node], marks)
         elif isinstance(node.op, QuantizedLayer):
-            whole = mark or marks.get(node.name.rpartition(".")[0])
+            whole = mark or (marks.get(node.part.whole) if node.part else None)
             yield _carry_kernel(node, whole.kernel if whole else None)
         elif mark and mark.kernel:
             yield Change(f"{node.name} kernel", _kernel_grid(mark.kernel), "float", "dropped")

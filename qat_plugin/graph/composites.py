@@ -9,7 +9,7 @@ from keras import layers
 
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.history import recorded_graph
-from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, substitute, tensors_in
+from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
 from qat_plugin.versioning import Versioned, serializable
 
 _SEPARABLE = {
@@ -80,7 +80,8 @@ class Splitter:
             outputs = _attend(parts, inspect.signature(node.op.call).bind(*args, **kwargs).arguments)
         else:
             outputs = parts["pointwise"](parts["depthwise"](*args, **kwargs))
-        return recorded_graph(tensors_in((args, kwargs)), outputs)
+        body, roles = recorded_graph(tensors_in((args, kwargs)), outputs), {id(op): role for role, op in parts.items()}
+        return body.with_nodes([replace(call, part=Part("", roles[id(call.op)])) for call in body.nodes])
 
 
 def _separable_parts(node: Node) -> dict[str, keras.Layer]:
@@ -128,7 +129,7 @@ def _attend(parts: dict[str, keras.Layer], arguments: dict[str, Any]) -> Any:
 
 def consume_masks(graph: Graph) -> Graph:
     """Keras's attention takes the masks off its inputs for all later readers, and models are trained that way."""
-    nodes = []
+    nodes, taken = [], graph.names()
     unmasked: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         nodes.append(node.reading(unmasked))
@@ -136,7 +137,7 @@ def consume_masks(graph: Graph) -> Graph:
             for source in (graph.producer[tensor].inputs[0] for tensor in node.args[:3]):
                 if mask_of(source) is not None and source not in unmasked:
                     unmasked[source] = Tensor(source.shape, dtype=source.dtype)
-                    layer = Unmasked(name=f"{node.name}.unmasked_{len(unmasked)}")
+                    layer = Unmasked(name=fresh_name(f"{node.name}.unmasked_{len(unmasked)}", taken))
                     nodes.append(Node(layer.name, layer, (source,), {}, [unmasked[source]]))
     return graph.with_nodes(nodes)
 
@@ -144,20 +145,36 @@ def consume_masks(graph: Graph) -> Graph:
 def join(graph: Graph) -> Graph:
     """Put back the layers that `Splitter` took apart."""
     graph = graph.with_ops(lambda node: None if type(node.op) is Unmasked else node.op)
-    joined: dict[str, keras.Layer] = {}
-    nodes = []
+    # By the parts' layers, so that a layer with several calls is joined once.
+    joined: dict[tuple[int, ...], keras.Layer] = {}
+    nodes, taken, absorbed = [], {node.name for node in graph.nodes}, set[Node]()
     for node in graph.nodes:
-        stem, _, part = node.name.rpartition(".")
         source = graph.producer.get(node.inputs[0])
-        if part == "pointwise" and source is not None and source.name == f"{stem}.depthwise":
-            whole = joined.get(stem) or _join_separable(source, node, stem)
-            joined[stem] = whole
-            nodes.append(replace(source, name=stem, op=whole, outputs=node.outputs))
+        if source is not None and (name := _separable_name(graph, source, node)) is not None:
+            if (key := (id(source.op), id(node.op))) not in joined:
+                joined[key] = _join_separable(source, node, fresh_name(name, taken))
+            nodes.append(replace(source, name=joined[key].name, op=joined[key], outputs=node.outputs))
         elif type(node.op) is AttentionCore:
-            nodes.append(_join_attention(graph, node, stem, joined))
-        elif not (type(node.op) is Projection and part == "attention_output"):
+            name, parts, outputs = _attention_calls(graph, node)
+            sources = {tensor: graph.producer[tensor].inputs[0] for tensor in node.args[:3]}
+            if (key := (id(node.op), id(parts["query"].op))) not in joined:
+                joined[key] = _join_attention(node, parts, fresh_name(name, taken))
+            args = substitute(node.args, sources)
+            nodes.append(replace(node, name=joined[key].name, op=joined[key], args=args, outputs=outputs))
+            absorbed.update(parts.values())
+        elif node not in absorbed:
             nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def _separable_name(graph: Graph, first: Node, second: Node) -> str | None:
+    """The layer that these were split from, if they can still be one. A part that stayed in float has no record."""
+    name = first.whole_if("depthwise") or second.whole_if("pointwise")
+    if name is None or (type(first.op), type(second.op)) not in _SEPARABLE.values():
+        return None
+    bare = not first.op.use_bias and first.op.activation is keras.activations.linear
+    plain = {*second.op.kernel_size, *second.op.strides, second.op.groups} == {1}
+    return name if bare and plain and graph.sole_consumer(first.outputs[0]) else None
 
 
 def _join_separable(depthwise: Node, pointwise: Node, name: str) -> keras.Layer:
@@ -172,22 +189,26 @@ def _join_separable(depthwise: Node, pointwise: Node, name: str) -> keras.Layer:
     return whole
 
 
-def _join_attention(graph: Graph, core: Node, name: str, joined: dict[str, keras.Layer]) -> Node:
-    parts = [graph.producer[tensor] for tensor in core.args[:3]]
-    sources = {tensor: part.inputs[0] for tensor, part in zip(core.args[:3], parts, strict=True)}
-    outputs = list(core.outputs)
+def _attention_calls(graph: Graph, core: Node) -> tuple[str, dict[str, Node], list[Tensor]]:
+    """The whole layer's name, its other parts by role, and its outputs."""
+    name, outputs = core.whole_if("attention") or core.name, list(core.outputs)
+    parts = {role: graph.producer[tensor] for role, tensor in zip(("query", "value", "key"), core.args, strict=False)}
     # The last parts are missing where only the attention scores are used.
-    while readers := [n for n in graph.consumers[outputs[0]] if n.name.rpartition(".")[0] == name]:
-        parts += [readers[0], *(graph.producer[tensor] for tensor in readers[0].inputs[1:])]
-        outputs[0] = readers[0].outputs[0]
-    by_name = {part.name.rpartition(".")[2]: part.op for part in parts}
-    if name not in joined:
-        config = {**core.op.get_config(), "name": name, **({"use_gate": True} if "gate" in by_name else {})}
-        del config["format_version"]
-        joined[name] = whole = layers.MultiHeadAttention.from_config(config)
-        whole.build(*(sources[tensor].shape for tensor in core.args[:3]))
-        for part in whole._layers:
-            if part.weights and part.name in by_name:
-                part.trainable = by_name[part.name].trainable
-                part.set_weights(by_name[part.name].get_weights())
-    return replace(core, name=name, op=joined[name], args=substitute(core.args, sources), outputs=outputs)
+    for role in "gating", "attention_output":
+        if reader := next((node for node in graph.consumers[outputs[0]] if node.whole_if(role) == name), None):
+            parts[role], outputs[0] = reader, reader.outputs[0]
+    if "gating" in parts:
+        parts["gate"] = graph.producer[parts["gating"].inputs[1]]
+    return name, parts, outputs
+
+
+def _join_attention(core: Node, parts: dict[str, Node], name: str) -> keras.Layer:
+    config = {**core.op.get_config(), "name": name, **({"use_gate": True} if "gate" in parts else {})}
+    del config["format_version"], config["record"]
+    whole = layers.MultiHeadAttention.from_config(config)
+    whole.build(*(parts[role].inputs[0].shape for role in ("query", "value", "key")))
+    for part in whole._layers:
+        if part.weights and part.name in parts:
+            part.trainable = parts[part.name].op.trainable
+            part.set_weights(parts[part.name].op.get_weights())
+    return whole

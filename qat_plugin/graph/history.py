@@ -15,6 +15,17 @@ def maker(tensor: Tensor) -> Any:
     return tensor._keras_history.operation
 
 
+def first_source(tensor: Tensor) -> Tensor | None:
+    """The first input of the call that produced `tensor`, or None for an input of the model."""
+    op, index, _ = tensor._keras_history
+    return next(iter(op._inbound_nodes[index].input_tensors), None)
+
+
+def readers(tensor: Tensor) -> list[Any]:
+    """The layers and operations that were called on `tensor`."""
+    return [call.operation for call in maker(tensor)._outbound_nodes if any(t is tensor for t in call.input_tensors)]
+
+
 def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Node]:
     """Every call that `outputs` depend on, in an order that can run. Iterative, so depth costs no stack."""
     known = set(inputs)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import KerasTensor as Tensor
@@ -35,6 +35,21 @@ def like(tensor: Tensor, masked: bool = False) -> Tensor:
     return twin
 
 
+def fresh_name(wanted: str, taken: set[str]) -> str:
+    """`wanted`, or a variant of it that is not yet in `taken`, which gains it."""
+    while wanted in taken:
+        wanted += "_"
+    taken.add(wanted)
+    return wanted
+
+
+class Part(NamedTuple):
+    """The name of the layer that another was split from, and what that other does for it."""
+
+    whole: str
+    role: str
+
+
 @dataclass(eq=False)
 class Node:
     """One call of a layer or of a `keras.ops` operation. Calls of the same layer share a name."""
@@ -48,6 +63,11 @@ class Node:
     training: bool | None = None
     # The calls of nested models and blocks that this one was lifted out of, outermost first.
     parents: tuple["Node", ...] = ()
+    part: Part | None = None
+
+    def whole_if(self, *roles: str) -> str | None:
+        """The layer that this one was split from, if it has one of these roles in it."""
+        return self.part.whole if self.part and self.part.role in roles else None
 
     @cached_property
     def inputs(self) -> list[Tensor]:
@@ -110,6 +130,12 @@ class Graph:
             if isinstance(node.op, keras.Layer):
                 first.setdefault(id(node.op), node)
         return list(first.values())
+
+    def names(self) -> set[str]:
+        """The names that a new layer must avoid."""
+        makers = (getattr(tensor, "_keras_history", (None,))[0] for tensor in self.inputs)
+        inputs = (layer.name for layer in makers if layer is not None)
+        return {*inputs, *(self.output_names or ()), *(node.name for node in self.nodes)}
 
     def sole_consumer(self, tensor: Tensor) -> Node | None:
         """The only reader of `tensor`, if the model does not also return it."""

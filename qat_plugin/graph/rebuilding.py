@@ -6,12 +6,10 @@ import keras
 from keras import tree
 
 from qat_plugin.graph.history import calls_between, forget_default_mode, maker
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name
 from qat_plugin.graph.modes import FixedMode, heeds_mode
+from qat_plugin.graph.parts import OUTPUT_NAME, write_part
 from qat_plugin.graph.recursion import deep_recursion
-
-# Added to the name of a layer that no longer produces the output named after it.
-DISPLACED = ".inner"
 
 
 def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) -> keras.Model:
@@ -21,9 +19,11 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
     """
     fixed: dict[tuple[int, bool], FixedMode] = {}
     free = {id(node.op) for node in graph.nodes if node.training is None}
+    taken = graph.names()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = node.op
+        write_part(op, None if stock_only else node.part)
         if node.training is None or not heeds_mode(op):
             outputs = op(*args, **kwargs)
             forget_default_mode(op)
@@ -33,12 +33,12 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
         key = id(op), node.training
         if key not in fixed:
             also_called_otherwise = id(op) in free or (id(op), not node.training) in fixed
-            name = f"{op.name}.training_{node.training}" if also_called_otherwise else op.name
+            name = fresh_name(f"{op.name}.training_{node.training}", taken) if also_called_otherwise else op.name
             fixed[key] = FixedMode(op, node.training, name=name)
         return fixed[key](*args, **kwargs)
 
     inputs = [keras.layers.InputLayer.from_config(maker(t).get_config()).output for t in graph.inputs]
-    outputs = _name_outputs(graph, inputs, graph.run(inputs, visit))
+    outputs = _name_outputs(graph, inputs, graph.run(inputs, visit), taken, stock_only)
     with deep_recursion():
         model = cls(
             tree.pack_sequence_as(graph.input_structure, inputs),
@@ -55,7 +55,9 @@ def computes_in_float16(op: Any) -> bool:
     return any(part.compute_dtype == "float16" and not isinstance(part, keras.Model) for part in parts)
 
 
-def _name_outputs(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+def _name_outputs(
+    graph: Graph, inputs: list[Tensor], outputs: list[Tensor], taken: set[str], stock_only: bool
+) -> list[Tensor]:
     """Keras names an output after its last layer, and users key their losses by that name."""
     if graph.output_names is None:
         return outputs
@@ -63,8 +65,10 @@ def _name_outputs(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> 
     lost = {name for tensor, name in pairs if maker(tensor).name != name}
     if not lost:
         return outputs
+    displaced = {name: fresh_name(f"{name}.inner", taken) for name in sorted(lost)}
     for call in calls_between(inputs, outputs):
-        if call.op.name in lost:
-            call.op.name += DISPLACED
+        call.op.name = displaced.get(call.op.name, call.op.name)
     carriers = {name: keras.layers.Identity(name=name, autocast=False) for name in lost}
+    for name, carrier in carriers.items():
+        write_part(carrier, None if stock_only else Part(displaced[name], OUTPUT_NAME))
     return [carriers[name](tensor) if name in lost else tensor for tensor, name in pairs]

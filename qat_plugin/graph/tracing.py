@@ -11,7 +11,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.history import recorded_graph
 from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.graph.modes import FixedMode
-from qat_plugin.graph.rebuilding import DISPLACED
+from qat_plugin.graph.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
 
 # The calls inside a layer, on stand-ins for the node's inputs.
 Opener = Callable[[Node], Graph | None]
@@ -22,15 +22,16 @@ def trace(model: keras.Model, opener: Opener | None = None) -> Graph:
     body = functional_of(model)
     if body is None:
         raise QATError(f"Expected a built Functional or Sequential Keras model, but got {model!r}.")
-    tracer = _Tracer(opener)
-    outputs = tracer.inline(recorded_graph(body.inputs, body.outputs), body.inputs, None)
+    top = recorded_graph(body.inputs, body.outputs)
+    tracer = _Tracer(opener, top)
+    outputs = tracer.inline(top, body.inputs, None)
     structure = tree.pack_sequence_as(body.output, outputs)
     return tracer.finish(model.name, body.input, structure, body.output_names)
 
 
 def trace_call(model: keras.Layer, inputs: Any, body: Graph, opener: Opener) -> Graph:
     """The graph of a subclassed model, given the `body` of its call on `inputs`."""
-    tracer = _Tracer(opener)
+    tracer = _Tracer(opener, body)
     outputs = tracer.inline(body, tree.flatten(inputs), None)
     return tracer.finish(model.name, inputs, tree.pack_sequence_as(body.output_structure, outputs), None)
 
@@ -44,17 +45,23 @@ def functional_of(layer: Any) -> keras.Model | None:
 
 
 class _Tracer:
-    def __init__(self, opener: Opener | None) -> None:
+    def __init__(self, opener: Opener | None, top: Graph) -> None:
         self._opener = opener
         self._nodes: list[Node] = []
         self._names: dict[int, tuple[Any, str]] = {}
         self._taken: set[str] = set()
+        # A path such as "block.conv" gives way to a layer or an input that the user named so.
+        self._reserved = top.names()
 
     def inline(self, body: Graph, inputs: Sequence[Tensor], parent: Node | None) -> list[Tensor]:
         def visit(call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
             op, training = (call.op.layer, call.op.mode) if type(call.op) is FixedMode else (call.op, call.training)
             node = Node(self._name(op, call.name, parent), op, args, kwargs, training=training)
+            node.part = call.part or read_part(op)
             if parent is not None:
+                if node.part is not None:
+                    # A part that was split off just now does not know its whole's name.
+                    node.part = node.part._replace(whole=".".join(filter(None, (parent.name, node.part.whole))))
                 node.parents = (*parent.parents, parent)
                 node.training = parent.training if training is None else training
             return self._add(node, call)
@@ -63,13 +70,12 @@ class _Tracer:
 
     def finish(self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None) -> Graph:
         """The graph, less the layers that `rebuild` adds only to carry an output's name."""
-        graph = Graph(name, inputs, outputs, output_names, self._nodes)
-        sources = {}
+        graph = with_parts_of_old_formats(Graph(name, inputs, outputs, output_names, self._nodes))
+        sources, displaced = {}, {}
         for tensor, wanted in zip(graph.outputs, output_names or (), strict=False):
             node = graph.producer.get(tensor)
-            if node and type(node.op) is keras.layers.Identity and not node.op.autocast and node.name == wanted:
-                sources[tensor] = node.inputs[0]
-        displaced = {wanted + DISPLACED: wanted for wanted in output_names or ()}
+            if node and node.name == wanted and (other := node.whole_if(OUTPUT_NAME)) is not None:
+                sources[tensor], displaced[other] = node.inputs[0], wanted
         nodes = [replace(node, name=displaced.get(node.name, node.name)) for node in graph.nodes]
         return graph.with_nodes(nodes, sources)
 
@@ -77,7 +83,7 @@ class _Tracer:
         if id(op) not in self._names:
             name = stem = f"{parent.name}.{own}" if parent else own
             suffix = 0
-            while name in self._taken:
+            while name in self._taken or (parent and name in self._reserved):
                 suffix += 1
                 name = f"{stem}_{suffix}"
             self._taken.add(name)

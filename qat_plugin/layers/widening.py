@@ -2,26 +2,39 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from qat_plugin.errors import QATError, QATWarning
+import numpy as np
+
+from qat_plugin.errors import QATWarning
+from qat_plugin.layers.plans import MARK, Entry, decoded, encoded, require_same
 from qat_plugin.numerics.grid import Grid
 
-_MARK = "widened"
+_WIDENED = "widened"
 
 
 class Widenable:
     """Mixin for layers with a `grid`. A widened layer has the variables that it would have on `widened_from`.
 
-    A weights file holds no configs, so it is marked: a step means nothing without its grid.
+    Each states its part of the plan in a weights file, which guards a model that was cut from a quantized one too.
     """
 
     name: str
     grid: Grid
+    record: Mapping[str, Any]
+    note: Callable[..., None]
     widened_from: Grid | None = None
 
     def remember_narrow_grid(self, grid: Grid | dict[str, Any] | None) -> None:
         self.widened_from = Grid(**grid) if isinstance(grid, dict) else grid
+
+    def planned(self) -> Entry:
+        """How `quantize` made this layer, even if an old file has narrowed it since."""
+        entry = {"class": type(self).__name__, "bits": self.record.get("narrowed_from", self.grid.bits)}
+        settings = ("target", "per_channel", "adaptive", "learned")
+        own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
+        return {**entry, "narrow_range": self.grid.narrow, **own}
 
     def get_config(self) -> dict[str, Any]:
         narrow = self.widened_from and dataclasses.asdict(self.widened_from)
@@ -29,22 +42,25 @@ class Widenable:
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)  # type: ignore[misc]
+        store[MARK] = encoded([self.planned()])
         if self.widened_from:
-            store[_MARK] = self.grid.bits
+            store[_WIDENED] = self.grid.bits
 
     def load_own_variables(self, store: Any) -> None:
-        keys = list(store.keys())
-        if _MARK in keys and (bits := int(store[_MARK][()])) != self.grid.bits:
-            raise QATError(
-                f"The file has {self.name!r} at {bits} bits, and this model at {self.grid.bits}. "
-                "Quantize with the scheme and the rules of the model that was saved."
-            )
-        super().load_own_variables({key: store[key] for key in keys if key != _MARK})  # type: ignore[misc]
-        if _MARK not in keys:
+        entries = {key: store[key] for key in list(store.keys())}
+        if MARK in entries:
+            require_same(decoded(entries.pop(MARK)), [self.planned()], [self.name])
+        bits = entries.pop(_WIDENED, None)
+        if bits is not None:
+            saved = {**self.planned(), "bits": int(np.asarray(bits))}
+            require_same([saved], [{**saved, "bits": self.grid.bits}], [self.name])
+        super().load_own_variables(entries)  # type: ignore[misc]
+        if bits is None:
             self.narrow_again()
 
     def narrow_again(self) -> None:
         if self.widened_from:
+            self.note(narrowed_from=self.grid.bits)
             self.grid, self.widened_from = self.widened_from, None
             warnings.warn(
                 f"The file has {self.grid.bits} bits in its first and last layers or its residual skips, so this model "

@@ -7,10 +7,11 @@ from qat_plugin.errors import QATError
 from qat_plugin.graph.ir import Graph, Node, Tensor
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.ends import Ends
-from qat_plugin.planning.forms import Form
+from qat_plugin.planning.forms import Form, norm_after
 from qat_plugin.planning.results import Results
 from qat_plugin.planning.roles import KEEPS_GRID, Kernel, Role, is_softmax, kernel_of, never_negative, role_of
-from qat_plugin.planning.schemes import Scheme, Settings, matches, overrides
+from qat_plugin.planning.schemes import NormScale, Scheme, Settings, TrainedRule, matches, overrides
+from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.targets import Target
 
 
@@ -23,6 +24,7 @@ class KernelPlan:
     # The scheme's own grid, where a first or last layer got a wider one.
     widened_from: Grid | None = None
     adaptive: bool = False
+    norm_scale: NormScale = NormScale.APART
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,13 @@ class Plan:
     outputs: dict[Tensor, Site] = field(default_factory=dict)
     # The layers that would compute in float, where the target allows none.
     unfit: list[str] = field(default_factory=list)
+    # The plan of the same call up to format 2, if that placed its quantizers otherwise. Its weights files need it.
+    former: "Plan | None" = None
+
+    def sites(self) -> set[tuple[Node | None, Tensor, Grid]]:
+        """Each quantizer's reader, or None for all of them, with its tensor and its grid."""
+        returned = {(None, tensor): site for tensor, site in self.outputs.items()}
+        return {(*edge, site.grid) for edge, site in (*self.inputs.items(), *returned.items())}
 
 
 def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
@@ -62,7 +71,11 @@ def plan(graph: Graph, settings: Settings, target: Target) -> Plan:
             planner.roles[node] is Role.WEIGHTED and matches(rule, node) for node in graph.nodes
         ):
             raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
-    return planner.run()
+    decisions = planner.run()
+    if planner.streams.nodes or planner.apart_from_norm:
+        former = _Planner(graph, settings, target, as_in_format_2=True).run()
+        decisions.former = former if former.sites() != decisions.sites() else None
+    return decisions
 
 
 def _plan_kernel(node: Node, scheme: Scheme, bits: int, target: Target) -> KernelPlan:
@@ -79,8 +92,11 @@ def _plan_kernel(node: Node, scheme: Scheme, bits: int, target: Target) -> Kerne
 
 
 class _Planner:
-    def __init__(self, graph: Graph, settings: Settings, target: Target) -> None:
+    def __init__(self, graph: Graph, settings: Settings, target: Target, *, as_in_format_2: bool = False) -> None:
         self.graph, self.settings, self.target = graph, settings, target
+        self.as_in_format_2 = as_in_format_2
+        self.streams = FloatStreams(graph, wanted=not (target.integer_only or as_in_format_2))
+        self.apart_from_norm: set[str] = set()
         self.roles = {node: role_of(node.op) for node in graph.nodes}
         self.schemes = {node: settings.scheme_for(node) for node in graph.nodes}
         self.plan = Plan(target)
@@ -104,12 +120,19 @@ class _Planner:
         for node, scheme in chosen:
             if self.roles[node] is Role.WEIGHTED:
                 bits = self.ends.weight_bits(node, scheme.weight_bits, self.settings)
-                self.plan.kernels.setdefault(node.name, _plan_kernel(node, scheme, bits, self.target))
+                kernel, rule = _plan_kernel(node, scheme, bits, self.target), self.settings.rule_for(node)
+                if isinstance(rule, TrainedRule) and not scheme.per_channel:
+                    kernel = replace(kernel, norm_scale=rule.norm_scale)
+                self.plan.kernels.setdefault(node.name, kernel)
             if scheme.activation_bits and self._wants_output(node, scheme):
                 tensor = self._after_epilogue(node)
                 self.plan.outputs.setdefault(tensor, self._site(node, tensor, scheme.activation_bits, "output"))
         if self.target.quantizes_results:
-            results = Results(self.graph, self.schemes, self.target, self.ends, self.scores)
+            self.apart_from_norm = self._plan_norm_scales()
+            results = Results(
+                self.graph, self.schemes, self.target, self.ends, self.scores, self.streams, self.apart_from_norm
+            )
+            self._fold_only_fused_norms(results)
             self._quantize_results(results)
             self.plan.unfit = results.unfit()
             return self.plan
@@ -120,6 +143,32 @@ class _Planner:
                 if scheme.activation_bits and "float" in tensor.dtype:
                     self._quantize_input(node, tensor, scheme.activation_bits, reason)
         return self.plan
+
+    def _norms_after_single_steps(self) -> dict[Node, list[Node | None]]:
+        """For the first call of each kernel with one step in all, the batch norm after each of its calls."""
+        firsts, norms = dict[str, Node](), dict[Node, list[Node | None]]()
+        for node in self.graph.nodes:
+            if (kernel := self.plan.kernels.get(node.name)) and kernel.channels is None:
+                norms.setdefault(firsts.setdefault(node.name, node), []).append(norm_after(self.graph, node, node.op))
+        return norms
+
+    def _plan_norm_scales(self) -> set[str]:
+        """One step holds a norm's scale only if the kernel trains with it. Gives the layers where it cannot."""
+        apart = set()
+        for node, norms in self._norms_after_single_steps().items():
+            kernel, is_trained = self.plan.kernels[node.name], isinstance(self.settings.rule_for(node), TrainedRule)
+            if self.as_in_format_2 or not any(norms):
+                continue
+            if not is_trained and len({norm and norm.name for norm in norms}) == 1:
+                self.plan.kernels[node.name] = replace(kernel, norm_scale=NormScale.IN_KERNEL)
+            elif kernel.norm_scale is NormScale.APART:
+                apart.add(node.name)
+        return apart
+
+    def _fold_only_fused_norms(self, results: Results) -> None:
+        for node, norms in self._norms_after_single_steps().items():
+            if not (results.fused.issuperset(norms) or isinstance(self.settings.rule_for(node), TrainedRule)):
+                self.plan.kernels[node.name] = replace(self.plan.kernels[node.name], norm_scale=NormScale.APART)
 
     def _quantize_results(self, results: Results) -> None:
         """Give each rounded result the widest grid that a reader wants. Other readers get quantizers of their own."""
@@ -169,7 +218,7 @@ class _Planner:
         same_shape = len({tensor.shape[1:] for tensor in inputs}) == 1
         if role is Role.WEIGHTED:
             return "input of a weighted layer", inputs[:1]
-        if role is Role.ADD and node.outputs[0] in self.scores:
+        if node in self.streams.nodes or (role is Role.ADD and node.outputs[0] in self.scores):
             return "", []
         if role is Role.AVERAGE_POOL:
             return "input of an average pool", inputs[:1]

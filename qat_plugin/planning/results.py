@@ -1,6 +1,6 @@
 """Which tensors hold codes, in a runtime whose integer ops each round their result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from keras import layers
 
@@ -9,6 +9,7 @@ from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after, only_returned, stock_name
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Scheme
+from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.targets import Target
 
 _CAN_CLIP = (Form.KERNEL, Form.AFFINE, Form.BINARY)
@@ -18,8 +19,16 @@ class Results:
     """`forms` has the calls that run in integers, and `rounded` those of their results that need a quantizer."""
 
     def __init__(
-        self, graph: Graph, schemes: dict[Node, Scheme | None], target: Target, ends: Ends, scores: set[Tensor]
+        self,
+        graph: Graph,
+        schemes: dict[Node, Scheme | None],
+        target: Target,
+        ends: Ends,
+        scores: set[Tensor],
+        streams: FloatStreams,
+        apart_from_norm: Container[str],
     ) -> None:
+        self._streams, self._apart_from_norm = streams, apart_from_norm
         self.graph, self.target, self.ends = graph, target, ends
         self.forms: dict[Node, Form] = {}
         # Batch norms and clipping activations that the op before them does.
@@ -63,8 +72,10 @@ class Results:
             return scheme is not None and form is Form.KERNEL and follows_integers
         if form is Form.KERNEL or self.target.integer_only:
             return True
-        # What is added on the way into a softmax may be a mask of -1e9.
         result = node.outputs[0]
+        if node in self._streams.nodes or result in self._streams.tensors:
+            return False
+        # What is added on the way into a softmax may be a mask of -1e9.
         return follows_integers and bool(self.ends.after.get(result)) and result not in scores
 
     def _clips_a_result(self, node: Node) -> bool:
@@ -76,6 +87,8 @@ class Results:
     def _fuse(self, node: Node, scheme: Scheme | None) -> None:
         if self._clips_a_result(node):
             self.fused.add(node)
+        elif node.name in self._apart_from_norm:
+            return
         # A negative gamma flips the codes, and the lowest code of a full range has no negative.
         elif scheme and scheme.narrow_range and (norm := norm_after(self.graph, node, node.op)):
             self.fused.add(norm)
@@ -91,7 +104,8 @@ class Results:
         if self.target.fixed_grid(node.op):
             # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.
             return not only_returned(self.graph, result)
-        if not self.target.integer_only and not self.ends.after.get(result) and self._is_dense(node):
+        stays_float = not self.ends.after.get(result) or result in self._streams.tensors
+        if not self.target.integer_only and stays_float and self._is_dense(node):
             return False
         # Rounding after a concatenation is rounding each part on one shared grid.
         return self.keeps_grid(node) or reader is None or self.forms.get(reader) is not Form.CONCATENATE

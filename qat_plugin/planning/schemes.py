@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import enum
 import fnmatch
 import glob
 from collections.abc import Sequence
@@ -69,6 +70,24 @@ class Rule:
         pattern = repr(self.pattern) if isinstance(self.pattern, str) else self.pattern.__name__
         settings = {"skip": True} if self.skip else overrides(self)
         return f"Rule({', '.join([pattern, *(f'{name}={value}' for name, value in settings.items())])})"
+
+
+class NormScale(enum.Enum):
+    """Where a batch norm's scale goes when the kernel before it has one step in all."""
+
+    # It stays an op of its own.
+    APART = "apart"
+    # Into the kernel before that is rounded, in training too.
+    IN_KERNEL = "in the kernel"
+    # For a runtime that rounds each result, into a step per channel at export. So did tfmot, and formats 1 and 2.
+    IN_STEPS = "in the steps"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class TrainedRule(Rule):
+    """Restates how a layer was trained, so that it keeps its codes."""
+
+    norm_scale: NormScale
 
 
 def _check(name: str, value: Any) -> None:

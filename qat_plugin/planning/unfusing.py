@@ -7,11 +7,12 @@ import keras
 from keras import activations, layers
 
 from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node, Tensor, like
+from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name, like
+from qat_plugin.graph.parts import stock_class
 from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
 from qat_plugin.planning.schemes import Settings
 
-ACTIVATION, _GATE, _PARTIAL = ".activation", ".gate", ".partial_"
+ACTIVATION = ".activation"
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
 _GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid", "hardsilu": "hard_sigmoid"}
 _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
@@ -19,7 +20,7 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 def unfuse(graph: Graph, settings: Settings) -> Graph:
     """Take activations out of their layers and swishes apart, and merge tensors two at a time."""
-    splitter, schemes = _Splitter(), {node: settings.scheme_for(node) for node in graph.nodes}
+    splitter, schemes = _Splitter(graph.names()), {node: settings.scheme_for(node) for node in graph.nodes}
     if not any(scheme and scheme.activation_bits for scheme in schemes.values()):
         return graph
     return graph.with_nodes(
@@ -28,35 +29,41 @@ def unfuse(graph: Graph, settings: Settings) -> Graph:
 
 
 class _Splitter:
-    def __init__(self) -> None:
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
         # All calls of a layer share its parts.
         self._copier = Copier(share_weights=True)
-        self._made: dict[str, keras.Layer] = {}
+        self._made: dict[tuple[str, str], keras.Layer] = {}
 
     def parts(self, node: Node) -> list[Node]:
         op, role, x = node.op, role_of(node.op), node.inputs[0]
         if role is Role.WEIGHTED and is_stock(op) and op.activation is not activations.linear:
             first = replace(node, op=self._copier(op), outputs=[like(node.outputs[0])])
             first.op.activation, first.op.activity_regularizer = activations.linear, None
-            last = self._call(node, ACTIVATION, layers.Activation, first.outputs[0], activation=op.activation)
+            last = self._call(node, "activation", layers.Activation, first.outputs[0], activation=op.activation)
             return [first, *self.parts(_ending(last, node))]
         if role is Role.ACTIVATION and activation_name(op) in _GATES:
-            gate = self._call(node, _GATE, layers.Activation, x, activation=_GATES[activation_name(op)])
+            gate = self._call(node, "gate", layers.Activation, x, activation=_GATES[activation_name(op)])
             return [gate, _ending(self._call(node, "", layers.Multiply, [x, gate.outputs[0]]), node)]
         if type(op) in (layers.Add, layers.Multiply) and len(node.inputs) > 2:
             calls: list[Node] = []
             for index, tensor in enumerate(node.inputs[1:], 2):
-                suffix = f"{_PARTIAL}{index}" if index < len(node.inputs) else ""
+                suffix = f"partial_{index}" if index < len(node.inputs) else ""
                 calls.append(self._call(node, suffix, type(op), [calls[-1].outputs[0] if calls else x, tensor]))
             return [*calls[:-1], _ending(calls[-1], node)]
         return [node]
 
     def _call(self, whole: Node, suffix: str, cls: type, inputs: Tensor | list[Tensor], **options: Any) -> Node:
-        name, policy = whole.name + suffix, getattr(whole.op, "dtype_policy", whole.outputs[0].dtype)
-        op = self._made.setdefault(f"{name}/{cls.__name__}", cls(name=name, dtype=policy, **options))
+        """Without a `suffix`, the call takes the place of the whole."""
+        if (whole.name, suffix) not in self._made:
+            name = fresh_name(f"{whole.name}.{suffix}", self._taken) if suffix else whole.name
+            policy = getattr(whole.op, "dtype_policy", whole.outputs[0].dtype)
+            self._made[whole.name, suffix] = cls(name=name, dtype=policy, **options)
+        op = self._made[whole.name, suffix]
+        part = Part(whole.name, suffix.partition("_")[0]) if suffix else whole.part
         shape = op.compute_output_shape(keras.tree.map_structure(lambda tensor: tensor.shape, inputs))
         result = Tensor(shape, whole.outputs[0].dtype)
-        return Node(name, op, (inputs,), {}, [result], parents=(*whole.parents, whole))
+        return Node(op.name, op, (inputs,), {}, [result], parents=(*whole.parents, whole), part=part)
 
 
 def _ending(part: Node, whole: Node) -> Node:
@@ -71,21 +78,23 @@ def fuse(graph: Graph) -> Graph:
     # By the tensor that each computes.
     nodes: dict[Tensor, Node] = {}
 
-    def part(tensor: Tensor, prefix: str) -> Node | None:
+    def part(tensor: Tensor, role: str, cls: type) -> Node | None:
         found = nodes.get(tensor)
-        return found if found and found.name.startswith(prefix) and graph.sole_consumer(tensor) else None
+        fits = found and found.whole_if(role) is not None and stock_class(found.op) is cls
+        return found if fits and graph.sole_consumer(tensor) else None
 
     for node in graph.nodes:
-        name, op, first, last = node.name, node.op, node.inputs[0], node.inputs[-1]
-        merges = type(op) in (layers.Add, layers.Multiply)
-        if merges and (gate := part(last, name + _GATE)) and gate.inputs[0] is first:
+        name, op, cls, first, last = node.name, node.op, stock_class(node.op), node.inputs[0], node.inputs[-1]
+        gate = part(last, "gate", layers.Activation) if cls is layers.Multiply and len(node.inputs) == 2 else None
+        if gate and gate.inputs[0] is first and activation_name(gate.op) in _GATED:
             whole = layers.Activation(_GATED[activation_name(gate.op)], name=name, dtype=op.dtype_policy)
             node = _ending(replace(node, op=made.setdefault(name, whole), args=(first,)), node)
-        elif merges and (earlier := part(first, name.partition(_PARTIAL)[0] + _PARTIAL)):
-            whole = type(op)(name=name, dtype=op.dtype_policy)
-            node = _ending(replace(node, op=made.setdefault(name, whole), args=([*earlier.inputs, last],)), node)
-        source = nodes.get(first)
-        is_split = source and name == source.name + ACTIVATION and type(node.op) is layers.Activation
+        elif cls in (layers.Add, layers.Multiply) and (earlier := part(first, "partial", cls)):
+            whole, operands = cls(name=name, dtype=op.dtype_policy), [*earlier.inputs, *node.inputs[1:]]
+            node = _ending(replace(node, op=made.setdefault(name, whole), args=(operands,)), node)
+        readers = [reader for reader in graph.consumers[first] if reader.whole_if("gate") != name]
+        source = nodes.get(first) if len(readers) == 1 and first not in set(graph.outputs) else None
+        is_split = node.whole_if("activation") is not None and stock_class(node.op) is layers.Activation
         if source and is_split and getattr(source.op, "activation", None) is activations.linear:
             whole = copier(source.op)
             whole.activation = node.op.activation

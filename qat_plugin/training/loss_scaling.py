@@ -10,6 +10,7 @@ from keras import ops
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.graph.rebuilding import computes_in_float16
 from qat_plugin.graph.replicas import from_all_replicas, replica_count
+from qat_plugin.layers.model import Functional
 from qat_plugin.versioning import serializable
 
 
@@ -23,7 +24,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
 
 @serializable
-class Float16Model(keras.Model):
+class Float16Model(Functional):
     """A Functional model whose `compile` always adds loss scaling.
 
     Keras goes by the model's own dtype policy, which a saved file does not record.
@@ -41,6 +42,10 @@ class Float16Model(keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer:
             self.optimizer.build(self.trainable_variables)
+
+
+# An .h5 file has the model's class under its bare name.
+keras.saving.get_custom_objects().setdefault(Float16Model.__name__, Float16Model)
 
 
 def check_loss_scaling(model: keras.Model) -> None:

@@ -11,7 +11,6 @@ from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.files.keras2 import convert_live, is_keras2_model
 from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
 from qat_plugin.graph.tracing import functional_of
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.floats import float_by_nature, why_float
@@ -22,9 +21,8 @@ from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
-from qat_plugin.training.loss_scaling import Float16Model
 from qat_plugin.training.retargeting import Trained
-from qat_plugin.training.rewriting import rewrite
+from qat_plugin.training.rewriting import quantized_model
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -71,9 +69,7 @@ def quantize(
     _report_floats(graph, decisions)
     if trained:
         trained.keep_kernel_plans(decisions)
-    graph = rewrite(graph, decisions, dtype_policy)
-    needs_loss_scaling = any(computes_in_float16(node.op) for node in graph.nodes)
-    qmodel = rebuild(graph, cls=Float16Model if needs_loss_scaling else keras.Model)
+    qmodel, graph = quantized_model(graph, decisions, dtype_policy)
     if trained:
         trained.copy_kernel_steps(graph)
     if calibration_data is not None:

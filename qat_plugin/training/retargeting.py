@@ -18,7 +18,7 @@ from qat_plugin.layers.lookup import (
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.placement import Plan
-from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
+from qat_plugin.planning.schemes import Rule, Scheme, Settings, TrainedRule, exactly
 from qat_plugin.planning.targets import Target
 from qat_plugin.planning.unfusing import fuse
 from qat_plugin.training.intake import check_finite
@@ -47,8 +47,9 @@ class Trained:
         if node.name not in self._wrappers:
             return Rule(exactly(node.name), skip=True)
         quantizer, grid = input_quantizer(self._source, node), node.op.grid
-        return Rule(
+        return TrainedRule(
             exactly(node.name),
+            norm_scale=node.op.norm_scale,
             weight_bits=grid.bits,
             activation_bits=quantizer.grid.bits if quantizer else None,
             narrow_range=grid.narrow,
@@ -66,6 +67,7 @@ class Trained:
         for node in graph.layers():
             if node.name in self._wrappers:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
+                node.op.note(wants_one_scale=self._wrappers[node.name].record.get("wants_one_scale"))
 
     def copy_learned_ranges(self, graph: Graph) -> None:
         """Below 8 bits the weights are tuned to their input's grid, so it stays wherever the new target has it."""

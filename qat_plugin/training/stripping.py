@@ -10,16 +10,24 @@ from qat_plugin.graph.ir import Node
 from qat_plugin.graph.rebuilding import rebuild
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import trace_quantized, without_quantization
+from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.unfusing import fuse
 
 
 def strip(qmodel: keras.Model) -> keras.Model:
-    """A float model of stock layers, on copies of the trained, unrounded weights."""
+    """A float model of stock layers, on copies of the trained weights.
+
+    Below 8 bits those are the float weights that the trained codes stand for.
+    """
     copier = Copier()
 
     def stock(node: Node) -> Any:
         cls = keras.layers.BatchNormalization if type(node.op) is ScheduledBatchNorm else None
         return copier(node.op, node.name, cls)
 
-    graph = without_quantization(trace_quantized(qmodel, "strip"))
-    return rebuild(join(fuse(graph.with_ops(stock))), stock_only=True)
+    quantized = trace_quantized(qmodel, "strip")
+    graph = without_quantization(quantized).with_ops(stock)
+    for node in quantized.layers():
+        if isinstance(node.op, KernelWrapper):
+            getattr(copier(node.op.layer), node.op.kernel_name).assign(node.op.float_kernel())
+    return rebuild(join(fuse(graph)), stock_only=True)

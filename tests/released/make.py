@@ -28,9 +28,12 @@ expected = {"y": frozen(x)}
 
 y = layers.ReLU()(layers.BatchNormalization()(layers.Conv1D(4, 1)(inputs)))
 y = layers.Add()([y, layers.Dense(4, activation="sigmoid")(y)])
+y = layers.SeparableConv1D(4, 1, activation="swish")(y)
 model = keras.Model(inputs, layers.Dense(2)(layers.Dense(4)(layers.AveragePooling1D(2)(y))))
+rules = [qat.Rule(layers.Conv1D, per_channel=False)]
 for target in "tensorrt", "litert":
-    qmodel = qat.quantize(model, "w4a4", calibration_data=x, target=target)
+    qmodel = qat.quantize(model, "w4a4", calibration_data=x, target=target, rules=rules)
     qmodel.save(f"{stem}_{target}.keras")
+    qmodel.save_weights(f"{stem}_{target}.weights.h5")
     expected[target] = qmodel(x)
 np.savez(stem, x=x, **expected)

@@ -2,14 +2,16 @@ import json
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
 import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.versioning import FORMAT_VERSION
+from tests.released import make_plans
 from tests.released.make_checkpoint import STEM, X, compiled
-from tests.support import error, outputs, reloaded
+from tests.support import assert_same, error, once, outputs, reloaded, wrappers
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -34,6 +36,10 @@ def test_four_bit_files_of_each_target_open_whole(version, target):
     assert qat.summary(qmodel).target == target
     assert error(expected, outputs(qmodel, x)) < 1e-5
     assert error(expected, outputs(qat.freeze(qmodel), x)) < 1e-5
+    if version >= 3:
+        qmodel.set_weights([weight * 0 for weight in qmodel.get_weights()])
+        qmodel.load_weights(f"{stem}_{target}.weights.h5")
+        assert error(expected, outputs(qmodel, x)) < 1e-5
 
 
 def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_todays_w4a4(tmp_path):
@@ -50,6 +56,60 @@ def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_today
         qmodel.save_weights(tmp_path / "again.weights.h5")
     assert error(expected, outputs(reloaded(qmodel, tmp_path), X)) < 1e-6
     assert np.isfinite(qmodel.train_on_batch(X, X)).all()
+
+
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("again", [False, once(True)], ids=["as saved", "saved again"])
+def test_a_format_2_model_whose_parts_have_only_names_strips_and_retargets(again, tmp_path):
+    model, qmodel = make_plans.composite(), qat.load_model(make_plans.FOLDER / "composite.keras")
+    qmodel = reloaded(qmodel, tmp_path) if again else qmodel
+    moved = reloaded(qat.quantize(qmodel, target="tensorrt", calibration_data=make_plans.X), tmp_path)
+    for stripped in qat.strip(qmodel), qat.strip(moved):
+        assert {op.name: type(op) for op in stripped.layers} == {op.name: type(op) for op in model.layers}
+        assert error([make_plans.expected("float")], outputs(stripped, make_plans.X)) < 1e-5
+    assert "out" in wrappers(moved)
+
+
+def momenta(model, layer):
+    return [model.optimizer._momentums[model.optimizer._get_variable_index(v)] for v in layer.trainable_weights]
+
+
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("name", ["stream_tensorrt", once("stream_onnxruntime")])
+def test_a_checkpoint_from_when_the_stream_was_quantized_loads_with_its_ranges_and_optimizer(name, tmp_path):
+    saved, qmodel = qat.load_model(make_plans.FOLDER / f"{name}.keras"), make_plans.compiled(name)
+    assert error([make_plans.expected(name)], outputs(saved, make_plans.X)) < 1e-5
+    assert len(qmodel.layers) < len(saved.layers)
+    qmodel.optimizer.build(qmodel.trainable_variables)
+    with pytest.warns(qat.QATWarning, match="residual stream was quantized"):
+        qmodel.load_weights(make_plans.FOLDER / f"{name}.weights.h5")
+    assert int(qmodel.optimizer.iterations) == 3
+    for layer in filter(lambda layer: layer.weights, qmodel.layers):
+        twin = saved.get_layer(layer.name)
+        assert_same(twin.get_weights(), layer.get_weights())
+        assert_same(momenta(saved, twin), momenta(qmodel, layer))
+    assert error([make_plans.expected(name)], outputs(qmodel, make_plans.X)) < 0.1
+
+    around = keras.Sequential([keras.Input((3, 4)), make_plans.compiled(name)])
+    around.load_weights(make_plans.FOLDER / f"{name}_nested.weights.h5")
+    assert_same(outputs(qmodel, make_plans.X), outputs(around, make_plans.X))
+
+
+def test_one_step_that_trained_without_its_batch_norm_keeps_its_codes_and_says_so():
+    qmodel, expected = make_plans.compiled("one_step"), [make_plans.expected("one_step")]
+    qmodel.optimizer.build(qmodel.trainable_variables)
+    with pytest.warns(qat.QATWarning, match="exports a scale per channel"):
+        qmodel.load_weights(make_plans.FOLDER / "one_step.weights.h5")
+    for model in qmodel, qat.load_model(make_plans.FOLDER / "one_step.keras"):
+        assert error(expected, outputs(model, make_plans.X)) < 1e-5
+        with pytest.warns(qat.QATWarning, match="gives each channel a scale"):
+            assert error(expected, outputs(qat.freeze(model), make_plans.X)) < 1e-5
+
+
+@pytest.mark.once
+def test_an_old_checkpoint_with_more_quantizers_than_the_model_is_refused():
+    with pytest.raises(qat.QATError, match="more layers of class ActivationQuantizer"):
+        qat.quantize(make_plans.pre_norm(), "w8").load_weights(make_plans.FOLDER / "stream_tensorrt.weights.h5")
 
 
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")

@@ -75,3 +75,19 @@ def test_data_that_says_little_does_little_harm(x):
     model, new = chain((24,), layers.Dense(32)), np.random.default_rng(0).normal(size=(64, 24)).astype("float32")
     nearest, adaptive = (qat.quantize(model, scheme, calibration_data=x) for scheme in (NEAREST, ADAPTIVE))
     assert error(outputs(model, new), outputs(adaptive, new)) < 1.15 * error(outputs(model, new), outputs(nearest, new))
+
+
+@pytest.mark.parametrize("scheme", [NEAREST, ADAPTIVE], ids=["nearest", "adaptive"])
+def test_strip_moves_the_float_weights_only_as_far_as_their_codes_moved(scheme):
+    model, x = chain((24,), layers.Dense(8, name="a")), alike((24,), 64, 0)
+    qmodel = qat.quantize(model, scheme, calibration_data=x)
+    assert_same(model.get_weights(), qat.strip(qmodel).get_weights())
+    wrapper = wrappers(qmodel)["a"]
+    start = np.multiply(*wrapper.codes_and_steps())
+    # As in training: all weights drift the same way, a few by enough to change their codes.
+    wrapper.gain.assign(wrapper.gain + 1e-3)
+    wrapper.kernel.assign(wrapper.kernel + wrapper.base_step * np.where(np.eye(24, 8), 1.0, 0.3).astype("float32"))
+    end, stripped = np.multiply(*wrapper.codes_and_steps()), qat.strip(qmodel)
+    expected = model.get_layer("a").kernel + (end - start) if scheme is ADAPTIVE else end
+    np.testing.assert_allclose(stripped.get_layer("a").kernel, expected, atol=1e-5)
+    assert error(outputs(qmodel, x), outputs(stripped, x)) < 0.25

@@ -1,0 +1,89 @@
+"""How a model remembers which of its layers were split from which, through saving, cloning, cutting and nesting.
+
+The record is in each part's config. A stock layer has no room for one, so a part without weights gets a subclass.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from keras import layers
+
+from qat_plugin.graph.ir import Graph, Node, Part
+from qat_plugin.versioning import Versioned, serializable
+
+# The role of a layer that only gives an output its name. Its `whole` is the layer that had to give up that name.
+OUTPUT_NAME = "output name"
+_OF_ATTENTION = "query", "key", "value", "gate", "gating", "attention", "attention_output"
+
+
+@serializable
+class SplitActivation(Versioned, layers.Activation):
+    pass
+
+
+@serializable
+class SplitAdd(Versioned, layers.Add):
+    pass
+
+
+@serializable
+class SplitMultiply(Versioned, layers.Multiply):
+    pass
+
+
+@serializable
+class OutputName(Versioned, layers.Identity):
+    pass
+
+
+_RECORDING = {
+    layers.Activation: SplitActivation,
+    layers.Add: SplitAdd,
+    layers.Multiply: SplitMultiply,
+    layers.Identity: OutputName,
+}
+_STOCK = {own: stock for stock, own in _RECORDING.items()}
+
+
+def stock_class(op: Any) -> type:
+    return _STOCK.get(type(op), type(op))
+
+
+def write_part(op: Any, part: Part | None) -> None:
+    """Changes `op`, which must be a copy."""
+    if type(op) in (*_RECORDING, *_STOCK):
+        op.__class__ = _RECORDING[stock_class(op)] if part else stock_class(op)
+    if isinstance(op, Versioned):
+        op.note(part=part and list(part), parts_unrecorded=None)
+
+
+def read_part(op: Any) -> Part | None:
+    return Part(*op.record["part"]) if isinstance(op, Versioned) and "part" in op.record else None
+
+
+def with_parts_of_old_formats(graph: Graph) -> Graph:
+    """Formats 1 and 2 have no record, so there the names that they gave to the parts stand in for it."""
+
+    def model_of(node: Node) -> str:
+        return node.parents[-1].name if node.parents else ""
+
+    old = {model_of(n) for n in graph.nodes if isinstance(n.op, Versioned) and "parts_unrecorded" in n.op.record}
+    if not old:
+        return graph
+    outputs = set(graph.output_names or ())
+    names = {node.name.removesuffix(".inner") for node in graph.nodes}
+
+    def guess(node: Node) -> Part | None:
+        if type(node.op) is layers.Identity and not node.op.autocast and node.name in outputs:
+            return Part(f"{node.name}.inner", OUTPUT_NAME)
+        whole, _, role = node.name.rpartition(".")
+        if role in ("depthwise", "pointwise"):
+            return Part(whole, role) if {f"{whole}.depthwise", f"{whole}.pointwise"} <= names else None
+        if role in _OF_ATTENTION and f"{whole}.attention" in names:
+            return Part(whole, role)
+        role = "partial" if role.startswith("partial_") else role
+        return Part(whole, role) if role in ("activation", "gate", "partial") and whole in names else None
+
+    return graph.with_nodes(
+        [replace(node, part=node.part or guess(node)) if model_of(node) in old else node for node in graph.nodes]
+    )

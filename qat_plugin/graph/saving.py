@@ -1,0 +1,90 @@
+"""What Keras's files and clones do with a Functional model, and where that needs a hand."""
+
+import contextlib
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+from keras.src import models
+from keras.src.utils.naming import to_snake_case
+
+from qat_plugin.graph.modes import FixedMode
+
+StockFunctional: Any = models.Functional
+
+
+def unshelled(layer: Any) -> Any:
+    return layer.layer if type(layer) is FixedMode else layer
+
+
+def calls_in_two_modes(model: keras.Model) -> bool:
+    return len({(own.name, type(own)) for own in map(unshelled, model.layers)}) < len(model.layers)
+
+
+def tie_shared_layers(model: keras.Model) -> None:
+    """A layer that is called in two modes is in the config twice, and only a `.keras` file makes one of them again."""
+    first: dict[tuple[str, type], keras.Layer] = {}
+    for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
+        own = unshelled(layer)
+        if (shared := first.setdefault((own.name, type(own)), own)) is not own:
+            layer._tracker.unlock()
+            layer._tracker.untrack(own)
+            layer.layer = shared
+
+
+def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
+    """Where a weights file has each of the model's layers: they are numbered by class."""
+    counts, paths = Counter[str](), {}
+    for layer in model.layers:
+        paths[layer] = numbered_path(type(layer), counts[type(layer).__name__])
+        counts[type(layer).__name__] += 1
+    return paths
+
+
+def numbered_path(cls: type, number: int) -> str:
+    return f"layers/{to_snake_case(cls.__name__)}" + (f"_{number}" if number else "")
+
+
+class WeightsFile:
+    """The whole file behind the `store` that Keras hands to a model. Paths start at that model."""
+
+    def __init__(self, store: Any) -> None:
+        self._store, self._root, self._get = store, store._h5_entry_path, store.get
+
+    def write(self, path: str, entries: Mapping[str, Any]) -> None:
+        group = self._store.make(posixpath.join(self._root, path))
+        for key, value in entries.items():
+            group[key] = value
+
+    def read(self, path: str) -> dict[str, Any]:
+        return self._read(posixpath.join(self._root, path))
+
+    def redirect(self, moved: Mapping[str, str], given: Mapping[str, dict[str, Any]]) -> None:
+        """For the rest of this load, look for each path of `moved` at another, and answer those of `given` so."""
+        prefix = posixpath.join(self._root, "")
+
+        def get(path: str) -> dict[str, Any]:
+            if not path.startswith(prefix):
+                return self._read(path)
+            if (path := path.removeprefix(prefix)) in given:
+                return given[path]
+            layer = "/".join(path.split("/")[:2])
+            return self.read(moved.get(layer, layer) + path.removeprefix(layer))
+
+        self._store.get = get
+
+    def _read(self, path: str) -> dict[str, Any]:
+        with self._undirected():
+            group = self._get(path)
+            return {key: group[key][()] for key in list(group.keys())}
+
+    @contextlib.contextmanager
+    def _undirected(self) -> Iterator[None]:
+        """A sharded store calls its own `get` when it turns to another shard."""
+        redirected, self._store.get = self._store.get, self._get
+        try:
+            yield
+        finally:
+            self._store.get = redirected

@@ -1,0 +1,36 @@
+"""A wrapper's neighbours: the quantizer before it and the batch norm after it.
+
+No config can point at another layer in every way of saving, so a wrapper that was made from one finds them in the
+graph that it is called in.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from qat_plugin.graph.history import first_source, maker, readers
+from qat_plugin.graph.ir import Tensor
+from qat_plugin.graph.saving import unshelled
+from qat_plugin.layers.activation import Quantizer
+
+# A closure, or Keras would count the neighbours' weights as the wrapper's.
+Neighbours = Callable[[], tuple[Any, Any]]
+
+
+def given(quantizer: Quantizer | None, norm: keras.Layer | None) -> Neighbours:
+    return lambda: (quantizer, norm)
+
+
+def around(source: Tensor, result: Tensor, has_quantizer: bool, has_norm: bool) -> Neighbours:
+    """Those of the call from `source` to `result`. A model that was cut there may have lost either."""
+
+    def find() -> tuple[Any, Any]:
+        tensor = source if has_quantizer else None
+        while tensor is not None and not isinstance(maker(tensor), Quantizer):
+            tensor = first_source(tensor)
+        after = map(unshelled, readers(result) if has_norm else ())
+        norm = next((op for op in after if isinstance(op, keras.layers.BatchNormalization)), None)
+        return None if tensor is None else maker(tensor), norm
+
+    return find
