@@ -31,6 +31,11 @@ MODELS = [
 HEADER = ["Model", "Kernels", "Off float", "Reloads", "ONNX off Keras", "Int8 in engine"]
 
 
+def smooth_images(count: int, size: int) -> np.ndarray:
+    coarse = np.random.default_rng(0).uniform(0, 255, (count, 4, 4, 3)).astype("float32")
+    return np.asarray(keras.ops.image.resize(coarse, (size, size)))
+
+
 def stand_in_for_trained(name: str, images: np.ndarray, classes: int = 100) -> keras.Model:
     """Random kernels with fitted batch-norm statistics: fresh ones would let the signal die out."""
     model = getattr(keras.applications, name)(weights=None, input_shape=images.shape[1:], classes=classes)
@@ -48,8 +53,7 @@ def stand_in_for_trained(name: str, images: np.ndarray, classes: int = 100) -> k
 
 def take(name: str, size: int, folder: Path) -> list[str]:
     keras.utils.set_random_seed(0)
-    coarse = np.random.default_rng(0).uniform(0, 255, (32, 4, 4, 3)).astype("float32")
-    images = np.asarray(keras.ops.image.resize(coarse, (size, size)))
+    images = smooth_images(32, size)
     model = stand_in_for_trained(name, images)
     qmodel = qat.quantize(model, calibration_data=images)
     expected = np.asarray(model(images))

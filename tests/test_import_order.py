@@ -11,6 +11,7 @@ ROWS = [
     "graph",
     "planning",
     "layers",
+    "guard",
     "training",
     "files",
     "exporting",

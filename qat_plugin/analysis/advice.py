@@ -1,6 +1,7 @@
 """Choose the few rules that would remove the most error, and measure what they could gain."""
 
 from collections import defaultdict
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,10 @@ from qat_plugin.analysis.distributions import Distribution
 from qat_plugin.analysis.remedies import Remedies, Remedy
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.units import Rounder, Unit
+from qat_plugin.guard.damage import Damage
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.schemes import Rule
+from qat_plugin.planning.schemes import Rule, exactly, overrides
 
 # Relative errors of the output: from all the rounding, and from one kernel or quantizer.
 NEGLIGIBLE = 0.02
@@ -44,11 +46,23 @@ class Advice:
 
 
 def advise(
-    worst: list[Unit], remedies: Remedies, distributions: dict[Rounder, Distribution], switchboard: Switchboard
+    worst: list[Unit],
+    remedies: Remedies,
+    distributions: dict[Rounder, Distribution],
+    switchboard: Switchboard,
+    damage: Damage | None = None,
 ) -> Advice:
     parts = list(dict.fromkeys(part for unit in worst for part in unit.rounders))
     whole, *alone = switchboard.errors([switchboard.rounders, *([part] for part in parts)], verbose=False).tolist()
     effects = dict(zip(parts, alone, strict=True))
+    # Until damage is mended, the effects of the layers say little.
+    if damage and damage.rules:
+        return Advice(_count(damage.rules), damage.cause, effects, [_healing(rule, remedies) for rule in damage.rules])
+    if damage and not damage.misfit:
+        return Advice("Mend the damage", damage.remedy, effects)
+    if damage:
+        misfits = (_misfit(part, remedies.names[part], distributions[part]) for part in parts)
+        return Advice("Calibrate again", f"{next(filter(None, misfits), damage.cause)} {damage.remedy}", effects)
     if whole < NEGLIGIBLE:
         return Advice("Nothing", f"Rounding moves the output by less than {NEGLIGIBLE:.0%}.", effects)
     least = max(_NEGLIGIBLE_PART, _WORTH_A_RULE * max(alone))
@@ -75,12 +89,22 @@ def advise(
     cost = sum(suggestion.added_bytes for suggestion in suggestions)
     price = f"{decimal(cost)} more" if cost > 0 else "no more bytes"
     return Advice(
-        f"{len(suggestions)} rule{'s' * (len(suggestions) > 1)}",
+        _count(suggestions),
         f"For {price}, this removes an estimated {1 - relieved / whole:.0%} of the error that rounding causes.",
         effects,
         suggestions,
         {part: list(remedy.changes) for part, remedy in chosen.items()},
     )
+
+
+def _count(rules: Sized) -> str:
+    return f"{len(rules)} rule{'s' * (len(rules) > 1)}"
+
+
+def _healing(rule: Rule, remedies: Remedies) -> Suggestion:
+    name = next(name for name in remedies.names.values() if exactly(name) == rule.pattern)
+    changes = {"skip": True} if rule.skip else overrides(rule)
+    return Suggestion(name, remedies.rule(name, changes), "mends the damage", remedies.added_bytes(name, changes))
 
 
 def _misfit(part: Rounder, name: str, values: Distribution) -> str:

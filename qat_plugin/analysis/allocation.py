@@ -15,6 +15,7 @@ from qat_plugin.analysis.summary import summary
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.tracing import functional_of
+from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.planning.ends import Ends
@@ -60,12 +61,13 @@ def allocate_bits(
     outer = [node.name for node in free if ends.weight_bits(node, narrow, settings) != narrow]
 
     batches = list(Batches(data, source, "The data", max_samples))
-    smallest = quantize(
-        model,
-        dataclasses.replace(settings.scheme, activation_bits=None),
-        rules=[*settings.rules, *_rules(outer, narrow)],
-        calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
-    )
+    with held_back():
+        smallest = quantize(
+            model,
+            dataclasses.replace(settings.scheme, activation_bits=None),
+            rules=[*settings.rules, *_rules(outer, narrow)],
+            calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
+        )
     least = summary(smallest).size_bytes
     if max_bytes < least:
         raise QATError(f"max_bytes is {max_bytes:,}, but the weights take {least:,} even at {narrow} bits. Raise it.")

@@ -8,6 +8,7 @@ import keras
 from qat_plugin.analysis.advice import Advice, advise
 from qat_plugin.analysis.comparison import Comparison, LayerError, compare_graphs, float_graph, measurable_graph
 from qat_plugin.analysis.distributions import Distribution, distributions_of
+from qat_plugin.analysis.outputs import Health, health_of
 from qat_plugin.analysis.remedies import Remedies
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import Row, Summary, summary
@@ -50,6 +51,7 @@ class Findings:
     layers: list[Layer]
     worst: list[Layer]
     advice: Advice
+    health: Health
 
     @property
     def reference(self) -> str:
@@ -64,7 +66,8 @@ def examine(qmodel: keras.Model, data: Any, float_model: keras.Model | None, max
     units, switchboard = units_of(graph), Switchboard(graph, batches)
     comparison = compare_graphs(reference, graph, batches, switchboard)
     worst = [comparison.rows.index(row) for row in comparison.worst(_WORST)]
-    advice = advise([units[index] for index in worst], Remedies(graph, units, target), distributions, switchboard)
+    health, remedies = health_of(graph, reference, batches), Remedies(graph, units, target)
+    advice = advise([units[index] for index in worst], remedies, distributions, switchboard, health.damage)
 
     overview = summary(qmodel)
     rows, names = {row.name: row for row in overview.rows}, {node.op: node.name for node in graph.layers()}
@@ -80,5 +83,5 @@ def examine(qmodel: keras.Model, data: Any, float_model: keras.Model | None, max
 
     layers = [layer(number, *pair) for number, pair in enumerate(zip(units, comparison.rows, strict=True), 1)]
     return Findings(
-        qmodel.name, overview, comparison, reference is not None, layers, [layers[i] for i in worst], advice
+        qmodel.name, overview, comparison, reference is not None, layers, [layers[i] for i in worst], advice, health
     )

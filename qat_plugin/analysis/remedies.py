@@ -10,6 +10,7 @@ from keras import ops
 
 from qat_plugin.analysis.units import Rounder, Unit
 from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.guard.explaining import layer_before
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
@@ -38,7 +39,7 @@ class Remedies:
         self.names = {node.op: node.name for node in graph.layers()}
         # The layers that round their own output, by that quantizer.
         self._outputs = {
-            node.op: self._layer_before(node).name
+            node.op: layer_before(graph, node).name
             for node in graph.layers()
             if isinstance(node.op, Quantizer) and node.op.reason == "output"
         }
@@ -118,13 +119,6 @@ class Remedies:
                 asks = not self._target.quantizes_results or quantizer.grid.bits < _WIDEST
                 askers += [reader] if asks else []
         return askers
-
-    def _layer_before(self, quantizer: Node) -> Node:
-        """The kernel ahead of any batch norm and activation, or else the layer right before."""
-        nearest = node = self._graph.producer[quantizer.inputs[0]]
-        while role_of(node.op) in (Role.ACTIVATION, Role.BATCH_NORM) and node.inputs[0] in self._graph.producer:
-            node = self._graph.producer[node.inputs[0]]
-        return node if isinstance(node.op, KernelWrapper) else nearest
 
 
 def _peaks(wrapper: KernelWrapper) -> np.ndarray:

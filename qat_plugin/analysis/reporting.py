@@ -9,10 +9,11 @@ from typing import Any
 import keras
 
 from qat_plugin.analysis.findings import examine
-from qat_plugin.analysis.page.answers import answers, rules_as_python
+from qat_plugin.analysis.page.answers import answers, damage_in, rules_as_python
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, staged
+from qat_plugin.guard.damage import warn_of
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.schemes import Rule
 
@@ -74,5 +75,8 @@ def report(
 
     rules = [suggestion.rule for suggestion in findings.advice.suggestions]
     lines = [f"{a.question} {a.verdict}. {' '.join(a.lines)}" for a in answers(findings, checked)]
+    if damage := damage_in(findings, checked):
+        warn_of(damage)
+        lines.insert(0, damage)
     text = "\n".join([*lines, rules_as_python(findings.advice.suggestions)] if rules else lines)
     return Report(render(findings, checked), text, rules)

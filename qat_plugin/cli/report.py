@@ -17,6 +17,7 @@ from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.exporting.pipeline import FORMATS, check_request
 from qat_plugin.exporting.staging import check_destination
+from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of
 
 EXAMPLES = """
@@ -58,11 +59,13 @@ def run(options: argparse.Namespace) -> None:
         float_model = open_model(options.float_model, options.allow_code)
     data = read_examples(options.data, options, model, max(options.max_samples, CALIBRATION_SAMPLES))
     ready = is_quantized(model) and has_ranges(model) and options.target in (None, target_of(model).name)
-    qmodel = as_quantized(model, options, None if ready else data, target_for(options.formats))
+    # The report tells of any damage, once.
+    with held_back():
+        qmodel = as_quantized(model, options, None if ready else data, target_for(options.formats))
     require_fitting_target(qmodel, options.formats)
     images = ImageOptions(**given(ImageOptions, options))
     shape = images.shape_for(model) if images.image_size else None
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, held_back():
         for name in options.formats:
             check_request(Path(folder, name), name, {})
         exports, failures = export_each(qmodel, Path(folder), options.formats, data, shape)

@@ -1,32 +1,37 @@
 """Compare an exported file with the Keras model on the user's data."""
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras import tree
 
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, some
+from qat_plugin.exporting.classes import ClassMatches
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
 from qat_plugin.exporting.reference import Reference
+from qat_plugin.exporting.report import DAMAGE
 from qat_plugin.exporting.signature import Run, in_allowed_batches, resized
 from qat_plugin.exporting.timing import median_milliseconds
+from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Nudged
 from qat_plugin.graph.inference import compiled, infer, true_float32
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.without_gpu import as_without_gpu
-from qat_plugin.layers.activation import Quantizer
+from qat_plugin.guard.damage import Damage
+from qat_plugin.guard.diagnosis import Diagnosis
+from qat_plugin.guard.examples import Examples, Inputs
+from qat_plugin.guard.parts import Parts
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batch, Batches
 
 _LAYER_CHECK_EXAMPLES = 4
 _NOISE_BATCHES = 4
 _SAVED_EXAMPLES = 32
-ALWAYS_ACCEPTED = 0.03
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,12 @@ class Agreement:
 class Errors:
     def __init__(self) -> None:
         self._sums: dict[int, Any] = defaultdict(float)
+
+    @classmethod
+    def between(cls, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
+        errors = cls()
+        errors.add(expected, actual)
+        return errors.worst
 
     def add(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> None:
         for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
@@ -71,7 +82,7 @@ def measure(
     batches = iter(data)
     first = list(itertools.islice(batches, _NOISE_BATCHES))
     _check_shapes(job, first[0])
-    if not _distance(model, model, first[:1]) <= ALWAYS_ACCEPTED:
+    if not Errors.between(model(first[0].inputs), model(first[0].inputs)) <= ALWAYS_ACCEPTED:
         raise QATError(
             "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
             "Take out the random op, or export without validation_data."
@@ -86,40 +97,92 @@ def measure(
         with as_without_gpu(reference):
             layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
 
-    errors, samples = Errors(), 0
-    matches: dict[str, list[np.ndarray]] = {"top1_agreement": [], "accuracy": [], "model_accuracy": []}
+    tolerance = _Tolerance(reference, job, artifact, first)
+    errors, unexplained, matches, examples = Errors(), Errors(), ClassMatches(reference), Examples(reference)
+    samples = 0
     for batch in itertools.chain(first, batches):
         expected, actual = model(batch.inputs), exported(batch.inputs)
         errors.add(expected, actual)
+        # An integer file also rounds what the model does not: a last softmax, and the biases of shared layers.
+        is_far = artifact.graph and not Errors.between(expected, actual) <= ALWAYS_ACCEPTED
+        unexplained.add(tolerance.shipped(batch.inputs) if is_far else expected, actual)
+        matches.add(expected[0], actual[0], batch.labels)
+        examples.add(batch.inputs)
         samples += len(batch.inputs[0])
-        for name, hits in _class_matches(expected[0], actual[0], batch.labels).items():
-            matches[name].append(np.array([hits.sum(), hits.size]))
-    if not errors.worst <= ALWAYS_ACCEPTED:
-        limit = _allowed_error(reference, model, artifact, first)
-        if not errors.worst <= limit:
-            raise QATError(
-                f"The export disagrees with the model: its outputs are {errors.worst:.1%} off, where rounding "
-                f"explains {limit:.1%}. A random or custom op may not convert, or float16 may overflow."
-            )
+    tolerance.require(unexplained.worst)
+    inputs = examples.for_a_close_look()
+    outputs = exported(inputs)
+    tolerance.require_in_each_part(inputs, model(inputs), outputs)
+    damage = judge(reference, artifact, inputs, outputs)
     if save_reference:
         inputs = [array[:_SAVED_EXAMPLES] for array in first[0].inputs]
         named_inputs = {spec.name: array.astype(spec.dtype) for spec, array in zip(job.inputs, inputs, strict=True)}
-        outputs = dict(zip(job.output_names, model(inputs), strict=True))
-        Reference(named_inputs, outputs, _allowed_error(reference, model, artifact, first)).write(save_reference)
-    shares: dict[str, Any] = {
-        name: float(np.divide(*np.sum(hits, axis=0))) if hits else None for name, hits in matches.items()
-    }
+        named_outputs = dict(zip(job.output_names, model(inputs), strict=True))
+        Reference(named_inputs, named_outputs, min(tolerance.limit, NEVER_CONFIRMED)).write(save_reference)
+    # To agree with a ruined model means nothing.
+    shares = matches.shares() | ({"top1_agreement": None} if damage else {})
     costs = _costs(artifact, resized(first[0].inputs, sizes.usual if sizes else 1))
     return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
 
 
-def _allowed_error(reference: Graph, model: Run, artifact: Artifact, batches: list[Batch]) -> float:
-    # Two correct runs can end up as far apart as two independent draws of the rounding noise.
-    every = {node.name for node in reference.nodes}
-    limit = ALWAYS_ACCEPTED + 2 * _distance(model, _runner(reference, unrounded=every), batches)
-    if artifact.graph and artifact.added_quantizers:
-        limit += _distance(_runner(artifact.graph), _runner(artifact.graph, artifact.added_quantizers), batches)
-    return limit
+def judge(reference: Graph, artifact: Artifact, inputs: Inputs, outputs: list[np.ndarray] | None) -> Damage | None:
+    """Compare the file's `outputs`, or else the model's, with the float function, and note the result in `artifact`."""
+    diagnosis = Diagnosis(reference, inputs)
+    errors = zip(diagnosis.parts.parts, diagnosis.parts.errors(outputs or diagnosis.outputs), strict=True)
+    if each := [f"{part.output_name} {error:.2%}" for part, error in errors if not part.words]:
+        artifact.details["Error from rounding"] = f"{some(each)}, on {len(inputs[0]):,} examples"
+    damage = diagnosis.damage()
+    if damage is None and artifact.graph and artifact.added_quantizers:
+        damage = Diagnosis(artifact.graph, inputs, artifact.added_quantizers).damage()
+    if damage:
+        artifact.details[DAMAGE] = str(damage)
+    return damage
+
+
+class _Tolerance:
+    """Nothing is traced or run for it unless the file is far from the model."""
+
+    def __init__(self, reference: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
+        self._graph, self._artifact, self._batches = artifact.graph or reference, artifact, batches
+        self._nudged = Nudged(self._graph, FLOAT16 if job.float16 else FLOAT32, artifact.code_errors)
+        # The function that the file is meant to compute.
+        self.shipped = _runner(self._graph)
+
+    @functools.cached_property
+    def limit(self) -> float:
+        drifts = Errors(), Errors()
+        for batch in self._batches:
+            plain, *nudged = self._nudged.runs(batch.inputs)
+            for drift, outputs in zip(drifts, nudged, strict=True):
+                drift.add(plain, outputs)
+        return ALWAYS_ACCEPTED + 2 * max(drift.worst for drift in drifts)
+
+    def require(self, error: float) -> None:
+        if not (error <= ALWAYS_ACCEPTED or error <= self.limit):
+            raise _disagreement(f"its outputs are {error:.1%} off", self.limit)
+        if error > NEVER_CONFIRMED:
+            self._artifact.not_checked.append(
+                f"Whether the file's outputs are the model's. They are {error:.0%} off, but the model itself moves as "
+                "far when a few of its values round the other way. Score the file on your own task."
+            )
+
+    def require_in_each_part(self, inputs: Inputs, expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
+        if not (Parts(self._graph, expected).errors(actual) > NEVER_CONFIRMED).any():
+            return
+        plain, *nudged = self._nudged.runs(inputs)
+        parts = Parts(self._graph, plain)
+        # A part has few values, so chance gets more room.
+        limits = NEVER_CONFIRMED + 3 * np.max([parts.errors(outputs) for outputs in nudged], axis=0)
+        for part, error, limit in zip(parts.parts, parts.errors(actual), limits, strict=True):
+            if error > limit:
+                raise _disagreement(part.described(error), limit)
+
+
+def _disagreement(symptom: str, limit: float) -> QATError:
+    return QATError(
+        f"The export disagrees with the model: {symptom}, where rounding explains {limit:.1%}. A random or custom op "
+        "may not convert, or float16 may overflow."
+    )
 
 
 def _costs(artifact: Artifact, inputs: list[np.ndarray]) -> dict[str, Any]:
@@ -140,32 +203,5 @@ def _check_shapes(job: Job, batch: Batch) -> None:
             raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
 
 
-def _class_matches(expected: np.ndarray, actual: np.ndarray, labels: Any) -> dict[str, np.ndarray]:
-    if expected.ndim < 2 or expected.shape[-1] < 2:
-        return {}
-    ours, theirs = expected.argmax(-1), actual.argmax(-1)
-    matches = {"top1_agreement": ours == theirs}
-    if labels is not None and not tree.is_nested(labels):
-        truth = np.asarray(labels)
-        if truth.shape == expected.shape and np.allclose(truth.sum(-1), 1, atol=1e-3):
-            truth = truth.argmax(-1)
-        if truth.size == ours.size and truth.dtype.kind in "iuf" and (truth % 1 == 0).all():
-            truth = truth.reshape(ours.shape)
-            matches |= {"accuracy": theirs == truth, "model_accuracy": ours == truth}
-    return matches
-
-
-def _runner(graph: Graph, unrounded: Container[str] = ()) -> Run:
-    """Quantizers that are named in `unrounded` hand their input on."""
-
-    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[0] if isinstance(node.op, Quantizer) and node.name in unrounded else infer(node, args, kwargs)
-
-    return compiled(graph, lambda inputs: graph.run(inputs, visit))
-
-
-def _distance(expected: Run, actual: Run, batches: list[Batch]) -> float:
-    errors = Errors()
-    for batch in batches:
-        errors.add(expected(batch.inputs), actual(batch.inputs))
-    return errors.worst
+def _runner(graph: Graph) -> Run:
+    return compiled(graph, lambda inputs: graph.run(inputs, infer))

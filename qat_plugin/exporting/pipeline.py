@@ -13,14 +13,16 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError, QATWarning, require
-from qat_plugin.exporting.agreement import measure
+from qat_plugin.exporting.agreement import judge, measure
 from qat_plugin.exporting.freezing import frozen_graph
 from qat_plugin.exporting.job import Artifact, Job
-from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.without_gpu import as_without_gpu, without_cudnn
+from qat_plugin.guard.damage import warn_of
+from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
 from qat_plugin.planning.targets import TARGETS
@@ -90,7 +92,8 @@ def export(
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
-    With `validation_data`, the file is run and compared with `qmodel`. `batch_size` is a fixed size or
+    With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if
+    rounding has taken an output far from the float model's. `batch_size` is a fixed size or
     `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
     engine that does some quantized layers in float, or leaves them to TensorFlow. `int8_io` gives a `litert` file
@@ -117,6 +120,7 @@ def export(
         figures = _verify(reference, job, artifact, data, reference_draft)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
+    warn_of(artifact.details.get(DAMAGE))
     return ExportReport(
         path=destination,
         format=format,
@@ -182,7 +186,15 @@ def _verify(
 ) -> dict[str, Any]:
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
-    if reference is None or data is None or artifact.run is None:
+    if reference is None or data is None:
+        return {}
+    if artifact.run is None:
+        judge(
+            reference,
+            artifact,
+            Examples.of_the_start(reference, (batch.inputs for batch in data)).for_a_close_look(),
+            None,
+        )
         return {}
     figures = dict(vars(measure(reference, job, artifact, data, save_reference)))
     artifact.details["Compared through"] = artifact.runtime

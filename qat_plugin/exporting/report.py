@@ -8,6 +8,9 @@ from rich.filesize import decimal
 
 from qat_plugin.tables import Tabular
 
+# The key in `details` of the warning that rounding has damaged the model or its file.
+DAMAGE = "Damage"
+
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ExportReport(Tabular):
@@ -37,7 +40,7 @@ class ExportReport(Tabular):
             ("Layers in integer", str(len(self.integer_layers))),
             ("Layers in float", str(len(self.float_layers))),
             *((f"  {name}", reason) for name, reason in self.float_layers.items()),
-            *self.details.items(),
+            *((name, text) for name, text in self.details.items() if name != DAMAGE),
         ]
         if self.relative_error is not None:
             rows.append(("Output error", f"{self.relative_error:.2%} on {self.samples:,} examples"))
@@ -51,4 +54,5 @@ class ExportReport(Tabular):
             plain = f"{decimal(self.float_size_bytes)} and {self.float_latency_ms:.3g} ms"
             size, speed = self.size_bytes / self.float_size_bytes, self.float_latency_ms / self.latency_ms
             rows.append(("Float model", f"{plain}; this file has {size:.2f}x the size and {speed:.2f}x the speed"))
-        return ["Export", self.format], rows, [f"Not checked: {note}" for note in self.not_checked]
+        damage = [self.details[DAMAGE]] if DAMAGE in self.details else []
+        return ["Export", self.format], rows, [*damage, *(f"Not checked: {note}" for note in self.not_checked)]

@@ -9,7 +9,10 @@ from keras import ops, tree
 
 from qat_plugin.errors import QATError
 from qat_plugin.graph.inference import compiled, in_precision, infer
-from qat_plugin.graph.ir import Node
+from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.guard.damage import warn_of
+from qat_plugin.guard.diagnosis import find_damage
+from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
 from qat_plugin.layers.wrapper import QuantizedLayer
@@ -19,6 +22,7 @@ from qat_plugin.training.data import Batches
 from qat_plugin.training.input_moments import InputMoments, has_moments, worth_reading
 
 _COUNTED_PER_EXAMPLE = 8192
+_SAMPLES = 4096
 
 
 def calibrate(
@@ -27,7 +31,7 @@ def calibrate(
     method: str = "mse",
     *,
     percentile: float = 99.99,
-    max_samples: int | None = 4096,
+    max_samples: int | None = _SAMPLES,
 ) -> None:
     """Set every activation range of `qmodel` from `data`, which is whatever `fit` or `predict` takes.
 
@@ -35,11 +39,19 @@ def calibrate(
     squared error on the grid). At most `max_samples` examples are read, one batch at a time.
 
     Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' codes.
+    A `QATWarning` tells of damage: an output, or a part of one, that rounding takes far from the float model's.
     """
     if method not in METHODS:
         raise QATError(f"Unknown calibration method {method!r}. Choose from {', '.join(METHODS)}.")
     if not 50 <= percentile <= 100:
         raise QATError(f"percentile must lie between 50 and 100, such as 99.99, but is {percentile}.")
+    warn_of(find_damage(*set_ranges(qmodel, data, method, percentile, max_samples)))
+
+
+def set_ranges(
+    qmodel: keras.Model, data: Any, method: str = "mse", percentile: float = 100.0, max_samples: int | None = _SAMPLES
+) -> tuple[Graph, Examples]:
+    """Returns what the guard needs: the model in float32, and some of the examples."""
     require_trainable(qmodel, "calibrate")
     graph = in_precision(trace_quantized(qmodel, "calibrate"), "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)
@@ -49,7 +61,7 @@ def calibrate(
     moments = {op: InputMoments(op, batches.count) for op in wrappers if op.awaits_codes() and has_moments(op)}
     watched = [node for node in graph.nodes if node.op in histograms or node.op in moments]
     if not watched:
-        return
+        return graph, Examples.of_the_start(graph, (batch.inputs for batch in batches))
 
     def observe(inputs: list[Any]) -> list[Any]:
         found = []
@@ -70,9 +82,10 @@ def calibrate(
         graph.run(inputs, visit)
         return found
 
-    run = compiled(graph, observe)
+    run, examples = compiled(graph, observe), Examples(graph)
     progress = keras.utils.Progbar(batches.count, interval=1, unit_name="batch")
     for batch in batches:
+        examples.add(batch.inputs)
         progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
         for node, (values, ends) in zip(watched, run(batch.inputs), strict=True):
             if not (np.isfinite(ends).all() and np.isfinite(values).all()):
@@ -92,3 +105,4 @@ def calibrate(
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
     for wrapper, seen in moments.items():
         wrapper.choose_codes(seen.sums, seen.rows)
+    return graph, examples

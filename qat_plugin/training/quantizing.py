@@ -12,13 +12,15 @@ from qat_plugin.files.keras2 import convert_live, is_keras2_model
 from qat_plugin.files.tfmot_transfer import transfer_and_warn
 from qat_plugin.graph.ir import Graph
 from qat_plugin.graph.tracing import functional_of
+from qat_plugin.guard.damage import warn_of
+from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import Plan, plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.planning.targets import target_named
 from qat_plugin.planning.unfusing import unfuse
-from qat_plugin.training.calibration import calibrate
+from qat_plugin.training.calibration import set_ranges
 from qat_plugin.training.data import first_inputs
 from qat_plugin.training.intake import check_model, trace_for_quantizing
 from qat_plugin.training.retargeting import Trained
@@ -39,8 +41,9 @@ def quantize(
     """A new, uncompiled Functional model that trains with fake quantization. `model` is left as it is.
 
     `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
-    Without `calibration_data`, activation ranges come from the first training batches. `dtype_policy`, such
-    as `"mixed_float16"`, replaces the policy of the layers between preprocessing and the last one.
+    Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
+    if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
+    between preprocessing and the last one.
 
     `target` is `"tensorrt"`, `"litert"` or `"onnxruntime"`. A model that was quantized for another target moves
     to this one, and keeps its weights, their bit widths and their codes.
@@ -72,10 +75,11 @@ def quantize(
     qmodel, graph = quantized_model(graph, decisions, dtype_policy)
     if trained:
         trained.copy_kernel_steps(graph)
-    if calibration_data is not None:
-        calibrate(qmodel, calibration_data)
+    calibrated = None if calibration_data is None else set_ranges(qmodel, calibration_data)
     if trained:
         trained.copy_learned_ranges(graph)
+    if calibrated:
+        warn_of(find_damage(*calibrated))
     return qmodel
 
 

@@ -9,8 +9,9 @@ from rich.filesize import decimal
 
 from qat_plugin.analysis.advice import Suggestion
 from qat_plugin.analysis.findings import Findings
-from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED
-from qat_plugin.exporting.report import ExportReport
+from qat_plugin.errors import some
+from qat_plugin.exporting.report import DAMAGE, ExportReport
+from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
 from qat_plugin.planning.schemes import overrides
 
 
@@ -19,14 +20,22 @@ class Answer:
     question: str
     verdict: str
     lines: list[str]
-    # The page's class for it: "good", "caution" or nothing.
+    # The page's class for it: "good", "caution", "damage" or nothing.
     tone: str = ""
 
 
 def answers(findings: Findings, exports: Sequence[ExportReport]) -> list[Answer]:
     advice = findings.advice
     change = Answer("What should I change?", advice.verdict, [advice.explanation])
+    if not findings.health.damage and damage_in(findings, exports):
+        change = Answer(change.question, "Mend the damage", ["The file has it, and not the model. See above."])
     return [_quantized(findings), _error(findings), change, export_answer(exports)]
+
+
+def damage_in(findings: Findings, exports: Sequence[ExportReport]) -> str:
+    """The model's damage or, if it has none, a file's."""
+    in_files = (export.details[DAMAGE] for export in exports if DAMAGE in export.details)
+    return str(findings.health.damage or next(in_files, ""))
 
 
 def percent(share: float | None) -> str:
@@ -58,7 +67,13 @@ def _error(findings: Findings) -> Answer:
         f"At the output, against {findings.reference}, on {comparison.samples:,} examples.",
         f"The worst layer is {worst.name}, with {percent(worst.effect)} by itself.",
     ]
-    return Answer("Where is the error?", f"{percent(comparison.output_error)} off", lines)
+    question, health = "Where is the error?", findings.health
+    if health.damage:
+        return Answer(question, "Damaged", [f"T{health.damage.symptom[1:]}.", health.damage.cause], "damage")
+    if len(health.outputs) > 1:
+        each = some([f"{output.name} {percent(output.whole)}" for output in health.outputs])
+        lines.append(f"Each output against its own spread: {each}.")
+    return Answer(question, f"{percent(comparison.output_error)} off", lines)
 
 
 def export_answer(exports: Sequence[ExportReport]) -> Answer:
@@ -68,6 +83,8 @@ def export_answer(exports: Sequence[ExportReport]) -> Answer:
         lines = ["No export was checked. Pass exports=qat.export(..., validation_data=...)."]
         return Answer(question, "Not checked", lines, "caution")
     lines = [f"{export.format}: {_agreement(export)}" for export in exports]
+    if any(DAMAGE in export.details for export in exports):
+        return Answer(question, "Not the float model", lines, "damage")
     compared = [export.relative_error is not None for export in exports]
     if not all(compared) or any(export.not_checked for export in exports):
         return Answer(question, "Partly checked" if any(compared) else "Not checked", lines, "caution")

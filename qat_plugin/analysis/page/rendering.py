@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from qat_plugin.analysis.findings import Findings
 from qat_plugin.analysis.page import figures
-from qat_plugin.analysis.page.answers import answers, export_answer, percent, rules_as_json, rules_as_python
+from qat_plugin.analysis.page.answers import answers, damage_in, export_answer, percent, rules_as_json, rules_as_python
 from qat_plugin.analysis.summary import Row
 from qat_plugin.exporting.report import ExportReport
 
@@ -37,6 +37,7 @@ def render(findings: Findings, exports: Sequence[ExportReport]) -> str:
         return environment.get_template("page.html").render(
             findings=findings,
             answers=answers(findings, exports),
+            damage=damage_in(findings, exports),
             chart=figures.error_chart(findings.layers, findings.worst),
             floats=_floats_by_reason(findings),
             exports=[_export(export) for export in exports],

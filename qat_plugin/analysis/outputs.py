@@ -1,0 +1,82 @@
+"""What the guard says of each output, for the report."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from keras import ops
+
+from qat_plugin.exporting.classes import class_labels
+from qat_plugin.graph.inference import infer, true_float32
+from qat_plugin.graph.ir import Graph
+from qat_plugin.guard.damage import Damage
+from qat_plugin.guard.diagnosis import RUINED, Diagnosis
+from qat_plugin.guard.examples import Examples, Inputs
+from qat_plugin.guard.parts import Parts
+from qat_plugin.training.data import Batch
+
+# Of a tensor's channels or positions. Every trained network starves a few.
+_WORTH_LISTING = 0.25
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    whole: float
+    # The worst group of small channels or positions, if the output has such.
+    part: str
+    part_error: float | None
+
+
+@dataclass(frozen=True)
+class Health:
+    samples: int
+    outputs: list[OutputError]
+    # What gets almost no codes, by the name of the quantizer or the kernel.
+    starved: dict[str, str]
+    damage: Damage | None
+
+
+def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> Health:
+    examples = Examples(graph)
+    for batch in batches:
+        examples.add(batch.inputs)
+    inputs = examples.for_a_close_look()
+    diagnosis = Diagnosis(graph, inputs)
+    parts = Parts(graph, _outputs(reference, inputs)) if reference else diagnosis.parts
+    errors = list(zip(parts.parts, parts.errors(diagnosis.outputs).tolist(), strict=True))
+    outputs = []
+    for whole, error in (pair for pair in errors if not pair[0].words):
+        small = [(part.words, error) for part, error in errors if part.words and part.output == whole.output]
+        outputs.append(OutputError(whole.output_name, error, *max(small, key=lambda pair: pair[1], default=("", None))))
+
+    damage = diagnosis.damage()
+    moved = [part.described(error) for part, error in errors if not part.words and error > RUINED]
+    # With the model's own weights as the float function, rounding would have been found out.
+    if reference and moved and not diagnosis.is_suspicious() and not _is_no_worse(graph, reference, batches[0]):
+        damage = Damage(
+            moved[0],
+            "Rounding does not explain that: the two models have different weights.",
+            "If this one scores worse, quantize the float model again, and fine-tune at a lower learning rate.",
+        )
+    starved = {
+        suspect.node.name: suspect.starved.words
+        for suspect in diagnosis.suspects
+        if suspect.starved and suspect.starved.share >= _WORTH_LISTING
+    }
+    return Health(len(inputs[0]), outputs, starved, damage)
+
+
+def _outputs(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
+    with true_float32():
+        return [ops.convert_to_numpy(output) for output in graph.run(list(map(ops.convert_to_tensor, inputs)), infer)]
+
+
+def _is_no_worse(graph: Graph, reference: Graph, batch: Batch) -> bool:
+    """Whether the labels show that training took the model away from the float one for the better."""
+    ours, theirs = (_outputs(side, batch.inputs)[0] for side in (graph, reference))
+    if (truth := class_labels(batch.labels, ours)) is not None:
+        return bool(np.mean(ours.argmax(-1) == truth) >= np.mean(theirs.argmax(-1) == truth))
+    if not (hasattr(batch.labels, "shape") and np.size(batch.labels) == ours.size):
+        return False
+    truth = np.reshape(batch.labels, ours.shape)
+    return bool(np.square(ours - truth).sum() <= np.square(theirs - truth).sum())

@@ -1,0 +1,116 @@
+"""Tell damage from the ordinary error of rounding, and trace it to its tensors.
+
+A large error alone proves little: four bits give one, and so does a network that amplifies any disturbance. Starved
+channels alone prove little too, since every trained network has some that do not matter. Damage is both: a part of an
+output is far off, and it comes right when only the starved or clipped values are left unrounded. Beyond that, an
+output that is no better than a constant is damaged, whatever did it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from qat_plugin.graph.ir import Graph
+from qat_plugin.guard.damage import Damage
+from qat_plugin.guard.examples import Examples, Inputs
+from qat_plugin.guard.explaining import misfit_range, starved_parts, too_few_bits
+from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.trials import Outputs, Suspect, Trials
+from qat_plugin.layers.wrapper import KernelWrapper
+
+# Errors against a part's own spread. From the first on, a part is looked into.
+SUSPICIOUS, RUINED = 0.1, 0.9
+# Relief must leave no more than this share of a whole output's error. Chance has more say in a part.
+_LEFT_OF_A_WHOLE, _LEFT_OF_A_PART = 1 / 2, 1 / 3
+# And what it leaves must be of use.
+_USABLE = 0.5
+_ELIMINATIONS = 6
+
+
+def find_damage(graph: Graph, examples: Examples) -> Damage | None:
+    """`graph` is a quantized model in float32. A healthy one costs two or three runs on a few examples."""
+    few, more = examples.for_a_glance(), examples.for_a_close_look()
+    if len(few[0]) < len(more[0]) and not Diagnosis(graph, few).is_suspicious():
+        return None
+    return Diagnosis(graph, more).damage()
+
+
+class Diagnosis:
+    """Of all rounding or, with `only`, of what the quantizers of those names add to the rest."""
+
+    def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
+        self._trials = Trials(graph, inputs, only)
+        self.parts = Parts(graph, self._trials.floats())
+        self.outputs = self._trials.without(())
+        self.errors = self.parts.errors(self.outputs)
+        self._ruined = self.parts.is_whole & (self.errors > RUINED)
+        left = np.where(self.parts.is_whole, _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART)
+        self._bearable = np.minimum(left * self.errors, _USABLE)
+        self._explained = self.errors > SUSPICIOUS
+        if self._explained.any():
+            self._explained &= (self._relief[0] < self._bearable) & bool(self.suspects)
+
+    @functools.cached_property
+    def _relief(self) -> tuple[np.ndarray, list[Suspect]]:
+        outputs, suspects = self._trials.relieved()
+        return self.parts.errors(outputs), suspects
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        return self._relief[1]
+
+    def is_suspicious(self) -> bool:
+        return bool(self._explained.any() or self._ruined.any())
+
+    def damage(self) -> Damage | None:
+        graph = self._trials.graph
+        if self._explained.any():
+            culprits, symptom = self._culprits(), self._symptom(self._explained)
+            misfit = misfit_range(graph, culprits, symptom)
+            if misfit and self._heals(self._trials.without((), refitted=[each.node.op for each in culprits])):
+                return misfit
+            return starved_parts(graph, culprits, symptom)
+        narrow = [op for op in self._trials.rounders if op.grid.bits < 8]
+        if not (narrow and self._ruined.any()):
+            return None
+        # The 8-bit rounding that would take its place adds little.
+        healed = self.parts.errors(self._trials.without(narrow)) < _USABLE
+        return too_few_bits(graph, narrow, self._symptom(self._ruined)) if healed[self._ruined].all() else None
+
+    def _symptom(self, damaged: np.ndarray) -> str:
+        worst = int(np.argmax(np.where(damaged, self.errors, 0)))
+        return self.parts.parts[worst].described(self.errors[worst])
+
+    def _heals(self, outputs: Outputs) -> bool:
+        enough = np.minimum(self._bearable, np.maximum(1.5 * self._relief[0], SUSPICIOUS / 2))
+        return bool((self.parts.errors(outputs) <= enough)[self._explained].all())
+
+    def _culprits(self) -> list[Suspect]:
+        """A few suspects that heal the model when they do not round at all, in the order of execution."""
+        ranked = sorted(self.suspects, key=lambda suspect: -suspect.share)
+
+        def suffice(some: Sequence[Suspect]) -> bool:
+            unrounded = {each.node.op for each in some}
+            # Ranges were calibrated behind the damaged kernel, and its remedy calibrates them again.
+            stale = any(isinstance(op, KernelWrapper) for op in unrounded)
+            refitted = [op for op in self._trials.rounders if stale and op.grid.bits >= 8]
+            return self._heals(self._trials.without(unrounded, refitted))
+
+        found = _fewest(ranked, suffice)
+        return [suspect for suspect in self.suspects if any(suspect is other for other in found)]
+
+
+def _fewest(ranked: Sequence[Suspect], suffice: Callable[[Sequence[Suspect]], bool]) -> Sequence[Suspect]:
+    """Takes twice as many until they suffice, and then drops those that they do without."""
+    count = 1
+    while count < len(ranked) and not suffice(ranked[:count]):
+        count *= 2
+    kept, size = list(ranked[:count]), math.inf
+    # A second round is finer, and is worth its runs if the first left few.
+    while size > (size := math.ceil(len(kept) / _ELIMINATIONS)):
+        for start in reversed(range(0, len(kept), size)):
+            if (rest := kept[:start] + kept[start + size :]) and suffice(rest):
+                kept = rest
+    return kept

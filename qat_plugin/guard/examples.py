@@ -1,0 +1,62 @@
+"""Keep a few examples of a stream that can be read only once."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from qat_plugin.graph.ir import Graph
+
+Inputs = list[np.ndarray]
+
+_MOST_KEPT, _LEAST_KEPT, _KEPT_VALUES = 512, 32, 2**22
+_FIRST_BATCHES = 4
+# So many values of all layers' results take about as long to compute as the layers take to call.
+_FREE_VALUES = 2**21
+# A first look reads one example in so many, and a close one computes so many values.
+_GLANCE_SHARE, _CLOSE_VALUES = 64, 2**27
+_LEAST_FOR_A_GLANCE, _LEAST_FOR_A_CLOSE_LOOK = 2, 8
+
+
+class Examples:
+    """Copies of evenly spread examples, all of the first one's shape."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._batch_size = graph.inputs[0].shape[0]
+        results = [tensor for node in graph.nodes for tensor in node.outputs]
+        self._work = sum(math.prod(size or 32 for size in tensor.shape[1:]) for tensor in results) or 1
+        self._rows: list[Inputs] = []
+        self._seen, self._stride = 0, 1
+
+    @classmethod
+    def of_the_start(cls, graph: Graph, batches: Iterable[Sequence[np.ndarray]]) -> "Examples":
+        """For a stream that nothing else reads."""
+        examples = cls(graph)
+        for inputs in itertools.islice(batches, _FIRST_BATCHES):
+            examples.add(inputs)
+        return examples
+
+    def add(self, inputs: Sequence[np.ndarray]) -> None:
+        if self._rows and [array.shape[1:] for array in inputs] != [row.shape[1:] for row in self._rows[0]]:
+            return
+        most = np.clip(_KEPT_VALUES // max(sum(array[0].size for array in inputs), 1), _LEAST_KEPT, _MOST_KEPT)
+        for index in range(len(inputs[0])):
+            if self._seen % self._stride == 0:
+                self._rows.append([array[index : index + 1].copy() for array in inputs])
+            if len(self._rows) > most:
+                self._rows, self._stride = self._rows[::2], 2 * self._stride
+            self._seen += 1
+
+    def for_a_glance(self) -> Inputs:
+        """So few that running them is a small part of the work on the whole stream."""
+        share = min(self._seen // _GLANCE_SHARE, _LEAST_FOR_A_CLOSE_LOOK)
+        return self._spread(max(share, _FREE_VALUES // self._work, _LEAST_FOR_A_GLANCE))
+
+    def for_a_close_look(self) -> Inputs:
+        return self._spread(max(_CLOSE_VALUES // self._work, _LEAST_FOR_A_CLOSE_LOOK))
+
+    def _spread(self, count: int) -> Inputs:
+        # A model that states its batch size may rely on it.
+        places = np.linspace(0, len(self._rows) - 1, self._batch_size or min(count, len(self._rows)))
+        return [np.concatenate(rows) for rows in zip(*(self._rows[round(place)] for place in places), strict=True)]

@@ -1,0 +1,130 @@
+"""Measure each output, and each part of it, against its own size, so that large values cannot hide small ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from keras import tree
+
+from qat_plugin.graph.ir import Graph, Tensor
+from qat_plugin.graph.modes import Shell
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.planning.forms import keeps_grid
+from qat_plugin.planning.roles import activation_name
+
+# The axes that are averaged over, in an array of examples by positions by channels.
+VIEWS = {"channel": (0, 1), "position": (0, 2), "example": (1, 2)}
+# Channels, or positions, within this factor in size are measured together. One by one, chance would damage some.
+_BAND = 4.0
+# Fewer values than this have no spread to speak of, so their size stands in for it.
+_FEW = 8
+# A smaller group is the weak tail of a wide feature map, or the examples that happen to lie near zero.
+_LEAST_SHARE = {"channel": 1 / 256, "position": 1 / 256, "example": 1 / 2}
+
+
+def in_three_axes(values: np.ndarray) -> np.ndarray:
+    """As examples by positions by channels."""
+    values = values.reshape(-1, 1) if values.ndim < 2 else values
+    return values.reshape(len(values), -1, values.shape[-1])
+
+
+def listed(view: str, indices: Sequence[int] | np.ndarray, total: int) -> str:
+    """Such as "channels 4 to 6", or a count where the indices are many and scattered."""
+    if len(indices) == total:
+        return f"all {view}s" if total > 1 else "all values"
+    if view == "example" or (len(indices) > 4 and indices[-1] - indices[0] >= len(indices)):
+        return f"{len(indices):,} of {total:,} {view}s"
+    if len(indices) > 2 and indices[-1] - indices[0] < len(indices):
+        return f"{view}s {indices[0]} to {indices[-1]}"
+    return f"{view}{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
+
+
+def squashing(graph: Graph, tensor: Tensor) -> str:
+    """The name of the softmax or sigmoid whose result `tensor` holds, or nothing."""
+    node = graph.producer.get(tensor)
+    while node and (isinstance(node.op, Quantizer) or keeps_grid(node)):
+        node = graph.producer.get(node.inputs[0])
+    op = node and (node.op.layer if isinstance(node.op, Shell) else node.op)
+    name = activation_name(op, anyones=True)
+    return name if name in ("softmax", "sigmoid") else ""
+
+
+def output_names(graph: Graph) -> list[str]:
+    paths = [path for path, _ in tree.flatten_with_path(graph.output_structure)]
+    names = graph.output_names or [f"output_{index}" for index in range(len(paths))]
+    return [path[-1] if path and isinstance(path[-1], str) else name for path, name in zip(paths, names, strict=True)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A whole output, or some of its channels, positions or examples."""
+
+    output: int
+    output_name: str
+    # Empty for the whole.
+    words: str
+    view: str
+    indices: np.ndarray | slice
+    # The float values' variance in the part, which its squared error is measured against.
+    variance: float
+
+    def described(self, error: float) -> str:
+        size = f"{error:.0%}" if error < 10 else "over 1000%"
+        return f"the output {self.output_name!r} is {size} off" + f" in {self.words}" * bool(self.words)
+
+
+class Parts:
+    """`expected` are the float function's outputs. An error of 1 is no better than a constant."""
+
+    def __init__(self, graph: Graph, expected: Sequence[np.ndarray]) -> None:
+        self._expected = {
+            index: in_three_axes(values.astype(float))
+            for index, values in enumerate(expected)
+            if values.size and values.dtype.kind not in "OSU"
+        }
+        names = output_names(graph)
+        self.parts = [
+            part
+            for index, values in self._expected.items()
+            for part in _parts(index, names[index], values, bool(squashing(graph, graph.outputs[index])))
+        ]
+        self.is_whole = np.array([not part.words for part in self.parts], bool)
+
+    def errors(self, actual: Sequence[np.ndarray]) -> np.ndarray:
+        """One for each of `parts`."""
+        means = {}
+        for index, expected in self._expected.items():
+            values = in_three_axes(actual[index].astype(float))
+            # The shape of a list of detections, for one, depends on the values.
+            with np.errstate(invalid="ignore"):
+                difference = values - expected if values.shape == expected.shape else 0 * expected
+            squares = np.where(np.isfinite(expected), np.nan_to_num(np.square(difference), nan=1e60, posinf=1e60), 0)
+            means[index] = {view: squares.mean(axes) for view, axes in VIEWS.items()}
+        return np.sqrt([means[part.output][part.view][part.indices].mean() / part.variance for part in self.parts])
+
+
+def _parts(output: int, name: str, values: np.ndarray, probabilities: bool) -> Iterator[Part]:
+    values = np.where(np.isfinite(values), values, 0)
+    # Small probabilities are meant to be small: they say no, whatever their digits.
+    whole = float(np.square(values).mean() if probabilities else _variance(values, None))
+    if whole:
+        yield Part(output, name, "", "channel", slice(None), whole)
+    for view, axes in VIEWS.items() if whole and not probabilities else ():
+        count = np.prod(np.take(values.shape, axes))
+        variances = _variance(values, axes) if count >= _FEW else np.square(values).mean(axes)
+        # Behind a ReLU, a channel that seldom fires is small because it has nothing to say.
+        alive = np.flatnonzero((np.count_nonzero(values, axes) * 2 > count) & (variances > 0))
+        bands = np.floor(np.log(whole / variances[alive]) / np.log(_BAND**2)).clip(0)
+        for band in np.unique(bands[bands > 0]):
+            indices = alive[bands >= band if view == "example" else bands == band]
+            # Among parts of few values each, so many are that small by chance.
+            least = max(_LEAST_SHARE[view], 2 / _BAND**band if count < _FEW else 0) * len(variances)
+            if len(indices) >= (max(least, _FEW) if view == "example" else least):
+                words = listed(view, indices, len(variances))
+                yield Part(output, name, words, view, indices, float(variances[indices].mean()))
+
+
+def _variance(values: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:
+    """For a constant, its square."""
+    variance, square = values.var(axes), np.square(values).mean(axes)
+    return np.where(variance > 1e-10 * square, variance, square)

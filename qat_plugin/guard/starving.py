@@ -1,0 +1,48 @@
+"""Find the parts of a tensor or a kernel that get almost no codes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qat_plugin.guard.parts import VIEWS, in_three_axes, listed
+from qat_plugin.numerics.grid import Grid
+
+# A part is starved if it spreads over fewer steps than this. They are the steps that 8 bits would give the same
+# range, so that the ordinary coarseness of a narrow grid does not count.
+_LEAST_STEPS = 1.5
+
+
+@dataclass(frozen=True)
+class Starved:
+    # Broadcasts against the tensor, in three axes, or against the kernel's matrix.
+    mask: np.ndarray
+    view: str
+    words: str
+    share: float
+
+
+def starved_values(values: np.ndarray, step: float, grid: Grid) -> Starved | None:
+    values = in_three_axes(values)
+    spreads = {view: values.std(axes, keepdims=True) / step for view, axes in VIEWS.items()}
+    # One value has no spread, and an axis of one is no part of the tensor.
+    sizes = {view: spread.size for view, spread in spreads.items()}
+    views = [view for view, size in sizes.items() if size < values.size and (size > 1 or view == "channel")]
+    return _starved({view: spreads[view] for view in views}, grid) if views else None
+
+
+def starved_weights(columns: np.ndarray, steps: np.ndarray, grid: Grid) -> Starved | None:
+    """`columns` is the kernel's matrix, with a column for each output channel."""
+    squares = np.square(columns / steps)
+    views = {"channel": 0, "input": 1}
+    return _starved({view: np.sqrt(squares.mean(axis, keepdims=True)) for view, axis in views.items()}, grid)
+
+
+def _starved(spreads: dict[str, np.ndarray], grid: Grid) -> Starved | None:
+    least = _LEAST_STEPS * (grid.high - grid.low) / 255
+    masks = {view: (spread < least) & (spread > 0) for view, spread in spreads.items()}
+    view = max(masks, key=lambda view: masks[view].mean())
+    if not masks[view].any():
+        return None
+    words = listed(view, np.flatnonzero(masks[view]), masks[view].size)
+    either = np.logical_or.reduce(np.broadcast_arrays(*(spread < least for spread in spreads.values())))
+    return Starved(either, view, words, float(masks[view].mean()))

@@ -1,0 +1,150 @@
+"""Each kind of damage raises one alarm, and its remedy, applied as it is worded, heals the model."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import qat_plugin as qat
+from tests.guard.models import (
+    MEANS,
+    SPREADS,
+    alarms,
+    arguments_in,
+    detector,
+    normal,
+    off,
+    pre_norm_transformer,
+    quantized,
+    tabular,
+)
+from tests.shapes import chain
+from tests.support import once, outputs, randomize, residual_net, throughout
+
+
+def assert_healthy(model, x, scheme="w8a8", limit=0.08, **options):
+    qmodel, alarm = quantized(model, x, scheme, **options)
+    assert alarm is None
+    assert max(map(off, outputs(model, x), outputs(qmodel, x))) < limit
+    return qmodel
+
+
+def test_scores_beside_pixel_boxes():
+    joined, separate, x = detector()
+    _, alarm = quantized(joined, (batch for batch in np.split(x, 2)), target="litert")
+    assert "the output 'detections' is" in alarm
+    assert "the tensor 'detections.quant', and leaves almost no codes for channels 4 to 6" in alarm
+    assert alarm.endswith("Return the inputs of 'detections' as separate outputs, and join them outside the model.")
+    assert_healthy(separate, x, target="litert")
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", once("w4a4")])
+@pytest.mark.filterwarnings("ignore:Every quantized layer")
+def test_raw_features_before_normalization(scheme):
+    model, without_normalization, x = tabular()
+    _, alarm = quantized(model, x, scheme, target="litert")
+    assert "the tensor 'raw.quant', and leaves almost no codes for channels 1, 2" in alarm
+    assert "move a Normalization layer out of it" in alarm
+    assert_healthy(without_normalization, (x - MEANS) / SPREADS, scheme, target="litert")
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Weights stay in float")
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_a_regressor_that_was_trained_on_raw_features(target):
+    """Its kernel makes up for the features' sizes, and so is as uneven as they are."""
+    model, x = chain((3,), layers.Dense(16, name="first"), layers.ReLU(), layers.Dense(1)), normal(256, 3) * SPREADS
+    model.get_layer("first").kernel.assign(model.get_layer("first").kernel / SPREADS[:, None])
+    _, alarm = quantized(model, x, target=target)
+    assert_healthy(model, x, target=target, **arguments_in(alarm))
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime", "litert"])
+def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
+    inputs = keras.Input((6,))
+    large, small = layers.Dense(4, name="large")(inputs), layers.Dense(4, name="small")(inputs)
+    joined = layers.Concatenate(name="joined")([layers.Rescaling(500.0)(large), small])
+    depthwise = layers.DepthwiseConv1D(1, depthwise_initializer="ones", name="each")(layers.Reshape((1, 8))(joined))
+    heads = {"large": layers.Dense(2)(depthwise[:, 0, :4]), "small": layers.Dense(2)(depthwise[:, 0, 4:])}
+    model, x = keras.Model(inputs, heads), normal(64, 6)
+    _, alarm = quantized(model, x, target=target)
+    assert "the output 'small' is" in alarm
+    assert ('target="onnxruntime"' in alarm) == (target == "litert")
+    qmodel = assert_healthy(model, x, **{"target": target} | arguments_in(alarm))
+    with alarms() as found:
+        qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
+    assert not found
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("shape", "scale", "offset", "words"),
+    [
+        ((3,), [100, 100, 0.1], 0, "off in channel 2"),
+        ((5, 3), [[100], [100], [0.1], [100], [100]], 0, "off in position 2"),
+        ((1,), 1, 1000, "no codes for all values"),
+    ],
+)
+def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words):
+    x = normal(64, *shape[:-1], 6)
+    standardized = chain(x.shape[1:], layers.Dense(8, activation="relu"), layers.Dense(shape[-1]))
+    model = keras.Model(standardized.input, layers.Rescaling(np.float32(scale), offset)(standardized.output))
+    _, alarm = quantized(model, x, target="litert")
+    assert words in alarm
+    assert "Have the float model return standardized values" in alarm
+    assert_healthy(standardized, x, target="litert")
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_outlier_channels_in_a_quantized_residual_stream(target):
+    model, x = pre_norm_transformer()
+    stream = [qat.Rule(layers.Add, quantize_output=True), qat.Rule("embedding", quantize_output=True)]
+    _, alarm = quantized(model, x, target=target, rules=stream)
+    assert "leaves almost no codes" in alarm
+    assert_healthy(model, x, target=target, limit=0.15, rules=[*arguments_in(alarm)["rules"], *stream])
+
+
+@pytest.mark.once
+def test_one_step_for_uneven_kernel_channels():
+    sizes, x = np.float32([100, 0.1, 0.1, 0.1]), normal(64, 6)
+    norm = layers.BatchNormalization(epsilon=1e-9, moving_variance_initializer=keras.initializers.Constant(sizes**2))
+    model = chain((6,), layers.Dense(4, name="uneven"), norm, layers.Dense(2))
+    model.get_layer("uneven").kernel.assign(model.get_layer("uneven").kernel * sizes)
+    scheme = qat.Scheme(per_channel=False)
+    _, alarm = quantized(model, x, scheme)
+    assert "the kernel of 'uneven'" in alarm
+    assert_healthy(model, x, scheme, **arguments_in(alarm))
+
+
+@pytest.mark.once
+def test_too_few_bits():
+    model = chain((16,), *(layers.Dense(16, activation="tanh") for _ in range(6)), layers.Dense(4))
+    _, alarm = quantized(model, normal(64, 16), qat.Scheme(weight_bits=2, activation_bits=2))
+    assert "2 bits are too few" in alarm
+    assert 'the scheme "w8a8"' in alarm
+    assert_healthy(model, normal(64, 16))
+
+
+@pytest.mark.once
+def test_one_faulty_example_in_the_calibration_data():
+    model, x = chain((6,), layers.Dense(8, activation="relu"), layers.Dense(2)), normal(64, 6)
+    _, alarm = quantized(model, np.concatenate([x, 1000 * x[:1]]))
+    assert "no codes for 64 of 65 examples" in alarm
+    assert "are faulty, calibrate without them" in alarm
+    assert_healthy(model, x)
+
+
+@pytest.mark.parametrize(("scheme", "target"), [("w8a8", "litert"), ("w4a8", "onnxruntime"), ("w4a4", "tensorrt")])
+def test_ordinary_error_is_no_damage(scheme, target):
+    model, x = randomize(residual_net()), normal(32, 8, 8, 3)
+    assert quantized(model, x, throughout(scheme), target=target)[1] is None
+
+
+def test_starved_channels_that_nothing_reads_are_no_damage():
+    model, x = chain((3,), layers.Dense(2, name="only")), normal(64, 3) * SPREADS
+    model.get_layer("only").kernel.assign(np.float32([[1, -1], [0, 0], [0, 0]]))
+    assert_healthy(model, x)
