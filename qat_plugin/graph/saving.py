@@ -61,6 +61,12 @@ class WeightsFile:
     def read(self, path: str) -> dict[str, Any]:
         return self._read(posixpath.join(self._root, path))
 
+    def has(self, path: str) -> bool | None:
+        """Whether a layer is there, even one without weights. None for shards, whose index lists only weights."""
+        if hasattr(self._store, "sharding_config"):
+            return None
+        return posixpath.join(self._root, path) in self._store.h5_file
+
     def redirect(self, moved: Mapping[str, str], given: Mapping[str, dict[str, Any]]) -> None:
         """For the rest of this load, look for each path of `moved` at another, and answer those of `given` so."""
         prefix = posixpath.join(self._root, "")

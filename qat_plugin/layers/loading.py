@@ -18,7 +18,7 @@ from qat_plugin.graph.saving import (
     numbered_path,
     unshelled,
 )
-from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer
 from qat_plugin.layers.former_plan import Former, read_as_former
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import layers_of
@@ -56,7 +56,7 @@ def _check_plan(file: WeightsFile, model: keras.Model, make_former: Callable[[],
         return
     former = make_former() if make_former and (saved or not _has_marked_layers(file, model)) else None
     if saved is None:
-        _refuse_surplus(file, former.model if former else model)
+        _compare_counts(file, former.model if former else model)
     elif former is None or saved != _plan(former.model):
         require_same(saved, _plan(model), [layer.name for layer in model.layers if layer.weights])
     if former:
@@ -88,13 +88,18 @@ def _has_marked_layers(file: WeightsFile, model: keras.Model) -> bool:
     return any(MARK in file.read(path) for layer, path in layer_paths(model).items() if isinstance(layer, Widenable))
 
 
-def _refuse_surplus(file: WeightsFile, model: keras.Model) -> None:
+def _compare_counts(file: WeightsFile, model: keras.Model) -> None:
     """Keras overlooks the layers of a file that the model lacks, and gives the others the wrong ones' values."""
     counts = Counter(map(type, model.layers))
     for cls in ActivationQuantizer, SkipQuantizer, QuantizedLayer, IntegerBiasLayer:
         path = numbered_path(cls, counts[cls])
         if file.read(path) or file.read(f"{path}/layer"):
             raise OtherPlanError(f"The file has more layers of class {cls.__name__} than this model. {REMEDY}")
+    # These have no weights to be missed, and may be all that tells an old file of one target from another's.
+    count = counts[FrozenQuantizer]
+    lacks_one = count and file.has(numbered_path(FrozenQuantizer, count - 1)) is False
+    if lacks_one or file.has(numbered_path(FrozenQuantizer, count)):
+        raise OtherPlanError(f"The file is of a model for another target. {REMEDY}")
 
 
 def _check_whole_h5_model(path: Any, model: keras.Model) -> None:

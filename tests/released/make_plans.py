@@ -38,6 +38,11 @@ def normalized():
     return keras.Sequential([keras.Input((3, 4)), *stack])
 
 
+def gated():
+    """It has as many quantizers with weights for litert as for onnxruntime."""
+    return keras.Sequential([keras.Input((3, 4)), layers.Dense(4, "sigmoid"), layers.Dense(4)])
+
+
 CALLS = {
     "stream_tensorrt": (pre_norm, qat.Scheme(weight_bits=7, activation_bits=7), "tensorrt"),
     "stream_onnxruntime": (pre_norm, "w8a8", "onnxruntime"),
@@ -72,4 +77,6 @@ if __name__ == "__main__":
             qmodel.optimizer = None
             keras.Sequential([keras.Input((3, 4)), qmodel]).save_weights(FOLDER / f"{name}_nested.weights.h5")
         results[name] = qmodel(X)
+    for target in "litert", "onnxruntime":
+        qat.quantize(gated(), target=target, calibration_data=X).save_weights(FOLDER / f"gated_{target}.weights.h5")
     np.savez(FOLDER / "outputs", **results)

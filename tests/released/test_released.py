@@ -106,6 +106,16 @@ def test_one_step_that_trained_without_its_batch_norm_keeps_its_codes_and_says_s
             assert error(expected, outputs(qat.freeze(model), make_plans.X)) < 1e-5
 
 
+@pytest.mark.parametrize(("target", "other"), [("litert", "onnxruntime"), ("onnxruntime", "litert")])
+def test_an_old_checkpoint_loads_only_for_its_own_target(target, other):
+    qmodel = qat.quantize(make_plans.gated(), target=target)
+    qmodel.load_weights(make_plans.FOLDER / f"gated_{target}.weights.h5")
+    before = outputs(qmodel, make_plans.X)
+    with pytest.raises(qat.QATError, match="another target"):
+        qmodel.load_weights(make_plans.FOLDER / f"gated_{other}.weights.h5")
+    assert_same(before, outputs(qmodel, make_plans.X))
+
+
 @pytest.mark.once
 def test_an_old_checkpoint_with_more_quantizers_than_the_model_is_refused():
     with pytest.raises(qat.QATError, match="more layers of class ActivationQuantizer"):
