@@ -8,6 +8,7 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run, Shape
 from qat_plugin.graph.history import maker
 from qat_plugin.graph.ir import Graph
@@ -53,7 +54,7 @@ class FloatFile:
     """The same network without quantization, in the same format and runtime."""
 
     size_bytes: int
-    run: Run
+    run: OpenFile
 
 
 @dataclass

@@ -111,6 +111,14 @@ def shared_layer():
 MODELS = convolutions, sequences, transposed, unlike_ranges, hard_swish, activations, arithmetic, shared_layer
 
 
+def shared_head():
+    """One kernel on three levels, with a batch norm for each, as in a detector."""
+    head, levels = layers.Conv2D(64, 3, padding="same"), [keras.Input((4, 4, 64))]
+    for _ in range(2):
+        levels.append(layers.MaxPooling2D()(layers.Rescaling(3.0)(levels[-1])))
+    return keras.Model(levels[0], [layers.BatchNormalization()(head(level)) for level in levels])
+
+
 def with_tiny_channels(target):
     """Gammas that leave a channel's bias far beyond int32 on the grid of its weights."""
     model = chain((4, 4, 3), layers.Conv2D(5, 3, name="conv"), norm := layers.BatchNormalization())

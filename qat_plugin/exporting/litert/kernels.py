@@ -27,6 +27,7 @@ OPS = {
 # TRANSPOSE_CONV has no int4 kernel. DEPTHWISE_CONV_2D has few weights to save on, and its int4 kernel is very slow.
 _PACKABLE = "FULLY_CONNECTED", "CONV_2D"
 _GROUPED_VERSION, _INT4_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 7, 4, 12
+_LARGEST_MULTIPLIER = 255.0
 
 
 def can_pack(wrapper: Any) -> bool:
@@ -51,12 +52,13 @@ def weighted(
 ) -> Value:
     layer, kernel = node.op.layer, IntegerKernel.of(node.op, x.scale.step)
     name, codes = OPS[stock_name(layer)], kernel.codes
+    steps, bias_steps = _within_reach(kernel.steps, x, scale)
     options: dict[str, Any] = {"fusedActivationFunction": fused, "version": _INT4_VERSION if pack else 0}
 
     def constants(arranged: np.ndarray, axis: int = 0) -> list[Value]:
         return [
-            builder.name(builder.weights(arranged, kernel.steps, axis, pack=pack), f"{node.name}/kernel"),
-            builder.name(builder.weights(kernel.bias, kernel.bias_steps, 0), f"{node.name}/bias"),
+            builder.name(builder.weights(arranged, steps, axis, pack=pack), f"{node.name}/kernel"),
+            builder.name(builder.weights(kernel.bias, bias_steps, 0), f"{node.name}/bias"),
         ]
 
     # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
@@ -90,6 +92,16 @@ def weighted(
     return builder.reshape(builder.op(name, inputs, result, scale, **options), shape)
 
 
+def _within_reach(steps: np.ndarray, x: Value, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
+    """The steps to store for a kernel and its bias.
+
+    XNNPACK aborts where one unit of the sum is 256 codes of the result or more, as before a ReLU that never fires.
+    There every sum but zero saturates, and it does so on a smaller step too.
+    """
+    steps = np.minimum(steps, _LARGEST_MULTIPLIER * scale.step / x.scale.step).astype(np.float32)
+    return steps, steps * np.float32(x.scale.step)
+
+
 def pad(builder: Builder, x: Value, widths: Any) -> Value:
     shape = tuple(size and size + sum(both) for size, both in zip(x.shape, widths, strict=True))
     return builder.op("PAD", [x, builder.integers(widths)], shape, x.scale)
@@ -106,7 +118,9 @@ def affine(builder: Builder, x: Value, factors: np.ndarray, offsets: np.ndarray,
     wanted = np.where(factors == 0, 1.0, np.abs(factors) / 127)
     steps = steps_that_hold(offsets, wanted, x.scale.step, factors == 0)
     codes = np.round(factors / steps).astype(np.int8).reshape(1, 1, 1, -1)
-    constants = builder.weights(codes, steps, 3), builder.weights(*bias_codes(offsets, steps, x.scale.step), 0)
+    bias = bias_codes(offsets, steps, x.scale.step)[0]
+    steps, bias_steps = _within_reach(steps, x, scale)
+    constants = builder.weights(codes, steps, 3), builder.weights(bias, bias_steps, 0)
     rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
     shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
     options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": fused}

@@ -135,7 +135,7 @@ class Lowering:
         x, *others = map(self._read, node.inputs)
         if form is Form.BINARY:
             both = [self._broadcastable(node, value, len(shape)) for value in (x, *others)]
-            return builder.op(_BINARY[stock_name(node.op)], both, shape, scale, fusedActivationFunction=fused)
+            return self._binary(_BINARY[stock_name(node.op)], both, shape, scale, fused)
         if form is Form.AFFINE:
             probes = (np.full([size or 1 for size in (1, *x.shape[1:])], level) for level in (0.0, _FAR))
             offsets, far = (self._evaluate(node.outputs[0], node.inputs[0], probe)[0] for probe in probes)
@@ -148,6 +148,14 @@ class Lowering:
         if form is Form.SOFTMAX and np.ravel(getattr(node.op, "axis", -1)).tolist() in ([-1], [len(shape) - 1]):
             return builder.op("SOFTMAX", [x], shape, scale, beta=1.0)
         raise Unsupported("SOFTMAX works on the last axis only" if form is Form.SOFTMAX else "a rule splits its grid")
+
+    def _binary(self, name: str, both: list[Value], shape: Shape, scale: Scale, fused: int) -> Value:
+        unit = both[0].scale.step * both[1].scale.step
+        if name != "MUL" or 127 * unit < 255 * scale.step:
+            return self.builder.op(name, both, shape, scale, fusedActivationFunction=fused)
+        # MUL would overflow. So few products are in range that a grid with a code for each loses nothing.
+        x = self.builder.op(name, both, shape, Scale(unit, 128), fusedActivationFunction=fused)
+        return pointwise.apply(self._worker, self.builder, x, pointwise.values_of(x.scale), scale)
 
     def _broadcastable(self, node: Node, x: Value, rank: int) -> Value:
         """Keras's merging layers add missing axes after the batch axis, and its operations before."""

@@ -20,6 +20,7 @@ from qat_plugin.exporting.einsum import einsum_as_matmul
 from qat_plugin.exporting.integer_kernel import IntegerKernel
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx.passes import optimize
+from qat_plugin.exporting.onnx.repairs import prepare, repair
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import in_precision, infer
@@ -104,13 +105,18 @@ def _position_of_extreme(op: Any, x: Any) -> Any:
 def _without_bias(wrapper: KernelWrapper, kernel: Any, inputs: Any) -> Any:
     if isinstance(wrapper.layer, keras.layers.Dense):
         # As one matrix product, which can become a Gemm.
-        matmul = tf.matmul if inputs.shape.rank == 2 else partial(einsum_as_matmul, "...a,ab->...b")
+        matmul = _lone_matmul if inputs.shape.rank == 2 else partial(einsum_as_matmul, "...a,ab->...b")
         product = keras.layers.Lambda(lambda x: matmul(x, kernel), dtype="float32")
         product.supports_masking, product.compute_mask = True, wrapper.compute_mask
         return product(inputs)
     twin = Copier(share_weights=True)(wrapper)
     twin.layer.use_bias = False
     return twin.call_with_kernel(kernel, inputs)
+
+
+def _lone_matmul(x: Any, kernel: Any) -> Any:
+    """tf2onnx would merge a plain MatMul with an Add behind it, which then takes the place of the bias."""
+    return tf.raw_ops.BatchMatMulV2(x=x, y=kernel)
 
 
 def _einsum_dense(layer: keras.Layer, kernel: Any, inputs: Any) -> Any:
@@ -130,9 +136,11 @@ def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
         with deep_recursion():
             with tf.Graph().as_default():
                 graph_def = tf_loader.tf_optimize(inputs, outputs, function.graph.as_graph_def(add_shapes=True))
+            prepare(graph_def)
             with tf.Graph().as_default() as graph:
                 tf.import_graph_def(graph_def, name="")
                 converted = tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=outputs)
+                repair(converted)
                 model = optimize(converted).make_model(name)
     except Exception as error:
         raise QATError(

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast"}
-_MOVES = {"Transpose", "Pad", "Slice", "Tile", "SpaceToDepth"}
+_MOVES = {"Transpose", "Pad", "Slice", "Gather", "Tile", "SpaceToDepth"}
 KEEP_GRID = {*RESHAPES, *_MOVES, "MaxPool", "GlobalMaxPool", "ReduceMax", "Resize"}
 
 
@@ -27,8 +27,13 @@ def _walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _walk(found.g.node)
 
 
+def captures(node: onnx.NodeProto) -> Iterator[tuple[onnx.NodeProto, int]]:
+    """The inputs of the nodes in its bodies, which may read the tensors around it by name."""
+    return ((inner, index) for inner in list(_walk([node]))[1:] for index in range(len(inner.input)))
+
+
 class Editor:
-    """`readers` and `shapes` describe the graph as it came; `producer` follows the edits."""
+    """`readers`, `captured` and `shapes` describe the graph as it came; `producer` follows the edits."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.graph = graph
@@ -39,6 +44,7 @@ class Editor:
         for node in self.nodes:
             for index, name in enumerate(node.input):
                 self.readers[name].append((node, index))
+        self.captured = {inner.input[index] for node in self.nodes for inner, index in captures(node)}
         self.shapes = {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in graph.value_info}
         self._inserted: dict[int, list[onnx.NodeProto]] = defaultdict(list)
         self._count = 0

@@ -1,5 +1,6 @@
 """Replace the markers of `conversion` with int8 initializers and Q/DQ pairs."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,7 @@ class Lowered:
 def lower(job: Job, marked: Marked) -> Lowered:
     model = onnx.shape_inference.infer_shapes(marked.model, data_prop=True)
     graph = model.graph
-    builder = _Builder(Editor(graph), np.float16 if job.float16 else np.float32)
+    builder = _Builder(Editor(graph), np.float16 if job.float16 else np.float32, job.target.quantizes_results)
     layout = IntegerLayout(builder.editor) if job.target.quantizes_results else None
     codes = builder.replace_markers(marked.quantizers, layout)
     placeholders = [value.name for value in graph.input[len(job.inputs) :]]
@@ -57,9 +58,10 @@ def lower(job: Job, marked: Marked) -> Lowered:
 
 
 class _Builder:
-    def __init__(self, editor: Editor, dtype: type) -> None:
-        self.editor, self.dtype = editor, dtype
-        self.stored: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, list[str]]] = {}
+    def __init__(self, editor: Editor, dtype: type, own_names: bool) -> None:
+        self.editor, self.dtype, self.own_names = editor, dtype, own_names
+        # The names of constants by their content, so that the calls of a shared layer store them once.
+        self.stored: dict[tuple[str, tuple[int, ...], bytes], str] = {}
 
     def replace_markers(self, quantizers: dict[float, Node], layout: IntegerLayout | None) -> dict[str, str]:
         editor, codes = self.editor, {}
@@ -110,16 +112,24 @@ class _Builder:
         if not (along_axis == steps).all():
             raise _no_integer_form(node, f"its channel axis is not the output axis of its {reader.op_type}")
         per_axis = node.op.per_channel and along_axis.size > 1
-        key = id(node.op), codes.shape
-        if key not in self.stored or not np.array_equal(self.stored[key][0], codes):
-            stored, kept = self._storable(along_axis, node), codes
-            if self.dtype is np.float16:
-                # Below 6e-5 a float16 step is coarse, so such a channel's codes are rounded to it afresh.
-                kept = np.clip(np.round(codes * (along_axis / stored)), node.op.grid.low, node.op.grid.high)
-            scale = stored.ravel() if per_axis else np.asarray(stored.flat[0])
-            arrays = kept.astype(np.int8), scale, np.zeros(scale.shape, np.int8)
-            self.stored[key] = codes, [self.editor.constant(array) for array in arrays]
-        return self.editor.insert(reader, "DequantizeLinear", self.stored[key][1], axis=axis if per_axis else None)
+        stored = self._storable(along_axis, node)
+        if self.dtype is np.float16:
+            # Below 6e-5 a float16 step is coarse, so such a channel's codes are rounded to it afresh.
+            codes = np.clip(np.round(codes * (along_axis / stored)), node.op.grid.low, node.op.grid.high)
+        scale = stored.ravel() if per_axis else np.asarray(stored.flat[0])
+        zero_point = self.editor.constant(np.zeros(scale.shape, np.int8))
+        inputs = [self._shared(reader, codes.astype(np.int8)), self._shared(reader, scale), zero_point]
+        return self.editor.insert(reader, "DequantizeLinear", inputs, axis=axis if per_axis else None)
+
+    def _shared(self, reader: NodeProto, array: np.ndarray) -> str:
+        key = array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self.stored:
+            self.stored[key] = self.editor.constant(array)
+        elif self.own_names and array.dtype == np.int8:
+            # With its precise kernels, ONNX Runtime fails on codes that two ops read. It folds this chain of copies.
+            shape = self.editor.constant(np.array(array.shape, np.int64))
+            self.stored[key] = self.editor.insert(self.editor.nodes[0], "Reshape", [self.stored[key], shape])
+        return self.stored[key]
 
     def _absorb_padding(self, conv: NodeProto) -> None:
         pad = self.editor.source(conv)
