@@ -13,13 +13,20 @@ from tests.support import assert_same, error, inputs_for, once, outputs, randomi
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 
 
+def assert_near(expected, actual, tolerance):
+    assert 0 < error(expected, actual) < tolerance
+    # Rounding scatters the outputs but hardly scales them, as a wrong step or a lost branch would.
+    for ours, theirs in zip(expected, actual, strict=True):
+        assert np.vdot(ours, theirs) / np.vdot(ours, ours) == pytest.approx(1, abs=tolerance / 4)
+
+
 def take(model, kernels, folder, scheme="w8a8", rules=(), tolerance=0.06):
     x = inputs_for(randomize(model))
     expected, before = outputs(model, x), model.get_weights()
     qmodel = qat.quantize(model, scheme, calibration_data=x, rules=rules)
     assert len(wrappers(qmodel)) == kernels
     assert qmodel.output_names == model.output_names
-    assert 0 < error(expected, outputs(qmodel, x)) < tolerance
+    assert_near(expected, outputs(qmodel, x), tolerance)
 
     stripped = qat.strip(qmodel)
     assert all(not type(layer).__module__.startswith("qat_plugin") for layer in stripped._flatten_layers())
@@ -40,7 +47,7 @@ def take(model, kernels, folder, scheme="w8a8", rules=(), tolerance=0.06):
     transposed = {name for name, wrapper in wrappers(qmodel).items() if "Transpose" in type(wrapper.layer).__name__}
     assert set(wrappers(qmodel)) - set(report.integer_layers) == transposed
     assert set(wrappers(qmodel)) & set(report.float_layers) == transposed
-    assert report.relative_error < tolerance / 2
+    assert report.relative_error < 0.02
     return qmodel
 
 
@@ -66,7 +73,7 @@ def test_takes(name, tmp_path):
 @pytest.mark.once
 def test_takes_a_detector_with_heads_of_two_widths(tmp_path):
     rules = [qat.Rule("class?", weight_bits=4, activation_bits=4)]
-    qmodel = take(detector(), 17, tmp_path, rules=rules, tolerance=0.3)
+    qmodel = take(detector(), 17, tmp_path, rules=rules, tolerance=0.12)
     rows = {row.name: (row.weight_bits, row.activation_bits) for row in qat.summary(qmodel).rows}
     assert (rows["box1"], rows["class1"]) == ((8, 8), (4, 4))
 
@@ -103,5 +110,9 @@ def random_graph(rng):
 @pytest.mark.parametrize("seed", range(8))
 def test_takes_a_random_graph(seed, tmp_path):
     model, kernels = random_graph(np.random.default_rng(seed))
-    scheme, tolerance = [("w8a8", 0.06), ("w4a4", 0.6)][seed % 2]
+    scheme, tolerance = [("w8a8", 0.04), ("w4a4", 0.25)][seed % 2]
     take(model, kernels, tmp_path, scheme, tolerance=tolerance)
+    if scheme == "w4a4":
+        # The noise of four bits could hide a fault in the graph, which shows at eight.
+        x = inputs_for(model)
+        assert_near(outputs(model, x), outputs(qat.quantize(model, calibration_data=x), x), 0.04)
