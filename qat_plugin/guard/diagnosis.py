@@ -22,6 +22,8 @@ from qat_plugin.layers.wrapper import KernelWrapper
 
 # Errors against a part's own spread. From the first on, a part is looked into.
 SUSPICIOUS, RUINED = 0.1, 0.9
+# An output with more channels is read as a whole, for its largest score or its direction, and bears twice the error.
+_WIDE = 64
 # Relief must leave no more than this share of a whole output's error. Chance has more say in a part.
 _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART = 1 / 2, 1 / 3
 # And what it leaves must be of use.
@@ -48,7 +50,7 @@ class Diagnosis:
         self._ruined = self.parts.is_whole & (self.errors > RUINED)
         left = np.where(self.parts.is_whole, _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART)
         self._bearable = np.minimum(left * self.errors, _USABLE)
-        self._explained = self.errors > SUSPICIOUS
+        self._explained = self.errors > np.where(self.parts.widths > _WIDE, 2, 1) * SUSPICIOUS
         if self._explained.any():
             self._explained &= (self._relief[0] < self._bearable) & bool(self.suspects)
 

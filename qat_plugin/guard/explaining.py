@@ -1,5 +1,6 @@
 """Put the cause of damage into words, and choose a remedy that the model's target can run."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,10 +53,13 @@ def too_few_bits(graph: Graph, narrow: Sequence[Rounder], symptom: str) -> Damag
 
 
 def starved_parts(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Damage:
+    remedy, rules = _remedy(graph, culprits)
+    # The worst culprit leads, unless the remedy is a change to the model, which is about the first.
+    if not _target(graph).integer_only:
+        culprits = sorted(culprits, key=lambda culprit: culprit.starved.steps if culprit.starved else math.inf)
     cause = _cause(graph, culprits[0])
     if len(culprits) > 1:
         cause += f" The same goes for {_named(culprits[1].node)}{_and_others(len(culprits) - 2)}."
-    remedy, rules = _remedy(graph, culprits)
     if (starved := culprits[0].starved) and starved.view == "example":
         remedy = (
             f"If the few large examples are faulty, calibrate without them. If not, {remedy[0].lower()}{remedy[1:]}"

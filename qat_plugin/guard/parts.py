@@ -88,6 +88,7 @@ class Parts:
             for index, values in self._expected.items()
             for part in _parts(index, names[index], values, bool(squashing(graph, graph.outputs[index])))
         ]
+        self.widths = np.array([self._expected[part.output].shape[-1] for part in self.parts])
         self.is_whole = np.array([not part.words for part in self.parts], bool)
 
     def errors(self, actual: Sequence[np.ndarray]) -> np.ndarray:

@@ -10,6 +10,7 @@ from qat_plugin.numerics.grid import Grid
 # A part is starved if it spreads over fewer steps than this. They are the steps that 8 bits would give the same
 # range, so that the ordinary coarseness of a narrow grid does not count.
 _LEAST_STEPS = 1.5
+_UNEVEN_EXAMPLES = 8.0
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Starved:
     view: str
     words: str
     share: float
+    # The median spread of those parts.
+    steps: float
 
 
 def starved_values(values: np.ndarray, step: float, grid: Grid) -> Starved | None:
@@ -27,6 +30,9 @@ def starved_values(values: np.ndarray, step: float, grid: Grid) -> Starved | Non
     # One value has no spread, and an axis of one is no part of the tensor.
     sizes = {view: spread.size for view, spread in spreads.items()}
     views = [view for view, size in sizes.items() if size < values.size and (size > 1 or view == "channel")]
+    # Examples count only if a few set the range for all.
+    if "example" in views and spreads["example"].max() < _UNEVEN_EXAMPLES * np.median(spreads["example"]):
+        views.remove("example")
     return _starved({view: spreads[view] for view in views}, grid) if views else None
 
 
@@ -40,9 +46,10 @@ def starved_weights(columns: np.ndarray, steps: np.ndarray, grid: Grid) -> Starv
 def _starved(spreads: dict[str, np.ndarray], grid: Grid) -> Starved | None:
     least = _LEAST_STEPS * (grid.high - grid.low) / 255
     masks = {view: (spread < least) & (spread > 0) for view, spread in spreads.items()}
-    view = max(masks, key=lambda view: masks[view].mean())
+    # Small examples make their channels and positions look small too.
+    view = max(masks, key=lambda view: masks[view].mean() + (view == "example") * (masks[view].mean() > 0.5))
     if not masks[view].any():
         return None
     words = listed(view, np.flatnonzero(masks[view]), masks[view].size)
     either = np.logical_or.reduce(np.broadcast_arrays(*(spread < least for spread in spreads.values())))
-    return Starved(either, view, words, float(masks[view].mean()))
+    return Starved(either, view, words, float(masks[view].mean()), float(np.median(spreads[view][masks[view]])))

@@ -1,5 +1,7 @@
 """Choose a step from a stream of values, in memory that does not grow with the stream."""
 
+from typing import Any
+
 import numpy as np
 
 from qat_plugin.numerics.grid import MIN_STEP, Grid
@@ -8,15 +10,16 @@ METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
 _SHRINKS = np.geomspace(1, 2**-8, 257)
 # A peak stands apart if it is so many times this percentile. In convolutional networks it is up to twice that.
-_APART, _BULK = 3.0, 99.9
+_APART, _BULK = 4.0, 99.9
+_PEAKS_KEPT = 8
 
 
 class Histogram:
     """Counts by the upper 16 bits of a float32: bins under 0.8% wide at any magnitude, fixed in advance."""
 
     def __init__(self) -> None:
-        # The two examples that reach furthest below zero, and the two above, as magnitudes in rising order.
-        self._reach = np.zeros((2, 2))
+        # The examples that reach furthest below zero, and those above: magnitudes in rising order, and their places.
+        self._reach, self._places = np.zeros((2, _PEAKS_KEPT)), np.zeros((2, _PEAKS_KEPT))
         self._bins = np.zeros(0, np.uint32)
         self._counts = np.zeros(0, np.int64)
 
@@ -32,9 +35,12 @@ class Histogram:
     def peak(self) -> float:
         return max(self.highest, -self.lowest)
 
-    def add(self, values: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> None:
-        """Count `values`, a sample of a batch whose examples reach from `lowest` to `highest`."""
-        self._reach = np.sort(np.hstack([self._reach, [-lowest, highest]]))[:, -2:]
+    def add(self, values: np.ndarray, lowest: np.ndarray, highest: np.ndarray, places: Any = None) -> None:
+        """Count `values`, a sample of a batch. Its examples reach from `lowest` to `highest`, at `places`."""
+        reach = np.hstack([self._reach, [-lowest, highest]])
+        places = np.hstack([self._places, np.full((2, len(lowest)), np.nan) if places is None else places])
+        furthest = np.argsort(reach)[:, -_PEAKS_KEPT:]
+        self._reach, self._places = (np.take_along_axis(each, furthest, 1) for each in (reach, places))
         counts = np.bincount(values.astype(np.float32).ravel().view(np.uint32) >> 16, minlength=_BINS)
         counts[self._bins] += self._counts
         # Zero is exact on every grid, so it says nothing about the range.
@@ -69,14 +75,19 @@ class Histogram:
         return np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), lowest, highest)
 
     def _reach_apart(self, grid: Grid) -> list[float]:
-        """How far below and above zero an 8-bit range must reach for the few values that tower over all others.
+        """How far below and above zero an 8-bit range must reach for a position that towers over all others.
 
-        Squared error would give them up for a finer step, the more readily the larger the tensor. But when several
-        examples have them they are no accident: a class token's large channel, or a sparse feature.
+        Squared error would give it up for a finer step, the more readily the larger the tensor. But peaks that keep
+        to one place are no accident: they are a class token's large channel, or a sparse feature. Peaks that wander
+        are a long tail, and covering those doubles the error of a vision transformer.
         """
         bulk = self._percentile(np.abs(self._centres(self.lowest, self.highest)), _BULK)
-        apart = (self._reach[:, 0] > _APART * bulk) & (grid.bits >= 8)
-        return np.where(apart, np.minimum(self._reach[:, 1], _APART * self._reach[:, 0]), 0.0).tolist()
+        ends = []
+        for reach, places in zip(self._reach, self._places, strict=True):
+            apart = (reach > _APART * bulk) & (grid.bits >= 8)
+            company = ((places[:, None] == places) & apart).sum(1)
+            ends.append(float(reach[apart & (company >= max(2, apart.sum() / 3))].max(initial=0)))
+        return ends
 
     def _least_error_ends(self, grid: Grid) -> tuple[float, float]:
         """Searches one end at a time."""

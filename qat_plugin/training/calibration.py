@@ -70,8 +70,7 @@ def set_ranges(
             if node.op not in histograms and node.op not in moments:
                 return infer(node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
-            rows = ops.reshape(x, (ops.shape(x)[0] if len(x.shape) else 1, -1))
-            ends = ops.stack([ops.min(rows, axis=1), ops.max(rows, axis=1)])
+            ends = _ends(x)
             if node.op in histograms:
                 found.append((sample(x, _COUNTED_PER_EXAMPLE), ends))
                 return x
@@ -94,8 +93,8 @@ def set_ranges(
                     "Preprocess the data as for training."
                 )
             if node.op in histograms:
-                # Under a strategy, each replica gives the same two rows.
-                histograms[node.op].add(values, *ends[:2])
+                # Under a strategy, each replica gives the same four rows.
+                histograms[node.op].add(values, ends[0], ends[1], ends[2:4])
             else:
                 moments[node.op].add(values)
         progress.add(1)
@@ -106,3 +105,14 @@ def set_ranges(
     for wrapper, seen in moments.items():
         wrapper.choose_codes(seen.sums, seen.rows)
     return graph, examples
+
+
+def _ends(x: Any) -> Any:
+    """Four rows: each example's lowest and highest value, and the pixel, token or feature that has each."""
+    lows = highs = ops.cast(x, "float32")
+    if len(x.shape) > 2:
+        # The search for a place is slow, so it gets the extremes over the channels.
+        lows, highs = ops.min(lows, axis=-1), ops.max(highs, axis=-1)
+    lows, highs = (ops.reshape(side, (ops.shape(x)[0] if len(x.shape) else 1, -1)) for side in (lows, highs))
+    places = [ops.cast(place, "float32") for place in (ops.argmin(lows, axis=1), ops.argmax(highs, axis=1))]
+    return ops.stack([ops.min(lows, axis=1), ops.max(highs, axis=1), *places])

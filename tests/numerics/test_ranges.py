@@ -123,10 +123,11 @@ def test_calibration_covers_one_large_position(target, share, sign):
     assert reach(next(iter(quantizers(qmodel).values())), sign) == pytest.approx(np.abs(x).max(), rel=0.01)
 
 
-def test_calibration_clips_a_large_value_that_one_example_has():
-    x = with_large_position(1 / 128)
+def test_calibration_clips_large_values_that_keep_to_no_position():
+    x = with_large_position(1 / 32)
+    x = np.stack([np.roll(example, index, axis=0) for index, example in enumerate(x)])
     qmodel = qat.quantize(chain(x.shape[1:], layers.Dense(2)), calibration_data=x)
-    assert reach(next(iter(quantizers(qmodel).values())), 1) < 10
+    assert reach(next(iter(quantizers(qmodel).values())), 1) < 35
 
 
 @pytest.mark.parametrize(
