@@ -26,6 +26,7 @@ from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.exporting.pipeline import check_request
+from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of
 from qat_plugin.tables import text_table
 
@@ -129,7 +130,11 @@ def _deliver(
     metrics = folder.metrics
     last = {key: metrics["epochs"][-1][f"val_{key}"] for key in ("accuracy", "loss")} if folder.epochs_done else None
     folder.record(trained=last or metrics["calibrated"])
-    exports, failures = export_each(qmodel, folder.path, settings.formats or [], examples.for_exports, examples.shape)
+    # The report tells of any damage, once.
+    with held_back():
+        exports, failures = export_each(
+            qmodel, folder.path, settings.formats or [], examples.for_exports, examples.shape
+        )
     done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}
     folder.record(exports=metrics.get("exports", {}) | done | {name: {"error": why} for name, why in failures.items()})
 

@@ -3,7 +3,7 @@
 A large error alone proves little: four bits give one, and so does a network that amplifies any disturbance. Starved
 channels alone prove little too, since every trained network has some that do not matter. Damage is both: a part of an
 output is far off, and it comes right when only the starved or clipped values are left unrounded. Beyond that, an
-output that is no better than a constant is damaged, whatever did it.
+output that is no better than a constant is damaged if narrow grids, or a few tensors, did it.
 """
 
 import functools
@@ -17,7 +17,7 @@ from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.explaining import misfit_range, starved_parts, too_few_bits
 from qat_plugin.guard.parts import Parts
-from qat_plugin.guard.trials import Outputs, Suspect, Trials
+from qat_plugin.guard.trials import Outputs, Rounder, Suspect, Trials
 from qat_plugin.layers.wrapper import KernelWrapper
 
 # Errors against a part's own spread. From the first on, a part is looked into.
@@ -29,6 +29,8 @@ _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART = 1 / 2, 1 / 3
 # And what it leaves must be of use.
 _USABLE = 0.5
 _ELIMINATIONS = 6
+# If it takes more 8-bit tensors than this to ruin an output, the network amplifies any disturbance.
+_FEW_CULPRITS = 8
 
 
 def find_damage(graph: Graph, examples: Examples) -> Damage | None:
@@ -74,12 +76,23 @@ class Diagnosis:
             if misfit and self._heals(self._trials.without((), refitted=[each.node.op for each in culprits])):
                 return misfit
             return starved_parts(graph, culprits, symptom)
-        narrow = [op for op in self._trials.rounders if op.grid.bits < 8]
-        if not (narrow and self._ruined.any()):
-            return None
+        return self._ruin() if self._ruined.any() else None
+
+    def _ruin(self) -> Damage | None:
+        graph, symptom = self._trials.graph, self._symptom(self._ruined)
+
+        def heal(unrounded: Collection[Rounder]) -> bool:
+            return bool((self.parts.errors(self._trials.without(unrounded)) < _USABLE / 2)[self._ruined].all())
+
         # The 8-bit rounding that would take its place adds little.
-        healed = self.parts.errors(self._trials.without(narrow)) < _USABLE
-        return too_few_bits(graph, narrow, self._symptom(self._ruined)) if healed[self._ruined].all() else None
+        if (narrow := [op for op in self._trials.rounders if op.grid.bits < 8]) and heal(narrow):
+            return too_few_bits(graph, narrow, symptom)
+        every = [Suspect(node, None) for node in graph.layers() if node.op in self._trials.rounders]
+        # A model with a random op differs from itself.
+        if not heal(self._trials.rounders):
+            return None
+        culprits = _fewest(every, lambda some: heal({each.node.op for each in some}))
+        return starved_parts(graph, culprits, symptom) if len(culprits) <= _FEW_CULPRITS else None
 
     def _symptom(self, damaged: np.ndarray) -> str:
         worst = int(np.argmax(np.where(damaged, self.errors, 0)))

@@ -80,6 +80,8 @@ def _cause(graph: Graph, culprit: Suspect) -> str:
     if function := _prescribed(graph, node):
         step = f"1/{1 / node.op.step():.0f}"
         return f"The values of {_named(node)} are finer than the steps of {step} that LiteRT gives a {function}."
+    if not (starved or culprit.clipped):
+        return f"The output depends on finer differences than the steps of {_named(node)}."
     if isinstance(node.op, KernelWrapper) and starved:
         return f"In {_named(node)}, far larger weights leave almost no codes for those of {starved.words}."
     lowest, highest = node.op.ends()
@@ -98,7 +100,7 @@ def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule,
     kernels = {node.name for node in graph.nodes if isinstance(node.op, KernelWrapper)}
     leaves_nothing = all((changes or {}).get(name, {}).get("skip") for name in kernels)
     if (target.integer_only and needs_floats) or leaves_nothing:
-        uneven_inputs = isinstance(first.op, Quantizer) or (starved and starved.view == "input")
+        uneven_inputs = starved and (isinstance(first.op, Quantizer) or starved.view == "input")
         if uneven_inputs and not _upstream_kernel(graph, first.inputs[0]):
             return _STANDARDIZE, ()
         if all(isinstance(each.node.op, Quantizer) and _is_returned(graph, each.node) for each in culprits):

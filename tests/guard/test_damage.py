@@ -3,9 +3,12 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
+from qat_plugin.guard.diagnosis import Diagnosis
+from qat_plugin.layers.lookup import trace_quantized
 from tests.guard.models import (
     MEANS,
     SPREADS,
@@ -118,6 +121,29 @@ def test_one_step_for_uneven_kernel_channels():
     _, alarm = quantized(model, x, scheme)
     assert "the kernel of 'uneven'" in alarm
     assert_healthy(model, x, scheme, **arguments_in(alarm))
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Weights stay in float")
+def test_a_small_difference_of_large_values():
+    stack = layers.Dense(1, name="difference"), layers.Dense(4, activation="tanh"), layers.Dense(1)
+    model, x = chain((2,), *stack), normal(256, 2) * [500, 1] @ np.float32([[1, 1], [0, 1]])
+    model.get_layer("difference").kernel.assign([[-1.0], [1.0]])
+    _, alarm = quantized(model, x)
+    assert "finer differences than the steps of the tensor" in alarm
+    assert_healthy(model, x, **arguments_in(alarm))
+
+
+@pytest.mark.once
+def test_masks_and_text_pass_through():
+    words = layers.TextVectorization(vocabulary=["a", "b", "c"], output_sequence_length=8)
+    stack = words, layers.Embedding(5, 8, mask_zero=True), layers.Dense(8), layers.GlobalAveragePooling1D()
+    model = chain((1,), *stack, layers.Dense(2), dtype="string")
+    x = np.array([["a b"], ["c"], ["b b c"], ["a"]] * 4, object)
+    qmodel, alarm = quantized(model, x)
+    assert alarm is None
+    diagnosis = Diagnosis(trace_quantized(qmodel, "the test"), [x])
+    assert off(np.asarray(model(tf.constant(x))), diagnosis.outputs[0]) < 0.1
 
 
 @pytest.mark.once
