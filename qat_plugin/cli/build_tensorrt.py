@@ -24,7 +24,7 @@ def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> 
         if reference:
             reference.require_fit(builder.signature.inputs, builder.signature.output_names)
         engine = builder.build(options.allow_fallback)
-        if not (engine.integer_ops or options.allow_fallback):
+        if not (engine.integer_ops or engine.untold_ops or options.allow_fallback):
             raise QATError(
                 f"No layer of {source} has both a quantized kernel and a quantized input, so nothing would run in "
                 'INT8. Export a model of a scheme such as "w8a8", or pass --allow-fallback.'

@@ -97,6 +97,8 @@ def _model_and_inputs(name: str, options: argparse.Namespace) -> tuple[keras.Mod
         except ValueError as error:
             raise QATError(f"Cannot build {name}: {error}") from error
     graph = trace(model)
+    if any(tensor.dtype == "string" for tensor in graph.inputs):
+        raise QATError(f"{name} takes text, which no engine does. Pass the model without its text preprocessing.")
     if options.data:
         data = read_examples(options.data, options, model, _DATA_EXAMPLES)
         batches = [batch.inputs for batch in Batches(data, graph, "--data", _DATA_EXAMPLES)]

@@ -1,6 +1,7 @@
 """Some inputs and the trained model's outputs on them, to check an engine where there is no Keras."""
 
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class Reference:
     @classmethod
     def read(cls, path: Path) -> "Reference":
         try:
-            with np.load(path) as file:
+            with np.lib.npyio.NpzFile(path) as file:
                 if file["version"] > _VERSION:
                     raise QATError(f"{path} is from a later version of qat-plugin. Upgrade it on this machine.")
                 inputs, outputs = (
@@ -43,7 +44,7 @@ class Reference:
                     for side in ("input/", "output/")
                 )
                 return cls(inputs, outputs, float(file["allowed_error"]))
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise QATError(f"{path} is not a file of reference outputs ({error}). {_REMEDY}") from error
 
     def require_fit(self, inputs: list[Input], output_names: list[str]) -> None:

@@ -7,7 +7,7 @@ from qat_plugin.cli.confirming import machine as this_machine
 from qat_plugin.cli.confirming import training
 from qat_plugin.cli.main import main
 from qat_plugin.exporting.tftrt.availability import why_no_segmenter
-from tests.exporting.fake_cuda import Machine
+from tests.exporting.fake_cuda import NO_MEMORY, OLD_DRIVER, Machine
 from tests.support import dense_net, inputs_for, randomize, residual_net
 
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
@@ -47,8 +47,10 @@ def test_with_a_gpu_it_trains_and_times_int8_beside_float16(confirm, machine, mo
     machine(Machine(full="10.3.0"))
     monkeypatch.setattr(training.machine, "gpus", lambda: [None])
     monkeypatch.setattr(this_machine, "facts", dict)
-    np.savez(tmp_path / "data.npz", x=inputs_for(dense_net(), 40))
-    code, table = confirm(dense_net(), "--data", tmp_path / "data.npz")
+    x = keras.Input((6,))
+    model = keras.Model(x, [keras.layers.Dense(size)(x) for size in (3, 5)])
+    np.savez(tmp_path / "data.npz", x=inputs_for(model, 40))
+    code, table = confirm(model, "--data", tmp_path / "data.npz")
     assert code == 0
     assert "on 40 examples" in table["TensorRT's engine agrees with Keras"][1]
     assert "ms, FP16" in table["TensorRT's latency"][1]
@@ -57,11 +59,20 @@ def test_with_a_gpu_it_trains_and_times_int8_beside_float16(confirm, machine, mo
 
 
 @pytest.mark.once
-def test_a_failure_is_a_row_and_the_other_checks_still_run(confirm, machine):
-    machine(Machine(offset=1))
+@pytest.mark.parametrize(
+    ("imitated", "words"),
+    [
+        (Machine(offset=1), "disagrees"),
+        (Machine(full="11.0.0", start_error=OLD_DRIVER), "newer CUDA"),
+        (Machine(load_error=NO_MEMORY), "short of memory"),
+        (Machine(full="10.3.0", inspected_type="N/A"), "did not tell"),
+    ],
+)
+def test_a_failure_is_a_row_and_the_other_checks_still_run(imitated, words, confirm, machine):
+    machine(imitated)
     code, table = confirm(dense_net())
-    assert (code, with_result(table, "FAIL")) == (1, {"TensorRT builds it in INT8"})
-    assert "disagrees" in table["TensorRT builds it in INT8"][1]
+    assert code == 1
+    assert {(name[:8], words in table[name][1]) for name in with_result(table, "FAIL")} == {("TensorRT", True)}
     assert table["TF-TRT's graph agrees with Keras"][0] == "pass"
     assert "Imagined GPU" in table["Driver"][1]
 

@@ -99,6 +99,7 @@ class Context:
 
 def install(machine):
     assert all(hasattr(tensorrt_rtx.IExecutionContext, name) for name in vars(Context) if name[0] != "_")
+    assert hasattr(tensorrt_rtx.EngineInspector, "execution_context")
     driver, seen = Driver(machine), {"profile": None}
     sys.modules["cuda.bindings.driver"] = driver
 

@@ -140,6 +140,8 @@ def test_the_log_gives_every_op_of_a_merged_layer(spelling, separator):
         ),
         ([inspected(f"{A}a", "CaskConvolution", "N/A due to dynamic shapes", Weights={"Type": "Int8"})], {A: "Int8"}),
         ([inspected(f"{{ForeignNode[{A}a...b]}}", "Myelin", "Row major linear FP32")], {A: UNTOLD}),
+        ([inspected(f"{A}a", "gemm", "N/A", TacticName="sm80_xmma_gemm_i8i8_i8i32_f32_tn")], {A: "Int8"}),
+        ([inspected(f"{A}a", "gemm", "N/A", TacticName="sm80_xmma_gemm_f16f16_f16f32_f32_tn")], {A: "Half"}),
         ([f"{A}a + relu"], {A: UNTOLD}),
     ],
 )

@@ -125,6 +125,14 @@ def test_a_failure_names_its_remedy_and_writes_nothing(imitated, words, machine,
     assert (code, words in text) == (1, True), text
 
 
+def test_layers_of_unknown_precision_are_not_counted_as_int8(machine, build):
+    machine(Machine(full="10.3.0", inspected_type="N/A due to dynamic shapes"))
+    with pytest.warns(qat.QATWarning, match="did not tell: a, b"):
+        text = build()[1]
+    assert "Layers in INT8: 0" in text
+    assert "Layers of unknown precision: 2" in text
+
+
 def test_tensorrt_8_gives_way_to_rtx_where_that_runs(machine, build):
     machine(Machine(full="8.6.1"))
     code, text = build()
@@ -165,6 +173,10 @@ def test_build_refuses_the_wrong_files(build, files, model, tmp_path):
 
     (tmp_path / "cut.onnx").write_bytes(files[0].read_bytes()[:300])
     Reference({"x": np.ones((1, 5))}, {"b": np.ones((1, 3))}, 0.1).write(tmp_path / "other.npz")
+    (tmp_path / "empty.onnx").touch()
+    (tmp_path / "damaged.npz").write_bytes((whole := files[1].read_bytes())[:70] + bytes(200) + whole[270:])
+    assert "Traceback" not in build(source=tmp_path / "empty.onnx")[1]
+    assert "not a file of reference outputs" in build("--reference", tmp_path / "damaged.npz")[1]
     assert "No such file" in build(source=tmp_path / "missing.onnx")[1]
     assert "cannot read this ONNX model" in build(source=tmp_path / "cut.onnx")[1]
     assert 'target="tensorrt"' in build(source=exported("cpu.onnx", target="onnxruntime"))[1]

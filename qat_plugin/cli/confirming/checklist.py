@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.tables import Tabular
 
-_LONGEST_CELL = 600
+# How many characters are kept from each end of a long message.
+_END = 300
 
 
 class Skipped(Exception):
@@ -31,9 +32,11 @@ class Checklist(Tabular):
             except Skipped as reason:
                 result, text = "skipped", str(reason)
             except Exception as error:  # A bug report wants the other rows as well.
-                result, text = "FAIL", str(error) if isinstance(error, QATError) else repr(error)
+                result, text = "FAIL", str(error) if isinstance(error, QATError) else f"{type(error).__name__}: {error}"
         self._warnings |= {f"Warning: {w.message}": None for w in caught if issubclass(w.category, QATWarning)}
-        self.rows.append((name, result, " ".join(text.split())[:_LONGEST_CELL]))
+        # TensorFlow gives the cause after a long stack.
+        text = " ".join(text.split())
+        self.rows.append((name, result, f"{text[:_END]} ... {text[-_END:]}" if len(text) > 2 * _END else text))
         return result == "pass"
 
     def count(self, result: str) -> int:

@@ -1,5 +1,6 @@
 """The two routes to an INT8 engine, each as far as this machine goes."""
 
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.freezing import frozen_graph
@@ -14,6 +16,7 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.pipeline import check_request, export
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.tensorrt import engine
+from qat_plugin.exporting.tensorrt.building import DOES_NOT_LOAD, UNKNOWN_PRECISION
 from qat_plugin.exporting.tftrt import availability, building, graph_format
 from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.graph.history import maker
@@ -27,6 +30,8 @@ _BUILD_FACTS = "Builder", "Precisions from", "Engines"
 class Routes:
     def __init__(self, data: Any, batch: list[np.ndarray], folder: Path) -> None:
         self._data, self._batch, self._folder = data, batch, folder
+        # A free batch size, as an export has by default.
+        self._sizes = 1, len(batch[0]), len(batch[0])
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._reports: dict[str, ExportReport] = {}
 
@@ -52,13 +57,17 @@ class Routes:
         try:
             check_request(self._folder / name, name, {})
         except QATError as reason:
+            if name == "tensorrt" and _has_tensorrt_and_gpu():
+                raise
             raise Skipped(str(reason)) from reason
-        options = {"validation_data": self._data, "batch_size": len(self._batch[0]), "input_shape": self._shapes}
+        options = {"validation_data": self._data, "batch_size": self._sizes, "input_shape": self._shapes}
         self._reports[name] = export(self._qmodel, self._folder / name, format=name, **options)
         return self._reports[name]
 
     def _built(self, name: str) -> str:
         report = self._export(name)
+        if UNKNOWN_PRECISION in report.details:
+            raise QATError(f"Not checked: {' '.join(report.not_checked)}")
         facts = [f"{len(report.integer_layers)} layers in INT8 and {len(report.float_layers)} in float"]
         facts += [f"{key}: {text}" for key, text in report.details.items() if key in _BUILD_FACTS]
         return ". ".join(facts)
@@ -67,7 +76,8 @@ class Routes:
         if name not in self._reports:
             raise Skipped("There is no engine.")
         if self._reports[name].latency_ms is None:
-            raise Skipped(" ".join(self._reports[name].not_checked))
+            reason = " ".join(self._reports[name].not_checked)
+            raise (QATError if DOES_NOT_LOAD in reason else Skipped)(reason)
         return self._reports[name]
 
     def _segmented(self) -> str:
@@ -90,7 +100,7 @@ class Routes:
 
     def _float_job(self, **options: Any) -> Job:
         graph = without_cudnn(frozen_graph(self._qmodel, trace_quantized(self._qmodel, "confirm")))
-        return Job.of(without_quantization(graph), len(self._batch[0]), self._shapes, **options)
+        return Job.of(without_quantization(graph), self._sizes, self._shapes, **options)
 
     def _tensorrt_float16(self) -> float:
         artifact = engine.write(self._float_job(float16=True), self._folder / "float16.engine")
@@ -101,6 +111,11 @@ class Routes:
     def _tftrt_float16(self) -> float:
         graph_format.write(self._float_job(), source := self._folder / "float_graph")
         return building.Builder(allow_fallback=False).time_in_float16(source, self._folder / "float16", self._batch)
+
+
+def _has_tensorrt_and_gpu() -> bool:
+    installed = importlib.util.find_spec("tf2onnx") and any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx")))
+    return bool(installed) and not isinstance(machine.drivers_gpu(), str)
 
 
 def _agreement(report: ExportReport) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import tree
 
 from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
@@ -47,20 +48,25 @@ def rounding() -> str:
 
 def steps(model: keras.Model, scheme: str, inputs: Any, *, xla: bool = False, all_gpus: bool = False) -> str:
     _require_gpus(1 + all_gpus)
-    targets = model.predict_on_batch(inputs)
-    with (tf.distribute.MirroredStrategy() if all_gpus else tf.distribute.get_strategy()).scope():
+    strategy = tf.distribute.MirroredStrategy() if all_gpus else tf.distribute.get_strategy()
+    # A whole batch for each GPU.
+    batch = tree.map_structure(
+        lambda x: np.concatenate([x] * strategy.num_replicas_in_sync),
+        tree.lists_to_tuples((inputs, model.predict_on_batch(inputs))),
+    )
+    with strategy.scope():
         qmodel = quantize(model, scheme, calibration_data=inputs, dtype_policy="mixed_float16")
         plain = strip(qmodel)
         for each in qmodel, plain:
             each.compile(LossScaleOptimizer(keras.optimizers.Adam(1e-5)), "mse", jit_compile=xla)
-    ours, theirs = (_step_milliseconds(each, inputs, targets) for each in (qmodel, plain))
+    ours, theirs = (_step_milliseconds(each, batch) for each in (qmodel, plain))
     applied = int(qmodel.optimizer.inner_optimizer.iterations.numpy())
     if applied < _TIMED_STEPS or not all(np.isfinite(weight).all() for weight in qmodel.get_weights()):
         raise QATError(f"float16 overflows: {applied} of {_STEPS} steps were applied, or a weight is not finite.")
     return f"{applied} of {_STEPS} steps applied; {ours:.3g} ms a step, {ours / theirs:.2f}x the float model's"
 
 
-def _step_milliseconds(model: keras.Model, inputs: Any, targets: Any) -> float:
+def _step_milliseconds(model: keras.Model, batch: Any) -> float:
     ends: list[float] = []
 
     class Clock(keras.callbacks.Callback):
@@ -69,6 +75,6 @@ def _step_milliseconds(model: keras.Model, inputs: Any, targets: Any) -> float:
             float(logs["loss"])
             ends.append(time.perf_counter())
 
-    data = tf.data.Dataset.from_tensors((inputs, targets)).repeat(_STEPS)
+    data = tf.data.Dataset.from_tensors(batch).repeat(_STEPS)
     model.fit(data, verbose=0, shuffle=False, callbacks=[Clock()])
     return 1000 * statistics.median(np.diff(ends)[-_TIMED_STEPS:])

@@ -12,6 +12,8 @@ from qat_plugin.exporting.tensorrt.runtime import LoadedEngine
 from qat_plugin.exporting.tensorrt.toolkit import Toolkit, toolkit
 from qat_plugin.exporting.worker import Hosted, Worker
 
+DOES_NOT_LOAD = "it does not load here."
+UNKNOWN_PRECISION = "Layers of unknown precision"
 _TOOLKIT = Hosted(toolkit)
 
 
@@ -22,6 +24,8 @@ class Engine:
     # The names of the quantized convolutions and matrix products that are INT8, and for the others the reason.
     integer_ops: list[str] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
+    # Those of which TensorRT does not say.
+    untold_ops: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     # None where this machine cannot run it.
     run: functools.partial | None = None
@@ -53,19 +57,24 @@ class Builder:
             warnings.warn(f"TensorRT could not try all of its kernels. {built.handicap}", QATWarning, stacklevel=4)
         details = worker.call(Toolkit.details, _TOOLKIT) | {"Batch size": str(self.signature.batch_sizes)}
         engine, is_rtx = Engine(built.content, details), details["Builder"].startswith("tensorrt_rtx")
-        types, source = built.types, "the builder's log"
+        types, source, lists_every_op = built.types, "the builder's log", is_rtx
         if loaded := self._load(engine):
             engine.run = functools.partial(worker.call, LoadedEngine.run, loaded)
             engine.milliseconds = functools.partial(worker.call, LoadedEngine.milliseconds, loaded)
-            if not is_rtx:
-                inspected = worker.call(LoadedEngine.types, loaded)
+            if not is_rtx and (inspected := self._inspect(loaded, engine)) is not None:
                 types = inspected | {tag: types[tag] for tag in types if inspected.get(tag, UNTOLD) == UNTOLD}
-                source = "the engine inspector"
+                source, lists_every_op = "the engine inspector", True
         details["Precisions from"] = source
-        # Full TensorRT's log need not list every layer.
-        _sort_ops(engine, built, types, missing=None if is_rtx or loaded else UNTOLD)
+        _sort_ops(engine, built, types, missing=None if lists_every_op else UNTOLD)
         _require_int8(engine, built, is_rtx, allow_fallback)
         return engine
+
+    def _inspect(self, loaded: Hosted, engine: Engine) -> dict[str, str] | None:
+        try:
+            return self._worker.call(LoadedEngine.types, loaded)
+        except QATError as error:
+            engine.not_checked.append(f"What the engine inspector says. {error}")
+            return None
 
     def _load(self, engine: Engine) -> Hosted | None:
         loaded = Hosted(LoadedEngine, engine.content, self.signature)
@@ -74,27 +83,24 @@ class Builder:
                 self._worker.host(loaded)
                 return loaded
             except QATError as error:
-                reason = f"it does not load here. {error}"
+                reason = f"{DOES_NOT_LOAD} {error}"
                 warnings.warn(f"The engine is kept, but was not run, as {reason}", QATWarning, stacklevel=5)
         engine.not_checked.append(f"The engine's outputs and latency. It was not run, as {reason}")
         return None
 
 
 def _sort_ops(engine: Engine, built: Built, types: dict[str, str], missing: str | None) -> None:
-    untold = []
     for product in built.products:
         kind = types.get(product.tag, missing)
-        if kind == UNTOLD:
-            untold.append(product.name)
         if kind in (INT8, UNTOLD):
-            engine.integer_ops.append(product.name)
+            (engine.integer_ops if kind == INT8 else engine.untold_ops).append(product.name)
         else:
             source = engine.details["Precisions from"]
             engine.float_ops[product.name] = f"the builder chose {kind}" if kind else f"missing from {source}"
-    if untold:
-        engine.not_checked.append(
-            note := f"Whether these layers are INT8, which TensorRT did not tell: {some(untold)}."
-        )
+    if engine.untold_ops:
+        engine.details[UNKNOWN_PRECISION] = str(len(engine.untold_ops))
+        note = f"Whether these layers are INT8, which TensorRT did not tell: {some(engine.untold_ops)}."
+        engine.not_checked.append(note)
         warnings.warn(f"Not checked: {note}", QATWarning, stacklevel=5)
 
 

@@ -9,8 +9,8 @@ from qat_plugin.errors import QATError, require
 _NO_MEMORY = re.compile(r"out.?of.?memory|insufficient (device )?memory|memory is insufficient", re.IGNORECASE)
 _OLD_DRIVER = re.compile(r"driver version is insufficient|INSUFFICIENT_DRIVER|[Ee]rror:? 35\b")
 _MEMORY_REMEDY = (
-    "The GPU's memory is taken. TensorFlow reserves nearly all of it unless Python is started with "
-    'TF_FORCE_GPU_ALLOW_GROWTH=true. Set that, or export format="onnx" and run `qat-plugin build` after training.'
+    "The GPU is short of memory. Lower the largest batch size, or stop what else uses it. TensorFlow, where it runs, "
+    "reserves nearly all of it unless Python is started with TF_FORCE_GPU_ALLOW_GROWTH=true."
 )
 _DRIVER_REMEDY = "Install NVIDIA's driver until nvidia-smi works, and start a container with --gpus all."
 

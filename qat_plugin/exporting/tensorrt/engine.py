@@ -20,7 +20,7 @@ def write(job: Job, path: Path) -> Artifact:
         builder = building.Builder(worker, lowered.model.SerializeToString(), job.batch_sizes)
         engine = builder.build(job.allow_fallback)
         # An op has its layer's name.
-        seen = {*engine.integer_ops, *engine.float_ops}
+        seen = {*engine.integer_ops, *engine.float_ops, *engine.untold_ops}
         lost = {name: "TensorRT does not read it as quantized" for name in artifact.integer_layers if name not in seen}
         if lost and not job.allow_fallback:
             raise QATError(f"These layers would run in float: {lost}. allow_fallback=True accepts that.")

@@ -75,6 +75,8 @@ def signature_of(definition: Any, given: BatchSizes | None) -> Signature:
         )
         for t in map(definition.get_input, range(definition.num_inputs))
     ]
+    if not (inputs and all(spec.shape for spec in inputs)):
+        raise QATError("The ONNX model is empty, or has an input without a batch axis. Export and copy it again.")
     if free := [spec.name for spec in inputs if None in spec.shape[1:]]:
         raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Export again with input_shape.")
     fixed = inputs[0].shape[0]

@@ -19,6 +19,7 @@ _DESCRIBED_TYPE = re.compile(r"Datatype: ([^,}]*)|\((\w+)\[")
 # A type is one word in some versions, and in others part of a sentence on the memory layout.
 _TYPE_NAMES = {"FP32": "Float", "FP16": "Half", "BF16": "BFloat16", "INT8": INT8, "INT32": "Int32"}
 _TYPE = re.compile(rf"\b({'|'.join([*_TYPE_NAMES, *_TYPE_NAMES.values()])}|U?Int\d+|FP\d|Bool)\b")
+_TACTICS = {"_i8i8": INT8, "_i8f32": INT8, "_f16f16": "Half", "_f32f32": "Float"}
 # Layers that prepare an op's input or finish its output, and carry its name as well.
 _HELPERS = re.compile(
     "kgen|memcpy|reshape|shape_call|Activation|Cast|Constant|ElementWise|NoOp|PointWise.*|Reformat|Scale|Shuffle|Slice"
@@ -47,8 +48,9 @@ def from_inspector(information: str) -> dict[str, str]:
         # Without detailed profiling, a layer is only its name.
         layer = layer if isinstance(layer, dict) else {"Name": layer, "LayerType": _SUBGRAPH}
         described = [tensor.get("Datatype") or tensor.get("Format/Datatype", "") for tensor in layer.get("Inputs", ())]
-        # A free batch size can leave an input's format open. An INT8 kernel is the only one with INT8 weights.
+        # Where the formats are left open, the weights' type or the kernel's name may still tell.
         types = _types(described) or _types([layer.get("Weights", {}).get("Type", "")])
+        types = types or [kind for mark, kind in _TACTICS.items() if mark in layer.get("TacticName", "")]
         layers.append(_Layer(layer["LayerType"], layer["Name"] + layer.get("Metadata", ""), types))
     return _types_by_tag(layers)
 

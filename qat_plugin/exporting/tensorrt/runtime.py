@@ -44,6 +44,8 @@ class LoadedEngine:
 
     def types(self) -> dict[str, str]:
         inspector = self._engine.create_engine_inspector()
+        # Without the sizes that this has by now, a free batch size leaves the formats open.
+        inspector.execution_context = self._context
         return precisions.from_inspector(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

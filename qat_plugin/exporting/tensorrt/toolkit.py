@@ -77,7 +77,7 @@ class Toolkit:
     def failure(self, what: str) -> QATError:
         """TensorRT tells its reasons to the logger alone."""
         logged = "; ".join(self.logger.errors[:3]) or "TensorRT logged no reason"
-        remedy = self.remedy_for(" ".join([what, *self.logger.errors, *self.logger.warnings]))
+        remedy = self.remedy_for(" ".join([what, *(self.logger.errors or self.logger.warnings)]))
         return QATError(f"{what.rstrip('.')}: {logged.rstrip('.')}. {remedy}".strip())
 
 
