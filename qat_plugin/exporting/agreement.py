@@ -118,7 +118,7 @@ def measure(
         inputs = [array[:_SAVED_EXAMPLES] for array in first[0].inputs]
         named_inputs = {spec.name: array.astype(spec.dtype) for spec, array in zip(job.inputs, inputs, strict=True)}
         named_outputs = dict(zip(job.output_names, model(inputs), strict=True))
-        Reference(named_inputs, named_outputs, min(tolerance.limit, NEVER_CONFIRMED)).write(save_reference)
+        Reference(named_inputs, named_outputs, tolerance.limit).write(save_reference)
     # To agree with a ruined model means nothing.
     shares = matches.shares() | ({"top1_agreement": None} if damage else {})
     costs = _costs(artifact, resized(first[0].inputs, sizes.usual if sizes else 1))
@@ -144,7 +144,7 @@ class _Tolerance:
 
     def __init__(self, reference: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
         self._graph, self._artifact, self._batches = artifact.graph or reference, artifact, batches
-        self._nudged = Nudged(self._graph, FLOAT16 if job.float16 else FLOAT32, artifact.code_errors)
+        self._nudged = Nudged(self._graph, job.float16, artifact.code_errors)
         # The function that the file is meant to compute.
         self.shipped = _runner(self._graph)
 

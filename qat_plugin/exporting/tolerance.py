@@ -12,7 +12,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.exporting.layer_check import Slack
 from qat_plugin.graph.inference import compiled, infer
 from qat_plugin.graph.ir import Graph, Node
 from qat_plugin.graph.masks import in_place_of
@@ -21,20 +20,23 @@ from qat_plugin.layers.activation import Quantizer
 ALWAYS_ACCEPTED = 0.03
 # Outputs that are further apart confirm nothing, however sensitive the model is.
 NEVER_CONFIRMED = 0.25
+# How far a runtime's arithmetic moves a value, in the steps of 8 bits. A narrow grid's are larger, and feel it less.
+_FLOAT32_STEPS, _FLOAT16_STEPS = 0.02, 0.25
 
 
 class Nudged:
     """Runs the graph with each value nudged, before it is rounded, by as much as the runtime's arithmetic may."""
 
-    def __init__(self, graph: Graph, slack: Slack, code_errors: Mapping[str, float]) -> None:
+    def __init__(self, graph: Graph, float16: bool, code_errors: Mapping[str, float]) -> None:
         def run(inputs: list[Any]) -> list[Any]:
             *inputs, sign = inputs
 
             def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 if not isinstance(node.op, Quantizer):
                     return infer(node, args, kwargs)
-                # The slack is in the steps of 8 bits, and a narrow grid's are larger.
-                steps = slack.steps * 2.0 ** (node.op.grid.bits - 8) + max(code_errors.get(node.name, 0) - 0.5, 0)
+                steps = (_FLOAT16_STEPS if float16 else _FLOAT32_STEPS) * 2.0 ** (node.op.grid.bits - 8) + max(
+                    code_errors.get(node.name, 0) - 0.5, 0
+                )
                 noise = keras.random.uniform(ops.shape(args[0]), -steps, steps, "float32", graph.nodes.index(node))
                 nudge = ops.cast(noise * sign[0] * node.op.step(), args[0].dtype)
                 return infer(node, (in_place_of(args[0], args[0] + nudge),), kwargs)
