@@ -55,6 +55,10 @@ class Diagnosis:
         self._explained = self.errors > np.where(self.parts.widths > _WIDE, 2, 1) * SUSPICIOUS
         if self._explained.any():
             self._explained &= (self._relief[0] < self._bearable) & bool(self.suspects)
+        # The small channels of a wide output that is damaged as a whole have nothing to add.
+        outputs = np.array([part.output for part in self.parts.parts], int)
+        lost = np.isin(outputs, outputs[self._explained & self.parts.is_whole]) & (self.parts.widths > _WIDE)
+        self._explained &= self.parts.is_whole | ~lost
 
     @functools.cached_property
     def _relief(self) -> tuple[np.ndarray, list[Suspect]]:

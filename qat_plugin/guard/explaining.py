@@ -56,7 +56,7 @@ def starved_parts(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Da
     remedy, rules = _remedy(graph, culprits)
     # The worst culprit leads, unless the remedy is a change to the model, which is about the first.
     if not _target(graph).integer_only:
-        culprits = sorted(culprits, key=lambda culprit: culprit.starved.steps if culprit.starved else math.inf)
+        culprits = sorted(culprits, key=_mildness)
     cause = _cause(graph, culprits[0])
     if len(culprits) > 1:
         cause += f" The same goes for {_named(culprits[1].node)}{_and_others(len(culprits) - 2)}."
@@ -65,6 +65,11 @@ def starved_parts(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Da
             f"If the few large examples are faulty, calibrate without them. If not, {remedy[0].lower()}{remedy[1:]}"
         )
     return Damage(symptom, cause, remedy, rules)
+
+
+def _mildness(culprit: Suspect) -> tuple[bool, float]:
+    """Least for the tensor that is mostly starved, and most thoroughly."""
+    return (culprit.starved.share < 0.5, culprit.starved.steps) if culprit.starved else (True, math.inf)
 
 
 def _named(node: Node) -> str:

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import keras
@@ -14,6 +15,20 @@ from tests.support import calibrated, dense_net, outputs
 @pytest.fixture(scope="module")
 def trained():
     return calibrated(dense_net())
+
+
+@pytest.fixture
+def hide(monkeypatch, tmp_path_factory):
+    """Makes packages fail to import, in this process and in the workers that it starts."""
+    folder = tmp_path_factory.mktemp("hidden")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+    def hide(package):
+        monkeypatch.setitem(sys.modules, package, None)
+        (folder / f"{package}.py").write_text("raise ImportError('hidden')")
+
+    return hide
 
 
 def contents(folder):
@@ -51,8 +66,8 @@ def test_the_report_says_what_was_and_was_not_measured(trained, tmp_path):
     ("package", "format", "extra"),
     [("tf2onnx", "onnx", "onnx"), ("onnxruntime", "onnx", "onnx"), ("tensorrt_rtx", "tensorrt", "tensorrt-rtx")],
 )
-def test_a_missing_package_names_its_extra(trained, package, format, extra, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, package, None)
+def test_a_missing_package_names_its_extra(trained, package, format, extra, tmp_path, hide):
+    hide(package)
     with pytest.raises(qat.QATError, match=rf"qat-plugin\[{extra}\]"):
         qat.export(trained[0], tmp_path / "m", format=format)
     assert not contents(tmp_path)
@@ -61,9 +76,9 @@ def test_a_missing_package_names_its_extra(trained, package, format, extra, tmp_
 @pytest.mark.parametrize(
     ("format", "message"), [("tensorrt", r"qat-plugin\[tensorrt-rtx\]"), ("tftrt", "TF-TRT cannot run here")]
 )
-def test_a_missing_builder_is_found_before_training(format, message, tmp_path, monkeypatch):
+def test_a_missing_builder_is_found_before_training(format, message, tmp_path, monkeypatch, hide):
     for package in "tensorrt", "tensorrt_rtx":
-        monkeypatch.setitem(sys.modules, package, None)
+        hide(package)
     monkeypatch.setattr(availability, "why_no_segmenter", lambda: "it is missing")
     qmodel, x = calibrated(dense_net())
     qmodel.compile("sgd", "mse")
