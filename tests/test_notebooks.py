@@ -29,6 +29,7 @@ assert len(engine.integer_layers) == 4 and exported.accuracy > scores["float32"]
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_draws_and_keeps_its_word(path, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

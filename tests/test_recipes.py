@@ -48,6 +48,7 @@ def imagenet(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_mobilenet_v2_becomes_an_int8_engine(run, imagenet, capsys):
     run("mobilenet_v2_tensorrt.py", keras.applications.MobileNetV2, *imagenet)
     assert "Layers in integer | 53" in capsys.readouterr().out
@@ -68,6 +69,7 @@ def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet, capsys):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_mobilenet_is_distilled_to_four_bits(run, imagenet):
     names = run("mobilenet_four_bits.py", keras.applications.MobileNet, *imagenet, "--scheme=w4a4")
     row = next(row for row in qat.summary(names["qmodel"]).rows if row.name == "conv_pw_5")
@@ -76,6 +78,7 @@ def test_mobilenet_is_distilled_to_four_bits(run, imagenet):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 def test_transfer_learning_trains_the_backbone_but_not_its_statistics(run, tmp_path):
     photos = write_folder(tmp_path / "photos", each=4, size=40)

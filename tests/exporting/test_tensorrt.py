@@ -18,6 +18,7 @@ except cuda.NoGpu:
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
 @pytest.mark.parametrize(("name", "kernels"), [("MobileNetV2", 53), ("ResNet50", 54)])
 def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, scheme, tmp_path):

@@ -115,6 +115,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_runs_on_the_other_tensorflow_without_this_package(exported, python):
     results = [exported(name) for name in MAKERS if name != "bare_add"]
     for report, data, _ in results:
@@ -133,6 +134,7 @@ with worker.Worker() as process:
 """
 
 
+@pytest.mark.slow
 def test_is_one_engine_on_the_other_tensorflow(exported, python):
     paths = [exported(name)[0].path for name in MAKERS]
     result = subprocess.run([python, "-c", _SEGMENT, *paths], stdout=subprocess.PIPE, text=True, check=True)
