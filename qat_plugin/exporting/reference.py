@@ -36,7 +36,7 @@ class Reference:
     @classmethod
     def read(cls, path: Path) -> "Reference":
         try:
-            with np.lib.npyio.NpzFile(path) as file:
+            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 if file["version"] > _VERSION:
                     raise QATError(f"{path} is from a later version of qat-plugin. Upgrade it on this machine.")
                 inputs, outputs = (

@@ -53,6 +53,8 @@ def weighted(
     layer, kernel = node.op.layer, IntegerKernel.of(node.op, x.scale.step)
     name, codes = OPS[stock_name(layer)], kernel.codes
     steps, bias_steps = _within_reach(kernel.steps, x, scale)
+    if not node.op.per_channel:
+        steps, bias_steps = steps[:1], bias_steps[:1]
     options: dict[str, Any] = {"fusedActivationFunction": fused, "version": _INT4_VERSION if pack else 0}
 
     def constants(arranged: np.ndarray, axis: int = 0) -> list[Value]:

@@ -123,10 +123,8 @@ class IntegerLayout:
         return self.editor.insert(before, "Min", [value, self.editor.constant(np.asarray(np.finfo(np.float32).max))])
 
     def _add_bias(self, op: NodeProto, kernel: IntegerKernel) -> None:
-        arrays = kernel.bias, kernel.bias_steps, np.zeros_like(kernel.bias)
-        constants = [
-            self.editor.constant(array if len(array) > 1 or i == 0 else array[0]) for i, array in enumerate(arrays)
-        ]
+        steps = kernel.bias_steps if np.ptp(kernel.bias_steps) else np.asarray(kernel.bias_steps[0])
+        constants = [self.editor.constant(array) for array in (kernel.bias, steps, np.zeros(steps.shape, np.int32))]
         op.input[2:] = [self.editor.insert(op, "DequantizeLinear", constants, axis=0)]
         if op.op_type == "MatMul":
             op.op_type = "Gemm"
