@@ -164,3 +164,11 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
     monkeypatch.setattr(IntegerLayout, "_bounds", lambda *_: None)
     with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
         export(qmodel, tmp_path)
+
+
+def test_a_dense_layer_on_a_float_input_is_checked_without_the_runtimes_own_rounding(tmp_path):
+    stack = [keras.Input((64,)), layers.Dense(64, name="first"), layers.LayerNormalization(), layers.Dense(8)]
+    qmodel, x = for_onnxruntime(keras.Sequential(stack), rules=[qat.Rule("first", activation_bits=None)])
+    report = qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
+    assert report.relative_error < 0.002
+    assert "qdq_matmulnbits_accuracy_level" in report.details["Float inputs"]

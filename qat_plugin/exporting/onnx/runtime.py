@@ -10,6 +10,8 @@ from qat_plugin.exporting.worker import Worker
 
 # Without it, the integer kernels for x86 CPUs without VNNI saturate.
 PRECISE_KERNELS = ("session.x64quantprecision", "1")
+# Without it, a dense layer that has only its kernel quantized gets its input rounded too.
+UNROUNDED_INPUTS = ("session.qdq_matmulnbits_accuracy_level", "1")
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _REMEDY = (
     "It cannot run the converted model. Keep the layer that it names, or else the unusual ones, in float with "
@@ -29,6 +31,7 @@ class Runner:
         options.log_severity_level = 3
         if optimized:
             options.add_session_config_entry(*PRECISE_KERNELS)
+            options.add_session_config_entry(*UNROUNDED_INPUTS)
             options.intra_op_num_threads = 1
         else:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

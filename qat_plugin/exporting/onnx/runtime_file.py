@@ -16,7 +16,7 @@ from qat_plugin.exporting.job import Artifact, FloatFile, Job
 from qat_plugin.exporting.onnx.conversion import convert
 from qat_plugin.exporting.onnx.editor import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.qdq import Lowered, lower
-from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
+from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.transposed import without_transposed
 from qat_plugin.exporting.worker import Worker
@@ -46,12 +46,17 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
         "Ops once optimized": ", ".join(f"{count} {name}" for name, count in counts.most_common()),
         **packing_note({node.name: is_packed for node in small}),
     }
+    if counts["MatMulNBits"]:
+        details["Float inputs"] = (
+            "ONNX Runtime rounds those of dense layers on the fly, unless the session has "
+            f"options.add_session_config_entry{UNROUNDED_INPUTS}, as the check's had"
+        )
     if any(np.abs(node.op.codes_and_steps()[0].astype(int)).max() > _LARGEST_SAFE_CODE for node in calls):
         details["Session option"] = advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
         warnings.warn(
             f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}.",
             QATWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     artifact = artifact_of(worker, job, lowered, [node.name for node in calls], optimized=True)
     return replace(artifact, details=details, graph=job.graph, float_file=functools.partial(_float_file, worker, job))
