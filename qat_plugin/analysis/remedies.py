@@ -18,7 +18,6 @@ from qat_plugin.planning.forms import keeps_grid
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.targets import Target
-from qat_plugin.planning.unfusing import ACTIVATION
 
 _WIDEST = 8
 _ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
@@ -44,6 +43,10 @@ class Remedies:
             if isinstance(node.op, Quantizer) and node.op.reason == "output"
         }
 
+    def _has_gated_activation(self, name: str) -> bool:
+        activations = {node.name for node in self._graph.nodes if node.whole_if("activation") == name}
+        return any(node.whole_if("gate") in activations for node in self._graph.nodes)
+
     def for_rounder(self, rounder: Rounder) -> Remedy | None:
         return self._for_kernel(rounder) if isinstance(rounder, KernelWrapper) else self._for_quantizer(rounder)
 
@@ -56,7 +59,7 @@ class Remedies:
             wrapper, wrappers = unit.node.op, [other.node.op for other in self._kernels.values()]
             bits = min((quantizer.grid.bits for quantizer in unit.quantizers), default=None)
             # A rule's width would also narrow the product inside a swish that was taken out of the layer.
-            if bits and any(other.startswith(f"{name}{ACTIVATION}.") for other in self.names.values()):
+            if bits and self._has_gated_activation(name):
                 bits = _WIDEST
             kept |= {"weight_bits": wrapper.grid.bits, "activation_bits": bits}
             if not all(other.per_channel for other in wrappers):

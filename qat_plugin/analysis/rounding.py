@@ -37,15 +37,11 @@ def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _exact_kernel(wrapper: KernelWrapper) -> Any:
-    """The kernel without its rounding error.
-
-    Chosen codes start in their middles, and training then pushes all weights the same way until some codes flip.
-    The model never feels that drift, and would be ruined by it. So the float weights move only as their codes did.
-    """
+    """The kernel without its rounding error. Trained from the nearest codes, `float_kernel` would have none to lose."""
     kernel = ops.cast(wrapper.kernel, "float32")
     if not (isinstance(wrapper, QuantizedLayer) and wrapper.adaptive):
         return kernel
-    return ops.where(ops.any(wrapper.offset != 0), rounded_kernel(wrapper) - wrapper.offset, kernel)
+    return ops.where(ops.any(wrapper.offset != 0), wrapper.float_kernel(), kernel)
 
 
 def rounded_kernel(wrapper: KernelWrapper) -> Any:

@@ -12,7 +12,6 @@ from qat_plugin.graph.parts import stock_class
 from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
 from qat_plugin.planning.schemes import Settings
 
-ACTIVATION = ".activation"
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
 _GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid", "hardsilu": "hard_sigmoid"}
 _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
