@@ -15,6 +15,7 @@ from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.tftrt import building, running
 from qat_plugin.exporting.tftrt.manifest import Manifest
+from qat_plugin.exporting.tolerance import NEVER_CONFIRMED
 from qat_plugin.graph.ir import Graph
 from qat_plugin.training.data import Batches
 
@@ -39,6 +40,8 @@ def run(source: Path, given: BatchSizes | None, options: argparse.Namespace) -> 
         artifact = builder.build(source, draft, sizes)
         assert artifact.run is not None
         error, samples = running.compare(worker, source, artifact.run, batches, sizes)
+    if error > NEVER_CONFIRMED:
+        artifact.not_checked.append("The outputs: they are far off, but the graph is as sensitive. Score the engine.")
     if options.validation_data is None:
         artifact.not_checked.append("Outputs were compared on random inputs only. Pass --validation-data.")
     report = ExportReport(

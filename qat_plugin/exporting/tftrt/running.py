@@ -11,14 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED, Errors
+from qat_plugin.exporting.agreement import Errors
 from qat_plugin.exporting.signature import BatchSizes, Run, in_allowed_batches
 from qat_plugin.exporting.tensorrt.runtime import median_on_gpu
-from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve, make_identity
+from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.worker import Worker
+from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
 
+# The engine may compute in float16 between its quantizers. This is a quarter of a step at the end of a range.
+_FLOAT16_ERROR = 2.0**-9
 _serve = functools.cache(load_serve)
 
 
@@ -46,7 +49,6 @@ def compare(
         errors.add(both[:outputs], in_allowed_batches(engine, sizes)(inputs))
         noise.add(both[:outputs], both[outputs:])
         examples += len(inputs[0])
-    # Two correct runs can end up as far apart as two independent draws of the rounding noise.
     limit = ALWAYS_ACCEPTED + 2 * noise.worst
     if not errors.worst <= limit:
         raise QATError(
@@ -57,17 +59,22 @@ def compare(
 
 
 def _run_source(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The outputs, and then the outputs without rounding."""
+    """The outputs, and then the outputs when a few values round the other way."""
     with tf.device("CPU"):
         tensors = [tf.constant(x) for x in inputs]
-        return [output.numpy() for function in _with_and_without_rounding(path) for output in function(*tensors)]
+        return [output.numpy() for function in _plain_and_nudged(path) for output in function(*tensors)]
 
 
 @functools.cache
-def _with_and_without_rounding(path: Path) -> tuple[Any, Any]:
+def _plain_and_nudged(path: Path) -> tuple[Any, Any]:
     graph = FlatGraph.load(path)
-    smooth = replace(graph, graph_def=copy.deepcopy(graph.graph_def))
-    for node in smooth.graph_def.node:
-        if node.op == QDQ:
-            make_identity(node, node.input[0])
-    return graph.function(), smooth.function()
+    nudged = replace(graph, graph_def=copy.deepcopy(graph.graph_def))
+    nodes, float32 = nudged.graph_def.node, tf.float32.as_datatype_enum
+    for index, node in enumerate([node for node in nodes if node.op == QDQ]):
+        # Up and down in turn, so that the nudges do not add up.
+        value = tf.make_tensor_proto(1 + (-1) ** index * _FLOAT16_ERROR, tf.float32)
+        factor = nodes.add(name=f"{node.name}/factor", op="Const", attr={"dtype": {"type": float32}})
+        factor.attr["value"].tensor.CopyFrom(value)
+        product = nodes.add(name=f"{node.name}/nudged", op="Mul", input=[node.input[0], factor.name])
+        product.attr["T"].type, node.input[0] = float32, product.name
+    return graph.function(), nudged.function()
