@@ -21,7 +21,7 @@ from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Nudged
 from qat_plugin.graph.inference import compiled, infer, true_float32
 from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.without_gpu import as_without_gpu
+from qat_plugin.graph.without_gpu import as_without_gpu, on_this_device
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
@@ -95,7 +95,9 @@ def measure(
         slack, graph = FLOAT16 if job.float16 else FLOAT32, artifact.graph or reference
         # Where the file's codes were chosen: a GPU's last bit would round a few weights the other way.
         with as_without_gpu(reference):
-            layer_check = check_layers(graph, few, *artifact.run_codes(few), slack, artifact.code_errors)
+            layer_check = check_layers(
+                on_this_device(graph), few, *artifact.run_codes(few), slack, artifact.code_errors
+            )
 
     tolerance = _Tolerance(reference, job, artifact, first)
     errors, unexplained, matches, examples = Errors(), Errors(), ClassMatches(reference), Examples(reference)

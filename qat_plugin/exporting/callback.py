@@ -4,8 +4,6 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -19,16 +17,6 @@ from qat_plugin.exporting.report import ExportReport
 from qat_plugin.layers.lookup import require_quantized
 
 _RISING = ("acc", "auc", "precision", "recall", "iou", "f1", "score")
-
-
-def _outside_any_strategy(work: Callable[[], Any]) -> Any:
-    """Where `fit` runs in a strategy's scope, an export would make distributed variables. A scope binds one thread."""
-    import tensorflow as tf
-
-    if not tf.distribute.has_strategy():
-        return work()
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
 
 
 class ExportModel(keras.callbacks.Callback):
@@ -64,7 +52,7 @@ class ExportModel(keras.callbacks.Callback):
         require_quantized(self.model, "ExportModel")
         if self.monitor not in ("auto", None):
             check_monitor(self.monitor, self.model, self)
-        _outside_any_strategy(lambda: rehearse(self.model, self.path, self.format, self.options))
+        rehearse(self.model, self.path, self.format, self.options)
         self._best, self._weights = math.inf, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -85,9 +73,7 @@ class ExportModel(keras.callbacks.Callback):
         last = self.model.get_weights()
         self.model.set_weights(self._weights or last)
         try:
-            self.report = _outside_any_strategy(
-                lambda: export(self.model, self.path, format=self.format, **self.options)
-            )
+            self.report = export(self.model, self.path, format=self.format, **self.options)
         finally:
             self.model.set_weights(last)
         if self.params.get("verbose"):

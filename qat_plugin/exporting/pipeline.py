@@ -18,9 +18,11 @@ from qat_plugin.exporting.freezing import frozen_graph
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
+from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.graph.inference import in_precision
 from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.without_gpu import as_without_gpu, without_cudnn
+from qat_plugin.graph.replicas import outside_any_strategy
+from qat_plugin.graph.without_gpu import as_without_gpu, on_this_device, without_cudnn
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
@@ -76,6 +78,7 @@ FORMATS = {
 }
 
 
+@outside_any_strategy
 def export(
     qmodel: keras.Model,
     path: str | os.PathLike[str],
@@ -114,13 +117,13 @@ def export(
         reference = without_cudnn(in_precision(graph, "float32"))
         data = Batches(validation_data, reference, "validation_data", MAX_VALIDATION_SAMPLES)
     beside = staged(Path(save_reference).expanduser()) if save_reference else contextlib.nullcontext()
-    with beside as reference_draft, staged(destination) as draft:
+    with beside as reference_draft, staged(destination) as draft, ending_workers():
         with as_without_gpu(graph):
             artifact = FORMATS[format].writer().write(job, draft)
         figures = _verify(reference, job, artifact, data, reference_draft)
     if artifact.fallbacks:
-        warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=2)
-    warn_of(artifact.details.get(DAMAGE))
+        warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=3)
+    warn_of(artifact.details.get(DAMAGE), stacklevel=4)
     return ExportReport(
         path=destination,
         format=format,
@@ -188,6 +191,7 @@ def _verify(
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
     if reference is None or data is None:
         return {}
+    artifact.graph = artifact.graph and on_this_device(artifact.graph)
     if artifact.run is None:
         judge(
             reference,

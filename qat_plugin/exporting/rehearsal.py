@@ -21,6 +21,7 @@ from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph
+from qat_plugin.graph.replicas import outside_any_strategy
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, layers_of, trace_quantized
 from qat_plugin.numerics.error import relative, squares
@@ -30,6 +31,7 @@ from qat_plugin.training.data import Batches
 _UNKNOWN = -2
 
 
+@outside_any_strategy
 def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any]) -> None:
     """Exports once and throws the result away. An iterator in `options` is replaced by one with the same batches.
 

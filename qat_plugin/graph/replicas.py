@@ -1,8 +1,14 @@
 """Let the replicas of a tf.distribute strategy see each other's values."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
 
 import keras
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def replica_count() -> int:
@@ -26,3 +32,19 @@ def from_all_replicas(vector: Any) -> Any:
     # A sum is the one collective that every strategy and device has.
     own_row = tf.equal(tf.range(replica_count()), tf.cast(context.replica_id_in_sync_group, tf.int32))
     return context.all_reduce("SUM", tf.where(own_row[:, None], vector, 0.0))
+
+
+def outside_any_strategy(function: Callable[P, T]) -> Callable[P, T]:
+    """In a strategy's scope, the function would make distributed variables. A scope binds only its own thread."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            if tf.distribute.has_strategy():
+                with ThreadPoolExecutor(1) as thread:
+                    return thread.submit(function, *args, **kwargs).result()
+        return function(*args, **kwargs)
+
+    return wrapped

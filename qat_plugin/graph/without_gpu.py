@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.ir import Graph
 
 
@@ -19,6 +20,14 @@ def without_cudnn(copies: Graph) -> Graph:
         if hasattr(layer, "use_cudnn"):
             layer.use_cudnn = False
     return copies
+
+
+def on_this_device(graph: Graph) -> Graph:
+    """The graph with its variables on the device in force. XLA cannot read those of another."""
+    import tensorflow as tf
+
+    copier = Copier()
+    return graph.with_ops(lambda node: copier(node.op)) if len(tf.config.list_logical_devices()) > 1 else graph
 
 
 @contextlib.contextmanager

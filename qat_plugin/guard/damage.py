@@ -26,10 +26,10 @@ class Damage:
         return f"{_OPENING}: against the float model, {self.symptom}. {self.cause} {self.remedy}"
 
 
-def warn_of(damage: Damage | str | None) -> None:
+def warn_of(damage: Damage | str | None, stacklevel: int = 3) -> None:
     """For a public function to call, so that the warning points at its caller."""
     if damage:
-        warnings.warn(str(damage), QATWarning, stacklevel=3)
+        warnings.warn(str(damage), QATWarning, stacklevel=stacklevel)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import keras
 from keras import ops
 
 from qat_plugin.numerics.grid import MIN_STEP, Grid
@@ -37,7 +38,9 @@ def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
     """Like `sample`, but from places that move with `turn` alone, however the batch is split among replicas."""
     if (stride := _stride(x, per_example)) > 1:
         size = math.prod(ops.shape(x)[1:])
-        places = (ops.arange(0, size, stride, dtype="int32") + ops.cast(turn, "int32")) % size
+        # TensorFlow computes int32 on the host, and would copy `turn` there. JAX has no int64.
+        index = "int64" if keras.backend.backend() == "tensorflow" else "int32"
+        places = (ops.arange(0, size, stride, dtype=index) + ops.cast(turn, index)) % ops.cast(size, index)
         x = ops.take(ops.reshape(x, (-1, size)), places, axis=1)
     return ops.cast(ops.reshape(x, (-1,)), "float32")
 

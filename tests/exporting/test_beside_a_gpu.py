@@ -1,6 +1,8 @@
 """An export is the same, and passes the same checks, on a machine whose TensorFlow sees a GPU."""
 
+import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -87,3 +89,11 @@ def test_channels_first_layers_export_in_the_form_that_a_cpu_runs(monkeypatch, t
     qat.export(qmodel, tmp_path / "beside", format="saved_model")
     assert count_ops(tmp_path / "beside") == count_ops(tmp_path / "alone")
     assert tf.saved_model.load(str(tmp_path / "beside")).serve(inputs_for(qmodel, 2)).shape == (2, 4, 2, 2)
+
+
+@pytest.mark.once
+def test_checks_find_their_variables_on_the_device_that_computes(tmp_path):
+    script = Path(__file__).with_name("two_devices.py")
+    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["grouped", "in_scope", "softmax"]

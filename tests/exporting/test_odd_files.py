@@ -12,7 +12,7 @@ import qat_plugin as qat
 from qat_plugin.exporting import layer_check, timing
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.open_file import OpenFile
-from qat_plugin.exporting.worker import Worker, ending_workers
+from qat_plugin.exporting.worker import Worker
 from tests.exporting.integer_models import shared_head
 from tests.exporting.runtimes import export_for, run_every_way
 from tests.exporting.test_worker import is_gone
@@ -164,7 +164,7 @@ def test_ctrl_c_during_the_checks_leaves_nothing(processes, monkeypatch):
     monkeypatch.setattr(layer_check, "_in_layout_of", interrupt)
     qmodel, x = calibrated(dense_net(), target="litert")
     # The traceback that `caught` keeps refers to the worker.
-    with pytest.raises(KeyboardInterrupt) as caught, ending_workers():
+    with pytest.raises(KeyboardInterrupt) as caught:
         export_for("litert", qmodel, "file", validation_data=x)
     assert caught.tb
     assert list(map(is_gone, processes)) == [True]

@@ -40,7 +40,7 @@ def start_worker() -> Worker:
 def check_builder(worker: Worker) -> None:
     """Raise unless an engine can be built here, and warn if this machine's GPU will not run it."""
     if misfit := worker.call(Toolkit.misfit, _TOOLKIT):
-        warnings.warn(f"The engine will be for other GPUs: {misfit}", QATWarning, stacklevel=4)
+        warnings.warn(f"The engine will be for other GPUs: {misfit}", QATWarning, stacklevel=6)
 
 
 class Builder:
@@ -54,7 +54,7 @@ class Builder:
         worker = self._worker
         built = worker.call(Network.build, self._network)
         if built.handicap:
-            warnings.warn(f"TensorRT could not try all of its kernels. {built.handicap}", QATWarning, stacklevel=4)
+            warnings.warn(f"TensorRT could not try all of its kernels. {built.handicap}", QATWarning, stacklevel=5)
         details = worker.call(Toolkit.details, _TOOLKIT) | {"Batch size": str(self.signature.batch_sizes)}
         engine, is_rtx = Engine(built.content, details), details["Builder"].startswith("tensorrt_rtx")
         types, source, lists_every_op = built.types, "the builder's log", is_rtx
@@ -84,7 +84,7 @@ class Builder:
                 return loaded
             except QATError as error:
                 reason = f"{DOES_NOT_LOAD} {error}"
-                warnings.warn(f"The engine is kept, but was not run, as {reason}", QATWarning, stacklevel=5)
+                warnings.warn(f"The engine is kept, but was not run, as {reason}", QATWarning, stacklevel=6)
         engine.not_checked.append(f"The engine's outputs and latency. It was not run, as {reason}")
         return None
 
@@ -101,7 +101,7 @@ def _sort_ops(engine: Engine, built: Built, types: dict[str, str], missing: str 
         engine.details[UNKNOWN_PRECISION] = str(len(engine.untold_ops))
         note = f"Whether these layers are INT8, which TensorRT did not tell: {some(engine.untold_ops)}."
         engine.not_checked.append(note)
-        warnings.warn(f"Not checked: {note}", QATWarning, stacklevel=5)
+        warnings.warn(f"Not checked: {note}", QATWarning, stacklevel=6)
 
 
 def _require_int8(engine: Engine, built: Built, is_rtx: bool, allow_fallback: bool) -> None:
