@@ -51,7 +51,7 @@ def imagenet(tmp_path):
 @pytest.mark.slow
 def test_mobilenet_v2_becomes_an_int8_engine(run, imagenet, capsys):
     run("mobilenet_v2_tensorrt.py", keras.applications.MobileNetV2, *imagenet)
-    assert "Layers in integer | 53" in capsys.readouterr().out
+    assert re.search(r"Layers in integer +\| 53\n", capsys.readouterr().out)
     assert Path("out/model.engine").exists()
 
 

@@ -53,9 +53,12 @@ def test_the_process_has_neither_keras_nor_the_modules_of_the_working_directory(
 def test_no_process_outlives_ctrl_c_an_error_or_its_last_reference():
     worker = start()
     pid = worker.call(os.getpid)
+    # A run that was started in the background ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         worker.call(time.sleep, 60)
+    signal.signal(signal.SIGINT, before)
     assert is_gone(pid)
 
     pid = worker.call(os.getpid)
