@@ -6,12 +6,15 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.exporting.classes import class_labels
+from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
 from qat_plugin.graph.inference import infer, true_float32
 from qat_plugin.graph.ir import Graph
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.parts import Parts
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.planning.targets import target_named
 from qat_plugin.training.data import Batch
 
 # Of a tensor's channels or positions. Every trained network starves a few.
@@ -40,8 +43,8 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
     examples = Examples(graph)
     for batch in batches:
         examples.add(batch.inputs)
+    diagnosis = examples.tried(lambda: Diagnosis(graph, examples.for_a_close_look()))
     inputs = examples.for_a_close_look()
-    diagnosis = Diagnosis(graph, inputs)
     parts = Parts(graph, _outputs(reference, inputs)) if reference else diagnosis.parts
     errors = list(zip(parts.parts, parts.errors(diagnosis.outputs).tolist(), strict=True))
     outputs = []
@@ -49,7 +52,7 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
         small = [(part.words, error) for part, error in errors if part.words and part.output == whole.output]
         outputs.append(OutputError(whole.output_name, error, *max(small, key=lambda pair: pair[1], default=("", None))))
 
-    damage = diagnosis.damage()
+    damage = diagnosis.damage() or _damage_in_the_file(graph, inputs)
     moved = [part.described(error) for part, error in errors if not part.words and error > RUINED]
     # With the model's own weights as the float function, rounding would have been found out.
     if reference and moved and not diagnosis.is_suspicious() and not _is_no_worse(graph, reference, batches[0]):
@@ -64,6 +67,12 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
         if suspect.starved and suspect.starved.share >= _WORTH_LISTING
     }
     return Health(len(inputs[0]), outputs, starved, damage)
+
+
+def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
+    target = next((node.op.target for node in graph.nodes if isinstance(node.op, Quantizer)), "tensorrt")
+    shipped, added = with_rounded_outputs(graph, target_named(target))
+    return Diagnosis(shipped, inputs, added).damage() if added else None
 
 
 def _outputs(graph: Graph, inputs: Inputs) -> list[np.ndarray]:

@@ -112,9 +112,10 @@ def measure(
         examples.add(batch.inputs)
         samples += len(batch.inputs[0])
     tolerance.require(unexplained.worst)
+    expected = examples.tried(lambda: model(examples.for_a_close_look()))
     inputs = examples.for_a_close_look()
     outputs = exported(inputs)
-    tolerance.require_in_each_part(inputs, model(inputs), outputs)
+    tolerance.require_in_each_part(inputs, expected, outputs)
     damage = judge(reference, artifact, inputs, outputs)
     if save_reference:
         inputs = [array[:_SAVED_EXAMPLES] for array in first[0].inputs]

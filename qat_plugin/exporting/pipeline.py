@@ -193,12 +193,8 @@ def _verify(
         return {}
     artifact.graph = artifact.graph and on_this_device(artifact.graph)
     if artifact.run is None:
-        judge(
-            reference,
-            artifact,
-            Examples.of_the_start(reference, (batch.inputs for batch in data)).for_a_close_look(),
-            None,
-        )
+        examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
+        examples.tried(lambda: judge(reference, artifact, examples.for_a_close_look(), None))
         return {}
     figures = dict(vars(measure(reference, job, artifact, data, save_reference)))
     artifact.details["Compared through"] = artifact.runtime

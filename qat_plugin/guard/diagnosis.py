@@ -16,14 +16,12 @@ from qat_plugin.graph.ir import Graph
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.explaining import misfit_range, starved_parts, too_few_bits
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import WIDE, Parts
 from qat_plugin.guard.trials import Outputs, Rounder, Suspect, Trials
 from qat_plugin.layers.wrapper import KernelWrapper
 
 # Errors against a part's own spread. From the first on, a part is looked into.
 SUSPICIOUS, RUINED = 0.1, 0.9
-# An output with more channels is read as a whole, for its largest score or its direction, and bears twice the error.
-_WIDE = 64
 # Relief must leave no more than this share of a whole output's error. Chance has more say in a part.
 _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART = 1 / 2, 1 / 3
 # And what it leaves must be of use.
@@ -35,10 +33,14 @@ _FEW_CULPRITS = 8
 
 def find_damage(graph: Graph, examples: Examples) -> Damage | None:
     """`graph` is a quantized model in float32. A healthy one costs two or three runs on a few examples."""
-    few, more = examples.for_a_glance(), examples.for_a_close_look()
-    if len(few[0]) < len(more[0]) and not Diagnosis(graph, few).is_suspicious():
-        return None
-    return Diagnosis(graph, more).damage()
+
+    def look() -> Diagnosis | None:
+        few, more = examples.for_a_glance(), examples.for_a_close_look()
+        is_healthy = len(few[0]) < len(more[0]) and not Diagnosis(graph, few).is_suspicious()
+        return None if is_healthy else Diagnosis(graph, more)
+
+    diagnosis = examples.tried(look)
+    return diagnosis.damage() if diagnosis else None
 
 
 class Diagnosis:
@@ -52,12 +54,13 @@ class Diagnosis:
         self._ruined = self.parts.is_whole & (self.errors > RUINED)
         left = np.where(self.parts.is_whole, _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART)
         self._bearable = np.minimum(left * self.errors, _USABLE)
-        self._explained = self.errors > np.where(self.parts.widths > _WIDE, 2, 1) * SUSPICIOUS
+        # A wide output bears twice the error.
+        self._explained = self.errors > np.where(self.parts.widths > WIDE, 2, 1) * SUSPICIOUS
         if self._explained.any():
             self._explained &= (self._relief[0] < self._bearable) & bool(self.suspects)
         # The small channels of a wide output that is damaged as a whole have nothing to add.
         outputs = np.array([part.output for part in self.parts.parts], int)
-        lost = np.isin(outputs, outputs[self._explained & self.parts.is_whole]) & (self.parts.widths > _WIDE)
+        lost = np.isin(outputs, outputs[self._explained & self.parts.is_whole]) & (self.parts.widths > WIDE)
         self._explained &= self.parts.is_whole | ~lost
 
     @functools.cached_property

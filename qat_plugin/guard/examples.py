@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from qat_plugin.graph.ir import Graph
 
 Inputs = list[np.ndarray]
+T = TypeVar("T")
 
 _MOST_KEPT, _LEAST_KEPT, _KEPT_VALUES = 512, 32, 2**22
 _FIRST_BATCHES = 4
@@ -28,6 +30,8 @@ class Examples:
         self._work = sum(math.prod(size or 32 for size in tensor.shape[1:]) for tensor in results) or 1
         self._rows: list[Inputs] = []
         self._seen, self._stride = 0, 1
+        self._first_batch: Inputs = []
+        self._keeps_to_first_batch = False
 
     @classmethod
     def of_the_start(cls, graph: Graph, batches: Iterable[Sequence[np.ndarray]]) -> "Examples":
@@ -38,6 +42,7 @@ class Examples:
         return examples
 
     def add(self, inputs: Sequence[np.ndarray]) -> None:
+        self._first_batch = self._first_batch or [array.copy() for array in inputs]
         if self._rows and [array.shape[1:] for array in inputs] != [row.shape[1:] for row in self._rows[0]]:
             return
         most = np.clip(_KEPT_VALUES // max(sum(array[0].size for array in inputs), 1), _LEAST_KEPT, _MOST_KEPT)
@@ -48,6 +53,14 @@ class Examples:
                 self._rows, self._stride = self._rows[::2], 2 * self._stride
             self._seen += 1
 
+    def tried(self, look: Callable[[], T]) -> T:
+        """A model that groups its examples, as frames into clips, takes only batches like the data's own."""
+        try:
+            return look()
+        except Exception:  # Each back end has its own, and any other cause raises again.
+            self._keeps_to_first_batch = True
+        return look()
+
     def for_a_glance(self) -> Inputs:
         """So few that running them is a small part of the work on the whole stream."""
         share = min(self._seen // _GLANCE_SHARE, _LEAST_FOR_A_CLOSE_LOOK)
@@ -57,6 +70,8 @@ class Examples:
         return self._spread(max(_CLOSE_VALUES // self._work, _LEAST_FOR_A_CLOSE_LOOK))
 
     def _spread(self, count: int) -> Inputs:
+        if self._keeps_to_first_batch:
+            return self._first_batch
         # A model that states its batch size may rely on it.
         places = np.linspace(0, len(self._rows) - 1, self._batch_size or min(count, len(self._rows)))
         return [np.concatenate(rows) for rows in zip(*(self._rows[round(place)] for place in places), strict=True)]

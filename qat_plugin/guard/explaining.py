@@ -110,6 +110,8 @@ def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule,
             return _STANDARDIZE, ()
         if all(isinstance(each.node.op, Quantizer) and _is_returned(graph, each.node) for each in culprits):
             return _remedy_at_an_output(graph, first), ()
+    if (changes is None or leaves_nothing) and not any(isinstance(node.op, Quantizer) for node in graph.nodes):
+        return "Fine-tune the quantized model or, if that does not win it back, keep the float one.", ()
     if changes is None or leaves_nothing:
         runtime = ' and the target "onnxruntime"' * target.integer_only
         return f'Quantize the float model with the scheme "w8"{runtime}, which leaves activations in float.', ()

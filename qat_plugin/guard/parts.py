@@ -16,6 +16,10 @@ from qat_plugin.planning.roles import activation_name
 VIEWS = {"channel": (0, 1), "position": (0, 2), "example": (1, 2)}
 # Channels, or positions, within this factor in size are measured together. One by one, chance would damage some.
 _BAND = 4.0
+# From this band on, 64 times smaller than the whole, even one channel or position among hundreds counts.
+_APART = 3
+# An output with more channels is read as a whole, for its largest score or its direction.
+WIDE = 64
 # Fewer values than this have no spread to speak of, so their size stands in for it.
 _FEW = 8
 # A smaller group is the weak tail of a wide feature map, or the examples that happen to lie near zero.
@@ -80,7 +84,7 @@ class Parts:
         self._expected = {
             index: in_three_axes(values.astype(float))
             for index, values in enumerate(expected)
-            if values.size and values.dtype.kind not in "OSU"
+            if values.size and values.dtype.kind not in "OSU" and not _is_ranking(values)
         }
         names = output_names(graph)
         self.parts = [
@@ -107,22 +111,39 @@ class Parts:
 def _parts(output: int, name: str, values: np.ndarray, probabilities: bool) -> Iterator[Part]:
     values = np.where(np.isfinite(values), values, 0)
     # Small probabilities are meant to be small: they say no, whatever their digits.
-    whole = float(np.square(values).mean() if probabilities else _variance(values, None))
+    whole = float(_size_of_probabilities(values) if probabilities else _variance(values, None))
     if whole:
         yield Part(output, name, "", "channel", slice(None), whole)
     for view, axes in VIEWS.items() if whole and not probabilities else ():
         count = np.prod(np.take(values.shape, axes))
         variances = _variance(values, axes) if count >= _FEW else np.square(values).mean(axes)
-        # Behind a ReLU, a channel that seldom fires is small because it has nothing to say.
-        alive = np.flatnonzero((np.count_nonzero(values, axes) * 2 > count) & (variances > 0))
+        # Behind a ReLU, a channel that seldom fires is small because it has nothing to say. Unless it is one of few,
+        # and far smaller than that explains.
+        firing = np.count_nonzero(values, axes)
+        stands_out = (view == "channel" and len(variances) <= WIDE) & (firing >= _FEW) & (variances * _BAND**4 < whole)
+        alive = np.flatnonzero(((firing * 2 > count) | stands_out) & (variances > 0))
         bands = np.floor(np.log(whole / variances[alive]) / np.log(_BAND**2)).clip(0)
         for band in np.unique(bands[bands > 0]):
             indices = alive[bands >= band if view == "example" else bands == band]
+            # A weak tail is continuous. What lies far below all else is a quantity of its own, however few it has.
+            is_apart = view != "example" and count >= _FEW and band >= _APART and band - 1 not in bands
             # Among parts of few values each, so many are that small by chance.
             least = max(_LEAST_SHARE[view], 2 / _BAND**band if count < _FEW else 0) * len(variances)
-            if len(indices) >= (max(least, _FEW) if view == "example" else least):
+            if is_apart or len(indices) >= (max(least, _FEW) if view == "example" else least):
                 words = listed(view, indices, len(variances))
                 yield Part(output, name, words, view, indices, float(variances[indices].mean()))
+
+
+def _size_of_probabilities(values: np.ndarray) -> float:
+    """Among few classes, one that is nearly always certain would hide the rare one that the model is for."""
+    squares = np.square(values).mean((0, 1))
+    return (np.minimum(squares, np.square(1 - values).mean((0, 1))) if len(squares) <= WIDE else squares).mean()
+
+
+def _is_ranking(values: np.ndarray) -> bool:
+    """Indices, as of the best matches. Their size means nothing, and near ties swap them."""
+    is_list = values.dtype.kind == "i" and values.ndim > 1 and values.shape[-1] > 1
+    return is_list and bool(np.diff(np.sort(values)).all())
 
 
 def _variance(values: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -171,5 +172,6 @@ class Trials:
                 )
             return infer(node, args, kwargs)
 
-        with true_float32(), np.errstate(all="ignore"):
+        # The scope drops what a run assigns, such as a stateful layer's state.
+        with true_float32(), np.errstate(all="ignore"), keras.StatelessScope(initialize_variables=False):
             return [ops.convert_to_numpy(output) for output in self.graph.run(self._inputs, visit)]

@@ -66,6 +66,7 @@ def test_probabilities_finer_than_the_files_grid(tmp_path):
     assert "the tensor 'probabilities.quant' are finer than the steps of 1/256" in alarm
     assert alarm.endswith("Take the last softmax out of the model, and apply it to the file's output.")
     assert repr(reported(qmodel, x, exports=file)[0]).startswith(alarm)
+    assert "are finer than the steps of 1/256" in repr(reported(qmodel, x)[0]).splitlines()[0]
 
     assert exported(quantized(logits, x, target="litert")[0], tmp_path / "model.tflite", x)[1] is None
     (scores,) = Runner((tmp_path / "model.tflite").read_bytes()).run([x])

@@ -15,14 +15,11 @@ from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET
 from qat_plugin.exporting.litert.lowering import Lowering
 from qat_plugin.exporting.open_file import OpenFile
+from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.graph.inference import infer
-from qat_plugin.graph.ir import Graph, Node, Tensor, fresh_name, like
-from qat_plugin.layers.activation import FrozenQuantizer
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
-from qat_plugin.planning.forms import only_returned
-from qat_plugin.planning.targets import Target
 
 
 def write(job: Job, path: Path) -> Artifact:
@@ -32,7 +29,7 @@ def write(job: Job, path: Path) -> Artifact:
 
 
 def _write(worker: Worker, job: Job, path: Path) -> Artifact:
-    graph, rounded = _with_rounded_outputs(job.graph, job.target)
+    graph, rounded = with_rounded_outputs(job.graph, job.target)
     lowering = Lowering(job, graph, worker)
     content = lowering.builder.finish(lowering.inputs, lowering.outputs)
     run = OpenFile(worker, runtime.Runner, content)
@@ -62,24 +59,6 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
         added_quantizers=rounded,
         float_file=functools.partial(_float_file, worker, job),
     )
-
-
-def _with_rounded_outputs(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
-    """A last softmax, sigmoid or tanh trains unrounded, but the file has no float op to do it."""
-    nodes: list[Node] = []
-    names: list[str] = []
-    taken = graph.names()
-    rounded: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
-        nodes.append(node.reading(rounded))
-        result = node.outputs[0]
-        if (fixed := target.fixed_grid(node.op)) and only_returned(graph, result):
-            # Codes are found by name, so each call of a shared layer needs its own.
-            names.append(name := fresh_name(f"{node.name}.quant", taken))
-            quantizer = FrozenQuantizer(target.activation_grid(8), "output", *fixed, name=name, target=target.name)
-            rounded[result] = like(result)
-            nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))
-    return graph.with_nodes(nodes, rounded), names
 
 
 def _float_file(worker: Worker, job: Job) -> FloatFile:

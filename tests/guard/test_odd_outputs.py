@@ -1,0 +1,62 @@
+"""Outputs in which damage can hide, outputs that only look damaged, and models that the guard must leave alone."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import qat_plugin as qat
+from tests.guard.models import MEANS, SPREADS, alarms, normal, quantized
+from tests.shapes import chain
+
+pytestmark = pytest.mark.once
+
+
+@pytest.mark.parametrize(("activation", "bias"), [("softmax", [4.5, 0]), ("sigmoid", [4.5]), ("sigmoid", [-4.5])])
+def test_a_rare_class_is_not_hidden_by_the_certain_one(activation, bias):
+    head = layers.Dense(len(bias), activation=activation)
+    model = chain((3,), layers.Normalization(mean=MEANS, variance=SPREADS**2), head)
+    kernel = np.zeros((3, len(bias)))
+    kernel[2, -1] = 1.2
+    head.set_weights([kernel, np.float32(bias)])
+    _, alarm = quantized(model, normal(512, 3) * SPREADS + MEANS, target="litert")
+    assert "leaves almost no codes for channels 1, 2" in alarm
+
+
+@pytest.mark.parametrize(
+    ("large", "small", "words"),
+    [
+        (4, {"units": 4, "activation": "relu", "bias_initializer": keras.initializers.Constant(-0.5)}, "channel"),
+        (300, {"units": 1}, "in channel 300"),
+    ],
+)
+def test_sparse_or_single_small_channels_count(large, small, words):
+    x = keras.Input((8,))
+    model = keras.Model(x, layers.Concatenate()([layers.Dense(large)(x) * 3000.0, layers.Dense(**small)(x)]))
+    assert words in quantized(model, normal(256, 8), target="litert")[1].partition(". ")[0]
+
+
+def test_a_ranking_raises_no_alarm(tmp_path):
+    inputs, x = keras.Input((16,)), normal(64, 16)
+    qmodel, alarm = quantized(keras.Model(inputs, ops.top_k(layers.Dense(1000)(inputs), 100)[1]), x)
+    with alarms() as found:
+        qat.export(qmodel, tmp_path / "model", format="saved_model", validation_data=x)
+        qat.report(qmodel, x[:8])
+    assert (alarm, found) == (None, [])
+
+
+def test_a_model_that_groups_its_examples_gets_the_datas_own_batch(tmp_path):
+    inputs, x = keras.Input((6,)), normal(1028, 6)
+    model = keras.Model(inputs, layers.Dense(2)(ops.reshape(layers.Dense(4)(inputs), (-1, 16))))
+    qmodel, alarm = quantized(model, x)
+    assert alarm is None
+    assert qat.export(qmodel, tmp_path / "model", format="saved_model", validation_data=x).samples == 1028
+
+
+@pytest.mark.filterwarnings("ignore:Weights stay in float")
+def test_a_stateful_layer_keeps_its_state():
+    model = keras.Sequential(
+        [keras.Input((5, 3), batch_size=4), layers.GRU(4, stateful=True, name="g"), layers.Dense(2)]
+    )
+    qmodel, _ = quantized(model, normal(16, 5, 3), "w8")
+    assert not np.any(qmodel.get_layer("g").states[0].numpy())
