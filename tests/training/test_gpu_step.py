@@ -25,7 +25,9 @@ needs_cuda_build = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="
 @pytest.fixture
 def gpu_in_sight(monkeypatch):
     real, gpu = tf.config.list_logical_devices, tf.config.LogicalDevice("/device:GPU:0", "GPU")
-    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: [gpu] if kind == "GPU" else real(kind))
+    monkeypatch.setattr(
+        tf.config, "list_logical_devices", lambda device_type=None: [gpu] if device_type == "GPU" else real(device_type)
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (5,)])

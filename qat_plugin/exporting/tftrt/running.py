@@ -73,7 +73,8 @@ def _plain_and_nudged(path: Path) -> tuple[Any, Any]:
     for index, node in enumerate([node for node in nodes if node.op == QDQ]):
         # Up and down in turn, so that the nudges do not add up.
         value = tf.make_tensor_proto(1 + (-1) ** index * _FLOAT16_ERROR, tf.float32)
-        factor = nodes.add(name=f"{node.name}/factor", op="Const", attr={"dtype": {"type": float32}})
+        factor = nodes.add(name=f"{node.name}/factor", op="Const")
+        factor.attr["dtype"].type = float32
         factor.attr["value"].tensor.CopyFrom(value)
         product = nodes.add(name=f"{node.name}/nudged", op="Mul", input=[node.input[0], factor.name])
         product.attr["T"].type, node.input[0] = float32, product.name

@@ -14,7 +14,7 @@ import qat_plugin as qat
 from qat_plugin.exporting.freezing import frozen_graph
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.layer_check import FLOAT32, check_layers
-from qat_plugin.exporting.tftrt import graph_format
+from qat_plugin.exporting.tftrt import graph_format, running
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
 from qat_plugin.exporting.tftrt.kernels import IntegerKernel
 from qat_plugin.exporting.tftrt.manifest import Manifest
@@ -24,6 +24,7 @@ from qat_plugin.graph.tracing import trace
 from tests.exporting.tftrt import cases
 from tests.exporting.tftrt.checks import assert_builds_in_int8, assert_one_engine, assert_same, needs_segmenter, served
 from tests.exporting.tftrt.replay import Refused, replay
+from tests.support import error, quantizers
 
 MAKERS = {
     **{
@@ -233,3 +234,16 @@ def test_control_the_plain_saved_model_leaves_its_convolutions_outside(qmodel, w
     found = segment(worker, tmp_path)
     assert {"Conv2D", "DepthwiseConv2dNative", "FakeQuantWithMinMaxVarsPerChannel"} <= {r.op for r in found.outside}
     assert found.problems()
+
+
+@pytest.mark.parametrize("ruined", [False, True])
+def test_an_engines_tolerance_comes_from_ties_and_does_not_grow_with_damage(ruined, tmp_path):
+    model = cases.small_net()
+    qmodel, data = cases.quantized(model), cases.data_for(model, 64)
+    for quantizer in quantizers(qmodel).values() if ruined else ():
+        quantizer.set_step(100.0)
+    qat.export(qmodel, tmp_path, format="tftrt_graph")
+    plain, nudged = running._run_source(tmp_path, [data])
+    assert (error([np.asarray(model(data))], [plain]) > 0.3) == ruined
+    assert error([plain], [nudged]) < 0.02
+    assert np.array_equal(plain, nudged) == ruined
