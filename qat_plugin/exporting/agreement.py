@@ -81,7 +81,7 @@ def measure(
     model = _runner(reference)
     batches = iter(data)
     first = list(itertools.islice(batches, _NOISE_BATCHES))
-    _check_shapes(job, first[0])
+    check_shapes(job, first[0])
     if not Errors.between(model(first[0].inputs), model(first[0].inputs)) <= ALWAYS_ACCEPTED:
         raise QATError(
             "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
@@ -200,7 +200,7 @@ def _costs(artifact: Artifact, inputs: list[np.ndarray]) -> dict[str, Any]:
     return {"latency_ms": ours, "float_latency_ms": theirs, "float_size_bytes": plain.size_bytes}
 
 
-def _check_shapes(job: Job, batch: Batch) -> None:
+def check_shapes(job: Job, batch: Batch) -> None:
     for spec, array in zip(job.inputs, batch.inputs, strict=True):
         if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
             raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")

@@ -14,10 +14,11 @@ from keras import tree
 
 from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.exporting.agreement import ALWAYS_ACCEPTED
+from qat_plugin.exporting.agreement import check_shapes
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
 from qat_plugin.exporting.staging import staged, trial_place
+from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
 from qat_plugin.graph.copying import Copier
 from qat_plugin.graph.inference import compiled, in_precision, infer
 from qat_plugin.graph.ir import Graph
@@ -89,11 +90,9 @@ def _check_data(graph: Graph, options: dict[str, Any]) -> None:
     is_stored = int(data.cardinality()) != _UNKNOWN if hasattr(data, "cardinality") else isinstance(data, Sized)
     batches = iter(Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES))
     first = next(batches)
-    specs = Job.of(graph, options.get("batch_size"), options.get("input_shape")).inputs
+    job = Job.of(graph, options.get("batch_size"), options.get("input_shape"))
     for batch in itertools.chain([first], batches if is_stored else []):
-        for spec, array in zip(specs, batch.inputs, strict=True):
-            if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
-                raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
+        check_shapes(job, batch)
     run = compiled(graph, lambda inputs: graph.run(inputs, infer))
     pairs = zip(tree.flatten(run(first.inputs)), tree.flatten(run(first.inputs)), strict=True)
     if any(relative(squares(*pair)) > ALWAYS_ACCEPTED for pair in pairs):

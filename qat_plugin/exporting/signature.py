@@ -30,6 +30,11 @@ class BatchSizes:
     def fixed(self) -> int | None:
         return self.largest if self.smallest == self.largest else None
 
+    def require_fit(self, fixed: int | None) -> None:
+        """`fixed` is the batch size that a file was exported with, if any."""
+        if fixed not in (None, self.fixed):
+            raise QATError(f"The export's batch size is fixed at {fixed}. For {self}, export it without batch_size.")
+
     def __str__(self) -> str:
         return str(self.fixed or f"{self.smallest} to {self.largest}, tuned for {self.usual}")
 

@@ -81,8 +81,7 @@ def signature_of(definition: Any, given: BatchSizes | None) -> Signature:
         raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Export again with input_shape.")
     fixed = inputs[0].shape[0]
     sizes = given or (BatchSizes.parse(fixed) if fixed else DEFAULT_BATCH_SIZES)
-    if fixed not in (None, sizes.fixed):
-        raise QATError(f"The model's batch size is fixed at {fixed}. For {sizes}, export it without batch_size.")
+    sizes.require_fit(fixed)
     return Signature(inputs, [definition.get_output(i).name for i in range(definition.num_outputs)], sizes)
 
 

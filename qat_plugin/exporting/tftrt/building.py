@@ -122,9 +122,7 @@ def require_one_engine(found: Segmentation, advice: str = "") -> None:
 
 def batch_sizes_for(manifest: Manifest, given: BatchSizes | None) -> BatchSizes:
     sizes = given or manifest.batch_sizes or _DEFAULT_BATCH_SIZES
-    fixed = manifest.inputs[0].shape[0]
-    if fixed not in (None, sizes.fixed):
-        raise QATError(f"The graph's batch size is fixed at {fixed}. For {sizes}, export it without batch_size.")
+    sizes.require_fit(manifest.inputs[0].shape[0])
     # TF-TRT always tunes a range for its upper end.
     return BatchSizes(sizes.smallest, sizes.largest, sizes.largest)
 
