@@ -10,7 +10,7 @@ import numpy as np
 from oscillation import Dampening, Freezing
 
 import qat_plugin as qat
-from qat_plugin.files.tfmot_original import import_tfmot
+from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import QuantizedLayer

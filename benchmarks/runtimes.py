@@ -22,7 +22,7 @@ from zoo import stand_in_for_trained
 import qat_plugin as qat
 from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
-from qat_plugin.files.tfmot_original import import_tfmot
+from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.tables import text_table
 
 FILES = {"litert": ("litert", "tflite"), "onnxruntime": ("onnx", "onnx")}

@@ -21,7 +21,7 @@ def build(name: str, size: int, contender: str) -> tuple[Any, Any]:
     import keras
 
     import qat_plugin as qat
-    from qat_plugin.files.tfmot_original import import_tfmot
+    from qat_plugin.files.tfmot.original import import_tfmot
     from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 
     library = keras

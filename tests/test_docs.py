@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import qat_plugin as qat
 from qat_plugin.cli import main as command_line
-from qat_plugin.files.tfmot_original import import_tfmot
+from qat_plugin.files.tfmot.original import import_tfmot
 from tests.images import write_folder
 from tests.shapes import chain
 from tests.support import crossentropy, learnable_task

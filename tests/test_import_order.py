@@ -8,11 +8,14 @@ PACKAGE = Path(__file__).parents[1] / "qat_plugin"
 ROWS = [
     "errors versioning tables distribute",
     "numerics",
-    "graph",
+    "ir",
+    "frontend",
     "planning",
+    "lowering",
     "layers",
     "guard",
     "training",
+    "compiling",
     "files",
     "exporting",
     "analysis",
@@ -21,7 +24,7 @@ ROWS = [
 ]
 RANKS = {name: rank for rank, row in enumerate(ROWS) for name in row.split()}
 # `quantize` takes live Keras 2 and tfmot models, while opening a tfmot file calls `quantize`.
-EXCEPTIONS = {("training.quantizing", "files.keras2"), ("training.quantizing", "files.tfmot_transfer")}
+EXCEPTIONS = {("compiling.quantizing", "files.keras2.conversion"), ("compiling.quantizing", "files.tfmot.transfer")}
 
 
 def imported_by(path):

@@ -12,9 +12,11 @@ from keras import tree
 
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import summary
+from qat_plugin.compiling.intake import trace_for_quantizing
+from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import in_precision
-from qat_plugin.graph.tracing import functional_of
+from qat_plugin.frontend.inference import in_precision
+from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
@@ -22,8 +24,6 @@ from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
 from qat_plugin.training.data import Batches, first_inputs
-from qat_plugin.training.intake import trace_for_quantizing
-from qat_plugin.training.quantizing import quantize
 
 _WIDE = 8
 # Costs are rounded up to this share of the budget, which bounds the knapsack's table.

@@ -10,9 +10,11 @@ from keras import ops, tree
 
 from qat_plugin.analysis.rounding import Switchboard, for_measuring, rounded_kernel, unrounded
 from qat_plugin.analysis.units import Unit, units_of
+from qat_plugin.compiling.intake import trace_for_quantizing
+from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import compiled, infer
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -20,10 +22,8 @@ from qat_plugin.numerics.error import relative
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.schemes import Rule, Settings, exactly
 from qat_plugin.planning.targets import Target
-from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.tables import Tabular
 from qat_plugin.training.data import Batch, Batches
-from qat_plugin.training.intake import trace_for_quantizing
 
 _REMEDY = "Pass the model that was given to quantize()."
 

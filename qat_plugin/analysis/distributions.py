@@ -9,8 +9,8 @@ from keras import ops
 
 from qat_plugin.analysis.units import Rounder
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import infer
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import Grid

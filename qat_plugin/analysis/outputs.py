@@ -7,8 +7,8 @@ from keras import ops
 
 from qat_plugin.exporting.classes import class_labels
 from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
-from qat_plugin.graph.inference import infer, true_float32
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.inference import infer, true_float32
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.analysis.units import Rounder, Unit
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.guard.explaining import layer_before
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.graph.inference import compiled, in_precision, infer
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import compiled, in_precision, infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from rich.filesize import decimal
 
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper

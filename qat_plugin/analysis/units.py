@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper

@@ -16,7 +16,7 @@ from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.tftrt import building, running
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tolerance import NEVER_CONFIRMED
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.graph import Graph
 from qat_plugin.training.data import Batches
 
 _RANDOM_SAMPLES = 8

@@ -16,13 +16,13 @@ from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
 from qat_plugin.cli.model_file import add_code_argument, open_model
 from qat_plugin.cli.options import given, number
 from qat_plugin.cli.training.applications import application_named
+from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.signature import resized
-from qat_plugin.graph.tracing import trace
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.training.data import Batches
-from qat_plugin.training.stripping import strip
 
 EXAMPLES = """
 qat-plugin confirm

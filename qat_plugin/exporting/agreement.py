@@ -19,9 +19,9 @@ from qat_plugin.exporting.report import DAMAGE
 from qat_plugin.exporting.signature import Run, in_allowed_batches, resized
 from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Nudged
-from qat_plugin.graph.inference import compiled, infer, true_float32
-from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.without_gpu import as_without_gpu, on_this_device
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.inference import compiled, infer, true_float32
+from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs

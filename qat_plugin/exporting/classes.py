@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.graph import Graph
 from qat_plugin.guard.parts import squashing
 
 # Scores of one classifier are of like size. Boxes beside scores, or a regressor's quantities, are not.

@@ -10,8 +10,8 @@ from keras import tree
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run, Shape
-from qat_plugin.graph.history import maker
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.history import maker
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.targets import TARGETS, Target

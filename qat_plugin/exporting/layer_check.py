@@ -14,8 +14,8 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import infer
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.activation import Quantizer
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.fit_call import compiled_metrics, running_fit
+from qat_plugin.frontend.fit_call import compiled_metrics, running_fit
 
 # What the callbacks of Keras and of this package add.
 _ADDED = re.compile(r"learning_rate|loss_scale|skipped_steps|qat_.*")

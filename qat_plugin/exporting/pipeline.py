@@ -12,17 +12,17 @@ from typing import Any
 
 import keras
 
+from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.errors import QATError, QATWarning, require
 from qat_plugin.exporting.agreement import judge, measure
-from qat_plugin.exporting.freezing import frozen_graph
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.worker import ending_workers
-from qat_plugin.graph.inference import in_precision
-from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.replicas import outside_any_strategy
-from qat_plugin.graph.without_gpu import as_without_gpu, on_this_device, without_cudnn
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.inference import in_precision
+from qat_plugin.frontend.replicas import outside_any_strategy
+from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device, without_cudnn
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer

@@ -19,10 +19,10 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
 from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.inference import compiled, in_precision, infer
-from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.replicas import outside_any_strategy
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.frontend.replicas import outside_any_strategy
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, layers_of, trace_quantized
 from qat_plugin.numerics.error import relative, squares

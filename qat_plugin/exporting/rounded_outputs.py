@@ -1,6 +1,6 @@
 """The rounding that a file has, and its model does not."""
 
-from qat_plugin.graph.ir import Graph, Node, Tensor, fresh_name, like
+from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.layers.activation import FrozenQuantizer
 from qat_plugin.planning.forms import only_returned
 from qat_plugin.planning.targets import Target

@@ -14,7 +14,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.tf_graph import constant_function
-from qat_plugin.graph.inference import infer
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import integer_nodes
 from qat_plugin.layers.wrapper import KernelWrapper

@@ -10,8 +10,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
-from qat_plugin.graph.ir import Graph, Visit
-from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.frontend.graph import Graph, Visit
+from qat_plugin.frontend.recursion import deep_recursion
 
 
 @contextlib.contextmanager

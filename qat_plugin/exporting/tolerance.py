@@ -12,9 +12,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.graph.inference import compiled, infer
-from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.masks import in_place_of
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import compiled, infer
+from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
 
 ALWAYS_ACCEPTED = 0.03

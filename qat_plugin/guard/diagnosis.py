@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.graph import Graph
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.explaining import misfit_range, starved_parts, too_few_bits

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.trials import Rounder, Suspect
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from keras import tree
 
-from qat_plugin.graph.ir import Graph, Tensor
-from qat_plugin.graph.modes import Shell
+from qat_plugin.frontend.graph import Graph, Tensor
+from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.planning.forms import keeps_grid
 from qat_plugin.planning.roles import activation_name
@@ -48,8 +48,8 @@ def squashing(graph: Graph, tensor: Tensor) -> str:
     node = graph.producer.get(tensor)
     while node and (isinstance(node.op, Quantizer) or keeps_grid(node)):
         node = graph.producer.get(node.inputs[0])
-    op = node and (node.op.layer if isinstance(node.op, Shell) else node.op)
-    name = activation_name(op, anyones=True)
+    op = node and (node.op.layer if isinstance(node.op, LayerWrapper) else node.op)
+    name = activation_name(op, any_package=True)
     return name if name in ("softmax", "sigmoid") else ""
 
 

@@ -11,9 +11,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.graph.inference import infer, true_float32
-from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.masks import in_place_of
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import infer, true_float32
+from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.guard.parts import in_three_axes
 from qat_plugin.guard.starving import Starved, starved_values, starved_weights

@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.replicas import from_all_replicas
-from qat_plugin.graph.state import check, peek, read
+from qat_plugin.frontend.replicas import from_all_replicas
+from qat_plugin.frontend.state import check, peek, read
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.widening import Widenable
@@ -59,7 +59,7 @@ class ActivationQuantizer(Widenable, Quantizer):
     """Its range follows the training batches or, if `learned`, starts from them and is then trained."""
 
     phase = Phase()
-    # Whether training keeps `damage` up to date. Like the phase, it is read when the step is traced.
+    # Whether training keeps `clipped_and_error` up to date. Like the phase, it is read when the step is traced.
     measuring = False
     _known_to_have_range = False
 
@@ -73,8 +73,8 @@ class ActivationQuantizer(Widenable, Quantizer):
         with keras.name_scope(self.name):
             self.base_step = self._add_state("step", 1 / self.grid.high)
             self.seen = self._add_state("batches_seen", 0.0)
-            self.strikes = self._add_state("outliers_in_a_row", 0.0)
-            self.damage = self._add_state("clipped_and_error", 0.0, (2,))
+            self.outliers = self._add_state("outliers_in_a_row", 0.0)
+            self.clipped_and_error = self._add_state("clipped_and_error", 0.0, (2,))
             # Unrounded, so that it can drift by less than a code per batch.
             self.offset = self._add_state("zero_point", 0.0) if self.grid.asymmetric else None
 
@@ -93,7 +93,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         self._known_to_have_range = True
         self.base_step.assign(step)
         self.seen.assign(tracking.MEMORY)
-        self.strikes.assign(0.0)
+        self.outliers.assign(0.0)
         if self.gain is not None:
             self.gain.assign(0.0)
         if self.offset is not None:
@@ -126,8 +126,8 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.require_range()
         if training and self.measuring and observe:
             values = tracking.sample(ops.stop_gradient(inputs), _MEASURED_PER_EXAMPLE)
-            damage = tracking.damage(values, self.step(), self.grid, self.zero_point())
-            self.damage.assign(ops.mean(from_all_replicas(damage), axis=0))
+            measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
+            self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
         if training and not self.phase.quantize:
             # Multiplied in so that the optimizer meets the same variables in every phase.
             return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
@@ -141,8 +141,8 @@ class ActivationQuantizer(Widenable, Quantizer):
         return ops.cast(snapped, inputs.dtype)
 
     def _observe(self, x: Any) -> None:
-        state = self.base_step, self.seen, self.strikes
-        step, seen, strikes = map(read, state)
+        state = self.base_step, self.seen, self.outliers
+        step, seen, outliers = map(read, state)
         # An asymmetric grid spans what the positive values need plus what the negative ones do.
         peaks = [ops.max(x, initial=0.0)]
         if self.offset is not None:
@@ -160,7 +160,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         if self.learned:
             # A settled range is not too wide as long as some value reaches its end.
             target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
-        *updated, weight = tracking.follow(step, seen, strikes, target, settles=self.learned)
+        *updated, weight = tracking.follow(step, seen, outliers, target, settles=self.learned)
         if self.offset is not None:
             self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.grid))
         for variable, value in zip(state, updated, strict=True):

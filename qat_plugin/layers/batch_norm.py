@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.graph.state import read
+from qat_plugin.frontend.state import read
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics.tracking import contain
 from qat_plugin.versioning import Versioned, serializable

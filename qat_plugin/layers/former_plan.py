@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATWarning, some
-from qat_plugin.graph.saving import WeightsFile, layer_paths, unshelled
+from qat_plugin.frontend.saving import WeightsFile, layer_paths, without_fixed_mode
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Former:
 
 def read_as_former(file: WeightsFile, model: keras.Model, former: Former) -> None:
     def key(layer: keras.Layer, inner: Any) -> tuple[Any, bool | None]:
-        return inner, None if unshelled(layer) is layer else layer.mode
+        return inner, None if without_fixed_mode(layer) is layer else layer.mode
 
-    paths = {key(layer, unshelled(layer)): path for layer, path in layer_paths(former.model).items()}
+    paths = {key(layer, without_fixed_mode(layer)): path for layer, path in layer_paths(former.model).items()}
     moved, given, new = {}, dict(_optimizer_entries(file, model, former.model)), []
     for layer, path in layer_paths(model).items():
-        if (found := paths.get(key(layer, former.counterparts.get(unshelled(layer))))) is not None:
+        if (found := paths.get(key(layer, former.counterparts.get(without_fixed_mode(layer))))) is not None:
             moved[path] = found
         elif layer.weights:
             layer.save_own_variables(given.setdefault(path, {}))

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from qat_plugin.graph.state import read
+from qat_plugin.frontend.state import read
 
 # Adam moves a variable by about the learning rate per step, which at fine-tuning rates is too slow for a
 # logarithm. The gradient is scaled down to match, so that SGD sees the plain logarithm.

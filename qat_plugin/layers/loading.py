@@ -12,11 +12,11 @@ from typing import Any
 import h5py
 import keras
 
-from qat_plugin.graph.saving import (
+from qat_plugin.frontend.saving import (
     WeightsFile,
     layer_paths,
     numbered_path,
-    unshelled,
+    without_fixed_mode,
 )
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer
 from qat_plugin.layers.former_plan import Former, read_as_former
@@ -79,7 +79,7 @@ def _load_weights(model: keras.Model, filepath: Any, skip_mismatch: bool = False
 
 
 def _plan(model: keras.Model) -> list[Entry]:
-    layers = [unshelled(layer) for layer in model.layers if layer.weights]
+    layers = [without_fixed_mode(layer) for layer in model.layers if layer.weights]
     return [layer.planned() if isinstance(layer, Widenable) else {"class": type(layer).__name__} for layer in layers]
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.tracing import trace
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer, unwrapped
 from qat_plugin.planning.forms import keeps_grid

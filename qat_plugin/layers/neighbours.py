@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.history import first_source, maker, readers
-from qat_plugin.graph.ir import Tensor
-from qat_plugin.graph.saving import unshelled
+from qat_plugin.frontend.graph import Tensor
+from qat_plugin.frontend.history import first_source, maker, readers
+from qat_plugin.frontend.saving import without_fixed_mode
 from qat_plugin.layers.activation import Quantizer
 
 # A closure, or Keras would count the neighbours' weights as the wrapper's.
@@ -29,7 +29,7 @@ def around(source: Tensor, result: Tensor, has_quantizer: bool, has_norm: bool) 
         tensor = source if has_quantizer else None
         while tensor is not None and not isinstance(maker(tensor), Quantizer):
             tensor = first_source(tensor)
-        after = map(unshelled, readers(result) if has_norm else ())
+        after = map(without_fixed_mode, readers(result) if has_norm else ())
         norm = next((op for op in after if isinstance(op, keras.layers.BatchNormalization)), None)
         return None if tensor is None else maker(tensor), norm
 

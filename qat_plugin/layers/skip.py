@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.versioning import serializable
 

@@ -10,8 +10,8 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATWarning
-from qat_plugin.graph.ir import tensors_in
-from qat_plugin.graph.modes import Shell
+from qat_plugin.frontend.graph import tensors_in
+from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.layers import neighbours
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
@@ -30,7 +30,7 @@ _NORM_IN_KERNEL = "norm_in_kernel"
 _SMALLEST_GAMMA = 1e-12
 
 
-class KernelWrapper(Shell):
+class KernelWrapper(LayerWrapper):
     """`layer` keeps its float kernel, with its regularizer and constraint, but computes with a rounded one."""
 
     # The number of steps, or None for one step in all.

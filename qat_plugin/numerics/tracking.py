@@ -59,7 +59,7 @@ def clipping_step(shares: Any, grid: Grid) -> Any:
     return grid.step_for(ops.minimum(ops.max(shares[:, 0]), spread * (1.0 + 0.85 * math.log2(grid.high + 1))))
 
 
-def damage(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
+def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     """The share of `values` that the grid clips, and the relative error of all of them."""
     exact = values / step
     nearest = ops.round(exact)
@@ -69,13 +69,13 @@ def damage(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
 
 
 @traced_once
-def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
-    """The next `(step, seen, strikes)`, and the batch's weight in them: a geometric moving average of `target`.
+def follow(step: Any, seen: Any, outliers: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
+    """The next `(step, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
 
     It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
     without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
 
-    `strikes` counts the batches in a row that were far above the range or, if negative, far below it. After one
+    `outliers` counts the batches in a row that were far above the range or, if negative, far below it. After one
     above, it fades from just under 1, which tells how long ago that was.
     """
     usable = ops.logical_and(ops.isfinite(target), target > MIN_STEP)
@@ -83,20 +83,20 @@ def follow(step: Any, seen: Any, strikes: Any, target: Any, *, settles: bool) ->
     distance = ops.log(target) - ops.log(step)
     far = math.log(_OUTLIER_FACTOR if settles else _RARE_FACTOR)
     above, below, alien = distance > far, distance < -far, ops.abs(distance) > math.log(_ALIEN_FACTOR)
-    again = above & ~alien & (strikes > 1 / math.e) & (strikes < 1.0) & (not settles)
-    faded = ops.clip(strikes, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
-    strikes = ops.where(
-        above, ops.floor(ops.maximum(strikes, 0.0)) + 1.0, ops.where(below, ops.minimum(strikes, 0.0) - 1.0, faded)
+    again = above & ~alien & (outliers > 1 / math.e) & (outliers < 1.0) & (not settles)
+    faded = ops.clip(outliers, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
+    outliers = ops.where(
+        above, ops.floor(ops.maximum(outliers, 0.0)) + 1.0, ops.where(below, ops.minimum(outliers, 0.0) - 1.0, faded)
     )
     # The longer a range has held, the longer its large values may stay away.
     patience = ops.where(below & ~alien, ops.maximum(seen, _PATIENCE), _PATIENCE)
-    restart = (seen < 1.0) | (ops.abs(strikes) >= patience)
+    restart = (seen < 1.0) | (ops.abs(outliers) >= patience)
     ignored = below | (distance > math.log(_OUTLIER_FACTOR)) | ~usable
     weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), 0.0 if settles else 1.0 / MEMORY)
     weight = ops.where(restart | again, 1.0, ops.where(ignored, 0.0, weight))
     seen = ops.where(again, MEMORY, ops.where(restart, 1.0, ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)))
     step = ops.where(restart | again, target, step * ops.exp(distance * weight))
-    return step, seen, ops.where(restart | again, 0.0, strikes), ops.where(usable, weight, 0.0)
+    return step, seen, ops.where(restart | again, 0.0, outliers), ops.where(usable, weight, 0.0)
 
 
 @traced_once

@@ -1,6 +1,6 @@
 """Where a narrow scheme keeps more bits: the first and last layers, and residual adds."""
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.planning.schemes import Settings, overrides
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from qat_plugin.graph.ir import Graph, Tensor
+from qat_plugin.frontend.graph import Graph, Tensor
 from qat_plugin.planning.roles import Role, role_of
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, known_class, role_of
 
 

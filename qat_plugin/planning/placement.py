@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.forms import Form, norm_after

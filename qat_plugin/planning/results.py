@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Sequence
 
 from keras import layers
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.planning.ends import Ends
 from qat_plugin.planning.forms import Form, clamp_of, form_of, norm_after, only_returned, stock_name
 from qat_plugin.planning.roles import Role, role_of

@@ -142,12 +142,12 @@ def _checked(layer: keras.Layer, kernel: Any) -> Kernel:
     return Kernel(kernel.name, tuple(sorted(axis % variable.ndim for axis in kernel.channel_axes)))
 
 
-def activation_name(op: Any, *, anyones: bool = False) -> str:
-    """Of Keras's own functions only, whose arithmetic is known, unless `anyones` will do."""
+def activation_name(op: Any, *, any_package: bool = False) -> str:
+    """Of Keras's own functions only, whose arithmetic is known, unless `any_package` will do."""
     function = getattr(op, "activation", type(op))
     stock = str(getattr(function, "__module__", "")).startswith("keras.")
     # The name of tf.nn.softmax is softmax_v2.
-    return getattr(function, "__name__", "").lower().removesuffix("_v2") if stock or anyones else ""
+    return getattr(function, "__name__", "").lower().removesuffix("_v2") if stock or any_package else ""
 
 
 def is_softmax(op: Any) -> bool:

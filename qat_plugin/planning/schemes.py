@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.ir import Node
+from qat_plugin.frontend.graph import Node
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ trained transformer a few of its values grow hundreds of times larger than the r
 
 import keras
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.forms import keeps_grid, stock_name
 from qat_plugin.planning.roles import Role, role_of

@@ -11,8 +11,8 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.history import maker
-from qat_plugin.graph.ir import Graph, Tensor
+from qat_plugin.frontend.graph import Graph, Tensor
+from qat_plugin.frontend.history import maker
 
 _BATCH_SIZE = 32
 

@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.graph.rebuilding import computes_in_float16
-from qat_plugin.graph.replicas import from_all_replicas, replica_count
+from qat_plugin.frontend.rebuilding import computes_in_float16
+from qat_plugin.frontend.replicas import from_all_replicas, replica_count
 from qat_plugin.layers.model import Functional
 from qat_plugin.versioning import serializable
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from qat_plugin.graph.ir import Graph, Tensor
-from qat_plugin.graph.modes import Shell
+from qat_plugin.frontend.graph import Graph, Tensor
+from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.planning.roles import Role, activation_name, role_of
@@ -51,7 +51,7 @@ def _compiled_losses(graph: Graph, loss: Any) -> list[Any]:
 
 def _distance(graph: Graph, output: Tensor, loss: Any, temperature: float) -> Distance:
     op = _last_op(graph, output)
-    activation = activation_name(op, anyones=True)
+    activation = activation_name(op, any_package=True)
     config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
     scores = type(loss).__name__ if config.get("from_logits") else ""
     axis = getattr(op, "axis", -1) if activation == "softmax" else config.get("axis", -1)
@@ -70,7 +70,7 @@ def _last_op(graph: Graph, tensor: Tensor) -> Any:
     node = graph.producer.get(tensor)
     while node and (isinstance(node.op, Quantizer) or role_of(node.op) is Role.IDENTITY):
         node = graph.producer.get(node.inputs[0])
-    return node and (node.op.layer if isinstance(node.op, Shell) else node.op)
+    return node and (node.op.layer if isinstance(node.op, LayerWrapper) else node.op)
 
 
 def _log(probabilities: Any) -> Any:

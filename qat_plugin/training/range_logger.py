@@ -32,7 +32,7 @@ class QuantizationLogger(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures: dict[str, dict[str, Any]] = {}
         for quantizer in layers_of(self.model, ActivationQuantizer):
-            clipped, error = quantizer.damage.numpy()
+            clipped, error = quantizer.clipped_and_error.numpy()
             lowest, highest = quantizer.ends()
             limit = max(highest, -lowest) if quantizer.grid.asymmetric else highest
             figures[quantizer.name] = {"range": limit, "clipping_rate": clipped, "activation_error": error}

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.inference import compiled, in_precision, infer
-from qat_plugin.graph.ir import Node, mask_of
+from qat_plugin.frontend.graph import Node, mask_of
+from qat_plugin.frontend.inference import compiled, in_precision, infer
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
 from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.training.data import Batches

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import qat_plugin as qat
 from qat_plugin.exporting.onnx import qdq
-from tests.exporting.test_freezing import awkward_net
+from tests.compiling.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
 from tests.support import calibrated, error, inputs_for, once, outputs, randomize, residual_net, wrappers
 

@@ -7,7 +7,7 @@ import qat_plugin as qat
 from qat_plugin.exporting.onnx import qdq
 from qat_plugin.exporting.tensorrt import cuda
 from qat_plugin.exporting.tensorrt.precisions import UNTOLD, from_inspector, from_log
-from tests.exporting.test_freezing import awkward_net
+from tests.compiling.test_freezing import awkward_net
 from tests.shapes import free_height_and_width
 from tests.support import calibrated, inputs_for, once, quantizers, wrappers
 

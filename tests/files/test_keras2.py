@@ -10,7 +10,7 @@ import tf_keras
 from tf_keras import layers
 
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2 import convert_live, is_keras2_model
+from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")

@@ -10,7 +10,7 @@ import tf_keras
 from tf_keras import layers
 
 import qat_plugin as qat
-from qat_plugin.files.tfmot_original import import_tfmot
+from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import QuantizedLayer

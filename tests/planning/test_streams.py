@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.graph.tracing import trace
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import Quantizer
 from tests.support import error, inputs_for, once, outputs
 

@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.graph.tracing import trace
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from tests.exporting import integer_models

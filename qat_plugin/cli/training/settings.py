@@ -9,12 +9,12 @@ from typing import Any
 
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, option, require_known
+from qat_plugin.compiling.quantizing import POLICIES
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS
 from qat_plugin.planning.schemes import SCHEMES, Rule
 from qat_plugin.planning.targets import TARGETS
-from qat_plugin.training.quantizing import POLICIES
 
 FORMAT_VERSION = 1
 PATH_KEYS = ("model", "weights", "data", "validation_data")

@@ -18,7 +18,7 @@ from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
 from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.graph.inference import infer
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
 
 

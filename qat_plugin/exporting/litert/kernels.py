@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qat_plugin.exporting.integer_kernel import IntegerKernel
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.signature import Shape
-from qat_plugin.graph.ir import Node
+from qat_plugin.frontend.graph import Node
 from qat_plugin.numerics.bias import bias_codes, steps_that_hold
 from qat_plugin.numerics.padding import dilated
 from qat_plugin.planning.forms import stock_name

@@ -8,7 +8,7 @@ import numpy as np
 from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.litert.kernels import as_image, pad, pair, window
 from qat_plugin.exporting.signature import Shape
-from qat_plugin.graph.ir import Node
+from qat_plugin.frontend.graph import Node
 from qat_plugin.planning.forms import stock_name
 
 

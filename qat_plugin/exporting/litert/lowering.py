@@ -16,8 +16,8 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Scale, Value
 from qat_plugin.exporting.litert.layout import Unsupported
 from qat_plugin.exporting.signature import Shape
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.graph.inference import infer
-from qat_plugin.graph.ir import Graph, Node, Tensor, substitute
+from qat_plugin.frontend.graph import Graph, Node, Tensor, substitute
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer

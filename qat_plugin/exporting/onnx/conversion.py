@@ -22,10 +22,10 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx.passes import optimize
 from qat_plugin.exporting.onnx.repairs import prepare, repair
 from qat_plugin.exporting.tf_graph import constant_function
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.inference import in_precision, infer
-from qat_plugin.graph.ir import Graph, Node, Visit
-from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Visit
+from qat_plugin.frontend.inference import in_precision, infer
+from qat_plugin.frontend.recursion import deep_recursion
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper

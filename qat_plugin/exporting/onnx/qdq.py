@@ -12,7 +12,7 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.onnx.conversion import Marked
 from qat_plugin.exporting.onnx.editor import KEEP_GRID, RESHAPES, WEIGHTED_OPS, Editor, attribute
 from qat_plugin.exporting.onnx.integer import IntegerLayout
-from qat_plugin.graph.ir import Node
+from qat_plugin.frontend.graph import Node
 from qat_plugin.layers.lookup import integer_nodes
 
 # The first with float16 scales.

@@ -20,7 +20,7 @@ from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.transposed import without_transposed
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.graph.ir import Node
+from qat_plugin.frontend.graph import Node
 from qat_plugin.layers.lookup import integer_nodes, without_quantization
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}

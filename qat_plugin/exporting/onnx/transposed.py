@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.layers.lookup import integer_nodes
 from qat_plugin.layers.wrapper import FrozenLayer
 from qat_plugin.planning.forms import stock_name

@@ -12,8 +12,8 @@ from qat_plugin.exporting.einsum import einsum_as_matmul
 from qat_plugin.exporting.tftrt.convolutions import convolve, convolve_transposed, dense
 from qat_plugin.exporting.tftrt.kernels import IntegerKernel
 from qat_plugin.exporting.tftrt.quantizers import quantize_activation
-from qat_plugin.graph.inference import infer
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.inference import infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper

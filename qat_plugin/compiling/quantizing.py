@@ -7,11 +7,15 @@ from typing import Any
 
 import keras
 
+from qat_plugin.compiling.intake import check_model, trace_for_quantizing
+from qat_plugin.compiling.retargeting import Retargeting
+from qat_plugin.compiling.rewriting import quantized_model
+from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError, QATWarning, some
-from qat_plugin.files.keras2 import convert_live, is_keras2_model
-from qat_plugin.files.tfmot_transfer import transfer_and_warn
-from qat_plugin.graph.ir import Graph
-from qat_plugin.graph.tracing import functional_of
+from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
+from qat_plugin.files.tfmot.transfer import transfer_and_warn
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.layers.lookup import is_quantized
@@ -19,12 +23,8 @@ from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import Plan, plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.planning.targets import target_named
-from qat_plugin.planning.unfusing import unfuse
 from qat_plugin.training.calibration import set_ranges
 from qat_plugin.training.data import first_inputs
-from qat_plugin.training.intake import check_model, trace_for_quantizing
-from qat_plugin.training.retargeting import Trained
-from qat_plugin.training.rewriting import quantized_model
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -57,9 +57,9 @@ def quantize(
             again = partial(quantize, calibration_data=calibration_data, target=target, dtype_policy=dtype_policy)
             return transfer_and_warn(converted, settings, again)
         model = converted.layer
-    trained = Trained(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
-    if trained:
-        graph, settings = trained.graph, trained.settings
+    move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
+    if move:
+        graph, settings = move.graph, move.settings
     else:
         check_model(model)
         example = None
@@ -70,14 +70,14 @@ def quantize(
         graph = unfuse(graph, settings)
     decisions = plan(graph, settings, runtime)
     _report_floats(graph, decisions)
-    if trained:
-        trained.keep_kernel_plans(decisions)
+    if move:
+        move.keep_kernel_plans(decisions)
     qmodel, graph = quantized_model(graph, decisions, dtype_policy)
-    if trained:
-        trained.copy_kernel_steps(graph)
+    if move:
+        move.copy_kernel_steps(graph)
     calibrated = None if calibration_data is None else set_ranges(qmodel, calibration_data)
-    if trained:
-        trained.copy_learned_ranges(graph)
+    if move:
+        move.copy_learned_ranges(graph)
     if calibrated:
         warn_of(find_damage(*calibrated))
     return qmodel

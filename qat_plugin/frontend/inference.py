@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.modes import heeds_mode
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.modes import heeds_mode
 
 
 def infer(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

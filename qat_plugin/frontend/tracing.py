@@ -8,10 +8,10 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.graph.history import recorded_graph
-from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, tensors_in
-from qat_plugin.graph.modes import FixedMode
-from qat_plugin.graph.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
+from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, tensors_in
+from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.modes import FixedMode
+from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
 
 # The calls inside a layer, on stand-ins for the node's inputs.
 Opener = Callable[[Node], Graph | None]

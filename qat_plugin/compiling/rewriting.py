@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.history import maker
-from qat_plugin.graph.ir import Graph, Node, Tensor, fresh_name, like
-from qat_plugin.graph.rebuilding import computes_in_float16, rebuild
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
+from qat_plugin.frontend.history import maker
+from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.former_plan import Former

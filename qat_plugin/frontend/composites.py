@@ -7,9 +7,9 @@ from typing import Any
 import keras
 from keras import layers
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.history import recorded_graph
-from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.history import recorded_graph
 from qat_plugin.versioning import Versioned, serializable
 
 _SEPARABLE = {

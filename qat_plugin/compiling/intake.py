@@ -8,10 +8,10 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.graph.blocks import Untraceable, open_block
-from qat_plugin.graph.composites import Splitter, consume_masks
-from qat_plugin.graph.ir import Graph, Node
-from qat_plugin.graph.tracing import functional_of, trace, trace_call
+from qat_plugin.frontend.blocks import Untraceable, open_block
+from qat_plugin.frontend.composites import Splitter, consume_masks
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.tracing import functional_of, trace, trace_call
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.schemes import Settings

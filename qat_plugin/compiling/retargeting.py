@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import keras
 
+from qat_plugin.compiling.intake import check_finite
+from qat_plugin.compiling.unfusing import fuse
 from qat_plugin.errors import QATError
-from qat_plugin.graph.ir import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
     input_quantizer,
@@ -20,11 +22,9 @@ from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.placement import Plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings, TrainedRule, exactly
 from qat_plugin.planning.targets import Target
-from qat_plugin.planning.unfusing import fuse
-from qat_plugin.training.intake import check_finite
 
 
-class Trained:
+class Retargeting:
     """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
 
     def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import activations, layers
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name, like
-from qat_plugin.graph.parts import stock_class
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like
+from qat_plugin.frontend.parts import stock_class
 from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
 from qat_plugin.planning.schemes import Settings
 

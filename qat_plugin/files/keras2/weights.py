@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2_graph import Converted
-from qat_plugin.files.keras2_layers import keras3_name
+from qat_plugin.files.keras2.graph import Converted
+from qat_plugin.files.keras2.layers import keras3_name
 
 WeightPairs = Iterable[tuple[keras.Variable, Any]]
 # Values with the names of their Keras 2 variables, trainable ones first.

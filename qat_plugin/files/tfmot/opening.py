@@ -9,17 +9,17 @@ from typing import Any
 
 import keras
 
+from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2 import convert_live, is_keras2_model
-from qat_plugin.files.keras2_graph import Converted
+from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
+from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.loading import open_file
-from qat_plugin.files.tfmot_original import open_with_tfmot, with_agreement
-from qat_plugin.files.tfmot_report import TfmotReport
-from qat_plugin.files.tfmot_transfer import transfer
-from qat_plugin.graph.tracing import trace
+from qat_plugin.files.tfmot.original import open_with_tfmot, with_agreement
+from qat_plugin.files.tfmot.report import TfmotReport
+from qat_plugin.files.tfmot.transfer import transfer
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.training.data import Batches
-from qat_plugin.training.quantizing import quantize
 
 _MAX_SAMPLES = 4096
 

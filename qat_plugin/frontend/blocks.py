@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.history import recorded_graph
-from qat_plugin.graph.ir import Graph, Node, Tensor, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.history import recorded_graph
 
 
 class Untraceable(Exception):

@@ -16,9 +16,9 @@ import keras
 import numpy as np
 
 from qat_plugin.errors import QATError, require
-from qat_plugin.files.tfmot_report import TfmotReport
-from qat_plugin.graph.inference import compiled, infer
-from qat_plugin.graph.ir import Graph
+from qat_plugin.files.tfmot.report import TfmotReport
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batches
 

@@ -7,10 +7,10 @@ from functools import partial, reduce
 from typing import Any
 
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2_graph import Converted, ModelBuilder
-from qat_plugin.files.keras2_weights import Named, WeightPairs, assign_weights, weights_by_path
-from qat_plugin.files.tfmot_marks import TFMOT_LAYERS, live_config
-from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.files.keras2.graph import Converted, ModelBuilder
+from qat_plugin.files.keras2.weights import Named, WeightPairs, assign_weights, weights_by_path
+from qat_plugin.files.tfmot.marks import TFMOT_LAYERS, live_config
+from qat_plugin.frontend.recursion import deep_recursion
 
 _STOCK_MODULES = ("tf_keras.", "tensorflow.", "tensorflow_model_optimization.")
 

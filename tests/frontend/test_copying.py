@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.graph.copying import Copier
+from qat_plugin.frontend.copying import Copier
 from tests.shapes import chain
 from tests.support import assert_same, error, inputs_for, outputs, wrappers
 

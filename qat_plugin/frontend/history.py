@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.ir import Graph, Node, StandInMask, Tensor
+from qat_plugin.frontend.graph import Graph, Node, StandInMask, Tensor
 
 
 def maker(tensor: Tensor) -> Any:

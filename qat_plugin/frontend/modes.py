@@ -11,7 +11,7 @@ def heeds_mode(op: Any) -> bool:
     return isinstance(op, keras.Layer) and any(part._call_has_training_arg for part in op._flatten_layers())
 
 
-class Shell(Versioned, keras.Layer):
+class LayerWrapper(Versioned, keras.Layer):
     """A layer that stands in for `layer`, which keeps its own shapes, masks and precision."""
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
@@ -36,7 +36,7 @@ class Shell(Versioned, keras.Layer):
 
 
 @serializable
-class FixedMode(Shell):
+class FixedMode(LayerWrapper):
     """Calls `layer` in one mode, whatever the model's.
 
     A plain `layer(x, training=False)` in a graph would not do: Keras 3.12 overrides it, and 3.16 passes it on

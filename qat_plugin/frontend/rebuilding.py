@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import tree
 
-from qat_plugin.graph.history import calls_between, forget_default_mode, maker
-from qat_plugin.graph.ir import Graph, Node, Part, Tensor, fresh_name
-from qat_plugin.graph.modes import FixedMode, heeds_mode
-from qat_plugin.graph.parts import OUTPUT_NAME, write_part
-from qat_plugin.graph.recursion import deep_recursion
+from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name
+from qat_plugin.frontend.history import calls_between, forget_default_mode, maker
+from qat_plugin.frontend.modes import FixedMode, heeds_mode
+from qat_plugin.frontend.parts import OUTPUT_NAME, write_part
+from qat_plugin.frontend.recursion import deep_recursion
 
 
 def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) -> keras.Model:

@@ -4,14 +4,14 @@ from typing import Any
 
 import keras
 
-from qat_plugin.graph.composites import join
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Node
-from qat_plugin.graph.rebuilding import rebuild
+from qat_plugin.compiling.unfusing import fuse
+from qat_plugin.frontend.composites import join
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.rebuilding import rebuild
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import trace_quantized, without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.unfusing import fuse
 
 
 def strip(qmodel: keras.Model) -> keras.Model:

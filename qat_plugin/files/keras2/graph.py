@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.files.keras2_layers import LayerBuilder, keras3_name
-from qat_plugin.files.keras2_ops import OP_CLASSES, call_op
-from qat_plugin.files.tfmot_marks import Mark, unwrap
+from qat_plugin.files.keras2.layers import LayerBuilder, keras3_name
+from qat_plugin.files.keras2.ops import OP_CLASSES, call_op
+from qat_plugin.files.tfmot.marks import Mark, unwrap
 
 _CONSTANT = "_CONSTANT_VALUE"
 

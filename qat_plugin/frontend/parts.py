@@ -8,7 +8,7 @@ from typing import Any
 
 from keras import layers
 
-from qat_plugin.graph.ir import Graph, Node, Part
+from qat_plugin.frontend.graph import Graph, Node, Part
 from qat_plugin.versioning import Versioned, serializable
 
 # The role of a layer that only gives an output its name. Its `whole` is the layer that had to give up that name.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph
 
 
 def _all_layers(graph: Graph) -> list[Any]:

@@ -7,13 +7,13 @@ import keras
 import numpy as np
 
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.files.keras2_graph import Converted
-from qat_plugin.files.tfmot_marks import INITIAL_LIMIT, Mark, TfmotQuantizer
-from qat_plugin.files.tfmot_ranges import Span, spans_of
-from qat_plugin.files.tfmot_report import Change, TfmotReport
-from qat_plugin.graph.ir import Graph, Node, Tensor
-from qat_plugin.graph.state import peek
-from qat_plugin.graph.tracing import trace
+from qat_plugin.files.keras2.graph import Converted
+from qat_plugin.files.tfmot.marks import INITIAL_LIMIT, Mark, TfmotQuantizer
+from qat_plugin.files.tfmot.ranges import Span, spans_of
+from qat_plugin.files.tfmot.report import Change, TfmotReport
+from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.state import peek
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns

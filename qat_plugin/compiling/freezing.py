@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from qat_plugin.compiling.intake import check_finite
 from qat_plugin.errors import QATWarning, some
-from qat_plugin.graph.copying import Copier
-from qat_plugin.graph.ir import Graph, Node, fresh_name
-from qat_plugin.graph.rebuilding import rebuild
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, fresh_name
+from qat_plugin.frontend.rebuilding import rebuild
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
@@ -23,7 +24,6 @@ from qat_plugin.planning.forms import has_channel_bias, norm_after
 from qat_plugin.planning.roles import Role, is_stock, kernel_of, role_of
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.targets import Target
-from qat_plugin.training.intake import check_finite
 
 Affine = tuple[np.ndarray, np.ndarray]
 

@@ -10,24 +10,24 @@ import keras
 from keras.src import models
 from keras.src.utils.naming import to_snake_case
 
-from qat_plugin.graph.modes import FixedMode
+from qat_plugin.frontend.modes import FixedMode
 
 StockFunctional: Any = models.Functional
 
 
-def unshelled(layer: Any) -> Any:
+def without_fixed_mode(layer: Any) -> Any:
     return layer.layer if type(layer) is FixedMode else layer
 
 
 def calls_in_two_modes(model: keras.Model) -> bool:
-    return len({(own.name, type(own)) for own in map(unshelled, model.layers)}) < len(model.layers)
+    return len({(own.name, type(own)) for own in map(without_fixed_mode, model.layers)}) < len(model.layers)
 
 
 def tie_shared_layers(model: keras.Model) -> None:
     """A layer that is called in two modes is in the config twice, and only a `.keras` file makes one of them again."""
     first: dict[tuple[str, type], keras.Layer] = {}
     for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
-        own = unshelled(layer)
+        own = without_fixed_mode(layer)
         if (shared := first.setdefault((own.name, type(own)), own)) is not own:
             layer._tracker.unlock()
             layer._tracker.untrack(own)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from qat_plugin.files.tfmot_marks import Mark
-from qat_plugin.graph.ir import Graph, Node, Tensor
+from qat_plugin.files.tfmot.marks import Mark
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, never_negative, role_of
@@ -67,7 +67,7 @@ def _own(node: Node, name: str, marks: dict[str, Mark], *, early: bool) -> Span 
         source = f"{name} before {marks[name].function}" if early else name
         return Span(low, high, output.bits, (source,), output.has_range)
     layer = unwrapped(node.op)
-    function = activation_name(layer, anyones=True)
+    function = activation_name(layer, any_package=True)
     return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None
 
 

@@ -1,0 +1,1 @@
+"""Keras 2 models and files, converted to Keras 3."""

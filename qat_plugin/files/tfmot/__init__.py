@@ -1,0 +1,1 @@
+"""Models of the TensorFlow Model Optimization Toolkit, with their trained ranges."""

@@ -1,1 +1,0 @@
-"""Trace and rebuild: the only place that knows how Keras graphs behave."""
