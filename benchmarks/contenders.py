@@ -13,7 +13,7 @@ import qat_plugin as qat
 from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.kernel_steps import covering_steps
 from qat_plugin.planning.schemes import Settings

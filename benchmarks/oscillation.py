@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
 
 

@@ -12,7 +12,7 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.files.loading import load_model
 from qat_plugin.files.tfmot.opening import from_tfmot
-from qat_plugin.planning.roles import register_layer
+from qat_plugin.frontend.registry import register_layer
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.loss_scaling import LossScaleOptimizer

@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "qat_plugin"
 # From the bottom up. A module may import from its own row and from those before it.
 ROWS = [
-    "errors versioning tables distribute",
+    "errors recursion versioning tables distribute",
     "numerics",
     "ir",
     "frontend",

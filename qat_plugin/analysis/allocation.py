@@ -15,14 +15,17 @@ from qat_plugin.analysis.summary import summary
 from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.importing import Imported, role_of
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import held_back
+from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
-from qat_plugin.planning.ends import Ends
-from qat_plugin.planning.roles import Role, role_of
-from qat_plugin.planning.schemes import Rule, Scheme, Settings, exactly
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.schemes import Choice, Rule, Scheme, Settings, exactly
+from qat_plugin.planning.structure import Structure
+from qat_plugin.planning.widths import weight_bits
 from qat_plugin.training.data import Batches, first_inputs
 
 _WIDE = 8
@@ -46,7 +49,7 @@ def allocate_bits(
     """
     settings = Settings(scheme, rules)
     narrow = settings.scheme.weight_bits
-    if narrow == _WIDE:
+    if not Grid(narrow).is_coarse:
         raise QATError('The scheme has 8-bit weights, so there is nothing to allocate. Pass one such as "w4a8".')
     if not (isinstance(max_bytes, numbers.Real) and math.isfinite(max_bytes)):
         raise QATError(f"max_bytes must be a number of bytes, but is {max_bytes!r}.")
@@ -56,9 +59,10 @@ def allocate_bits(
     if functional_of(model) is None:
         example, data = first_inputs(data)
     source = trace_for_quantizing(model, settings, example)
-    free = [node for node in source.layers() if role_of(node.op) is Role.WEIGHTED and not settings.rule_for(node)]
-    ends = Ends(source)
-    outer = [node.name for node in free if ends.weight_bits(node, narrow, settings) != narrow]
+    free = [node for node in source.layers() if role_of(node) is Role.WEIGHTED and not settings.rule_for(node)]
+    imported = Imported(source)
+    structure, plain = Structure(imported.program), Choice(settings.scheme, None)
+    outer = [node.name for node in free if weight_bits(structure, imported.instruction[node], plain) != narrow]
 
     batches = list(Batches(data, source, "The data", max_samples))
     with held_back():

@@ -14,14 +14,14 @@ from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import holds_kernels
 from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of, trace_quantized
+from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_grids, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.error import relative
-from qat_plugin.planning.floats import holds_kernels
 from qat_plugin.planning.schemes import Rule, Settings, exactly
-from qat_plugin.planning.targets import Target
+from qat_plugin.planning.support import Target
 from qat_plugin.tables import Tabular
 from qat_plugin.training.data import Batch, Batches
 
@@ -82,7 +82,7 @@ def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: 
         raise QATError("compare takes the float model first, and then the quantized one: compare(model, qmodel, data).")
     graph = measurable_graph(qmodel, "compare")
     batches = list(Batches(data, graph, "The data", max_samples))
-    reference = float_graph(model, graph, target_of(qmodel), batches[0])
+    reference = float_graph(model, graph, target_of_grids(qmodel), batches[0])
     return compare_graphs(reference, graph, batches, Switchboard(graph, batches))
 
 
@@ -125,7 +125,7 @@ def _weight_error(wrapper: KernelWrapper) -> float:
 
 def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
     """The float model, opened exactly as far as it was for `graph`."""
-    closed = [node for node in graph.layers() if holds_kernels(node.op) and not isinstance(node.op, KernelWrapper)]
+    closed = [node for node in graph.layers() if holds_kernels(node) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
     traced = trace_for_quantizing(model, settings, inputs)

@@ -13,7 +13,7 @@ from qat_plugin.analysis.remedies import Remedies
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import Row, Summary, summary
 from qat_plugin.analysis.units import Rounder, Unit, units_of
-from qat_plugin.layers.lookup import target_of
+from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.training.data import Batches
 
@@ -59,7 +59,7 @@ class Findings:
 
 
 def examine(qmodel: keras.Model, data: Any, float_model: keras.Model | None, max_samples: int | None) -> Findings:
-    graph, target = measurable_graph(qmodel, "report"), target_of(qmodel)
+    graph, target = measurable_graph(qmodel, "report"), target_of_grids(qmodel)
     batches = list(Batches(data, graph, "The data", max_samples))
     reference = None if float_model is None else float_graph(float_model, graph, target, batches[0])
     distributions = distributions_of(graph, batches)

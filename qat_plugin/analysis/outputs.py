@@ -13,8 +13,7 @@ from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.parts import Parts
-from qat_plugin.layers.activation import Quantizer
-from qat_plugin.planning.targets import target_named
+from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.training.data import Batch
 
 # Of a tensor's channels or positions. Every trained network starves a few.
@@ -70,8 +69,7 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
 
 
 def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
-    target = next((node.op.target for node in graph.nodes if isinstance(node.op, Quantizer)), "tensorrt")
-    shipped, added = with_rounded_outputs(graph, target_named(target))
+    shipped, added = with_rounded_outputs(graph, target_of_grids(graph))
     return Diagnosis(shipped, inputs, added).damage() if added else None
 
 

@@ -10,16 +10,16 @@ from keras import ops
 
 from qat_plugin.analysis.units import Rounder, Unit
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import keeps_grid, role_of
 from qat_plugin.guard.explaining import layer_before
+from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.planning.forms import keeps_grid
-from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.numerics.grid import BYTE_BITS
 from qat_plugin.planning.schemes import Rule, exactly
-from qat_plugin.planning.targets import Target
+from qat_plugin.planning.support import Target
 
-_WIDEST = 8
 _ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
 
 
@@ -60,7 +60,7 @@ class Remedies:
             bits = min((quantizer.grid.bits for quantizer in unit.quantizers), default=None)
             # A rule's width would also narrow the product inside a swish that was taken out of the layer.
             if bits and self._has_gated_activation(name):
-                bits = _WIDEST
+                bits = BYTE_BITS
             kept |= {"weight_bits": wrapper.grid.bits, "activation_bits": bits}
             if not all(other.per_channel for other in wrappers):
                 kept["per_channel"] = wrapper.per_channel
@@ -82,8 +82,8 @@ class Remedies:
 
     def _for_kernel(self, wrapper: KernelWrapper) -> Remedy | None:
         name, changes, words = self.names[wrapper], dict[str, Any](), []
-        if wrapper.grid.bits < _WIDEST:
-            changes["weight_bits"] = _WIDEST
+        if wrapper.grid.is_coarse:
+            changes["weight_bits"] = BYTE_BITS
             words.append("8-bit weights")
         if not wrapper.per_channel and _is_uneven(wrapper):
             changes["per_channel"] = True
@@ -102,8 +102,8 @@ class Remedies:
         if not all(isinstance(asker.op, keras.Layer) for asker in askers):
             return None
         names = [asker.name for asker in askers] + ([self._outputs[quantizer]] if quantizer in self._outputs else [])
-        if names and quantizer.grid.bits < _WIDEST:
-            return Remedy({name: {"activation_bits": _WIDEST} for name in names}, "8-bit inputs")
+        if names and quantizer.grid.is_coarse:
+            return Remedy({name: {"activation_bits": BYTE_BITS} for name in names}, "8-bit inputs")
         # Where integer ops hand each other codes, the op before rounds its result whatever its readers ask for.
         is_result = self._target.quantizes_results and quantizer.reason != "input of an integer op"
         if not names or is_result or self._target.integer_only:
@@ -117,9 +117,9 @@ class Remedies:
                 askers.append(reader)
             elif keeps_grid(reader):
                 askers += self._askers(reader.outputs[0], quantizer)
-            elif role_of(reader.op) in _ASK_FOR_QUANTIZERS:
+            elif role_of(reader) in _ASK_FOR_QUANTIZERS:
                 # There, these read whatever codes they get, and ask only through a rule for fewer bits.
-                asks = not self._target.quantizes_results or quantizer.grid.bits < _WIDEST
+                asks = not self._target.quantizes_results or quantizer.grid.is_coarse
                 askers += [reader] if asks else []
         return askers
 

@@ -12,7 +12,8 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import compiled, in_precision, infer
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import map_columns
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.numerics.fake_quant import snap

@@ -9,11 +9,12 @@ import numpy as np
 from rich.filesize import decimal
 
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.importing import role_of
+from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
-from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.tables import Tabular
 
 
@@ -73,9 +74,9 @@ def summary(qmodel: keras.Model) -> Summary:
             float_bytes += 4 * node.op.layer.count_params()
         elif node.op.weights:
             size = 4 * node.op.count_params()
-            is_norm = role_of(node.op) is Role.BATCH_NORM
+            is_norm = role_of(node) is Role.BATCH_NORM
             kind = "BatchNormalization" if is_norm else type(node.op).__name__
-            note = "becomes a scale and an offset at freeze" if is_norm else why_float(node.op)
+            note = "becomes a scale and an offset at freeze" if is_norm else why_float(node)
             rows.append(Row(node.name, kind, None, None, "", size, note))
             float_bytes += size
     return Summary(tuple(rows), float_bytes, target_of(qmodel).name)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import role_of
+from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.roles import Role, role_of
 
 Rounder = KernelWrapper | Quantizer
 
@@ -42,7 +43,7 @@ def units_of(graph: Graph) -> list[Unit]:
     for node in graph.layers():
         if isinstance(node.op, KernelWrapper):
             reader = graph.sole_consumer(node.outputs[0])
-            norm = reader if reader and role_of(reader.op) is Role.BATCH_NORM else None
+            norm = reader if reader and role_of(reader) is Role.BATCH_NORM else None
             quantizers = dict.fromkeys(found for call, found in read.items() if found and call.op is node.op)
             units.append(Unit(node, read[node], tuple(quantizers), norm))
         elif isinstance(node.op, Quantizer) and node.op not in read.values():

@@ -55,7 +55,7 @@ def trace_for_quantizing(model: keras.Model, settings: Settings, example: Any = 
     def opener(node: Node) -> Graph | None:
         if not isinstance(node.op, keras.Layer) or settings.scheme_for(node) is None:
             return None
-        if not is_users_block(node.op):
+        if not is_users_block(node):
             return split(node)
         try:
             return open_block(node)

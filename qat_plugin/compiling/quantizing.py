@@ -15,13 +15,17 @@ from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.tracing import functional_of
+from qat_plugin.frontend.importing import Imported
+from qat_plugin.frontend.tracing import functional_of, trace
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.floats import float_by_nature, why_float
-from qat_plugin.planning.placement import Plan, plan
+from qat_plugin.planning.placement import plan
+from qat_plugin.planning.plan import Plan
+from qat_plugin.planning.refusals import message_of, refusals
 from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import target_named
 from qat_plugin.training.calibration import set_ranges
 from qat_plugin.training.data import first_inputs
@@ -68,11 +72,13 @@ def quantize(
         graph = trace_for_quantizing(model, settings, example)
     if runtime.quantizes_results:
         graph = unfuse(graph, settings)
-    decisions = plan(graph, settings, runtime)
+    imported = Imported(graph)
+    decisions = plan(imported.program, settings.choices(imported), runtime)
     _report_floats(graph, decisions)
     if move:
         move.keep_kernel_plans(decisions)
-    qmodel, graph = quantized_model(graph, decisions, dtype_policy)
+    qmodel, graph = quantized_model(graph, imported, decisions, dtype_policy)
+    _warn_of_refusals(qmodel, runtime)
     if move:
         move.copy_kernel_steps(graph)
     calibrated = None if calibration_data is None else set_ranges(qmodel, calibration_data)
@@ -85,9 +91,9 @@ def quantize(
 
 def _report_floats(graph: Graph, decisions: Plan) -> None:
     left = [
-        f"{node.name} ({why_float(node.op)})"
+        f"{node.name} ({why_float(node)})"
         for node in graph.layers()
-        if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node.op)
+        if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node)
     ]
     listed = some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
@@ -102,13 +108,11 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
             QATWarning,
             stacklevel=3,
         )
-    # Said now, as export would say it only after the training.
-    if decisions.unfit:
-        warnings.warn(
-            f"A {decisions.target.name} file is all integer, but {some(decisions.unfit)} would compute in float, so "
-            'export will refuse this model. target="onnxruntime" allows float layers.',
-            QATWarning,
-            stacklevel=3,
-        )
     if left:
         warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
+
+
+def _warn_of_refusals(qmodel: keras.Model, target: Target) -> None:
+    """Said now, as export would say it only after the training."""
+    if found := refusals(Imported(trace(qmodel)).program, target):
+        warnings.warn(f"export will refuse this model. {message_of(found)}", QATWarning, stacklevel=3)

@@ -8,27 +8,28 @@ from qat_plugin.compiling.intake import check_finite
 from qat_plugin.compiling.unfusing import fuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.importing import holds_kernels
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
     input_quantizer,
     layers_of,
     require_trainable,
     target_of,
+    target_of_grids,
     trace_quantized,
     without_quantization,
 )
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.floats import holds_kernels
-from qat_plugin.planning.placement import Plan
+from qat_plugin.planning.plan import Plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings, TrainedRule, exactly
-from qat_plugin.planning.targets import Target
+from qat_plugin.planning.support import Target
 
 
 class Retargeting:
     """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
 
     def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:
-        if target_of(qmodel) == target or asked.scheme != Scheme() or asked.rules:
+        if target_of(qmodel) == target_of_grids(qmodel) == target or asked.scheme != Scheme() or asked.rules:
             raise QATError(
                 f"The model {qmodel.name!r} is already quantized, for {target_of(qmodel).name}. To start again, pass "
                 "strip(model). To move it as it is, name another target, and no scheme or rules."
@@ -38,7 +39,7 @@ class Retargeting:
         self._source = trace_quantized(qmodel, "quantize")
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
         self.graph = fuse(without_quantization(self._source))
-        layers = [node for node in self._source.layers() if holds_kernels(node.op)]
+        layers = [node for node in self._source.layers() if holds_kernels(node)]
         # Adds and pools get 8 bits, which is no coarser than they were trained on.
         scheme = Scheme(activation_bits=8 if layers_of(qmodel, Quantizer) else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
@@ -77,5 +78,10 @@ class Retargeting:
             if not (isinstance(old, ActivationQuantizer) and isinstance(new, ActivationQuantizer)):
                 continue
             zero_point = int(old.zero_point()) - old.grid.low + new.grid.low
-            if old.grid.bits == new.grid.bits < 8 and old.has_range() and (new.grid.asymmetric or zero_point == 0):
+            if (
+                old.grid.bits == new.grid.bits
+                and old.grid.is_coarse
+                and old.has_range()
+                and (new.grid.asymmetric or zero_point == 0)
+            ):
                 new.set_step(float(old.step()), zero_point)

@@ -1,5 +1,6 @@
 """Carry out a plan, on copies of the layers."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -9,39 +10,41 @@ import keras
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.history import maker
+from qat_plugin.frontend.importing import Imported, keeps_grid
 from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
+from qat_plugin.ir.patterns import before_any_kernel, norm_after
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.former_plan import Former
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.model import equip
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer, link_skips
-from qat_plugin.layers.wrapper import QuantizedLayer
 from qat_plugin.numerics.grid import Grid
-from qat_plugin.planning.floats import before_any_kernel
-from qat_plugin.planning.forms import has_channel_bias, keeps_grid, norm_after
-from qat_plugin.planning.placement import Plan, Site
+from qat_plugin.planning.plan import KernelPlan, Plan, Site
 from qat_plugin.planning.schemes import NormScale
-from qat_plugin.planning.targets import Target
+from qat_plugin.planning.support import Target
 from qat_plugin.training.loss_scaling import Float16Model
 
 # Says what a layer of the quantized model is for: the name of a float layer, or a tensor and its grid.
 Purpose = str | tuple[Tensor, Grid]
 
 
-def quantized_model(graph: Graph, decisions: Plan, dtype_policy: str | None) -> tuple[keras.Model, Graph]:
+def quantized_model(
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None
+) -> tuple[keras.Model, Graph]:
     """The model, and its graph: on copies of the layers, with the plan's wrappers and quantizers."""
-    rewritten, purposes = _rewrite(graph, decisions, dtype_policy)
+    rewritten, purposes = _rewrite(graph, imported, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
     qmodel = rebuild(rewritten, cls=Float16Model if needs_loss_scaling else keras.Model)
     former = decisions.former and replace(decisions.former, kernels=decisions.kernels)
-    equip(qmodel, (lambda: _former(graph, former, purposes)) if former else None)
+    equip(qmodel, (lambda: _former(graph, imported, former, purposes)) if former else None)
     return qmodel, rewritten
 
 
-def _former(graph: Graph, decisions: Plan, purposes: dict[Purpose, Any]) -> Former:
-    rewritten, layers = _rewrite(graph, decisions, None)
+def _former(graph: Graph, imported: Imported, decisions: Plan, purposes: dict[Purpose, Any]) -> Former:
+    rewritten, layers = _rewrite(graph, imported, decisions, None)
 
     def counterpart(purpose: Purpose) -> Any:
         """A quantizer may have stood further up, on codes that were only moved since."""
@@ -60,32 +63,10 @@ def _former(graph: Graph, decisions: Plan, purposes: dict[Purpose, Any]) -> Form
     return Former(rebuild(rewritten), {ours: theirs for ours, theirs in pairs.items() if type(ours) is type(theirs)})
 
 
-def _rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None) -> tuple[Graph, dict[Purpose, Any]]:
-    copier = Copier()
-    # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
-    last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
-    wide = {call.name for node in last for call in (node, *node.parents)}
-    wide |= before_any_kernel(graph) | {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
-    ops, calls = {node.name: node for node in graph.nodes}, Counter(node.name for node in graph.nodes)
-    for name, node in ops.items():
-        copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
-        ops[name] = op = copier(node.op, name, _training_class(node.op))
-        if (kernel := decisions.kernels.get(name)) is not None:
-            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
-            rounds_bias = decisions.target.quantizes_results and has_channel_bias(op) and calls[name] == 1
-            ops[name] = op = (IntegerBiasLayer if rounds_bias else QuantizedLayer)(
-                op,
-                kernel.kernel.name,
-                kernel.kernel.channel_axes,
-                kernel.grid,
-                channels=kernel.channels,
-                learned=(kernel.widened_from or kernel.grid).bits < 8,
-                widened_from=kernel.widened_from,
-                offset_shape=getattr(op, kernel.kernel.name).shape if kernel.adaptive else None,
-            )
-            if kernel.norm_scale is not NormScale.APART:
-                op.note(norm_scale=kernel.norm_scale.value)
-
+def _rewrite(
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None
+) -> tuple[Graph, dict[Purpose, Any]]:
+    ops = _copied_layers(graph, imported, decisions, dtype_policy)
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
     placed: dict[Site, Node] = {}
@@ -93,37 +74,78 @@ def _rewrite(graph: Graph, decisions: Plan, dtype_policy: str | None) -> tuple[G
 
     def place(site: Site) -> Tensor:
         if site not in placed:
-            source = graph.producer.get(site.tensor) or maker(site.tensor)
+            tensor = imported.tensor[site.value]
+            source = graph.producer.get(tensor) or maker(tensor)
             name = fresh_name(f"{source.name}.quant", taken)
             quantizer = placed[site.shares].op if site.shares else _quantizer(site, name, decisions.target)
             options = {"observe": False} if site.shares and not site.shares.fixed else {}
-            given = replaced.get(site.tensor, site.tensor)
-            placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(site.tensor)])
+            given = replaced.get(tensor, tensor)
+            placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(tensor)])
             nodes.append(placed[site])
         return placed[site].outputs[0]
 
     for node in graph.nodes:
-        own = {t: place(decisions.inputs[node, t]) for t in node.inputs if (node, t) in decisions.inputs}
+        edges = {t: (imported.instruction[node], imported.value[t]) for t in node.inputs}
+        own = {t: place(decisions.inputs[edge]) for t, edge in edges.items() if edge in decisions.inputs}
         inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
-        replaced.update({t: place(decisions.outputs[t]) for t in node.outputs if t in decisions.outputs})
+        replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
     link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
-    for node in graph.layers():
-        if isinstance(node.op, QuantizedLayer):
-            _introduce_neighbours(graph, node)
-            node.op.fit_steps()
+    _introduce_neighbours(graph)
     purposes: dict[Purpose, Any] = {
-        (site.tensor, site.grid): node.op for site, node in placed.items() if not site.shares
+        (imported.tensor[site.value], site.grid): node.op for site, node in placed.items() if not site.shares
     }
     return graph, purposes | dict[Purpose, Any](ops.items())
 
 
-def _introduce_neighbours(graph: Graph, node: Node) -> None:
-    rounds_bias = isinstance(node.op, IntegerBiasLayer)
-    if rounds_bias or node.op.norm_scale is NormScale.IN_KERNEL:
-        norm = norm_after(graph, node, node.op.layer)
-        node.op.sit_between(input_quantizer(graph, node) if rounds_bias else None, norm.op if norm else None)
+def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None) -> dict[str, Any]:
+    """By name, and in their wrappers."""
+    copier, copies = Copier(), {}
+    # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
+    last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
+    wide = {call.name for node in last for call in (node, *node.parents)} | before_any_kernel(imported.program)
+    wide |= {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
+    calls = Counter(node.name for node in graph.nodes)
+    for name, node in {node.name: node for node in graph.nodes}.items():
+        copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
+        copies[name] = copier(node.op, name, _training_class(node.op))
+        if kernel := decisions.kernels.get(name):
+            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
+            has_one_bias = imported.instruction[node].op.has_channel_bias and calls[name] == 1
+            copies[name] = _wrapper(copies[name], kernel, decisions.target, has_one_bias)
+    return copies
+
+
+def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bias: bool) -> QuantizedLayer:
+    layout, grid = kernel.layout, kernel.format.type
+    wrapper = (IntegerBiasLayer if has_one_bias and target.quantizes_results else QuantizedLayer)(
+        layer,
+        layout.attribute,
+        layout.channel_axes,
+        grid,
+        channels=math.prod(kernel.format.step_shape(layout.shape)) if kernel.format.block else None,
+        learned=(kernel.widened_from or grid).is_coarse,
+        widened_from=kernel.widened_from,
+        offset_shape=layout.shape if kernel.adaptive else None,
+    )
+    norm_scale = None if kernel.norm_scale is NormScale.APART else kernel.norm_scale.value
+    wrapper.note(target=target.name, norm_scale=norm_scale)
+    return wrapper
+
+
+def _introduce_neighbours(graph: Graph) -> None:
+    """To the wrappers whose arithmetic depends on them. Learned steps can then be started."""
+    imported = Imported(graph)
+    for node in graph.layers():
+        if not isinstance(node.op, QuantizedLayer):
+            continue
+        rounds_bias = isinstance(node.op, IntegerBiasLayer)
+        if rounds_bias or node.op.norm_scale is NormScale.IN_KERNEL:
+            norm = norm_after(imported.program, imported.instruction[node])
+            quantizer = input_quantizer(graph, node) if rounds_bias else None
+            node.op.sit_between(quantizer, imported.node[norm].op if norm else None)
+        node.op.fit_steps()
 
 
 def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
@@ -131,7 +153,7 @@ def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
         return FrozenQuantizer(site.grid, site.reason, *site.fixed, name=name, target=target.name)
     if site.beside:
         return SkipQuantizer(site.grid, site.reason, False, site.widened_from, name=name, target=target.name)
-    learned = (site.widened_from or site.grid).bits < 8
+    learned = (site.widened_from or site.grid).is_coarse
     return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
 
 

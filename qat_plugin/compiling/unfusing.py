@@ -8,12 +8,14 @@ from keras import activations, layers
 
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like
+from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.parts import stock_class
-from qat_plugin.planning.roles import Role, activation_name, is_stock, role_of
+from qat_plugin.frontend.rows.arithmetic import activation_name
+from qat_plugin.ir.ops import Pointwise, Weighted
 from qat_plugin.planning.schemes import Settings
 
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
-_GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid", "hardsilu": "hard_sigmoid"}
+_GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid"}
 _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 
@@ -35,14 +37,14 @@ class _Splitter:
         self._made: dict[tuple[str, str], keras.Layer] = {}
 
     def parts(self, node: Node) -> list[Node]:
-        op, role, x = node.op, role_of(node.op), node.inputs[0]
-        if role is Role.WEIGHTED and is_stock(op) and op.activation is not activations.linear:
+        op, described, x = node.op, op_of(node), node.inputs[0]
+        if isinstance(described, Weighted) and described.activation is not None:
             first = replace(node, op=self._copier(op), outputs=[like(node.outputs[0])])
             first.op.activation, first.op.activity_regularizer = activations.linear, None
             last = self._call(node, "activation", layers.Activation, first.outputs[0], activation=op.activation)
             return [first, *self.parts(_ending(last, node))]
-        if role is Role.ACTIVATION and activation_name(op) in _GATES:
-            gate = self._call(node, "gate", layers.Activation, x, activation=_GATES[activation_name(op)])
+        if isinstance(described, Pointwise) and described.function in _GATES:
+            gate = self._call(node, "gate", layers.Activation, x, activation=_GATES[described.function])
             return [gate, _ending(self._call(node, "", layers.Multiply, [x, gate.outputs[0]]), node)]
         if type(op) in (layers.Add, layers.Multiply) and len(node.inputs) > 2:
             calls: list[Node] = []

@@ -16,7 +16,8 @@ from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
 from qat_plugin.exporting.reference import Reference
 from qat_plugin.exporting.report import DAMAGE
-from qat_plugin.exporting.signature import Run, in_allowed_batches, resized
+from qat_plugin.exporting.rounded_outputs import Shipped
+from qat_plugin.exporting.signature import Input, Run, in_allowed_batches, resized
 from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Nudged
 from qat_plugin.frontend.graph import Graph
@@ -72,41 +73,41 @@ class Errors:
 
 @true_float32()
 def measure(
-    reference: Graph, job: Job, artifact: Artifact, data: Batches, save_reference: Path | None = None
+    reference: Graph, shipped: Shipped | None, job: Job, artifact: Artifact, data: Batches, save_reference: Path | None
 ) -> Agreement:
-    """`reference` is the trained model in float32. Raises if the file is not that model."""
+    """`reference` is the trained model in float32, and `shipped` is for an integer runtime.
+
+    Raises if the file is not that model.
+    """
     assert artifact.run is not None
     sizes = artifact.batch_sizes or job.batch_sizes
     exported = in_allowed_batches(artifact.run, sizes)
-    model = _runner(reference)
+    model = runner(reference)
     batches = iter(data)
     first = list(itertools.islice(batches, _NOISE_BATCHES))
-    check_shapes(job, first[0])
-    if not Errors.between(model(first[0].inputs), model(first[0].inputs)) <= ALWAYS_ACCEPTED:
-        raise QATError(
-            "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
-            "Take out the random op, or export without validation_data."
-        )
+    check_shapes(job.inputs, first[0])
+    require_repeatable(model, first[0])
+    graph = shipped.graph if shipped else reference
 
     layer_check = None
     if artifact.run_codes is not None:
         count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
         few = resized(first[0].inputs, count)
-        slack, graph = FLOAT16 if job.float16 else FLOAT32, artifact.graph or reference
+        slack = FLOAT16 if job.float16 else FLOAT32
         # Where the file's codes were chosen: a GPU's last bit would round a few weights the other way.
         with as_without_gpu(reference):
             layer_check = check_layers(
                 on_this_device(graph), few, *artifact.run_codes(few), slack, artifact.code_errors
             )
 
-    tolerance = _Tolerance(reference, job, artifact, first)
+    tolerance = _Tolerance(graph, job, artifact, first)
     errors, unexplained, matches, examples = Errors(), Errors(), ClassMatches(reference), Examples(reference)
     samples = 0
     for batch in itertools.chain(first, batches):
         expected, actual = model(batch.inputs), exported(batch.inputs)
         errors.add(expected, actual)
         # An integer file also rounds what the model does not: a last softmax, and the biases of shared layers.
-        is_far = artifact.graph and not Errors.between(expected, actual) <= ALWAYS_ACCEPTED
+        is_far = shipped and not Errors.between(expected, actual) <= ALWAYS_ACCEPTED
         unexplained.add(tolerance.shipped(batch.inputs) if is_far else expected, actual)
         matches.add(expected[0], actual[0], batch.labels)
         examples.add(batch.inputs)
@@ -116,7 +117,7 @@ def measure(
     inputs = examples.for_a_close_look()
     outputs = exported(inputs)
     tolerance.require_in_each_part(inputs, expected, outputs)
-    damage = judge(reference, artifact, inputs, outputs)
+    damage = judge(reference, shipped, artifact, inputs, outputs)
     if save_reference:
         inputs = [array[:_SAVED_EXAMPLES] for array in first[0].inputs]
         named_inputs = {spec.name: array.astype(spec.dtype) for spec, array in zip(job.inputs, inputs, strict=True)}
@@ -128,15 +129,17 @@ def measure(
     return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
 
 
-def judge(reference: Graph, artifact: Artifact, inputs: Inputs, outputs: list[np.ndarray] | None) -> Damage | None:
+def judge(
+    reference: Graph, shipped: Shipped | None, artifact: Artifact, inputs: Inputs, outputs: list[np.ndarray] | None
+) -> Damage | None:
     """Compare the file's `outputs`, or else the model's, with the float function, and note the result in `artifact`."""
     diagnosis = Diagnosis(reference, inputs)
     errors = zip(diagnosis.parts.parts, diagnosis.parts.errors(outputs or diagnosis.outputs), strict=True)
     if each := [f"{part.output_name} {error:.2%}" for part, error in errors if not part.words]:
         artifact.details["Error from rounding"] = f"{some(each)}, on {len(inputs[0]):,} examples"
     damage = diagnosis.damage()
-    if damage is None and artifact.graph and artifact.added_quantizers:
-        damage = Diagnosis(artifact.graph, inputs, artifact.added_quantizers).damage()
+    if damage is None and shipped and shipped.added_quantizers:
+        damage = Diagnosis(shipped.graph, inputs, shipped.added_quantizers).damage()
     if damage:
         artifact.details[DAMAGE] = str(damage)
     return damage
@@ -145,11 +148,11 @@ def judge(reference: Graph, artifact: Artifact, inputs: Inputs, outputs: list[np
 class _Tolerance:
     """Nothing is traced or run for it unless the file is far from the model."""
 
-    def __init__(self, reference: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
-        self._graph, self._artifact, self._batches = artifact.graph or reference, artifact, batches
+    def __init__(self, graph: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
+        self._graph, self._artifact, self._batches = graph, artifact, batches
         self._nudged = Nudged(self._graph, job.float16, artifact.code_errors)
         # The function that the file is meant to compute.
-        self.shipped = _runner(self._graph)
+        self.shipped = runner(self._graph)
 
     @functools.cached_property
     def limit(self) -> float:
@@ -200,11 +203,19 @@ def _costs(artifact: Artifact, inputs: list[np.ndarray]) -> dict[str, Any]:
     return {"latency_ms": ours, "float_latency_ms": theirs, "float_size_bytes": plain.size_bytes}
 
 
-def check_shapes(job: Job, batch: Batch) -> None:
-    for spec, array in zip(job.inputs, batch.inputs, strict=True):
+def require_repeatable(model: Run, batch: Batch) -> None:
+    if not Errors.between(model(batch.inputs), model(batch.inputs)) <= ALWAYS_ACCEPTED:
+        raise QATError(
+            "The model gives NaN, or gives other outputs on each run, so no export can be compared with it. "
+            "Take out the random op, or leave out validation_data."
+        )
+
+
+def check_shapes(inputs: Sequence[Input], batch: Batch) -> None:
+    for spec, array in zip(inputs, batch.inputs, strict=True):
         if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
             raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
 
 
-def _runner(graph: Graph) -> Run:
+def runner(graph: Graph) -> Run:
     return compiled(graph, lambda inputs: graph.run(inputs, infer))

@@ -5,7 +5,6 @@ changes everything after it. Here the Keras model continues from the file's code
 stretch between quantizers has to match on its own.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from keras import ops
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import infer
+from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
 
 
@@ -50,7 +50,7 @@ def check_layers(
         grid, step = node.op.grid, float(node.op.step())
         zero_point = int(node.op.zero_point())
         exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low - zero_point, grid.high - zero_point)
-        theirs = _in_layout_of(exact, codes[node.name].astype(np.float32) - zero_point)
+        theirs = codes[node.name].astype(np.float32).reshape(exact.shape) - zero_point
         distance = np.abs(theirs - exact)
         if not distance.max(initial=0) <= max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps:
             raise QATError(
@@ -61,8 +61,7 @@ def check_layers(
         counts["all"] += exact.size
         counts["ties"] += int((theirs != np.round(ops.convert_to_numpy(rounded) / step)).sum())
         forced = ops.convert_to_tensor((theirs * np.float32(step)).astype(np.float32))
-        node.op._set_mask_metadata(rounded, forced, getattr(rounded, "_keras_mask", None))
-        return forced
+        return in_place_of(rounded, forced)
 
     expected = graph.run([ops.convert_to_tensor(x) for x in inputs], visit)
     for index, (ours, theirs) in enumerate(zip(map(ops.convert_to_numpy, expected), outputs, strict=True)):
@@ -76,12 +75,3 @@ def check_layers(
     if code_errors:
         cause += " or in fixed-point arithmetic"
     return f"{counts['all']:,} codes at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
-
-
-def _in_layout_of(reference: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """The converter is free to transpose a tensor, so take the order of axes that fits best."""
-    orders = [
-        order for order in itertools.permutations(range(codes.ndim)) if codes.transpose(order).shape == reference.shape
-    ]
-    candidates = [codes.transpose(order) for order in orders] or [codes.reshape(reference.shape)]
-    return min(candidates, key=lambda candidate: np.abs(candidate - reference).sum())

@@ -15,18 +15,22 @@ import keras
 from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.errors import QATError, QATWarning, require
 from qat_plugin.exporting.agreement import judge, measure
+from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, ExportReport
+from qat_plugin.exporting.rounded_outputs import Shipped, with_rounded_outputs
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.replicas import outside_any_strategy
 from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device, without_cudnn
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of, require_quantized, target_of, trace_quantized
+from qat_plugin.layers.lookup import layers_of, require_quantized, target_of_grids, trace_quantized
+from qat_plugin.planning.refusals import message_of, refusals
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batches
 
@@ -45,13 +49,15 @@ class _Format:
     targets: tuple[str, ...] = ("tensorrt",)
     # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
     has_builder: bool = False
+    # Whether it is the model's own arithmetic in TensorFlow, whatever the target's runtime can do.
+    simulates: bool = False
 
     def writer(self) -> ModuleType:
         return importlib.import_module(f"qat_plugin.exporting.{self.module}")
 
 
 FORMATS = {
-    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS)),
+    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS), simulates=True),
     "onnx": _Format(
         "onnx.file",
         extra="onnx",
@@ -108,10 +114,14 @@ def export(
     request = {**options, "validation_data": validation_data, "save_reference": save_reference}
     destination = check_request(path, format, request)
     check_target(qmodel, format, request)
-    graph = trace_quantized(qmodel, "export")
+    graph, target = trace_quantized(qmodel, "export"), target_of_grids(qmodel)
+    is_for_the_target = not FORMATS[format].simulates
+    if is_for_the_target and (refused := refusals(Imported(graph).program, target)):
+        raise QATError(message_of(refused))
     with as_without_gpu(graph):
         frozen = without_cudnn(frozen_graph(qmodel, graph))
-    job = Job.of(frozen, batch_size, input_shape, target=target_of(qmodel), **options)
+        shipped = with_rounded_outputs(frozen, target) if is_for_the_target and target.quantizes_results else None
+        job = job_for(shipped.graph if shipped else frozen, batch_size, input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:
         reference = without_cudnn(in_precision(graph, "float32"))
@@ -120,7 +130,7 @@ def export(
     with beside as reference_draft, staged(destination) as draft, ending_workers():
         with as_without_gpu(graph):
             artifact = FORMATS[format].writer().write(job, draft)
-        figures = _verify(reference, job, artifact, data, reference_draft)
+        figures = _verify(reference, shipped, job, artifact, data, reference_draft)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=3)
     warn_of(artifact.details.get(DAMAGE), stacklevel=4)
@@ -129,7 +139,7 @@ def export(
         format=format,
         size_bytes=size_of(destination),
         integer_layers=list(dict.fromkeys(artifact.integer_layers)),
-        float_layers=artifact.float_layers(job.graph),
+        float_layers=artifact.float_layers(job),
         details=artifact.details,
         not_checked=artifact.not_checked,
         **figures,
@@ -167,7 +177,7 @@ def _check_reference(path: Path, destination: Path, validation_data: Any) -> Non
 
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
     require_quantized(qmodel, "export")
-    target, fitting = target_of(qmodel), FORMATS[name].targets
+    target, fitting = target_of_grids(qmodel), FORMATS[name].targets
     if target.name not in fitting and not layers_of(qmodel, Quantizer):
         raise QATError(
             f'format="{name}" is all integer, but this model quantizes only weights. Quantize strip(qmodel) with '
@@ -185,18 +195,23 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
 
 
 def _verify(
-    reference: Graph | None, job: Job, artifact: Artifact, data: Batches | None, save_reference: Path | None
+    reference: Graph | None,
+    shipped: Shipped | None,
+    job: Job,
+    artifact: Artifact,
+    data: Batches | None,
+    save_reference: Path | None,
 ) -> dict[str, Any]:
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
     if reference is None or data is None:
         return {}
-    artifact.graph = artifact.graph and on_this_device(artifact.graph)
+    shipped = shipped and shipped._replace(graph=on_this_device(shipped.graph))
     if artifact.run is None:
         examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
-        examples.tried(lambda: judge(reference, artifact, examples.for_a_close_look(), None))
+        examples.tried(lambda: judge(reference, shipped, artifact, examples.for_a_close_look(), None))
         return {}
-    figures = dict(vars(measure(reference, job, artifact, data, save_reference)))
+    figures = dict(vars(measure(reference, shipped, job, artifact, data, save_reference)))
     artifact.details["Compared through"] = artifact.runtime
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check

@@ -10,22 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras import tree
 
 from qat_plugin.distribute import is_chief
-from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.exporting.agreement import check_shapes
-from qat_plugin.exporting.job import Job
+from qat_plugin.errors import QATWarning
+from qat_plugin.exporting.agreement import check_shapes, require_repeatable, runner
+from qat_plugin.exporting.importing import inputs_of
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
 from qat_plugin.exporting.staging import staged, trial_place
-from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.replicas import outside_any_strategy
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, layers_of, trace_quantized
-from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batches
 
 # tf.data's figure for a length that it cannot tell.
@@ -90,13 +87,7 @@ def _check_data(graph: Graph, options: dict[str, Any]) -> None:
     is_stored = int(data.cardinality()) != _UNKNOWN if hasattr(data, "cardinality") else isinstance(data, Sized)
     batches = iter(Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES))
     first = next(batches)
-    job = Job.of(graph, options.get("batch_size"), options.get("input_shape"))
+    inputs = inputs_of(graph, options.get("batch_size"), options.get("input_shape"))
     for batch in itertools.chain([first], batches if is_stored else []):
-        check_shapes(job, batch)
-    run = compiled(graph, lambda inputs: graph.run(inputs, infer))
-    pairs = zip(tree.flatten(run(first.inputs)), tree.flatten(run(first.inputs)), strict=True)
-    if any(relative(squares(*pair)) > ALWAYS_ACCEPTED for pair in pairs):
-        raise QATError(
-            "The model gives other outputs on each run, so no export can be compared with it. Take out the random op, "
-            "or leave out ExportModel's validation_data."
-        )
+        check_shapes(inputs, batch)
+    require_repeatable(runner(graph), first)

@@ -1,24 +1,35 @@
 """The rounding that a file has, and its model does not."""
 
+from typing import NamedTuple
+
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
+from qat_plugin.frontend.importing import Imported
+from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import FrozenQuantizer
-from qat_plugin.planning.forms import only_returned
-from qat_plugin.planning.targets import Target
+from qat_plugin.planning.support import Target
 
 
-def with_rounded_outputs(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
+class Shipped(NamedTuple):
+    """The function that the codes of an integer file must match."""
+
+    graph: Graph
+    # The quantizers that the trained model lacks.
+    added_quantizers: list[str]
+
+
+def with_rounded_outputs(graph: Graph, target: Target) -> Shipped:
     """A last softmax, sigmoid or tanh trains unrounded, but the file has no float op to do it."""
+    imported, taken = Imported(graph), graph.names()
     nodes: list[Node] = []
     names: list[str] = []
-    taken = graph.names()
     rounded: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
+    for node, instruction in imported.instruction.items():
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
-        if (fixed := target.fixed_grid(node.op)) and only_returned(graph, result):
+        if (fixed := target.fixed_scale(instruction.op)) and only_returned(imported.program, instruction.result):
             # Codes are found by name, so each call of a shared layer needs its own.
             names.append(name := fresh_name(f"{node.name}.quant", taken))
-            quantizer = FrozenQuantizer(target.activation_grid(8), "output", *fixed, name=name, target=target.name)
+            quantizer = FrozenQuantizer(target.activation_grid(), "output", *fixed, name=name, target=target.name)
             rounded[result] = like(result)
             nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))
-    return graph.with_nodes(nodes, rounded), names
+    return Shipped(graph.with_nodes(nodes, rounded), names)

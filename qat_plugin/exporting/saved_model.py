@@ -7,33 +7,27 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras import tree
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.job import Artifact, Job, Nesting
 from qat_plugin.exporting.signature import Run
-from qat_plugin.exporting.tf_graph import constant_function
-from qat_plugin.frontend.inference import infer
-from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import integer_nodes
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.exporting.tf_graph import program_function
+from qat_plugin.ir.ops import Quantize
 
 _PER_CHANNEL, _PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 
 
 def write(job: Job, path: Path) -> Artifact:
     # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions.
-    save(job, constant_function(job, job.graph, lambda _: infer, inline=False), path)
-    expected = Counter(
-        _PER_CHANNEL if getattr(node.op, "per_channel", False) else _PER_TENSOR
-        for node in job.graph.nodes
-        if isinstance(node.op, Quantizer | KernelWrapper)
-    )
+    save(job, program_function(job, job.program, inline=False), path)
+    formats = [node.op.format for node in job.program.nodes if getattr(node.op, "format", None)]
+    expected = Counter(_PER_CHANNEL if each.block else _PER_TENSOR for each in formats)
+    expected[_PER_TENSOR] += sum(isinstance(node.op, Quantize) for node in job.program.nodes)
     if missing := expected - count_ops(path):
         raise QATError(f"The SavedModel lacks quantizers that the model has: {dict(missing)}.")
     return Artifact(
-        [node.name for node in integer_nodes(job.graph)],
+        [node.name for node in job.program.integer_kernels()],
         run=runner(job, path),
         runtime=f"TensorFlow {tf.__version__}",
         details={"Arithmetic": "TensorFlow simulates the integers in float32; for speed, export another format"},
@@ -43,20 +37,23 @@ def write(job: Job, path: Path) -> Artifact:
 def save(job: Job, function: Any, path: Path) -> None:
     """Write `function` with a signature by name, and as `serve` and a call with the model's own structure."""
     specs = [tf.TensorSpec(spec.shape, spec.dtype, spec.name) for spec in job.inputs]
-    save_function(function, specs, job.output_names, job.graph.input_structure, job.graph.output_structure, path)
+    save_function(function, specs, job.output_names, job.input_nesting, job.output_nesting, path)
 
 
 def save_function(
-    function: Any, specs: list[Any], output_names: list[str], input_structure: Any, output_structure: Any, path: Path
+    function: Any, specs: list[Any], output_names: list[str], inputs: Nesting, outputs: Nesting, path: Path
 ) -> None:
-    def by_name(*inputs: Any) -> dict[str, Any]:
-        return dict(zip(output_names, function(*inputs), strict=True))
+    def by_name(*tensors: Any) -> dict[str, Any]:
+        return dict(zip(output_names, function(*tensors), strict=True))
 
+    flatten, pack = inputs.flatten, outputs.pack
+
+    # The name of its argument is in the file.
     def by_structure(inputs: Any) -> Any:
-        return tree.pack_sequence_as(output_structure, list(function(*tree.flatten(inputs))))
+        return pack(list(function(*flatten(inputs))))
 
     module = tf.Module()
-    structure = tree.pack_sequence_as(input_structure, specs)
+    structure = inputs.pack(specs)
     module.serve = module.__call__ = tf.function(by_structure, input_signature=[structure], autograph=False)
     signature = tf.function(by_name, autograph=False).get_concrete_function(*specs)
     try:
@@ -76,7 +73,7 @@ def runner(job: Job, path: Path) -> Run:
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         tensors = [tf.constant(x, spec.dtype) for x, spec in zip(inputs, job.inputs, strict=True)]
-        outputs = loaded.serve(tree.pack_sequence_as(job.graph.input_structure, tensors))
-        return [output.numpy() for output in tree.flatten(outputs)]
+        outputs = loaded.serve(job.input_nesting.pack(tensors))
+        return [output.numpy() for output in job.output_nesting.flatten(outputs)]
 
     return run

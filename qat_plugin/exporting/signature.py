@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.errors import QATError
+from qat_plugin.ir.program import Shape
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)

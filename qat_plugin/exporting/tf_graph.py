@@ -1,4 +1,4 @@
-"""Trace a frozen graph into one flat TensorFlow function with constant weights."""
+"""Trace ops into one flat TensorFlow function with constant weights."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,40 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
-from qat_plugin.frontend.graph import Graph, Visit
-from qat_plugin.frontend.recursion import deep_recursion
+from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE
+from qat_plugin.ir.program import Instruction, Program, Shape, Value
+from qat_plugin.planning.refusals import cannot_be_frozen
+from qat_plugin.recursion import deep_recursion
+
+Compute = Callable[[Instruction, list[Any]], list[Any]]
+
+
+class Masks:
+    """Takes Keras's masks past the ops that a writer computes by itself. One serves one trace."""
+
+    def __init__(self, job: Job) -> None:
+        self._copy, self._holders = job.copy_mask, dict[object, Any]()
+
+    def track(self, value: Value, tensor: Any) -> Any:
+        """`tensor` stands for `value`. It gives its mask if it is the first with that one, and gets it otherwise."""
+        if value.mask in self._holders:
+            return self._copy(self._holders[value.mask], tensor)
+        if value.mask:
+            # A tensor of its own, as attention takes the masks off its inputs.
+            self._holders[value.mask] = self._copy(tensor, tf.identity(tensor))
+        return tensor
+
+
+@contextlib.contextmanager
+def tracing_errors(shapes: Sequence[Shape]) -> Iterator[None]:
+    """`shapes` are those of the model's inputs."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise QATError(
+            f"The model cannot be traced on inputs of shape {shapes}. If it needs fixed sizes, pass batch_size or "
+            f"input_shape. TensorFlow says: {error}"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -25,48 +57,42 @@ def _inlined_functions() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
+def as_keras_does(node: Instruction, inputs: list[Any]) -> list[Any]:
+    return node.op.call(*inputs)
+
+
+def program_function(job: Job, program: Program, compute: Compute = as_keras_does, **options: bool) -> Any:
+    """From the job's flat inputs to its flat outputs."""
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(job.inputs)]
+    return constant_function(job, lambda inputs: program.run(inputs, compute), specs, **options)
+
+
 def constant_function(
     job: Job,
-    graph: Graph,
-    visit_with: Callable[[Sequence[Any]], Visit],
-    extra_inputs: Sequence[tf.TensorSpec] = (),
+    compute: Callable[[Sequence[Any]], list[Any]],
+    specs: Sequence[tf.TensorSpec],
     *,
     inline: bool = True,
     keep_erfc: bool = False,
 ) -> Any:
-    """A function from the job's flat inputs, then `extra_inputs`, to its flat outputs.
-
-    `visit_with` gets the extra inputs, and says how each node of `graph` is computed.
-    """
-
-    def compute(*tensors: Any) -> list[Any]:
-        count = len(job.inputs)
+    def traced(*inputs: Any) -> list[Any]:
         with _inlined_functions() if inline else contextlib.nullcontext():
-            outputs = graph.run(tensors[:count], visit_with(tensors[count:]))
-        return [tf.cast(output, tf.float32) if output.dtype.is_floating else output for output in outputs]
+            return [tf.cast(output, tf.float32) if output.dtype.is_floating else output for output in compute(inputs)]
 
-    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(job.inputs)]
     with deep_recursion():
-        try:
-            function = tf.function(compute, autograph=False).get_concrete_function(*specs, *extra_inputs)
-        except (TypeError, ValueError) as error:
-            raise QATError(
-                f"The model cannot be traced on inputs of shape {[spec.shape for spec in job.inputs]}. If it "
-                f"needs fixed sizes, pass batch_size or input_shape. TensorFlow says: {error}"
-            ) from error
+        with tracing_errors([spec.shape for spec in job.inputs]):
+            function = tf.function(traced, autograph=False).get_concrete_function(*specs)
         _refuse_state(function)
         function = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
         return function if keep_erfc else _without_erfc(function)
 
 
 def _refuse_state(function: Any) -> None:
+    """That of the user's own layers, which nothing tells of beforehand."""
     for op in function.graph.get_operations():
         if op.type.startswith(("Assign", "LookupTable")):
-            what = "reads a vocabulary table" if "Lookup" in op.type else "changes a seed, a state or a metric"
-            raise QATError(
-                f"Layer {op.name.partition('/')[0]!r} {what} at inference, which a frozen graph cannot hold. Export "
-                "the model without that layer, or call freeze(qmodel).export(path) for Keras's own SavedModel."
-            )
+            state = READS_A_TABLE if "Lookup" in op.type else CHANGES_STATE
+            raise QATError(cannot_be_frozen(op.name.partition("/")[0], state))
 
 
 def _without_erfc(function: Any) -> Any:

@@ -5,7 +5,6 @@ import traceback
 from dataclasses import dataclass
 
 import keras
-from keras.src.utils.naming import get_object_name
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ def running_fit(model: keras.Model) -> FitCall | None:
 
 def compiled_metrics(model: keras.Model) -> list[tuple[str, object]]:
     """Each metric with its name, also those given to `compile`, which Keras builds only in the first step."""
+    from keras.src.utils.naming import get_object_name
+
     held = model._compile_metrics
     given = keras.tree.flatten([held._user_metrics, held._user_weighted_metrics]) if held is not None else []
     metrics = [metric for metric in (*given, *model.metrics) if metric is not None and metric is not held]

@@ -1,6 +1,5 @@
-"""A model as a flat list of calls."""
+"""A model as a flat list of Keras calls."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +8,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import KerasTensor as Tensor
 from keras import tree
+
+from qat_plugin.frontend.registry import Recorded
+from qat_plugin.ir.dataflow import Dataflow
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
@@ -64,6 +66,8 @@ class Node:
     # The calls of nested models and blocks that this one was lifted out of, outermost first.
     parents: tuple["Node", ...] = ()
     part: Part | None = None
+    # What the quantized model that this call is from has recorded of its users' classes.
+    declared: Recorded = field(default_factory=dict)
 
     def whole_if(self, *roles: str) -> str | None:
         """The layer that this one was split from, if it has one of these roles in it."""
@@ -82,31 +86,15 @@ class Node:
 Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Graph:
-    """Nodes in the order of execution, less those that no output depends on."""
-
+class Graph(Dataflow[Node, Tensor]):
     def __init__(
         self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None, nodes: Sequence[Node]
     ) -> None:
+        super().__init__(tree.flatten(inputs), tree.flatten(outputs), nodes)
         self.name = name
         self.input_structure = inputs
         self.output_structure = outputs
-        self.inputs: list[Tensor] = tree.flatten(inputs)
-        self.outputs: list[Tensor] = tree.flatten(outputs)
         self.output_names = output_names
-        self.nodes: list[Node] = []
-        self.producer: dict[Tensor, Node] = {}
-        self.consumers: dict[Tensor, list[Node]] = defaultdict(list)
-        needed = set(self.outputs)
-        for node in reversed(nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                self.nodes.append(node)
-        self.nodes.reverse()
-        for node in self.nodes:
-            self.producer.update(dict.fromkeys(node.outputs, node))
-            for tensor in dict.fromkeys(node.inputs):
-                self.consumers[tensor].append(node)
 
     def with_nodes(self, nodes: Sequence[Node], outputs: dict[Tensor, Tensor] | None = None) -> "Graph":
         structure = substitute(self.output_structure, outputs or {})
@@ -136,11 +124,6 @@ class Graph:
         makers = (getattr(tensor, "_keras_history", (None,))[0] for tensor in self.inputs)
         inputs = (layer.name for layer in makers if layer is not None)
         return {*inputs, *(self.output_names or ()), *(node.name for node in self.nodes)}
-
-    def sole_consumer(self, tensor: Tensor) -> Node | None:
-        """The only reader of `tensor`, if the model does not also return it."""
-        readers = self.consumers[tensor]
-        return readers[0] if len(readers) == 1 and not any(tensor is out for out in self.outputs) else None
 
     def run(self, inputs: Sequence[Any], visit: Visit) -> list[Any]:
         """Push flat `inputs`, symbolic or not, through the graph; `visit` computes each node."""

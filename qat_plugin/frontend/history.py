@@ -15,6 +15,10 @@ def maker(tensor: Tensor) -> Any:
     return tensor._keras_history.operation
 
 
+def has_history(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_keras_history")
+
+
 def first_source(tensor: Tensor) -> Tensor | None:
     """The first input of the call that produced `tensor`, or None for an input of the model."""
     op, index, _ = tensor._keras_history

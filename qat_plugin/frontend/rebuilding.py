@@ -5,11 +5,15 @@ from typing import Any
 import keras
 from keras import tree
 
+from qat_plugin.frontend.call import OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name
 from qat_plugin.frontend.history import calls_between, forget_default_mode, maker
+from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.modes import FixedMode, heeds_mode
 from qat_plugin.frontend.parts import OUTPUT_NAME, write_part
-from qat_plugin.frontend.recursion import deep_recursion
+from qat_plugin.frontend.registry import DECLARED, record_of
+from qat_plugin.recursion import deep_recursion
+from qat_plugin.versioning import Versioned
 
 
 def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) -> keras.Model:
@@ -20,10 +24,15 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
     fixed: dict[tuple[int, bool], FixedMode] = {}
     free = {id(node.op) for node in graph.nodes if node.training is None}
     taken = graph.names()
+    declared: dict[str, Any] = {}
+    for node in graph.layers():
+        declared.update(record_of(sublayers(node.op), node.declared))
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = node.op
         write_part(op, None if stock_only else node.part)
+        if isinstance(op, OwnLayer) and isinstance(op, Versioned):
+            op.note(**{DECLARED: declared or None})
         if node.training is None or not heeds_mode(op):
             outputs = op(*args, **kwargs)
             forget_default_mode(op)
@@ -51,7 +60,7 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
 
 
 def computes_in_float16(op: Any) -> bool:
-    parts = op._flatten_layers() if isinstance(op, keras.Layer) else []
+    parts = sublayers(op) if isinstance(op, keras.Layer) else []
     return any(part.compute_dtype == "float16" and not isinstance(part, keras.Model) for part in parts)
 
 

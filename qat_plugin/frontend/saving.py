@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-from keras.src import models
-from keras.src.utils.naming import to_snake_case
 
 from qat_plugin.frontend.modes import FixedMode
 
-StockFunctional: Any = models.Functional
+# Keras does not export the class of its Functional models.
+StockFunctional: Any = next(cls for cls in keras.Function.__subclasses__() if issubclass(cls, keras.Model))
 
 
 def without_fixed_mode(layer: Any) -> Any:
@@ -44,6 +43,8 @@ def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
 
 
 def numbered_path(cls: type, number: int) -> str:
+    from keras.src.utils.naming import to_snake_case
+
     return f"layers/{to_snake_case(cls.__name__)}" + (f"_{number}" if number else "")
 
 

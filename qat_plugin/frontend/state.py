@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 
 def read(variable: keras.Variable) -> Any:
@@ -16,7 +15,7 @@ def read(variable: keras.Variable) -> Any:
 
 def peek(variable: keras.Variable) -> np.ndarray | None:
     """The stored value, or None where there is none to read or Keras is only working out shapes."""
-    if in_symbolic_scope() or variable._value is None:
+    if _works_out_shapes() or variable._value is None:
         return None
     outside_the_graph = contextlib.nullcontext()
     if keras.backend.backend() == "tensorflow":
@@ -34,7 +33,13 @@ def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_t
     """
     if (value := peek(variable)) is not None:
         complain(value)
-    elif at_run_time and keras.backend.backend() == "jax" and not in_symbolic_scope():
+    elif at_run_time and keras.backend.backend() == "jax" and not _works_out_shapes():
         import jax
 
         jax.debug.callback(complain, variable.value)
+
+
+def _works_out_shapes() -> bool:
+    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+    return in_symbolic_scope()

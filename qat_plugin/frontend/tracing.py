@@ -12,6 +12,8 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, tensor
 from qat_plugin.frontend.history import recorded_graph
 from qat_plugin.frontend.modes import FixedMode
 from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
+from qat_plugin.frontend.registry import DECLARED
+from qat_plugin.versioning import Versioned
 
 # The calls inside a layer, on stand-ins for the node's inputs.
 Opener = Callable[[Node], Graph | None]
@@ -76,7 +78,9 @@ class _Tracer:
             node = graph.producer.get(tensor)
             if node and node.name == wanted and (other := node.whole_if(OUTPUT_NAME)) is not None:
                 sources[tensor], displaced[other] = node.inputs[0], wanted
-        nodes = [replace(node, name=displaced.get(node.name, node.name)) for node in graph.nodes]
+        records = (node.op.record.get(DECLARED, {}) for node in graph.nodes if isinstance(node.op, Versioned))
+        declared = {name: entry for record in records for name, entry in record.items()}
+        nodes = [replace(node, name=displaced.get(node.name, node.name), declared=declared) for node in graph.nodes]
         return graph.with_nodes(nodes, sources)
 
     def _name(self, op: Any, own: str, parent: Node | None) -> str:

@@ -92,7 +92,7 @@ class Diagnosis:
             return bool((self.parts.errors(self._trials.without(unrounded)) < _USABLE / 2)[self._ruined].all())
 
         # The 8-bit rounding that would take its place adds little.
-        if (narrow := [op for op in self._trials.rounders if op.grid.bits < 8]) and heal(narrow):
+        if (narrow := [op for op in self._trials.rounders if op.grid.is_coarse]) and heal(narrow):
             return too_few_bits(graph, narrow, symptom)
         every = [Suspect(node, None) for node in graph.layers() if node.op in self._trials.rounders]
         # A model with a random op differs from itself.
@@ -117,7 +117,7 @@ class Diagnosis:
             unrounded = {each.node.op for each in some}
             # Ranges were calibrated behind the damaged kernel, and its remedy calibrates them again.
             stale = any(isinstance(op, KernelWrapper) for op in unrounded)
-            refitted = [op for op in self._trials.rounders if stale and op.grid.bits >= 8]
+            refitted = [op for op in self._trials.rounders if stale and not op.grid.is_coarse]
             return self._heals(self._trials.without(unrounded, refitted))
 
         found = _fewest(ranked, suffice)

@@ -7,14 +7,17 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import Imported, keeps_grid, op_of, role_of
+from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.trials import Rounder, Suspect
+from qat_plugin.ir.ops import Role
+from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.forms import keeps_grid, only_returned
-from qat_plugin.planning.roles import Role, activation_name, role_of
 from qat_plugin.planning.schemes import Rule, exactly
-from qat_plugin.planning.targets import Target, target_named
+from qat_plugin.planning.support import Target
 
 # A range is wrong for the data if the values reach so much further than it does, or so much less far.
 _TOO_NARROW, _TOO_WIDE = 1.1, 4.0
@@ -37,7 +40,7 @@ def misfit_range(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Dam
                     f"The range of {culprit.node.name!r} is {lowest:.3g} to {highest:.3g}, but on this data its values "
                     f"are {least:.3g} to {most:.3g}."
                 )
-                narrow = any(isinstance(node.op, Quantizer) and node.op.grid.bits < 8 for node in graph.nodes)
+                narrow = any(isinstance(node.op, Quantizer) and node.op.grid.is_coarse for node in graph.nodes)
                 call = "qat.calibrate(qmodel, data)" if narrow else 'qat.calibrate(qmodel, data, "max")'
                 remedy = f"Call {call} on data that is preprocessed as the model will get it, with no faulty examples."
                 return Damage(symptom, cause, remedy, misfit=True)
@@ -55,7 +58,7 @@ def too_few_bits(graph: Graph, narrow: Sequence[Rounder], symptom: str) -> Damag
 def starved_parts(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Damage:
     remedy, rules = _remedy(graph, culprits)
     # The worst culprit leads, unless the remedy is a change to the model, which is about the first.
-    if not _target(graph).integer_only:
+    if not target_of_grids(graph).integer_only:
         culprits = sorted(culprits, key=_mildness)
     cause = _cause(graph, culprits[0])
     if len(culprits) > 1:
@@ -97,7 +100,7 @@ def _cause(graph: Graph, culprit: Suspect) -> str:
 
 
 def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule, ...]]:
-    target, first, starved = _target(graph), culprits[0].node, culprits[0].starved
+    target, first, starved = target_of_grids(graph), culprits[0].node, culprits[0].starved
     changes = _changes(graph, culprits, target)
     rules = tuple(Rule(exactly(name), **change) for name, change in (changes or {}).items())
     settings = f"rules=[{', '.join(f'qat.{rule!r}' for rule in rules)}] before any of your own"
@@ -125,24 +128,21 @@ def _remedy_at_an_output(graph: Graph, quantizer: Node) -> str:
     source = graph.producer[quantizer.inputs[0]]
     if function := _prescribed(graph, quantizer):
         return f"Take the last {function} out of the model, and apply it to the file's output."
-    if role_of(source.op) is Role.CONCATENATE:
+    if role_of(source) is Role.CONCATENATE:
         return f"Return the inputs of {source.name!r} as separate outputs, and join them outside the model."
     return "Have the float model return standardized values, and scale them back outside it. Then quantize that model."
-
-
-def _target(graph: Graph) -> Target:
-    return target_named(next((node.op.target for node in graph.nodes if isinstance(node.op, Quantizer)), "tensorrt"))
 
 
 def _prescribed(graph: Graph, node: Node) -> str:
     """The function whose result this quantizer rounds to the runtime's own grid, or nothing."""
     source = graph.producer.get(node.inputs[0])
-    fixed = isinstance(node.op, Quantizer) and source and _target(graph).fixed_grid(source.op)
+    fixed = isinstance(node.op, Quantizer) and source and target_of_grids(graph).fixed_scale(op_of(source))
     return activation_name(source.op) if source and fixed else ""
 
 
 def _is_returned(graph: Graph, quantizer: Node) -> bool:
-    return only_returned(graph, quantizer.outputs[0])
+    imported = Imported(graph)
+    return only_returned(imported.program, imported.instruction[quantizer].result)
 
 
 def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[str, dict[str, Any]] | None:
@@ -162,7 +162,7 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
             if is_kernel and target.quantizes_results:
                 # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
                 skipped.append(reader)
-            elif is_kernel or (role_of(reader.op) in _ASK_FOR_QUANTIZERS and not target.quantizes_results):
+            elif is_kernel or (role_of(reader) in _ASK_FOR_QUANTIZERS and not target.quantizes_results):
                 # The name of a `keras.ops` call is made anew on each trace.
                 if not isinstance(reader.op, keras.Layer):
                     return None
@@ -179,7 +179,7 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
 def layer_before(graph: Graph, quantizer: Node) -> Node:
     """The kernel ahead of any batch norm and activation, or else the layer right before."""
     nearest = node = graph.producer[quantizer.inputs[0]]
-    while role_of(node.op) in (Role.ACTIVATION, Role.BATCH_NORM) and node.inputs[0] in graph.producer:
+    while role_of(node) in (Role.ACTIVATION, Role.BATCH_NORM) and node.inputs[0] in graph.producer:
         node = graph.producer[node.inputs[0]]
     return node if isinstance(node.op, KernelWrapper) else nearest
 

@@ -90,7 +90,7 @@ class _Range:
         if not values.size:
             return x, Suspect(node, None)
         starved = starved_values(values, float(self._step), grid)
-        reach, margin = (float(values.min()), float(values.max())), 1.0 if grid.bits >= 8 else _FAR_BEYOND
+        reach, margin = (float(values.min()), float(values.max())), 1.0 if not grid.is_coarse else _FAR_BEYOND
         lowest, highest = (margin * self._step * (code - self._zero_point) for code in (grid.low - 1, grid.high + 1))
         spared, clipped, result = starved.mask if starved else np.False_, 0.0, self.rounded(x)
         if reach[0] < lowest or reach[1] > highest:
@@ -113,7 +113,7 @@ class Trials:
         every = [node.op for node in graph.layers() if isinstance(node.op, Rounder)]
         self._trained = set(filter(is_trained, every))
         # Those that the float function does without.
-        self.rounders = [op for op in every if op not in self._trained or op.grid.bits >= 8]
+        self.rounders = [op for op in every if op not in self._trained or not op.grid.is_coarse]
         if only is not None:
             self.rounders = [node.op for node in graph.layers() if node.name in only]
         self._kernels = {op: _Kernel(op) for op in every if isinstance(op, KernelWrapper)}

@@ -8,14 +8,16 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.replicas import from_all_replicas
 from qat_plugin.frontend.state import check, peek, read
+from qat_plugin.ir.ops import Op, Quantize
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.grid import Grid, Scale
 from qat_plugin.versioning import Versioned, serializable
 
 # Peaks are read from every value. The logged error, and the spread that a coarse grid starts from, come from samples.
@@ -23,7 +25,7 @@ _MEASURED_PER_EXAMPLE = 2048
 _SPREAD_PER_EXAMPLE = 512
 
 
-class Quantizer(Versioned, keras.Layer):
+class Quantizer(OwnLayer, Versioned, keras.Layer):
     """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
 
     def __init__(self, grid: Grid | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
@@ -45,6 +47,9 @@ class Quantizer(Versioned, keras.Layer):
         """The values of the lowest and the highest code."""
         step, zero_point = float(self.step()), float(self.zero_point())
         return step * (self.grid.low - zero_point), step * (self.grid.high - zero_point)
+
+    def as_op(self, call: Call) -> Op:
+        return Quantize(grid=self.grid)
 
     def compute_output_spec(self, inputs: Any, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
@@ -151,7 +156,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
         covering = self.grid.step_for(ops.max(from_all_replicas(ops.stack(peaks)), axis=0))
         needs = [covering[side] for side in range(len(peaks))]
-        if self.grid.bits < 8:
+        if self.grid.is_coarse:
             values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, seen)
             sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
             shares = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
@@ -186,6 +191,9 @@ class FrozenQuantizer(Quantizer):
 
     def zero_point(self) -> int:
         return self._zero_point
+
+    def as_op(self, call: Call) -> Op:
+        return Quantize(grid=self.grid, scale=Scale(float(self._step), int(self._zero_point)))
 
     def call(self, inputs: Any) -> Any:
         step, zero_point = np.asarray(self._step), np.float32(self._zero_point)

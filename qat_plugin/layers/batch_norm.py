@@ -6,7 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.state import read
+from qat_plugin.ir.ops import Affine, Op, Role
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics.tracking import contain
 from qat_plugin.versioning import Versioned, serializable
@@ -60,7 +62,7 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
 
 
 @serializable
-class ChannelAffine(Versioned, keras.Layer):
+class ChannelAffine(OwnLayer, Versioned, keras.Layer):
     """`x * scale + offset` along one axis: a batch norm that no kernel could absorb."""
 
     def __init__(self, scale: Any, offset: Any, axis: int, **kwargs: Any) -> None:
@@ -71,10 +73,17 @@ class ChannelAffine(Versioned, keras.Layer):
         self.supports_masking = True
 
     def call(self, inputs: Any) -> Any:
-        shape = [1] * len(inputs.shape)
-        shape[self.axis] = -1
-        scale, offset = (ops.cast(v.reshape(shape), inputs.dtype) for v in (self.scale, self.offset))
+        scale, offset = (ops.cast(values, inputs.dtype) for values in self._constants(len(inputs.shape)))
         return inputs * scale + offset
+
+    def as_op(self, call: Call) -> Op:
+        factor, offset = self._constants(len(call.shape))
+        return Affine(factor=factor, offset=offset, role=Role.BATCH_NORM, exact=len(call.node.inputs) == 1)
+
+    def _constants(self, rank: int) -> list[np.ndarray]:
+        shape = [1] * rank
+        shape[self.axis] = -1
+        return [values.reshape(shape) for values in (self.scale, self.offset)]
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

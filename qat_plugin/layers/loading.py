@@ -23,9 +23,9 @@ from qat_plugin.layers.former_plan import Former, read_as_former
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.plans import MARK, REMEDY, Entry, OtherPlanError, decoded, encoded, require_same
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.layers.wrapper import QuantizedLayer
 
 
 def guard_weights(model: keras.Model, former: Callable[[], Former] | None) -> None:

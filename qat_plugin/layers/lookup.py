@@ -6,16 +6,19 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.importing import keeps_grid
+from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.wrapper import KernelWrapper, QuantizedLayer, unwrapped
-from qat_plugin.planning.forms import keeps_grid
-from qat_plugin.planning.targets import Target, target_named
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
+from qat_plugin.planning.support import Target
+from qat_plugin.planning.targets import TENSORRT, target_named
 
 
 def layers_of(model: keras.Layer, kind: Any) -> list[Any]:
     """The layers of that class at any depth."""
-    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+    return [layer for layer in sublayers(model) if isinstance(layer, kind)]
 
 
 def is_quantized(layer: Any) -> bool:
@@ -44,14 +47,23 @@ def trace_quantized(model: Any, caller: str) -> Graph:
 
 
 def target_of(model: keras.Model) -> Target:
-    """Only activations tell targets apart, so a model of quantized weights alone has the default one."""
-    names = {quantizer.target for quantizer in layers_of(model, Quantizer)}
+    """The one that it was quantized for. Up to format 2, a model of quantized weights alone did not record it."""
+    if layers_of(model, Quantizer):
+        return target_of_grids(model)
+    names = {wrapper.record.get("target", TENSORRT.name) for wrapper in layers_of(model, KernelWrapper)}
+    return target_named(names.pop()) if len(names) == 1 else TENSORRT
+
+
+def target_of_grids(model: keras.Model | Graph) -> Target:
+    """The one whose grids its activations are on. Quantized weights alone go into the default target's formats."""
+    layers = [node.op for node in model.nodes] if isinstance(model, Graph) else sublayers(model)
+    names = {layer.target for layer in layers if isinstance(layer, Quantizer)}
     if len(names) > 1:
         raise QATError(
             f"The parts of {model.name!r} were quantized for different targets: {', '.join(sorted(names))}. "
             "Give them one, with quantize(part, target=..., calibration_data=...)."
         )
-    return target_named(names.pop() if names else "tensorrt")
+    return target_named(names.pop()) if names else TENSORRT
 
 
 def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
@@ -71,8 +83,3 @@ def require_trainable(model: Any, caller: str) -> None:
     require_quantized(model, caller)
     if not layers_of(model, QuantizedLayer | ActivationQuantizer):
         raise QATError(f"{caller} takes the model from before freeze(): a frozen model's ranges are constants.")
-
-
-def integer_nodes(graph: Graph) -> list[Node]:
-    """The calls whose kernel and input are both quantized, so that a runtime can do them in integers."""
-    return [node for node in graph.nodes if isinstance(node.op, KernelWrapper) and input_quantizer(graph, node)]

@@ -24,11 +24,3 @@ def map_columns(function: Callable[[Any], Any], kernel: Any, channel_axes: Seque
     order = _order(len(kernel.shape), channel_axes)
     moved = ops.reshape(function(as_columns(kernel, channel_axes)), [kernel.shape[axis] for axis in order])
     return moved if order == sorted(order) else ops.transpose(moved, np.argsort(order).tolist())
-
-
-def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]) -> np.ndarray:
-    """One value per channel (or one in all), shaped to broadcast against a kernel."""
-    if values.ndim == 0:
-        return values
-    channels = {axis % len(shape) for axis in channel_axes}
-    return values.reshape([size if axis in channels else 1 for axis, size in enumerate(shape)])

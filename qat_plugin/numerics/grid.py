@@ -1,8 +1,12 @@
 """The one definition of a quantization grid that training and export share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+# The runtimes compute on codes of this width, and narrower ones ride inside them.
+BYTE_BITS = 8
 # A zero range gives NaN under XLA and is refused by TensorRT.
 MIN_STEP = 1e-20
 # Pixels lie on a lattice of their own. On a round range such as ±1 many of them would sit exactly between two
@@ -27,6 +31,16 @@ class Grid:
     def high(self) -> int:
         return 2 ** (self.bits - 1 + self.unsigned) - 1
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether rounding costs more than clipping a few values. Such a grid's step is learned."""
+        return self.bits < BYTE_BITS
+
+    @property
+    def packs(self) -> bool:
+        """Whether two codes fit in a byte."""
+        return 2 * self.bits <= BYTE_BITS
+
     def step_for(self, limit: Any) -> Any:
         """The step of activations that reach up to `limit`."""
         return limit * (_OFF_LATTICE / self.high)
@@ -37,3 +51,16 @@ class Grid:
 
     def __str__(self) -> str:
         return f"{self.low}..{self.high}"
+
+
+class Scale(NamedTuple):
+    """What an activation's codes stand for."""
+
+    step: float
+    zero_point: int
+
+    def code(self, value: Any, grid: Grid) -> Any:
+        return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, grid.low, grid.high)
+
+
+INT8, UINT8, INT32 = Grid(BYTE_BITS), Grid(BYTE_BITS, unsigned=True, asymmetric=True), Grid(32)

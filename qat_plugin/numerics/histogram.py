@@ -84,7 +84,7 @@ class Histogram:
         bulk = self._percentile(np.abs(self._centres(self.lowest, self.highest)), _BULK)
         ends = []
         for reach, places in zip(self._reach, self._places, strict=True):
-            apart = (reach > _APART * bulk) & (grid.bits >= 8)
+            apart = (reach > _APART * bulk) & (not grid.is_coarse)
             company = ((places[:, None] == places) & apart).sum(1)
             ends.append(float(reach[apart & (company >= max(2, apart.sum() / 3))].max(initial=0)))
         return ends

@@ -1,19 +1,20 @@
-"""The zeros that a convolution adds around its input and between its taps."""
+"""The zeros that a sliding window adds around its input and between its taps."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 
-def same_padding(layer: Any, shape: Sequence[Any]) -> list[tuple[int, int]]:
-    """What `padding="same"` would add to each axis of a channels-last input of this shape."""
-    widths = [(0, 0)]
-    for size, taps, stride, gap in zip(shape[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate, strict=True):
-        total = max((math.ceil(size / stride) - 1) * stride + (taps - 1) * gap + 1 - size, 0)
-        widths.append((total // 2, total - total // 2))
-    return [*widths, (0, 0)]
+def same_padding(
+    sizes: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, int], ...]:
+    """What `padding="same"` adds before and after spatial axes of these sizes."""
+    totals = [
+        max((math.ceil(size / stride) - 1) * stride + (taps - 1) * gap + 1 - size, 0)
+        for size, taps, stride, gap in zip(sizes, window, strides, dilations, strict=True)
+    ]
+    return tuple((total // 2, total - total // 2) for total in totals)
 
 
 def dilated(kernel: np.ndarray, rates: Sequence[int]) -> np.ndarray:

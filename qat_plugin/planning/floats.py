@@ -1,46 +1,38 @@
-"""Which weights stay in float, and why."""
+"""Which weights stay in float, and why.
+
+The reason is not stored. It follows from the layer's class and from what the model has recorded of that class, so it
+is the same after saving, in any process.
+"""
 
 import keras
 
-from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.planning.roles import Role, role_of
+from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.importing import holds_kernels, role_of
+from qat_plugin.frontend.registry import is_from
+from qat_plugin.ir.ops import Role
 
 
-def holds_kernels(layer: keras.Layer) -> bool:
-    """Whether `layer` is, or has inside it, a layer that could be quantized."""
-    separable = keras.layers.SeparableConv1D | keras.layers.SeparableConv2D
-    return any(role_of(part) is Role.WEIGHTED or isinstance(part, separable) for part in layer._flatten_layers())
-
-
-def before_any_kernel(graph: Graph) -> set[str]:
-    """The layers that work on raw inputs, which 16 bits would spoil: token numbers, or features before scaling."""
-    names, past_a_kernel = set(), set[Tensor]()
-    for node in graph.nodes:
-        if past_a_kernel.intersection(node.inputs) or (isinstance(node.op, keras.Layer) and holds_kernels(node.op)):
-            past_a_kernel.update(node.outputs)
-        else:
-            names.add(node.name)
-    return names
-
-
-def is_users_block(layer: keras.Layer) -> bool:
+def is_users_block(node: Node) -> bool:
     """A layer of the user's own that arranges other layers."""
-    own_code = not type(layer).call.__module__.startswith("keras.") or isinstance(layer, keras.Model)
-    return own_code and role_of(layer) is Role.OTHER and holds_kernels(layer)
+    own_code = not is_from("keras", type(node.op).call) or isinstance(node.op, keras.Model)
+    return own_code and holds_kernels(node) and role_of(node) is Role.OTHER
 
 
-def float_by_nature(layer: keras.Layer) -> bool:
-    return role_of(layer) in (Role.BATCH_NORM, Role.NORMALIZATION)
+def float_by_nature(node: Node) -> bool:
+    return role_of(node) in (Role.BATCH_NORM, Role.NORMALIZATION)
 
 
-def why_float(layer: keras.Layer) -> str:
-    """For a layer with weights that has no wrapper. The model alone tells, so this survives saving."""
-    split = keras.layers.SeparableConv1D, keras.layers.SeparableConv2D, keras.layers.MultiHeadAttention
-    if float_by_nature(layer):
+def why_float(node: Node) -> str:
+    """For a layer with weights that has no wrapper."""
+    split, cls = (
+        (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D, keras.layers.MultiHeadAttention),
+        type(node.op),
+    )
+    if float_by_nature(node):
         return "normalization runs in float"
-    if role_of(layer) is Role.WEIGHTED or type(layer) in split or is_users_block(layer):
+    if role_of(node) is Role.WEIGHTED or cls in split or is_users_block(node):
         return "skipped by a rule"
-    if type(layer).__module__.startswith("keras."):
-        lack = "keeps the layers inside it out of reach" if holds_kernels(layer) else "has no integer form"
-        return f"{type(layer).__name__} {lack}"
-    return f"{type(layer).__name__} is unknown; see register_layer"
+    if is_from("keras", cls):
+        lack = "keeps the layers inside it out of reach" if holds_kernels(node) else "has no integer form"
+        return f"{cls.__name__} {lack}"
+    return f"{cls.__name__} is unknown; see register_layer"

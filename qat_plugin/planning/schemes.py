@@ -1,4 +1,8 @@
-"""How to quantize: a scheme for the whole model, and rules for parts of it."""
+"""How to quantize: a scheme for the whole model, and rules for parts of it.
+
+The first rule that matches a call, or a model or block around it, changes the scheme for that call. The result is the
+call's `Choice`, which is all that the planner sees of names and classes.
+"""
 
 import dataclasses
 import difflib
@@ -14,6 +18,10 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.importing import Imported
+from qat_plugin.ir.ops import Weighted
+from qat_plugin.ir.program import Instruction
+from qat_plugin.numerics.grid import BYTE_BITS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +102,9 @@ def _check(name: str, value: Any) -> None:
     if not name.endswith("_bits"):
         if not isinstance(value, bool):
             raise QATError(f"{name} must be True or False, but is {value!r}.")
-    elif not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= 8):
+    elif not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= BYTE_BITS):
         raise QATError(
-            f"{name} must be a whole number from 2 to 8, but is {value!r}. "
+            f"{name} must be a whole number from 2 to {BYTE_BITS}, but is {value!r}. "
             "To keep a layer in float, use Rule(name, skip=True)."
         )
 
@@ -129,6 +137,18 @@ def matches(rule: Rule, node: Node) -> bool:
     return any(call.name == pattern or fnmatch.fnmatchcase(call.name, pattern) for call in (node, *node.parents))
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The scheme of one call, and the rule that it comes from."""
+
+    scheme: Scheme
+    rule: Rule | None
+
+    def sets(self, setting: str) -> bool:
+        """Whether a rule gives it, and not the model's scheme."""
+        return self.rule is not None and setting in overrides(self.rule)
+
+
 class Settings:
     """A scheme together with its rules."""
 
@@ -153,7 +173,21 @@ class Settings:
             return self.scheme
         return None if rule.skip else dataclasses.replace(self.scheme, **overrides(rule))
 
-    def check_all_match(self, nodes: Sequence[Node]) -> None:
+    def choices(self, imported: Imported) -> dict[Instruction, Choice]:
+        """For the instructions that no rule skips. Raises if a rule would do nothing."""
+        self._check_all_match(list(imported.instruction))
+        kernels = [node for node, instruction in imported.instruction.items() if isinstance(instruction.op, Weighted)]
+        for rule in self.rules:
+            is_for_kernels = {"weight_bits", "narrow_range", "per_channel"}.issuperset(overrides(rule) or {"skip"})
+            if is_for_kernels and not any(matches(rule, node) for node in kernels):
+                raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
+        return {
+            instruction: Choice(scheme, self.rule_for(node))
+            for node, instruction in imported.instruction.items()
+            if (scheme := self.scheme_for(node))
+        }
+
+    def _check_all_match(self, nodes: Sequence[Node]) -> None:
         for rule in self.rules:
             if any(matches(rule, node) for node in nodes):
                 continue

@@ -1,57 +1,106 @@
-"""The runtimes that a model can be trained for: each one's grids, and where it wants quantizers."""
+"""The runtimes that a model can be trained for.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+TensorRT reads codes at a few kinds of op and writes floats, and its builder fuses the rest. LiteRT and ONNX Runtime
+hand codes from op to op, so each op rounds its result. LiteRT has nothing else, and ONNX Runtime may compute in float.
+"""
+
+from dataclasses import replace
+
+import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.numerics.grid import Grid
-from qat_plugin.planning.roles import Role, activation_name, role_of
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction
+from qat_plugin.numerics.grid import Scale
+from qat_plugin.planning.support import Operands, Result, Support, Target
 
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    # Activations have a zero point.
-    asymmetric: bool = False
-    # Integer ops hand codes to each other, so each has a quantizer on its result, and an int32 bias.
-    quantizes_results: bool = False
-    # Without this, ops before the first kernel and after the last stay in float, and so may a dense layer's result.
-    integer_only: bool = False
-    # A sliding average or a bilinear resize writes on the grid that it reads.
-    averages_keep_grid: bool = False
-    # The kernels have no code -128.
-    narrow_weights: bool = False
-    # The step and zero point that the runtime prescribes for a function's result.
-    fixed_grids: Mapping[str, tuple[float, int]] = field(default_factory=dict, hash=False)
-
-    def fixed_grid(self, op: Any) -> tuple[float, int] | None:
-        return self.fixed_grids.get(activation_name(op)) if role_of(op) is Role.ACTIVATION else None
-
-    def activation_grid(self, bits: int, never_negative: bool = False) -> Grid:
-        if self.asymmetric:
-            return Grid(bits, unsigned=True, asymmetric=True)
-        # TensorRT has signed 8-bit codes only, and no narrow mode. A smaller grid rides inside them behind a
-        # clip, so it can spend its sign bit on values where none is negative.
-        return Grid(bits, unsigned=never_negative and bits < 8)
-
-
-TARGETS = {
-    target.name: target
-    for target in [
-        Target("tensorrt"),
-        Target(
-            "litert",
-            asymmetric=True,
-            quantizes_results=True,
-            integer_only=True,
-            averages_keep_grid=True,
-            narrow_weights=True,
-            fixed_grids={"sigmoid": (1 / 256, 0), "softmax": (1 / 256, 0), "tanh": (1 / 128, 128)},
-        ),
-        Target("onnxruntime", asymmetric=True, quantizes_results=True),
-    ]
+_READS_CODES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
+_POOL = replace(
+    _READS_CODES, applies=lambda node: node.op.role is ops.Role.AVERAGE_POOL, reason="input of an average pool"
+)
+_TENSORRT = {
+    ops.Weighted: replace(_READS_CODES, reason="input of a weighted layer"),
+    ops.Mean: _POOL,
+    ops.AveragePool: _POOL,
+    ops.Add: replace(_READS_CODES, operands=Operands.SKIPS, reason="skip of a residual add"),
+    ops.Multiply: replace(_READS_CODES, operands=Operands.GATED, reason="input of a gating multiply"),
+    ops.Move: Support(
+        operands=Operands.NONE, result=Result.MOVED, applies=lambda node: node.op.role in ops.MOVING_ROLES
+    ),
 }
+
+_KERNEL = Support(narrow=True, fuses=(ops.BatchNorm, ops.Clip))
+_FROM_CODES_TO_CODES = {
+    ops.Move: Support(result=Result.MOVED, applies=lambda node: not node.op.training),
+    ops.Concatenate: Support(),
+    ops.Pointwise: Support(),
+    ops.Affine: Support(fuses=(ops.Clip,)),
+    ops.BatchNorm: Support(fuses=(ops.Clip,), applies=lambda node: not node.op.training),
+    ops.Merge: Support(fuses=(ops.Clip,), applies=lambda node: node.op.exact and len(node.inputs) == 2),
+    ops.Mean: Support(applies=lambda node: node.op.exact),
+    ops.AveragePool: Support(),
+    ops.ResizeBilinear: Support(),
+    ops.Softmax: Support(applies=lambda node: node.op.function == "softmax" and len(node.inputs) == 1),
+}
+
+
+def _has_steps_for_a_stack(node: Instruction) -> str:
+    if node.op.stacked_axes and node.op.format and node.op.format.block:
+        return f"it is a stack of matrices with a step per column. Quantize with Rule({node.name!r}, per_channel=False)"
+    return ""
+
+
+_DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
+_ONNXRUNTIME = {
+    **{cls: replace(row, between_kernels=True) for cls, row in _FROM_CODES_TO_CODES.items()},
+    ops.Weighted: _KERNEL,
+    ops.MatMul: _DENSE,
+    ops.Einsum: replace(_DENSE, limit=_has_steps_for_a_stack),
+}
+
+
+def _on_images(node: Instruction) -> str:
+    return f"there is no int8 op for this {node.op.origin}" if node.result.rank > 4 else ""
+
+
+def _on_the_last_axis(node: Instruction) -> str:
+    return "" if node.op.axes == (node.result.rank - 1,) else "SOFTMAX works on the last axis only"
+
+
+def _same_for_each_example(node: Instruction) -> str:
+    shape = np.broadcast_shapes(*map(np.shape, (node.op.factor, node.op.offset, node.op.centre)))
+    return "its constants vary along the batch axis" if len(shape) == node.result.rank and shape[0] > 1 else ""
+
+
+def _litert(cls: type[ops.Op], **changes: object) -> Support:
+    return replace(_FROM_CODES_TO_CODES[cls], **changes)  # type: ignore[arg-type]
+
+
+_LITERT = {
+    **_FROM_CODES_TO_CODES,
+    ops.Weighted: replace(_KERNEL, limit=lambda node: f"there is no int8 op for this {node.op.origin}"),
+    ops.MatMul: _KERNEL,
+    ops.Conv: replace(_KERNEL, limit=_on_images),
+    ops.ConvTranspose: replace(_KERNEL, limit=_on_images),
+    ops.MaxPool: _litert(ops.Move, limit=_on_images),
+    ops.ResizeNearest: _litert(ops.Move, limit=_on_images),
+    ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
+    ops.ResizeBilinear: Support(result=Result.ROUNDED_LIKE_INPUT),
+    ops.Affine: _litert(ops.Affine, limit=_same_for_each_example),
+    ops.Softmax: _litert(ops.Softmax, limit=_on_the_last_axis),
+}
+
+TENSORRT = Target(name="tensorrt", rows=_TENSORRT, widens_afterwards=True)
+LITERT = Target(
+    name="litert",
+    rows=_LITERT,
+    asymmetric=True,
+    integer_only=True,
+    lowest_weight_code=-127,
+    fixed_scales={"sigmoid": Scale(1 / 256, 0), "softmax": Scale(1 / 256, 0), "tanh": Scale(1 / 128, 128)},
+)
+ONNXRUNTIME = Target(name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True)
+TARGETS = {target.name: target for target in (TENSORRT, LITERT, ONNXRUNTIME)}
 
 
 def target_named(name: str) -> Target:

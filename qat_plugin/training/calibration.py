@@ -10,12 +10,13 @@ from keras import ops, tree
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.frontend.internals import finish
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
 from qat_plugin.training.data import Batches
@@ -57,8 +58,8 @@ def set_ranges(
     batches = Batches(data, graph, "The calibration data", max_samples)
     # These layers share their variables with those of `qmodel`.
     histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
-    wrappers = [node.op for node in graph.layers() if isinstance(node.op, QuantizedLayer)]
-    moments = {op: InputMoments(op, batches.count) for op in wrappers if op.awaits_codes() and has_moments(op)}
+    wrappers = [node for node in graph.layers() if isinstance(node.op, QuantizedLayer) and node.op.awaits_codes()]
+    moments = {node.op: InputMoments(node.op, batches.count) for node in wrappers if has_moments(node)}
     watched = [node for node in graph.nodes if node.op in histograms or node.op in moments]
     if not watched:
         return graph, Examples.of_the_start(graph, (batch.inputs for batch in batches))
@@ -98,8 +99,7 @@ def set_ranges(
             else:
                 moments[node.op].add(values)
         progress.add(1)
-    if progress._seen_so_far != progress.target:
-        progress.update(progress._seen_so_far, finalize=True)
+    finish(progress)
     for quantizer, histogram in histograms.items():
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
     for wrapper, seen in moments.items():

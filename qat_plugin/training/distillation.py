@@ -8,6 +8,7 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.internals import added_losses, has_compiled_metrics, model_as_it_is
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for
 
@@ -51,21 +52,21 @@ class Distillation(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         assert self._change
-        announce(self._model, self._change)
+        announce(model_as_it_is(self), self._change)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._change:
-            announce(self._model, self._change, "test")
+            announce(model_as_it_is(self), self._change, "test")
 
     def on_train_end(self, logs: Any = None) -> None:
         withdraw(self.model)
 
     def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool = True) -> Any:
-        model = self._model
-        if y is None and model._compile_metrics is not None:
+        model = model_as_it_is(self)
+        if y is None and has_compiled_metrics(model):
             raise QATError("The data has no labels, which the metrics need. Compile a fresh model without metrics.")
         if y is None or model.loss is None:
-            total = sum(map(model._aggregate_additional_loss, model.losses), ops.zeros(()))
+            total = added_losses(model)
         else:
             total = self._own_loss(x, y, y_pred, sample_weight, training=training)
             if not training:

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from keras import layers
 
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.importing import op_of
+from qat_plugin.ir.ops import Conv, Einsum, MatMul
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.padding import same_padding
-from qat_plugin.planning.roles import is_stock
 
 _CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.DepthwiseConv1D | layers.DepthwiseConv2D
 # The moments grow with the square of this, and the work on them with its cube.
@@ -18,15 +20,14 @@ _LEAST_ROWS_PER_BATCH = 128
 _IMAGES_PER_BATCH = 16
 
 
-def has_moments(wrapper: QuantizedLayer) -> bool:
-    layer = wrapper.layer
-    if isinstance(layer, layers.EinsumDense):
-        given, kernel, _ = layer.equation.replace("->", ",").split(",")
+def has_moments(node: Node) -> bool:
+    op, wrapper = op_of(node), node.op
+    known = isinstance(op, Conv | MatMul)
+    if isinstance(op, Einsum):
+        given, kernel, _ = op.axes
         summed = len(kernel) - len(wrapper.channel_axes)
         known = wrapper.channel_axes == tuple(range(summed, len(kernel))) and given.endswith(kernel[:summed])
-    else:
-        known = isinstance(layer, _CONVOLUTIONS | layers.Dense)
-    return known and is_stock(layer) and _size(wrapper) <= _MAX_INPUTS
+    return known and _size(wrapper) <= _MAX_INPUTS
 
 
 def _size(wrapper: QuantizedLayer) -> int:
@@ -64,7 +65,8 @@ class InputMoments:
         x = np.moveaxis(inputs, 1, -1) if layer.data_format == "channels_first" else inputs
         spans = [(size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
         if layer.padding == "same":
-            x = np.pad(x, same_padding(layer, x.shape))
+            widths = same_padding(x.shape[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate)
+            x = np.pad(x, [(0, 0), *widths, (0, 0)])
         elif layer.padding == "causal":
             x = np.pad(x, [(0, 0), (spans[0] - 1, 0), (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(1, x.ndim - 1)))

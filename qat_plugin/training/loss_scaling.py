@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.frontend.internals import applied_steps
 from qat_plugin.frontend.rebuilding import computes_in_float16
 from qat_plugin.frontend.replicas import from_all_replicas, replica_count
 from qat_plugin.layers.model import Functional
@@ -98,6 +99,5 @@ class LossScaleMonitor(keras.callbacks.Callback):
         optimizer = self.model.optimizer
         if not optimizer.built:
             return optimizer.initial_scale, 0, 0
-        # Unlike `iterations`, this also counts the steps that only accumulate gradients.
-        applied = optimizer.inner_optimizer._iterations
-        return float(optimizer.dynamic_scale.numpy()), int(optimizer.step_counter.numpy()), int(applied.numpy())
+        applied = applied_steps(optimizer.inner_optimizer)
+        return float(optimizer.dynamic_scale.numpy()), int(optimizer.step_counter.numpy()), applied

@@ -8,9 +8,11 @@ import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Node, mask_of
+from qat_plugin.frontend.importing import role_of
 from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.frontend.internals import batch_moments
+from qat_plugin.ir.ops import Role
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
-from qat_plugin.planning.roles import Role, role_of
 from qat_plugin.training.data import Batches
 
 
@@ -21,7 +23,7 @@ def reestimate_batch_norm(qmodel: keras.Model, data: Any, *, max_samples: int | 
     """
     require_trainable(qmodel, "reestimate_batch_norm")
     graph = in_precision(trace_quantized(qmodel, "reestimate_batch_norm"), "float32")
-    norms = [n for n in graph.nodes if role_of(n.op) is Role.BATCH_NORM and n.op.trainable and n.training is not False]
+    norms = [n for n in graph.nodes if role_of(n) is Role.BATCH_NORM and n.op.trainable and n.training is not False]
     if not norms:
         raise QATError(
             f"{qmodel.name!r} has no batch norm that trains, so there is nothing to estimate. One that is frozen, "
@@ -36,7 +38,7 @@ def reestimate_batch_norm(qmodel: keras.Model, data: Any, *, max_samples: int | 
             if node not in norms:
                 return infer(node, args, kwargs)
             norm = node.op
-            mean, variance = norm._moments(args[0], kwargs.get("mask", mask_of(args[0])))
+            mean, variance = batch_moments(norm, args[0], kwargs.get("mask", mask_of(args[0])))
             found.append((mean, variance))
             own = {id(norm.moving_mean): mean, id(norm.moving_variance): variance}
             with keras.StatelessScope([(v, own.get(id(v), v)) for v in norm.variables]):

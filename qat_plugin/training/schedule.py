@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.frontend.internals import model_as_it_is, spare_from_weight_decay, was_resumed
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
 from qat_plugin.layers.phase import Phase
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
 
@@ -78,7 +79,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
             layer.phase = self._live
         self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
         _spare_from_weight_decay(model, self._gains)
-        narrow = any(layer.grid.bits < 8 for layer in layers if hasattr(layer, "grid"))
+        narrow = any(layer.grid.is_coarse for layer in layers if hasattr(layer, "grid"))
         self._freeze_ranges, self._freeze_batch_norm = (
             None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
         )
@@ -109,9 +110,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._first_epoch = False
 
     def _warn_if_frozen_at_once(self, epoch: int) -> None:
-        resumed = getattr(self.model, "_initial_epoch", None)
         defaults = [moment for moment in (self._freeze_ranges, self._freeze_batch_norm) if moment is _DEFAULT_FREEZE]
-        if not resumed and defaults and self._reached(defaults[0], 0):
+        if not was_resumed(self.model) and defaults and self._reached(defaults[0], 0):
             warnings.warn(
                 f"The schedule counts from epoch 0, so with initial_epoch={epoch} this run is frozen from its start. "
                 "Unless it resumes a quantized run, drop initial_epoch or set freeze_ranges and freeze_batch_norm.",
@@ -128,7 +128,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
             )
         )
         if self._reestimation:
-            announce(self._model, self._reestimation)
+            announce(model_as_it_is(self), self._reestimation)
         self._has_ranges, self._batch = True, batch
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -151,15 +151,13 @@ class QuantizationSchedule(keras.callbacks.Callback):
             for gain in self._gains:
                 gain.constraint = _Hold(gain, self._live)
         if phase != Phase():
-            announce(self._model, Change([self._live], self._run, vars(phase)))
+            announce(model_as_it_is(self), Change([self._live], self._run, vars(phase)))
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:
-    """`exclude_from_weight_decay` would drop the user's own exclusions, and refuses a built optimizer."""
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     if gains and optimizer.weight_decay:
-        spared, decays = set(map(optimizer._var_key, gains)), type(optimizer)._use_weight_decay
-        optimizer._use_weight_decay = lambda v: optimizer._var_key(v) not in spared and decays(optimizer, v)
+        spare_from_weight_decay(optimizer, gains)
         model.make_train_function(force=True)
 
 

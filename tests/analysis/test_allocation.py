@@ -10,7 +10,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin import Rule
 from qat_plugin.analysis.allocation import best_subset
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from tests.support import inputs_for, throughout
 
 pytestmark = pytest.mark.once

@@ -6,8 +6,9 @@ from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.exporting.litert import lowering
+from qat_plugin.exporting.litert import table
 from qat_plugin.exporting.litert.runtime import Runner
+from qat_plugin.ir import ops
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain
@@ -144,7 +145,7 @@ def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_codes(tmp
 @pytest.mark.once
 def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypatch):
     qmodel, x = for_litert()
-    monkeypatch.setitem(lowering._BINARY, "Add", "SUB")
+    monkeypatch.setitem(table.ROWS, ops.Add, table.ROWS[ops.Subtract])
     with pytest.raises(qat.QATError, match=r"at 'relu\.quant' its codes"):
         export(qmodel, tmp_path, validation_data=x)
     assert not list(tmp_path.iterdir())
@@ -161,7 +162,7 @@ def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypat
     ],
 )
 def test_what_would_be_float_is_named_before_training_and_refused_at_export(middle, rules, reason, tmp_path):
-    with pytest.warns(qat.QATWarning, match="odd would compute in float"):
+    with pytest.warns(qat.QATWarning, match=f"export will refuse.*'odd' cannot be: .*{reason}"):
         qmodel, _ = for_litert(chain((4,), layers.Dense(4), middle(), layers.Dense(2)), rules=rules)
     with pytest.raises(qat.QATError, match=f"'odd' cannot be: .*{reason}"):
         export(qmodel, tmp_path)

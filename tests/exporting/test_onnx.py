@@ -1,3 +1,5 @@
+import dataclasses
+
 import keras
 import numpy as np
 import onnx
@@ -7,7 +9,8 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting.onnx import qdq
+from qat_plugin.exporting.onnx import protos, quantized
+from qat_plugin.exporting.onnx.builder import Builder
 from tests.compiling.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
 from tests.support import calibrated, error, inputs_for, once, outputs, randomize, residual_net, wrappers
@@ -19,7 +22,9 @@ class File:
         self.graph = onnx.load(self.report.path).graph
         self.arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
         self.makers = {node.output[0]: node for node in self.graph.node}
-        self.weighted = {node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in qdq.WEIGHTED_OPS}
+        self.weighted = {
+            node.name.split("/")[-1]: node for node in self.graph.node if node.op_type in protos.WEIGHTED_OPS
+        }
 
     def kernel(self, name):
         return [self.arrays[array] for array in self.makers[self.weighted[name].input[1]].input]
@@ -125,21 +130,21 @@ def test_a_float_input_is_not_rounded_to_the_grid_from_before_a_bilinear_resize(
 @pytest.mark.once
 def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
-    dequantized = qdq._Builder._dequantized
+    weights = quantized.weights
 
-    def faulty(self, reader, node, codes, steps):
-        if node.name == "depthwise":
-            steps = steps * np.float32([1.02] + [1] * 15).reshape(-1, 1, 1, 1)
-        return dequantized(self, reader, node, codes, steps)
+    def faulty(builder, name, kernel, order):
+        if name == "depthwise":
+            kernel = dataclasses.replace(kernel, steps=kernel.steps * np.float32([1.02] + [1] * 15))
+        return weights(builder, name, kernel, order)
 
-    monkeypatch.setattr(qdq._Builder, "_dequantized", faulty)
+    monkeypatch.setattr(quantized, "weights", faulty)
     with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its codes are"):
         File(qmodel, tmp_path, validation_data=x)
 
 
 @pytest.mark.once
 def test_the_structure_check_catches_a_float_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(qdq._Builder, "_requantize_input", lambda *_: None)
+    monkeypatch.setattr(Builder, "requantized", lambda self, value, name: name)
     with pytest.raises(qat.QATError, match="'line' would run in float"):
         File(calibrated(chain((6, 3), layers.Conv1D(2, 3, name="line")))[0], tmp_path)
 

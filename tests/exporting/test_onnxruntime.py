@@ -9,7 +9,8 @@ from keras import layers
 from onnx import numpy_helper
 
 import qat_plugin as qat
-from qat_plugin.exporting.onnx.integer import IntegerLayout
+from qat_plugin.exporting.onnx import writing
+from qat_plugin.lowering.quantizers import fuse_quantizers
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, masked_attention
@@ -161,7 +162,7 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
         export(qmodel, tmp_path, float16=True)
     # A clip that stays in float between the convolution and its Q.
     quantizers(qmodel)["clip.quant"].set_step(0.01, 9)
-    monkeypatch.setattr(IntegerLayout, "_bounds", lambda *_: None)
+    monkeypatch.setattr(writing, "_INTEGER_PASSES", [p for p in writing._INTEGER_PASSES if p is not fuse_quantizers])
     with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
         export(qmodel, tmp_path)
 

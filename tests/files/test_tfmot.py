@@ -13,7 +13,7 @@ import qat_plugin as qat
 from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 
 tfmot = import_tfmot().quantization.keras
 quantizers = tfmot.quantizers

@@ -13,6 +13,7 @@ from qat_plugin.cli.confirming.checklist import Skipped
 from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.pipeline import check_request, export
 from qat_plugin.exporting.report import ExportReport
@@ -100,7 +101,7 @@ class Routes:
 
     def _float_job(self, **options: Any) -> Job:
         graph = without_cudnn(frozen_graph(self._qmodel, trace_quantized(self._qmodel, "confirm")))
-        return Job.of(without_quantization(graph), self._sizes, self._shapes, **options)
+        return job_for(without_quantization(graph), self._sizes, self._shapes, **options)
 
     def _tensorrt_float16(self) -> float:
         artifact = engine.write(self._float_job(float16=True), self._folder / "float16.engine")

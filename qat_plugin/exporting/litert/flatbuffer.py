@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from qat_plugin.exporting.integer_kernel import packed
-from qat_plugin.exporting.signature import Shape
+from qat_plugin.ir.program import Shape
+from qat_plugin.numerics.formats import packed
+from qat_plugin.numerics.grid import Scale
 
 # Our codes count from 0, and LiteRT's from -128.
 INT8_OFFSET = -128
@@ -46,21 +47,11 @@ _OPS = {
 }
 
 
-class Scale(NamedTuple):
-    """An activation's grid, with codes from 0 to 255."""
-
-    step: float
-    zero_point: int
-
-    def code(self, value: Any) -> Any:
-        return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, 0, 255)
-
-
 _NO_SCALE = Scale(0.0, 0)
 
 
 @dataclass(frozen=True)
-class Value:
+class Tensor:
     """A tensor of the file."""
 
     index: int
@@ -75,7 +66,7 @@ class Builder:
         # By content, so that equal constants are stored once. Buffer 0 stands for no data.
         self._buffers: dict[bytes, int] = {b"": 0}
 
-    def tensor(self, shape: Shape, kind: Scale | str) -> Value:
+    def tensor(self, shape: Shape, kind: Scale | str) -> Tensor:
         """`kind` is the grid of an int8 tensor, or the name of another type."""
         tensor = schema.TensorT([1 if size is None else size for size in shape], hasRank=True)
         if None in shape:
@@ -84,40 +75,40 @@ class Builder:
         index = len(self.graph.tensors) - 1
         if isinstance(kind, str):
             tensor.type = getattr(schema.TensorType, kind.upper())
-            return Value(index, shape)
+            return Tensor(index, shape)
         tensor.type = schema.TensorType.INT8
         tensor.quantization = schema.QuantizationParametersT(
             scale=[kind.step], zeroPoint=[kind.zero_point + INT8_OFFSET]
         )
-        return Value(index, shape, kind)
+        return Tensor(index, shape, kind)
 
-    def integers(self, values: Any) -> Value:
+    def integers(self, values: Any) -> Tensor:
         array = np.asarray(values, np.int32)
         return self._filled(self.tensor(array.shape, "int32"), array.tobytes())
 
-    def codes(self, codes: Any, scale: Scale) -> Value:
+    def codes(self, codes: Any, scale: Scale) -> Tensor:
         """A constant on an activation's grid."""
         array = (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
         return self._filled(self.tensor(array.shape, scale), array.tobytes())
 
-    def weights(self, codes: np.ndarray, steps: np.ndarray, axis: int, *, pack: bool = False) -> Value:
+    def weights(self, codes: np.ndarray, steps: np.ndarray, axis: int, *, pack: bool = False) -> Tensor:
         value = self.tensor(codes.shape, "int4" if pack else codes.dtype.name)
         self.graph.tensors[value.index].quantization = schema.QuantizationParametersT(
             scale=np.array(steps, np.float32), zeroPoint=np.zeros(len(steps), np.int64), quantizedDimension=axis
         )
         return self._filled(value, packed(codes) if pack else codes.tobytes())
 
-    def _filled(self, value: Value, data: bytes) -> Value:
+    def _filled(self, value: Tensor, data: bytes) -> Tensor:
         self.graph.tensors[value.index].buffer = self._buffers.setdefault(data, len(self._buffers))
         return value
 
-    def name(self, value: Value, name: str) -> Value:
+    def name(self, value: Tensor, name: str) -> Tensor:
         self.graph.tensors[value.index].name = name
         return value
 
     def op(
-        self, name: str, inputs: Sequence[Value], shape: Shape, kind: Scale | str, *, version: int = 0, **options: Any
-    ) -> Value:
+        self, name: str, inputs: Sequence[Tensor], shape: Shape, kind: Scale | str, *, version: int = 0, **options: Any
+    ) -> Tensor:
         """`version` is needed where the op uses a feature that is newer than its int8 kernel."""
         table, usual = _OPS[name]
         result = self.tensor(shape, kind)
@@ -129,13 +120,13 @@ class Builder:
         self.graph.operators.append(operator)
         return result
 
-    def reshape(self, value: Value, shape: Shape) -> Value:
+    def reshape(self, value: Tensor, shape: Shape) -> Tensor:
         if value.shape == tuple(shape):
             return value
         sizes = self.integers([-1 if size is None else size for size in shape])
         return self.op("RESHAPE", [value, sizes], tuple(shape), value.scale)
 
-    def finish(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> bytes:
+    def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
         self.graph.inputs, self.graph.outputs = ([value.index for value in side.values()] for side in (inputs, outputs))
         maps = (
             [schema.TensorMapT(name, self.name(value, name).index) for name, value in side.items()]

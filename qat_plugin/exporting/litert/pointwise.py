@@ -9,22 +9,23 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Scale, Value
+from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Tensor
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.planning.targets import TARGETS
+from qat_plugin.numerics.grid import UINT8, Scale
+from qat_plugin.planning.targets import LITERT
 
-Emit = Callable[[Builder, Value], Value]
+Emit = Callable[[Builder, Tensor], Tensor]
 
 _SAME = 0.01
-_SIGMOID, _TANH = (Scale(*TARGETS["litert"].fixed_grids[name]) for name in ("sigmoid", "tanh"))
+_SIGMOID, _TANH = LITERT.fixed_scales["sigmoid"], LITERT.fixed_scales["tanh"]
 
 
 def values_of(scale: Scale) -> np.ndarray:
     return (np.arange(256) - scale.zero_point) * scale.step
 
 
-def apply(worker: Worker, builder: Builder, x: Value, results: np.ndarray, scale: Scale) -> Value:
+def apply(worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale) -> Tensor:
     """`results` are the function of `values_of(x.scale)`."""
 
     def exact_codes(values: np.ndarray) -> np.ndarray:
@@ -38,13 +39,13 @@ def apply(worker: Worker, builder: Builder, x: Value, results: np.ndarray, scale
     return _look_up(builder, x, np.floor(wanted + 0.5), scale)
 
 
-def rescale(builder: Builder, x: Value, factor: float, scale: Scale, fused: int = 0) -> Value:
+def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale, fused: int = 0) -> Tensor:
     """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
     constant = builder.codes(128 + 127 * np.sign(factor), Scale(abs(factor) / 127, 128))
     return builder.op("MUL", [x, constant], x.shape, scale, fusedActivationFunction=fused)
 
 
-def clip(builder: Builder, x: Value, lowest: int, highest: int) -> Value:
+def clip(builder: Builder, x: Tensor, lowest: int, highest: int) -> Tensor:
     for name, code, end in (("MAXIMUM", lowest, 0), ("MINIMUM", highest, 255)):
         if code != end:
             x = builder.op(name, [x, builder.codes(code, x.scale)], x.shape, x.scale)
@@ -64,8 +65,8 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
     sloping = np.flatnonzero((codes > codes.min()) & (codes < codes.max()))
     if len(sloping) > 1 and np.ptp(y[sloping]):
         factor, offset = np.polyfit(x[sloping], y[sloping], 1)
-        ends = scale.code([y.min(), y.max()])
-        clipping = ends != np.sort(scale.code(factor * x[[0, -1]] + offset))
+        ends = scale.code([y.min(), y.max()], UINT8)
+        clipping = ends != np.sort(scale.code(factor * x[[0, -1]] + offset, UINT8))
         bounds = np.where(clipping, ends, (0, 255))
         yield (
             np.clip(factor * x + offset, y.min(), y.max()),
@@ -73,7 +74,7 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
         )
 
 
-def _line(builder: Builder, x: Value, factor: float, offset: float, scale: Scale) -> Value:
+def _line(builder: Builder, x: Tensor, factor: float, offset: float, scale: Scale) -> Tensor:
     if abs(offset) < _SAME * scale.step:
         return rescale(builder, x, factor, scale)
     # On this grid the product is exact, so only the sum is rounded.
@@ -98,7 +99,7 @@ def _measured_error(worker: Worker, emit: Emit, source: Scale, wanted: np.ndarra
     return float(np.abs(np.array(found, float) - INT8_OFFSET - wanted).max())
 
 
-def _look_up(builder: Builder, x: Value, table: np.ndarray, scale: Scale) -> Value:
+def _look_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale) -> Tensor:
     codes = builder.op("CAST", [x], x.shape, "int32")
     positions = builder.op("SUB", [codes, builder.integers(INT8_OFFSET)], x.shape, "int32")
     return builder.op("GATHER", [builder.codes(table, scale), positions], x.shape, scale)

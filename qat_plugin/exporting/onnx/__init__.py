@@ -1,1 +1,1 @@
-"""The `onnx` format: tf2onnx converts the float ops, and the integers are put in afterwards."""
+"""The `onnx` format. Our emitters write the ops of their table, and tf2onnx the rest."""

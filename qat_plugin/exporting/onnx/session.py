@@ -10,7 +10,7 @@ import onnx
 
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx import runtime
-from qat_plugin.exporting.onnx.qdq import Lowered
+from qat_plugin.exporting.onnx.writing import Written
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.worker import Worker
 
@@ -26,17 +26,19 @@ def optimized_graph(worker: Worker, model: onnx.ModelProto) -> onnx.GraphProto:
         return onnx.load(Path(folder, "optimized.onnx")).graph
 
 
-def artifact_of(worker: Worker, job: Job, lowered: Lowered, integer_layers: list[str], *, optimized: bool) -> Artifact:
+def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) -> Artifact:
     @functools.cache
     def probe() -> OpenFile:
         opened = onnx.ModelProto()
-        opened.CopyFrom(lowered.model)
-        opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in lowered.codes.values())
+        opened.CopyFrom(written.model)
+        opened.graph.output.extend(onnx.ValueInfoProto(name=tensor.name) for tensor in written.codes.values())
         return open_model(worker, job, opened, optimized=optimized)
 
     def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
         results, count = probe()(inputs), len(job.output_names)
-        return dict(zip(lowered.codes, results[count:], strict=True)), results[:count]
+        found = zip(written.codes.items(), results[count:], strict=True)
+        return {name: codes.transpose(np.argsort(tensor.order)) for (name, tensor), codes in found}, results[:count]
 
-    run = open_model(worker, job, lowered.model, optimized=optimized)
+    run = open_model(worker, job, written.model, optimized=optimized)
+    integer_layers = [node.name for node in written.program.integer_kernels()]
     return Artifact(integer_layers, run=run, runtime=runtime.NAME, run_codes=run_codes)

@@ -16,8 +16,8 @@ def check_builder() -> None:
 def write(job: Job, path: Path) -> Artifact:
     job.require_fixed_sizes()
     with building.start_worker().stopped_on_error() as worker:
-        lowered, artifact = onnx_file.build(job)
-        builder = building.Builder(worker, lowered.model.SerializeToString(), job.batch_sizes)
+        written, artifact = onnx_file.build(job)
+        builder = building.Builder(worker, written.model.SerializeToString(), job.batch_sizes)
         engine = builder.build(job.allow_fallback)
         # An op has its layer's name.
         seen = {*engine.integer_ops, *engine.float_ops, *engine.untold_ops}

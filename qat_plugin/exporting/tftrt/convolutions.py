@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d
 from qat_plugin.exporting.tftrt.quantizers import reshaped
-from qat_plugin.numerics.padding import dilated
+from qat_plugin.ir.ops import Margins
 
 # A wider slice multiplies more zeros, and a narrower one launches more kernels. docs/tftrt.md has the figures.
 SLICE_CHANNELS = 64
@@ -25,11 +25,13 @@ def dense(x: Any, kernel: IntegerKernel) -> Any:
     return reshaped(conv2d(image, kernel.on(kernel.codes[None, None])), *middle, kernel.steps.size)
 
 
-def convolve(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
+def convolve(
+    x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str | Margins
+) -> Any:
     """In one to three dimensions. The kernel's shape tells the number of groups."""
     *sizes, channels = x.shape[1:]
-    if padding == "causal":
-        x, padding = _padded(x, [((kernel.codes.shape[0] - 1) * dilations[0], 0)]), "valid"
+    if not isinstance(padding, str):
+        x, padding = _padded(x, padding), "valid"
     if len(sizes) == 1:
         image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.codes[None])
         y = convolve(image, flat, [1, *strides], [1, *dilations], padding)
@@ -39,29 +41,6 @@ def convolve(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: S
     if len(sizes) == 3:
         return _conv3d(x, kernel, strides, dilations, padding)
     return conv2d(x, kernel, strides, dilations, padding)
-
-
-def convolve_transposed(
-    x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str, sizes: Sequence[int]
-) -> Any:
-    """One plain convolution gives each offset within a stride as channels, which are then interleaved."""
-    codes, rank = dilated(kernel.codes, dilations), len(strides)
-    width, filters = codes.shape[-2:]
-    taps, starts = [], []
-    for given, wanted, reach, stride in zip(x.shape[1:-1], sizes, codes.shape[:-2], strides, strict=True):
-        starts.append(max((given - 1) * stride + reach - wanted, 0) // 2 if padding == "same" else 0)
-        taps.append(max(math.ceil(reach / stride), math.ceil((starts[-1] + wanted) / stride) - given + 1))
-    spare = [(0, count * stride - reach) for count, stride, reach in zip(taps, strides, codes.shape, strict=False)]
-    codes = np.pad(codes, [*spare, (0, 0), (0, 0)]).reshape(*_interleaved(taps, strides), width, filters)
-    codes = codes.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2)).reshape(*taps, width, -1)
-    offsets = kernel.channels(np.tile(np.arange(filters), math.prod(strides))).on(np.flip(codes, tuple(range(rank))))
-
-    y = convolve(_padded(x, [(count - 1, count - 1) for count in taps]), offsets, [1] * rank, [1] * rank, "valid")
-    coarse = y.shape[1:-1]
-    order = [0, *_interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1)), 2 * rank + 1]
-    y = tf.transpose(reshaped(y, *coarse, *strides, filters), order)
-    y = reshaped(y, *(size * stride for size, stride in zip(coarse, strides, strict=True)), filters)
-    return y[(slice(None), *(slice(start, start + size) for start, size in zip(starts, sizes, strict=True)))]
 
 
 def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
@@ -106,7 +85,3 @@ def _padded(x: Any, amounts: Sequence[tuple[int, int]]) -> Any:
             shape[axis] += sum(amount)
             x = reshaped(_padded(view, [(0, 0), amount]), *shape)
     return x
-
-
-def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
-    return [item for pair in zip(first, second, strict=True) for item in pair]

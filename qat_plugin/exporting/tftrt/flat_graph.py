@@ -9,6 +9,7 @@ from tensorflow.python.eager.wrap_function import function_from_graph_def
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.job import Nesting
 from qat_plugin.exporting.saved_model import save_function
 
 
@@ -33,7 +34,9 @@ class FlatGraph:
         return function_from_graph_def(self.graph_def, self.inputs, self.outputs)
 
     def save(self, specs: list[tf.TensorSpec], output_names: list[str], path: Path) -> None:
-        save_function(self.function(), specs, output_names, self.input_structure, self.output_structure, path)
+        save_function(
+            self.function(), specs, output_names, _nesting(self.input_structure), _nesting(self.output_structure), path
+        )
 
 
 def load_serve(path: Path) -> Any:
@@ -50,3 +53,7 @@ def make_identity(node: Any, source: str) -> None:
     node.op, node.input[:] = "Identity", [source]
     for name in set(node.attr) - {"T"}:
         del node.attr[name]
+
+
+def _nesting(structure: Any) -> Nesting:
+    return Nesting(lambda flat: tf.nest.pack_sequence_as(structure, flat), tf.nest.flatten, True)

@@ -10,7 +10,8 @@ from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.graph import Converted, ModelBuilder
 from qat_plugin.files.keras2.weights import Named, WeightPairs, assign_weights, weights_by_path
 from qat_plugin.files.tfmot.marks import TFMOT_LAYERS, live_config
-from qat_plugin.frontend.recursion import deep_recursion
+from qat_plugin.frontend.keras2_internals import as_json_type, network_config
+from qat_plugin.recursion import deep_recursion
 
 _STOCK_MODULES = ("tf_keras.", "tensorflow.", "tensorflow_model_optimization.")
 
@@ -69,8 +70,6 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     `model.to_json` would lose the globals of a `Lambda`, and whether a `Sequential` is frozen.
     """
     import tf_keras
-    from tf_keras.src.engine.functional import Functional, get_network_config
-    from tf_keras.src.saving.legacy.saved_model.json_utils import get_json_type
 
     functions: dict[str, Any] = {}
 
@@ -83,8 +82,8 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             input_layers = [tensor.node.layer for tensor in layer.inputs or []]
             inner = [inner for inner in layer.layers if inner not in input_layers]
             return {"layers": [entry_of(inner) for inner in input_layers + inner]}
-        if isinstance(layer, Functional):
-            return get_network_config(layer, serialize_layer_fn=entry_of)
+        if network := network_config(layer, entry_of):
+            return network
         if type(layer).__name__ in TFMOT_LAYERS and hasattr(layer, "quantize_config"):
             return {"layer": entry_of(layer.layer), "quantize_config": live_config(layer)}
         if type(layer) is tf_keras.layers.Lambda:
@@ -111,7 +110,7 @@ def describe(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             "shared_object_id": id(layer),
         }
 
-    return json.loads(json.dumps(entry_of(model), default=get_json_type)), functions
+    return json.loads(json.dumps(entry_of(model), default=as_json_type)), functions
 
 
 def _models_in(model: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.layers import LayerBuilder, keras3_name
 from qat_plugin.files.keras2.ops import OP_CLASSES, call_op
 from qat_plugin.files.tfmot.marks import Mark, unwrap
+from qat_plugin.frontend.history import maker
 
 _CONSTANT = "_CONSTANT_VALUE"
 
@@ -214,7 +215,7 @@ def _name_operations(outputs: list[Any], arguments: Any, name: str) -> None:
     while tensors:
         tensor = tensors.pop(0)
         if isinstance(tensor, keras.KerasTensor) and id(tensor) not in done:
-            operation = tensor._keras_history.operation
+            operation = maker(tensor)
             operation.name = f"{name}.{count}" if count else name
             count += 1
             done.update(map(id, keras.tree.flatten(operation.output)))

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.internals import application_layer
 
 LAMBDA_REFUSAL = (
     "it holds a Lambda layer, whose Python code would run on this machine. If you trust the file, pass safe_mode=False."
@@ -95,10 +96,7 @@ class LayerBuilder:
                 settings = _only(config, "name", "dtype", "arguments")
                 return keras.layers.Lambda(self._lambda_function(config), **settings)
             if class_name in _APPLICATION_MODULES:
-                module = f"keras.src.applications.{_APPLICATION_MODULES[class_name]}"
-                return keras.saving.deserialize_keras_object(
-                    {"module": module, "class_name": class_name, "config": config}
-                )
+                return application_layer(_APPLICATION_MODULES[class_name], class_name, config)
             stock_class = getattr(keras.layers, _RENAMED_CLASSES.get(class_name, class_name), None)
             if isinstance(stock_class, type) and class_name not in _NOT_CONVERTED:
                 return stock_class(**self._arguments(class_name, config))

@@ -19,6 +19,8 @@ from qat_plugin.errors import QATError, require
 from qat_plugin.files.tfmot.report import TfmotReport
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import compiled, infer
+from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras2_internals import own_weights
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batches
 
@@ -62,7 +64,7 @@ def open_with_tfmot(path: Path, safe_mode: bool) -> Any:
     try:
         with tfmot.quantization.keras.quantize_scope(), tempfile.TemporaryDirectory() as folder:
             model = tf_keras.models.model_from_json(config)
-            for layer in model._flatten_layers():
+            for layer in sublayers(model):
                 if isinstance(layer, tfmot.quantization.keras.QuantizeWrapper):
                     layer.load_own_variables = partial(_load_wrapper, layer)
             model.load_weights(str(shutil.copyfile(path, Path(folder, f"model{suffix}"))))
@@ -73,7 +75,7 @@ def open_with_tfmot(path: Path, safe_mode: bool) -> Any:
 
 def _load_wrapper(wrapper: Any, store: Any) -> None:
     """An archive starts a wrapper's list with repeats of its layer's weights, which a rebuilt wrapper lacks."""
-    own = wrapper._trainable_weights + wrapper._non_trainable_weights
+    own = own_weights(wrapper)
     for variable, key in zip(own, sorted(store.keys(), key=int)[-len(own) :], strict=True):
         variable.assign(store[key])
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 from qat_plugin.files.tfmot.marks import Mark
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import is_stock, op_of, role_of
+from qat_plugin.frontend.rows.arithmetic import activation_name
+from qat_plugin.ir.ops import MOVING_ROLES, Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import unwrapped
-from qat_plugin.planning.roles import KEEPS_GRID, Role, activation_name, is_stock, never_negative, role_of
 
 # tfmot learns no range after these, as their ends are known.
 _BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
@@ -43,13 +45,13 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
     def forward() -> None:
         for node in graph.nodes:
             if node.outputs[0] not in spans and (span := own(node) or _inherited(node, spans)):
-                trimmed = never_negative(unwrapped(node.op)) and not exact
+                trimmed = op_of(node).never_negative and not exact
                 spans[node.outputs[0]] = replace(span, low=0.0) if trimmed else span
 
     forward()
     # tfmot quantizes a concatenation instead of its parts, and our quantizers move up past reshapes.
     for node in reversed(graph.nodes):
-        keeps_all = isinstance(node.op, Quantizer) or role_of(node.op) in (
+        keeps_all = isinstance(node.op, Quantizer) or role_of(node) in (
             Role.IDENTITY,
             Role.RESHAPE,
             Role.CONCATENATE,
@@ -68,11 +70,11 @@ def _own(node: Node, name: str, marks: dict[str, Mark], *, early: bool) -> Span 
         return Span(low, high, output.bits, (source,), output.has_range)
     layer = unwrapped(node.op)
     function = activation_name(layer, any_package=True)
-    return Span(*_BOUNDS[function]) if is_stock(layer) and function in _BOUNDS else None
+    return Span(*_BOUNDS[function]) if is_stock(replace(node, op=layer)) and function in _BOUNDS else None
 
 
 def _inherited(node: Node, spans: dict[Tensor, Span]) -> Span | None:
-    stays_within = role_of(node.op) in (*KEEPS_GRID, Role.AVERAGE_POOL, Role.CONCATENATE)
+    stays_within = role_of(node) in (*MOVING_ROLES, Role.AVERAGE_POOL, Role.CONCATENATE)
     if not (stays_within or isinstance(node.op, Quantizer)) or not all(tensor in spans for tensor in node.inputs):
         return None
     parts = [spans[tensor] for tensor in node.inputs]

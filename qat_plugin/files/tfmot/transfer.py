@@ -12,18 +12,15 @@ from qat_plugin.files.tfmot.marks import INITIAL_LIMIT, Mark, TfmotQuantizer
 from qat_plugin.files.tfmot.ranges import Span, spans_of
 from qat_plugin.files.tfmot.report import Change, TfmotReport
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.importing import holds_kernels, op_of
 from qat_plugin.frontend.state import peek
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.wrapper import QuantizedLayer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.numerics.grid import MIN_STEP
+from qat_plugin.numerics.grid import BYTE_BITS, MIN_STEP
 from qat_plugin.numerics.kernel_steps import covering_steps
-from qat_plugin.planning.floats import holds_kernels
-from qat_plugin.planning.roles import never_negative
 from qat_plugin.planning.schemes import NormScale, Rule, Scheme, Settings, TrainedRule, exactly
-
-_MAX_BITS = 8
 
 
 def transfer(
@@ -73,19 +70,19 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
         return Rule(name)
     own = mark.activation.bits if mark.activation else None
     given = [spans[tensor].bits if tensor in spans else None for tensor in node.inputs]
-    if not holds_kernels(node.op):
+    if not holds_kernels(node):
         if mark.applied:  # An add or a pool stays in float unless tfmot knew all of its inputs.
             known = all(tensor in spans for tensor in node.inputs)
             own = max(filter(None, given), default=own) if known else None
-        return Rule(name, activation_bits=min(own, _MAX_BITS)) if own else Rule(name, skip=True)
+        return Rule(name, activation_bits=min(own, BYTE_BITS)) if own else Rule(name, skip=True)
     if (kernel := mark.kernel) is None:
         return Rule(name, skip=True)
     bits = given[0] or own
     return TrainedRule(
         name,
         norm_scale=NormScale.IN_STEPS,
-        weight_bits=min(kernel.bits, _MAX_BITS),
-        activation_bits=bits and min(bits, _MAX_BITS),
+        weight_bits=min(kernel.bits, BYTE_BITS),
+        activation_bits=bits and min(bits, BYTE_BITS),
         narrow_range=kernel.narrow,
         # tfmot's axis is the last, which in a depthwise kernel mostly has one entry.
         per_channel=np.size(kernel.high) > 1 if mark.applied else kernel.per_axis,
@@ -107,7 +104,7 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
             yield _carry_kernel(node, whole.kernel if whole else None)
         elif mark and mark.kernel:
             yield Change(f"{node.name} kernel", _kernel_grid(mark.kernel), "float", "dropped")
-        elif isinstance(node.op, keras.Layer) and holds_kernels(node.op):
+        elif holds_kernels(node):
             yield Change(f"{node.name} kernel", "float", "float", "kept")
         if mark and mark.applied:
             unused = [
@@ -181,14 +178,14 @@ def _notes(graph: Graph, marks: dict[str, Mark]) -> Iterator[str]:
     lows = [
         np.min(mark.output.low)
         for node, mark in nodes
-        if mark.output and mark.output.has_range and not mark.output.fixed and never_negative(node.op)
+        if mark.output and mark.output.has_range and not mark.output.fixed and op_of(node).never_negative
     ]
     if lows and (share := -np.median(lows) / INITIAL_LIMIT) > 0.25:
         yield (
             f"tfmot's moving averages are still {share:.0%} their initial ±6. calibrate(qmodel, data) fits the "
             "ranges to the data instead; compare the accuracy of both."
         )
-    if bare := [node.name for node, mark in nodes if holds_kernels(node.op) and mark.kernel is None]:
+    if bare := [node.name for node, mark in nodes if holds_kernels(node) and mark.kernel is None]:
         yield (
             f"tfmot did not quantize the kernels of {', '.join(bare)}; it skips any that feeds a ReLU layer "
             f"directly. To quantize them, pass rules such as Rule({bare[0]!r})."

@@ -12,7 +12,7 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.compiling.freezing import frozen_graph
-from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.layer_check import FLOAT32, check_layers
 from qat_plugin.exporting.tftrt import graph_format, running
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
@@ -217,12 +217,12 @@ def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
 def test_applications(name, worker, tmp_path):
     """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
     qmodel = cases.application(name)
-    job = Job.of(frozen_graph(qmodel, trace(qmodel)), None, None)
-    report = graph_format.write(job, tmp_path)
+    graph = frozen_graph(qmodel, trace(qmodel))
+    report = graph_format.write(job_for(graph, None, None), tmp_path)
     data = [cases.data_for(qmodel, 2)]
     codes, outputs = report.run_codes(data)
     assert not np.allclose(*outputs[0], rtol=0.01)
-    check_layers(job.graph, data, codes, outputs, FLOAT32)
+    check_layers(graph, data, codes, outputs, FLOAT32)
     assert Manifest.read(tmp_path).float_layers == {}
     ops = assert_one_engine(segment(worker, tmp_path))
     assert ops.count("Conv2D") == assert_builds_in_int8(tmp_path) >= len(report.integer_layers) > 25

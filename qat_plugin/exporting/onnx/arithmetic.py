@@ -1,0 +1,104 @@
+"""Emitters of elementwise ops. They leave their tensors in the order that those have."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
+from qat_plugin.ir.ops import Quantize
+from qat_plugin.ir.program import Instruction
+from qat_plugin.numerics.grid import Scale
+
+Emitter = Callable[[Builder, Instruction], Tensor | None]
+
+
+def _gelu(builder: Builder, x: str) -> str:
+    erf = builder.node("Erf", builder.node("Div", x, builder.constant(math.sqrt(2))))
+    return builder.node(
+        "Mul", builder.node("Mul", x, builder.node("Add", erf, builder.constant(1))), builder.constant(0.5)
+    )
+
+
+_FUNCTIONS: dict[str, Callable[[Builder, str], str]] = {
+    "sigmoid": lambda builder, x: builder.node("Sigmoid", x),
+    "tanh": lambda builder, x: builder.node("Tanh", x),
+    "hard_sigmoid": lambda builder, x: builder.node("HardSigmoid", x, alpha=1 / 6, beta=0.5),
+    "silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["sigmoid"](builder, x)),
+    "hard_silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["hard_sigmoid"](builder, x)),
+    "gelu": _gelu,
+}
+
+
+def _in_place(builder: Builder, node: Instruction, name: str) -> Tensor:
+    return Tensor(name, builder.order_of(node.inputs[0]))
+
+
+def pointwise(builder: Builder, node: Instruction) -> Tensor | None:
+    function = _FUNCTIONS.get(node.op.function)
+    return _in_place(builder, node, function(builder, builder.read(node.inputs[0]))) if function else None
+
+
+def clip(builder: Builder, node: Instruction) -> Tensor:
+    x, bounds = builder.read(node.inputs[0]), node.op.bounds
+    if bounds == (0, math.inf):
+        x = builder.node("Relu", x)
+    elif np.isfinite(bounds).any():
+        largest = np.finfo(builder.dtype).max
+        x = builder.node("Clip", x, *map(builder.constant, np.clip(bounds, -largest, largest)))
+    return _in_place(builder, node, x)
+
+
+def leaky_relu(builder: Builder, node: Instruction) -> Tensor:
+    return _in_place(builder, node, builder.node("LeakyRelu", builder.read(node.inputs[0]), alpha=node.op.slope))
+
+
+def prelu(builder: Builder, node: Instruction) -> Tensor:
+    slopes = builder.broadcast(node.op.slopes, builder.order_of(node.inputs[0]))
+    return _in_place(builder, node, builder.node("PRelu", builder.read(node.inputs[0]), slopes))
+
+
+def affine(builder: Builder, node: Instruction) -> Tensor:
+    """Also for a `Line`."""
+    op, x = node.op, builder.read(node.inputs[0])
+    steps = [("Sub", getattr(op, "centre", 0), 0), ("Mul", op.factor, 1), ("Add", op.offset, 0)]
+    needed = [(op_type, operand) for op_type, operand, neutral in steps if np.any(operand != neutral)]
+    for op_type, operand in needed:
+        if len(needed) == np.size(operand) == 1 and np.any(operand) and _is_between_codes(builder, node):
+            # As codes too, so that the runtime does it in integers.
+            number = float(np.ravel(operand)[0])
+            code = builder.constant(1 + np.sign(number), np.uint8)
+            constant = builder.node("DequantizeLinear", code, *builder.parameters(Scale(abs(number), 1)))
+        else:
+            constant = builder.broadcast(operand, builder.order_of(node.inputs[0]))
+        x = builder.node(op_type, x, constant)
+    return _in_place(builder, node, x)
+
+
+def _is_between_codes(builder: Builder, node: Instruction) -> bool:
+    program = builder.program
+    reader = program.sole_consumer(node.result)
+    is_rounded = reader is not None and isinstance(reader.op, Quantize)
+    return builder.in_integers and is_rounded and node.inputs[0] in program.quantizer_of
+
+
+def merge(op_type: str) -> Emitter:
+    def emit(builder: Builder, node: Instruction) -> Tensor:
+        order = plain_order(node.result)
+        has_one_rank = all(value.rank == node.result.rank for value in node.inputs)
+        if has_one_rank:
+            order = next((found for found in map(builder.order_of, node.inputs) if found != order), order)
+        result, *others = (builder.read(x, order if has_one_rank else plain_order(x)) for x in node.inputs)
+        for other in others:
+            result = builder.node(op_type, result, other)
+        return Tensor(result, order)
+
+    return emit
+
+
+def softmax(builder: Builder, node: Instruction) -> Tensor | None:
+    if len(node.op.axes) > 1:
+        return None
+    order = plain_order(node.result)
+    op_type = "Softmax" if node.op.function == "softmax" else "LogSoftmax"
+    return Tensor(builder.node(op_type, builder.read(node.inputs[0], order), axis=node.op.axes[0]), order)

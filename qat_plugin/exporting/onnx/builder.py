@@ -1,0 +1,134 @@
+"""Collect ONNX nodes, and keep track of where each value of the program is.
+
+ONNX has its channels first and Keras last. So a value's axes may be in any order in the file, and a Transpose is
+written only where an op needs another one.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from qat_plugin.errors import QATError
+from qat_plugin.ir.program import Program, Value
+from qat_plugin.numerics.grid import Scale
+
+# For each axis of a tensor in the file, the program's axis that it is.
+Order = tuple[int, ...]
+
+
+class Tensor(NamedTuple):
+    name: str
+    order: Order
+
+
+def plain_order(value: Value) -> Order:
+    return tuple(range(value.rank))
+
+
+def channels_first_order(value: Value, is_first_already: bool) -> Order:
+    return plain_order(value) if is_first_already else (0, value.rank - 1, *range(1, value.rank - 1))
+
+
+class Builder:
+    """With `in_integers`, codes are unsigned, and every op reads a DQ of its own so that the runtime fuses it."""
+
+    def __init__(self, program: Program, opset: int, *, in_integers: bool) -> None:
+        self.program, self.opset, self.in_integers = program, opset, in_integers
+        self.nodes: list[NodeProto] = []
+        self.initializers: dict[str, TensorProto] = {}
+        self.tensors: dict[Value, Tensor] = {}
+        # The floating type of each value, and that of the op which is being written.
+        self.dtypes: dict[Value, type] = {}
+        self.dtype: type = np.float32
+        # The names of the nodes that do each layer's product, and the tensor with each quantizer's codes.
+        self.products: dict[str, list[str]] = {}
+        self.codes: dict[str, Tensor] = {}
+        self._dequantized: set[str] = set()
+        self._made: dict[Any, str] = {}
+        self._count = 0
+
+    def name(self, kind: str) -> str:
+        self._count += 1
+        return f"qat/{kind}_{self._count}"
+
+    def node(self, op_type: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+        """Gives the name of its output."""
+        output = f"{self.name(op_type)}:0"
+        self.nodes.append(helper.make_node(op_type, inputs, [output], name or output[:-2], **attributes))
+        if op_type == "DequantizeLinear":
+            self._dequantized.add(output)
+        return output
+
+    def product_name(self, layer: str) -> str:
+        """For a node that does the layer's product. TensorRT's log is read by these names."""
+        self.products.setdefault(layer, []).append(f"{self.name('weighted')}/{layer}")
+        return self.products[layer][-1]
+
+    def constant(self, values: Any, dtype: Any = None) -> str:
+        """In the type of the op, unless another is given. Equal constants are stored once."""
+        array = np.asarray(values, dtype or self.dtype)
+        key = array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._made:
+            name = self._made[key] = self.name("constant")
+            self.initializers[name] = numpy_helper.from_array(array, name)
+        elif self.in_integers and array.dtype == np.int8:
+            # With its precise kernels, ONNX Runtime fails on codes that two ops read. It folds this chain of copies.
+            self._made[key] = self.node("Reshape", self._made[key], self.integers(array.shape))
+        return self._made[key]
+
+    def own_constant(self, array: np.ndarray) -> str:
+        """One that no other node reads."""
+        name = self.name("constant")
+        self.initializers[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def integers(self, values: Sequence[int]) -> str:
+        return self.constant(values, np.int64)
+
+    def broadcast(self, values: Any, order: Order) -> str:
+        """A constant that broadcasts against a value, for a tensor in this order."""
+        array = np.asarray(values)
+        full = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(order)
+        return self.constant(full.reshape(()) if full.size == 1 else full)
+
+    def order_of(self, value: Value) -> Order:
+        return self.tensors[value].order
+
+    def read(self, value: Value, order: Order | None = None, *, as_codes: bool | None = None) -> str:
+        """The name of `value` in the op's type, and in this order of axes if one is given.
+
+        With `as_codes`, a value on a grid comes straight from a DQ.
+        """
+        name, have = self.tensors[value]
+        if order not in (None, have):
+            source = self.requantized(value, name) if self.in_integers else name
+            name = self._once("Transpose", source, perm=tuple(map(have.index, order or ())))
+        if value.is_float and self.dtypes[value] is not self.dtype:
+            name = self._once("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
+        return self.requantized(value, name) if (self.in_integers if as_codes is None else as_codes) else name
+
+    def requantized(self, value: Value, name: str) -> str:
+        """Runtimes look for a DQ right at the op. Rounding again on the same grid changes no value."""
+        scale = self.program.scale_of(value)
+        if scale is None or name in self._dequantized:
+            return name
+        parameters = self.parameters(scale)
+        return self._once("DequantizeLinear", self._once("QuantizeLinear", name, *parameters), *parameters)
+
+    def parameters(self, scale: Scale) -> list[str]:
+        """The last two inputs of a Q or a DQ."""
+        step = np.maximum(scale.step, np.finfo(self.dtype).smallest_subnormal)
+        return [self.constant(step), self.constant(scale.zero_point, np.uint8 if self.in_integers else np.int8)]
+
+    def require_fit(self, name: str, reach: float) -> None:
+        if reach > float(np.finfo(self.dtype).max):
+            raise QATError(f"The range of {name!r} is too large for float16. Export without float16=True.")
+
+    def _once(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        key = op_type, inputs, tuple(attributes.items())
+        if key not in self._made:
+            self._made[key] = self.node(op_type, *inputs, **attributes)
+        return self._made[key]

@@ -1,0 +1,75 @@
+"""Put the codes of a registered layer's kernel into what tf2onnx made of that layer.
+
+Left to itself, tf2onnx would fold them into a float constant. So the kernel goes in as an input, and is followed here.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx
+from onnx import NodeProto
+
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.onnx.builder import Builder
+from qat_plugin.exporting.onnx.converter import Leftover
+from qat_plugin.exporting.onnx.protos import RESHAPES, WEIGHTED_OPS, attribute, dequantizer_above
+from qat_plugin.exporting.onnx.quantized import weights
+from qat_plugin.ir.program import Instruction
+from qat_plugin.numerics.formats import QuantizedArray
+
+
+def insert_codes(builder: Builder, converted: onnx.GraphProto, leftovers: list[Leftover]) -> None:
+    """Do to the codes what the graph does to the kernel's layout, and feed them straight to the op."""
+    producers = {name: node for node in builder.nodes for name in node.output}
+    shapes = {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in converted.value_info}
+    readers = defaultdict(list)
+    for reader in converted.node:
+        for index, name in enumerate(reader.input):
+            readers[name].append((reader, index))
+    for node, placeholder in ((each.node, each.kernel) for each in leftovers if each.kernel):
+        kernel, builder.products[node.name] = node.op.kernel, builder.products.get(node.name, [])
+        pending = [(placeholder, kernel.codes, np.broadcast_to(kernel.steps, kernel.codes.shape))]
+        while pending:
+            name, codes, steps = pending.pop()
+            for reader, index in readers[name]:
+                shape = shapes.get(reader.output[0], [0])
+                if reader.op_type == "Transpose":
+                    order = attribute(reader, "perm")
+                    pending.append((reader.output[0], codes.transpose(order), steps.transpose(order)))
+                elif reader.op_type in RESHAPES and all(shape):
+                    pending.append((reader.output[0], codes.reshape(shape), steps.reshape(shape)))
+                elif reader.op_type in WEIGHTED_OPS and index == 1:
+                    reader.input[1], reader.name = (
+                        _kernel(builder, node, reader, codes, steps),
+                        builder.product_name(node.name),
+                    )
+                    if dequantizer_above(producers, reader.input[0]):
+                        reader.input[0] = builder.requantized(node.inputs[0], reader.input[0])
+                else:
+                    raise _no_integer_form(node, f"its kernel passes through {reader.op_type}")
+
+
+def _kernel(builder: Builder, node: Instruction, reader: NodeProto, codes: np.ndarray, steps: np.ndarray) -> str:
+    axis = _output_axis(reader, codes.ndim)
+    codes, steps = np.moveaxis(codes, axis, -1), np.moveaxis(steps, axis, -1).reshape(-1, codes.shape[axis])
+    if (steps != steps[0]).any():
+        raise _no_integer_form(node, f"its channel axis is not the output axis of its {reader.op_type}")
+    own = steps[0] if node.op.format.block else np.asarray(steps[0, 0])
+    order = (*range(axis), codes.ndim - 1, *range(axis, codes.ndim - 1))
+    return weights(builder, node.name, QuantizedArray.along_last_axis(codes, own, node.op.format.type), order)
+
+
+def _output_axis(op: NodeProto, rank: int) -> int:
+    if op.op_type == "Gemm":
+        return 1 - attribute(op, "transB", 0)
+    if op.op_type == "Einsum":
+        given, own, _ = attribute(op, "equation").replace("->", ",").split(",")
+        return next((i for i, axis in enumerate(own) if axis not in given), rank - 1)
+    return {"Conv": 0, "ConvTranspose": 1, "MatMul": rank - 1}[op.op_type]
+
+
+def _no_integer_form(node: Instruction, reason: str) -> QATError:
+    return QATError(
+        f"Layer {node.name!r} has no integer form in ONNX, because {reason}. Check its register_layer call, "
+        f"or keep it in float with Rule({node.name!r}, skip=True)."
+    )

@@ -1,0 +1,149 @@
+"""From a program to an ONNX model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.onnx import fusion
+from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
+from qat_plugin.exporting.onnx.converter import Leftover, convert
+from qat_plugin.exporting.onnx.declared_kernels import insert_codes
+from qat_plugin.exporting.onnx.protos import in_order, rename, walk
+from qat_plugin.exporting.onnx.table import ROWS
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.lowering.biases import integer_biases
+from qat_plugin.lowering.einsum import flat_rows
+from qat_plugin.lowering.kernels import plain_kernels
+from qat_plugin.lowering.layout import plain_broadcasts, reductions_keep_axes
+from qat_plugin.lowering.padding import absorb_padding
+from qat_plugin.lowering.quantizers import fuse_quantizers
+from qat_plugin.lowering.transposed import without_transposed
+
+_PASSES = plain_kernels, absorb_padding, plain_broadcasts, reductions_keep_axes
+_INTEGER_PASSES = (
+    without_transposed,
+    integer_biases,
+    flat_rows,
+    fusion.spelled_out,
+    fuse_quantizers,
+    fusion.gates_into_steps,
+)
+# The opset and the IR version. Scales in float16 need the second pair.
+_VERSIONS, _FLOAT16_VERSIONS = (17, 8), (19, 9)
+
+
+@dataclass(frozen=True)
+class Written:
+    model: onnx.ModelProto
+    program: Program
+    # The names of the nodes that do each quantized layer's product.
+    products: dict[str, list[str]]
+    # The tensor that holds each quantizer's codes.
+    codes: dict[str, Tensor]
+
+
+def write_model(job: Job) -> Written:
+    program, in_integers = job.program, job.target.quantizes_results
+    for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
+        program = lower(program)
+    opset, ir_version = _FLOAT16_VERSIONS if job.float16 else _VERSIONS
+    builder = Builder(program, opset, in_integers=in_integers)
+    inputs = [builder.name("input") for _ in program.inputs]
+    for value, name in zip(program.inputs, inputs, strict=True):
+        builder.tensors[value], builder.dtypes[value] = Tensor(name, plain_order(value)), np.float32
+    leftovers: list[Leftover] = []
+    for node in program.nodes:
+        _write(builder, node, leftovers, job.float16)
+    builder.dtype = np.float32
+    outputs = _outputs(builder, inputs)
+    if leftovers:
+        _add_leftovers(job, builder, leftovers, outputs)
+    if in_integers:
+        fusion.keep_in_float(builder)
+    graph = _graph(job, builder, inputs, outputs)
+    model = helper.make_model(graph, producer_name="qat_plugin", ir_version=ir_version)
+    model.opset_import[0].version = opset
+    return Written(model, program, builder.products, builder.codes)
+
+
+def _write(builder: Builder, node: Instruction, leftovers: list[Leftover], float16: bool) -> None:
+    emit = ROWS.get(type(node.op)) if node.op.exact and node.is_float else None
+    builder.dtype = np.float16 if float16 and _suits_float16(builder, node) else np.float32
+    if emit and (result := emit(builder, node)):
+        builder.tensors[node.result] = result
+    else:
+        builder.dtype = np.float32
+        leftovers.append(_leftover(builder, node, leftovers))
+    builder.dtypes.update(dict.fromkeys(node.outputs, builder.dtype))
+
+
+def _suits_float16(builder: Builder, node: Instruction) -> bool:
+    """Raw inputs stay in float32 up to the first kernel, and so does arithmetic that is not part of a usual network."""
+    if isinstance(node.op, ops.Weighted | ops.Quantize):
+        return True
+    is_usual = node.op.role is not ops.Role.OTHER or isinstance(node.op, ops.Move) or not node.op.origin
+    return is_usual and all(builder.dtypes[value] is np.float16 for value in node.inputs)
+
+
+def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> Leftover:
+    """Keras's call wants Keras's order of axes, unless it is pointwise."""
+    is_pointwise = isinstance(node.op, ops.Pointwise) and node.op.exact
+    inputs = []
+    for value in node.inputs:
+        order = builder.order_of(value) if is_pointwise else plain_order(value)
+        is_theirs = any(builder.tensors[value].name in each.outputs for each in earlier)
+        name = builder.read(value, order, as_codes=False if is_theirs else None)
+        inputs.append((name, tuple(value.shape[axis] for axis in order)))
+    for value in node.outputs:
+        builder.tensors[value] = Tensor(builder.name("converted"), order if is_pointwise else plain_order(value))
+    kernel = builder.name("kernel") if isinstance(node.op, ops.Weighted) and node.op.format else None
+    return Leftover(node, inputs, [builder.tensors[value].name for value in node.outputs], kernel)
+
+
+def _outputs(builder: Builder, inputs: list[str]) -> list[str]:
+    """Each is a tensor of its own, so that it can take the output's name."""
+    names: list[str] = []
+    for value in builder.program.outputs:
+        name = builder.read(value, plain_order(value), as_codes=False)
+        names.append(builder.node("Identity", name) if name in (*inputs, *names) else name)
+    return names
+
+
+def _add_leftovers(job: Job, builder: Builder, leftovers: list[Leftover], outputs: list[str]) -> None:
+    read = {*outputs, *(name for node in builder.nodes for name in node.input)}
+    converted = convert(
+        job, leftovers, [name for each in leftovers for name in each.outputs if name in read], builder.opset
+    )
+    builder.nodes += converted.node
+    builder.initializers.update({tensor.name: tensor for tensor in converted.initializer})
+    insert_codes(builder, converted, leftovers)
+
+
+def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str]) -> onnx.GraphProto:
+    program, nodes = builder.program, in_order(builder.nodes, outputs)
+    needed = {*outputs, *(name for node in walk(nodes) for name in node.input)}
+    graph = helper.make_graph(
+        nodes,
+        job.name,
+        list(map(_value_info, inputs, program.inputs)),
+        list(map(_value_info, outputs, program.outputs)),
+    )
+    graph.initializer.extend(tensor for name, tensor in builder.initializers.items() if name in needed)
+    names = [spec.name for spec in job.inputs] + job.output_names
+    rename(graph, dict(zip([*inputs, *outputs], names, strict=True)))
+    return graph
+
+
+def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
+    """The free axes of an input get names."""
+    shape = [
+        (f"{value.name}_{axis}" if axis else "batch") if size is None and value.name else size
+        for axis, size in enumerate(value.shape)
+    ]
+    return helper.make_tensor_value_info(
+        name, getattr(TensorProto, value.dtype.upper().replace("FLOAT32", "FLOAT")), shape
+    )

@@ -1,0 +1,65 @@
+"""The small things that we need of Keras and that it keeps private.
+
+Its private modules are imported only on use, so that a release which moves one cannot break `import qat_plugin`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """`layer` and the layers inside it, at any depth. It may be of Keras 2."""
+    return list(layer._flatten_layers())
+
+
+def draws_random_numbers(layer: Any) -> bool:
+    """In training mode, by itself."""
+    return bool(getattr(layer, "_seed_generators", None)) and not isinstance(layer, keras.layers.RNN)
+
+
+def batch_moments(norm: keras.layers.BatchNormalization, x: Any, mask: Any) -> tuple[Any, Any]:
+    return norm._moments(x, mask)
+
+
+def finish(progress: keras.utils.Progbar) -> None:
+    """End the line of a bar whose target was too high, or unknown."""
+    if progress._seen_so_far != progress.target:
+        progress.update(progress._seen_so_far, finalize=True)
+
+
+def model_as_it_is(callback: keras.callbacks.Callback) -> keras.Model:
+    """On JAX, `callback.model` copies the state into the variables, which is too slow for every batch."""
+    return callback._model
+
+
+def was_resumed(model: keras.Model) -> bool:
+    """By `BackupAndRestore`."""
+    return bool(getattr(model, "_initial_epoch", None))
+
+
+def has_compiled_metrics(model: keras.Model) -> bool:
+    return model._compile_metrics is not None
+
+
+def added_losses(model: keras.Model) -> Any:
+    """The sum of the regularizers and of `add_loss`, scaled for the replicas as `compute_loss` does."""
+    return sum(map(model._aggregate_additional_loss, model.losses), keras.ops.zeros(()))
+
+
+def spare_from_weight_decay(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    """`exclude_from_weight_decay` would drop the user's own exclusions, and refuses a built optimizer."""
+    spared, decays = set(map(optimizer._var_key, variables)), type(optimizer)._use_weight_decay
+    optimizer._use_weight_decay = lambda v: optimizer._var_key(v) not in spared and decays(optimizer, v)
+
+
+def applied_steps(optimizer: keras.Optimizer) -> int:
+    """Unlike `iterations`, this also counts the steps that only accumulate gradients."""
+    return int(optimizer._iterations.numpy())
+
+
+def application_layer(module: str, class_name: str, config: dict[str, Any]) -> keras.Layer:
+    """A layer that one of `keras.applications` defines for itself."""
+    entry = {"module": f"keras.src.applications.{module}", "class_name": class_name, "config": config}
+    return keras.saving.deserialize_keras_object(entry)

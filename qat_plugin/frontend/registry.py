@@ -1,0 +1,69 @@
+"""What users tell of their own layer classes. A quantized model keeps what it was told."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.ir.ops import Role
+
+
+class Declaration(NamedTuple):
+    role: str
+    kernel: str
+    channel_axes: Sequence[int]
+
+
+# By a class's name in saved files: its declaration as a list, or an empty one if it had none.
+Recorded = Mapping[str, Sequence[Any]]
+# The key under which our layers hold that.
+DECLARED = "declared"
+
+_registered: dict[type, Declaration] = {}
+
+
+def register_layer(
+    cls: type, role: str = "weighted", *, kernel: str = "kernel", channel_axis: int | Sequence[int] = -1
+) -> None:
+    """Tell `quantize` what a layer class of your own does. The quantized model remembers it, in its files too.
+
+    A `"weighted"` layer feeds its first input and the variable in its attribute `kernel` to one convolution
+    or matrix product; `channel_axis` is that variable's output-channel axis, or axes.
+    """
+    roles = [known.value for known in Role if known is not Role.BATCH_NORM]
+    if not (isinstance(cls, type) and issubclass(cls, keras.Layer)):
+        raise QATError(f"register_layer takes a subclass of keras.Layer, but got {cls!r}.")
+    if role not in roles:
+        raise QATError(f"Unknown role {role!r}. Choose from {', '.join(roles)}.")
+    axes = [channel_axis] if isinstance(channel_axis, int) else list(channel_axis)
+    _registered[cls] = Declaration(role, kernel, axes)
+
+
+def is_from(package: str, code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(f"{package}.")
+
+
+def declaration_of(cls: type, recorded: Recorded) -> Declaration | None:
+    """The model's own record goes before this process's calls of `register_layer`."""
+    if recorded and (name := _name_in(recorded, cls)):
+        return Declaration(*recorded[name]) if recorded[name] else None
+    return _registered.get(cls)
+
+
+def record_of(layers: Iterable[keras.Layer], recorded: Recorded) -> Recorded:
+    record = {}
+    for cls in dict.fromkeys(cls for layer in layers for cls in type(layer).__mro__ if issubclass(cls, keras.Layer)):
+        if (declaration := declaration_of(cls, recorded)) or not (is_from("keras", cls) or is_from("qat_plugin", cls)):
+            record[_saved_name(cls)] = list(declaration or ())
+    return record
+
+
+def _saved_name(cls: type) -> str:
+    return f"keras.{cls.__name__}" if is_from("keras", cls) else keras.saving.get_registered_name(cls)
+
+
+def _name_in(recorded: Recorded, cls: type) -> str | None:
+    """A class that is passed in `custom_objects` lacks the package that it was saved under, as in "Custom>Block"."""
+    name = _saved_name(cls)
+    return name if name in recorded else next((known for known in recorded if known.endswith(f">{name}")), None)

@@ -1,0 +1,1 @@
+"""What the rows of `table` do to make an op from a call."""

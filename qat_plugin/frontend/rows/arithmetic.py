@@ -1,0 +1,126 @@
+"""Activation functions, and arithmetic on tensors and constants."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from qat_plugin.frontend.call import Call, as_array
+from qat_plugin.frontend.graph import Tensor
+from qat_plugin.frontend.registry import is_from
+from qat_plugin.ir import ops
+from qat_plugin.ir.ops import Role
+
+_CLIPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0), "linear": (-math.inf, math.inf)}
+_NEVER_NEGATIVE = {"relu", "relu6", "sigmoid", "hard_sigmoid", "softplus"}
+# Those of `keras.activations` that look at more than one value, beside the softmaxes.
+_ALONG_AN_AXIS = {"sparsemax", "glu"}
+
+
+def activation_name(layer: Any, *, any_package: bool = False) -> str:
+    """The name of the function that a layer or operation ends with. Only Keras's own count, unless `any_package`."""
+    return _name_of(getattr(layer, "activation", type(layer)), any_package)
+
+
+def _name_of(function: Any, any_package: bool = False) -> str:
+    # The name of tf.nn.softmax is softmax_v2.
+    name = getattr(function, "__name__", "").lower().removesuffix("_v2")
+    return name if any_package or is_from("keras", function) else ""
+
+
+def named(function: str) -> ops.Op:
+    traits: dict[str, Any] = {"role": Role.ACTIVATION, "never_negative": function in _NEVER_NEGATIVE}
+    if function in _CLIPS:
+        return ops.Clip(bounds=_CLIPS[function], **traits)
+    return ops.LeakyRelu(slope=0.2) if function == "leaky_relu" else ops.Pointwise(function=function, **traits)
+
+
+def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
+    name = _name_of(function)
+    if name in ("softmax", "log_softmax"):
+        return ops.Softmax(axes=(rank - 1,), function=name, never_negative=name == "softmax")
+    is_activation = getattr(keras.activations, name, None) is function
+    if not name or name in _ALONG_AN_AXIS or not (is_activation or _acts_on_single_values(function)):
+        return ops.Opaque(role=Role.ACTIVATION)
+    # Unlike the activation, keras.ops.gelu approximates by default.
+    return named("gelu_tanh" if name == "gelu" and not is_activation else name)
+
+
+def _acts_on_single_values(function: Callable[[Any], Any]) -> bool:
+    values = np.linspace(-2, 3, 12, dtype="float32")
+    in_rows, alone = (as_array(function(values.reshape(shape))).ravel() for shape in ((3, 4), (12, 1)))
+    return in_rows.size == alone.size == values.size and np.allclose(in_rows, alone, equal_nan=True)
+
+
+def relu(call: Call) -> ops.Op:
+    layer = call.layer
+    if layer.negative_slope == layer.threshold == 0:
+        top = math.inf if layer.max_value is None else float(layer.max_value)
+        return ops.Clip(bounds=(0.0, top), role=Role.ACTIVATION, never_negative=True)
+    return ops.Pointwise(role=Role.ACTIVATION, never_negative=layer.negative_slope == 0 and layer.threshold >= 0)
+
+
+def merge(kind: type[ops.Merge] | None) -> Callable[[Call], ops.Op]:
+    """A row for a sum, a difference or a product, or with None for a quotient."""
+
+    def row(call: Call) -> ops.Op:
+        operands, role = call.operands(), kind.role if kind else Role.OTHER
+        is_layer, constants = isinstance(call.layer, keras.Layer), [x for x in operands if not isinstance(x, Tensor)]
+        if kind and len(call.node.inputs) > 1:
+            return kind(missing_axes_at=int(is_layer), exact=not constants)
+        if (len(operands), len(constants)) != (2, 1) or call.shape != call.result_shape:
+            return ops.Opaque(role=role)
+        constant, comes_first = constants[0].astype(float), not isinstance(operands[0], Tensor)
+        if is_layer and constant.ndim:
+            constant = np.expand_dims(constant, tuple(range(1, len(call.shape) - constant.ndim + 1)))
+        if kind is ops.Add:
+            return _affine(1.0, constant, role)
+        if kind is ops.Subtract:
+            return _affine(-1.0, constant, role) if comes_first else _affine(1.0, -constant, role)
+        if kind is ops.Multiply:
+            return _affine(constant, 0.0, role)
+        if comes_first or not constant.all():
+            return ops.Pointwise() if constant.size == 1 else ops.Opaque()
+        return _affine(1 / constant, 0.0, role)
+
+    return row
+
+
+def _affine(factor: Any, offset: Any, role: Role = Role.OTHER) -> ops.Op:
+    if np.size(factor) == np.size(offset) == 1:
+        return ops.Line(factor=float(np.ravel(factor)[0]), offset=float(np.ravel(offset)[0]), role=role)
+    return ops.Affine(factor=factor, offset=offset, role=role)
+
+
+def rescaling(call: Call) -> ops.Op:
+    factor, offset = as_array(call.layer.scale), as_array(call.layer.offset)
+    if factor.ndim and keras.config.image_data_format() == "channels_first":
+        factor = factor.reshape(*factor.shape, *[1] * (3 - factor.ndim))
+    return _affine(factor, offset)
+
+
+def normalization(call: Call) -> ops.Op:
+    if not call.reads_weights:
+        return ops.Affine(role=Role.NORMALIZATION)
+    mean = call.read(call.layer.mean)
+    deviation = np.maximum(np.sqrt(call.read(call.layer.variance)), keras.config.epsilon()).astype(float)
+    if call.layer.invert:
+        return ops.Affine(factor=deviation, offset=mean, role=Role.NORMALIZATION)
+    return ops.Affine(centre=mean, factor=1 / deviation, role=Role.NORMALIZATION)
+
+
+def clip(call: Call, lowest: Any, highest: Any) -> ops.Op:
+    ends = [-math.inf if lowest is None else lowest, math.inf if highest is None else highest]
+    if len(call.node.inputs) > 1 or any(isinstance(end, Tensor) or as_array(end).size > 1 for end in ends):
+        return ops.Opaque()
+    lowest, highest = (float(as_array(end).item()) for end in ends)
+    return ops.Clip(bounds=(lowest, highest)) if call.shape == call.result_shape else ops.Opaque()
+
+
+def extreme(call: Call, *, larger: bool) -> ops.Op:
+    constants = [x for x in call.operands() if not isinstance(x, Tensor)]
+    if len(constants) != 1:
+        return ops.Opaque()
+    return clip(call, constants[0], None) if larger else clip(call, None, constants[0])

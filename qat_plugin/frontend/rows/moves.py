@@ -1,0 +1,86 @@
+"""Calls that rearrange, pick or average values."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.frontend.call import Call
+from qat_plugin.ir import ops
+from qat_plugin.ir.ops import Role
+
+
+def unit_axes(call: Call) -> ops.Op:
+    """A squeeze or its reverse. The axes before the first that it adds or drops keep their sizes."""
+    same = itertools.takewhile(lambda sizes: sizes[0] == sizes[1], zip(call.shape, call.result_shape, strict=False))
+    return ops.Reshape(kept=len(list(same)), role=Role.RESHAPE)
+
+
+def _around(call: Call, margins: Any) -> ops.Margins:
+    """For all axes, from the margins of the spatial ones."""
+    by_axis = dict(zip(call.spatial_axes, np.reshape(margins, (-1, 2)).tolist(), strict=True))
+    return tuple(tuple(by_axis.get(axis, (0, 0))) for axis in range(len(call.shape)))
+
+
+def zero_padding(call: Call) -> ops.Op:
+    return ops.Pad(widths=_around(call, call.layer.padding), role=Role.RESHAPE)
+
+
+def pad(call: Call) -> ops.Op:
+    values = [*call.node.args[1:], call.node.kwargs.get("constant_values")]
+    if len(call.node.inputs) > 1 or call.layer.mode != "constant" or any(np.any(value) for value in values):
+        return ops.Opaque()
+    return ops.Pad(widths=tuple(map(tuple, np.broadcast_to(call.layer.pad_width, (len(call.shape), 2)).tolist())))
+
+
+def cropping(call: Call) -> ops.Op:
+    key = tuple(slice(start or None, -end or None) for start, end in _around(call, call.layer.cropping))
+    return ops.Slice(key=key, role=Role.SELECT)
+
+
+def index(call: Call) -> ops.Op:
+    if len(call.node.inputs) > 1:
+        return ops.Opaque()
+    key = call.node.args[1]
+    parts = list(key) if isinstance(key, tuple) else [key]
+    if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        return ops.Move(exact=False)
+    gap = parts.index(...) if ... in parts else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (len(call.shape) - sum(type(part) in (int, slice) for part in parts))
+    new_axes = [axis for axis, part in enumerate(part for part in parts if not isinstance(part, int)) if part is None]
+    return ops.Slice(key=tuple(part for part in parts if part is not None), new_axes=tuple(new_axes))
+
+
+def _pooling(call: Call) -> dict[str, Any]:
+    layer = call.layer
+    window, strides = map(call.per_spatial_axis, (layer.pool_size, layer.strides or layer.pool_size))
+    return {"window": window, "strides": strides, "padding": layer.padding, "channels_first": call.channels_first}
+
+
+def max_pool(call: Call) -> ops.Op:
+    return ops.MaxPool(**_pooling(call), role=Role.SELECT)
+
+
+def average_pool(call: Call) -> ops.Op:
+    pool = ops.AveragePool(**_pooling(call))
+    sizes = [(call.shape[axis], call.result_shape[axis]) for axis in call.spatial_axes]
+    covers_all = sizes == [(size, 1) for size in pool.window]
+    return ops.Mean(axes=call.spatial_axes, role=Role.AVERAGE_POOL) if covers_all else pool
+
+
+def resize(call: Call, *, repeats: bool) -> ops.Op:
+    """`repeats` is for the layers whose `size` is a factor."""
+    layer = call.layer
+    extras = any(getattr(layer, key, False) for key in ("antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"))
+    interpolation = getattr(layer, "interpolation", "nearest")
+    if extras or len(call.node.inputs) > 1 or interpolation not in ("nearest", "bilinear"):
+        return ops.Opaque()
+    traits: dict[str, Any] = {
+        "factors": call.per_spatial_axis(layer.size) if repeats else None,
+        "channels_first": call.channels_first,
+        # A tensor of three axes is resized as one image.
+        "exact": repeats or len(call.shape) == 4,
+    }
+    if interpolation == "bilinear":
+        return ops.ResizeBilinear(**traits)
+    return ops.ResizeNearest(**traits, role=Role.SELECT if repeats else Role.OTHER)

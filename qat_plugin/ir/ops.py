@@ -1,0 +1,349 @@
+"""The ops. Each says what one call computes, in attributes that mean the same to every stage.
+
+Tensors have Keras's layout: the batch first, and the channels last unless an op says `channels_first`. An op does not
+repeat what the shapes of its tensors tell, such as the size of a reshape or whether a reduction keeps its axes.
+"""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.numerics.formats import NumberFormat, Weights
+from qat_plugin.numerics.grid import Grid, Scale
+
+# What is added, or cut off, before and after each axis.
+Margins = tuple[tuple[int, int], ...]
+CHANGES_STATE, READS_A_TABLE = "changes a seed, a state or a metric", "reads a vocabulary table"
+
+
+class Role(enum.Enum):
+    """The part that a call plays in a network's structure. It is all that `register_layer` tells of a class."""
+
+    WEIGHTED = "weighted"
+    BATCH_NORM = "batch_norm"
+    # Has weights that every runtime keeps in float.
+    NORMALIZATION = "normalization"
+    ACTIVATION = "activation"
+    ADD = "add"
+    MULTIPLY = "multiply"
+    AVERAGE_POOL = "average_pool"
+    CONCATENATE = "concatenate"
+    # Does nothing at inference.
+    IDENTITY = "identity"
+    # Keeps every value, and may add zeros.
+    RESHAPE = "reshape"
+    # Picks or repeats values.
+    SELECT = "select"
+    OTHER = "other"
+
+
+MOVING_ROLES = (Role.IDENTITY, Role.RESHAPE, Role.SELECT)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    role: Role = Role.OTHER
+    # The name of the class that it was imported from, for messages.
+    origin: str = ""
+    # Whether the attributes tell all that it computes. If not, only a converter can write it, from `call`.
+    exact: bool = True
+    # From its input tensors to a list of results, in TensorFlow. An op has it if it was imported for export.
+    call: Callable[..., list[Any]] | None = None
+    # Whether the model's author fixed this call to training mode.
+    training: bool = False
+    never_negative: bool = False
+    # What it does at inference that a frozen graph cannot hold.
+    state: str = ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Opaque(Op):
+    """A call that no other op describes."""
+
+    exact: bool = False
+    # Whether there are layers inside it that could be quantized.
+    holds_kernels: bool = False
+    # Whether it may rescale each token by that token's own size, or is the root in a norm that is spelled out.
+    may_normalize: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantize(Op):
+    """Clips to `bounds`, and rounds. Its result stands for codes."""
+
+    grid: Grid
+    # None until the range is known.
+    scale: Scale | None = None
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    # What the input is multiplied by after the clip.
+    factor: float = 1.0
+    # False for one that lowering added, whose codes the model does not have.
+    in_model: bool = True
+
+
+@dataclass(frozen=True)
+class KernelLayout:
+    """The attribute of a layer that holds its kernel, and the kernel's shape and output-channel axes."""
+
+    attribute: str
+    shape: tuple[int, ...]
+    channel_axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weighted(Op):
+    """Feeds its first input and a kernel to one product. Its `call` takes another kernel as `kernel=`."""
+
+    role: Role = Role.WEIGHTED
+    layout: KernelLayout
+    # None for float.
+    format: NumberFormat | None = None
+    # These are read only for export. Lowering puts the kernel's output channels on its last axis.
+    kernel: Weights | None = None
+    bias: Weights | None = None
+    activation: Op | None = None
+    # Whether `freeze` can give the layer another bias, with one value per output channel.
+    has_channel_bias: bool = False
+    channels_first: bool = False
+
+    @property
+    def adds_bias(self) -> bool:
+        """Whether a writer gives it to a kernel that can add one."""
+        return self.exact
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv(Weighted):
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    # "same", or the zeros around the spatial axes.
+    padding: str | Margins
+    groups: int = 1
+    depthwise: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConvTranspose(Weighted):
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    # "same" or "valid".
+    padding: str
+    # What is cut from the full result. Where it is negative, the result reaches past the last tap.
+    crops: Margins
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Weighted):
+    """Over the last axis. A kernel of three axes is a stack of matrices, one for each index of the first axis."""
+
+    # It is the product in an einsum, whose bias is an op of its own.
+    bare: bool = False
+
+    @property
+    def adds_bias(self) -> bool:
+        return self.exact and not self.bare
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Einsum(Weighted):
+    """Its bias broadcasts against the result."""
+
+    # One letter for each axis of the input, the kernel and the result.
+    axes: tuple[str, str, str]
+
+    @property
+    def stacked_axes(self) -> list[str]:
+        """Those that all three have."""
+        given, own, result = self.axes
+        return [axis for axis in own if axis in given and axis in result]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BatchNorm(Op):
+    """`freeze` folds it into a kernel, or makes it an `Affine`."""
+
+    role: Role = Role.BATCH_NORM
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Affine(Op):
+    """`(x - centre) * factor + offset`, with constants that vary along some axes."""
+
+    factor: Any = 1.0
+    offset: Any = 0.0
+    centre: Any = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointwise(Op):
+    """The same function of every value. `function` is its name, if it is one of Keras's with its defaults."""
+
+    function: str = ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Clip(Pointwise):
+    bounds: tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Line(Pointwise):
+    """`x * factor + offset`."""
+
+    factor: float = 1.0
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LeakyRelu(Pointwise):
+    role: Role = Role.ACTIVATION
+    slope: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PRelu(Op):
+    role: Role = Role.ACTIVATION
+    # They broadcast against the input.
+    slopes: Any
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Op):
+    role: Role = Role.ACTIVATION
+    axes: tuple[int, ...]
+    # Or "log_softmax".
+    function: str = "softmax"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Merge(Op):
+    """Elementwise arithmetic on two or more tensors."""
+
+    # Where an operand of fewer axes gets the missing ones: Keras's layers add them after the batch axis.
+    missing_axes_at: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Add(Merge):
+    role: Role = Role.ADD
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Subtract(Merge):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Multiply(Merge):
+    role: Role = Role.MULTIPLY
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concatenate(Op):
+    role: Role = Role.CONCATENATE
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction(Op):
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pool(Op):
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    # "same" or "valid".
+    padding: str
+    channels_first: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resize(Op):
+    """Of the spatial axes, with pixel centres at the halves."""
+
+    # For each axis, if the result is a whole multiple of the input whatever that one's size.
+    factors: tuple[int, ...] | None = None
+    channels_first: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mean(Reduction):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sum(Reduction):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AveragePool(Pool):
+    role: Role = Role.AVERAGE_POOL
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResizeBilinear(Resize):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Move(Op):
+    """Rearranges, picks or repeats the values of its first input, so what was on a grid stays on it."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Identity(Move):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reshape(Move):
+    # So many leading axes have the sizes of the last input's. A second input is there for those sizes alone.
+    kept: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transpose(Move):
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pad(Move):
+    """With zeros."""
+
+    widths: Margins
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Move):
+    # For each axis of the input. An index drops its axis.
+    key: tuple[int | slice, ...]
+    # The result's axes of size one that the input does not have.
+    new_axes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DepthToSpace(Move):
+    """The channels are blocks of `factors`, whose entries become neighbours."""
+
+    factors: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Max(Move, Reduction):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MaxPool(Move, Pool):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResizeNearest(Move, Resize):
+    pass

@@ -1,0 +1,35 @@
+"""Questions about a program that planning, freezing and export must answer alike."""
+
+from qat_plugin.ir.ops import BatchNorm, Op, Opaque, Weighted
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+
+
+def has_kernel(op: Op) -> bool:
+    return isinstance(op, Weighted) or (isinstance(op, Opaque) and op.holds_kernels)
+
+
+def norm_after(program: Program, node: Instruction) -> Instruction | None:
+    """The batch norm that scales the output channels of this kernel, and nothing else."""
+    op, norm = node.op, program.sole_consumer(node.result)
+    if not (isinstance(op, Weighted) and op.has_channel_bias and op.activation is None):
+        return None
+    if norm is None or not isinstance(norm.op, BatchNorm) or norm.op.training:
+        return None
+    return norm if norm.op.axis == (1 if op.channels_first else node.result.rank - 1) else None
+
+
+def only_returned(program: Program, value: Value) -> bool:
+    """Whether nothing computes with `value`: at most, it is rearranged on its way to an output."""
+    readers = program.consumers[value]
+    return all(keeps_grid(node.op) and node.is_float and only_returned(program, node.result) for node in readers)
+
+
+def before_any_kernel(program: Program) -> set[str]:
+    """The layers that work on raw inputs, which 16 bits would spoil: token numbers, or features before scaling."""
+    names, past_a_kernel = set(), set[Value]()
+    for node in program.nodes:
+        if past_a_kernel.intersection(node.inputs) or has_kernel(node.op):
+            past_a_kernel.update(node.outputs)
+        else:
+            names.add(node.name)
+    return names

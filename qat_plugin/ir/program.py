@@ -1,0 +1,88 @@
+"""Ops joined by the values that they read and write."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from qat_plugin.ir.dataflow import Dataflow
+from qat_plugin.ir.ops import Move, Op, Quantize, Weighted
+from qat_plugin.numerics.grid import Scale
+
+# None is a size that is only known at run time.
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    shape: Shape
+    # Every floating type counts as float32.
+    dtype: str = "float32"
+    # Only an input of the program has one.
+    name: str = ""
+    # Values that may carry the same Keras mask have the same object here. The first is the one that got it.
+    mask: object = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == "float32"
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    # The name of the layer. Its calls share it, and so do the pieces that lowering makes of one.
+    name: str
+    op: Any
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def result(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it makes one float tensor from others."""
+        return len(self.outputs) == 1 and all(value.is_float for value in (*self.inputs, self.result))
+
+
+def keeps_grid(op: Op) -> bool:
+    """Whether the result lies on the grid of the first input. Dropout in training mode does not."""
+    return isinstance(op, Move) and not op.training
+
+
+class Program(Dataflow[Instruction, Value]):
+    def rewritten(self, pieces_of: Callable[[Instruction], Sequence[Instruction] | None]) -> "Program":
+        """`pieces_of` gives the instructions that take one's place and compute its outputs, or None to keep it."""
+        return Program(self.inputs, self.outputs, [new for node in self.nodes for new in pieces_of(node) or [node]])
+
+    @cached_property
+    def quantizer_of(self) -> dict[Value, Instruction]:
+        """For each value that stands for codes, the instruction that rounded them."""
+        found = {}
+        for node in self.nodes:
+            if isinstance(node.op, Quantize):
+                found[node.result] = node
+            elif keeps_grid(node.op) and node.inputs[0] in found:
+                found.update(dict.fromkeys(node.outputs, found[node.inputs[0]]))
+        return found
+
+    def scale_of(self, value: Value) -> Scale | None:
+        return self.quantizer_of[value].op.scale if value in self.quantizer_of else None
+
+    def is_integer_kernel(self, node: Instruction) -> bool:
+        """Whether both its kernel and its input are codes, so that a runtime can do it in integers."""
+        return isinstance(node.op, Weighted) and node.op.format is not None and node.inputs[0] in self.quantizer_of
+
+    def integer_kernels(self) -> list[Instruction]:
+        return list(filter(self.is_integer_kernel, self.nodes))
+
+    def run(self, inputs: Sequence[Any], compute: Callable[[Instruction, list[Any]], Sequence[Any]]) -> list[Any]:
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for node in self.nodes:
+            values.update(zip(node.outputs, compute(node, [values[value] for value in node.inputs]), strict=True))
+        return [values[value] for value in self.outputs]

@@ -1,0 +1,191 @@
+"""The wrapper that trains: its steps follow the kernel, or are learned."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.errors import QATWarning
+from qat_plugin.frontend.graph import tensors_in
+from qat_plugin.frontend.history import has_history
+from qat_plugin.layers import neighbours
+from qat_plugin.layers.learned_step import add_gain, learner, with_gain
+from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.plans import REMEDY, OtherPlanError
+from qat_plugin.layers.widening import Widenable
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.adaptive_rounding import adaptive_codes
+from qat_plugin.numerics.channels import as_columns, map_columns
+from qat_plugin.numerics.fake_quant import fake_quantize, snap
+from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
+from qat_plugin.planning.schemes import NormScale
+from qat_plugin.versioning import serializable
+
+_NORM_IN_KERNEL = "norm_in_kernel"
+# Smaller gammas count as this one, which keeps their channels' steps finite.
+_SMALLEST_GAMMA = 1e-12
+
+
+@serializable
+class QuantizedLayer(Widenable, KernelWrapper):
+    """Its steps cover each channel's largest weight or, if `learned`, are trained.
+
+    With `offset_shape`, the kernel's, a fixed `offset` is added to the kernel before it is rounded. Through that,
+    calibration chooses the codes and leaves the float weights as they are.
+    """
+
+    phase = Phase()
+    _neighbours: neighbours.Neighbours | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        channels: int | None,
+        learned: bool = False,
+        widened_from: Any = None,
+        offset_shape: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.remember_narrow_grid(widened_from)
+        self.channels = channels
+        self.learned = learned
+        self.adaptive = offset_shape is not None
+        self.gain = None
+        fixed = {"trainable": False, "autocast": False}
+        with keras.name_scope(self.name):
+            if learned:
+                shape = () if channels is None else (channels,)
+                self.gain = add_gain(self, shape)
+                self.base_step = self.add_weight(shape=shape, initializer="ones", name="step", **fixed)
+            if offset_shape is not None:
+                self.offset = self.add_weight(shape=tuple(offset_shape), initializer="zeros", name="offset", **fixed)
+
+    def sit_between(self, quantizer: keras.Layer | None, norm: keras.Layer | None) -> None:
+        self.note(sits_between=[quantizer is not None, norm is not None])
+        self._neighbours = neighbours.given(quantizer, norm)
+
+    def neighbours(self) -> tuple[Any, Any]:
+        """The quantizer before it and the batch norm after it, where its arithmetic depends on them."""
+        return self._neighbours() if self._neighbours else (None, None)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        result, source = super().compute_output_spec(*args, **kwargs), tensors_in((args, kwargs))[0]
+        if self._neighbours is None and "sits_between" in self.record and has_history(source):
+            self._neighbours = neighbours.around(source, result, *self.record["sits_between"])
+        return result
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.norm_scale is NormScale.IN_KERNEL:
+            store[_NORM_IN_KERNEL] = 1
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {key: store[key] for key in list(store.keys())}
+        if self.adaptive and entries.keys() == {"0", "1"}:
+            # The file is of a model that rounded to the nearest code.
+            entries["2"] = np.zeros(self.kernel.shape, np.float32)
+        saved_in_kernel = entries.pop(_NORM_IN_KERNEL, None) is not None
+        super().load_own_variables(entries)
+        if saved_in_kernel and self.norm_scale is not NormScale.IN_KERNEL:
+            raise OtherPlanError(f"The file rounds {self.name!r} with its batch norm's scale in it. {REMEDY}")
+        if not saved_in_kernel and self.norm_scale is NormScale.IN_KERNEL:
+            self.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
+            warnings.warn(
+                "The file's per_channel=False kernels were trained without their batch norms' scales, so this model "
+                "now rounds them so too, and exports a scale per channel. If it has run before, compile it again.",
+                QATWarning,
+                stacklevel=1,
+            )
+
+    def latent_kernel(self) -> Any:
+        return super().latent_kernel() + self.offset if self.adaptive else super().latent_kernel()
+
+    def float_kernel(self) -> Any:
+        """Below 8 bits, the weights that it was given, moved as far as training moved their codes' values.
+
+        Training pushes all weights the same way until some codes flip. The model never feels that drift, and
+        would be ruined by it. Where no codes were chosen, the starting point is lost, and the codes' values remain.
+        """
+        kernel, latent = super().float_kernel(), self.latent_kernel()
+        if self.gain is None or not self.grid.is_coarse:
+            return kernel
+
+        def shift(columns: Any) -> Any:
+            steps = self.steps(columns)
+            error = snap(columns, steps, self.grid) - columns
+            # A weight that is still in the middle of its code stays as it is, to the last bit.
+            return ops.where(ops.abs(error) > 1e-4 * steps, error, 0.0)
+
+        begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
+        return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes), kernel)
+
+    def awaits_codes(self) -> bool:
+        """Whether its codes are neither chosen nor trained yet."""
+        return self.adaptive and not any(ops.convert_to_numpy(v).any() for v in (self.offset, self.gain))
+
+    def choose_codes(self, moments: np.ndarray, rows: int) -> None:
+        """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
+        columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+        steps = ops.convert_to_numpy(self.steps(columns))
+        chosen = adaptive_codes(columns, steps, self.grid, moments, rows) * steps
+        self.offset.assign((chosen - columns).reshape(self.kernel.shape))
+
+    def fit_steps(self) -> None:
+        """Start learned steps at the least squared error for the present kernel."""
+        if self.gain is not None:
+            columns, scales = as_columns(ops.cast(self.kernel, "float32"), self.channel_axes), self._norm_scales()
+            columns = ops.convert_to_numpy(columns if scales is None else columns * scales)
+            self.base_step.assign(least_error_steps(columns, self.grid, self.per_channel))
+            self.gain.assign(np.zeros(self.gain.shape))
+
+    def steps(self, columns: Any) -> Any:
+        """One step for the kernel times a batch norm's scale is a step per channel for the kernel alone."""
+        scales = self._norm_scales()
+        if self.gain is None:
+            columns = ops.stop_gradient(columns)
+            steps = covering_steps(columns if scales is None else columns * scales, self.grid, self.per_channel)
+        else:
+            steps = with_gain(self.base_step, self.gain)
+        return steps if scales is None else steps / scales
+
+    def _norm_scales(self) -> Any:
+        """Relative to their mean, so that a learned step need not follow the norm's statistics."""
+        norm = self.neighbours()[1] if self.norm_scale is NormScale.IN_KERNEL else None
+        if norm is None:
+            return None
+        gamma = ops.maximum(ops.abs(ops.cast(norm.gamma, "float32")), _SMALLEST_GAMMA) if norm.scale else 1.0
+        scales = gamma * ops.rsqrt(ops.cast(norm.moving_variance, "float32") + norm.epsilon)
+        return ops.stop_gradient(scales / ops.mean(scales))
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        in_float = training and not self.phase.quantize
+
+        def quantize(columns: Any) -> Any:
+            if in_float:
+                # Multiplied in so that the optimizer meets the same variables in every phase.
+                return columns if self.gain is None else columns + self.gain * 0
+            steps, log_step = self.steps(columns), learner(self.gain)
+            if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
+                log_step = ops.broadcast_to(log_step, steps.shape)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
+
+        kernel = ops.cast(self.kernel, "float32") if in_float else self.latent_kernel()
+        return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        shape = list(self.offset.shape) if self.adaptive else None
+        return {**super().get_config(), "channels": self.channels, "learned": self.learned, "offset_shape": shape}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        layer = super().from_config({key: value for key, value in config.items() if key != "between"})
+        if config["format_version"] < 3:
+            if "between" in config:
+                layer.note(sits_between=[neighbour is not None for neighbour in config["between"]])
+            if not layer.per_channel:
+                layer.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
+        return layer

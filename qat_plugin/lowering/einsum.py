@@ -1,0 +1,65 @@
+"""An einsum, or a dense layer on many axes, as the product of two matrices that runtimes have integer kernels for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program, Shape
+from qat_plugin.lowering.pieces import Pieces
+from qat_plugin.numerics.formats import rearranged
+
+
+def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape) -> None:
+    """Adds the pieces that compute `op`, whose result has this shape."""
+    assert op.kernel is not None
+    given, own, result = op.axes
+    sizes = {**dict(zip(given, pieces.value.shape, strict=True)), **dict(zip(own, op.layout.shape, strict=True))}
+    if unused := tuple(index for index, axis in enumerate(given) if axis not in own + result):
+        given = "".join(axis for axis in given if axis in own + result)
+        pieces.add(ops.Sum(axes=unused), tuple(sizes[axis] for axis in given))
+    rows, stacked = [axis for axis in given if axis not in own], op.stacked_axes
+    summed, columns = [axis for axis in own if axis not in result], [axis for axis in own if axis not in given]
+
+    def size(axes: Sequence[str]) -> int | None:
+        return _product([sizes[axis] for axis in axes])
+
+    stack, order = [size(stacked)] if stacked else [], [own.index(axis) for axis in stacked + summed + columns]
+    matrices: Any = (*stack, size(summed), size(columns))
+    kernel = rearranged(op.kernel, lambda x: x.transpose(order).reshape(matrices))
+    swap = [1, 0, 2] if stacked else [0, 1]
+    pieces.transpose([given.index(axis) for axis in rows + stacked + summed])
+    unflattened = pieces.value
+    pieces.reshape((size(rows), *stack, size(summed)))
+    pieces.transpose(swap)
+    product = ops.MatMul(layout=op.layout, format=op.format, kernel=kernel, bare=True)
+    pieces.add(product, (*stack, size(rows), size(columns)))
+    pieces.transpose(swap)
+    axes = rows + stacked + columns
+    pieces.reshape(tuple(sizes[axis] for axis in axes), unflattened, len(rows))
+    pieces.transpose([axes.index(axis) for axis in result])
+    if op.bias is not None:
+        pieces.add(ops.Affine(offset=op.bias), shape)
+
+
+def flat_rows(program: Program) -> Program:
+    """For a runtime that adds an int32 bias only to the product of two matrices."""
+
+    def flattened(node: Instruction) -> list[Instruction] | None:
+        x = node.inputs[0]
+        if (
+            not (isinstance(node.op, ops.MatMul) and node.op.adds_bias and program.is_integer_kernel(node))
+            or x.rank == 2
+        ):
+            return None
+        pieces, rows = Pieces(node), _product(x.shape[:-1])
+        pieces.reshape((rows, node.op.layout.shape[0]))
+        pieces.add(node.op, (rows, node.result.shape[-1]))
+        pieces.reshape(node.result.shape, x, x.rank - 1)
+        return pieces.finish()
+
+    return program.rewritten(flattened)
+
+
+def _product(sizes: Sequence[int | None]) -> int | None:
+    return None if None in sizes else math.prod(size or 0 for size in sizes)

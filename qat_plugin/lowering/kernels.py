@@ -1,0 +1,36 @@
+"""Make each weighted op one plain product: its activation apart, and its output channels on the kernel's last axis."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program
+from qat_plugin.lowering.einsum import as_matmul
+from qat_plugin.lowering.pieces import Pieces
+from qat_plugin.numerics.formats import rearranged
+
+
+def plain_kernels(program: Program, *, floats_too: bool = True) -> Program:
+    """A kernel then has the spatial axes, the input channels of one group, and the output channels."""
+    return program.rewritten(lambda node: _plain(node) if floats_too or getattr(node.op, "format", None) else None)
+
+
+def _plain(node: Instruction) -> list[Instruction] | None:
+    op = node.op
+    if not (isinstance(op, ops.Weighted) and op.exact and op.kernel is not None):
+        return None
+    pieces, bare = Pieces(node), replace(op, activation=None, call=None)
+    if isinstance(bare, ops.Einsum):
+        as_matmul(pieces, bare, node.result.shape)
+    else:
+        pieces.add(replace(bare, kernel=rearranged(op.kernel, lambda x: _channels_last(op, x))), node.result.shape)
+    if op.activation is not None:
+        pieces.add(op.activation, node.result.shape)
+    return pieces.finish()
+
+
+def _channels_last(op: ops.Weighted, kernel: np.ndarray) -> np.ndarray:
+    if isinstance(op, ops.ConvTranspose):
+        return kernel.swapaxes(-1, -2)
+    return kernel.reshape(*kernel.shape[:-2], 1, -1) if isinstance(op, ops.Conv) and op.depthwise else kernel

@@ -1,0 +1,55 @@
+"""Spell out what ops leave unsaid about their axes."""
+
+from dataclasses import replace
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.lowering.pieces import Pieces
+
+
+def channels_last(program: Program) -> Program:
+    """For a runtime with no other layout: an op with its channels first goes between two transposes."""
+
+    def turned(node: Instruction) -> list[Instruction] | None:
+        if not getattr(node.op, "channels_first", False):
+            return None
+        pieces, shape = Pieces(node), node.result.shape
+        pieces.to_channels_last()
+        pieces.add(replace(node.op, channels_first=False, call=None), (shape[0], *shape[2:], shape[1]))
+        pieces.to_channels_first()
+        return pieces.finish()
+
+    return program.rewritten(turned)
+
+
+def plain_broadcasts(program: Program) -> Program:
+    """Give the operands of a merging layer the axes that NumPy's rule would add elsewhere."""
+
+    def aligned(node: Instruction) -> list[Instruction] | None:
+        op, rank = node.op, node.result.rank
+        if not (isinstance(op, ops.Merge) and op.exact and op.missing_axes_at):
+            return None
+        short = [value for value in dict.fromkeys(node.inputs) if value.rank < rank]
+        if any(value.shape[1:].count(None) > 1 for value in short):
+            return [replace(node, op=replace(op, exact=False))]
+        full = {x: Value((x.shape[0], *[1] * (rank - x.rank), *x.shape[1:]), x.dtype) for x in short}
+        reshapes = [Instruction(node.name, ops.Reshape(kept=1), [old], [new]) for old, new in full.items()]
+        return [*reshapes, replace(node, inputs=[full.get(value, value) for value in node.inputs])]
+
+    return program.rewritten(aligned)
+
+
+def reductions_keep_axes(program: Program) -> Program:
+    """For a format whose global pools do. A reshape drops the axes afterwards."""
+
+    def keeping(node: Instruction) -> list[Instruction] | None:
+        op, x = node.op, node.inputs[0]
+        is_pool = isinstance(op, ops.Mean | ops.Max) and op.exact and node.is_float and 0 not in op.axes
+        if not (is_pool and node.result.rank == 2 < x.rank and node.result.shape[1]):
+            return None
+        pieces = Pieces(node)
+        pieces.add(op, tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape)))
+        pieces.add(ops.Reshape(kept=1), node.result.shape)
+        return pieces.finish()
+
+    return program.rewritten(keeping)

@@ -1,0 +1,40 @@
+"""For runtimes whose ops write codes: put a quantizer right behind each op that does arithmetic.
+
+Rounding commutes with moves and concatenations, and a clip in front of it only narrows the range of the codes.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.numerics.grid import UINT8
+
+
+def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program:
+    """With `repeat_shared`, an op whose float result has several readers is repeated for each quantizer among them."""
+
+    def source_of(value: Value) -> Instruction | None:
+        node = program.producer.get(value)
+        # A reshape may read a value for its sizes alone.
+        readers = [x for x in program.consumers[value] if x.inputs[0] is value or not isinstance(x.op, ops.Reshape)]
+        is_private = repeat_shared or (len(readers) == 1 and not program.returns(value))
+        return node if node and node.is_float and is_private else None
+
+    def fused(node: Instruction) -> list[Instruction]:
+        op, value = node.op, node.inputs[0]
+        while (source := source_of(value)) and isinstance(source.op, ops.Clip) and source.op.exact:
+            op, value = replace(op, bounds=tuple(np.clip(source.op.bounds, *op.bounds).tolist())), source.inputs[0]
+        is_on_a_grid = value in program.quantizer_of
+        if not source or is_on_a_grid or not (keeps_grid(source.op) or isinstance(source.op, ops.Concatenate)):
+            return [replace(node, op=op, inputs=[value])]
+        pieces, inputs, early = [], list(source.inputs), ops.Quantize(grid=UINT8, scale=op.scale, in_model=False)
+        for index, part in enumerate(inputs if isinstance(source.op, ops.Concatenate) else inputs[:1]):
+            if part not in program.quantizer_of:
+                inputs[index] = replace(part)
+                pieces += fused(Instruction(node.name, early, [part], [inputs[index]]))
+        moved = replace(source, inputs=inputs, outputs=[replace(value)])
+        return [*pieces, moved, replace(node, op=op, inputs=moved.outputs)]
+
+    return program.rewritten(lambda node: fused(node) if isinstance(node.op, ops.Quantize) else None)

@@ -1,0 +1,106 @@
+"""How the target's runtime will execute a program.
+
+Going through the program in order, an op runs in integers if the target has a row for it and the row's conditions
+hold. It may take in the batch norm and the clip behind it. What then leaves a kernel, a chain of pointwise ops or a
+concatenation is rounded once, on the targets that round results.
+"""
+
+from collections.abc import Container, Mapping
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.patterns import norm_after, only_returned
+from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.planning.schemes import Choice
+from qat_plugin.planning.streams import FloatStreams
+from qat_plugin.planning.structure import Structure
+from qat_plugin.planning.support import Operands, Result, Support, Target
+
+
+class Execution:
+    """`apart_from_norm` names the kernels that cannot take in their batch norm."""
+
+    def __init__(
+        self,
+        program: Program,
+        choices: Mapping[Instruction, Choice],
+        target: Target,
+        structure: Structure,
+        streams: FloatStreams,
+        apart_from_norm: Container[str],
+    ) -> None:
+        self._program, self._target, self._structure, self._streams = program, target, structure, streams
+        # The instructions that run in integers, with their rows.
+        self.rows: dict[Instruction, Support] = {}
+        # Those of them that the one before does.
+        self.fused: set[Instruction] = set()
+        for node in program.nodes:
+            row, choice = target.support(node), choices.get(node)
+            if row is None or not self._is_integer(node, row, choice):
+                continue
+            self.rows[node] = row
+            if self._clips_a_result(node):
+                self.fused.add(node)
+            # A negative gamma flips the codes, and the lowest code of a full range has no negative.
+            folds = choice and choice.scheme.narrow_range and node.name not in apart_from_norm
+            if folds and ops.BatchNorm in row.fuses and (norm := norm_after(program, node)):
+                self.fused.add(norm)
+
+    def operands(self, node: Instruction) -> list[Value]:
+        """Those that `node` wants as codes."""
+        kind = self.rows[node].operands
+        if kind in (Operands.SKIPS, Operands.GATED):
+            wanted = (self._structure.skips if kind is Operands.SKIPS else self._structure.gated)(node)
+        else:
+            wanted = node.inputs[: {Operands.ALL: None, Operands.FIRST: 1, Operands.NONE: 0}[kind]]
+        return [value for value in wanted if value.is_float]
+
+    def is_integer_result(self, value: Value) -> bool:
+        """Whether an op that writes codes computes it. It need not be rounded itself: see `rounds`."""
+        node = self._program.producer.get(value)
+        row = self.rows.get(node) if node else None
+        return row is not None and row.operands is Operands.ALL
+
+    def rounds(self, node: Instruction) -> bool:
+        """Whether its result needs a quantizer."""
+        row, reader = self.rows[node], self._program.sole_consumer(node.result)
+        if row.result in (Result.FLOAT, Result.MOVED) or reader in self.fused:
+            return False
+        next_op = reader.op if reader and reader in self.rows else None
+        # A chain of pointwise ops is one function of a code.
+        if node not in self.fused and isinstance(node.op, ops.Pointwise) and isinstance(next_op, ops.Pointwise):
+            return False
+        if self._target.fixed_scale(node.op):
+            # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.
+            return not only_returned(self._program, node.result)
+        is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
+        if not is_needed and self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED:
+            return False
+        # Rounding after a concatenation is rounding each part on one shared grid.
+        return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
+
+    def _is_integer(self, node: Instruction, row: Support, choice: Choice | None) -> bool:
+        is_kernel, gets_codes = isinstance(node.op, ops.Weighted), all(map(self.is_integer_result, node.inputs))
+        comes_free = gets_codes and (row.result is Result.MOVED or self._clips_a_result(node))
+        if comes_free or node in self.fused or row.operands is Operands.NONE:
+            return True
+        if choice is None or not choice.scheme.activation_bits:
+            # Quantized weights on an input that is codes anyway make an integer kernel.
+            return choice is not None and is_kernel and gets_codes
+        if node in self._streams.nodes:
+            return False
+        leads_to_a_kernel = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
+        return not row.between_kernels or bool(
+            gets_codes and leads_to_a_kernel and node.result not in self._structure.scores
+        )
+
+    def _clips_a_result(self, node: Instruction) -> bool:
+        source = self._program.producer.get(node.inputs[0])
+        if not (isinstance(node.op, ops.Clip) and node.op.role is ops.Role.ACTIVATION and source in self.rows):
+            return False
+        return ops.Clip in self.rows[source].fuses and self._program.sole_consumer(node.inputs[0]) is node
+
+    def _host(self, node: Instruction) -> Instruction:
+        """The instruction whose kernel does `node`."""
+        while node in self.fused:
+            node = self._program.producer[node.inputs[0]]
+        return node

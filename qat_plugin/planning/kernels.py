@@ -1,0 +1,77 @@
+"""The number format of each kernel, and where the scale of its batch norm goes.
+
+A step per channel takes in a norm's scale when the model is frozen. One step for the whole kernel can do so only if
+the kernel is rounded with that scale in it during training, and only if all of the layer's calls have the same norm.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from qat_plugin.errors import QATError
+from qat_plugin.ir.ops import BatchNorm, Weighted
+from qat_plugin.ir.patterns import norm_after
+from qat_plugin.ir.program import Instruction, Program
+from qat_plugin.numerics.formats import NumberFormat
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.plan import KernelPlan
+from qat_plugin.planning.schemes import Choice, NormScale, TrainedRule
+from qat_plugin.planning.structure import Structure
+from qat_plugin.planning.support import Target
+from qat_plugin.planning.widths import weight_bits
+
+
+class KernelPlanner:
+    def __init__(
+        self, program: Program, choices: Mapping[Instruction, Choice], target: Target, structure: Structure
+    ) -> None:
+        self.plans: dict[str, KernelPlan] = {}
+        # For each kernel with one step in all that could take in a norm, the norm after each of its calls.
+        self._norms: dict[str, list[Instruction | None]] = {}
+        self._already_trained: set[str] = set()
+        for node, choice in choices.items():
+            if isinstance(node.op, Weighted):
+                self.plans.setdefault(node.name, _plan(node, choice, weight_bits(structure, node, choice), target))
+        for node in program.nodes:
+            row = target.support(node)
+            if node.name in self.plans and not self.plans[node.name].format.block and row and BatchNorm in row.fuses:
+                self._norms.setdefault(node.name, []).append(norm_after(program, node))
+                if node in choices and isinstance(choices[node].rule, TrainedRule):
+                    self._already_trained.add(node.name)
+
+    def take_in_norms(self) -> set[str]:
+        """Gives the names of the kernels that cannot."""
+        apart = set()
+        for name, norms in self._norms.items():
+            if not any(norms):
+                continue
+            if name not in self._already_trained and len({norm and norm.name for norm in norms}) == 1:
+                self.plans[name] = replace(self.plans[name], norm_scale=NormScale.IN_KERNEL)
+            elif self.plans[name].norm_scale is NormScale.APART:
+                apart.add(name)
+        return apart
+
+    def release_norms(self, fused: Container[Instruction | None]) -> None:
+        """Those that the runtime will not fuse after all."""
+        for name, norms in self._norms.items():
+            if name not in self._already_trained and not all(norm in fused for norm in norms):
+                self.plans[name] = replace(self.plans[name], norm_scale=NormScale.APART)
+
+
+def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> KernelPlan:
+    scheme, layout = choice.scheme, node.op.layout
+    grid, asked = (Grid(width, narrow=scheme.narrow_range) for width in (bits, scheme.weight_bits))
+    if grid.low < target.lowest_weight_code:
+        raise QATError(
+            f"The target {target.name} has no weight code {grid.low}, but {node.name!r} has narrow_range=False. "
+            "Leave narrow_range at True."
+        )
+    per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes)
+    return KernelPlan(
+        layout,
+        per_channel if scheme.per_channel else NumberFormat(grid),
+        widened_from=asked if asked != grid else None,
+        adaptive=scheme.adaptive_rounding and grid.is_coarse,
+        norm_scale=choice.rule.norm_scale
+        if isinstance(choice.rule, TrainedRule) and not scheme.per_channel
+        else NormScale.APART,
+    )

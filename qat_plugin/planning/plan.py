@@ -1,0 +1,56 @@
+"""What the planner decides.
+
+A plan has a number format for each kernel, and a `Site` for each activation quantizer. A site stands either on a value,
+for all of its readers, or on the edges to some of them. The plan holds no layers and no ranges.
+"""
+
+from dataclasses import dataclass, field
+
+from qat_plugin.ir.ops import KernelLayout
+from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.numerics.formats import NumberFormat
+from qat_plugin.numerics.grid import Grid, Scale
+from qat_plugin.planning.schemes import NormScale
+from qat_plugin.planning.support import Target
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    layout: KernelLayout
+    format: NumberFormat
+    # The scheme's own grid, where a first or last layer got a wider one.
+    widened_from: Grid | None = None
+    adaptive: bool = False
+    norm_scale: NormScale = NormScale.APART
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    value: Value
+    grid: Grid
+    reason: str
+    widened_from: Grid | None = None
+    # For a skip: the narrow quantizer that it would share, were it not wider.
+    beside: "Site | None" = None
+    # What the runtime prescribes.
+    fixed: Scale | None = None
+    # The site whose quantizer rounds this value too.
+    shares: "Site | None" = None
+
+
+@dataclass
+class Plan:
+    target: Target
+    # By layer name, as all calls of a layer share its kernel.
+    kernels: dict[str, KernelPlan] = field(default_factory=dict)
+    # Quantizers that only some readers of a value use.
+    inputs: dict[tuple[Instruction, Value], Site] = field(default_factory=dict)
+    # Quantizers that replace a value for all of its readers.
+    outputs: dict[Value, Site] = field(default_factory=dict)
+    # The plan of the same call up to format 2, if that placed its quantizers otherwise. Its weights files need it.
+    former: "Plan | None" = None
+
+    def sites(self) -> set[tuple[Instruction | None, Value, Grid]]:
+        """Each quantizer's reader, or None for all of them, with its value and its grid."""
+        returned = {(None, value): site for value, site in self.outputs.items()}
+        return {(*edge, site.grid) for edge, site in (*self.inputs.items(), *returned.items())}

@@ -1,0 +1,67 @@
+"""What the shape of a network says about its values, whatever the target.
+
+A value's depth is the number of kernels on the longest path from an input to it, or from it to an output. That tells
+the first and last layers, and tells a residual skip from a constant. Signs follow ReLUs forward, and scores follow
+softmaxes backward.
+"""
+
+from qat_plugin.ir.ops import MOVING_ROLES, Role, Softmax, Weighted
+from qat_plugin.ir.program import Instruction, Program, Value
+
+_ARITHMETIC = Role.ADD, Role.MULTIPLY
+
+
+class Structure:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.kernels_before: dict[Value, int] = dict.fromkeys(program.inputs, 0)
+        self.kernels_after: dict[Value, int] = {}
+        self.never_negative: set[Value] = set()
+        # Values on their way into a softmax. What is added to those may be a mask of -1e9.
+        self.scores: set[Value] = set()
+        for node in program.nodes:
+            count = max((self.kernels_before[value] for value in node.inputs), default=0)
+            self.kernels_before.update(dict.fromkeys(node.outputs, count + isinstance(node.op, Weighted)))
+            if node.op.never_negative or self._keeps_sign(node):
+                self.never_negative.update(node.outputs)
+        after = self.kernels_after
+        for node in reversed(program.nodes):
+            count = max(after.get(value, 0) for value in node.outputs) + isinstance(node.op, Weighted)
+            after.update({value: max(count, after.get(value, 0)) for value in node.inputs})
+            passes_on = node.op.role in (*MOVING_ROLES, *_ARITHMETIC) and self.scores.intersection(node.outputs)
+            if passes_on or isinstance(node.op, Softmax):
+                self.scores.update(node.inputs)
+
+    def skips(self, add: Instruction) -> list[Value]:
+        """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""
+        # A broadcast operand is a bias, a position code or a mask, whose scale would swamp a shared grid.
+        if add.result in self.scores or _broadcasts(add) or not any(self.kernels_before[x] for x in add.inputs):
+            return []
+        fused = max(filter(self._comes_from_a_kernel, add.inputs), key=self.kernels_before.__getitem__, default=None)
+        return [value for value in add.inputs if value is not fused and len(add.inputs) > 1]
+
+    def gated(self, product: Instruction) -> list[Value]:
+        """A feature map and its gate, if those are what is multiplied."""
+        inputs = product.inputs
+        return inputs if len(inputs) == 2 and _broadcasts(product) and all(map(self.kernels_before.get, inputs)) else []
+
+    def _comes_from_a_kernel(self, value: Value) -> bool:
+        """Directly, or through ops that are as good as part of it. A multiply of one input is a constant scale."""
+        while (node := self._program.producer.get(value)) and self._program.sole_consumer(value):
+            if isinstance(node.op, Weighted):
+                return True
+            if len(node.inputs) > 1 or node.op.role not in (Role.BATCH_NORM, Role.IDENTITY, Role.MULTIPLY):
+                break
+            value = node.inputs[0]
+        return False
+
+    def _keeps_sign(self, node: Instruction) -> bool:
+        role = node.op.role
+        if role in _ARITHMETIC and len(node.inputs) < 2:
+            return False  # The other operand is a constant of unknown sign.
+        keeps = role in (*MOVING_ROLES, *_ARITHMETIC, Role.AVERAGE_POOL, Role.CONCATENATE)
+        return keeps and self.never_negative.issuperset(node.inputs)
+
+
+def _broadcasts(node: Instruction) -> bool:
+    return len({value.shape[1:] for value in node.inputs}) > 1

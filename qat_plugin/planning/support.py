@@ -1,0 +1,92 @@
+"""The words in which a target is described.
+
+A target is a table from the classes of ops to `Support`. A row says when the runtime does such an op in integers, which
+of its operands must then be codes, what becomes of its result, which ops behind it it does in the same kernel, and
+which uses its files cannot hold. An op without a row computes in float, which a target may forbid.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from qat_plugin.ir.ops import Op, Role
+from qat_plugin.ir.program import Instruction
+from qat_plugin.numerics.grid import BYTE_BITS, Grid, Scale
+
+
+class Operands(enum.Enum):
+    """Those that the op reads as codes."""
+
+    ALL = enum.auto()
+    FIRST = enum.auto()
+    # Those of a residual add, less the one whose kernel can do the add too.
+    SKIPS = enum.auto()
+    # A feature map and the gate that is broadcast over it.
+    GATED = enum.auto()
+    # It asks for none, and takes what it gets.
+    NONE = enum.auto()
+
+
+class Result(enum.Enum):
+    FLOAT = enum.auto()
+    # Rounded to a grid of its own.
+    ROUNDED = enum.auto()
+    # Rounded, but it may stay in float where no kernel follows, or where it goes into a float stream.
+    ROUNDED_IF_NEEDED = enum.auto()
+    # Rounded to the grid of its input.
+    ROUNDED_LIKE_INPUT = enum.auto()
+    # The input's codes, in other places.
+    MOVED = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    operands: Operands = Operands.ALL
+    result: Result = Result.ROUNDED
+    # Whether the row is for this instruction.
+    applies: Callable[[Instruction], bool] = lambda _: True
+    # In integers only where codes arrive and a kernel follows, as nothing is gained elsewhere.
+    between_kernels: bool = False
+    # Whether it gains from the scheme's few bits. Otherwise it reads all that are stored, unless a rule names it.
+    narrow: bool = False
+    fuses: tuple[type[Op], ...] = ()
+    # What a quantizer in front of it says of itself.
+    reason: str = "input of an integer op"
+    # Why a file cannot hold this instruction, or nothing.
+    limit: Callable[[Instruction], str] = lambda _: ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Target:
+    name: str
+    rows: Mapping[type[Op], Support]
+    # Activations have a zero point.
+    asymmetric: bool = False
+    # A file has no float ops.
+    integer_only: bool = False
+    # Quantizers are placed for the scheme's own width and widened afterwards, so that the checkpoints of a model
+    # without wider ends still load.
+    widens_afterwards: bool = False
+    lowest_weight_code: int = Grid(BYTE_BITS).low
+    # What the runtime prescribes for a function's result.
+    fixed_scales: Mapping[str, Scale] = field(default_factory=dict)
+
+    @property
+    def quantizes_results(self) -> bool:
+        """Whether its ops hand codes to each other. Its kernels then add an int32 bias."""
+        return any(row.result is Result.ROUNDED for row in self.rows.values())
+
+    def support(self, node: Instruction) -> Support | None:
+        """The row of the op's class, or of the nearest class above it."""
+        row = next((self.rows[cls] for cls in type(node.op).__mro__ if cls in self.rows), None)
+        return row if row and row.applies(node) and (node.is_float or row.operands is not Operands.ALL) else None
+
+    def fixed_scale(self, op: Op) -> Scale | None:
+        return self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None
+
+    def activation_grid(self, bits: int = BYTE_BITS, never_negative: bool = False) -> Grid:
+        if self.asymmetric:
+            return Grid(bits, unsigned=True, asymmetric=True)
+        # TensorRT has signed 8-bit codes only, and no narrow mode. A smaller grid rides inside them behind a
+        # clip, so it can spend its sign bit on values where none is negative.
+        return Grid(bits, unsigned=never_negative and Grid(bits).is_coarse)

@@ -1,0 +1,25 @@
+"""Where a narrow scheme keeps more bits.
+
+The first and last layers and the inputs of residual adds lose the most to rounding and cost the least. A scheme may
+give them a least width. A rule that sets a width has the last word.
+"""
+
+from qat_plugin.ir.ops import Role
+from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.planning.schemes import Choice
+from qat_plugin.planning.structure import Structure
+
+
+def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
+    is_first = structure.kernels_before[node.result] == 1
+    is_last = not any(structure.kernels_after.get(value) for value in node.outputs)
+    least = choice.scheme.first_last_bits if (is_first or is_last) and not choice.sets("weight_bits") else None
+    return max(choice.scheme.weight_bits, least or 0)
+
+
+def activation_bits(structure: Structure, asker: Instruction, value: Value, choice: Choice) -> int:
+    """Of a quantizer that `asker` wants on `value`. A value that an inner layer also needs stays narrow."""
+    scheme = choice.scheme
+    is_outer = structure.kernels_before[value] == 0 or structure.kernels_after.get(value, 0) <= 1
+    least = [is_outer and scheme.first_last_bits, asker.op.role is Role.ADD and scheme.residual_bits]
+    return max(bits or 0 for bits in [scheme.activation_bits, *([] if choice.sets("activation_bits") else least)])
