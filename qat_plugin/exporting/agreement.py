@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.classes import ClassMatches
+from qat_plugin.exporting.distance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Errors
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.layer_check import FLOAT16, FLOAT32, check_layers
 from qat_plugin.exporting.reference import Reference
@@ -19,7 +19,7 @@ from qat_plugin.exporting.report import DAMAGE
 from qat_plugin.exporting.rounded_outputs import Shipped
 from qat_plugin.exporting.signature import Input, Run, in_allowed_batches, resized
 from qat_plugin.exporting.timing import median_milliseconds
-from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED, NEVER_CONFIRMED, Nudged
+from qat_plugin.exporting.tolerance import Nudged
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import compiled, infer, true_float32
 from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device
@@ -27,7 +27,6 @@ from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.parts import Parts
-from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batch, Batches
 
 _LAYER_CHECK_EXAMPLES = 4
@@ -48,27 +47,6 @@ class Agreement:
     latency_ms: float | None = None
     float_latency_ms: float | None = None
     float_size_bytes: int | None = None
-
-
-class Errors:
-    def __init__(self) -> None:
-        self._sums: dict[int, Any] = defaultdict(float)
-
-    @classmethod
-    def between(cls, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
-        errors = cls()
-        errors.add(expected, actual)
-        return errors.worst
-
-    def add(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> None:
-        for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
-            if ours.shape != theirs.shape:
-                raise QATError(f"The export's output {index} has the shape {theirs.shape}, not {ours.shape}.")
-            self._sums[index] += squares(ours, theirs)
-
-    @property
-    def worst(self) -> float:
-        return float(np.max([relative(sums) for sums in self._sums.values()], initial=0))
 
 
 @true_float32()

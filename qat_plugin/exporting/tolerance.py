@@ -17,9 +17,6 @@ from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
 
-ALWAYS_ACCEPTED = 0.03
-# Outputs that are further apart confirm nothing, however sensitive the model is.
-NEVER_CONFIRMED = 0.25
 # How far a runtime's arithmetic moves a value, in the steps of 8 bits. A narrow grid's are larger, and feel it less.
 _FLOAT32_STEPS, _FLOAT16_STEPS = 0.02, 0.25
 

@@ -10,8 +10,8 @@ from rich.filesize import decimal
 from qat_plugin.analysis.advice import Suggestion
 from qat_plugin.analysis.findings import Findings
 from qat_plugin.errors import some
+from qat_plugin.exporting.distance import ALWAYS_ACCEPTED
 from qat_plugin.exporting.report import DAMAGE, ExportReport
-from qat_plugin.exporting.tolerance import ALWAYS_ACCEPTED
 from qat_plugin.planning.schemes import overrides
 
 

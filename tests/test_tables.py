@@ -1,0 +1,124 @@
+"""Every row of the table of Keras classes, on every target: `quantize` warns of just what `export` refuses.
+
+What it does not warn of is exported, and `export` compares the file's codes with the model's at every quantizer.
+"""
+
+import functools
+import warnings
+
+import keras
+import pytest
+from keras import layers
+
+import qat_plugin as qat
+from qat_plugin.compiling import quantizing
+from qat_plugin.exporting import agreement
+from qat_plugin.exporting.pipeline import FORMATS
+from qat_plugin.frontend.importing import op_of
+from qat_plugin.frontend.table import ROWS
+from qat_plugin.frontend.tracing import trace
+from qat_plugin.planning.targets import TARGETS
+from tests.op_examples import EXAMPLES
+from tests.support import inputs_for, randomize, skip_unless_channels_first_runs
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+WARNING = "export will refuse this model. "
+# TF-TRT's engine needs a GPU, and TensorFlow runs a SavedModel whatever the target.
+ROUTES = [(t, name) for name, format in FORMATS.items() for t in format.targets if name not in ("tftrt", "saved_model")]
+OWN_ROUTES = [("tensorrt", "onnx"), ("onnxruntime", "onnx"), ("litert", "litert")]
+PER_FILE = 24
+
+
+def model_of(examples):
+    """Each example between two kernels, in a branch of its own."""
+    inputs = [keras.Input(example.shape) for example in examples]
+    results = [example.apply(layers.Dense(x.shape[-1])(x)) for example, x in zip(examples, inputs, strict=True)]
+    return randomize(keras.Model(inputs, [layers.Dense(2)(result) for result in results]))
+
+
+def call_in(model, example):
+    return [node for node in trace(model).nodes[1:-1] if type(node.op).__name__ == example.cls][-1]
+
+
+@functools.cache
+def ops_of_examples():
+    return [op_of(call_in(model_of([example]), example)) for example in EXAMPLES]
+
+
+def is_refused(model, target, format, folder, rules=()):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        qmodel = qat.quantize(model, target=target, rules=rules)
+    said = [str(warning.message).removeprefix(WARNING) for warning in caught if WARNING in str(warning.message)]
+    if said:
+        with pytest.raises(qat.QATError) as error:
+            qat.export(qmodel, folder / "refused", format=format)
+        assert [str(error.value)] == said
+    return bool(said)
+
+
+def check(examples, target, format, folder, monkeypatch, skipping=False):
+    """Gives the classes of the refused examples."""
+    monkeypatch.setattr(agreement, "_costs", lambda *_: {})
+    monkeypatch.setattr(agreement, "judge", lambda *_: None)
+    monkeypatch.setattr(quantizing, "find_damage", lambda *_: None)
+    if any(example.has_channels_first for example in examples):
+        skip_unless_channels_first_runs()
+    models = [model_of([example]) for example in examples]
+    rules = [[qat.Rule(call_in(*pair).name, skip=True)] * skipping for pair in zip(models, examples, strict=True)]
+    refused = [is_refused(model, target, format, folder, own) for model, own in zip(models, rules, strict=True)]
+    taken = [index for index, is_out in enumerate(refused) if not is_out]
+    if taken:
+        whole = keras.Model([models[i].inputs[0] for i in taken], [models[i].outputs[0] for i in taken])
+        x = inputs_for(whole, 8)
+        qmodel = qat.quantize(whole, target=target, calibration_data=x, rules=[r for i in taken for r in rules[i]])
+        report = qat.export(qmodel, folder / "file", format=format, validation_data=x)
+        assert "match" in report.details["Layer by layer"]
+    return {example.cls for example, is_out in zip(examples, refused, strict=True) if is_out}
+
+
+def test_the_examples_reach_every_row_of_every_table():
+    assert {example.cls for example in EXAMPLES} == set(ROWS)
+    reached = {cls for op in ops_of_examples() for cls in type(op).__mro__}
+    assert {cls for target in TARGETS.values() for cls in target.rows} <= reached
+
+
+@pytest.mark.parametrize(("target", "format"), OWN_ROUTES)
+def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
+    first = {type(op): example for example, op in reversed(list(zip(EXAMPLES, ops_of_examples(), strict=True)))}
+    refused = check(list(first.values()), target, format, tmp_path, monkeypatch)
+    assert refused == ({"EinsumDense", "LayerNormalization", "PReLU"} if target == "litert" else set())
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer"),
+    [
+        ((4, 4, 3), lambda: layers.Softmax(axis=1)),
+        ((4, 4, 4, 3), lambda: layers.MaxPooling3D()),
+        ((4, 4, 4, 3), lambda: layers.AveragePooling3D(2)),
+    ],
+)
+def test_a_use_that_litert_lacks_is_told_before_training(shape, layer, tmp_path):
+    model = keras.Sequential([keras.Input(shape), layers.Dense(3), layer(), layers.Dense(2)])
+    assert is_refused(model, "litert", "litert", tmp_path)
+    assert not is_refused(model, "onnxruntime", "onnx", tmp_path)
+
+
+@pytest.mark.parametrize(("target", "format"), OWN_ROUTES)
+def test_state_at_inference_is_told_before_training(target, format, tmp_path):
+    x = keras.Input((3, 4), batch_size=2)
+    for result in layers.GRU(2, stateful=True)(x), layers.GaussianNoise(1.0)(x, training=True):
+        assert is_refused(keras.Model(x, layers.Dense(2)(result)), target, format, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
+@pytest.mark.parametrize(("target", "format"), ROUTES)
+def test_every_example(target, format, start, tmp_path, monkeypatch):
+    check(EXAMPLES[start : start + PER_FILE], target, format, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
+def test_every_example_that_a_rule_skips(start, tmp_path, monkeypatch):
+    check(EXAMPLES[start : start + PER_FILE], "litert", "litert", tmp_path, monkeypatch, skipping=True)
