@@ -64,12 +64,14 @@ COVERED_ELSEWHERE = {
 }
 
 
+@pytest.mark.slow_after(7)
 @pytest.mark.parametrize("name", [once(name) if name in COVERED_ELSEWHERE else name for name in SHAPES])
 def test_takes(name, tmp_path):
     build, kernels = SHAPES[name]
     take(build(), kernels, tmp_path, rules=[qat.Rule("decoder", skip=True)] if name == "tied_autoencoder" else [])
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_takes_a_detector_with_heads_of_two_widths(tmp_path):
     rules = [qat.Rule("class?", weight_bits=4, activation_bits=4)]
@@ -106,6 +108,7 @@ def random_graph(rng):
     return keras.Model(tensors[0], [layers.Conv2D(2, 1)(tensors[-1]), tensors[len(tensors) // 2]]), kernels
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("seed", range(8))
 def test_takes_a_random_graph(seed, tmp_path):

@@ -27,6 +27,7 @@ def errors_over_noise(seed, target, path):
     return ratios
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "seed"), [(target, seed) for target in SEEDS for seed in SEEDS[target]])
 def test_the_file_is_as_near_to_the_float_model_as_8_bits_allow(target, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})

@@ -51,6 +51,7 @@ def write_tfmot_model(data):
     theirs.save("tfmot_model.h5")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_samples_run(page, model):
@@ -69,6 +70,7 @@ def test_python_samples_run(page, model):
             exec(sample, names)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("page", ["README.md", "command_line.md", "report.md"])
 def test_shell_samples_run(page, model):

@@ -75,8 +75,11 @@ def _on_inputs(graph: Graph, inputs: list[Input]) -> Graph:
             call, results = node.reading(tensors), node.outputs
             if [tensor.shape for tensor in call.inputs] != [tensor.shape for tensor in node.inputs]:
                 results = tree.flatten(node.op.compute_output_spec(*call.args, **call.kwargs))
+            op = op_of(call)
+            if isinstance(op, ops.Einsum):
+                results = [Tensor(op.result_shape(call.inputs[0].shape))]
             is_masked = any(mask_of(tensor) is not None for tensor in call.inputs)
-            if is_foreign(unwrapped(node.op)) and not op_of(node).exact and not is_masked:
+            if is_foreign(unwrapped(node.op)) and not op.exact and not is_masked:
                 results = list(map(_as_traced, results, _traced_results(call)))
             outputs = [like(new, mask_of(old) is not None) for old, new in zip(node.outputs, results, strict=True)]
             tensors.update(zip(node.outputs, outputs, strict=True))

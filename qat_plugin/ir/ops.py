@@ -160,6 +160,14 @@ class Einsum(Weighted):
         given, own, result = self.axes
         return [axis for axis in own if axis in given and axis in result]
 
+    def sizes(self, shape: tuple[int | None, ...]) -> dict[str, int | None]:
+        """By letter, for an input of this shape."""
+        return dict(zip(self.axes[0], shape, strict=True)) | dict(zip(self.axes[1], self.layout.shape, strict=True))
+
+    def result_shape(self, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        """Keras leaves the length of a sequence free in attention's projections, even where it is known."""
+        return tuple(map(self.sizes(shape).__getitem__, self.axes[2]))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchNorm(Op):

@@ -14,7 +14,7 @@ def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape) -> None:
     """Adds the pieces that compute `op`, whose result has this shape."""
     assert op.kernel is not None
     given, own, result = op.axes
-    sizes = {**dict(zip(given, pieces.value.shape, strict=True)), **dict(zip(own, op.layout.shape, strict=True))}
+    sizes = op.sizes(pieces.value.shape)
     if unused := tuple(index for index, axis in enumerate(given) if axis not in own + result):
         given = "".join(axis for axis in given if axis in own + result)
         pieces.add(ops.Sum(axes=unused), tuple(sizes[axis] for axis in given))

@@ -58,6 +58,7 @@ def test_with_a_gpu_it_trains_and_times_int8_beside_float16(confirm, machine, mo
     assert table["float16 steps on all GPUs"] == ("skipped", "TensorFlow sees one GPU.")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("imitated", "words"),

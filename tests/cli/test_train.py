@@ -53,6 +53,7 @@ def files(tmp_path, monkeypatch):
     write_folder(tmp_path / "photos/val", 2, 50, names=("blå", "green", "red"))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     Path("rules.json").write_text(json.dumps({"rules": [{"pattern": "stem", "weight_bits": 6}], "steps_per_epoch": 3}))
@@ -149,6 +150,7 @@ def default_interrupt():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_two_classes_on_one_logit_from_arrays_in_float16():
     model = classifier(1, None, size=None)

@@ -21,6 +21,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("scheme", "jit_compile"), [once("w8a8", False), ("w4a4", True)])
 def test_an_untrained_uncalibrated_model_learns(scheme, jit_compile):
     x, y = learnable_task()
@@ -89,6 +90,7 @@ def test_use_before_there_are_ranges_is_an_error_until_the_first_batch(use, tmp_
     use(qmodel, x, tmp_path)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("name", "kernels"), [("MobileNet", 28), ("MobileNetV2", 53), ("ResNet50", 54), ("ResNet50V2", 54)]
 )

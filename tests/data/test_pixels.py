@@ -113,6 +113,7 @@ def test_an_input_past_the_limit_is_refused_before_the_data_is_opened():
         load("absent", (22_400, 22_400, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_photo_of_108_megapixels_is_read(tmp_path):
     Image.new("RGB", (12_000, 9_000), (0, 0, 254)).save(write_folder(tmp_path, 2) / "red/phone.jpg")

@@ -91,6 +91,7 @@ def test_channels_first_layers_export_in_the_form_that_a_cpu_runs(monkeypatch, t
     assert tf.saved_model.load(str(tmp_path / "beside")).serve(inputs_for(qmodel, 2)).shape == (2, 4, 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_checks_find_their_variables_on_the_device_that_computes(tmp_path):
     script = Path(__file__).with_name("two_devices.py")

@@ -123,6 +123,7 @@ def many_metrics():
     return compiled(metrics=metrics, weighted_metrics=["mae", keras.metrics.mean_squared_error])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("model", "callback", "certain"),
     [

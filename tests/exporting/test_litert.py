@@ -69,6 +69,7 @@ def test_the_file_holds_the_trained_codes_and_grids_and_reports_beside_float(tmp
     assert error([outputs(qmodel, x)[0][:3]], [by_name["logits"]]) < 0.01
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("build", "scheme"),

@@ -57,6 +57,7 @@ def dead_branches():
     return model
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("magnitude", [30, 1e6])
 def test_a_relu_that_never_fires_behind_large_values(magnitude, tmp_path):
@@ -161,7 +162,7 @@ def test_ctrl_c_during_the_checks_leaves_nothing(processes, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(layer_check, "_in_layout_of", interrupt)
+    monkeypatch.setattr(layer_check, "in_place_of", interrupt)
     qmodel, x = calibrated(dense_net(), target="litert")
     # The traceback that `caught` keeps refers to the worker.
     with pytest.raises(KeyboardInterrupt) as caught:

@@ -68,6 +68,7 @@ def test_the_runtime_fuses_the_trained_codes_and_grids_into_integer_kernels(tmp_
     assert grids == {(float(q.step()), int(q.zero_point())) for q in quantizers(qmodel).values()}
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("build", "scheme"),

@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import qat_plugin as qat
-from qat_plugin.exporting.onnx import qdq
+from qat_plugin.exporting.onnx import quantized
 from qat_plugin.exporting.tensorrt import cuda
 from qat_plugin.exporting.tensorrt.precisions import UNTOLD, from_inspector, from_log
 from tests.compiling.test_freezing import awkward_net
@@ -62,16 +62,15 @@ def test_the_engine_agrees_with_keras_on_a_gpu(batch_size, tmp_path):
 def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_path, monkeypatch):
     qmodel, _ = calibrated()
     # Steps along the input axis are valid ONNX, which the builder takes without a word and runs in float.
-    dequantized = qdq._Builder._dequantized
+    weights = quantized.weights
 
-    def on_the_input_axis(self, reader, node, codes, steps):
-        with monkeypatch.context() as patch:
-            if node.name == "project":
-                patch.setattr(qdq, "_output_axis", lambda *_: 1)
-                steps = steps[:1] * (1 + abs(codes[:1]).astype("float32"))
-            return dequantized(self, reader, node, codes, steps)
+    def on_the_input_axis(builder, name, kernel, order):
+        if name != "project":
+            return weights(builder, name, kernel, order)
+        codes = kernel.codes.transpose(order)
+        return quantized._dequantized(builder, codes, kernel.steps.max() * (1 + abs(codes[0]).astype("float32")), 1)
 
-    monkeypatch.setattr(qdq._Builder, "_dequantized", on_the_input_axis)
+    monkeypatch.setattr(quantized, "weights", on_the_input_axis)
     with pytest.raises(qat.QATError, match="'project': 'the builder chose Float'"):
         qat.export(qmodel, tmp_path / "model.engine", format="tensorrt")
     assert not list(tmp_path.iterdir())

@@ -245,6 +245,7 @@ def test_is_keras2_model():
     assert not is_keras2_model(layers.Dense(1))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_files_open_without_tf_keras(tmp_path):
     for name in ("model.h5", "model.keras"):

@@ -28,6 +28,7 @@ def test_keras_has_no_field_that_the_copier_does_not_know(cls, afresh):
     assert not unknown, "If a copy must keep these, add them to copying._INHERITED, and otherwise here."
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_package_imports_when_keras_has_moved_its_private_modules():
     program = """

@@ -100,6 +100,7 @@ def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words):
     assert_healthy(standardized, x, target="litert")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])

@@ -28,6 +28,7 @@ def copies_of(qmodel, folder):
     yield qat.load_model(folder / "model.h5")
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("build", "scheme", "options"),
     [

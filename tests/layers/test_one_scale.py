@@ -45,6 +45,7 @@ def test_the_kernel_trains_with_the_norms_scale_and_ships_those_codes(target, sc
     qat.export(qmodel, tmp_path / "file", format="litert" if target == "litert" else "onnx", validation_data=x)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_it_learns_from_gammas_of_zero():
     x, y = learnable_task()

@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 
-from qat_plugin.numerics.channels import as_columns, map_columns, spread
+from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
+from qat_plugin.numerics.formats import spread
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
 

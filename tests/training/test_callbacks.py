@@ -50,6 +50,7 @@ class Watch(callbacks.Callback):
         return ["".join("x" if change else "." for change in row) for row in changes.T]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("scheme", "options", "ranges", "statistics"),
     [
@@ -152,6 +153,7 @@ def unbroken():
     return weights_after_every_phase()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("killed_in", [once(1), 3])
 def test_a_resumed_run_ends_like_an_unbroken_one(killed_in, unbroken, tmp_path):
     class Kill(callbacks.Callback):
@@ -189,6 +191,7 @@ def test_the_logger_reaches_history_csv_and_tensorboard(tmp_path):
     assert any(b"epoch_qat_range" in file.read_bytes() for file in (tmp_path / "train").iterdir())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("monitor", "epoch"), [("auto", 0), once(None, 2)])
 def test_the_best_or_last_epoch_is_exported(monitor, epoch, tmp_path):
     qmodel, exporter = compiled(), ExportModel(tmp_path / "model", monitor=monitor, validation_data=X)
@@ -211,6 +214,7 @@ def test_a_mistaken_export_fails_early(tmp_path):
         ExportModel(batchsize=2)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("compile_again", [False, once(True)])
 def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
     def interrupt(*_):

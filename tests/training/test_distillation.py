@@ -69,6 +69,7 @@ def test_each_output_has_its_own_distance_unless_one_is_given():
     assert given == pytest.approx(np.abs(scores - qscores).mean() + np.abs(box - qbox).mean(), rel=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize(("policy", "jit_compile"), [("float32", True), ("mixed_float16", False)])
 def test_without_labels_it_recovers_the_teacher_and_ships_without_it(policy, jit_compile, tmp_path):

@@ -49,6 +49,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_recipe_runs_on_two_workers_and_only_the_chief_writes(tmp_path):
     x, y = learnable_task(64)
@@ -107,6 +108,7 @@ def test_who_is_chief(cluster, task, expected, monkeypatch):
         qat.distribute.is_chief()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
 def test_a_model_trains_on_jax_and_exports_from_tensorflow(tmp_path):
     x, y = learnable_task()

@@ -100,6 +100,7 @@ def copies_to_the_host(nodes):
     return found
 
 
+@pytest.mark.slow_after(1)
 @needs_cuda_build
 @pytest.mark.parametrize(("scheme", "target"), [("w8a8", "tensorrt"), ("w4a4", "tensorrt"), ("w4a4", "litert")])
 def test_a_gpu_gets_no_launch_per_channel_and_no_copy_to_the_host(scheme, target, gpu_in_sight):
@@ -142,6 +143,7 @@ def test_a_replicas_own_device_decides(device, expected, gpu_in_sight):
     assert REAL_OPS & {op.type for op in traced_ops(replica, x, training=True)} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_training_ends_with_the_same_weights_either_way(monkeypatch):
     (x, y), model, results = learnable_task(32), residual_net(), []

@@ -43,6 +43,7 @@ def ask_in_quantize(policy):
     return qat.quantize(residual_net(), dtype_policy=policy)
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("ask", [ask_globally, ask_per_layer, ask_in_quantize])
 def test_products_are_in_16_bits_and_all_else_in_32(ask, policy):
@@ -66,6 +67,7 @@ def test_products_are_in_16_bits_and_all_else_in_32(ask, policy):
     assert isinstance(mixed.optimizer, qat.LossScaleOptimizer) == (half == "float16")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("policy", "scheme", "jit_compile"),
@@ -125,6 +127,7 @@ def test_a_float16_model_inside_a_float32_one_is_warned_of():
         outer.fit(x, x[:, :3], callbacks=[qat.callbacks.QuantizationSchedule()], verbose=0)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("scheme", "policy"), [("w8a8", "mixed_float16"), ("w4a4", "float32"), ("w8", "float32")])
 @pytest.mark.once
 def test_one_bad_batch_does_no_lasting_harm(scheme, policy):

@@ -57,6 +57,7 @@ def test_each_variant_is_one_engine_with_the_numbers_of_keras(topology, layout, 
             assert "Transpose" not in ops
 
 
+@pytest.mark.slow_after(2)
 @needs_tensorrt
 @each_case
 def test_each_variant_builds_in_int8_through_tensorrt(topology, layout, tmp_path):
