@@ -16,7 +16,7 @@ from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.rebuilding import rebuild
 from qat_plugin.ir.ops import BatchNorm, Identity
 from qat_plugin.ir.patterns import norm_after
-from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
+from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.lookup import input_quantizer, target_of_grids, trace_quantized
 from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
@@ -73,7 +73,9 @@ class _Freezer:
 
     def _op_for(self, node: Node) -> Any:
         described = self.imported.instruction[node].op
-        if node in self.folded or (isinstance(described, Identity) and not node.training):
+        if node in self.folded or (
+            isinstance(described, Identity) and not (node.training or isinstance(node.op, Quantizer))
+        ):
             return None
         norm = self._norm_to_fold(node)
         if norm is not None:
@@ -89,11 +91,8 @@ class _Freezer:
 
     def _make(self, node: Node, name: str, affine: Affine | None) -> Any:
         op, described = node.op, self.imported.instruction[node].op
-        if isinstance(op, ActivationQuantizer):
-            op.require_range()
         if isinstance(op, Quantizer):
-            step, zero_point = float(op.step()), int(op.zero_point())
-            return FrozenQuantizer(op.grid, op.reason, step, zero_point, name=name, target=op.target)
+            return op.frozen(name)
         if isinstance(op, KernelWrapper):
             rounds_bias = self.target.quantizes_results and described.has_channel_bias
             return _frozen_layer(node, name, affine, input_quantizer(self.graph, node) if rounds_bias else None)

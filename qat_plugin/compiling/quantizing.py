@@ -16,10 +16,10 @@ from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
-from qat_plugin.frontend.tracing import functional_of, trace
+from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
-from qat_plugin.layers.lookup import is_quantized
+from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import Plan
@@ -77,7 +77,7 @@ def quantize(
     _report_floats(graph, decisions)
     if move:
         move.keep_kernel_plans(decisions)
-    qmodel, graph = quantized_model(graph, imported, decisions, dtype_policy)
+    qmodel, graph = quantized_model(graph, imported, decisions, dtype_policy, settings)
     _warn_of_refusals(qmodel, runtime)
     if move:
         move.copy_kernel_steps(graph)
@@ -114,5 +114,5 @@ def _report_floats(graph: Graph, decisions: Plan) -> None:
 
 def _warn_of_refusals(qmodel: keras.Model, target: Target) -> None:
     """Said now, as export would say it only after the training."""
-    if found := refusals(Imported(trace(qmodel)).program, target):
+    if found := refusals(Imported(trace_quantized(qmodel, "quantize")).program, target):
         warnings.warn(f"export will refuse this model. {message_of(found)}", QATWarning, stacklevel=3)

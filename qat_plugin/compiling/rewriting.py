@@ -23,7 +23,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer, link_skips
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
-from qat_plugin.planning.schemes import NormScale
+from qat_plugin.planning.schemes import NormScale, Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.training.loss_scaling import Float16Model
 
@@ -32,7 +32,7 @@ Purpose = str | tuple[Tensor, Grid]
 
 
 def quantized_model(
-    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings | None = None
 ) -> tuple[keras.Model, Graph]:
     """The model, and its graph: on copies of the layers, with the plan's wrappers and quantizers."""
     rewritten, purposes = _rewrite(graph, imported, decisions, dtype_policy)

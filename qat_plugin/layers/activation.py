@@ -11,7 +11,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.replicas import from_all_replicas
 from qat_plugin.frontend.state import check, peek, read
-from qat_plugin.ir.ops import Op, Quantize
+from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.widening import Widenable
@@ -23,6 +23,7 @@ from qat_plugin.versioning import Versioned, serializable
 # Peaks are read from every value. The logged error, and the spread that a coarse grid starts from, come from samples.
 _MEASURED_PER_EXAMPLE = 2048
 _SPREAD_PER_EXAMPLE = 512
+_IDLE = "idle"
 
 
 class Quantizer(OwnLayer, Versioned, keras.Layer):
@@ -48,8 +49,35 @@ class Quantizer(OwnLayer, Versioned, keras.Layer):
         step, zero_point = float(self.step()), float(self.zero_point())
         return step * (self.grid.low - zero_point), step * (self.grid.high - zero_point)
 
+    @property
+    def idle(self) -> bool:
+        """Whether it keeps its range but does not round, as the steps at that end of the model stay in float."""
+        return _IDLE in self.record
+
+    def set_idle(self, idle: bool) -> None:
+        self.note(**{_IDLE: idle or None})
+
+    def frozen(self, name: str) -> "FrozenQuantizer":
+        step, zero_point = float(self.step()), int(self.zero_point())
+        twin = FrozenQuantizer(self.grid, self.reason, step, zero_point, name=name, target=self.target)
+        twin.set_idle(self.idle)
+        return twin
+
     def as_op(self, call: Call) -> Op:
-        return Quantize(grid=self.grid)
+        return Identity() if self.idle else Quantize(grid=self.grid, scale=self._fixed_scale())
+
+    def _fixed_scale(self) -> Scale | None:
+        return None
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.idle:
+            store[_IDLE] = 1
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {key: store[key] for key in list(store.keys())}
+        self.set_idle(entries.pop(_IDLE, None) is not None)
+        super().load_own_variables(entries)
 
     def compute_output_spec(self, inputs: Any, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
@@ -117,6 +145,10 @@ class ActivationQuantizer(Widenable, Quantizer):
 
         check(self.seen, complain, at_run_time=not self._known_to_have_range)
 
+    def frozen(self, name: str) -> "FrozenQuantizer":
+        self.require_range()
+        return super().frozen(name)
+
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
         self._known_to_have_range = self.has_range()
@@ -133,7 +165,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             values = tracking.sample(ops.stop_gradient(inputs), _MEASURED_PER_EXAMPLE)
             measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
             self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
-        if training and not self.phase.quantize:
+        if self.idle or (training and not self.phase.quantize):
             # Multiplied in so that the optimizer meets the same variables in every phase.
             return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
         snapped = fake_quantize(
@@ -192,10 +224,12 @@ class FrozenQuantizer(Quantizer):
     def zero_point(self) -> int:
         return self._zero_point
 
-    def as_op(self, call: Call) -> Op:
-        return Quantize(grid=self.grid, scale=Scale(float(self._step), int(self._zero_point)))
+    def _fixed_scale(self) -> Scale:
+        return Scale(float(self._step), int(self._zero_point))
 
     def call(self, inputs: Any) -> Any:
+        if self.idle:
+            return inputs
         step, zero_point = np.asarray(self._step), np.float32(self._zero_point)
         return ops.cast(snap(ops.cast(inputs, "float32"), step, self.grid, zero_point), inputs.dtype)
 
