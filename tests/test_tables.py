@@ -45,6 +45,10 @@ def ops_of_examples():
     return [op_of(call_in(model_of([example]), example)) for example in EXAMPLES]
 
 
+def has_state(model):
+    return any(op_of(node).state for node in trace(model).nodes)
+
+
 def is_refused(model, target, format, folder, rules=()):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -57,7 +61,7 @@ def is_refused(model, target, format, folder, rules=()):
     return bool(said)
 
 
-def check(examples, target, format, folder, monkeypatch, skipping=False):
+def check(examples, target, format, folder, monkeypatch, skipping=False, fallback=False):
     """Gives the classes of the refused examples."""
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     monkeypatch.setattr(agreement, "judge", lambda *_: None)
@@ -67,12 +71,14 @@ def check(examples, target, format, folder, monkeypatch, skipping=False):
     models = [model_of([example]) for example in examples]
     rules = [[qat.Rule(call_in(*pair).name, skip=True)] * skipping for pair in zip(models, examples, strict=True)]
     refused = [is_refused(model, target, format, folder, own) for model, own in zip(models, rules, strict=True)]
-    taken = [index for index, is_out in enumerate(refused) if not is_out]
+    # With allow_fallback, LiteRT takes all that has no state.
+    options = {"allow_fallback": True} if fallback else {}
+    taken = [i for i, model in enumerate(models) if not refused[i] or (fallback and not has_state(model))]
     if taken:
         whole = keras.Model([models[i].inputs[0] for i in taken], [models[i].outputs[0] for i in taken])
         x = inputs_for(whole, 8)
         qmodel = qat.quantize(whole, target=target, calibration_data=x, rules=[r for i in taken for r in rules[i]])
-        report = qat.export(qmodel, folder / "file", format=format, validation_data=x)
+        report = qat.export(qmodel, folder / "file", format=format, validation_data=x, **options)
         assert "match" in report.details["Layer by layer"]
     return {example.cls for example, is_out in zip(examples, refused, strict=True) if is_out}
 
@@ -87,7 +93,7 @@ def test_the_examples_reach_every_row_of_every_table():
 def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
     first = {type(op): example for example, op in reversed(list(zip(EXAMPLES, ops_of_examples(), strict=True)))}
     refused = check(list(first.values()), target, format, tmp_path, monkeypatch)
-    assert refused == ({"EinsumDense", "LayerNormalization", "PReLU"} if target == "litert" else set())
+    assert refused == ({"LayerNormalization"} if target == "litert" else set())
 
 
 @pytest.mark.parametrize(
@@ -121,4 +127,4 @@ def test_every_example(target, format, start, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
 def test_every_example_that_a_rule_skips(start, tmp_path, monkeypatch):
-    check(EXAMPLES[start : start + PER_FILE], "litert", "litert", tmp_path, monkeypatch, skipping=True)
+    check(EXAMPLES[start : start + PER_FILE], "litert", "litert", tmp_path, monkeypatch, skipping=True, fallback=True)

@@ -67,6 +67,8 @@ class Artifact:
     integer_layers: list[str]
     # Why the runtime does a fully quantized layer in float all the same, by name.
     fallbacks: dict[str, str] = field(default_factory=dict)
+    # Also of those at the ends of a file that is otherwise all integer, which need no warning.
+    float_steps: dict[str, str] = field(default_factory=dict)
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
     runtime: str = ""
@@ -84,7 +86,8 @@ class Artifact:
     def float_layers(self, job: Job) -> dict[str, str]:
         """The reason, by layer name."""
         integer = set(self.integer_layers)
-        return {name: reason for name, reason in job.float_reasons.items() if name not in integer} | self.fallbacks
+        with_weights = {name: reason for name, reason in job.float_reasons.items() if name not in integer}
+        return with_weights | self.float_steps | self.fallbacks
 
 
 def packing_note(is_packed: dict[str, bool]) -> dict[str, str]:

@@ -36,6 +36,10 @@ from qat_plugin.training.data import Batches
 
 MAX_VALIDATION_SAMPLES = 10_000
 _ONNX_PACKAGES = ("tf2onnx", "onnxruntime")
+_ROUNDED_ENDS = (
+    "int8_io rounds the steps before the first kernel or after the last, which calibration found to harm the outputs. "
+    "Leave out int8_io, or take those steps out of the model."
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ FORMATS = {
         "litert.file",
         extra="litert",
         packages=("ai_edge_litert",),
-        options=("int8_io", "int8_weights"),
+        options=("int8_io", "int8_weights", "allow_fallback"),
         targets=("litert",),
     ),
     "tensorrt": _Format(
@@ -105,7 +109,8 @@ def export(
     rounding has taken an output far from the float model's. `batch_size` is a fixed size or
     `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
-    engine that does some quantized layers in float, or leaves them to TensorFlow. `int8_io` gives a `litert` file
+    engine that does some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops
+    between its kernels. `int8_io` gives a `litert` file
     int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT runs faster.
     `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
     `qat-plugin build` checks an engine on a machine without TensorFlow.
@@ -116,11 +121,13 @@ def export(
     check_target(qmodel, format, request)
     graph, target = trace_quantized(qmodel, "export"), target_of_grids(qmodel)
     is_for_the_target = not FORMATS[format].simulates
-    if is_for_the_target and (refused := refusals(Imported(graph).program, target)):
+    if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
     with as_without_gpu(graph):
         frozen = without_cudnn(frozen_graph(qmodel, graph))
-        shipped = with_rounded_outputs(frozen, target) if is_for_the_target and target.quantizes_results else None
+        shipped = (
+            with_rounded_outputs(frozen, target, int8_io) if is_for_the_target and target.quantizes_results else None
+        )
         job = job_for(shipped.graph if shipped else frozen, batch_size, input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:
@@ -133,6 +140,8 @@ def export(
         figures = _verify(reference, shipped, job, artifact, data, reference_draft)
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=3)
+    if int8_io and DAMAGE not in artifact.details and any(each.idle for each in layers_of(qmodel, Quantizer)):
+        warnings.warn(_ROUNDED_ENDS, QATWarning, stacklevel=3)
     warn_of(artifact.details.get(DAMAGE), stacklevel=4)
     return ExportReport(
         path=destination,

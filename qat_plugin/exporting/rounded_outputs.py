@@ -6,6 +6,7 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import FrozenQuantizer
+from qat_plugin.planning.flow import CodeFlow
 from qat_plugin.planning.support import Target
 
 
@@ -17,16 +18,24 @@ class Shipped(NamedTuple):
     added_quantizers: list[str]
 
 
-def with_rounded_outputs(graph: Graph, target: Target) -> Shipped:
-    """A last softmax, sigmoid or tanh trains unrounded, but the file has no float op to do it."""
+def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) -> Shipped:
+    """A last softmax, sigmoid or tanh trains unrounded, but an integer op does it. Idle quantizers round only with
+    `int8_io`.
+    """
+    idle = {node.op: node.op.frozen(node.name) for node in graph.nodes if getattr(node.op, "idle", False) is True}
+    for twin in idle.values():
+        twin.set_idle(False)
+    names = [twin.name for twin in idle.values() if int8_io]
+    graph = graph.with_ops(lambda node: (idle[node.op] if int8_io else None) if node.op in idle else node.op)
     imported, taken = Imported(graph), graph.names()
+    floats = CodeFlow(imported.program, target).floats if target.fixed_scales else {}
     nodes: list[Node] = []
-    names: list[str] = []
     rounded: dict[Tensor, Tensor] = {}
     for node, instruction in imported.instruction.items():
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
-        if (fixed := target.fixed_scale(instruction.op)) and only_returned(imported.program, instruction.result):
+        fixed = None if instruction in floats else target.fixed_scale(instruction.op)
+        if fixed and only_returned(imported.program, instruction.result):
             # Codes are found by name, so each call of a shared layer needs its own.
             names.append(name := fresh_name(f"{node.name}.quant", taken))
             quantizer = FrozenQuantizer(target.activation_grid(), "output", *fixed, name=name, target=target.name)

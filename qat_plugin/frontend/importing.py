@@ -28,7 +28,7 @@ _BOOKKEEPING = {
     "get_config",
     "get_prunable_weights",
 }
-_OF_SEVERAL_TENSORS = ops.Merge, ops.Concatenate
+_OF_SEVERAL_TENSORS = ops.Merge, ops.Concatenate, ops.Product
 
 
 class Imported:
@@ -56,6 +56,9 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
     if isinstance(node.op, OwnLayer):
         return node.op.as_op(call)
     op = _described(call)
+    if isinstance(op, ops.Identity) and op.is_later and not len(node.inputs) == len(node.outputs) == 1:
+        # An augmentation of images together with their boxes or masks.
+        op = ops.Opaque()
     if isinstance(op, ops.Opaque) and isinstance(node.op, keras.Layer):
         op = _with_what_is_inside(op, node)
     changes_state = node.training and (

@@ -1,7 +1,8 @@
 """From Keras's classes to ops. A class that has no row becomes `Opaque`.
 
 Classes go by name, as those of the operations in `keras.ops` are not public. A layer and an operation of the same name
-share a row. Weights files list quantizers by position, so a row's role and op must not move a released model's.
+share a row. Weights files list quantizers by position, so a new row is marked `later`: the plan of a released model
+can then still be made.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import keras
 
 from qat_plugin.frontend.call import Call
-from qat_plugin.frontend.rows import arithmetic, kernels, moves
+from qat_plugin.frontend.rows import arithmetic, kernels, moves, products
 from qat_plugin.frontend.rows.arithmetic import named
 from qat_plugin.ir import ops
 from qat_plugin.ir.ops import Role
@@ -25,6 +26,15 @@ def _is_layer(call: Call) -> bool:
     return isinstance(call.layer, keras.Layer)
 
 
+_FUNCTIONS = "Log Log1p Sin Cos Erf Floor Ceil Round Sign Reciprocal Softsign LogSigmoid HardTanh Celu"
+_REARRANGEMENTS = """Split Unstack Tile Repeat RepeatVector Flip Take Swapaxes Moveaxis DepthToSpace SpaceToDepth Max
+Min Slice StopGradient Copy"""
+# All of Keras's but RandomCrop, which crops at inference too.
+_AUGMENTATIONS = """AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter
+RandomContrast RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert
+RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation
+RandomZoom ActivityRegularization"""
+
 _ROWS: dict[str, Row] = {
     "Dense": kernels.dense,
     "EinsumDense": kernels.einsum,
@@ -36,14 +46,15 @@ _ROWS: dict[str, Row] = {
     "Normalization": arithmetic.normalization,
     "LayerNormalization RMSNormalization": lambda _: ops.Opaque(role=Role.NORMALIZATION, may_normalize=True),
     "GroupNormalization": lambda call: ops.Opaque(role=Role.NORMALIZATION, may_normalize=call.layer.groups == 1),
-    "UnitNormalization LayerNorm RMSNorm Normalize Rsqrt Sqrt Norm": lambda _: ops.Opaque(may_normalize=True),
+    "UnitNormalization LayerNorm RMSNorm Normalize Norm": lambda _: ops.Opaque(may_normalize=True),
+    "Rsqrt Sqrt": lambda _: ops.Pointwise(may_normalize=True, is_later=True),
     # Activations.
     "Activation": lambda call: arithmetic.activation_of(call.layer.activation, len(call.shape)),
     "ReLU": arithmetic.relu,
     "Relu": lambda _: named("relu"),
     "Relu6": lambda _: named("relu6"),
     "LeakyReLU LeakyRelu": lambda call: ops.LeakyRelu(slope=float(call.layer.negative_slope)),
-    "PReLU": lambda call: ops.PRelu(slopes=call.read(call.layer.alpha)),
+    "PReLU": lambda call: ops.PRelu(slopes=call.read(call.layer.alpha), is_later=True),
     "ELU Elu": lambda call: named("elu" if call.layer.alpha == 1 else ""),
     "Selu": lambda _: named("selu"),
     "Gelu": lambda call: named("gelu_tanh" if call.layer.approximate else "gelu"),
@@ -63,11 +74,20 @@ _ROWS: dict[str, Row] = {
     "Rescaling": arithmetic.rescaling,
     "Negative": lambda _: ops.Line(factor=-1.0),
     "Clip": lambda call: arithmetic.clip(call, call.layer.x_min, call.layer.x_max),
-    "Maximum": lambda call: arithmetic.extreme(call, larger=True),
-    "Minimum": lambda call: arithmetic.extreme(call, larger=False),
+    "Maximum": lambda call: arithmetic.extreme(call, kind=ops.Maximum),
+    "Minimum": lambda call: arithmetic.extreme(call, kind=ops.Minimum),
     "Absolute": lambda _: ops.Pointwise(function="abs"),
     "Square": lambda _: ops.Pointwise(function="square"),
     "Exp": lambda _: ops.Pointwise(function="exponential"),
+    _FUNCTIONS: lambda _: ops.Pointwise(is_later=True),
+    "Power": arithmetic.power,
+    "Cast": lambda call: ops.Pointwise(is_later=True) if "float" in call.layer.dtype else ops.Opaque(),
+    "Average": lambda call: ops.Average(missing_axes_at=1, is_later=True) if _is_layer(call) else ops.Opaque(),
+    "Matmul": products.matmul,
+    "Einsum": products.einsum,
+    "Dot": products.dot,
+    "Sum": lambda call: ops.Sum(axes=call.axes(call.layer.axis), is_later=True),
+    "Argmax Argmin": lambda _: ops.Position(is_later=True),
     # Averages.
     f"AveragePool {_ranks('AveragePooling{}')}": moves.average_pool,
     _ranks("GlobalAveragePooling{}"): lambda call: ops.Mean(axes=call.spatial_axes, role=Role.AVERAGE_POOL),
@@ -80,6 +100,9 @@ _ROWS: dict[str, Row] = {
     f"Identity Dropout GaussianNoise GaussianDropout AlphaDropout {_ranks('SpatialDropout{}')}": lambda _: ops.Identity(
         role=Role.IDENTITY
     ),
+    _AUGMENTATIONS: lambda _: ops.Identity(is_later=True),
+    _REARRANGEMENTS: moves.rearrangement,
+    "Stack": lambda call: ops.Stack(axis=call.layer.axis % len(call.result_shape), is_later=True),
     "Reshape": lambda call: ops.Reshape(kept=int(_is_layer(call)), role=Role.RESHAPE),
     "Flatten": lambda call: ops.Reshape(kept=1, role=Role.RESHAPE, exact=not call.channels_first),
     "Squeeze ExpandDims": moves.unit_axes,

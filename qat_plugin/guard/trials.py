@@ -108,7 +108,9 @@ class Trials:
     """
 
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
-        self.graph = graph
+        self.graph = graph = graph.with_ops(
+            lambda node: None if isinstance(node.op, Quantizer) and node.op.idle else node.op
+        )
         self._inputs = [array if array.dtype.kind in "OSU" else ops.convert_to_tensor(array) for array in inputs]
         every = [node.op for node in graph.layers() if isinstance(node.op, Rounder)]
         self._trained = set(filter(is_trained, every))

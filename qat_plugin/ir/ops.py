@@ -57,6 +57,10 @@ class Op:
     never_negative: bool = False
     # What it does at inference that a frozen graph cannot hold.
     state: str = ""
+    # Whether it may rescale each token by that token's own size, or is the root in a norm that is spelled out.
+    may_normalize: bool = False
+    # Whether the call was `Opaque` up to format 2, and so had no say in where quantizers go.
+    is_later: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,8 +70,14 @@ class Opaque(Op):
     exact: bool = False
     # Whether there are layers inside it that could be quantized.
     holds_kernels: bool = False
-    # Whether it may rescale each token by that token's own size, or is the root in a norm that is spelled out.
-    may_normalize: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InFloat(Op):
+    """An op that a writer has set aside for its converter."""
+
+    op: Op
+    exact: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,6 +163,13 @@ class Einsum(Weighted):
 
     # One letter for each axis of the input, the kernel and the result.
     axes: tuple[str, str, str]
+    # The letters of the axes that its bias varies along.
+    bias_axes: str = ""
+
+    @property
+    def has_bias_by_column(self) -> bool:
+        """Whether it has no bias, or one that varies only along axes that come from the kernel."""
+        return not set(self.bias_axes) & set(self.axes[0])
 
     @property
     def stacked_axes(self) -> list[str]:
@@ -251,9 +268,51 @@ class Multiply(Merge):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Maximum(Merge):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Minimum(Merge):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Average(Merge):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Product(Op):
+    """An einsum of two tensors. The batch axis comes first in all three, and no other axis is broadcast."""
+
+    axes: tuple[str, str, str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Position(Op):
+    """Of the largest or the smallest value, which codes tell as well as values do."""
+
+    exact: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PadWith(Op):
+    widths: Margins
+    constant: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenate(Op):
     role: Role = Role.CONCATENATE
     axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stack(Concatenate):
+    """Along a new axis."""
+
+    role: Role = Role.OTHER
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -302,6 +361,13 @@ class ResizeBilinear(Resize):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Move(Op):
     """Rearranges, picks or repeats the values of its first input, so what was on a grid stays on it."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rearrange(Move):
+    """Only its `call` tells how. It does no arithmetic, so the ops that a converter writes for it work on codes too."""
+
+    exact: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

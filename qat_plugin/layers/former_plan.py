@@ -37,8 +37,8 @@ def read_as_former(file: WeightsFile, model: keras.Model, former: Former) -> Non
     file.redirect(moved, given)
     lacking = f" The file has no range for {some(new)}: call calibrate(qmodel, data), or train on." if new else ""
     warnings.warn(
-        "The file is from when a pre-norm residual stream was quantized, and per_channel=False could give several "
-        f"scales. Its weights are loaded onto today's quantizers, so the results differ.{lacking}",
+        "The file is from a release that placed this model's quantizers otherwise. "
+        f"Its weights are loaded onto today's quantizers, so the results differ.{lacking}",
         QATWarning,
         stacklevel=1,
     )

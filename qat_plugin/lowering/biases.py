@@ -43,14 +43,18 @@ def with_room_for(
 
 
 def integer_biases(program: Program) -> Program:
-    """`freeze` has put the biases on these grids already. A layer without one gets zeros."""
+    """`freeze` has put those of stock layers on these grids already. A layer without one gets zeros."""
 
     def rounded(node: Instruction) -> list[Instruction] | None:
         op, scale = node.op, program.scale_of(node.inputs[0])
         if not (isinstance(op, Weighted) and isinstance(op.kernel, QuantizedArray) and scale and op.adds_bias):
             return None
-        steps = op.kernel.channel_steps()
-        bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(steps.shape)
-        return [replace(node, op=replace(op, bias=integer_bias(bias, steps, scale.step)))]
+        kernel = op.kernel
+        bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(kernel.codes.shape[-1])
+        if op.bias is not None and not op.has_channel_bias:
+            kernel = with_room_for(bias, kernel, scale.step, [-1])
+        return [
+            replace(node, op=replace(op, kernel=kernel, bias=integer_bias(bias, kernel.channel_steps(), scale.step)))
+        ]
 
     return program.rewritten(rounded)

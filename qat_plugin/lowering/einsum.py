@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Shape
@@ -10,7 +13,7 @@ from qat_plugin.lowering.pieces import Pieces
 from qat_plugin.numerics.formats import rearranged
 
 
-def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape) -> None:
+def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape, channel_bias: bool) -> None:
     """Adds the pieces that compute `op`, whose result has this shape."""
     assert op.kernel is not None
     given, own, result = op.axes
@@ -32,14 +35,50 @@ def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape) -> None:
     unflattened = pieces.value
     pieces.reshape((size(rows), *stack, size(summed)))
     pieces.transpose(swap)
-    product = ops.MatMul(layout=op.layout, format=op.format, kernel=kernel, bare=True)
+    bias = _by_column(op, columns) if channel_bias else None
+    product = ops.MatMul(layout=op.layout, format=op.format, kernel=kernel, bias=bias, bare=not channel_bias)
     pieces.add(product, (*stack, size(rows), size(columns)))
     pieces.transpose(swap)
     axes = rows + stacked + columns
     pieces.reshape(tuple(sizes[axis] for axis in axes), unflattened, len(rows))
     pieces.transpose([axes.index(axis) for axis in result])
-    if op.bias is not None:
+    if op.bias is not None and not channel_bias:
         pieces.add(ops.Affine(offset=op.bias), shape)
+
+
+def _by_column(op: ops.Einsum, columns: list[str]) -> np.ndarray | None:
+    if op.bias is None:
+        return None
+    _, own, result = op.axes
+    bias = np.broadcast_to(op.bias, [op.layout.shape[own.index(axis)] if axis in columns else 1 for axis in result])  # type: ignore[arg-type]
+    return np.moveaxis(bias, [result.index(axis) for axis in columns], range(len(columns))).ravel()
+
+
+def plain_products(program: Program) -> Program:
+    """A product of two tensors becomes one of two stacks of matrices."""
+    return program.rewritten(lambda node: _as_stacks(node) if isinstance(node.op, ops.Product) else None)
+
+
+def _as_stacks(node: Instruction) -> list[Instruction]:
+    first, second, result = node.op.axes
+    sizes = dict(zip(first + second, node.inputs[0].shape + node.inputs[1].shape, strict=True))
+    stacked, summed = [x for x in first if x in second and x in result], [x for x in first if x not in result]
+    rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
+
+    def stacks(*groups: list[str]) -> Shape:
+        inner = [stacked[1:]] if stacked[1:] else []
+        return (sizes[stacked[0]], *(_product([sizes[axis] for axis in group]) for group in (*inner, *groups)))
+
+    left, right = Pieces(node), Pieces(replace(node, inputs=node.inputs[1:]))
+    for pieces, axes, groups in (left, first, (rows, summed)), (right, second, (summed, columns)):
+        pieces.transpose([axes.index(axis) for axis in stacked + groups[0] + groups[1]])
+        pieces.reshape(stacks(*groups))
+    left.add(node.op, stacks(rows, columns), right.value)
+    order = stacked + rows + columns
+    left.reshape(tuple(sizes[axis] for axis in order))
+    left.transpose([order.index(axis) for axis in result])
+    left.reshape(node.result.shape)
+    return [*right.nodes, *left.finish()]
 
 
 def flat_rows(program: Program) -> Program:

@@ -11,18 +11,23 @@ from qat_plugin.lowering.pieces import Pieces
 from qat_plugin.numerics.formats import rearranged
 
 
-def plain_kernels(program: Program, *, floats_too: bool = True) -> Program:
-    """A kernel then has the spatial axes, the input channels of one group, and the output channels."""
-    return program.rewritten(lambda node: _plain(node) if floats_too or getattr(node.op, "format", None) else None)
+def plain_kernels(program: Program, *, floats_too: bool = True, channel_biases: bool = False) -> Program:
+    """A kernel then has the spatial axes, the input channels of one group, and the output channels.
+
+    With `channel_biases`, an einsum's product adds its bias, which must have one value per output channel.
+    """
+    return program.rewritten(
+        lambda node: _plain(node, channel_biases) if floats_too or getattr(node.op, "format", None) else None
+    )
 
 
-def _plain(node: Instruction) -> list[Instruction] | None:
+def _plain(node: Instruction, channel_biases: bool) -> list[Instruction] | None:
     op = node.op
     if not (isinstance(op, ops.Weighted) and op.exact and op.kernel is not None):
         return None
     pieces, bare = Pieces(node), replace(op, activation=None, call=None)
     if isinstance(bare, ops.Einsum):
-        as_matmul(pieces, bare, node.result.shape)
+        as_matmul(pieces, bare, node.result.shape, channel_biases)
     else:
         pieces.add(replace(bare, kernel=rearranged(op.kernel, lambda x: _channels_last(op, x))), node.result.shape)
     if op.activation is not None:

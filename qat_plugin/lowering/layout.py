@@ -53,3 +53,14 @@ def reductions_keep_axes(program: Program) -> Program:
         return pieces.finish()
 
     return program.rewritten(keeping)
+
+
+def stacks_as_concatenations(program: Program) -> Program:
+    def concatenated(node: Instruction) -> list[Instruction] | None:
+        if not isinstance(node.op, ops.Stack):
+            return None
+        shape = tuple(1 if axis == node.op.axis else size for axis, size in enumerate(node.result.shape))
+        reshapes = [Instruction(node.name, ops.Reshape(), [value], [Value(shape)]) for value in node.inputs]
+        return [*reshapes, replace(node, op=ops.Concatenate(axis=node.op.axis), inputs=[x.result for x in reshapes])]
+
+    return program.rewritten(concatenated)

@@ -11,12 +11,12 @@ class Pieces:
 
     def __init__(self, whole: Instruction) -> None:
         self._whole = whole
-        self._nodes: list[Instruction] = []
+        self.nodes: list[Instruction] = []
         self.value = whole.inputs[0]
 
     def add(self, op: Op, shape: Shape, *others: Value) -> None:
-        self._nodes.append(Instruction(self._whole.name, op, [self.value, *others], [Value(tuple(shape))]))
-        self.value = self._nodes[-1].result
+        self.nodes.append(Instruction(self._whole.name, op, [self.value, *others], [Value(tuple(shape))]))
+        self.value = self.nodes[-1].result
 
     def transpose(self, order: list[int]) -> None:
         if order != sorted(order):
@@ -37,4 +37,4 @@ class Pieces:
 
     def finish(self) -> list[Instruction]:
         """The last piece computes the whole's result."""
-        return [*self._nodes[:-1], replace(self._nodes[-1], outputs=self._whole.outputs)]
+        return [*self.nodes[:-1], replace(self.nodes[-1], outputs=self._whole.outputs)]

@@ -41,6 +41,7 @@ def _as_convolution(node: Instruction) -> list[Instruction]:
         format=op.format,
         kernel=rearranged(op.kernel, lambda kernel: _by_phase(kernel, taps, op.strides)),
         bias=None if op.bias is None else np.tile(op.bias, phases),
+        has_channel_bias=op.has_channel_bias,
         strides=(1,) * len(taps),
         dilations=op.dilations,
         padding=tuple(padding),

@@ -17,7 +17,9 @@ from qat_plugin.planning.support import Operands, Result, Support, Target
 
 
 class Execution:
-    """`apart_from_norm` names the kernels that cannot take in their batch norm."""
+    """`apart_from_norm` names the kernels that cannot take in their batch norm. With `ends_may_float`, the steps
+    after the last kernel may turn out to need floats.
+    """
 
     def __init__(
         self,
@@ -27,7 +29,9 @@ class Execution:
         structure: Structure,
         streams: FloatStreams,
         apart_from_norm: Container[str],
+        ends_may_float: bool,
     ) -> None:
+        self._ends_may_float = ends_may_float
         self._program, self._target, self._structure, self._streams = program, target, structure, streams
         # The instructions that run in integers, with their rows.
         self.rows: dict[Instruction, Support] = {}
@@ -75,6 +79,9 @@ class Execution:
         is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
         if not is_needed and self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED:
             return False
+        # A kernel cannot write floats, whatever becomes of the concatenation behind it.
+        if self._ends_may_float and not is_needed and isinstance(self._host(node).op, ops.Weighted):
+            return True
         # Rounding after a concatenation is rounding each part on one shared grid.
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
 

@@ -27,22 +27,38 @@ def plan(program: Program, choices: Mapping[Instruction, Choice], target: Target
     """`choices` lacks the instructions that a rule skips."""
     planner = _Planner(program, choices, target)
     decisions = planner.run()
-    if planner.streams.nodes or planner.apart_from_norm:
+    if planner.streams.nodes or planner.apart_from_norm or planner.sees_later_ops or target.integer_only:
         former = _Planner(program, choices, target, as_in_format_2=True).run()
         decisions.former = former if former.sites() != decisions.sites() else None
     return decisions
+
+
+def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
+    op = node.op
+    if not op.is_later or isinstance(op, later_ops):
+        return node
+    role = Role.OTHER if op.role is Role.WEIGHTED else op.role
+    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize))
 
 
 class _Planner:
     def __init__(
         self, program: Program, choices: Mapping[Instruction, Choice], target: Target, *, as_in_format_2: bool = False
     ) -> None:
+        known = {node: _as_known_to(node, () if as_in_format_2 else target.later_ops) for node in program.nodes}
+        self.sees_later_ops = any(node.op.is_later for node in known.values())
+        self._original = {seen: node for node, seen in known.items()}
+        program = program.rewritten(lambda node: [known[node]])
+        choices = {known[node]: choice for node, choice in choices.items()}
         self.program, self.choices, self.target = program, choices, target
         self.structure = Structure(program)
         self.streams = FloatStreams(program, wanted=not (target.integer_only or as_in_format_2))
         kernels = KernelPlanner(program, choices, target, self.structure)
         self.apart_from_norm = set() if as_in_format_2 else kernels.take_in_norms()
-        self.execution = Execution(program, choices, target, self.structure, self.streams, self.apart_from_norm)
+        ends_may_float = target.integer_only and not as_in_format_2
+        self.execution = Execution(
+            program, choices, target, self.structure, self.streams, self.apart_from_norm, ends_may_float
+        )
         kernels.release_norms(self.execution.fused)
         self.plan = Plan(target, kernels.plans)
         # The site whose grid each value lies on.
@@ -91,7 +107,7 @@ class _Planner:
         site = self._shared.setdefault((edge[1], bits), own)
         if row.operands is Operands.SKIPS and own.grid.bits > site.grid.bits:
             site = self._wider.setdefault(site, replace(own, beside=site))
-        self.plan.inputs[edge] = site
+        self.plan.inputs[self._original[edge[0]], edge[1]] = site
         return site
 
     def _write(self, node: Instruction, read: Site | None) -> None:
@@ -111,11 +127,11 @@ class _Planner:
 
     def _widest_wanted(self, value: Value, readers: list[Instruction] | None = None) -> int:
         """The most bits that a reader asks for, looking through the ops that only move codes."""
-        if readers is None and self.program.returns(value):
+        if readers is None and (self.program.returns(value) or not self.program.consumers[value]):
             return BYTE_BITS
         rows = self.execution.rows
         return max(
-            self._widest_wanted(node.result)
+            max(map(self._widest_wanted, node.outputs))
             if node in rows and rows[node].result is Result.MOVED
             else self._wanted(node, value)
             for node in readers or self.program.consumers[value]

@@ -4,7 +4,7 @@ Each block reads the stream through a normalization and adds its result to it, s
 trained transformer a few of its values grow hundreds of times larger than the rest, and leave those no codes.
 """
 
-from qat_plugin.ir.ops import Opaque, Role
+from qat_plugin.ir.ops import Role
 from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 
@@ -72,4 +72,4 @@ def _has_kernel(node: Instruction) -> bool:
 
 
 def _may_normalize(node: Instruction) -> bool:
-    return isinstance(node.op, Opaque) and node.op.may_normalize
+    return node.op.may_normalize

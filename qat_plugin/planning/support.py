@@ -50,6 +50,8 @@ class Support:
     # Whether it gains from the scheme's few bits. Otherwise it reads all that are stored, unless a rule names it.
     narrow: bool = False
     fuses: tuple[type[Op], ...] = ()
+    # Whether a converter writes it. It may then have several results, and tensors that are not float.
+    by_converter: bool = False
     # What a quantizer in front of it says of itself.
     reason: str = "input of an integer op"
     # Why a file cannot hold this instruction, or nothing.
@@ -62,8 +64,10 @@ class Target:
     rows: Mapping[type[Op], Support]
     # Activations have a zero point.
     asymmetric: bool = False
-    # A file has no float ops.
+    # Its files are meant to have no float op between two kernels. The ends are float only where rounding does harm.
     integer_only: bool = False
+    # Of the ops that were `Opaque` up to format 2, those that it places quantizers for.
+    later_ops: tuple[type[Op], ...] = ()
     # Quantizers are placed for the scheme's own width and widened afterwards, so that the checkpoints of a model
     # without wider ends still load.
     widens_afterwards: bool = False
@@ -79,7 +83,8 @@ class Target:
     def support(self, node: Instruction) -> Support | None:
         """The row of the op's class, or of the nearest class above it."""
         row = next((self.rows[cls] for cls in type(node.op).__mro__ if cls in self.rows), None)
-        return row if row and row.applies(node) and (node.is_float or row.operands is not Operands.ALL) else None
+        has_its_types = row and (node.is_float or row.by_converter or row.operands is not Operands.ALL)
+        return row if row and has_its_types and row.applies(node) else None
 
     def fixed_scale(self, op: Op) -> Scale | None:
         return self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None

@@ -1,7 +1,8 @@
 """The runtimes that a model can be trained for.
 
 TensorRT reads codes at a few kinds of op and writes floats, and its builder fuses the rest. LiteRT and ONNX Runtime
-hand codes from op to op, so each op rounds its result. LiteRT has nothing else, and ONNX Runtime may compute in float.
+hand codes from op to op, so each op rounds its result. LiteRT does all that it can in integers, and ONNX Runtime only
+what lies between kernels.
 """
 
 from dataclasses import replace
@@ -72,6 +73,13 @@ def _same_for_each_example(node: Instruction) -> str:
     return "its constants vary along the batch axis" if len(shape) == node.result.rank and shape[0] > 1 else ""
 
 
+def _one_matrix_and_one_bias(node: Instruction) -> str:
+    given, own, result = node.op.axes
+    if node.op.stacked_axes or not set(given) <= set(own + result):
+        return "FULLY_CONNECTED multiplies by one matrix only"
+    return "" if node.op.has_bias_by_column else "its bias varies along other axes than the kernel's"
+
+
 def _litert(cls: type[ops.Op], **changes: object) -> Support:
     return replace(_FROM_CODES_TO_CODES[cls], **changes)  # type: ignore[arg-type]
 
@@ -80,12 +88,21 @@ _LITERT = {
     **_FROM_CODES_TO_CODES,
     ops.Weighted: replace(_KERNEL, limit=lambda node: f"there is no int8 op for this {node.op.origin}"),
     ops.MatMul: _KERNEL,
+    ops.Einsum: replace(_KERNEL, limit=_one_matrix_and_one_bias),
     ops.Conv: replace(_KERNEL, limit=_on_images),
     ops.ConvTranspose: replace(_KERNEL, limit=_on_images),
     ops.MaxPool: _litert(ops.Move, limit=_on_images),
     ops.ResizeNearest: _litert(ops.Move, limit=_on_images),
     ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
     ops.ResizeBilinear: Support(result=Result.ROUNDED_LIKE_INPUT),
+    # Augmentation has no row, so that the quantizer behind it sees what it makes. It vanishes when frozen.
+    ops.Identity: _litert(ops.Move, applies=lambda node: not (node.op.training or node.op.is_later)),
+    ops.Rearrange: Support(result=Result.MOVED, by_converter=True, applies=lambda node: node.inputs[0].is_float),
+    ops.Position: Support(result=Result.FLOAT, by_converter=True, applies=lambda node: node.inputs[0].is_float),
+    ops.Sum: Support(),
+    ops.PRelu: Support(),
+    ops.PadWith: Support(),
+    ops.Product: Support(),
     ops.Affine: _litert(ops.Affine, limit=_same_for_each_example),
     ops.Softmax: _litert(ops.Softmax, limit=_on_the_last_axis),
 }
@@ -96,6 +113,7 @@ LITERT = Target(
     rows=_LITERT,
     asymmetric=True,
     integer_only=True,
+    later_ops=(ops.Op,),
     lowest_weight_code=-127,
     fixed_scales={"sigmoid": Scale(1 / 256, 0), "softmax": Scale(1 / 256, 0), "tanh": Scale(1 / 128, 128)},
 )

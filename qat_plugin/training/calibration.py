@@ -14,8 +14,9 @@ from qat_plugin.frontend.internals import finish
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.guard.examples import Examples
-from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import require_trainable, trace_quantized
+from qat_plugin.guard.float_ends import harmful_at_the_ends
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import require_trainable, target_of_grids, trace_quantized
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
@@ -40,6 +41,7 @@ def calibrate(
     squared error on the grid). At most `max_samples` examples are read, one batch at a time.
 
     Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' codes.
+    For `litert`, the steps before the first kernel or after the last stay in float if rounding them does harm.
     A `QATWarning` tells of damage: an output, or a part of one, that rounding takes far from the float model's.
     """
     if method not in METHODS:
@@ -54,7 +56,8 @@ def set_ranges(
 ) -> tuple[Graph, Examples]:
     """Returns what the guard needs: the model in float32, and some of the examples."""
     require_trainable(qmodel, "calibrate")
-    graph = in_precision(trace_quantized(qmodel, "calibrate"), "float32")
+    source = trace_quantized(qmodel, "calibrate")
+    graph = in_precision(source, "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)
     # These layers share their variables with those of `qmodel`.
     histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
@@ -104,7 +107,22 @@ def set_ranges(
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
     for wrapper, seen in moments.items():
         wrapper.choose_codes(seen.sums, seen.rows)
+    if target_of_grids(graph).integer_only:
+        _settle_ends(qmodel, source, graph, examples)
     return graph, examples
+
+
+def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples) -> None:
+    """`graph` has copies of the layers of `source`, which are the model's own."""
+    pairs = [(a.op, b.op) for a, b in zip(source.nodes, graph.nodes, strict=True) if isinstance(a.op, Quantizer)]
+    for _, copy in pairs:
+        copy.set_idle(False)
+    harmful = harmful_at_the_ends(graph, examples)
+    for own, copy in pairs:
+        if own.idle != (copy in harmful):
+            qmodel.train_function = qmodel.test_function = qmodel.predict_function = None
+        own.set_idle(copy in harmful)
+        copy.set_idle(copy in harmful)
 
 
 def _ends(x: Any) -> Any:

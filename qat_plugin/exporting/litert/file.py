@@ -15,6 +15,7 @@ from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.worker import Worker
+from qat_plugin.planning.refusals import floats_in_the_middle
 
 
 def write(job: Job, path: Path) -> Artifact:
@@ -37,17 +38,24 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
         codes = {name: found[f"tap_{value.index}"].astype(int) - INT8_OFFSET for name, value in writer.codes.items()}
         return codes, run(inputs)
 
-    weighted = writer.program.integer_kernels()
+    weighted = [node for node in job.program.integer_kernels() if node not in writer.floats]
     details = {"Ops": ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())}
     details |= packing_note({node.name: writer.packed[node.name] for node in weighted if node.op.format.type.packs})
     if job.int8_io:
-        details |= {name: "int8, scale {:.9g}, zero point {}".format(*grid) for name, grid in grids.items()}
+        others = {spec.name for spec in job.inputs if spec.dtype != "float32"}
+        details |= {
+            name: "int8, scale {:.9g}, zero point {}".format(*grid)
+            for name, grid in grids.items()
+            if grid[0] and name not in others
+        }
     return Artifact(
         [node.name for node in weighted],
         run=run,
         runtime=runtime.NAME,
         run_codes=run_codes,
         details=details,
+        fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
+        float_steps={node.name: reason for node, reason in writer.floats.items()},
         code_errors=writer.errors,
         float_file=functools.partial(_float_file, worker, job),
     )

@@ -14,10 +14,12 @@ from qat_plugin.numerics.grid import Scale
 
 # Our codes count from 0, and LiteRT's from -128.
 INT8_OFFSET = -128
+OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Each op's table of options, and the version that LiteRT gives its int8 kernel.
 _OPS = {
     "ADD": ("Add", 2),
     "AVERAGE_POOL_2D": ("Pool2D", 2),
+    "BATCH_MATMUL": ("BatchMatMul", 2),
     "CAST": ("", 1),
     "CONCATENATION": ("Concatenation", 2),
     "CONV_2D": ("Conv2D", 3),
@@ -25,6 +27,7 @@ _OPS = {
     "DEQUANTIZE": ("", 2),
     "FULLY_CONNECTED": ("FullyConnected", 5),
     "GATHER": ("Gather", 2),
+    "LEAKY_RELU": ("LeakyRelu", 2),
     "LOGISTIC": ("", 2),
     "MAXIMUM": ("", 2),
     "MAX_POOL_2D": ("Pool2D", 2),
@@ -32,6 +35,8 @@ _OPS = {
     "MINIMUM": ("", 2),
     "MUL": ("Mul", 3),
     "PAD": ("", 2),
+    "PADV2": ("", 2),
+    "PRELU": ("", 1),
     "QUANTIZE": ("", 2),
     "REDUCE_MAX": ("Reducer", 2),
     "RESHAPE": ("", 1),
@@ -41,6 +46,7 @@ _OPS = {
     "SOFTMAX": ("Softmax", 2),
     "STRIDED_SLICE": ("StridedSlice", 2),
     "SUB": ("Sub", 2),
+    "SUM": ("Reducer", 2),
     "TANH": ("", 2),
     "TRANSPOSE": ("", 2),
     "TRANSPOSE_CONV": ("TransposeConv", 3),
@@ -62,6 +68,8 @@ class Tensor:
 class Builder:
     def __init__(self) -> None:
         self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
+        # The bodies of loops and branches.
+        self.subgraphs: list[Any] = []
         self._opcodes: dict[tuple[str, int], int] = {}
         # By content, so that equal constants are stored once. Buffer 0 stands for no data.
         self._buffers: dict[bytes, int] = {b"": 0}
@@ -99,8 +107,22 @@ class Builder:
         return self._filled(value, packed(codes) if pack else codes.tobytes())
 
     def _filled(self, value: Tensor, data: bytes) -> Tensor:
-        self.graph.tensors[value.index].buffer = self._buffers.setdefault(data, len(self._buffers))
+        self.graph.tensors[value.index].buffer = self.buffer(data)
         return value
+
+    def buffer(self, data: bytes) -> int:
+        return self._buffers.setdefault(data, len(self._buffers))
+
+    def opcode(self, name: str, version: int) -> int:
+        return self._opcodes.setdefault((name, version), len(self._opcodes))
+
+    def set_byte_scale(self, x: Tensor) -> None:
+        """Declare that each value of a uint8 tensor stands for itself."""
+        self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
+
+    def copy(self, source: int, result: Tensor) -> None:
+        sizes = self.integers([-1 if size is None else size for size in result.shape])
+        self.graph.operators.append(schema.OperatorT(self.opcode("RESHAPE", 1), [source, sizes.index], [result.index]))
 
     def name(self, value: Tensor, name: str) -> Tensor:
         self.graph.tensors[value.index].name = name
@@ -112,7 +134,7 @@ class Builder:
         """`version` is needed where the op uses a feature that is newer than its int8 kernel."""
         table, usual = _OPS[name]
         result = self.tensor(shape, kind)
-        opcode = self._opcodes.setdefault((name, max(version, usual)), len(self._opcodes))
+        opcode = self.opcode(name, max(version, usual))
         operator = schema.OperatorT(opcode, [value.index for value in inputs], [result.index])
         if table:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
@@ -136,7 +158,7 @@ class Builder:
         model = schema.ModelT(
             version=3,
             operatorCodes=[schema.OperatorCodeT(min(code, 127), None, version, code) for code, version in codes],
-            subgraphs=[self.graph],
+            subgraphs=[self.graph, *self.subgraphs],
             description="qat_plugin",
             buffers=[_AlignedBuffer(data) for data in self._buffers],
             signatureDefs=[schema.SignatureDefT(*maps, signatureKey="serving_default")],

@@ -92,6 +92,14 @@ def _on_image(request: Request, name: str, inputs: list[Tensor], **options: Any)
     return request.builder.reshape(result, request.shape)
 
 
+def rounding_error(request: Request) -> float:
+    """Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted."""
+    op = request.node.op
+    multiplier = request.x.scale.step * float(op.kernel.steps.max()) / request.scale.step
+    # The model has not rounded such a bias.
+    return min(0.5 + multiplier * (1 if op.has_channel_bias else 1.5), 1.0)
+
+
 def _within_reach(steps: np.ndarray, x: Tensor, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
     """The steps to store for a kernel and its bias.
 

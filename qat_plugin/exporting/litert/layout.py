@@ -5,6 +5,7 @@ from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.litert.kernels import as_image, pair, window
+from qat_plugin.numerics.grid import UINT8
 
 
 def transpose(request: Request) -> Tensor:
@@ -12,13 +13,24 @@ def transpose(request: Request) -> Tensor:
     return request.builder.op("TRANSPOSE", inputs, request.shape, request.scale)
 
 
+def on_result_grid(request: Request) -> list[Tensor]:
+    """The inputs of an op that only picks among them."""
+    return [pointwise.on_grid(request.worker, request.builder, x, request.scale) for x in request.inputs]
+
+
 def concatenate(request: Request) -> Tensor:
-    builder, scale = request.builder, request.scale
-    parts = [
-        x if x.scale == scale else pointwise.apply(request.worker, builder, x, pointwise.values_of(x.scale), scale)
-        for x in request.inputs
+    axis = request.node.op.axis
+    return request.builder.op("CONCATENATION", on_result_grid(request), request.shape, request.scale, axis=axis)
+
+
+def pad_with(request: Request) -> Tensor:
+    builder, op, scale = request.builder, request.node.op, request.scale
+    inputs = [
+        *on_result_grid(request),
+        builder.integers(op.widths),
+        builder.codes(scale.code(op.constant, UINT8), scale),
     ]
-    return builder.op("CONCATENATION", parts, request.shape, scale, axis=request.node.op.axis)
+    return builder.op("PADV2", inputs, request.shape, scale)
 
 
 def pool(name: str) -> Emitter:

@@ -39,6 +39,22 @@ def apply(worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scal
     return _look_up(builder, x, np.floor(wanted + 0.5), scale)
 
 
+def leaky_relu(
+    worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale, slope: float
+) -> Tensor | None:
+    """Its own op, which NPUs have, unless that is more than a step off on these grids."""
+
+    def emit(builder: Builder, value: Tensor) -> Tensor:
+        return builder.op("LEAKY_RELU", [value], value.shape, scale, alpha=slope)
+
+    wanted = np.clip(results / scale.step + scale.zero_point, 0, 255)
+    return emit(builder, x) if _measured_error(worker, emit, x.scale, wanted) < 1 else None
+
+
+def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor:
+    return x if x.scale == scale else apply(worker, builder, x, values_of(x.scale), scale)
+
+
 def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale, fused: int = 0) -> Tensor:
     """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
     constant = builder.codes(128 + 127 * np.sign(factor), Scale(abs(factor) / 127, 128))

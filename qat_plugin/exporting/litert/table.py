@@ -1,55 +1,52 @@
-"""From ops to LiteRT's. A chain of pointwise ops has no row: `writing` makes it one function of a code."""
+"""From ops to LiteRT's.
 
+A chain of pointwise ops has no row, as `writing` makes it one function of a code. The converter writes `Rearrange`.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
-from qat_plugin.exporting.litert import kernels, layout, pointwise
+from qat_plugin.exporting.litert import arithmetic, kernels, layout
 from qat_plugin.exporting.litert.emitting import Emitter, Request
-from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.ir import ops
-from qat_plugin.numerics.grid import Scale
 
 
 class Row(NamedTuple):
     emit: Emitter
     # Whether it can do a ReLU or a ReLU6 as well.
     fuses: bool = False
-    # Whether its arithmetic is in fixed point, and may pick either code beside the exact value.
-    is_approximate: bool = False
+    # How many steps a code may be off, where that is more than rounding explains.
+    error: Callable[[Request], float] = lambda _: 0.0
 
 
-def _binary(name: str) -> Row:
-    def emit(request: Request) -> Tensor:
-        return request.builder.op(
-            name, request.inputs, request.shape, request.scale, fusedActivationFunction=request.fused
-        )
-
-    return Row(emit, fuses=True)
+def _kernel(emit: Emitter) -> Row:
+    return Row(emit, fuses=True, error=kernels.rounding_error)
 
 
-def _multiply(request: Request) -> Tensor:
-    builder, scale, unit = request.builder, request.scale, request.x.scale.step * request.inputs[1].scale.step
-    # Where MUL would overflow, so few products are in range that a grid with a code for each loses nothing.
-    own = scale if 127 * unit < 255 * scale.step else Scale(unit, 128)
-    x = builder.op("MUL", request.inputs, request.shape, own, fusedActivationFunction=request.fused)
-    return x if own == scale else pointwise.apply(request.worker, builder, x, pointwise.values_of(own), scale)
-
-
-def _softmax(request: Request) -> Tensor:
-    return request.builder.op("SOFTMAX", request.inputs, request.shape, request.scale, beta=1.0)
+def _fixed_point(emit: Emitter) -> Row:
+    """It may pick either code beside the exact value."""
+    return Row(emit, error=lambda _: 1.0)
 
 
 ROWS: dict[type, Row] = {
-    ops.MatMul: Row(kernels.dense, fuses=True),
-    ops.Conv: Row(kernels.convolution, fuses=True),
-    ops.ConvTranspose: Row(kernels.transposed, fuses=True),
+    ops.MatMul: _kernel(kernels.dense),
+    ops.Conv: _kernel(kernels.convolution),
+    ops.ConvTranspose: _kernel(kernels.transposed),
     ops.Affine: Row(kernels.affine, fuses=True),
-    ops.Add: _binary("ADD"),
-    ops.Subtract: _binary("SUB"),
-    ops.Multiply: Row(_multiply, fuses=True),
-    ops.Softmax: Row(_softmax, is_approximate=True),
-    ops.Mean: Row(layout.reduction("MEAN"), is_approximate=True),
-    ops.AveragePool: Row(layout.pool("AVERAGE_POOL_2D"), is_approximate=True),
-    ops.ResizeBilinear: Row(layout.resize("RESIZE_BILINEAR"), is_approximate=True),
+    ops.Add: Row(arithmetic.binary("ADD"), fuses=True),
+    ops.Subtract: Row(arithmetic.binary("SUB"), fuses=True),
+    ops.Multiply: Row(arithmetic.multiply, fuses=True),
+    ops.Maximum: Row(arithmetic.extreme("MAXIMUM")),
+    ops.Minimum: Row(arithmetic.extreme("MINIMUM")),
+    ops.Average: Row(arithmetic.average),
+    ops.Product: _fixed_point(arithmetic.plain("BATCH_MATMUL")),
+    ops.PRelu: Row(arithmetic.prelu, error=arithmetic.prelu_error),
+    ops.Sum: _fixed_point(layout.reduction("SUM")),
+    ops.PadWith: Row(layout.pad_with),
+    ops.Softmax: _fixed_point(arithmetic.plain("SOFTMAX", beta=1.0)),
+    ops.Mean: _fixed_point(layout.reduction("MEAN")),
+    ops.AveragePool: _fixed_point(layout.pool("AVERAGE_POOL_2D")),
+    ops.ResizeBilinear: _fixed_point(layout.resize("RESIZE_BILINEAR")),
     ops.Concatenate: Row(layout.concatenate),
     ops.Reshape: Row(lambda request: request.builder.reshape(request.x, request.shape)),
     ops.Transpose: Row(layout.transpose),

@@ -1,16 +1,20 @@
-"""From a program to int8 ops. Each quantizer asks for the op that computes its codes.
+"""From a program to LiteRT ops.
 
-The target's table has already refused what has no such op.
+Each quantizer asks for the op that computes its codes. What has to be in float asks for its operands in float, and goes
+to the converter.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.litert import kernels, pointwise
+from qat_plugin.exporting.litert.converter import convert
 from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.litert.table import ROWS
@@ -18,66 +22,141 @@ from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.biases import integer_biases
+from qat_plugin.lowering.einsum import plain_products
 from qat_plugin.lowering.kernels import plain_kernels
-from qat_plugin.lowering.layout import channels_last, plain_broadcasts
+from qat_plugin.lowering.layout import channels_last, plain_broadcasts, stacks_as_concatenations
 from qat_plugin.lowering.padding import absorb_padding
 from qat_plugin.lowering.quantizers import fuse_quantizers
 from qat_plugin.numerics.grid import UINT8, Scale
+from qat_plugin.planning.flow import CodeFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
+_PASSES = absorb_padding, channels_last, plain_broadcasts, stacks_as_concatenations, plain_products, integer_biases
+_BYTES = Scale(1.0, 0)
 
 
-def lowered(program: Program) -> Program:
-    for lower in plain_kernels, absorb_padding, channels_last, plain_broadcasts, integer_biases:
+def _lowered(program: Program, floats: dict[Instruction, str]) -> Program:
+    """The instructions in `floats` become `InFloat`, which no pass touches."""
+
+    def set_aside(node: Instruction) -> list[Instruction] | None:
+        return [replace(node, op=ops.InFloat(op=node.op))] if node in floats else None
+
+    program = plain_kernels(program.rewritten(set_aside), channel_biases=True)
+    for lower in _PASSES:
         program = lower(program)
     return fuse_quantizers(program, repeat_shared=True)
 
 
 class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
-        self.program, self.builder = lowered(job.program), Builder()
+        self.floats = CodeFlow(job.program, job.target).floats
+        self.program, self.builder = _lowered(job.program, self.floats), Builder()
         self._job, self._worker = job, worker
-        self._tensors: dict[Value, Tensor] = {}
+        # A value may be in the file as codes, as it is, or both.
+        self._codes: dict[Value, Tensor] = {}
+        self._plain: dict[Value, Tensor] = {}
+        self._leftovers: list[Leftover] = []
+        self._shared: dict[str, Tensor] = {}
         # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may take its codes, in steps.
         self.codes: dict[str, Tensor] = {}
         self.errors: dict[str, float] = {}
         self.packed: dict[str, bool] = {}
-        self._inputs = {} if job.int8_io else {x: self.builder.tensor(x.shape, "float32") for x in self.program.inputs}
+        self._inputs = {x: self.builder.tensor(x.shape, x.dtype) for x in self.program.inputs if not self._is_int8(x)}
+        self._plain.update(self._inputs)
         for node in self.program.nodes:
-            if isinstance(node.op, ops.Quantize):
-                self._quantize(node)
-            elif isinstance(node.op, ops.Move):
-                self._tensors[node.result] = self._emit(node, self._tensors[node.inputs[0]].scale)
+            self._write(node)
         if unused := [value.name for value in self.program.inputs if value not in self._inputs]:
             raise QATError(f"No layer reads the inputs {unused}, so they have no int8 grid. Leave out int8_io.")
         self.inputs = {value.name: self._inputs[value] for value in self.program.inputs}
         self.outputs = dict(zip(job.output_names, map(self._output, self.program.outputs), strict=True))
+        if self._leftovers:
+            read = {index for op in self.builder.graph.operators for index in op.inputs}
+            read |= {tensor.index for tensor in (*self.outputs.values(), *self.codes.values())}
+            convert(job, self.builder, self._leftovers, self._shared, read)
+
+    def _is_int8(self, end: Value) -> bool:
+        return self._job.int8_io and end.is_float
+
+    def _write(self, node: Instruction) -> None:
+        op = node.op
+        if isinstance(op, ops.Quantize):
+            self._quantize(node)
+        elif isinstance(op, ops.InFloat):
+            self._leave(replace(node, op=op.op), list(map(self._as_it_is, node.inputs)), None)
+        elif isinstance(op, ops.Rearrange | ops.Position):
+            x = self._as_codes(node.inputs[0])
+            self._leave(node, [x, *map(self._as_it_is, node.inputs[1:])], x.scale)
+        elif isinstance(op, ops.Move):
+            self._codes[node.result] = self._emit(node, self._as_codes(node.inputs[0]).scale)
+
+    def _leave(self, node: Instruction, inputs: list[Tensor], scale: Scale | None) -> None:
+        """To the converter. With `scale`, its float results are codes."""
+        for value in node.outputs:
+            kind = scale if scale and value.is_float else value.dtype
+            (self._plain if isinstance(kind, str) else self._codes)[value] = self.builder.tensor(value.shape, kind)
+        results = [self._codes.get(value) or self._plain[value] for value in node.outputs]
+        self._shared |= {str(tensor.index): tensor for tensor in (*inputs, *results)}
+        named = [(str(tensor.index), tensor.shape) for tensor in inputs]
+        self._leftovers.append(Leftover(node, named, [str(tensor.index) for tensor in results]))
+
+    def _as_it_is(self, value: Value) -> Tensor:
+        if value not in self._plain and value not in self.program.producer:
+            raise QATError(f"A float layer reads the input {value.name!r}, so it cannot be int8. Leave out int8_io.")
+        if value not in self._plain:
+            self._plain[value] = self.builder.op("DEQUANTIZE", [self._codes[value]], value.shape, "float32")
+        return self._plain[value]
+
+    def _as_codes(self, value: Value) -> Tensor:
+        """A float op that only moved codes has left them on their grid."""
+        if value not in self._codes:
+            scale = self._job.program.scale_of(value) or _BYTES
+            if value.dtype == "uint8":
+                self.builder.set_byte_scale(self._plain[value])
+            self._codes[value] = self.builder.op("QUANTIZE", [self._plain[value]], value.shape, scale)
+        return self._codes[value]
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
         # Fewer bits take the lowest codes, where int8 saturates by itself.
         codes = pointwise.clip(self.builder, self._rounded(node), 0, node.op.grid.high)
-        self._tensors[node.result] = codes
+        self._codes[node.result] = codes
         if node.op.in_model:
             self.codes[node.name] = self.builder.name(codes, node.name)
 
     def _rounded(self, quantizer: Instruction) -> Tensor:
         value, scale, bounds = quantizer.inputs[0], quantizer.op.scale, quantizer.op.bounds
         origin, chain = self._pointwise_chain(value)
-        if origin in self._tensors and (chain or self._tensors[origin].scale != scale):
-            x = self._tensors[origin]
-            values = pointwise.values_of(x.scale).reshape(-1, *[1] * (origin.rank - 1))
-            for node in chain:
-                values = np.asarray(node.op.call(values.astype(np.float32))[0], float)
-            return pointwise.apply(self._worker, self.builder, x, np.clip(values.ravel(), *bounds), scale)
         source, fused = self.program.producer.get(value), 0
-        if value in self._tensors or source is None:
-            x = self._tensors.get(value) or self._input(value, scale)
+        if chain or (value in self._codes and self._codes[value].scale != scale):
+            return self._function_of(self._as_codes(origin), chain, quantizer)
+        if value in self._codes:
+            x = self._codes[value]
+        elif value in self._plain:
+            x = self.builder.op("QUANTIZE", [self._plain[value]], value.shape, scale)
+        elif source is None:
+            x = self._int8_input(value, scale)
         else:
-            fused = _FUSED.get(bounds, 0) if ROWS[type(source.op)].fuses else 0
+            row = ROWS[type(source.op)]
+            fused = _FUSED.get(bounds, 0) if row.fuses else 0
             x = self._emit(source, scale, fused)
-            self.errors[quantizer.name] = max(self.errors[quantizer.name], self._error_of(source, scale))
+            self._allow(quantizer, row.error(self._request(source, scale)))
         return x if fused else pointwise.clip(self.builder, x, *scale.code(bounds, UINT8))
+
+    def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
+        values, scale = pointwise.values_of(x.scale).reshape(-1, *[1] * (len(x.shape) - 1)), quantizer.op.scale
+        for node in chain:
+            values = np.asarray(node.op.call(values.astype(np.float32))[0], float)
+        # Codes that the op before never writes may lie outside the function's domain.
+        values = np.clip(np.nan_to_num(values.ravel()), *quantizer.op.bounds)
+        if len(chain) == 1 and isinstance(chain[0].op, ops.LeakyRelu):
+            own = pointwise.leaky_relu(self._worker, self.builder, x, values, scale, chain[0].op.slope)
+            if own:
+                self._allow(quantizer, 1.0)
+                return own
+        return pointwise.apply(self._worker, self.builder, x, values, scale)
+
+    def _allow(self, quantizer: Instruction, error: float) -> None:
+        self.errors[quantizer.name] = max(self.errors[quantizer.name], error)
 
     def _pointwise_chain(self, value: Value) -> tuple[Value, list[Instruction]]:
         """Where the chain that computes `value` starts, and its instructions in order."""
@@ -86,23 +165,18 @@ class Writer:
             chain, value = [node, *chain], node.inputs[0]
         return value, chain
 
-    def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> Tensor:
+    def _request(self, node: Instruction, scale: Scale, fused: int = 0) -> Request:
         packs = kernels.can_pack(node.op) and not self._job.int8_weights
+        inputs = [self._as_codes(value) if value.is_float else self._as_it_is(value) for value in node.inputs]
+        return Request(self.builder, self._worker, node, inputs, scale, fused, packs)
+
+    def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> Tensor:
+        request = self._request(node, scale, fused)
         if isinstance(node.op, ops.Weighted):
-            self.packed[node.name] = packs
-        inputs = [self._tensors[value] for value in node.inputs]
-        return ROWS[type(node.op)].emit(Request(self.builder, self._worker, node, inputs, scale, fused, packs))
+            self.packed[node.name] = request.packs
+        return ROWS[type(node.op)].emit(request)
 
-    def _error_of(self, node: Instruction, scale: Scale) -> float:
-        if not isinstance(node.op, ops.Weighted):
-            return float(ROWS[type(node.op)].is_approximate)
-        # Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted.
-        multiplier = self._tensors[node.inputs[0]].scale.step * node.op.kernel.steps.max() / scale.step  # type: ignore[union-attr]
-        return min(0.5 + multiplier, 1.0)
-
-    def _input(self, value: Value, scale: Scale) -> Tensor:
-        if not self._job.int8_io:
-            return self.builder.op("QUANTIZE", [self._inputs[value]], value.shape, scale)
+    def _int8_input(self, value: Value, scale: Scale) -> Tensor:
         if value not in self._inputs:
             self._inputs[value] = self.builder.tensor(value.shape, scale)
         if self._inputs[value].scale != scale:
@@ -110,5 +184,9 @@ class Writer:
         return self._inputs[value]
 
     def _output(self, value: Value) -> Tensor:
-        x = self._tensors[value]
-        return x if self._job.int8_io else self.builder.op("DEQUANTIZE", [x], x.shape, "float32")
+        if not self._is_int8(value):
+            return self._as_it_is(value)
+        if value not in self._job.program.quantizer_of:
+            name = self.program.producer[value].name
+            raise QATError(f"{name!r} computes an output in float, so that cannot be int8. Leave out int8_io.")
+        return self._as_codes(value)

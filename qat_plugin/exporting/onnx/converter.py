@@ -1,10 +1,6 @@
-"""Have tf2onnx write the instructions that no emitter does.
-
-They go into one TensorFlow function, whose inputs and outputs are the tensors that they share with our own nodes.
-"""
+"""Have tf2onnx write the instructions that no emitter does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -13,55 +9,24 @@ from tf2onnx import tf_loader, tfonnx
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.leftovers import Leftover, function_of
 from qat_plugin.exporting.onnx.passes import optimize
 from qat_plugin.exporting.onnx.protos import rename
 from qat_plugin.exporting.onnx.repairs import prepare, repair
-from qat_plugin.exporting.tf_graph import Masks, constant_function
-from qat_plugin.ir.program import Instruction, Shape
 from qat_plugin.recursion import deep_recursion
 
 # The last that tf2onnx writes. It is a subset of 19 in all ops that it uses.
 _LAST_OPSET = 18
 
 
-@dataclass(frozen=True)
-class Leftover:
-    node: Instruction
-    # The names of ONNX tensors, with the shapes of those that it reads.
-    inputs: list[tuple[str, Shape]]
-    outputs: list[str]
-    # The name that its quantized kernel goes by, until `declared_kernels` puts the codes in.
-    kernel: str | None = None
-
-
 def convert(job: Job, leftovers: Sequence[Leftover], wanted: Sequence[str], opset: int) -> onnx.GraphProto:
     """A graph that computes the `wanted` ones of their outputs, with the names that they have in ours."""
-    made = {name: value for each in leftovers for name, value in zip(each.outputs, each.node.outputs, strict=True)}
-    specs: dict[str, tuple[Shape, str]] = {}
-    for each in leftovers:
-        for (name, shape), value in zip(each.inputs, each.node.inputs, strict=True):
-            specs |= {} if name in made else {name: (shape, value.dtype)}
-        specs |= {each.kernel: (each.node.op.layout.shape, "float32")} if each.kernel else {}
-
-    def compute(placeholders: Sequence[Any]) -> list[Any]:
-        masks, given = Masks(job), dict(zip(specs, placeholders, strict=True))
-        tensors: dict[str, Any] = {}
-        for each in leftovers:
-            for (name, _), value in zip(each.inputs, each.node.inputs, strict=True):
-                if name not in tensors:
-                    tensors[name] = masks.track(value, given[name])
-            kernel = {"kernel": given[each.kernel]} if each.kernel else {}
-            results = each.node.op.call(*(tensors[name] for name, _ in each.inputs), **kernel)
-            tensors.update(zip(each.outputs, map(masks.track, each.node.outputs, results), strict=True))
-        return [tf.cast(tensors[name], made[name].dtype) for name in wanted]
-
-    signature = [tf.TensorSpec(*spec, f"input_{index}") for index, spec in enumerate(specs.values())]
-    function = constant_function(job, compute, signature)
+    function, given = function_of(job, leftovers, wanted)
     graph = onnx.shape_inference.infer_shapes(
         _to_onnx(function, job.name, min(opset, _LAST_OPSET)), data_prop=True
     ).graph
     theirs = [tensor.name for tensor in (*function.inputs, *function.outputs)]
-    rename(graph, dict(zip(theirs, [*specs, *wanted], strict=True)))
+    rename(graph, dict(zip(theirs, [*given, *wanted], strict=True)))
     return graph
 
 

@@ -10,8 +10,8 @@ import onnx
 from onnx import NodeProto
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.onnx.builder import Builder
-from qat_plugin.exporting.onnx.converter import Leftover
 from qat_plugin.exporting.onnx.protos import RESHAPES, WEIGHTED_OPS, attribute, dequantizer_above
 from qat_plugin.exporting.onnx.quantized import weights
 from qat_plugin.ir.program import Instruction

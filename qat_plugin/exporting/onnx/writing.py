@@ -7,9 +7,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.onnx import fusion
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
-from qat_plugin.exporting.onnx.converter import Leftover, convert
+from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_codes
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
 from qat_plugin.exporting.onnx.table import ROWS

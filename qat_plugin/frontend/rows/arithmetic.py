@@ -119,8 +119,15 @@ def clip(call: Call, lowest: Any, highest: Any) -> ops.Op:
     return ops.Clip(bounds=(lowest, highest)) if call.shape == call.result_shape else ops.Opaque()
 
 
-def extreme(call: Call, *, larger: bool) -> ops.Op:
+def extreme(call: Call, *, kind: type[ops.Merge]) -> ops.Op:
     constants = [x for x in call.operands() if not isinstance(x, Tensor)]
-    if len(constants) != 1:
+    if not constants:
+        return kind(missing_axes_at=int(isinstance(call.layer, keras.Layer)), is_later=True)
+    if len(constants) > 1:
         return ops.Opaque()
-    return clip(call, constants[0], None) if larger else clip(call, None, constants[0])
+    return clip(call, constants[0], None) if kind is ops.Maximum else clip(call, None, constants[0])
+
+
+def power(call: Call) -> ops.Op:
+    sizes = [x.size for x in call.operands() if not isinstance(x, Tensor)]
+    return ops.Pointwise(is_later=True) if sizes == [1] and call.shape == call.result_shape else ops.Opaque()

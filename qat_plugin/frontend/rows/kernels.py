@@ -69,7 +69,7 @@ def einsum(call: Call) -> ops.Op:
     letters = "".join(chr(0x100 + axis) for axis in range(unnamed))
     given, own, result = equation.replace("...", letters).replace("->", ",").split(",")
     channel_axes = [index for index, axis in enumerate(own) if axis in result and axis not in given]
-    return ops.Einsum(**_common(call, channel_axes), axes=(given, own, result))
+    return ops.Einsum(**_common(call, channel_axes), axes=(given, own, result), bias_axes=call.layer.bias_axes or "")
 
 
 def declared(call: Call, declaration: Declaration) -> ops.Op:

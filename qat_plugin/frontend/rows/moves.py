@@ -27,10 +27,24 @@ def zero_padding(call: Call) -> ops.Op:
 
 
 def pad(call: Call) -> ops.Op:
-    values = [*call.node.args[1:], call.node.kwargs.get("constant_values")]
-    if len(call.node.inputs) > 1 or call.layer.mode != "constant" or any(np.any(value) for value in values):
+    values = [value for value in (*call.node.args[1:], call.node.kwargs.get("constant_values")) if value is not None]
+    if len(call.node.inputs) > 1 or np.size(values) > 1:
         return ops.Opaque()
-    return ops.Pad(widths=tuple(map(tuple, np.broadcast_to(call.layer.pad_width, (len(call.shape), 2)).tolist())))
+    if call.layer.mode != "constant":
+        return rearrangement(call)
+    widths = tuple(map(tuple, np.broadcast_to(call.layer.pad_width, (len(call.shape), 2)).tolist()))
+    return (
+        ops.PadWith(widths=widths, constant=float(values[0]), is_later=True)
+        if np.any(values)
+        else ops.Pad(widths=widths)
+    )
+
+
+def rearrangement(call: Call) -> ops.Op:
+    """Its first argument must be the tensor whose values it moves."""
+    first, *others = call.node.inputs
+    moves_it = bool(call.node.args) and call.node.args[0] is first and getattr(call.layer, "initial", None) is None
+    return ops.Rearrange(is_later=True) if moves_it and not any("float" in x.dtype for x in others) else ops.Opaque()
 
 
 def cropping(call: Call) -> ops.Op:
@@ -44,7 +58,7 @@ def index(call: Call) -> ops.Op:
     key = call.node.args[1]
     parts = list(key) if isinstance(key, tuple) else [key]
     if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
-        return ops.Move(exact=False)
+        return ops.Rearrange()
     gap = parts.index(...) if ... in parts else len(parts)
     parts[gap : gap + 1] = [slice(None)] * (len(call.shape) - sum(type(part) in (int, slice) for part in parts))
     new_axes = [axis for axis, part in enumerate(part for part in parts if not isinstance(part, int)) if part is None]

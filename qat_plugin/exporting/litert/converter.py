@@ -1,0 +1,93 @@
+"""Have TensorFlow's converter write the instructions that no emitter does, and splice its ops into our file."""
+
+import graphlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from qat_plugin.errors import QATError, some
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.leftovers import Leftover, function_of
+from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
+
+# The lowest version of an op that takes int8. Others have it from the second on.
+_INT8_VERSIONS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "SQUEEZE": 1, "SHAPE": 1, "GATHER_ND": 1, "TILE": 3, "REVERSE_V2": 3}
+
+
+def convert(
+    job: Job, builder: Builder, leftovers: Sequence[Leftover], tensors: Mapping[str, Tensor], read: set[int]
+) -> None:
+    """`tensors` are ours by the leftovers' names, and `read` has the indices of those that our ops or the user read.
+
+    The converter sees only floats. Where we feed one of its ops codes, that op only moves or compares them, so its
+    results become codes on the same grid.
+    """
+    wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
+    function, given = function_of(job, leftovers, wanted, keep_erfc=True)
+    model = _converted(function, [each.node.name for each in leftovers])
+    main, ours = model.subgraphs[0], builder.graph
+    by_name = {main.tensors[index].name.decode(): index for index in (*main.inputs, *main.outputs)}
+    places = {
+        by_name[theirs.op.name]: tensors[name].index
+        for theirs, name in zip(function.inputs, given, strict=True)
+        if theirs.op.name in by_name
+    }
+    copies = []
+    for index, name in zip(main.outputs, wanted, strict=True):
+        if index in places or (
+            main.tensors[index].buffer and model.buffers[main.tensors[index].buffer].data is not None
+        ):
+            copies.append((index, tensors[name]))
+        else:
+            places[index] = tensors[name].index
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors:
+            data = model.buffers[tensor.buffer].data
+            tensor.buffer = builder.buffer(b"" if data is None else data.tobytes())
+    for index, tensor in enumerate(main.tensors):
+        if index not in places:
+            places[index] = len(ours.tensors)
+            ours.tensors.append(tensor)
+    for op in main.operators:
+        op.inputs, op.outputs = ([places.get(index, index) for index in side] for side in (op.inputs, op.outputs))
+    for subgraph in model.subgraphs:
+        for op in subgraph.operators:
+            code = model.operatorCodes[op.opcodeIndex]
+            name, version = OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)], code.version
+            if subgraph is main and _hands_on_codes(ours.tensors, op):
+                version = max(version, _INT8_VERSIONS.get(name, 2))
+            op.opcodeIndex = builder.opcode(name, version)
+    ours.operators += main.operators
+    builder.subgraphs += model.subgraphs[1:]
+    for index, result in copies:
+        builder.copy(places[index], result)
+    _put_in_order(ours)
+
+
+def _converted(function: Any, names: list[str]) -> Any:
+    try:
+        return schema.ModelT.InitFromPackedBuf(tf.lite.TFLiteConverter.from_concrete_functions([function]).convert())
+    except Exception as error:
+        cause = next((line for line in str(error).splitlines() if "error" in line), str(error))
+        raise QATError(
+            f"TensorFlow's converter cannot write the float layers ({some(names)}): {cause[-300:]}. A loop needs "
+            'batch_size. Or use target="onnxruntime".'
+        ) from error
+
+
+def _hands_on_codes(tensors: list[Any], op: Any) -> bool:
+    """If the op reads codes, gives their grid to its float results."""
+    codes = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type == schema.TensorType.INT8]
+    codes = [tensor for tensor in codes if tensor.quantization and tensor.quantization.scale is not None]
+    for tensor in (tensors[index] for index in op.outputs if codes):
+        if tensor.type == schema.TensorType.FLOAT32:
+            tensor.type, tensor.quantization = schema.TensorType.INT8, codes[0].quantization
+    return bool(codes)
+
+
+def _put_in_order(graph: Any) -> None:
+    writer = {tensor: index for index, op in enumerate(graph.operators) for tensor in op.outputs}
+    sources = {index: [writer[x] for x in op.inputs if x in writer] for index, op in enumerate(graph.operators)}
+    graph.operators = [graph.operators[index] for index in graphlib.TopologicalSorter(sources).static_order()]
