@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,11 +13,11 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job, Nesting
 from qat_plugin.exporting.signature import BatchSizes, Input
 from qat_plugin.exporting.tf_graph import tracing_errors
-from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, substitute
+from qat_plugin.frontend.graph import Graph, Node, Tensor, like, substitute
 from qat_plugin.frontend.history import maker
-from qat_plugin.frontend.importing import Imported, is_foreign, op_of
+from qat_plugin.frontend.importing import Imported, op_of
 from qat_plugin.frontend.inference import infer
-from qat_plugin.frontend.masks import heeds_masks, in_place_of, makes_masks
+from qat_plugin.frontend.masks import heeds_masks, in_place_of, mask_on
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Shape, Value
 from qat_plugin.layers.lookup import without_quantization
@@ -32,7 +32,7 @@ def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> 
     inputs = inputs_of(graph, batch_size, input_shape)
     return Job(
         name=graph.name,
-        program=_program(_on_inputs(graph, inputs)),
+        program=_program(graph, inputs),
         inputs=inputs,
         output_names=_output_names(graph, [spec.name for spec in inputs]),
         batch_sizes=None if batch_size is None else BatchSizes.parse(batch_size),
@@ -63,62 +63,78 @@ def _nesting(structure: Any) -> Nesting:
     return Nesting(functools.partial(tree.pack_sequence_as, structure), tree.flatten, is_kept)
 
 
-def _on_inputs(graph: Graph, inputs: list[Input]) -> Graph:
-    """The graph with the shapes that it has in the file."""
+def _program(graph: Graph, inputs: list[Input]) -> Program:
+    """With the shapes that it has in the file, with weights, and with each op's `call`."""
+    with tracing_errors([spec.shape for spec in inputs]):
+        is_plain = all(node.op.exact and node.is_float for node in Imported(graph).program.nodes)
+        traced = {} if is_plain else _traced(graph, inputs)
+        shaped = _on_inputs(graph, inputs, traced)
+    imported = Imported(shaped, reads_weights=True)
+    values: dict[Value, Value] = {value: value for value in imported.program.inputs}
+    nodes = []
+    for node, (call, instruction) in zip(graph.nodes, imported.instruction.items(), strict=True):
+        op = _with_call(instruction.op, call)
+        masks = [traced[tensor].mask if tensor in traced else None for tensor in node.outputs]
+        arriving = next((values[value].mask for value in instruction.inputs if values[value].mask), None)
+        is_blind = isinstance(op, _BLIND_TO_MASKS) or not heeds_masks(node.op)
+        if (arriving and not is_blind) or set(masks) - {None, arriving}:
+            op = replace(op, exact=False)
+        values |= {value: replace(value, mask=mask) for value, mask in zip(instruction.outputs, masks, strict=True)}
+        reads, writes = ([values[value] for value in side] for side in (instruction.inputs, instruction.outputs))
+        nodes.append(Instruction(node.name, op, reads, writes))
+    return Program(imported.program.inputs, [values[value] for value in imported.program.outputs], nodes)
+
+
+class _Traced(NamedTuple):
+    spec: tf.TensorSpec
+    # The same object for tensors that have the same Keras mask.
+    mask: object
+
+
+def _traced(graph: Graph, inputs: list[Input]) -> dict[Tensor, _Traced]:
+    """What the calls really return. Keras declares integers as floats, and users' layers need not keep their word."""
+    found = {}
+
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        results = tree.flatten(infer(node, args, kwargs))
+        for tensor, result in zip(node.outputs, results, strict=True):
+            mask = mask_on(result)
+            found[tensor] = _Traced(tf.TensorSpec(result.shape, result.dtype), None if mask is None else mask.ref())
+        return results
+
+    specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs]
+    tf.function(lambda *tensors: graph.run(tensors, visit), autograph=False).get_concrete_function(*specs)
+    return found
+
+
+def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, _Traced]) -> Graph:
     tensors = {
         tensor: keras.Input(batch_shape=spec.shape, dtype=spec.dtype, name=spec.name)
         for tensor, spec in zip(graph.inputs, inputs, strict=True)
     }
     nodes = []
-    with tracing_errors([spec.shape for spec in inputs]):
-        for node in graph.nodes:
-            call, results = node.reading(tensors), node.outputs
-            if [tensor.shape for tensor in call.inputs] != [tensor.shape for tensor in node.inputs]:
-                results = tree.flatten(node.op.compute_output_spec(*call.args, **call.kwargs))
-            op = op_of(call)
-            if isinstance(op, ops.Einsum):
-                results = [Tensor(op.result_shape(call.inputs[0].shape))]
-            is_masked = any(mask_of(tensor) is not None for tensor in call.inputs)
-            if is_foreign(unwrapped(node.op)) and not op.exact and not is_masked:
-                results = list(map(_as_traced, results, _traced_results(call)))
-            outputs = [like(new, mask_of(old) is not None) for old, new in zip(node.outputs, results, strict=True)]
-            tensors.update(zip(node.outputs, outputs, strict=True))
-            nodes.append(replace(call, outputs=outputs))
+    for node in graph.nodes:
+        call, results = node.reading(tensors), node.outputs
+        specs = [traced[tensor].spec for tensor in node.outputs if tensor in traced]
+        is_told = specs and all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
+        if isinstance(op := op_of(call), ops.Einsum):
+            results = [Tensor(op.result_shape(call.inputs[0].shape))]
+        elif not is_told and [tensor.shape for tensor in call.inputs] != [tensor.shape for tensor in node.inputs]:
+            results = tree.flatten(node.op.compute_output_spec(*call.args, **call.kwargs))
+        outputs = list(map(_as_traced, results, specs)) if specs else list(map(like, results))
+        tensors.update(zip(node.outputs, outputs, strict=True))
+        nodes.append(replace(call, outputs=outputs))
     sources, results = substitute((graph.inputs, graph.outputs), tensors)
     return Graph(graph.name, sources, results, graph.output_names, nodes)
 
 
-def _traced_results(node: Node) -> list[Any]:
-    """The user's own code need not return what it says, and our ops go by the shapes."""
-    specs = [tf.TensorSpec(x.shape, "float32" if "float" in x.dtype else x.dtype) for x in node.inputs]
-    return tf.function(_call_of(node), autograph=False).get_concrete_function(*specs).structured_outputs
-
-
-def _as_traced(declared: Tensor, traced: Any) -> Tensor:
+def _as_traced(declared: Tensor, traced: tf.TensorSpec) -> Tensor:
+    """Keras fills in the sizes that TensorFlow does not know, but for the batch's."""
     shape = declared.shape if traced.shape.rank is None else tuple(traced.shape)
     if len(shape) == declared.ndim:
-        shape = tuple(own if size is None else size for size, own in zip(shape, declared.shape, strict=True))
+        known = (own if size is None else size for size, own in zip(shape[1:], declared.shape[1:], strict=True))
+        shape = (*shape[:1], *known)
     return Tensor(shape, traced.dtype.name)
-
-
-def _program(graph: Graph) -> Program:
-    """With weights, with each op's `call`, and with the masks that Keras passes along unseen."""
-    imported = Imported(graph, reads_weights=True)
-    values: dict[Value, Value] = {value: value for value in imported.program.inputs}
-    nodes = []
-    for node, instruction in imported.instruction.items():
-        inputs = [values[value] for value in instruction.inputs]
-        op, mask = _with_call(instruction.op, node), next((value.mask for value in inputs if value.mask), None)
-        if mask and heeds_masks(node.op) and not isinstance(op, _BLIND_TO_MASKS):
-            op = replace(op, exact=False)
-        for tensor, value in zip(node.outputs, instruction.outputs, strict=True):
-            if op.exact:
-                values[value] = replace(value, mask=mask if heeds_masks(node.op) else None)
-            else:
-                may_have_one = (mask and heeds_masks(node.op)) or mask_of(tensor) is not None or makes_masks(node.op)
-                values[value] = replace(value, mask=object() if may_have_one else None)
-        nodes.append(Instruction(node.name, op, inputs, [values[value] for value in instruction.outputs]))
-    return Program(imported.program.inputs, [values[value] for value in imported.program.outputs], nodes)
 
 
 def _with_call(op: ops.Op, node: Node) -> ops.Op:

@@ -25,7 +25,7 @@ class Masks:
         self._copy, self._holders = job.copy_mask, dict[object, Any]()
 
     def track(self, value: Value, tensor: Any) -> Any:
-        """`tensor` stands for `value`. It gives its mask if it is the first with that one, and gets it otherwise."""
+        """`tensor` stands for `value`. The first tensor with a mask has it from Keras, and later ones get it here."""
         if value.mask in self._holders:
             return self._copy(self._holders[value.mask], tensor)
         if value.mask:
@@ -88,7 +88,7 @@ def constant_function(
 
 
 def _refuse_state(function: Any) -> None:
-    """That of the user's own layers, which nothing tells of beforehand."""
+    """`quantize` foresees the state of Keras's layers, but only the trace shows that of the user's own."""
     for op in function.graph.get_operations():
         if op.type.startswith(("Assign", "LookupTable")):
             state = READS_A_TABLE if "Lookup" in op.type else CHANGES_STATE

@@ -18,16 +18,8 @@ from qat_plugin.ir.program import Instruction, Program, Value
 
 # A subclass that overrides one of these computes something else than its parent.
 _BEHAVIOUR = {"call", "convolution_op", "kernel"}
-# And one that overrides only these computes the same.
-_BOOKKEEPING = {
-    "build",
-    "build_from_config",
-    "compute_output_shape",
-    "from_config",
-    "get_build_config",
-    "get_config",
-    "get_prunable_weights",
-}
+# And one that overrides only these, or what every layer has, computes the same.
+_BOOKKEEPING = {"__init__", "get_prunable_weights", *dir(keras.Layer)} - {"__call__"}
 _OF_SEVERAL_TENSORS = ops.Merge, ops.Concatenate, ops.Product
 
 
@@ -62,7 +54,9 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
     if isinstance(op, ops.Opaque) and isinstance(node.op, keras.Layer):
         op = _with_what_is_inside(op, node)
     changes_state = node.training and (
-        node.op.trainable if isinstance(op, ops.BatchNorm) else draws_random_numbers(node.op)
+        node.op.trainable
+        if isinstance(op, ops.BatchNorm)
+        else draws_random_numbers(node.op) and not is_foreign(node.op)
     )
     return replace(
         op,
@@ -127,8 +121,11 @@ def _described(call: Call) -> ops.Op:
     subclasses = [cls for cls in order[: order.index(meaning)] if not is_from("qat_plugin", cls)]
     if subclasses and op.role is Role.OTHER:
         return ops.Opaque()
-    overridden = {name for cls in subclasses for name in vars(cls) if not name.startswith("__")} - _BOOKKEEPING
-    return replace(op, exact=False) if any(callable(getattr(meaning, name, None)) for name in overridden) else op
+    overridden = {name for cls in subclasses for name in vars(cls)} - _BOOKKEEPING
+    # `freeze` puts something else in the place of these.
+    is_replaced = isinstance(op, ops.Identity | ops.BatchNorm)
+    is_altered = not is_replaced and any(callable(getattr(meaning, name, None)) for name in overridden)
+    return replace(op, exact=False) if is_altered else op
 
 
 def _declared(call: Call, declaration: Declaration) -> ops.Op:

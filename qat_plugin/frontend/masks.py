@@ -4,23 +4,22 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.internals import sublayers
+
+def mask_on(tensor: Any) -> Any:
+    """Of a back end's tensor, or None."""
+    from keras.src.backend.common.masking import get_keras_mask
+
+    return get_keras_mask(tensor)
 
 
 def in_place_of(old: Any, new: Any) -> Any:
     """`new`, with the mask of `old`."""
-    from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+    from keras.src.backend.common.masking import set_keras_mask
 
-    if (mask := get_keras_mask(old)) is not None:
+    if (mask := mask_on(old)) is not None:
         set_keras_mask(new, mask)
     return new
 
 
 def heeds_masks(layer: Any) -> bool:
     return isinstance(layer, keras.Layer) and (layer.supports_masking or layer._call_has_mask_arg)
-
-
-def makes_masks(layer: Any) -> bool:
-    """A block may return the mask of a layer inside it without saying so."""
-    parts = sublayers(layer) if isinstance(layer, keras.Layer) else []
-    return any(isinstance(part, keras.layers.Masking) or getattr(part, "mask_zero", False) for part in parts)

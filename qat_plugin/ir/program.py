@@ -20,7 +20,7 @@ class Value:
     dtype: str = "float32"
     # Only an input of the program has one.
     name: str = ""
-    # Values that may carry the same Keras mask have the same object here. The first is the one that got it.
+    # Values that carry the same Keras mask have equal objects here.
     mask: object = None
 
     @property

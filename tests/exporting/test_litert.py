@@ -158,15 +158,20 @@ def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypat
     ("middle", "rules", "reason"),
     [
         (lambda: layers.LayerNormalization(name="odd"), (), "no int8 op for this LayerNormalization"),
-        (lambda: layers.EinsumDense("ab,bc->ac", 4, name="odd"), (), "no int8 op for this EinsumDense"),
+        (lambda: layers.Lambda(keras.ops.cumsum, arguments={"axis": 1}, name="odd"), (), "no int8 op for this Lambda"),
         (lambda: layers.Dense(4, name="odd"), [qat.Rule("odd", skip=True)], "leaves it in float"),
     ],
 )
-def test_what_would_be_float_is_named_before_training_and_refused_at_export(middle, rules, reason, tmp_path):
+def test_what_would_be_float_is_named_before_training_and_needs_allow_fallback(middle, rules, reason, tmp_path):
     with pytest.warns(qat.QATWarning, match=f"export will refuse.*'odd' cannot be: .*{reason}"):
-        qmodel, _ = for_litert(chain((4,), layers.Dense(4), middle(), layers.Dense(2)), rules=rules)
+        qmodel, x = for_litert(chain((4,), layers.Dense(4), middle(), layers.Dense(2)), rules=rules)
     with pytest.raises(qat.QATError, match=f"'odd' cannot be: .*{reason}"):
         export(qmodel, tmp_path)
+    with pytest.warns(qat.QATWarning, match="These layers run in float.*odd"):
+        report = export(qmodel, tmp_path, allow_fallback=True, validation_data=x)
+    assert list(report.float_layers) == ["odd"]
+    assert len(report.integer_layers) == 2
+    assert report.relative_error < 0.01
 
 
 @pytest.mark.once

@@ -75,7 +75,8 @@ class Builder:
             name = self._made[key] = self.name("constant")
             self.initializers[name] = numpy_helper.from_array(array, name)
         elif self.in_integers and array.dtype == np.int8:
-            # With its precise kernels, ONNX Runtime fails on codes that two ops read. It folds this chain of copies.
+            # With its precise kernels, ONNX Runtime fails on codes that two ops read. So each reader gets a copy,
+            # which the runtime makes when it loads the file.
             self._made[key] = self.node("Reshape", self._made[key], self.integers(array.shape))
         return self._made[key]
 

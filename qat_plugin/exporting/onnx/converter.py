@@ -15,7 +15,7 @@ from qat_plugin.exporting.onnx.protos import rename
 from qat_plugin.exporting.onnx.repairs import prepare, repair
 from qat_plugin.recursion import deep_recursion
 
-# The last that tf2onnx writes. It is a subset of 19 in all ops that it uses.
+# The newest that tf2onnx writes. Its nodes mean the same in a file of opset 19.
 _LAST_OPSET = 18
 
 

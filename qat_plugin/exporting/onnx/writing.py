@@ -86,6 +86,7 @@ def _suits_float16(builder: Builder, node: Instruction) -> bool:
     """Raw inputs stay in float32 up to the first kernel, and so does arithmetic that is not part of a usual network."""
     if isinstance(node.op, ops.Weighted | ops.Quantize):
         return True
+    # An op without an origin is a piece that lowering made of a kernel or a pool.
     is_usual = node.op.role is not ops.Role.OTHER or isinstance(node.op, ops.Move) or not node.op.origin
     return is_usual and all(builder.dtypes[value] is np.float16 for value in node.inputs)
 

@@ -75,6 +75,8 @@ def merge(kind: type[ops.Merge] | None) -> Callable[[Call], ops.Op]:
         constant, comes_first = constants[0].astype(float), not isinstance(operands[0], Tensor)
         if is_layer and constant.ndim:
             constant = np.expand_dims(constant, tuple(range(1, len(call.shape) - constant.ndim + 1)))
+        if constant.ndim == len(call.shape) and (constant == constant[:1]).all():
+            constant = constant[:1]
         if kind is ops.Add:
             return _affine(1.0, constant, role)
         if kind is ops.Subtract:
@@ -98,7 +100,9 @@ def rescaling(call: Call) -> ops.Op:
     factor, offset = as_array(call.layer.scale), as_array(call.layer.offset)
     if factor.ndim and keras.config.image_data_format() == "channels_first":
         factor = factor.reshape(*factor.shape, *[1] * (3 - factor.ndim))
-    return _affine(factor, offset)
+    sizes = tuple(size or 1 for size in call.shape)
+    # Keras declares the input's shape even where the constants widen it.
+    return _affine(factor, offset) if np.broadcast_shapes(sizes, factor.shape, offset.shape) == sizes else ops.Opaque()
 
 
 def normalization(call: Call) -> ops.Op:
