@@ -10,11 +10,13 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.layers import LayerBuilder, keras3_name
-from qat_plugin.files.keras2.ops import OP_CLASSES, call_op
+from qat_plugin.files.keras2.ops import OP_CLASSES, FreeSize, call_op
+from qat_plugin.files.keras2.raw_ops import RAW_OP_CLASS, call_raw_op
 from qat_plugin.files.tfmot.marks import Mark, unwrap
 from qat_plugin.frontend.history import maker
 
 _CONSTANT = "_CONSTANT_VALUE"
+_OPERATIONS = (*OP_CLASSES, RAW_OP_CLASS)
 
 
 @dataclass
@@ -84,13 +86,15 @@ class ModelBuilder:
 
     def _sequential(self, entry: dict[str, Any]) -> tuple[keras.Model, list[Converted]]:
         config = entry["config"]
-        children = [self._build(inner) for inner in config["layers"]]
-        layers = [child.layer for child in children]
         shape = (
             config["layers"][0]["config"].get("batch_input_shape")
             or config.get("build_input_shape")
             or entry.get("build_config", {}).get("input_shape")
         )
+        if shape and any(inner["class_name"] == RAW_OP_CLASS for inner in config["layers"]):
+            return self._functional(_as_graph(config, shape))
+        children = [self._build(inner) for inner in config["layers"]]
+        layers = [child.layer for child in children]
         if shape and not isinstance(layers[0], keras.layers.InputLayer):
             layers.insert(0, keras.Input(batch_shape=shape))
         return keras.Sequential(layers, name=keras3_name(config["name"])), children
@@ -98,7 +102,7 @@ class ModelBuilder:
     def _functional(self, config: dict[str, Any]) -> tuple[keras.Model, list[Converted]]:
         entries = {entry["name"]: entry for entry in config["layers"]}
         children = {
-            name: self._build(entry) for name, entry in entries.items() if entry["class_name"] not in OP_CLASSES
+            name: self._build(entry) for name, entry in entries.items() if entry["class_name"] not in _OPERATIONS
         }
         inputs, outputs = (_parse(config[key], entries) for key in ("input_layers", "output_layers"))
         calls = {
@@ -126,12 +130,29 @@ class ModelBuilder:
                 with _blaming(entries[name]):
                     if name in children:
                         results[key] = keras.tree.flatten(_call_layer(children[name].layer, first, kwargs))
+                        continue
+                    if entries[name]["class_name"] == RAW_OP_CLASS:
+                        results[key] = call_raw_op(entries[name]["config"], list(map(resolve, _tensors_in(calls[key]))))
                     else:
                         results[key] = call_op(entries[name], first, kwargs)
-                        _name_operations(results[key], [first, kwargs], keras3_name(name))
+                    _name_operations(results[key], [first, kwargs], keras3_name(name))
 
         inputs, outputs = (_unwrap(keras.tree.map_structure(resolve, end)) for end in (inputs, outputs))
         return keras.Model(inputs, outputs, name=keras3_name(config["name"])), list(children.values())
+
+
+def _as_graph(config: dict[str, Any], shape: Any) -> dict[str, Any]:
+    """Of a Sequential model, which in Keras 3 holds only layers."""
+    entries = config["layers"]
+    if entries[0]["class_name"] != "InputLayer":
+        source = {"name": f"{config['name']}_input", "batch_input_shape": shape}
+        entries = [{"class_name": "InputLayer", "config": source}, *entries]
+    ends = [[entry["config"]["name"], 0, 0] for entry in entries]
+    layers = [
+        {**entry, "name": ends[index][0], "inbound_nodes": [[ends[index - 1]]] if index else []}
+        for index, entry in enumerate(entries)
+    ]
+    return {**config, "layers": layers, "input_layers": ends[:1], "output_layers": ends[-1:]}
 
 
 @contextmanager
@@ -210,7 +231,7 @@ def _name_operations(outputs: list[Any], arguments: Any, name: str) -> None:
 
     `keras.ops` takes no name, and its own, such as "multiply", may be that of a saved layer.
     """
-    done = {id(argument) for argument in keras.tree.flatten(arguments)}
+    done = {id(each.tensor if isinstance(each, FreeSize) else each) for each in keras.tree.flatten(arguments)}
     tensors, count = list(outputs), 0
     while tensors:
         tensor = tensors.pop(0)

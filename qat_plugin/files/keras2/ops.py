@@ -13,14 +13,15 @@ from qat_plugin.errors import QATError
 OP_CLASSES = ("TFOpLambda", "SlicingOpLambda")
 
 
-@dataclass(frozen=True)
-class _FreeSize:
-    """An entry of `tf.shape` that is known only at run time. A Keras 3 graph cannot compute with it."""
+@dataclass(frozen=True, eq=False)
+class FreeSize:
+    """An entry of `tf.shape` that is known only at run time. `keras.ops` cannot compute with it."""
 
+    tensor: Any
     axis: int
 
 
-class _Several(list[Any]):
+class Several(list[Any]):
     """The outputs of an operation that has several, as opposed to one list of sizes."""
 
 
@@ -48,29 +49,29 @@ def _getitem(x: Any, slice_spec: Any) -> Any:
 
 
 def _shape(x: Any, out_type: str = "int32") -> list[Any]:
-    return [_FreeSize(axis) if size is None else size for axis, size in enumerate(x.shape)]
+    return [FreeSize(x, axis) if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def _reshape(x: Any, shape: list[Any]) -> Any:
-    sizes = [-1 if isinstance(size, _FreeSize) else size for size in shape]
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
     if sizes.count(-1) <= 1:
         return ops.reshape(x, tuple(sizes))
-    if shape[0] == _FreeSize(0) and sizes.count(-1) == 2:
+    if isinstance(shape[0], FreeSize) and shape[0].axis == 0 and sizes.count(-1) == 2:
         return keras.layers.Reshape(sizes[1:])(x)
     raise ValueError("it reshapes to several sizes that are known only at run time.")
 
 
 def _stack(values: list[Any], axis: int = 0) -> Any:
-    is_shape = all(isinstance(value, (int, _FreeSize)) for value in values)
+    is_shape = all(isinstance(value, (int, FreeSize)) for value in values)
     return values if is_shape else ops.stack(values, axis)
 
 
-def _split(x: Any, num_or_size_splits: int | list[int], axis: int = 0) -> _Several:
+def _split(x: Any, num_or_size_splits: int | list[int], axis: int = 0) -> Several:
     sizes = num_or_size_splits
     if isinstance(sizes, list):
         sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
         sizes = np.cumsum(sizes[:-1]).tolist()
-    return _Several(ops.split(x, sizes, axis))
+    return Several(ops.split(x, sizes, axis))
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
@@ -114,7 +115,7 @@ _BINARY = (
     *("multiply", "not_equal", "subtract"),
 )
 # By TensorFlow's name without its namespace. Keyword names are TensorFlow's, as the files use them.
-_OPS: dict[str, Callable[..., Any]] = {
+BY_FUNCTION: dict[str, Callable[..., Any]] = {
     **{name: getattr(ops, name) for name in _UNARY},
     **{name: _binary(getattr(ops, name)) for name in _BINARY},
     **{f"reduce_{name}": _reduction(getattr(ops, name)) for name in ("max", "mean", "min", "prod", "sum")},
@@ -150,7 +151,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "stack": _stack,
     "tile": lambda x, multiples: ops.tile(x, tuple(multiples)),
     "transpose": lambda x, perm=None: ops.transpose(x, _tuple(perm)),
-    "unstack": lambda x, num=None, axis=0: _Several(ops.unstack(x, num, axis)),
+    "unstack": lambda x, num=None, axis=0: Several(ops.unstack(x, num, axis)),
 }
 # Flags that the table does not take are fine while they are off.
 _FLAGS = ("adjoint_a", "adjoint_b", "a_is_sparse", "b_is_sparse", "conjugate", "grad_a", "grad_b")
@@ -160,7 +161,7 @@ def call_op(entry: dict[str, Any], first: Any, kwargs: dict[str, Any]) -> list[A
     """The outputs of the operation that `entry` records."""
     function = entry["config"]["function"]
     # TensorFlow 1's resize samples other pixels than the one in the table.
-    operation = None if function.startswith("compat.v1.image") else _OPS.get(function.rpartition(".")[2])
+    operation = None if function.startswith("compat.v1.image") else BY_FUNCTION.get(function.rpartition(".")[2])
     if operation is None:
         raise QATError(
             f"The Keras 2 model calls tf.{function} (layer {entry['name']!r}), which has no conversion to "
@@ -171,11 +172,11 @@ def call_op(entry: dict[str, Any], first: Any, kwargs: dict[str, Any]) -> list[A
         for key, value in kwargs.items()
         if key != "name" and value is not None and (key not in _FLAGS or value)
     }
-    has_free_size = any(isinstance(leaf, _FreeSize) for leaf in keras.tree.flatten([first, kwargs]))
+    has_free_size = any(isinstance(leaf, FreeSize) for leaf in keras.tree.flatten([first, kwargs]))
     if has_free_size and operation not in (_getitem, _reshape, _stack):
         raise ValueError("it computes with a size that is known only at run time.")
     result = operation(first, **kwargs)
     if ops.is_tensor(result):
         # Arithmetic on fixed sizes: later calls need plain numbers.
         result = ops.convert_to_numpy(result).tolist()
-    return result if isinstance(result, _Several) else [result]
+    return result if isinstance(result, Several) else [result]
