@@ -10,21 +10,17 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.fake_quant_graph import FakeQuantGraph
 from qat_plugin.exporting.job import Artifact, Job, Nesting
 from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.tf_graph import program_function
-from qat_plugin.ir.ops import Quantize
-
-_PER_CHANNEL, _PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 
 
 def write(job: Job, path: Path) -> Artifact:
-    # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions.
-    save(job, program_function(job, job.program, inline=False), path)
-    formats = [node.op.format for node in job.program.nodes if getattr(node.op, "format", None)]
-    expected = Counter(_PER_CHANNEL if each.block else _PER_TENSOR for each in formats)
-    expected[_PER_TENSOR] += sum(isinstance(node.op, Quantize) for node in job.program.nodes)
-    if missing := expected - count_ops(path):
+    graph = FakeQuantGraph(job)
+    # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions in 3D.
+    save(job, program_function(job, graph.program, graph.compute, inline=False, keep_erfc=True), path)
+    if missing := graph.quantizers() - count_ops(path):
         raise QATError(f"The SavedModel lacks quantizers that the model has: {dict(missing)}.")
     return Artifact(
         [node.name for node in job.program.integer_kernels()],
@@ -56,8 +52,10 @@ def save_function(
     structure = inputs.pack(specs)
     module.serve = module.__call__ = tf.function(by_structure, input_signature=[structure], autograph=False)
     signature = tf.function(by_name, autograph=False).get_concrete_function(*specs)
+    # Freezing leaves the gradient of tf.nn.silu pointing into a graph that is gone.
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
-        tf.saved_model.save(module, str(path), signatures=signature)
+        tf.saved_model.save(module, str(path), signatures=signature, options=options)
     except tf.errors.OpError as error:
         # TensorFlow has its own errors for a full or closed disk, which read "<file>; <reason> [Op:<name>]".
         raise OSError(error.message.rpartition("; ")[2].partition(" [Op:")[0]) from error
