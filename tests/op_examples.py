@@ -18,7 +18,6 @@ class Example(NamedTuple):
     shape: tuple
     # Takes one tensor.
     apply: Callable
-    # Keras 3.12 cannot run it on a CPU.
     has_channels_first: bool = False
 
 
@@ -55,10 +54,10 @@ layer("EinsumDense", IMAGE, "...bc,cd->...d", 3)
 layer("Conv{}", None, 4, 2, strides=2, padding="same")
 layer("Conv{}", None, 4, 2, dilation_rate=2, groups=2, activation="relu6")
 layer("Conv1D", SEQUENCE, 3, 3, padding="causal")
-layer("Conv2D Conv2DTranspose", IMAGE, 3, 3, strides=2, **FIRST)
 layer("DepthwiseConv{}", None, 3, depth_multiplier=2, padding="same")
 layer("Conv{}Transpose", None, 3, 3, strides=2, padding="same")
 layer("Conv2DTranspose", IMAGE, 3, (1, 2), strides=(2, 3))
+layer("Conv2D Conv2DTranspose", IMAGE, 3, 3, strides=2, **FIRST)
 
 layer("BatchNormalization LayerNormalization RMSNormalization UnitNormalization", IMAGE)
 layer("BatchNormalization", IMAGE, axis=1)

@@ -45,6 +45,10 @@ class Instruction:
         return self.outputs[0]
 
     @property
+    def touches_floats(self) -> bool:
+        return any(value.is_float for value in (*self.inputs, *self.outputs))
+
+    @property
     def is_float(self) -> bool:
         """Whether it makes one float tensor from others."""
         return len(self.outputs) == 1 and all(value.is_float for value in (*self.inputs, self.result))

@@ -78,7 +78,8 @@ class CodeFlow:
         reader, read = self._program.sole_consumer(node.result), self._program.quantizer_of.get(node.inputs[0])
         quantizer = reader if reader and isinstance(reader.op, ops.Quantize) else None
         if row.result is Result.ROUNDED_LIKE_INPUT and read:
-            return quantizer is not None and quantizer.name == read.name
+            # When frozen, each call of a shared quantizer has a name of its own.
+            return quantizer is not None and (quantizer.op.scale or quantizer.name) == (read.op.scale or read.name)
         if isinstance(node.op, ops.Softmax) and not only_returned(self._program, node.result):
             return quantizer is not None and quantizer.op.scale == self._target.fixed_scale(node.op)
         return True

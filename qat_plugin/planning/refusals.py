@@ -40,7 +40,7 @@ def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, 
     for node in reversed(program.nodes):
         if has_kernel(node.op) or ahead.intersection(node.outputs):
             ahead.update(node.inputs)
-    floats = CodeFlow(program, target).floats
+    floats = {node: reason for node, reason in CodeFlow(program, target).floats.items() if node.touches_floats}
     inner = [node for node in floats if behind.intersection(node.outputs) and ahead.intersection(node.inputs)]
     inner = [node for node in inner if has_kernel(node.op) or ahead.intersection(node.outputs)]
     return {node: floats[node] for node in sorted(inner, key=lambda node: floats[node] == BETWEEN_FLOATS)}

@@ -35,6 +35,16 @@ def quantized(model, x, scheme="w8a8", **options):
     return qmodel, next(iter(found), None)
 
 
+def alarm_of_int8_ends(model, x, folder, scheme="w8a8"):
+    """The ends stay in float and raise no alarm, until `int8_io` rounds them."""
+    qmodel, alarm = quantized(model, x, scheme, target="litert")
+    assert alarm is None
+    with alarms() as found:
+        qat.export(qmodel, folder / "model.tflite", format="litert", validation_data=x, int8_io=True)
+    assert len(found) == 1
+    return found[0]
+
+
 def arguments_in(message):
     """The arguments of `quantize` that the message spells out, as a user would paste them."""
     spelled = re.findall(r'target="\w+"|rules=\[.*\]', message)
@@ -55,6 +65,12 @@ def detector():
     scores = layers.Conv2D(3, 1, activation="sigmoid", name="scores")(images)
     joined = layers.Concatenate(name="detections")([boxes, scores])
     return keras.Model(images, joined), keras.Model(images, [boxes, scores]), normal(16, 8, 8, 3)
+
+
+def with_a_kernel_behind(model):
+    """No end that could stay in float then holds the damage."""
+    each = layers.DepthwiseConv2D(1, depthwise_initializer="ones", use_bias=False, name="each")
+    return keras.Model(model.input, each(model.output))
 
 
 def tabular():

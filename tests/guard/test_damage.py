@@ -12,6 +12,7 @@ from qat_plugin.layers.lookup import trace_quantized
 from tests.guard.models import (
     MEANS,
     SPREADS,
+    alarm_of_int8_ends,
     alarms,
     arguments_in,
     detector,
@@ -32,9 +33,11 @@ def assert_healthy(model, x, scheme="w8a8", limit=0.08, **options):
     return qmodel
 
 
-def test_scores_beside_pixel_boxes():
+def test_scores_beside_pixel_boxes(tmp_path):
     joined, separate, x = detector()
-    _, alarm = quantized(joined, (batch for batch in np.split(x, 2)), target="litert")
+    qmodel, _ = quantized(joined, (batch for batch in np.split(x, 2)), target="litert")
+    assert off(outputs(joined, x)[0], outputs(qmodel, x)[0]) < 0.08
+    alarm = alarm_of_int8_ends(joined, x, tmp_path)
     assert "the output 'detections' is" in alarm
     assert "the tensor 'detections.quant', and leaves almost no codes for channels 4 to 6" in alarm
     assert alarm.endswith("Return the inputs of 'detections' as separate outputs, and join them outside the model.")
@@ -43,9 +46,10 @@ def test_scores_beside_pixel_boxes():
 
 @pytest.mark.parametrize("scheme", ["w8a8", once("w4a4")])
 @pytest.mark.filterwarnings("ignore:Every quantized layer")
-def test_raw_features_before_normalization(scheme):
+def test_raw_features_before_normalization(scheme, tmp_path):
     model, without_normalization, x = tabular()
-    _, alarm = quantized(model, x, scheme, target="litert")
+    assert_healthy(model, x, scheme, target="litert")
+    alarm = alarm_of_int8_ends(model, x, tmp_path, scheme)
     assert "the tensor 'raw.quant', and leaves almost no codes for channels 1, 2" in alarm
     assert "move a Normalization layer out of it" in alarm
     assert_healthy(without_normalization, (x - MEANS) / SPREADS, scheme, target="litert")
@@ -90,11 +94,12 @@ def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
         ((1,), 1, 1000, "no codes for all values"),
     ],
 )
-def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words):
+def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words, tmp_path):
     x = normal(64, *shape[:-1], 6)
     standardized = chain(x.shape[1:], layers.Dense(8, activation="relu"), layers.Dense(shape[-1]))
     model = keras.Model(standardized.input, layers.Rescaling(np.float32(scale), offset)(standardized.output))
-    _, alarm = quantized(model, x, target="litert")
+    assert_healthy(model, x, target="litert")
+    alarm = alarm_of_int8_ends(model, x, tmp_path)
     assert words in alarm
     assert "Have the float model return standardized values" in alarm
     assert_healthy(standardized, x, target="litert")

@@ -12,7 +12,7 @@ import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.exporting import saved_model
 from qat_plugin.exporting.litert.runtime import Runner
-from tests.guard.models import SPREADS, alarms, detector, normal, off, quantized
+from tests.guard.models import SPREADS, alarms, detector, normal, off, quantized, with_a_kernel_behind
 from tests.shapes import chain
 from tests.support import crossentropy, dense_net, outputs, throughout
 
@@ -34,7 +34,8 @@ def reported(qmodel, x, **options):
 
 
 def test_damage_leads_the_export_and_the_report(tmp_path):
-    model, _, x = detector()
+    joined, _, x = detector()
+    model = with_a_kernel_behind(joined)
     qmodel, first = quantized(model, x, target="litert")
     file, alarm = exported(qmodel, tmp_path / "model.tflite", x)
     assert alarm == first
@@ -44,11 +45,12 @@ def test_damage_leads_the_export_and_the_report(tmp_path):
     assert "Nothing" not in repr(report)
     report.save(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert page.index("as separate outputs") < page.index("What is quantized?") < page.index("<td>channels 4 to 6</td>")
+    assert page.index("almost no codes") < page.index("What is quantized?") < page.index("<td>channels 4 to 6</td>")
 
 
 def test_the_command_warns_once(tmp_path):
-    model, _, x = detector()
+    joined, _, x = detector()
+    model = with_a_kernel_behind(joined)
     model.save(tmp_path / "model.keras")
     np.savez(tmp_path / "data.npz", x=x)
     files = [str(tmp_path / name) for name in ("model.keras", "data.npz", "report.html")]
@@ -132,7 +134,8 @@ def test_a_noisy_model_does_not_excuse_a_wrong_file(tmp_path, monkeypatch):
 
 
 def test_large_channels_do_not_hide_small_ones_that_the_file_lost(tmp_path, monkeypatch):
-    model, _, x = detector()
+    joined, _, x = detector()
+    model = with_a_kernel_behind(joined)
     with_faulty_outputs(monkeypatch, lambda values: values * (np.arange(7) < 4))
     with pytest.raises(qat.QATError, match=r"disagrees with the model: .* off in channels? [456]"):
         qat.export(quantized(model, x)[0], tmp_path / "m", format="saved_model", validation_data=x)

@@ -6,20 +6,20 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from tests.guard.models import MEANS, SPREADS, alarms, normal, quantized
+from tests.guard.models import MEANS, SPREADS, alarm_of_int8_ends, alarms, normal, quantized
 from tests.shapes import chain
 
 pytestmark = pytest.mark.once
 
 
 @pytest.mark.parametrize(("activation", "bias"), [("softmax", [4.5, 0]), ("sigmoid", [4.5]), ("sigmoid", [-4.5])])
-def test_a_rare_class_is_not_hidden_by_the_certain_one(activation, bias):
+def test_a_rare_class_is_not_hidden_by_the_certain_one(activation, bias, tmp_path):
     head = layers.Dense(len(bias), activation=activation)
     model = chain((3,), layers.Normalization(mean=MEANS, variance=SPREADS**2), head)
     kernel = np.zeros((3, len(bias)))
     kernel[2, -1] = 1.2
     head.set_weights([kernel, np.float32(bias)])
-    _, alarm = quantized(model, normal(512, 3) * SPREADS + MEANS, target="litert")
+    alarm = alarm_of_int8_ends(model, normal(512, 3) * SPREADS + MEANS, tmp_path)
     assert "leaves almost no codes for channels 1, 2" in alarm
 
 
@@ -30,10 +30,10 @@ def test_a_rare_class_is_not_hidden_by_the_certain_one(activation, bias):
         (300, {"units": 1}, "in channel 300"),
     ],
 )
-def test_sparse_or_single_small_channels_count(large, small, words):
+def test_sparse_or_single_small_channels_count(large, small, words, tmp_path):
     x = keras.Input((8,))
     model = keras.Model(x, layers.Concatenate()([layers.Dense(large)(x) * 3000.0, layers.Dense(**small)(x)]))
-    assert words in quantized(model, normal(256, 8), target="litert")[1].partition(". ")[0]
+    assert words in alarm_of_int8_ends(model, normal(256, 8), tmp_path).partition(". ")[0]
 
 
 def test_a_ranking_raises_no_alarm(tmp_path):

@@ -81,7 +81,7 @@ def test_a_checkpoint_from_when_the_stream_was_quantized_loads_with_its_ranges_a
     assert error([make_plans.expected(name)], outputs(saved, make_plans.X)) < 1e-5
     assert len(qmodel.layers) < len(saved.layers)
     qmodel.optimizer.build(qmodel.trainable_variables)
-    with pytest.warns(qat.QATWarning, match="residual stream was quantized"):
+    with pytest.warns(qat.QATWarning, match="placed this model's quantizers otherwise"):
         qmodel.load_weights(make_plans.FOLDER / f"{name}.weights.h5")
     assert int(qmodel.optimizer.iterations) == 3
     for layer in filter(lambda layer: layer.weights, qmodel.layers):

@@ -55,7 +55,7 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
         run_codes=run_codes,
         details=details,
         fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
-        float_steps={node.name: reason for node, reason in writer.floats.items()},
+        float_steps={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
         code_errors=writer.errors,
         float_file=functools.partial(_float_file, worker, job),
     )

@@ -136,6 +136,11 @@ def affine(request: Request) -> Tensor:
     return builder.reshape(result, x.shape)
 
 
+def affine_error(request: Request) -> float:
+    """The offset is rounded to a 127th of what one code of the input adds."""
+    return 0.5 + request.x.scale.step * float(np.abs(request.node.op.factor).max()) / 127 / request.scale.step
+
+
 def _shape_tensor(builder: Builder, x: Tensor, shape: Shape) -> Tensor:
     if shape[0] is not None:
         return builder.integers(shape)

@@ -32,7 +32,7 @@ ROWS: dict[type, Row] = {
     ops.MatMul: _kernel(kernels.dense),
     ops.Conv: _kernel(kernels.convolution),
     ops.ConvTranspose: _kernel(kernels.transposed),
-    ops.Affine: Row(kernels.affine, fuses=True),
+    ops.Affine: Row(kernels.affine, fuses=True, error=kernels.affine_error),
     ops.Add: Row(arithmetic.binary("ADD"), fuses=True),
     ops.Subtract: Row(arithmetic.binary("SUB"), fuses=True),
     ops.Multiply: Row(arithmetic.multiply, fuses=True),
