@@ -59,6 +59,8 @@ layer("Conv{}Transpose", None, 3, 3, strides=2, padding="same")
 layer("Conv2DTranspose", IMAGE, 3, (1, 2), strides=(2, 3))
 layer("Conv2D Conv2DTranspose", IMAGE, 3, 3, strides=2, **FIRST)
 
+calls("Embedding", SEQUENCE, lambda x: layers.Embedding(4, 3)(ops.argmax(x, -1)))
+
 layer("BatchNormalization LayerNormalization RMSNormalization UnitNormalization", IMAGE)
 layer("BatchNormalization", IMAGE, axis=1)
 layer("GroupNormalization", IMAGE, 2)

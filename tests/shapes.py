@@ -17,8 +17,8 @@ def shape(kernels):
     return register
 
 
-def chain(input_shape, *stack, dtype=None):
-    x = inputs = keras.Input(input_shape, dtype=dtype)
+def chain(input_shape, *stack, **options):
+    x = inputs = keras.Input(input_shape, **options)
     for layer in stack:
         x = layer(x)
     return keras.Model(inputs, x)

@@ -102,13 +102,13 @@ def test_the_examples_reach_every_row_of_every_table():
 def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
     first = {type(op): example for example, op in reversed(list(zip(EXAMPLES, ops_of_examples(), strict=True)))}
     refused = check(list(first.values()), target, format, tmp_path, monkeypatch)
-    assert refused == ({"LayerNormalization"} if target == "litert" else set())
+    assert not refused
 
 
 @pytest.mark.parametrize(
     ("shape", "layer"),
     [
-        ((4, 4, 3), lambda: layers.Softmax(axis=1)),
+        ((4, 4, 3), lambda: layers.Softmax(axis=0)),
         ((4, 4, 4, 3), lambda: layers.MaxPooling3D()),
         ((4, 4, 4, 3), lambda: layers.AveragePooling3D(2)),
     ],
@@ -122,7 +122,7 @@ def test_a_use_that_litert_lacks_is_told_before_training(shape, layer, tmp_path)
 @pytest.mark.parametrize(("target", "format"), OWN_ROUTES)
 def test_state_at_inference_is_told_before_training(target, format, tmp_path):
     x = keras.Input((3, 4), batch_size=2)
-    for result in layers.GRU(2, stateful=True)(x), layers.GaussianNoise(1.0)(x, training=True):
+    for result in layers.Bidirectional(layers.GRU(2, stateful=True))(x), layers.GaussianNoise(1.0)(x, training=True):
         assert is_refused(keras.Model(x, layers.Dense(2)(result)), target, format, tmp_path)
 
 

@@ -129,7 +129,7 @@ def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
     traced = trace_for_quantizing(model, settings, inputs)
-    return for_measuring(unfuse(traced, settings) if target.quantizes_results else traced)
+    return for_measuring(unfuse(traced, settings, target) if target.quantizes_results else traced)
 
 
 def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Tensor, Tensor]:

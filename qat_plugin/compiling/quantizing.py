@@ -14,7 +14,7 @@ from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
-from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
@@ -44,7 +44,7 @@ def quantize(
 ) -> keras.Model:
     """A new, uncompiled Functional model that trains with fake quantization. `model` is left as it is.
 
-    `scheme` is `"w8a8"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
+    `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
     if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
     between preprocessing and the last one.
@@ -71,10 +71,10 @@ def quantize(
             example, calibration_data = first_inputs(calibration_data)
         graph = trace_for_quantizing(model, settings, example)
     if runtime.quantizes_results:
-        graph = unfuse(graph, settings)
+        graph = unfuse(graph, settings, runtime)
     imported = Imported(graph)
     decisions = plan(imported.program, settings.choices(imported), runtime)
-    _report_floats(graph, decisions)
+    _report_floats(graph, imported, decisions)
     if move:
         move.keep_kernel_plans(decisions)
     qmodel, graph = quantized_model(graph, imported, decisions, dtype_policy, settings)
@@ -89,12 +89,12 @@ def quantize(
     return qmodel
 
 
-def _report_floats(graph: Graph, decisions: Plan) -> None:
-    left = [
-        f"{node.name} ({why_float(node)})"
-        for node in graph.layers()
-        if node.op.weights and node.name not in decisions.kernels and not float_by_nature(node)
-    ]
+def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
+    def stays_in_float(node: Node) -> bool:
+        is_rounded = decisions.target.integer_only and imported.instruction[node].result in decisions.outputs
+        return node.name not in decisions.kernels and not (is_rounded or float_by_nature(node))
+
+    left = [f"{node.name} ({why_float(node)})" for node in graph.layers() if node.op.weights and stays_in_float(node)]
     listed = some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
         raise QATError(

@@ -8,7 +8,8 @@ from qat_plugin.compiling.intake import check_finite
 from qat_plugin.compiling.unfusing import fuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import holds_kernels
+from qat_plugin.frontend.importing import holds_kernels, op_of
+from qat_plugin.ir.ops import SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
     input_quantizer,
@@ -20,6 +21,7 @@ from qat_plugin.layers.lookup import (
     without_quantization,
 )
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.grid import BYTE_BITS
 from qat_plugin.planning.plan import Plan
 from qat_plugin.planning.schemes import Rule, Scheme, Settings, TrainedRule, exactly
 from qat_plugin.planning.support import Target
@@ -41,18 +43,24 @@ class Retargeting:
         self.graph = fuse(without_quantization(self._source))
         layers = [node for node in self._source.layers() if holds_kernels(node)]
         # Adds and pools get 8 bits, which is no coarser than they were trained on.
-        scheme = Scheme(activation_bits=8 if layers_of(qmodel, Quantizer) else None)
+        bits = [quantizer.grid.bits for quantizer in layers_of(qmodel, Quantizer)]
+        self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
 
     def _rule(self, node: Node) -> Rule:
         if node.name not in self._wrappers:
             return Rule(exactly(node.name), skip=True)
         quantizer, grid = input_quantizer(self._source, node), node.op.grid
+        own = (
+            self._scheme.activation_bits
+            if isinstance(op_of(node), SelfContained)
+            else quantizer and quantizer.grid.bits
+        )
         return TrainedRule(
             exactly(node.name),
             norm_scale=node.op.norm_scale,
             weight_bits=grid.bits,
-            activation_bits=quantizer.grid.bits if quantizer else None,
+            activation_bits=own,
             narrow_range=grid.narrow,
             per_channel=node.op.per_channel,
         )

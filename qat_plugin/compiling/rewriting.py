@@ -7,11 +7,14 @@ from typing import Any
 
 import keras
 
+from qat_plugin.errors import QATError
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.history import maker
-from qat_plugin.frontend.importing import Imported, keeps_grid
+from qat_plugin.frontend.importing import Imported, keeps_grid, was_left_whole
+from qat_plugin.frontend.parts import note_sources, stock_class
 from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
+from qat_plugin.frontend.spellings import recipe_for
 from qat_plugin.ir.patterns import before_any_kernel, norm_after
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
@@ -22,6 +25,7 @@ from qat_plugin.layers.model import equip
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer, link_skips
 from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
 from qat_plugin.planning.schemes import NormScale, Settings
 from qat_plugin.planning.support import Target
@@ -32,19 +36,40 @@ Purpose = str | tuple[Tensor, Grid]
 
 
 def quantized_model(
-    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings | None = None
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings
 ) -> tuple[keras.Model, Graph]:
     """The model, and its graph: on copies of the layers, with the plan's wrappers and quantizers."""
     rewritten, purposes = _rewrite(graph, imported, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
     qmodel = rebuild(rewritten, cls=Float16Model if needs_loss_scaling else keras.Model)
-    former = decisions.former and replace(decisions.former, kernels=decisions.kernels)
-    equip(qmodel, (lambda: _former(graph, imported, former, purposes)) if former else None)
+    outline = _outline(rewritten)
+    equip(qmodel, lambda: _former(graph, decisions, settings, purposes, outline))
     return qmodel, rewritten
 
 
-def _former(graph: Graph, imported: Imported, decisions: Plan, purposes: dict[Purpose, Any]) -> Former:
-    rewritten, layers = _rewrite(graph, imported, decisions, None)
+def _outline(graph: Graph) -> list[tuple[str, type]]:
+    return [(node.name, stock_class(node.op)) for node in graph.nodes]
+
+
+def _as_in_format_2(graph: Graph) -> Graph:
+    """With the layers whole that were not yet split then."""
+    wholes = (next((x for x in node.parents if was_left_whole(x) or recipe_for(x)), node) for node in graph.nodes)
+    return graph.with_nodes(list(dict.fromkeys(wholes)))
+
+
+def _former(
+    graph: Graph, today: Plan, settings: Settings, purposes: dict[Purpose, Any], outline: list[tuple[str, type]]
+) -> Former | None:
+    """None if it is the same model, or if that release would have refused the call."""
+    imported = Imported(old := _as_in_format_2(graph))
+    try:
+        decisions = plan(imported.program, settings.choices(imported), today.target, as_in_format_2=True)
+    except QATError:
+        return None
+    decisions.kernels = {name: today.kernels[name] for name in decisions.kernels}
+    rewritten, layers = _rewrite(old, imported, decisions, None)
+    if _outline(rewritten) == outline:
+        return None
 
     def counterpart(purpose: Purpose) -> Any:
         """A quantizer may have stood further up, on codes that were only moved since."""
@@ -110,6 +135,7 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
     for name, node in {node.name: node for node in graph.nodes}.items():
         copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
         copies[name] = copier(node.op, name, _training_class(node.op))
+        note_sources(*(getattr(op, "variables", ()) for op in (copies[name], node.op)))
         if kernel := decisions.kernels.get(name):
             # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
             has_one_bias = imported.instruction[node].op.has_channel_bias and calls[name] == 1
@@ -150,7 +176,9 @@ def _introduce_neighbours(graph: Graph) -> None:
 
 def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
     if site.fixed:
-        return FrozenQuantizer(site.grid, site.reason, *site.fixed, name=name, target=target.name)
+        return FrozenQuantizer(
+            site.grid, site.reason, site.fixed.step, site.fixed.zero_point, name=name, target=target.name
+        )
     if site.beside:
         return SkipQuantizer(site.grid, site.reason, False, site.widened_from, name=name, target=target.name)
     learned = (site.widened_from or site.grid).is_coarse

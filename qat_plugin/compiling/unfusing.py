@@ -1,5 +1,6 @@
 """Calls that an integer runtime does in several steps: split so that quantizers fit between, and joined again."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -7,26 +8,38 @@ import keras
 from keras import activations, layers
 
 from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like
+from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like, mask_of
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.parts import stock_class
 from qat_plugin.frontend.rows.arithmetic import activation_name
+from qat_plugin.frontend.spelling import spell_out, with_calls_put_back
+from qat_plugin.frontend.steps import Step
 from qat_plugin.ir.ops import Pointwise, Weighted
 from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.support import Target
 
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
 _GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid"}
 _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 
-def unfuse(graph: Graph, settings: Settings) -> Graph:
-    """Take activations out of their layers and swishes apart, and merge tensors two at a time."""
+def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
+    """Take activations out of their layers and swishes apart, and merge tensors two at a time.
+
+    Where all is to be integer, normalizations, attention and the like are spelled out too.
+    """
     splitter, schemes = _Splitter(graph.names()), {node: settings.scheme_for(node) for node in graph.nodes}
     if not any(scheme and scheme.activation_bits for scheme in schemes.values()):
         return graph
-    return graph.with_nodes(
+    graph = graph.with_nodes(
         [part for node in graph.nodes for part in (splitter.parts(node) if schemes[node] else [node])]
     )
+
+    def has_codes(node: Node) -> bool:
+        scheme = settings.scheme_for(node)
+        return bool(scheme and scheme.activation_bits)
+
+    return spell_out(graph, has_codes) if target.integer_only else graph
 
 
 class _Splitter:
@@ -45,7 +58,9 @@ class _Splitter:
             return [first, *self.parts(_ending(last, node))]
         if isinstance(described, Pointwise) and described.function in _GATES:
             gate = self._call(node, "gate", layers.Activation, x, activation=_GATES[described.function])
-            return [gate, _ending(self._call(node, "", layers.Multiply, [x, gate.outputs[0]]), node)]
+            # Keras's layer would put zeros where there is a mask.
+            product = layers.Multiply if mask_of(x) is None else functools.partial(Step, "multiply", {}, ends=True)
+            return [gate, _ending(self._call(node, "", product, [x, gate.outputs[0]]), node)]
         if type(op) in (layers.Add, layers.Multiply) and len(node.inputs) > 2:
             calls: list[Node] = []
             for index, tensor in enumerate(node.inputs[1:], 2):
@@ -54,7 +69,7 @@ class _Splitter:
             return [*calls[:-1], _ending(calls[-1], node)]
         return [node]
 
-    def _call(self, whole: Node, suffix: str, cls: type, inputs: Tensor | list[Tensor], **options: Any) -> Node:
+    def _call(self, whole: Node, suffix: str, cls: Any, inputs: Tensor | list[Tensor], **options: Any) -> Node:
         """Without a `suffix`, the call takes the place of the whole."""
         if (whole.name, suffix) not in self._made:
             name = fresh_name(f"{whole.name}.{suffix}", self._taken) if suffix else whole.name
@@ -62,8 +77,9 @@ class _Splitter:
             self._made[whole.name, suffix] = cls(name=name, dtype=policy, **options)
         op = self._made[whole.name, suffix]
         part = Part(whole.name, suffix.partition("_")[0]) if suffix else whole.part
-        shape = op.compute_output_shape(keras.tree.map_structure(lambda tensor: tensor.shape, inputs))
-        result = Tensor(shape, whole.outputs[0].dtype)
+        shapes = keras.tree.map_structure(lambda tensor: tensor.shape, inputs)
+        shape = op.compute_output_shape(shapes) if suffix else whole.outputs[0].shape
+        result = like(Tensor(shape, whole.outputs[0].dtype), mask_of(whole.outputs[0]) is not None)
         return Node(op.name, op, (inputs,), {}, [result], parents=(*whole.parents, whole), part=part)
 
 
@@ -74,7 +90,7 @@ def _ending(part: Node, whole: Node) -> Node:
 
 def fuse(graph: Graph) -> Graph:
     """Undo `unfuse` in a graph without quantizers and wrappers. Its layers are not changed."""
-    copier = Copier(share_weights=True)
+    graph, copier = with_calls_put_back(graph), Copier(share_weights=True)
     made: dict[str, keras.Layer] = {}
     # By the tensor that each computes.
     nodes: dict[Tensor, Node] = {}
@@ -86,7 +102,9 @@ def fuse(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         name, op, cls, first, last = node.name, node.op, stock_class(node.op), node.inputs[0], node.inputs[-1]
-        gate = part(last, "gate", layers.Activation) if cls is layers.Multiply and len(node.inputs) == 2 else None
+        gate = (
+            part(last, "gate", layers.Activation) if cls in (layers.Multiply, Step) and len(node.inputs) == 2 else None
+        )
         if gate and gate.inputs[0] is first and activation_name(gate.op) in _GATED:
             whole = layers.Activation(_GATED[activation_name(gate.op)], name=name, dtype=op.dtype_policy)
             node = _ending(replace(node, op=made.setdefault(name, whole), args=(first,)), node)

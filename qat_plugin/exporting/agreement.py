@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.parts import Parts
-from qat_plugin.training.data import Batch, Batches
+from qat_plugin.training.data import Batch
 
 _LAYER_CHECK_EXAMPLES = 4
 _NOISE_BATCHES = 4
@@ -51,7 +51,12 @@ class Agreement:
 
 @true_float32()
 def measure(
-    reference: Graph, shipped: Shipped | None, job: Job, artifact: Artifact, data: Batches, save_reference: Path | None
+    reference: Graph,
+    shipped: Shipped | None,
+    job: Job,
+    artifact: Artifact,
+    data: Iterable[Batch],
+    save_reference: Path | None,
 ) -> Agreement:
     """`reference` is the trained model in float32, and `shipped` is for an integer runtime.
 

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.tf_graph import Masks
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.lowering.kernels import plain_kernels
@@ -35,7 +34,7 @@ class FakeQuantGraph:
         by_channel = all(op.has_bias_by_column and not op.stacked_axes for op in einsums)
         program = plain_kernels(job.program.rewritten(_left_to_keras), channel_biases=by_channel)
         self.program = without_transposed(program, weight_only_too=True)
-        self._masks, self._is_for_litert = Masks(job), job.target.integer_only
+        self._is_for_litert = job.target.integer_only
 
     def quantizers(self) -> Counter[str]:
         """The least number of each op that the graph must have."""
@@ -54,14 +53,13 @@ class FakeQuantGraph:
             results = [_weighted(op, tf.cast(inputs[0], tf.float32))]
         elif isinstance(op, ops.Weighted) and op.format:
             results = node.op.call(*inputs, kernel=tf.constant(node.op.kernel.values()))
-        elif isinstance(op, ops.Mean) and op.exact:
+        elif isinstance(op, ops.Mean) and op.exact and not op.masked:
             # Not as a pool, whose result the converter puts on its input's grid.
             results = [tf.reduce_mean(inputs[0], op.axes, keepdims=node.result.rank == node.inputs[0].rank)]
         elif op.call:
             results = op.call(*inputs)
         else:
             results = [_piece(node, *inputs)]
-        results = list(map(self._masks.track, node.outputs, results))
         shares_a_grid = isinstance(op, ops.AveragePool | ops.ResizeBilinear)
         return list(map(self._apart, node.outputs, results)) if is_apart and shares_a_grid else results
 
@@ -75,7 +73,7 @@ class FakeQuantGraph:
         return not (is_safe or (op.exact and self._is_for_litert))
 
     def _apart(self, value: Value, x: Any) -> Any:
-        return self._masks.track(value, x * _ALMOST_ONE) if value.is_float else x
+        return x * _ALMOST_ONE if value.is_float else x
 
 
 def _left_to_keras(node: Instruction) -> list[Instruction] | None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,21 +11,19 @@ from keras import tree
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job, Nesting
+from qat_plugin.exporting.masks import MaskTrace, Seen, with_explicit_masks
 from qat_plugin.exporting.signature import BatchSizes, Input
+from qat_plugin.exporting.streaming import with_explicit_state
 from qat_plugin.exporting.tf_graph import tracing_errors
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like, substitute
 from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.importing import Imported, op_of
 from qat_plugin.frontend.inference import infer
-from qat_plugin.frontend.masks import heeds_masks, in_place_of, mask_on
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Shape, Value
 from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.floats import why_float
-
-# These compute the same with a mask, and hand it on as it is.
-_BLIND_TO_MASKS = ops.Quantize, ops.Weighted, ops.Pointwise, ops.Affine, ops.PRelu, ops.Identity
 
 
 def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> Job:
@@ -34,11 +32,10 @@ def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> 
         name=graph.name,
         program=_program(graph, inputs),
         inputs=inputs,
-        output_names=_output_names(graph, [spec.name for spec in inputs]),
+        output_names=output_names(graph),
         batch_sizes=None if batch_size is None else BatchSizes.parse(batch_size),
         input_nesting=_nesting(graph.input_structure),
         output_nesting=_nesting(graph.output_structure),
-        copy_mask=in_place_of,
         float_reasons={
             node.name: "integer weights, float arithmetic" if isinstance(node.op, KernelWrapper) else why_float(node)
             for node in graph.layers()
@@ -47,6 +44,10 @@ def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> 
         in_float=lambda: job_for(without_quantization(graph), batch_size, input_shape, **options),
         **options,
     )
+
+
+def streaming(graph: Graph) -> Graph:
+    return with_explicit_state(graph, output_names(graph))
 
 
 def inputs_of(graph: Graph, batch_size: Any, input_shape: Any) -> list[Input]:
@@ -66,48 +67,39 @@ def _nesting(structure: Any) -> Nesting:
 def _program(graph: Graph, inputs: list[Input]) -> Program:
     """With the shapes that it has in the file, with weights, and with each op's `call`."""
     with tracing_errors([spec.shape for spec in inputs]):
-        is_plain = all(node.op.exact and node.is_float for node in Imported(graph).program.nodes)
-        traced = {} if is_plain else _traced(graph, inputs)
-        shaped = _on_inputs(graph, inputs, traced)
-    imported = Imported(shaped, reads_weights=True)
-    values: dict[Value, Value] = {value: value for value in imported.program.inputs}
-    nodes = []
+        is_plain = all(map(_is_plain, Imported(graph).program.nodes))
+        specs, masks = ({}, {}) if is_plain else _traced(graph, inputs)
+        shaped = _on_inputs(graph, inputs, specs)
+    imported, nodes, made = Imported(shaped, reads_weights=True), [], set[Value]()
     for node, (call, instruction) in zip(graph.nodes, imported.instruction.items(), strict=True):
-        op = _with_call(instruction.op, call)
-        masks = [traced[tensor].mask if tensor in traced else None for tensor in node.outputs]
-        arriving = next((values[value].mask for value in instruction.inputs if values[value].mask), None)
-        is_blind = isinstance(op, _BLIND_TO_MASKS) or not heeds_masks(node.op)
-        if (arriving and not is_blind) or set(masks) - {None, arriving}:
-            op = replace(op, exact=False)
-        values |= {value: replace(value, mask=mask) for value, mask in zip(instruction.outputs, masks, strict=True)}
-        reads, writes = ([values[value] for value in side] for side in (instruction.inputs, instruction.outputs))
-        nodes.append(Instruction(node.name, op, reads, writes))
-    return Program(imported.program.inputs, [values[value] for value in imported.program.outputs], nodes)
+        instruction = replace(instruction, op=_with_call(instruction.op, call))
+        nodes += with_explicit_masks(node, instruction, masks[node], made) if masks else [instruction]
+    return Program(imported.program.inputs, imported.program.outputs, nodes)
 
 
-class _Traced(NamedTuple):
-    spec: tf.TensorSpec
-    # The same object for tensors that have the same Keras mask.
-    mask: object
+def _is_plain(node: Instruction) -> bool:
+    """Whether Keras declares its results rightly, and it makes no mask."""
+    return node.op.exact and node.is_float and not isinstance(node.op, ops.Lookup)
 
 
-def _traced(graph: Graph, inputs: list[Input]) -> dict[Tensor, _Traced]:
+def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSpec], dict[Node, Seen]]:
     """What the calls really return. Keras declares integers as floats, and users' layers need not keep their word."""
-    found = {}
+    found, masks, trace = {}, {}, MaskTrace()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves = zip(tree.flatten((node.args, node.kwargs)), tree.flatten((args, kwargs)), strict=True)
+        arriving = trace.masks_on([tensor for declared, tensor in leaves if isinstance(declared, Tensor)])
         results = tree.flatten(infer(node, args, kwargs))
-        for tensor, result in zip(node.outputs, results, strict=True):
-            mask = mask_on(result)
-            found[tensor] = _Traced(tf.TensorSpec(result.shape, result.dtype), None if mask is None else mask.ref())
+        found.update({x: tf.TensorSpec(y.shape, y.dtype) for x, y in zip(node.outputs, results, strict=True)})
+        masks[node] = Seen(arriving, trace.masks_on(results))
         return results
 
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs]
     tf.function(lambda *tensors: graph.run(tensors, visit), autograph=False).get_concrete_function(*specs)
-    return found
+    return found, masks
 
 
-def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, _Traced]) -> Graph:
+def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.TensorSpec]) -> Graph:
     tensors = {
         tensor: keras.Input(batch_shape=spec.shape, dtype=spec.dtype, name=spec.name)
         for tensor, spec in zip(graph.inputs, inputs, strict=True)
@@ -115,7 +107,7 @@ def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, _Traced])
     nodes = []
     for node in graph.nodes:
         call, results = node.reading(tensors), node.outputs
-        specs = [traced[tensor].spec for tensor in node.outputs if tensor in traced]
+        specs = [traced[tensor] for tensor in node.outputs if tensor in traced]
         is_told = specs and all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
         if isinstance(op := op_of(call), ops.Einsum):
             results = [Tensor(op.result_shape(call.inputs[0].shape))]
@@ -138,7 +130,7 @@ def _as_traced(declared: Tensor, traced: tf.TensorSpec) -> Tensor:
 
 
 def _with_call(op: ops.Op, node: Node) -> ops.Op:
-    if isinstance(op, ops.Weighted):
+    if isinstance(op, ops.Weighted) and not isinstance(op, ops.SelfContained):
         function = getattr(unwrapped(node.op), "activation", None)
         activation = op.activation and replace(op.activation, call=lambda x: [function(x)])  # type: ignore[misc]
         op = replace(op, activation=activation, exact=op.exact and "float" in node.inputs[0].dtype)
@@ -182,10 +174,10 @@ def _shapes(graph: Graph, names: list[str], given: Any) -> list[Shape]:
     return list(shapes.values())
 
 
-def _output_names(graph: Graph, taken: list[str]) -> list[str]:
+def output_names(graph: Graph) -> list[str]:
     """Dict keys where the model returns a dict, and otherwise Keras's output names."""
     paths = [path for path, _ in tree.flatten_with_path(graph.output_structure)]
-    names: list[str] = []
+    taken, names = [maker(tensor).name for tensor in graph.inputs], list[str]()
     for index, path in enumerate(paths):
         if any(isinstance(part, str) for part in path):
             stem = "_".join(map(str, path))

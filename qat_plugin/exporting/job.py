@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run
-from qat_plugin.ir.program import Program
+from qat_plugin.ir.ops import Recurrent
+from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT
 
@@ -33,8 +34,6 @@ class Job:
     batch_sizes: BatchSizes | None
     input_nesting: Nesting
     output_nesting: Nesting
-    # Gives the second tensor the Keras mask of the first, and returns it.
-    copy_mask: Callable[[Any, Any], Any]
     # For each layer with weights, why it is in float if the file does not have it in integers.
     float_reasons: dict[str, str]
     # The same network without quantization.
@@ -69,6 +68,8 @@ class Artifact:
     fallbacks: dict[str, str] = field(default_factory=dict)
     # Also of those at the ends of a file that is otherwise all integer, which need no warning.
     float_steps: dict[str, str] = field(default_factory=dict)
+    # The layers with weights but no kernel that are integer too.
+    integer_steps: list[str] = field(default_factory=list)
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
     runtime: str = ""
@@ -85,7 +86,7 @@ class Artifact:
 
     def float_layers(self, job: Job) -> dict[str, str]:
         """The reason, by layer name."""
-        integer = set(self.integer_layers)
+        integer = {*self.integer_layers, *self.integer_steps}
         with_weights = {name: reason for name, reason in job.float_reasons.items() if name not in integer}
         return with_weights | self.float_steps | self.fallbacks
 
@@ -96,3 +97,8 @@ def packing_note(is_packed: dict[str, bool]) -> dict[str, str]:
     if loose := [name for name, done in is_packed.items() if not done]:
         note += f", and the others, such as {loose[0]}, as int8"
     return {"4-bit weights": note} if is_packed else {}
+
+
+def loops_note(integer: Sequence[Instruction]) -> dict[str, str]:
+    names = [node.name for node in integer if isinstance(node.op, Recurrent)]
+    return {"Loops": f"{some(names)}: the products are integer, and the gates are float"} if names else {}

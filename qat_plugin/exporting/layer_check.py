@@ -52,7 +52,10 @@ def check_layers(
         exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low - zero_point, grid.high - zero_point)
         theirs = codes[node.name].astype(np.float32).reshape(exact.shape) - zero_point
         distance = np.abs(theirs - exact)
-        if not distance.max(initial=0) <= max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps:
+        if (
+            not distance.max(initial=0)
+            <= max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
+        ):
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its codes are up to "
                 f"{distance.max():.1f} steps off. Look at the layers just before it; a random or custom op "

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.tf_graph import Masks, constant_function
+from qat_plugin.exporting.tf_graph import constant_function
 from qat_plugin.ir.program import Instruction, Shape
 
 
@@ -36,17 +36,13 @@ def function_of(
         specs |= {each.kernel: (each.node.op.layout.shape, "float32")} if each.kernel else {}
 
     def compute(placeholders: Sequence[Any]) -> list[Any]:
-        masks, given = Masks(job), dict(zip(specs, placeholders, strict=True))
-        tensors: dict[str, Any] = {}
+        tensors = dict(zip(specs, placeholders, strict=True))
         for each in leftovers:
             op, kernel = each.node.op, {}
-            for (name, _), value in zip(each.inputs, each.node.inputs, strict=True):
-                if name not in tensors:
-                    tensors[name] = masks.track(value, given[name])
             if getattr(op, "format", None):
-                kernel["kernel"] = given[each.kernel] if each.kernel else tf.constant(op.kernel.values())
+                kernel["kernel"] = tensors[each.kernel] if each.kernel else tf.constant(op.kernel.values())
             results = op.call(*(tensors[name] for name, _ in each.inputs), **kernel)
-            tensors.update(zip(each.outputs, map(masks.track, each.node.outputs, results), strict=True))
+            tensors.update(zip(each.outputs, results, strict=True))
         return [tf.cast(tensors[name], made[name].dtype) for name in wanted]
 
     signature = [tf.TensorSpec(*spec, f"input_{index}") for index, spec in enumerate(specs.values())]

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,11 +15,12 @@ import keras
 from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.errors import QATError, QATWarning, require
 from qat_plugin.exporting.agreement import judge, measure
-from qat_plugin.exporting.importing import job_for
+from qat_plugin.exporting.importing import job_for, streaming
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.rounded_outputs import Shipped, with_rounded_outputs
 from qat_plugin.exporting.staging import check_destination, size_of, staged
+from qat_plugin.exporting.streaming import with_states
 from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
@@ -32,7 +33,7 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of, require_quantized, target_of_grids, trace_quantized
 from qat_plugin.planning.refusals import message_of, refusals
 from qat_plugin.planning.targets import TARGETS
-from qat_plugin.training.data import Batches
+from qat_plugin.training.data import Batch, Batches
 
 MAX_VALIDATION_SAMPLES = 10_000
 _ONNX_PACKAGES = ("tf2onnx", "onnxruntime")
@@ -124,15 +125,15 @@ def export(
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
     with as_without_gpu(graph):
-        frozen = without_cudnn(frozen_graph(qmodel, graph))
+        frozen = streaming(without_cudnn(frozen_graph(qmodel, graph)))
         shipped = (
             with_rounded_outputs(frozen, target, int8_io) if is_for_the_target and target.quantizes_results else None
         )
         job = job_for(shipped.graph if shipped else frozen, batch_size, input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:
-        reference = without_cudnn(in_precision(graph, "float32"))
-        data = Batches(validation_data, reference, "validation_data", MAX_VALIDATION_SAMPLES)
+        reference = streaming(without_cudnn(in_precision(graph, "float32")))
+        data = with_states(Batches(validation_data, graph, "validation_data", MAX_VALIDATION_SAMPLES), reference)
     beside = staged(Path(save_reference).expanduser()) if save_reference else contextlib.nullcontext()
     with beside as reference_draft, staged(destination) as draft, ending_workers():
         with as_without_gpu(graph):
@@ -208,7 +209,7 @@ def _verify(
     shipped: Shipped | None,
     job: Job,
     artifact: Artifact,
-    data: Batches | None,
+    data: Iterable[Batch] | None,
     save_reference: Path | None,
 ) -> dict[str, Any]:
     if data is None:

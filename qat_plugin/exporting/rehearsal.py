@@ -14,9 +14,10 @@ import keras
 from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATWarning
 from qat_plugin.exporting.agreement import check_shapes, require_repeatable, runner
-from qat_plugin.exporting.importing import inputs_of
+from qat_plugin.exporting.importing import inputs_of, streaming
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
 from qat_plugin.exporting.staging import staged, trial_place
+from qat_plugin.exporting.streaming import with_states
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import in_precision
@@ -85,7 +86,8 @@ def _check_data(graph: Graph, options: dict[str, Any]) -> None:
         data, options["validation_data"] = _peeking(data)
     # A source that does not know its length may be fed by a generator, which reading would use up.
     is_stored = int(data.cardinality()) != _UNKNOWN if hasattr(data, "cardinality") else isinstance(data, Sized)
-    batches = iter(Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES))
+    plain, graph = Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES), streaming(graph)
+    batches = with_states(plain, graph)
     first = next(batches)
     inputs = inputs_of(graph, options.get("batch_size"), options.get("input_shape"))
     for batch in itertools.chain([first], batches if is_stored else []):

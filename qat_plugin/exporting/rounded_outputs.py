@@ -34,11 +34,14 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
     for node, instruction in imported.instruction.items():
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
-        fixed = None if instruction in floats else target.fixed_scale(instruction.op)
+        read = imported.program.scale_of(instruction.inputs[0])
+        fixed = None if instruction in floats else target.fixed_scale(instruction.op, bool(read and read.is_wide))
         if fixed and only_returned(imported.program, instruction.result):
             # Codes are found by name, so each call of a shared layer needs its own.
             names.append(name := fresh_name(f"{node.name}.quant", taken))
-            quantizer = FrozenQuantizer(target.activation_grid(), "output", *fixed, name=name, target=target.name)
+            quantizer = FrozenQuantizer(
+                target.grid_of(fixed), "output", fixed.step, fixed.zero_point, name=name, target=target.name
+            )
             rounded[result] = like(result)
             nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))
     return Shipped(graph.with_nodes(nodes, rounded), names)

@@ -11,27 +11,11 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE
-from qat_plugin.ir.program import Instruction, Program, Shape, Value
+from qat_plugin.ir.program import Instruction, Program, Shape
 from qat_plugin.planning.refusals import cannot_be_frozen
 from qat_plugin.recursion import deep_recursion
 
 Compute = Callable[[Instruction, list[Any]], list[Any]]
-
-
-class Masks:
-    """Takes Keras's masks past the ops that a writer computes by itself. One serves one trace."""
-
-    def __init__(self, job: Job) -> None:
-        self._copy, self._holders = job.copy_mask, dict[object, Any]()
-
-    def track(self, value: Value, tensor: Any) -> Any:
-        """`tensor` stands for `value`. The first tensor with a mask has it from Keras, and later ones get it here."""
-        if value.mask in self._holders:
-            return self._copy(self._holders[value.mask], tensor)
-        if value.mask:
-            # A tensor of its own, as attention takes the masks off its inputs.
-            self._holders[value.mask] = self._copy(tensor, tf.identity(tensor))
-        return tensor
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.numerics.grid import BYTE_BITS
 
 # How far a runtime's arithmetic moves a value, in the steps of 8 bits. A narrow grid's are larger, and feel it less.
 _FLOAT32_STEPS, _FLOAT16_STEPS = 0.02, 0.25
@@ -31,7 +32,7 @@ class Nudged:
             def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 if not isinstance(node.op, Quantizer):
                     return infer(node, args, kwargs)
-                steps = (_FLOAT16_STEPS if float16 else _FLOAT32_STEPS) * 2.0 ** (node.op.grid.bits - 8) + max(
+                steps = (_FLOAT16_STEPS if float16 else _FLOAT32_STEPS) * 2.0 ** (node.op.grid.bits - BYTE_BITS) + max(
                     code_errors.get(node.name, 0) - 0.5, 0
                 )
                 noise = keras.random.uniform(ops.shape(args[0]), -steps, steps, "float32", graph.nodes.index(node))

@@ -38,6 +38,12 @@ class Call:
     def spatial_axes(self) -> tuple[int, ...]:
         return tuple(range(2, len(self.shape)) if self.channels_first else range(1, len(self.shape) - 1))
 
+    @property
+    def has_given_mask(self) -> bool:
+        """Whether its last input is the argument `mask`. Keras 3.12 records the masks that it fills in as such."""
+        mask = self.node.kwargs.get("mask")
+        return mask is self.node.inputs[-1] and mask.dtype == "bool" and mask.ndim == len(self.shape) - 1
+
     def axes(self, given: Any) -> tuple[int, ...]:
         """From an axis, several, or None for all. They count from the front."""
         rank = len(self.shape)

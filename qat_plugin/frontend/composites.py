@@ -1,15 +1,28 @@
 """Stock layers that hold several kernels: split so that quantizers fit between them, and joined again."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import keras
 from keras import layers
 
+from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
-from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.history import maker, recorded_graph
+from qat_plugin.frontend.parts import take_weights
+from qat_plugin.frontend.sequences import (
+    Parts,
+    can_split,
+    distribute,
+    distributed_parts,
+    join_sequences,
+    recur,
+    recurrent_parts,
+)
+from qat_plugin.ir.ops import Op, Reshape
 from qat_plugin.versioning import Versioned, serializable
 
 _SEPARABLE = {
@@ -42,7 +55,7 @@ class AttentionCore(Versioned, layers.MultiHeadAttention):
 
 
 @serializable
-class Unmasked(Versioned, keras.Layer):
+class Unmasked(OwnLayer, Versioned, keras.Layer):
     """The tensor without its mask."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -54,6 +67,10 @@ class Unmasked(Versioned, keras.Layer):
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None
+
+    def as_op(self, call: Call) -> Op:
+        """Not an `Identity`, which `freeze` would drop."""
+        return Reshape(kept=len(call.shape), is_later=True)
 
 
 def _unchanged(x: Any) -> Any:
@@ -67,21 +84,48 @@ class Splitter:
         self._parts: dict[int, dict[str, keras.Layer]] = {}
 
     def __call__(self, node: Node) -> Graph | None:
-        attention = type(node.op) is layers.MultiHeadAttention
-        if not attention and type(node.op) not in _SEPARABLE:
+        if (make := _maker_of_parts(node.op)) is None:
             return None
         args, kwargs = keras.tree.map_structure(
             lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs)
         )
         if id(node.op) not in self._parts:
-            self._parts[id(node.op)] = _attention_parts(node.op) if attention else _separable_parts(node)
-        parts = self._parts[id(node.op)]
-        if attention:
+            self._parts[id(node.op)] = make(node)
+        parts, named = dict(self._parts[id(node.op)]), None
+        if make is _attention_parts:
             outputs = _attend(parts, inspect.signature(node.op.call).bind(*args, **kwargs).arguments)
-        else:
+        elif make is _separable_parts:
             outputs = parts["pointwise"](parts["depthwise"](*args, **kwargs))
+        elif make is recurrent_parts:
+            outputs = recur(node.op, parts, args, kwargs)
+            named = maker(outputs[0])
+        else:
+            outputs, named = distribute(node, parts, tensors_in((args, kwargs))[0])
+            parts = {"fold": parts["fold"], "unfold": named}
         body, roles = recorded_graph(tensors_in((args, kwargs)), outputs), {id(op): role for role, op in parts.items()}
-        return body.with_nodes([replace(call, part=Part("", roles[id(call.op)])) for call in body.nodes])
+        return body.with_nodes(
+            [
+                replace(call, part=Part("", roles[id(call.op)]), name="" if call.op is named else call.name)
+                if id(call.op) in roles
+                else call
+                for call in body.nodes
+            ]
+        )
+
+
+def is_split(layer: Any) -> bool:
+    """Whether `quantize` takes it apart, unless a rule skips it."""
+    return _maker_of_parts(layer) is not None
+
+
+def _maker_of_parts(layer: Any) -> Callable[[Node], Parts] | None:
+    if type(layer) in _SEPARABLE:
+        return _separable_parts
+    if type(layer) is layers.TimeDistributed:
+        return distributed_parts
+    return (
+        _attention_parts if type(layer) is layers.MultiHeadAttention else recurrent_parts if can_split(layer) else None
+    )
 
 
 def _separable_parts(node: Node) -> dict[str, keras.Layer]:
@@ -100,13 +144,12 @@ def _separable_parts(node: Node) -> dict[str, keras.Layer]:
     )
     depthwise.build(node.inputs[0].shape)
     pointwise.build(depthwise.compute_output_shape(node.inputs[0].shape))
-    depthwise.set_weights(whole.get_weights()[:1])
-    pointwise.set_weights(whole.get_weights()[1:])
+    take_weights([*depthwise.weights, *pointwise.weights], whole.weights)
     return {"depthwise": depthwise, "pointwise": pointwise}
 
 
-def _attention_parts(whole: keras.Layer) -> dict[str, keras.Layer]:
-    copier = Copier(share_weights=True)
+def _attention_parts(node: Node) -> Parts:
+    whole, copier = node.op, Copier(share_weights=True)
     parts = {part.name: copier(part, cls=Projection) for part in whole._layers if type(part) is layers.EinsumDense}
     for part in parts.values():
         part.supports_masking = True
@@ -164,7 +207,7 @@ def join(graph: Graph) -> Graph:
             absorbed.update(parts.values())
         elif node not in absorbed:
             nodes.append(node)
-    return graph.with_nodes(nodes)
+    return join_sequences(graph.with_nodes(nodes))
 
 
 def _separable_name(graph: Graph, first: Node, second: Node) -> str | None:

@@ -103,6 +103,9 @@ class Copier:
             for key, value in vars(layer).items():
                 if key not in wiring:
                     setattr(twin, key, self._value(value))
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+                # Even beside shared weights, since a run of the copy moves them.
+                twin.states = keras.tree.map_structure(self._state, layer.states)
             # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
             for store, (_, members) in layer._tracker.config.items():
                 for extra in twin._tracker.config[store][1][len(members) :]:

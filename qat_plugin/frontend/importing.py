@@ -9,18 +9,20 @@ from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.internals import draws_random_numbers, sublayers
+from qat_plugin.frontend.recurrent import GATES
 from qat_plugin.frontend.registry import Declaration, Recorded, declaration_of, is_from
 from qat_plugin.frontend.rows import kernels
 from qat_plugin.frontend.table import KERNEL_CLASSES, ROWS
+from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.ir import ops, program
 from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE, Role
 from qat_plugin.ir.program import Instruction, Program, Value
 
 # A subclass that overrides one of these computes something else than its parent.
-_BEHAVIOUR = {"call", "convolution_op", "kernel"}
+_BEHAVIOUR = {"call", "convolution_op", "kernel", "embeddings"}
 # And one that overrides only these, or what every layer has, computes the same.
 _BOOKKEEPING = {"__init__", "get_prunable_weights", *dir(keras.Layer)} - {"__call__"}
-_OF_SEVERAL_TENSORS = ops.Merge, ops.Concatenate, ops.Product
+_OF_SEVERAL = ops.Merge, ops.Concatenate, ops.Product
 
 
 class Imported:
@@ -63,7 +65,8 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
         origin=type(node.op).__name__,
         training=bool(node.training),
         state=CHANGES_STATE if changes_state else op.state,
-        exact=op.exact and (len(node.inputs) == len(node.outputs) == 1 or isinstance(op, _OF_SEVERAL_TENSORS)),
+        exact=op.exact and (len(node.inputs) - op.masked == len(node.outputs) == 1 or isinstance(op, _OF_SEVERAL)),
+        is_later=op.is_later or (isinstance(op, ops.Weighted) and any(map(was_left_whole, node.parents))),
     )
 
 
@@ -78,6 +81,15 @@ def keeps_grid(node: Node) -> bool:
 def holds_kernels(node: Node) -> bool:
     """Whether the node's layer is, or has inside it, a layer that could be quantized."""
     return isinstance(node.op, keras.Layer) and any(_is_weighted(part, node.declared) for part in sublayers(node.op))
+
+
+def was_left_whole(node: Node) -> bool:
+    """Whether the layers inside this one stayed in float up to format 2."""
+    if isinstance(node.op, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
+        return True
+    inside = sublayers(node.op)[1:] if functional_of(node.op) is None and isinstance(node.op, keras.Layer) else []
+    weighted = [part for part in inside if _is_weighted(part, node.declared)]
+    return bool(weighted) and all(isinstance(part, (keras.layers.Embedding, *GATES)) for part in weighted)
 
 
 def is_stock(node: Node) -> bool:
@@ -148,7 +160,8 @@ def _with_what_is_inside(op: ops.Opaque, node: Node) -> ops.Opaque:
     # A layer of the user's own that keeps the shape, at the head of a residual branch, is most likely a norm.
     is_unknown = op.role is Role.OTHER and is_foreign(node.op) and not kernels_inside
     may_normalize = op.may_normalize or (is_unknown and node.inputs[0].shape == node.outputs[0].shape)
-    state = CHANGES_STATE if any(isinstance(part, keras.layers.RNN) and part.stateful for part in parts) else ""
+    # The state of a recurrent layer that the graph shows becomes an input and an output of the file.
+    state = CHANGES_STATE if any(isinstance(part, keras.layers.RNN) and part.stateful for part in parts[1:]) else ""
     if any(isinstance(part, keras.layers.StringLookup | keras.layers.IntegerLookup) for part in parts):
         state = READS_A_TABLE
     return replace(op, holds_kernels=kernels_inside, may_normalize=may_normalize, state=state)

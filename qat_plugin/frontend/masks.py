@@ -14,12 +14,20 @@ def mask_on(tensor: Any) -> Any:
 
 def in_place_of(old: Any, new: Any) -> Any:
     """`new`, with the mask of `old`."""
+    return new if (mask := mask_on(old)) is None else with_mask(new, mask)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
     from keras.src.backend.common.masking import set_keras_mask
 
-    if (mask := mask_on(old)) is not None:
-        set_keras_mask(new, mask)
-    return new
+    set_keras_mask(tensor, mask)
+    return tensor
+
+
+def takes_mask(layer: Any) -> bool:
+    """As an argument of its `call`."""
+    return isinstance(layer, keras.Layer) and layer._call_has_mask_arg
 
 
 def heeds_masks(layer: Any) -> bool:
-    return isinstance(layer, keras.Layer) and (layer.supports_masking or layer._call_has_mask_arg)
+    return isinstance(layer, keras.Layer) and (layer.supports_masking or takes_mask(layer))

@@ -3,9 +3,11 @@
 The record is in each part's config. A stock layer has no room for one, so a part without weights gets a subclass.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import keras
 from keras import layers
 
 from qat_plugin.frontend.graph import Graph, Node, Part
@@ -87,3 +89,20 @@ def with_parts_of_old_formats(graph: Graph) -> Graph:
     return graph.with_nodes(
         [replace(node, part=node.part or guess(node)) if model_of(node) in old else node for node in graph.nodes]
     )
+
+
+def take_weights(variables: Sequence[keras.Variable], sources: Sequence[keras.Variable]) -> None:
+    for variable, source in zip(variables, sources, strict=True):
+        variable.assign(source)
+    note_sources(variables, sources)
+
+
+def note_sources(variables: Sequence[keras.Variable], sources: Sequence[keras.Variable]) -> None:
+    """Each new variable stands for its source from now on."""
+    for variable, source in zip(variables, sources, strict=True):
+        variable.split_from = unsplit(source)
+
+
+def unsplit(variable: keras.Variable) -> keras.Variable:
+    """The variable of the user's own model that this one stands for."""
+    return getattr(variable, "split_from", variable)

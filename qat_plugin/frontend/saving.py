@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import keras
 
@@ -95,3 +96,13 @@ class WeightsFile:
             yield
         finally:
             self._store.get = redirected
+
+
+def entries_of(layer: keras.Layer, path: str) -> dict[str, dict[str, Any]]:
+    """What a weights file gets of the layer and of those inside it, by path. Variables stand for their values."""
+    from keras.src.saving.saving_lib import H5IOStore, _save_state
+
+    entries: dict[str, dict[str, Any]] = {}
+    store = mock.Mock(H5IOStore, make=lambda inner, **_: entries.setdefault(inner, {}))
+    _save_state(layer, store, None, path, set())
+    return entries

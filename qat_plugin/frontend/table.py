@@ -41,6 +41,7 @@ _ROWS: dict[str, Row] = {
     _ranks("Conv{}"): kernels.convolution,
     "DepthwiseConv1D DepthwiseConv2D": kernels.depthwise,
     _ranks("Conv{}Transpose"): kernels.transposed,
+    "Embedding": kernels.embedding,
     # Normalizations.
     "BatchNormalization": lambda call: ops.BatchNorm(axis=call.axes(call.layer.axis)[0]),
     "Normalization": arithmetic.normalization,
@@ -90,7 +91,9 @@ _ROWS: dict[str, Row] = {
     "Argmax Argmin": lambda _: ops.Position(is_later=True),
     # Averages.
     f"AveragePool {_ranks('AveragePooling{}')}": moves.average_pool,
-    _ranks("GlobalAveragePooling{}"): lambda call: ops.Mean(axes=call.spatial_axes, role=Role.AVERAGE_POOL),
+    _ranks("GlobalAveragePooling{}"): lambda call: ops.Mean(
+        axes=call.spatial_axes, role=Role.AVERAGE_POOL, masked=call.has_given_mask
+    ),
     "Mean": lambda call: ops.Mean(axes=call.axes(call.layer.axis)),
     # Moves.
     "Concatenate": lambda call: ops.Concatenate(
@@ -120,8 +123,6 @@ _ROWS: dict[str, Row] = {
     "Resizing Resize": lambda call: moves.resize(call, repeats=False),
 }
 ROWS = {name: row for names, row in _ROWS.items() for name in names.split()}
-# The names of the classes whose rows make an op with a kernel, or that `composites` splits into such.
-KERNEL_CLASSES = {name for name, row in ROWS.items() if row.__module__ == kernels.__name__} | {
-    "SeparableConv1D",
-    "SeparableConv2D",
-}
+# The classes that are split into layers with a kernel, or whose recurrent layers are.
+_SPLIT = "SeparableConv1D SeparableConv2D SimpleRNNCell LSTMCell GRUCell"
+KERNEL_CLASSES = {name for name, row in ROWS.items() if row.__module__ == kernels.__name__} | {*_SPLIT.split()}

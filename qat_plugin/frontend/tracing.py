@@ -84,6 +84,9 @@ class _Tracer:
         return graph.with_nodes(nodes, sources)
 
     def _name(self, op: Any, own: str, parent: Node | None) -> str:
+        if parent and not own:
+            # The part that takes the place of the whole.
+            self._names[id(op)] = op, parent.name
         if id(op) not in self._names:
             name = stem = f"{parent.name}.{own}" if parent else own
             suffix = 0
@@ -99,9 +102,11 @@ class _Tracer:
         # A mask that is passed by hand does not travel with the tensors into an inlined model.
         if (model := functional_of(node.op)) is not None and (masked or "mask" not in node.kwargs):
             inputs = self._fit_inputs(node, model)
-            return self.inline(recorded_graph(model.inputs, model.outputs), inputs, node)
+            node.outputs = self.inline(recorded_graph(model.inputs, model.outputs), inputs, node)
+            return node.outputs
         if self._opener and (body := self._opener(node)) is not None:
-            return self.inline(body, node.inputs, node)
+            node.outputs = self.inline(body, node.inputs, node)
+            return node.outputs
         outputs = recorded.outputs
         # A nested model may have been defined on vaguer shapes than it is called with.
         if [t.shape for t in node.inputs] != [t.shape for t in recorded.inputs]:

@@ -61,6 +61,10 @@ class Op:
     may_normalize: bool = False
     # Whether the call was `Opaque` up to format 2, and so had no say in where quantizers go.
     is_later: bool = False
+    # Whether its last input is a mask, which is true where a value of the first input counts.
+    masked: bool = False
+    # Whether its result varies too much in size for 8 bits.
+    needs_wide_result: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,6 +81,13 @@ class InFloat(Op):
     """An op that a writer has set aside for its converter."""
 
     op: Op
+    exact: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mask(Op):
+    """Makes one of Keras's masks."""
+
     exact: bool = False
 
 
@@ -187,6 +198,47 @@ class Einsum(Weighted):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class SelfContained(Weighted):
+    """It multiplies no input with its kernel, so it needs no codes to work in integers."""
+
+    is_later: bool = True
+
+    @property
+    def adds_bias(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(SelfContained):
+    """The kernel's rows at the positions that the input gives, which may be whole numbers in float."""
+
+
+class Cell(enum.Enum):
+    SIMPLE = enum.auto()
+    LSTM = enum.auto()
+    GRU = enum.auto()
+    # Its reset gate acts on the state before the product.
+    GRU_RESET_BEFORE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrent(SelfContained):
+    """The loop of a recurrent layer, on the sequence times the input kernel. `ir/cells.py` has its step.
+
+    Initial states, if any, follow the sequence among its inputs, and final states among its results.
+    """
+
+    cell: Cell
+    # The names of the activation and of the gates' function.
+    functions: tuple[str, str]
+    backwards: bool = False
+    # Whether a backward loop gives its sequence in the input's order.
+    keeps_order: bool = False
+    # Whether a masked step gives zeros. Otherwise it repeats the step before.
+    zeros_where_masked: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class BatchNorm(Op):
     """`freeze` folds it into a kernel, or makes it an `Affine`."""
 
@@ -242,6 +294,10 @@ class Softmax(Op):
     axes: tuple[int, ...]
     # Or "log_softmax".
     function: str = "softmax"
+    # What the input is multiplied by first.
+    factor: float = 1.0
+    # Whether a row that is all masked gives zeros. Otherwise its values are equal.
+    zeros_where_masked: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

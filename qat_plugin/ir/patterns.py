@@ -1,6 +1,6 @@
 """Questions about a program that planning, freezing and export must answer alike."""
 
-from qat_plugin.ir.ops import BatchNorm, Op, Opaque, Weighted
+from qat_plugin.ir.ops import BatchNorm, Lookup, Op, Opaque, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 
 
@@ -33,3 +33,18 @@ def before_any_kernel(program: Program) -> set[str]:
         else:
             names.add(node.name)
     return names
+
+
+def positions(program: Program) -> set[Value]:
+    """The float values that pick the rows of a table, or on which those depend. Rounding would pick other rows."""
+    found: set[Value] = set()
+    for node in reversed(program.nodes):
+        if isinstance(node.op, Lookup) or found.intersection(node.outputs):
+            found.update(value for value in node.inputs if value.is_float)
+    return found
+
+
+def states(program: Program) -> set[Value]:
+    """Those that a loop starts from, or ends with."""
+    loops = [node for node in program.nodes if isinstance(node.op, Recurrent)]
+    return {value for node in loops for value in (*node.operands[1:], *node.outputs[1:])}

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from qat_plugin.ir.dataflow import Dataflow
-from qat_plugin.ir.ops import Move, Op, Quantize, Weighted
+from qat_plugin.ir.ops import Mask, Move, Op, Quantize, SelfContained, Weighted
 from qat_plugin.numerics.grid import Scale
 
 # None is a size that is only known at run time.
@@ -20,8 +20,6 @@ class Value:
     dtype: str = "float32"
     # Only an input of the program has one.
     name: str = ""
-    # Values that carry the same Keras mask have equal objects here.
-    mask: object = None
 
     @property
     def rank(self) -> int:
@@ -45,13 +43,18 @@ class Instruction:
         return self.outputs[0]
 
     @property
-    def touches_floats(self) -> bool:
-        return any(value.is_float for value in (*self.inputs, *self.outputs))
+    def operands(self) -> list[Value]:
+        """The inputs, less a mask."""
+        return self.inputs[:-1] if self.op.masked else self.inputs
 
     @property
     def is_float(self) -> bool:
         """Whether it makes one float tensor from others."""
-        return len(self.outputs) == 1 and all(value.is_float for value in (*self.inputs, self.result))
+        return len(self.outputs) == 1 and all(value.is_float for value in (*self.operands, self.result))
+
+    @property
+    def touches_floats(self) -> bool:
+        return not isinstance(self.op, Mask) and any(value.is_float for value in (*self.inputs, *self.outputs))
 
 
 def keeps_grid(op: Op) -> bool:
@@ -80,7 +83,13 @@ class Program(Dataflow[Instruction, Value]):
 
     def is_integer_kernel(self, node: Instruction) -> bool:
         """Whether both its kernel and its input are codes, so that a runtime can do it in integers."""
-        return isinstance(node.op, Weighted) and node.op.format is not None and node.inputs[0] in self.quantizer_of
+        multiplies = isinstance(node.op, Weighted) and not isinstance(node.op, SelfContained)
+        return multiplies and node.op.format is not None and node.inputs[0] in self.quantizer_of
+
+    def self_contained_kernels(self) -> list[Instruction]:
+        """Those that a writer does on their codes."""
+        found = [node for node in self.nodes if isinstance(node.op, SelfContained)]
+        return [node for node in found if node.op.format and node.op.exact]
 
     def integer_kernels(self) -> list[Instruction]:
         return list(filter(self.is_integer_kernel, self.nodes))

@@ -12,6 +12,7 @@ from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.replicas import from_all_replicas
 from qat_plugin.frontend.state import check, peek, read
 from qat_plugin.ir.ops import Identity, Op, Quantize
+from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.widening import Widenable
@@ -26,7 +27,7 @@ _SPREAD_PER_EXAMPLE = 512
 _IDLE = "idle"
 
 
-class Quantizer(OwnLayer, Versioned, keras.Layer):
+class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
     """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
 
     def __init__(self, grid: Grid | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
@@ -133,7 +134,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.offset.assign(float(zero_point))
 
     def has_range(self) -> bool:
-        return bool(peek(self.seen) != 0)
+        return self.dormant or bool(peek(self.seen) != 0)
 
     def require_range(self) -> None:
         def complain(seen: Any) -> None:
@@ -155,6 +156,8 @@ class ActivationQuantizer(Widenable, Quantizer):
 
     def call(self, inputs: Any, training: bool | None = None, observe: bool = True) -> Any:
         """`observe=False` is for a second tensor on the same grid, which has no say in the range."""
+        if self.dormant:
+            return self._unrounded(inputs)
         if training and self.trainable and self.phase.move_ranges:
             self._known_to_have_range = True
             if observe:
@@ -166,8 +169,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
             self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
         if self.idle or (training and not self.phase.quantize):
-            # Multiplied in so that the optimizer meets the same variables in every phase.
-            return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
+            return self._unrounded(inputs)
         snapped = fake_quantize(
             ops.cast(inputs, "float32"),
             self.step(),
@@ -176,6 +178,10 @@ class ActivationQuantizer(Widenable, Quantizer):
             zero_point=self.zero_point(),
         )
         return ops.cast(snapped, inputs.dtype)
+
+    def _unrounded(self, inputs: Any) -> Any:
+        """The gain is multiplied in so that the optimizer meets the same variables in every phase."""
+        return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
     def _observe(self, x: Any) -> None:
         state = self.base_step, self.seen, self.outliers
@@ -225,10 +231,10 @@ class FrozenQuantizer(Quantizer):
         return self._zero_point
 
     def _fixed_scale(self) -> Scale:
-        return Scale(float(self._step), int(self._zero_point))
+        return Scale(float(self._step), int(self._zero_point), self.grid.is_wide)
 
     def call(self, inputs: Any) -> Any:
-        if self.idle:
+        if self.idle or self.dormant:
             return inputs
         step, zero_point = np.asarray(self._step), np.float32(self._zero_point)
         return ops.cast(snap(ops.cast(inputs, "float32"), step, self.grid, zero_point), inputs.dtype)

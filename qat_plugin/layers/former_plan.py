@@ -1,6 +1,7 @@
 """Read a weights file that the same call wrote when it placed its quantizers otherwise.
 
 Keras finds a layer in the file by its number among those of its class, so one quantizer less shifts the rest.
+A layer that has since been split or wrapped gets its values variable by variable.
 """
 
 import warnings
@@ -12,7 +13,11 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATWarning, some
-from qat_plugin.frontend.saving import WeightsFile, layer_paths, without_fixed_mode
+from qat_plugin.frontend.parts import unsplit
+from qat_plugin.frontend.saving import WeightsFile, entries_of, layer_paths, without_fixed_mode
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
+from qat_plugin.layers.plans import REMEDY, OtherPlanError
 
 
 @dataclass(frozen=True)
@@ -28,20 +33,41 @@ def read_as_former(file: WeightsFile, model: keras.Model, former: Former) -> Non
 
     paths = {key(layer, without_fixed_mode(layer)): path for layer, path in layer_paths(former.model).items()}
     moved, given, new = {}, dict(_optimizer_entries(file, model, former.model)), []
+    places = {
+        id(unsplit(entry)): (inner, name)
+        for layer, path in layer_paths(former.model).items()
+        for inner, entries in entries_of(layer, path).items()
+        for name, entry in entries.items()
+        if isinstance(entry, keras.Variable)
+    }
+
+    def value_of(entry: Any) -> Any:
+        if id(unsplit(entry)) not in places:
+            return entry
+        inner, name = places[id(unsplit(entry))]
+        if name not in (saved := file.read(inner)):
+            raise OtherPlanError(f"The file has no value for {entry.path!r}. {REMEDY}")
+        return saved[name]
+
     for layer, path in layer_paths(model).items():
-        if (found := paths.get(key(layer, former.counterparts.get(without_fixed_mode(layer))))) is not None:
+        own = without_fixed_mode(layer)
+        if (found := paths.get(key(layer, former.counterparts.get(own)))) is not None:
             moved[path] = found
-        elif layer.weights:
-            layer.save_own_variables(given.setdefault(path, {}))
+            continue
+        for inner, entries in entries_of(layer, path).items():
+            given[inner] = {name: value_of(entry) for name, entry in entries.items()}
+        if isinstance(own, MayBeDormant):
+            given[path if own is layer else f"{path}/layer"][DORMANT] = 1
             new.append(layer.name)
     file.redirect(moved, given)
-    lacking = f" The file has no range for {some(new)}: call calibrate(qmodel, data), or train on." if new else ""
-    warnings.warn(
-        "The file is from a release that placed this model's quantizers otherwise. "
-        f"Its weights are loaded onto today's quantizers, so the results differ.{lacking}",
-        QATWarning,
-        stacklevel=1,
-    )
+    kept = set(former.counterparts.values())
+    is_same = all(layer in kept for layer in former.model.layers if isinstance(layer, Quantizer))
+    told = [
+        "The file is from a release that placed this model's quantizers otherwise.",
+        "" if is_same else "Some of its quantizers are gone, so the results differ.",
+        f"{some(new)} will not round, as in that release, until you call calibrate(qmodel, data)." if new else "",
+    ]
+    warnings.warn(" ".join(filter(None, told)), QATWarning, stacklevel=1)
 
 
 def _optimizer_entries(file: WeightsFile, model: keras.Model, former: keras.Model) -> Iterator[tuple[str, Any]]:
@@ -51,11 +77,18 @@ def _optimizer_entries(file: WeightsFile, model: keras.Model, former: keras.Mode
         return
     theirs = type(ours).from_config(ours.get_config())
     theirs.build(former.trainable_variables)
+    old_paths = {id(unsplit(variable)): variable.path for variable in former.trainable_variables}
+    pairs = ((v.path, old_paths.get(id(unsplit(v)), v.path)) for v in model.trainable_variables)
+    renamed = {new.replace("/", "_"): old.replace("/", "_") for new, old in pairs if new != old}
+
+    def old_name(name: str) -> str:
+        return next((old + name.removeprefix(new) for new, old in renamed.items() if name.startswith(new)), name)
+
     while ours is not None and len(saved := file.read(path)) == len(theirs.variables):
         by_name = defaultdict(list)
         for index, variable in enumerate(theirs.variables):
             by_name[variable.name].append(saved[str(index)])
-        values = [by_name[v.name].pop(0) if by_name[v.name] else v.numpy() for v in ours.variables]
+        values = [waiting.pop(0) if (waiting := by_name[old_name(v.name)]) else v.numpy() for v in ours.variables]
         yield path, {str(index): value for index, value in enumerate(values)}
         ours, theirs = (getattr(optimizer, "inner_optimizer", None) for optimizer in (ours, theirs))
         path += "/inner_optimizer"

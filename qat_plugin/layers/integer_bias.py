@@ -29,7 +29,7 @@ class IntegerBiasLayer(QuantizedLayer):
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         outputs = super().call(*args, training=training, **kwargs)
         quantizer, norm = self.neighbours()
-        if training or quantizer is None or not (norm or self.layer.use_bias):
+        if training or self.dormant or quantizer is None or quantizer.dormant or not (norm or self.layer.use_bias):
             return outputs
         bias = ops.cast(self.layer.bias, "float32") if self.layer.use_bias else 0.0
         if norm is not None:

@@ -19,6 +19,7 @@ from qat_plugin.frontend.saving import (
     without_fixed_mode,
 )
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer
+from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.former_plan import Former, read_as_former
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import layers_of
@@ -28,8 +29,8 @@ from qat_plugin.layers.skip import SkipQuantizer
 from qat_plugin.layers.widening import Widenable
 
 
-def guard_weights(model: keras.Model, former: Callable[[], Former] | None) -> None:
-    """`former` makes the model that the same call gave up to format 2, where that had another plan.
+def guard_weights(model: keras.Model, former: Callable[[], Former | None] | None) -> None:
+    """`former` makes the model that the same call gave up to format 2, or None if that had the same plan.
 
     The methods go on the instance, so the model keeps Keras's own class, in its files too.
     """
@@ -49,7 +50,7 @@ def _save_own_variables(model: keras.Model, store: Any) -> None:
     WeightsFile(store).write(MARK, {"layers": encoded(_plan(model))})
 
 
-def _check_plan(file: WeightsFile, model: keras.Model, make_former: Callable[[], Former] | None) -> None:
+def _check_plan(file: WeightsFile, model: keras.Model, make_former: Callable[[], Former | None] | None) -> None:
     """Runs before Keras loads any layer."""
     saved = decoded(entries["layers"]) if (entries := file.read(MARK)) else None
     if saved == _plan(model):
@@ -123,7 +124,7 @@ def _undone_on_error(model: keras.Model) -> Iterator[None]:
     """Keras goes on loading after an error. What the layers then warn of is held back, as it will not be true."""
     variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
     values = [variable.numpy() for variable in variables]
-    attributes = {layer: dict(vars(layer)) for layer in layers_of(model, Widenable)}
+    attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}
     try:
         with warnings.catch_warnings(record=True) as held:
             yield

@@ -10,6 +10,7 @@ from qat_plugin.frontend.importing import keeps_grid
 from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.dormancy import is_dormant
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
@@ -43,7 +44,9 @@ def trace_quantized(model: Any, caller: str) -> Graph:
                 f"{caller} cannot see the quantized layers inside {node.name!r}. Pass the quantized model "
                 "itself, or nest it in Functional and Sequential models only."
             )
-    return graph
+    if not any(is_dormant(node.op) for node in graph.nodes):
+        return graph
+    return graph.with_ops(lambda node: getattr(node.op, "layer", None) if is_dormant(node.op) else node.op)
 
 
 def target_of(model: keras.Model) -> Target:

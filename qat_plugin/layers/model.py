@@ -22,7 +22,7 @@ class Functional(StockFunctional):
         tie_shared_layers(self)
 
 
-def equip(model: Any, former: Callable[[], Former] | None = None) -> None:
+def equip(model: Any, former: Callable[[], Former | None] | None = None) -> None:
     """Finish a quantized model that was just made or opened. Any other is left alone."""
     if not isinstance(model, StockFunctional) or not any(
         isinstance(without_fixed_mode(op), Widenable) for op in model.layers

@@ -12,6 +12,7 @@ from qat_plugin.errors import QATWarning
 from qat_plugin.frontend.graph import tensors_in
 from qat_plugin.frontend.history import has_history
 from qat_plugin.layers import neighbours
+from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
@@ -30,7 +31,7 @@ _SMALLEST_GAMMA = 1e-12
 
 
 @serializable
-class QuantizedLayer(Widenable, KernelWrapper):
+class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     """Its steps cover each channel's largest weight or, if `learned`, are trained.
 
     With `offset_shape`, the kernel's, a fixed `offset` is added to the kernel before it is rounded. Through that,
@@ -162,7 +163,7 @@ class QuantizedLayer(Widenable, KernelWrapper):
         return ops.stop_gradient(scales / ops.mean(scales))
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        in_float = training and not self.phase.quantize
+        in_float = self.dormant or (training and not self.phase.quantize)
 
         def quantize(columns: Any) -> Any:
             if in_float:

@@ -11,6 +11,7 @@ from keras import ops
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.modes import LayerWrapper
+from qat_plugin.frontend.recurrent import states_of
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import snap
@@ -18,6 +19,8 @@ from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.versioning import serializable
+
+_OF_A_STATEFUL_LAYER = "reset_state", "reset_states", "stateful", "states"
 
 
 class KernelWrapper(OwnLayer, LayerWrapper):
@@ -38,6 +41,11 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         self.kernel_name = kernel_name
         self.channel_axes = tuple(channel_axes)
         self.grid = Grid(**grid) if isinstance(grid, dict) else grid
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_A_STATEFUL_LAYER and "layer" in vars(self):
+            return getattr(self.layer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property
     def kernel(self) -> keras.Variable:
@@ -89,7 +97,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     def call_with_kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         # A scope does not see through to the one around it, so it gets all of the layer's variables.
-        state = [(v, kernel if v is self.kernel else v) for v in self.layer.variables]
+        state = [(v, kernel if v is self.kernel else v) for v in (*self.layer.variables, *states_of(self.layer))]
         with keras.StatelessScope(state, collect_losses=True, initialize_variables=False) as scope:
             before = [scope.get_current_value(variable) for variable, _ in state]
             outputs = self.layer(*args, **kwargs)

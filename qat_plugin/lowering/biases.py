@@ -46,8 +46,9 @@ def integer_biases(program: Program) -> Program:
     """`freeze` has put those of stock layers on these grids already. A layer without one gets zeros."""
 
     def rounded(node: Instruction) -> list[Instruction] | None:
-        op, scale = node.op, program.scale_of(node.inputs[0])
-        if not (isinstance(op, Weighted) and isinstance(op.kernel, QuantizedArray) and scale and op.adds_bias):
+        op = node.op
+        scale = program.scale_of(node.inputs[0]) if isinstance(op, Weighted) else None
+        if not (scale and isinstance(op.kernel, QuantizedArray) and op.adds_bias):
             return None
         kernel = op.kernel
         bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(kernel.codes.shape[-1])

@@ -23,7 +23,7 @@ def plain_kernels(program: Program, *, floats_too: bool = True, channel_biases: 
 
 def _plain(node: Instruction, channel_biases: bool) -> list[Instruction] | None:
     op = node.op
-    if not (isinstance(op, ops.Weighted) and op.exact and op.kernel is not None):
+    if not (isinstance(op, ops.Weighted) and op.exact and op.kernel is not None) or isinstance(op, ops.SelfContained):
         return None
     pieces, bare = Pieces(node), replace(op, activation=None, call=None)
     if isinstance(bare, ops.Einsum):

@@ -1,5 +1,6 @@
 """Spell out what ops leave unsaid about their axes."""
 
+import math
 from dataclasses import replace
 
 from qat_plugin.ir import ops
@@ -45,7 +46,7 @@ def reductions_keep_axes(program: Program) -> Program:
     def keeping(node: Instruction) -> list[Instruction] | None:
         op, x = node.op, node.inputs[0]
         is_pool = isinstance(op, ops.Mean | ops.Max) and op.exact and node.is_float and 0 not in op.axes
-        if not (is_pool and node.result.rank == 2 < x.rank and node.result.shape[1]):
+        if op.masked or not (is_pool and node.result.rank == 2 < x.rank and node.result.shape[1]):
             return None
         pieces = Pieces(node)
         pieces.add(op, tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape)))
@@ -64,3 +65,21 @@ def stacks_as_concatenations(program: Program) -> Program:
         return [*reshapes, replace(node, op=ops.Concatenate(axis=node.op.axis), inputs=[x.result for x in reshapes])]
 
     return program.rewritten(concatenated)
+
+
+def softmax_on_the_last_axis(program: Program) -> Program:
+    def turned(node: Instruction) -> list[Instruction] | None:
+        op, shape = node.op, node.result.shape
+        if not isinstance(op, ops.Softmax) or op.axes == (len(shape) - 1,):
+            return None
+        others = [axis for axis in range(len(shape)) if axis not in op.axes]
+        pieces, order = Pieces(node), [*others, *op.axes]
+        pieces.transpose(order)
+        unflattened = pieces.value.shape
+        pieces.reshape((*unflattened[: len(others)], math.prod(shape[axis] or 1 for axis in op.axes)))
+        pieces.add(replace(op, axes=(len(others),), call=None), pieces.value.shape)
+        pieces.reshape(unflattened)
+        pieces.transpose([order.index(axis) for axis in range(len(shape))])
+        return pieces.finish()
+
+    return program.rewritten(turned)

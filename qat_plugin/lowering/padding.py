@@ -13,7 +13,7 @@ from qat_plugin.numerics.padding import same_padding
 
 def absorb_padding(program: Program) -> Program:
     def absorbing(node: Instruction) -> list[Instruction] | None:
-        op, pad = node.op, program.producer.get(node.inputs[0])
+        op, pad = node.op, program.producer.get(node.inputs[0]) if node.inputs else None
         if not (isinstance(op, ops.Conv) and op.exact and op.padding != "same" and pad and isinstance(pad.op, ops.Pad)):
             return None
         widths = list(pad.op.widths)

@@ -9,7 +9,6 @@ import numpy as np
 
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
-from qat_plugin.numerics.grid import UINT8
 
 
 def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program:
@@ -29,7 +28,11 @@ def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program
         is_on_a_grid = value in program.quantizer_of
         if not source or is_on_a_grid or not (keeps_grid(source.op) or isinstance(source.op, ops.Concatenate)):
             return [replace(node, op=op, inputs=[value])]
-        pieces, inputs, early = [], list(source.inputs), ops.Quantize(grid=UINT8, scale=op.scale, in_model=False)
+        pieces, inputs, early = (
+            [],
+            list(source.inputs),
+            ops.Quantize(grid=op.scale.storage, scale=op.scale, in_model=False),
+        )
         for index, part in enumerate(inputs if isinstance(source.op, ops.Concatenate) else inputs[:1]):
             if part not in program.quantizer_of:
                 inputs[index] = replace(part)

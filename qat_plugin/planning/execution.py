@@ -8,7 +8,7 @@ concatenation is rounded once, on the targets that round results.
 from collections.abc import Container, Mapping
 
 from qat_plugin.ir import ops
-from qat_plugin.ir.patterns import norm_after, only_returned
+from qat_plugin.ir.patterns import norm_after, only_returned, positions
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.planning.schemes import Choice
 from qat_plugin.planning.streams import FloatStreams
@@ -37,9 +37,10 @@ class Execution:
         self.rows: dict[Instruction, Support] = {}
         # Those of them that the one before does.
         self.fused: set[Instruction] = set()
+        exact = positions(program)
         for node in program.nodes:
             row, choice = target.support(node), choices.get(node)
-            if row is None or not self._is_integer(node, row, choice):
+            if row is None or node.result in exact or not self._is_integer(node, row, choice):
                 continue
             self.rows[node] = row
             if self._clips_a_result(node):
@@ -62,7 +63,7 @@ class Execution:
         """Whether an op that writes codes computes it. It need not be rounded itself: see `rounds`."""
         node = self._program.producer.get(value)
         row = self.rows.get(node) if node else None
-        return row is not None and row.operands is Operands.ALL
+        return row is not None and (row.operands is Operands.ALL or row.result is Result.ROUNDED)
 
     def rounds(self, node: Instruction) -> bool:
         """Whether its result needs a quantizer."""
@@ -77,7 +78,8 @@ class Execution:
             # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.
             return not only_returned(self._program, node.result)
         is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
-        if not is_needed and self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED:
+        goes_into_a_loop = isinstance(next_op, ops.Recurrent)
+        if (goes_into_a_loop or not is_needed) and self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED:
             return False
         # A kernel cannot write floats, whatever becomes of the concatenation behind it.
         if self._ends_may_float and not is_needed and isinstance(self._host(node).op, ops.Weighted):
@@ -86,7 +88,9 @@ class Execution:
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
 
     def _is_integer(self, node: Instruction, row: Support, choice: Choice | None) -> bool:
-        is_kernel, gets_codes = isinstance(node.op, ops.Weighted), all(map(self.is_integer_result, node.inputs))
+        if isinstance(node.op, ops.SelfContained):
+            return bool(choice and choice.scheme.activation_bits)
+        is_kernel, gets_codes = isinstance(node.op, ops.Weighted), all(map(self.is_integer_result, node.operands))
         comes_free = gets_codes and (row.result is Result.MOVED or self._clips_a_result(node))
         if comes_free or node in self.fused or row.operands is Operands.NONE:
             return True

@@ -6,6 +6,7 @@ is the same after saving, in any process.
 
 import keras
 
+from qat_plugin.frontend.composites import is_split
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import holds_kernels, role_of
 from qat_plugin.frontend.registry import is_from
@@ -24,13 +25,10 @@ def float_by_nature(node: Node) -> bool:
 
 def why_float(node: Node) -> str:
     """For a layer with weights that has no wrapper."""
-    split, cls = (
-        (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D, keras.layers.MultiHeadAttention),
-        type(node.op),
-    )
+    cls = type(node.op)
     if float_by_nature(node):
         return "normalization runs in float"
-    if role_of(node) is Role.WEIGHTED or cls in split or is_users_block(node):
+    if role_of(node) is Role.WEIGHTED or is_split(node.op) or is_users_block(node):
         return "skipped by a rule"
     if is_from("keras", cls):
         lack = "keeps the layers inside it out of reach" if holds_kernels(node) else "has no integer form"

@@ -39,7 +39,8 @@ class CodeFlow:
             return ""
         if row is None or not (op.exact or row.by_converter) or op.state:
             return f"there is no int8 op for this {op.origin}"
-        is_unquantized = isinstance(op, ops.Weighted) and not self._program.is_integer_kernel(node)
+        has_codes = op.format if isinstance(op, ops.SelfContained) else self._program.is_integer_kernel(node)
+        is_unquantized = isinstance(op, ops.Weighted) and not has_codes
         return row.limit(node) or ("its scheme or a rule leaves it in float" if is_unquantized else "")
 
     def _is_rounded(self, source: Instruction, value: Value) -> bool:
@@ -67,7 +68,11 @@ class CodeFlow:
             can_read = node.inputs[0] in self._tables
         else:
             is_folded = source is not None and norm_after(self._program, source) is node
-            can_read = is_folded or all(value in codes for value in node.inputs if value.is_float)
+            can_read = (
+                is_folded
+                or isinstance(op, ops.SelfContained)
+                or all(value in codes for value in node.inputs if value.is_float)
+            )
         if not (can_read and (node.result in self._rounded or (row and row.result is Result.FLOAT))):
             return BETWEEN_FLOATS
         return (
@@ -81,7 +86,8 @@ class CodeFlow:
             # When frozen, each call of a shared quantizer has a name of its own.
             return quantizer is not None and (quantizer.op.scale or quantizer.name) == (read.op.scale or read.name)
         if isinstance(node.op, ops.Softmax) and not only_returned(self._program, node.result):
-            return quantizer is not None and quantizer.op.scale == self._target.fixed_scale(node.op)
+            is_wide = quantizer is not None and quantizer.op.grid.is_wide
+            return quantizer is not None and quantizer.op.scale == self._target.fixed_scale(node.op, is_wide)
         return True
 
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from qat_plugin.errors import QATError
-from qat_plugin.ir.ops import BatchNorm, Weighted
+from qat_plugin.ir.ops import BatchNorm, SelfContained, Weighted
 from qat_plugin.ir.patterns import norm_after
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.formats import NumberFormat
@@ -70,7 +70,7 @@ def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> Kerne
         layout,
         per_channel if scheme.per_channel else NumberFormat(grid),
         widened_from=asked if asked != grid else None,
-        adaptive=scheme.adaptive_rounding and grid.is_coarse,
+        adaptive=scheme.adaptive_rounding and grid.is_coarse and not isinstance(node.op, SelfContained),
         norm_scale=choice.rule.norm_scale
         if isinstance(choice.rule, TrainedRule) and not scheme.per_channel
         else NormScale.APART,

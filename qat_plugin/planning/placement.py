@@ -9,10 +9,11 @@ its readers need.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.ops import Role
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.numerics.grid import BYTE_BITS
+from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.execution import Execution
 from qat_plugin.planning.kernels import KernelPlanner
 from qat_plugin.planning.plan import Plan, Site
@@ -23,14 +24,19 @@ from qat_plugin.planning.support import Operands, Result, Target
 from qat_plugin.planning.widths import activation_bits
 
 
-def plan(program: Program, choices: Mapping[Instruction, Choice], target: Target) -> Plan:
-    """`choices` lacks the instructions that a rule skips."""
-    planner = _Planner(program, choices, target)
-    decisions = planner.run()
-    if planner.streams.nodes or planner.apart_from_norm or planner.sees_later_ops or target.integer_only:
-        former = _Planner(program, choices, target, as_in_format_2=True).run()
-        decisions.former = former if former.sites() != decisions.sites() else None
-    return decisions
+def plan(
+    program: Program, choices: Mapping[Instruction, Choice], target: Target, *, as_in_format_2: bool = False
+) -> Plan:
+    """`choices` lacks the instructions that a rule skips. Weights files from up to format 2 need that one's plan."""
+    for node, choice in choices.items():
+        if (
+            bits := max(choice.scheme.activation_bits or 0, choice.scheme.residual_bits or 0)
+        ) > target.widest_activation_bits:
+            raise QATError(
+                f"The target {target.name} has no activations of {bits} bits, as {node.name!r} would get. Pass "
+                'target="litert" or "onnxruntime", or leave them in float with activation_bits=None.'
+            )
+    return _Planner(program, choices, target, as_in_format_2=as_in_format_2).run()
 
 
 def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
@@ -46,19 +52,20 @@ class _Planner:
         self, program: Program, choices: Mapping[Instruction, Choice], target: Target, *, as_in_format_2: bool = False
     ) -> None:
         known = {node: _as_known_to(node, () if as_in_format_2 else target.later_ops) for node in program.nodes}
-        self.sees_later_ops = any(node.op.is_later for node in known.values())
         self._original = {seen: node for node, seen in known.items()}
         program = program.rewritten(lambda node: [known[node]])
         choices = {known[node]: choice for node, choice in choices.items()}
         self.program, self.choices, self.target = program, choices, target
         self.structure = Structure(program)
-        self.streams = FloatStreams(program, wanted=not (target.integer_only or as_in_format_2))
+        streams = FloatStreams(program, wanted=not as_in_format_2)
+        self._wide = {node.result for node in program.nodes if node.op.needs_wide_result}
+        if target.integer_only:
+            self._wide |= {node.result for node in streams.nodes if node.op.role is Role.ADD}
+            streams = FloatStreams(program, wanted=False)
         kernels = KernelPlanner(program, choices, target, self.structure)
-        self.apart_from_norm = set() if as_in_format_2 else kernels.take_in_norms()
+        apart_from_norm = set() if as_in_format_2 else kernels.take_in_norms()
         ends_may_float = target.integer_only and not as_in_format_2
-        self.execution = Execution(
-            program, choices, target, self.structure, self.streams, self.apart_from_norm, ends_may_float
-        )
+        self.execution = Execution(program, choices, target, self.structure, streams, apart_from_norm, ends_may_float)
         kernels.release_norms(self.execution.fused)
         self.plan = Plan(target, kernels.plans)
         # The site whose grid each value lies on.
@@ -116,19 +123,20 @@ class _Planner:
             self._grid_of.update(dict.fromkeys(node.outputs, read))
         if not self.execution.rounds(node):
             return
-        if fixed := self.target.fixed_scale(node.op):
-            site = Site(value, self.target.activation_grid(), "on the grid that the runtime prescribes", fixed=fixed)
+        grid = self.target.activation_grid(WORD_BITS if value in self._wide else self._widest_wanted(value))
+        if fixed := self.target.fixed_scale(node.op, grid.is_wide):
+            site = Site(value, self.target.grid_of(fixed), "on the grid that the runtime prescribes", fixed=fixed)
         elif kind is Result.ROUNDED_LIKE_INPUT and read:
             site = Site(value, read.grid, read.reason, shares=read.shares or read)
         else:
             reason = "shared by a concatenation" if isinstance(node.op, ops.Concatenate) else "result of an integer op"
-            site = Site(value, self.target.activation_grid(self._widest_wanted(value)), reason)
+            site = Site(value, grid, reason)
         self._grid_of[value] = self.plan.outputs[value] = site
 
     def _widest_wanted(self, value: Value, readers: list[Instruction] | None = None) -> int:
         """The most bits that a reader asks for, looking through the ops that only move codes."""
         if readers is None and (self.program.returns(value) or not self.program.consumers[value]):
-            return BYTE_BITS
+            return self._stored_bits(self.program.producer.get(value))
         rows = self.execution.rows
         return max(
             max(map(self._widest_wanted, node.outputs))
@@ -141,10 +149,16 @@ class _Planner:
         """Codes are stored in a byte anyway, so only a kernel, or a layer that a rule names, reads fewer bits."""
         choice = self.choices.get(node)
         if choice is None or not choice.scheme.activation_bits:
-            return BYTE_BITS
+            return self._stored_bits(self.program.producer.get(value))
         is_named = choice.sets("activation_bits") and node.op.role is not Role.ACTIVATION
-        is_narrow = is_named or isinstance(node.op, ops.Weighted)
-        return activation_bits(self.structure, node, value, choice) if is_narrow else BYTE_BITS
+        is_kernel = isinstance(node.op, ops.Weighted) and not isinstance(node.op, ops.SelfContained)
+        bits = activation_bits(self.structure, node, value, choice)
+        return bits if is_named or is_kernel else max(bits, BYTE_BITS)
+
+    def _stored_bits(self, writer: Instruction | None) -> int:
+        """Of a result that goes on in float."""
+        choice = self.choices.get(writer) if writer else None
+        return max((choice and choice.scheme.activation_bits) or 0, BYTE_BITS)
 
     def _widened_site(self, asker: Instruction, value: Value, reason: str) -> Site:
         choice = self.choices[asker]

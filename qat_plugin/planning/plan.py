@@ -47,10 +47,3 @@ class Plan:
     inputs: dict[tuple[Instruction, Value], Site] = field(default_factory=dict)
     # Quantizers that replace a value for all of its readers.
     outputs: dict[Value, Site] = field(default_factory=dict)
-    # The plan of the same call up to format 2, if that placed its quantizers otherwise. Its weights files need it.
-    former: "Plan | None" = None
-
-    def sites(self) -> set[tuple[Instruction | None, Value, Grid]]:
-        """Each quantizer's reader, or None for all of them, with its value and its grid."""
-        returned = {(None, value): site for value, site in self.outputs.items()}
-        return {(*edge, site.grid) for edge, site in (*self.inputs.items(), *returned.items())}

@@ -21,7 +21,7 @@ from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import BYTE_BITS
+from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +102,11 @@ def _check(name: str, value: Any) -> None:
     if not name.endswith("_bits"):
         if not isinstance(value, bool):
             raise QATError(f"{name} must be True or False, but is {value!r}.")
-    elif not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= BYTE_BITS):
+        return
+    most = WORD_BITS if name in ("activation_bits", "residual_bits") else BYTE_BITS
+    if not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= most):
         raise QATError(
-            f"{name} must be a whole number from 2 to {BYTE_BITS}, but is {value!r}. "
+            f"{name} must be a whole number from 2 to {most}, but is {value!r}. "
             "To keep a layer in float, use Rule(name, skip=True)."
         )
 
@@ -112,6 +114,7 @@ def _check(name: str, value: Any) -> None:
 _FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
 SCHEMES = {
     "w8a8": Scheme(),
+    "w8a16": Scheme(activation_bits=WORD_BITS),
     "w4a8": _FOUR,
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
     "w8": Scheme(activation_bits=None),

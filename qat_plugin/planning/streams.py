@@ -1,4 +1,4 @@
-"""The residual stream of a pre-norm network, which stays in float.
+"""The residual stream of a pre-norm network, which stays in float, or has 16 bits where all is integer.
 
 Each block reads the stream through a normalization and adds its result to it, so nothing bounds the stream. In a
 trained transformer a few of its values grow hundreds of times larger than the rest, and leave those no codes.

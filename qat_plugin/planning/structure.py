@@ -5,6 +5,8 @@ the first and last layers, and tells a residual skip from a constant. Signs foll
 softmaxes backward.
 """
 
+from functools import cached_property
+
 from qat_plugin.ir.ops import MOVING_ROLES, Role, Softmax, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value
 
@@ -12,7 +14,10 @@ _ARITHMETIC = Role.ADD, Role.MULTIPLY
 
 
 class Structure:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, counts_later_kernels: bool = True) -> None:
+        def is_counted(node: Instruction) -> bool:
+            return isinstance(node.op, Weighted) and (counts_later_kernels or not node.op.is_later)
+
         self._program = program
         self.kernels_before: dict[Value, int] = dict.fromkeys(program.inputs, 0)
         self.kernels_after: dict[Value, int] = {}
@@ -21,16 +26,24 @@ class Structure:
         self.scores: set[Value] = set()
         for node in program.nodes:
             count = max((self.kernels_before[value] for value in node.inputs), default=0)
-            self.kernels_before.update(dict.fromkeys(node.outputs, count + isinstance(node.op, Weighted)))
+            self.kernels_before.update(dict.fromkeys(node.outputs, count + is_counted(node)))
             if node.op.never_negative or self._keeps_sign(node):
                 self.never_negative.update(node.outputs)
         after = self.kernels_after
         for node in reversed(program.nodes):
-            count = max(after.get(value, 0) for value in node.outputs) + isinstance(node.op, Weighted)
+            count = max(after.get(value, 0) for value in node.outputs) + is_counted(node)
             after.update({value: max(count, after.get(value, 0)) for value in node.inputs})
             passes_on = node.op.role in (*MOVING_ROLES, *_ARITHMETIC) and self.scores.intersection(node.outputs)
             if passes_on or isinstance(node.op, Softmax):
                 self.scores.update(node.inputs)
+
+    def for_the_ends(self, node: Instruction) -> "Structure":
+        """The one that tells whether `node` is first or last. A layer that was so up to format 2 stays so."""
+        return self if node.op.is_later else self._without_later_kernels
+
+    @cached_property
+    def _without_later_kernels(self) -> "Structure":
+        return Structure(self._program, counts_later_kernels=False)
 
     def skips(self, add: Instruction) -> list[Value]:
         """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from qat_plugin.ir.ops import Op, Role
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import BYTE_BITS, Grid, Scale
+from qat_plugin.numerics.grid import BYTE_BITS, INT16, Grid, Scale
 
 
 class Operands(enum.Enum):
@@ -62,7 +62,7 @@ class Support:
 class Target:
     name: str
     rows: Mapping[type[Op], Support]
-    # Activations have a zero point.
+    # Activations of up to 8 bits have a zero point.
     asymmetric: bool = False
     # Its files are meant to have no float op between two kernels. The ends are float only where rounding does harm.
     integer_only: bool = False
@@ -71,6 +71,7 @@ class Target:
     # Quantizers are placed for the scheme's own width and widened afterwards, so that the checkpoints of a model
     # without wider ends still load.
     widens_afterwards: bool = False
+    widest_activation_bits: int = BYTE_BITS
     lowest_weight_code: int = Grid(BYTE_BITS).low
     # What the runtime prescribes for a function's result.
     fixed_scales: Mapping[str, Scale] = field(default_factory=dict)
@@ -86,10 +87,17 @@ class Target:
         has_its_types = row and (node.is_float or row.by_converter or row.operands is not Operands.ALL)
         return row if row and has_its_types and row.applies(node) else None
 
-    def fixed_scale(self, op: Op) -> Scale | None:
-        return self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None
+    def fixed_scale(self, op: Op, is_wide: bool = False) -> Scale | None:
+        """The functions that have one lie between -1 and 1."""
+        scale = self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None
+        return Scale(1 / -INT16.low, 0, True) if scale and is_wide else scale
+
+    def grid_of(self, fixed: Scale) -> Grid:
+        return INT16 if fixed.is_wide else self.activation_grid()
 
     def activation_grid(self, bits: int = BYTE_BITS, never_negative: bool = False) -> Grid:
+        if Grid(bits).is_wide:
+            return Grid(bits)
         if self.asymmetric:
             return Grid(bits, unsigned=True, asymmetric=True)
         # TensorRT has signed 8-bit codes only, and no narrow mode. A smaller grid rides inside them behind a

@@ -12,15 +12,17 @@ import numpy as np
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.grid import WORD_BITS, Scale
 from qat_plugin.planning.support import Operands, Result, Support, Target
 
 _READS_CODES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
+_IN_FLOAT = Support(operands=Operands.NONE, result=Result.FLOAT)
 _POOL = replace(
     _READS_CODES, applies=lambda node: node.op.role is ops.Role.AVERAGE_POOL, reason="input of an average pool"
 )
 _TENSORRT = {
     ops.Weighted: replace(_READS_CODES, reason="input of a weighted layer"),
+    ops.SelfContained: _IN_FLOAT,
     ops.Mean: _POOL,
     ops.AveragePool: _POOL,
     ops.Add: replace(_READS_CODES, operands=Operands.SKIPS, reason="skip of a residual add"),
@@ -41,7 +43,7 @@ _FROM_CODES_TO_CODES = {
     ops.Mean: Support(applies=lambda node: node.op.exact),
     ops.AveragePool: Support(),
     ops.ResizeBilinear: Support(),
-    ops.Softmax: Support(applies=lambda node: node.op.function == "softmax" and len(node.inputs) == 1),
+    ops.Softmax: Support(applies=lambda node: node.op.function == "softmax" and len(node.operands) == 1),
 }
 
 
@@ -55,6 +57,7 @@ _DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
 _ONNXRUNTIME = {
     **{cls: replace(row, between_kernels=True) for cls, row in _FROM_CODES_TO_CODES.items()},
     ops.Weighted: _KERNEL,
+    ops.SelfContained: _IN_FLOAT,
     ops.MatMul: _DENSE,
     ops.Einsum: replace(_DENSE, limit=_has_steps_for_a_stack),
 }
@@ -64,8 +67,8 @@ def _on_images(node: Instruction) -> str:
     return f"there is no int8 op for this {node.op.origin}" if node.result.rank > 4 else ""
 
 
-def _on_the_last_axis(node: Instruction) -> str:
-    return "" if node.op.axes == (node.result.rank - 1,) else "SOFTMAX works on the last axis only"
+def _within_each_example(node: Instruction) -> str:
+    return "SOFTMAX does not work along the batch axis" if 0 in node.op.axes else ""
 
 
 def _same_for_each_example(node: Instruction) -> str:
@@ -91,6 +94,9 @@ _LITERT = {
     ops.Einsum: replace(_KERNEL, limit=_one_matrix_and_one_bias),
     ops.Conv: replace(_KERNEL, limit=_on_images),
     ops.ConvTranspose: replace(_KERNEL, limit=_on_images),
+    ops.Lookup: Support(operands=Operands.NONE),
+    # Only a loop's products are integer.
+    ops.Recurrent: _IN_FLOAT,
     ops.MaxPool: _litert(ops.Move, limit=_on_images),
     ops.ResizeNearest: _litert(ops.Move, limit=_on_images),
     ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
@@ -104,20 +110,23 @@ _LITERT = {
     ops.PadWith: Support(),
     ops.Product: Support(),
     ops.Affine: _litert(ops.Affine, limit=_same_for_each_example),
-    ops.Softmax: _litert(ops.Softmax, limit=_on_the_last_axis),
+    ops.Softmax: _litert(ops.Softmax, limit=_within_each_example),
 }
 
-TENSORRT = Target(name="tensorrt", rows=_TENSORRT, widens_afterwards=True)
+TENSORRT = Target(name="tensorrt", rows=_TENSORRT, later_ops=(ops.Weighted,), widens_afterwards=True)
 LITERT = Target(
     name="litert",
     rows=_LITERT,
     asymmetric=True,
     integer_only=True,
     later_ops=(ops.Op,),
+    widest_activation_bits=WORD_BITS,
     lowest_weight_code=-127,
     fixed_scales={"sigmoid": Scale(1 / 256, 0), "softmax": Scale(1 / 256, 0), "tanh": Scale(1 / 128, 128)},
 )
-ONNXRUNTIME = Target(name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True)
+ONNXRUNTIME = Target(
+    name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, later_ops=(ops.Weighted,), widest_activation_bits=WORD_BITS
+)
 TARGETS = {target.name: target for target in (TENSORRT, LITERT, ONNXRUNTIME)}
 
 

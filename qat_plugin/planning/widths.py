@@ -11,6 +11,7 @@ from qat_plugin.planning.structure import Structure
 
 
 def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
+    structure = structure.for_the_ends(node)
     is_first = structure.kernels_before[node.result] == 1
     is_last = not any(structure.kernels_after.get(value) for value in node.outputs)
     least = choice.scheme.first_last_bits if (is_first or is_last) and not choice.sets("weight_bits") else None
@@ -19,7 +20,7 @@ def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
 
 def activation_bits(structure: Structure, asker: Instruction, value: Value, choice: Choice) -> int:
     """Of a quantizer that `asker` wants on `value`. A value that an inner layer also needs stays narrow."""
-    scheme = choice.scheme
+    scheme, structure = choice.scheme, structure.for_the_ends(asker)
     is_outer = structure.kernels_before[value] == 0 or structure.kernels_after.get(value, 0) <= 1
     least = [is_outer and scheme.first_last_bits, asker.op.role is Role.ADD and scheme.residual_bits]
     return max(bits or 0 for bits in [scheme.activation_bits, *([] if choice.sets("activation_bits") else least)])

@@ -16,7 +16,8 @@ from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.float_ends import harmful_at_the_ends
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import require_trainable, target_of_grids, trace_quantized
+from qat_plugin.layers.dormancy import MayBeDormant, is_dormant
+from qat_plugin.layers.lookup import layers_of, require_trainable, target_of_grids, trace_quantized
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
@@ -56,6 +57,23 @@ def set_ranges(
 ) -> tuple[Graph, Examples]:
     """Returns what the guard needs: the model in float32, and some of the examples."""
     require_trainable(qmodel, "calibrate")
+    dormant = list(filter(is_dormant, layers_of(qmodel, MayBeDormant)))
+    for layer in dormant:
+        qmodel.train_function = qmodel.test_function = qmodel.predict_function = None
+        layer.set_dormant(False)
+        if isinstance(layer, QuantizedLayer):
+            layer.fit_steps()
+    try:
+        return _set_ranges(qmodel, data, method, percentile, max_samples)
+    except BaseException:
+        for layer in dormant:
+            layer.set_dormant(True)
+        raise
+
+
+def _set_ranges(
+    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None
+) -> tuple[Graph, Examples]:
     source = trace_quantized(qmodel, "calibrate")
     graph = in_precision(source, "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)

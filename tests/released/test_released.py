@@ -9,7 +9,7 @@ import pytest
 import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.versioning import FORMAT_VERSION
-from tests.released import make_plans
+from tests.released import make_plans, make_sequences
 from tests.released.make_checkpoint import STEM, X, compiled
 from tests.support import assert_same, error, once, outputs, reloaded, wrappers
 
@@ -93,6 +93,29 @@ def test_a_checkpoint_from_when_the_stream_was_quantized_loads_with_its_ranges_a
     around = keras.Sequential([keras.Input((3, 4)), make_plans.compiled(name)])
     around.load_weights(make_plans.FOLDER / f"{name}_nested.weights.h5")
     assert_same(outputs(qmodel, make_plans.X), outputs(around, make_plans.X))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("target", [once("tensorrt"), "litert"])
+def test_a_checkpoint_from_when_loops_and_tables_were_float_computes_and_trains_as_it_did(target, tmp_path):
+    x, y, qmodel = make_sequences.X, make_sequences.Y, make_sequences.compiled(target)
+    with np.load(make_sequences.FOLDER / "outputs.npz") as arrays:
+        expected, a_step_later = [arrays[target]], [arrays[f"{target}_a_step_later"]]
+    qmodel.optimizer.build(qmodel.trainable_variables)
+    with pytest.warns(qat.QATWarning, match="will not round, as in that release, until you call calibrate"):
+        qmodel.load_weights(make_sequences.FOLDER / f"{target}.weights.h5")
+    assert error(expected, outputs(qmodel, x)) < 1e-5
+    qmodel.save_weights(tmp_path / "again.weights.h5")
+    again = make_sequences.compiled(target)
+    again.optimizer = None
+    again.load_weights(tmp_path / "again.weights.h5")
+    for model in again, qat.freeze(again):
+        assert error(expected, outputs(model, x)) < 1e-5
+    qmodel.train_on_batch(x, y)
+    assert error(a_step_later, outputs(qmodel, x)) < 1e-4
+    assert "gru" not in [row.name for row in qat.summary(again).rows if row.weight_bits]
+    qat.calibrate(again, x)
+    assert "gru" in [row.name for row in qat.summary(again).rows if row.weight_bits]
 
 
 def test_one_step_that_trained_without_its_batch_norm_keeps_its_codes_and_says_so():

@@ -12,6 +12,8 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
 from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
 
+# Wide codes come as int32, which every op that moves values takes.
+_OF_CODES = schema.TensorType.INT8, schema.TensorType.INT32
 # The lowest version of an op that takes int8. Others have it from the second on.
 _INT8_VERSIONS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "SQUEEZE": 1, "SHAPE": 1, "GATHER_ND": 1, "TILE": 3, "REVERSE_V2": 3}
 
@@ -59,6 +61,9 @@ def convert(
             if subgraph is main and _hands_on_codes(ours.tensors, op):
                 version = max(version, _INT8_VERSIONS.get(name, 2))
             op.opcodeIndex = builder.opcode(name, version)
+            for key, index in vars(op.builtinOptions or op).items():
+                if key.endswith("SubgraphIndex"):
+                    setattr(op.builtinOptions, key, index + len(builder.subgraphs))
     ours.operators += main.operators
     builder.subgraphs += model.subgraphs[1:]
     for index, result in copies:
@@ -79,11 +84,11 @@ def _converted(function: Any, names: list[str]) -> Any:
 
 def _hands_on_codes(tensors: list[Any], op: Any) -> bool:
     """If the op reads codes, gives their grid to its float results."""
-    codes = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type == schema.TensorType.INT8]
+    codes = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_CODES]
     codes = [tensor for tensor in codes if tensor.quantization and tensor.quantization.scale is not None]
     for tensor in (tensors[index] for index in op.outputs if codes):
         if tensor.type == schema.TensorType.FLOAT32:
-            tensor.type, tensor.quantization = schema.TensorType.INT8, codes[0].quantization
+            tensor.type, tensor.quantization = codes[0].type, codes[0].quantization
     return bool(codes)
 
 

@@ -21,6 +21,8 @@ class Request:
     # The schema's number of the activation that the op is to do as well.
     fused: int = 0
     packs: bool = False
+    # Whether another instruction has the same kernel.
+    shares_kernel: bool = False
 
     @property
     def x(self) -> Tensor:

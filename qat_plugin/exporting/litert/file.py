@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.exporting.job import Artifact, FloatFile, Job, packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.litert import runtime
-from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET
+from qat_plugin.exporting.litert.flatbuffer import unstored
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.tf_graph import program_function
@@ -35,18 +35,22 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
         taps = {f"tap_{value.index}": value for value in writer.codes.values()}
         probe = writer.builder.finish(writer.inputs, taps)
         found = dict(zip(taps, worker.call(runtime.output_codes, probe, inputs), strict=True))
-        codes = {name: found[f"tap_{value.index}"].astype(int) - INT8_OFFSET for name, value in writer.codes.items()}
+        codes = {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.codes.items()}
         return codes, run(inputs)
 
-    weighted = [node for node in job.program.integer_kernels() if node not in writer.floats]
+    quantized = {*job.program.integer_kernels(), *job.program.self_contained_kernels()}
+    weighted = [node for node in job.program.nodes if node in quantized and node not in writer.floats]
     details = {"Ops": ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())}
-    details |= packing_note({node.name: writer.packed[node.name] for node in weighted if node.op.format.type.packs})
+    details |= packing_note({node.name: node.name in writer.packed for node in weighted if node.op.format.type.packs})
+    details |= loops_note(weighted)
+    if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:
+        details["16-bit activations"] = f"{len(wide)} of {len(writer.codes)}. Their ops run outside XNNPACK, and slowly"
     if job.int8_io:
-        others = {spec.name for spec in job.inputs if spec.dtype != "float32"}
+        ends = {name: tensor.scale for name, tensor in (writer.inputs | writer.outputs).items()}
         details |= {
-            name: "int8, scale {:.9g}, zero point {}".format(*grid)
+            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *grid)
             for name, grid in grids.items()
-            if grid[0] and name not in others
+            if name in ends and ends[name].step
         }
     return Artifact(
         [node.name for node in weighted],
@@ -56,6 +60,7 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
         details=details,
         fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
         float_steps={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
+        integer_steps=[node.name for node in job.program.nodes if node not in writer.floats],
         code_errors=writer.errors,
         float_file=functools.partial(_float_file, worker, job),
     )

@@ -1,6 +1,7 @@
 """Assemble a `.tflite` file from tensors and builtin ops."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,45 +16,57 @@ from qat_plugin.numerics.grid import Scale
 # Our codes count from 0, and LiteRT's from -128.
 INT8_OFFSET = -128
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-# Each op's table of options, and the version that LiteRT gives its int8 kernel.
+# Each op's table of options, and the versions that LiteRT gives its int8 and its int16 kernel.
 _OPS = {
-    "ADD": ("Add", 2),
-    "AVERAGE_POOL_2D": ("Pool2D", 2),
-    "BATCH_MATMUL": ("BatchMatMul", 2),
-    "CAST": ("", 1),
-    "CONCATENATION": ("Concatenation", 2),
-    "CONV_2D": ("Conv2D", 3),
-    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3),
-    "DEQUANTIZE": ("", 2),
-    "FULLY_CONNECTED": ("FullyConnected", 5),
-    "GATHER": ("Gather", 2),
-    "LEAKY_RELU": ("LeakyRelu", 2),
-    "LOGISTIC": ("", 2),
-    "MAXIMUM": ("", 2),
-    "MAX_POOL_2D": ("Pool2D", 2),
-    "MEAN": ("Reducer", 2),
-    "MINIMUM": ("", 2),
-    "MUL": ("Mul", 3),
-    "PAD": ("", 2),
-    "PADV2": ("", 2),
-    "PRELU": ("", 1),
-    "QUANTIZE": ("", 2),
-    "REDUCE_MAX": ("Reducer", 2),
-    "RESHAPE": ("", 1),
-    "RESIZE_BILINEAR": ("ResizeBilinear", 3),
-    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3),
-    "SHAPE": ("Shape", 1),
-    "SOFTMAX": ("Softmax", 2),
-    "STRIDED_SLICE": ("StridedSlice", 2),
-    "SUB": ("Sub", 2),
-    "SUM": ("Reducer", 2),
-    "TANH": ("", 2),
-    "TRANSPOSE": ("", 2),
-    "TRANSPOSE_CONV": ("TransposeConv", 3),
+    "ADD": ("Add", 2, 3),
+    "AVERAGE_POOL_2D": ("Pool2D", 2, 3),
+    "BATCH_MATMUL": ("BatchMatMul", 2, 3),
+    "CONCATENATION": ("Concatenation", 2, 3),
+    "CONV_2D": ("Conv2D", 3, 8),
+    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3, 5),
+    "DEQUANTIZE": ("", 2, 3),
+    "DIV": ("Div", 1, 1),
+    "FLOOR_DIV": ("FloorDiv", 1, 1),
+    "FLOOR_MOD": ("FloorMod", 1, 1),
+    "FULLY_CONNECTED": ("FullyConnected", 5, 12),
+    "GATHER": ("Gather", 2, 4),
+    "LEAKY_RELU": ("LeakyRelu", 2, 2),
+    "LOGISTIC": ("", 2, 3),
+    "MAXIMUM": ("", 2, 4),
+    "MAX_POOL_2D": ("Pool2D", 2, 3),
+    "MEAN": ("Reducer", 2, 3),
+    "MINIMUM": ("", 2, 4),
+    "MUL": ("Mul", 3, 4),
+    "PAD": ("", 2, 3),
+    "PADV2": ("", 2, 3),
+    "QUANTIZE": ("", 2, 2),
+    "REDUCE_MAX": ("Reducer", 2, 3),
+    "RESIZE_BILINEAR": ("ResizeBilinear", 3, 4),
+    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3, 4),
+    "SHAPE": ("Shape", 1, 1),
+    "SOFTMAX": ("Softmax", 2, 3),
+    "SPLIT": ("Split", 1, 1),
+    "STRIDED_SLICE": ("StridedSlice", 2, 2),
+    "SUB": ("Sub", 2, 5),
+    "SUM": ("Reducer", 2, 2),
+    "TANH": ("", 2, 3),
+    "TRANSPOSE": ("", 2, 5),
+    "TRANSPOSE_CONV": ("TransposeConv", 3, 5),
+    "WHILE": ("While", 1, 1),
 }
-
-
+_OTHER_OP = "", 1, 1
 _NO_SCALE = Scale(0.0, 0)
+# The grid of a tensor of codes, or the name of another type.
+Kind = Scale | str
+
+
+def stored(codes: Any, scale: Scale) -> np.ndarray:
+    """As the file has them."""
+    return np.asarray(codes).astype(np.int16) if scale.is_wide else (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
+
+
+def unstored(codes: np.ndarray) -> np.ndarray:
+    return codes.astype(int) - (INT8_OFFSET if codes.dtype == np.int8 else 0)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,11 @@ class Tensor:
 
     index: int
     shape: Shape
-    scale: Scale = _NO_SCALE
+    kind: Kind
+
+    @property
+    def scale(self) -> Scale:
+        return _NO_SCALE if isinstance(self.kind, str) else self.kind
 
 
 class Builder:
@@ -74,30 +91,34 @@ class Builder:
         # By content, so that equal constants are stored once. Buffer 0 stands for no data.
         self._buffers: dict[bytes, int] = {b"": 0}
 
-    def tensor(self, shape: Shape, kind: Scale | str) -> Tensor:
-        """`kind` is the grid of an int8 tensor, or the name of another type."""
+    def tensor(self, shape: Shape, kind: Kind) -> Tensor:
         tensor = schema.TensorT([1 if size is None else size for size in shape], hasRank=True)
         if None in shape:
             tensor.shapeSignature = [-1 if size is None else size for size in shape]
         self.graph.tensors.append(tensor)
-        index = len(self.graph.tensors) - 1
+        result = Tensor(len(self.graph.tensors) - 1, tuple(shape), kind)
         if isinstance(kind, str):
             tensor.type = getattr(schema.TensorType, kind.upper())
-            return Tensor(index, shape)
-        tensor.type = schema.TensorType.INT8
-        tensor.quantization = schema.QuantizationParametersT(
-            scale=[kind.step], zeroPoint=[kind.zero_point + INT8_OFFSET]
-        )
-        return Tensor(index, shape, kind)
+            return result
+        zero_point = stored(kind.zero_point, kind)
+        tensor.type = getattr(schema.TensorType, zero_point.dtype.name.upper())
+        return self.standing_for(result, kind.step, int(zero_point))
+
+    def standing_for(self, x: Tensor, step: float, zero_point: int = 0) -> Tensor:
+        """Declare what the values of an integer tensor stand for."""
+        self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[step], zeroPoint=[zero_point])
+        return x
+
+    def constant(self, values: Any, dtype: str) -> Tensor:
+        array = np.asarray(values, dtype)
+        return self._filled(self.tensor(array.shape, dtype), array.tobytes())
 
     def integers(self, values: Any) -> Tensor:
-        array = np.asarray(values, np.int32)
-        return self._filled(self.tensor(array.shape, "int32"), array.tobytes())
+        return self.constant(values, "int32")
 
     def codes(self, codes: Any, scale: Scale) -> Tensor:
         """A constant on an activation's grid."""
-        array = (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
-        return self._filled(self.tensor(array.shape, scale), array.tobytes())
+        return self._filled(self.tensor(np.shape(codes), scale), stored(codes, scale).tobytes())
 
     def weights(self, codes: np.ndarray, steps: np.ndarray, axis: int, *, pack: bool = False) -> Tensor:
         value = self.tensor(codes.shape, "int4" if pack else codes.dtype.name)
@@ -116,10 +137,6 @@ class Builder:
     def opcode(self, name: str, version: int) -> int:
         return self._opcodes.setdefault((name, version), len(self._opcodes))
 
-    def set_byte_scale(self, x: Tensor) -> None:
-        """Declare that each value of a uint8 tensor stands for itself."""
-        self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
-
     def copy(self, source: int, result: Tensor) -> None:
         sizes = self.integers([-1 if size is None else size for size in result.shape])
         self.graph.operators.append(schema.OperatorT(self.opcode("RESHAPE", 1), [source, sizes.index], [result.index]))
@@ -128,25 +145,54 @@ class Builder:
         self.graph.tensors[value.index].name = name
         return value
 
-    def op(
-        self, name: str, inputs: Sequence[Tensor], shape: Shape, kind: Scale | str, *, version: int = 0, **options: Any
-    ) -> Tensor:
-        """`version` is needed where the op uses a feature that is newer than its int8 kernel."""
-        table, usual = _OPS[name]
-        result = self.tensor(shape, kind)
-        opcode = self.opcode(name, max(version, usual))
-        operator = schema.OperatorT(opcode, [value.index for value in inputs], [result.index])
+    def op(self, name: str, inputs: Sequence[Tensor], shape: Shape, kind: Kind, **options: Any) -> Tensor:
+        return self.op_into(name, inputs, [self.tensor(shape, kind)], **options)[0]
+
+    def op_into(
+        self, name: str, inputs: Sequence[Tensor], results: list[Tensor], *, version: int = 0, **options: Any
+    ) -> list[Tensor]:
+        """`version` is needed where the op uses a feature that is newer than its kernel for this type."""
+        table, narrow, wide = _OPS.get(name, _OTHER_OP)
+        is_wide = any(tensor.scale.is_wide for tensor in (*inputs, *results))
+        opcode = self.opcode(name, max(version, wide if is_wide else narrow))
+        operator = schema.OperatorT(opcode, [x.index for x in inputs], [x.index for x in results])
         if table:
+            options |= {"potScaleInt16": False} if is_wide and name in ("ADD", "SUB") else {}
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.graph.operators.append(operator)
-        return result
+        return results
+
+    def each(self, name: str, *operands: Tensor | int, kind: Kind | None = None) -> Tensor:
+        """An elementwise op. Numbers are int32 constants, and the result is of the last operand's kind."""
+        inputs = [x if isinstance(x, Tensor) else self.integers(x) for x in operands]
+        by_axis = itertools.zip_longest(*(x.shape[::-1] for x in inputs), fillvalue=1)
+        shape = [next((size for size in sizes if size != 1), 1) for sizes in by_axis]
+        return self.op(name, inputs, tuple(shape[::-1]), kind or inputs[-1].kind)
+
+    def reduce(self, name: str, x: Tensor, axis: int) -> Tensor:
+        """The axis stays, with a size of one."""
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return self.op(name, [x, self.integers([axis])], shape, x.kind, keepDims=True)
+
+    def gather(self, table: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
+        shape = (*table.shape[:axis], *positions.shape, *table.shape[axis + 1 :])
+        return self.op("GATHER", [table, positions], shape, table.kind, axis=axis)
 
     def reshape(self, value: Tensor, shape: Shape) -> Tensor:
         if value.shape == tuple(shape):
             return value
         sizes = self.integers([-1 if size is None else size for size in shape])
-        return self.op("RESHAPE", [value, sizes], tuple(shape), value.scale)
+        return self.op("RESHAPE", [value, sizes], tuple(shape), value.kind)
+
+    def subgraph(self, like: Sequence[Tensor], compute: Callable[[list[Tensor]], list[Tensor]]) -> int:
+        """The number of a new one, whose inputs are like these tensors."""
+        outer, self.graph = self.graph, schema.SubGraphT(tensors=[], operators=[])
+        inputs = [self.tensor(x.shape, x.kind) for x in like]
+        self.graph.inputs, self.graph.outputs = ([x.index for x in side] for side in (inputs, compute(inputs)))
+        self.subgraphs.append(self.graph)
+        self.graph = outer
+        return len(self.subgraphs)
 
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
         self.graph.inputs, self.graph.outputs = ([value.index for value in side.values()] for side in (inputs, outputs))

@@ -13,7 +13,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Shape
 from qat_plugin.lowering.biases import integer_bias, steps_that_hold
 from qat_plugin.lowering.padding import padding_if_same
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.grid import INT16, INT32, Scale
 from qat_plugin.numerics.padding import dilated
 
 _GROUPED_VERSION, _INT4_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 7, 4, 12
@@ -43,10 +43,23 @@ def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Te
     """The kernel, in the op's own layout, and the bias."""
     builder, node, op = request.builder, request.node, request.node.op
     steps, bias_steps = _within_reach(op.kernel.steps.ravel(), request.x, request.scale)
+    # The input may have been widened since the bias was rounded.
+    finer = round(float(op.bias.steps.ravel()[0] / op.kernel.steps.ravel()[0]) / request.x.scale.step)
+    bias = op.bias.codes.astype(np.int64) * finer
     return [
         builder.name(builder.weights(arranged, steps, axis, pack=request.packs), f"{node.name}/kernel"),
-        builder.name(builder.weights(op.bias.codes, bias_steps, 0), f"{node.name}/bias"),
+        builder.name(builder.weights(bias.astype(_sum_type(request, bias)), bias_steps, 0), f"{node.name}/bias"),
     ]
+
+
+def _sum_type(request: Request, bias: np.ndarray) -> type:
+    """The bias's type is that of the sum. On wide codes, int32 is several times as fast, where the op has it."""
+    op = request.node.op
+    if not request.x.scale.is_wide:
+        return np.int32
+    largest = np.abs(op.kernel.codes.astype(int)).reshape(-1, len(bias)).sum(0) * -INT16.low + np.abs(bias)
+    has_int32 = isinstance(op, ops.MatMul) or (isinstance(op, ops.Conv) and op.groups == 1 and not op.depthwise)
+    return np.int32 if has_int32 and largest.max() <= INT32.high else np.int64
 
 
 def dense(request: Request) -> Tensor:
@@ -126,7 +139,7 @@ def affine(request: Request) -> Tensor:
     wanted = np.where(factors == 0, 1.0, np.abs(factors) / 127)
     steps = steps_that_hold(offsets, wanted, x.scale.step, factors == 0)
     codes = np.round(factors / steps).astype(np.int8).reshape(1, 1, 1, -1)
-    bias = integer_bias(offsets, steps, x.scale.step).codes
+    bias = integer_bias(offsets, steps, x.scale.step).codes.astype(np.int64 if scale.is_wide else np.int32)
     steps, bias_steps = _within_reach(steps, x, scale)
     constants = builder.weights(codes, steps, 3), builder.weights(bias, bias_steps, 0)
     rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)

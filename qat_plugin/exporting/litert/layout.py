@@ -5,7 +5,6 @@ from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.litert.kernels import as_image, pair, window
-from qat_plugin.numerics.grid import UINT8
 
 
 def transpose(request: Request) -> Tensor:
@@ -28,7 +27,7 @@ def pad_with(request: Request) -> Tensor:
     inputs = [
         *on_result_grid(request),
         builder.integers(op.widths),
-        builder.codes(scale.code(op.constant, UINT8), scale),
+        builder.codes(scale.code(op.constant), scale),
     ]
     return builder.op("PADV2", inputs, request.shape, scale)
 

@@ -1,7 +1,7 @@
-"""Any function of one int8 value as LiteRT ops.
+"""Any function of one code as LiteRT ops.
 
-The function is known only by its 256 results, so it does not matter how the model spells it. A builtin op is used
-if the runtime's own kernels, run on every code, give those results; a lookup table does the rest.
+The function is known only by its result for each code, so it does not matter how the model spells it. A builtin op is
+used if the runtime's own kernels, run on every code, give those results; a lookup table does the rest.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,34 +9,43 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Tensor
+from qat_plugin.exporting.litert import tables
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor, stored, unstored
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
 from qat_plugin.exporting.worker import Worker
+from qat_plugin.ir.ops import Pointwise, Role
 from qat_plugin.numerics.grid import UINT8, Scale
 from qat_plugin.planning.targets import LITERT
 
 Emit = Callable[[Builder, Tensor], Tensor]
 
+# In steps of 8 bits.
 _SAME = 0.01
-_SIGMOID, _TANH = LITERT.fixed_scales["sigmoid"], LITERT.fixed_scales["tanh"]
+
+
+def _every_code(scale: Scale) -> np.ndarray:
+    return np.arange(scale.storage.low, scale.storage.high + 1)
 
 
 def values_of(scale: Scale) -> np.ndarray:
-    return (np.arange(256) - scale.zero_point) * scale.step
+    return (_every_code(scale) - scale.zero_point) * scale.step
+
+
+def _exact_codes(values: np.ndarray, scale: Scale) -> np.ndarray:
+    return np.clip(values / scale.step + scale.zero_point, scale.storage.low, scale.storage.high)
 
 
 def apply(worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale) -> Tensor:
     """`results` are the function of `values_of(x.scale)`."""
-
-    def exact_codes(values: np.ndarray) -> np.ndarray:
-        return np.clip(values / scale.step + scale.zero_point, 0, 255)
-
-    wanted = exact_codes(results)
-    for values, emit in _candidates(values_of(x.scale), results, wanted, scale):
-        is_same = np.abs(exact_codes(values) - wanted).max() < _SAME
-        if is_same and _measured_error(worker, emit, x.scale, wanted) < 0.5 + _SAME:
+    wanted, same = _exact_codes(results, scale), _SAME * scale.storage.steps_in_a_byte_step
+    candidates = _wide_candidates if x.scale.is_wide or scale.is_wide else _candidates
+    for values, emit in candidates(values_of(x.scale), results, wanted, scale):
+        is_same = np.abs(_exact_codes(values, scale) - wanted).max() < same
+        if is_same and _measured_error(worker, emit, x.scale, wanted) < 0.5 + same:
             return emit(builder, x)
-    return _look_up(builder, x, np.floor(wanted + 0.5), scale)
+    if x.scale.is_wide:
+        return tables.interpolated(builder, x, wanted, scale, same)
+    return tables.looked_up(builder, x, np.floor(wanted + 0.5), scale)
 
 
 def leaky_relu(
@@ -47,8 +56,8 @@ def leaky_relu(
     def emit(builder: Builder, value: Tensor) -> Tensor:
         return builder.op("LEAKY_RELU", [value], value.shape, scale, alpha=slope)
 
-    wanted = np.clip(results / scale.step + scale.zero_point, 0, 255)
-    return emit(builder, x) if _measured_error(worker, emit, x.scale, wanted) < 1 else None
+    fits = x.scale.is_wide == scale.is_wide and _measured_error(worker, emit, x.scale, _exact_codes(results, scale)) < 1
+    return emit(builder, x) if fits else None
 
 
 def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor:
@@ -57,12 +66,13 @@ def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor
 
 def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale, fused: int = 0) -> Tensor:
     """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
-    constant = builder.codes(128 + 127 * np.sign(factor), Scale(abs(factor) / 127, 128))
+    own = Scale(abs(factor) / 127, 0 if scale.is_wide else 128, scale.is_wide)
+    constant = builder.codes(own.code(factor), own)
     return builder.op("MUL", [x, constant], x.shape, scale, fusedActivationFunction=fused)
 
 
 def clip(builder: Builder, x: Tensor, lowest: int, highest: int) -> Tensor:
-    for name, code, end in (("MAXIMUM", lowest, 0), ("MINIMUM", highest, 255)):
+    for name, code, end in (("MAXIMUM", lowest, x.scale.storage.low), ("MINIMUM", highest, x.scale.storage.high)):
         if code != end:
             x = builder.op(name, [x, builder.codes(code, x.scale)], x.shape, x.scale)
     return x
@@ -70,14 +80,7 @@ def clip(builder: Builder, x: Tensor, lowest: int, highest: int) -> Tensor:
 
 def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
     """Functions that have builtin ops: their values at `x`, and how to write them."""
-
-    def builtin(name: str) -> Emit:
-        return lambda builder, value: builder.op(name, [value], value.shape, scale)
-
-    if scale == _SIGMOID:
-        yield 0.5 + 0.5 * np.tanh(x / 2), builtin("LOGISTIC")
-    if scale == _TANH:
-        yield np.tanh(x), builtin("TANH")
+    yield from _squashing(x, scale, lambda _, value: value)
     sloping = np.flatnonzero((codes > codes.min()) & (codes < codes.max()))
     if len(sloping) > 1 and np.ptp(y[sloping]):
         factor, offset = np.polyfit(x[sloping], y[sloping], 1)
@@ -88,6 +91,31 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
             np.clip(factor * x + offset, y.min(), y.max()),
             lambda builder, value: clip(builder, _line(builder, value, factor, offset, scale), *bounds),
         )
+
+
+def _wide_candidates(x: np.ndarray, y: np.ndarray, _: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
+    if scale.is_wide:
+        yield from _squashing(x, scale, widened)
+    ends = scale.code([y.min(), y.max()])
+    bounds = np.where(ends != scale.code(x[[0, -1]]), ends, (scale.storage.low, scale.storage.high))
+    yield (
+        np.clip(x, y.min(), y.max()),
+        lambda builder, value: clip(builder, builder.each("QUANTIZE", value, kind=scale), *bounds),
+    )
+
+
+def widened(builder: Builder, x: Tensor) -> Tensor:
+    """The same values in 16 bits."""
+    return x if x.scale.is_wide else builder.each("QUANTIZE", x, kind=x.scale.widened())
+
+
+def _squashing(x: np.ndarray, scale: Scale, prepare: Emit) -> Iterator[tuple[np.ndarray, Emit]]:
+    def builtin(name: str) -> Emit:
+        return lambda builder, value: builder.each(name, prepare(builder, value), kind=scale)
+
+    for function, name, values in ("sigmoid", "LOGISTIC", 0.5 + 0.5 * np.tanh(x / 2)), ("tanh", "TANH", np.tanh(x)):
+        if scale == LITERT.fixed_scale(Pointwise(function=function, role=Role.ACTIVATION), scale.is_wide):
+            yield values, builtin(name)
 
 
 def _line(builder: Builder, x: Tensor, factor: float, offset: float, scale: Scale) -> Tensor:
@@ -103,19 +131,12 @@ def _line(builder: Builder, x: Tensor, factor: float, offset: float, scale: Scal
 
 def _measured_error(worker: Worker, emit: Emit, source: Scale, wanted: np.ndarray) -> float:
     builder = Builder()
-    x = builder.tensor((1, 256), source)
+    x = builder.tensor((1, len(wanted)), source)
     content = builder.finish({"x": x}, {"y": emit(builder, x)})
-    every_code = (np.arange(256) + INT8_OFFSET).astype(np.int8)[None]
     try:
-        found = worker.call(run_with_both_kernels, content, every_code)
+        found = worker.call(run_with_both_kernels, content, stored(_every_code(source), source)[None])
     except QATError:
         # The kernels refuse extreme ratios of steps, and may have damaged the process's memory in doing so.
         worker.stop()
         return np.inf
-    return float(np.abs(np.array(found, float) - INT8_OFFSET - wanted).max())
-
-
-def _look_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale) -> Tensor:
-    codes = builder.op("CAST", [x], x.shape, "int32")
-    positions = builder.op("SUB", [codes, builder.integers(INT8_OFFSET)], x.shape, "int32")
-    return builder.op("GATHER", [builder.codes(table, scale), positions], x.shape, scale)
+    return float(np.abs(unstored(np.array(found)) - wanted).max())

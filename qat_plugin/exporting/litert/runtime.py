@@ -70,8 +70,10 @@ def run_with_both_kernels(content: bytes, codes: np.ndarray) -> list[np.ndarray]
 
 def _encode(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
     step, zero_point = details["quantization"]
-    is_int8 = step and details["dtype"] == np.int8
-    return (np.clip(np.round(values / step) + zero_point, -128, 127) if is_int8 else values).astype(details["dtype"])
+    if step and details["dtype"] in (np.int8, np.int16):
+        ends = np.iinfo(details["dtype"])
+        values = np.clip(np.round(values / step) + zero_point, ends.min, ends.max)
+    return values.astype(details["dtype"])
 
 
 def _decode(codes: np.ndarray, details: dict[str, Any]) -> np.ndarray:

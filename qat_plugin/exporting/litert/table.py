@@ -1,12 +1,13 @@
 """From ops to LiteRT's.
 
-A chain of pointwise ops has no row, as `writing` makes it one function of a code. The converter writes `Rearrange`.
+A chain of pointwise ops has no row, as `writing` makes it one function of a code. The converter writes `Rearrange`,
+and `loops` writes `Recurrent`.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qat_plugin.exporting.litert import arithmetic, kernels, layout
+from qat_plugin.exporting.litert import arithmetic, kernels, layout, masked, tables
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.ir import ops
 
@@ -28,7 +29,7 @@ def _fixed_point(emit: Emitter) -> Row:
     return Row(emit, error=lambda _: 1.0)
 
 
-ROWS: dict[type, Row] = {
+_ROWS: dict[type, Row] = {
     ops.MatMul: _kernel(kernels.dense),
     ops.Conv: _kernel(kernels.convolution),
     ops.ConvTranspose: _kernel(kernels.transposed),
@@ -43,7 +44,8 @@ ROWS: dict[type, Row] = {
     ops.PRelu: Row(arithmetic.prelu, error=arithmetic.prelu_error),
     ops.Sum: _fixed_point(layout.reduction("SUM")),
     ops.PadWith: Row(layout.pad_with),
-    ops.Softmax: _fixed_point(arithmetic.plain("SOFTMAX", beta=1.0)),
+    ops.Softmax: Row(arithmetic.softmax, error=arithmetic.softmax_error),
+    ops.Lookup: Row(tables.embedding, error=tables.embedding_error),
     ops.Mean: _fixed_point(layout.reduction("MEAN")),
     ops.AveragePool: _fixed_point(layout.pool("AVERAGE_POOL_2D")),
     ops.ResizeBilinear: _fixed_point(layout.resize("RESIZE_BILINEAR")),
@@ -56,3 +58,13 @@ ROWS: dict[type, Row] = {
     ops.MaxPool: Row(layout.pool("MAX_POOL_2D")),
     ops.ResizeNearest: Row(layout.resize("RESIZE_NEAREST_NEIGHBOR")),
 }
+
+
+_MASKED: dict[type, Row] = {
+    ops.Mean: Row(masked.mean, error=masked.mean_error),
+    ops.Softmax: Row(masked.softmax, error=arithmetic.softmax_error),
+}
+
+
+def row_of(op: ops.Op) -> Row:
+    return (_MASKED if op.masked else _ROWS)[type(op)]

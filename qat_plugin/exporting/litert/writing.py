@@ -13,26 +13,43 @@ from ai_edge_litert import schema_py_generated as schema
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
-from qat_plugin.exporting.litert import kernels, pointwise
+from qat_plugin.exporting.litert import kernels, loops, pointwise
 from qat_plugin.exporting.litert.converter import convert
 from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
-from qat_plugin.exporting.litert.table import ROWS
+from qat_plugin.exporting.litert.table import row_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
+from qat_plugin.ir.patterns import positions, states
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.biases import integer_biases
 from qat_plugin.lowering.einsum import plain_products
 from qat_plugin.lowering.kernels import plain_kernels
-from qat_plugin.lowering.layout import channels_last, plain_broadcasts, stacks_as_concatenations
+from qat_plugin.lowering.layout import (
+    channels_last,
+    plain_broadcasts,
+    softmax_on_the_last_axis,
+    stacks_as_concatenations,
+)
+from qat_plugin.lowering.loops import errors_behind_loops
 from qat_plugin.lowering.padding import absorb_padding
 from qat_plugin.lowering.quantizers import fuse_quantizers
-from qat_plugin.numerics.grid import UINT8, Scale
+from qat_plugin.numerics.grid import Scale
 from qat_plugin.planning.flow import CodeFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
-_PASSES = absorb_padding, channels_last, plain_broadcasts, stacks_as_concatenations, plain_products, integer_biases
+_PASSES = (
+    absorb_padding,
+    channels_last,
+    plain_broadcasts,
+    stacks_as_concatenations,
+    softmax_on_the_last_axis,
+    plain_products,
+    integer_biases,
+)
 _BYTES = Scale(1.0, 0)
+# In its own steps, what rounding adds on the way through an op of 16 bits and back.
+_WIDE_SLACK = 3
 
 
 def _lowered(program: Program, floats: dict[Instruction, str]) -> Program:
@@ -55,12 +72,14 @@ class Writer:
         # A value may be in the file as codes, as it is, or both.
         self._codes: dict[Value, Tensor] = {}
         self._plain: dict[Value, Tensor] = {}
+        self._wide: dict[Tensor, Tensor] = {}
         self._leftovers: list[Leftover] = []
         self._shared: dict[str, Tensor] = {}
         # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may take its codes, in steps.
         self.codes: dict[str, Tensor] = {}
-        self.errors: dict[str, float] = {}
-        self.packed: dict[str, bool] = {}
+        self.errors = errors_behind_loops(job.program)
+        self.packed: set[str] = set()
+        self._never_codes = positions(job.program) | states(job.program)
         self._inputs = {x: self.builder.tensor(x.shape, x.dtype) for x in self.program.inputs if not self._is_int8(x)}
         self._plain.update(self._inputs)
         for node in self.program.nodes:
@@ -75,26 +94,38 @@ class Writer:
             convert(job, self.builder, self._leftovers, self._shared, read)
 
     def _is_int8(self, end: Value) -> bool:
-        return self._job.int8_io and end.is_float
+        return self._job.int8_io and end.is_float and end not in self._never_codes
 
     def _write(self, node: Instruction) -> None:
         op = node.op
         if isinstance(op, ops.Quantize):
             self._quantize(node)
+        elif not node.inputs:
+            self._plain[node.result] = self.builder.constant(op.op.call()[0], node.result.dtype)
         elif isinstance(op, ops.InFloat):
             self._leave(replace(node, op=op.op), list(map(self._as_it_is, node.inputs)), None)
+        elif isinstance(op, ops.Recurrent):
+            results = loops.recurrent(self.builder, node, list(map(self._as_it_is, node.inputs)))
+            self._plain.update(zip(node.outputs, results, strict=True))
         elif isinstance(op, ops.Rearrange | ops.Position):
             x = self._as_codes(node.inputs[0])
-            self._leave(node, [x, *map(self._as_it_is, node.inputs[1:])], x.scale)
+            given = self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0) if x.scale.is_wide else x
+            self._leave(node, [given, *map(self._as_it_is, node.inputs[1:])], x.scale)
         elif isinstance(op, ops.Move):
-            self._codes[node.result] = self._emit(node, self._as_codes(node.inputs[0]).scale)
+            self._codes[node.result] = self._emit(node, self._as_codes(node.inputs[0]).scale)[0]
 
     def _leave(self, node: Instruction, inputs: list[Tensor], scale: Scale | None) -> None:
-        """To the converter. With `scale`, its float results are codes."""
-        for value in node.outputs:
-            kind = scale if scale and value.is_float else value.dtype
-            (self._plain if isinstance(kind, str) else self._codes)[value] = self.builder.tensor(value.shape, kind)
-        results = [self._codes.get(value) or self._plain[value] for value in node.outputs]
+        """To the converter. With `scale`, its float results are codes, of the same type as its first input."""
+        results = [
+            self.builder.tensor(x.shape, inputs[0].kind if scale and x.is_float else x.dtype) for x in node.outputs
+        ]
+        for value, x in zip(node.outputs, results, strict=True):
+            if not (scale and value.is_float):
+                self._plain[value] = x
+            elif scale.is_wide:
+                self._codes[value] = self.builder.each("CAST", self.builder.standing_for(x, 1.0), kind=scale)
+            else:
+                self._codes[value] = x
         self._shared |= {str(tensor.index): tensor for tensor in (*inputs, *results)}
         named = [(str(tensor.index), tensor.shape) for tensor in inputs]
         self._leftovers.append(Leftover(node, named, [str(tensor.index) for tensor in results]))
@@ -111,14 +142,14 @@ class Writer:
         if value not in self._codes:
             scale = self._job.program.scale_of(value) or _BYTES
             if value.dtype == "uint8":
-                self.builder.set_byte_scale(self._plain[value])
+                self.builder.standing_for(self._plain[value], _BYTES.step)
             self._codes[value] = self.builder.op("QUANTIZE", [self._plain[value]], value.shape, scale)
         return self._codes[value]
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
         # Fewer bits take the lowest codes, where int8 saturates by itself.
-        codes = pointwise.clip(self.builder, self._rounded(node), 0, node.op.grid.high)
+        codes = pointwise.clip(self.builder, self._rounded(node), node.op.grid.low, node.op.grid.high)
         self._codes[node.result] = codes
         if node.op.in_model:
             self.codes[node.name] = self.builder.name(codes, node.name)
@@ -136,11 +167,10 @@ class Writer:
         elif source is None:
             x = self._int8_input(value, scale)
         else:
-            row = ROWS[type(source.op)]
-            fused = _FUSED.get(bounds, 0) if row.fuses else 0
-            x = self._emit(source, scale, fused)
-            self._allow(quantizer, row.error(self._request(source, scale)))
-        return x if fused else pointwise.clip(self.builder, x, *scale.code(bounds, UINT8))
+            fused = _FUSED.get(bounds, 0) if row_of(source.op).fuses else 0
+            x, error = self._emit(source, scale, fused)
+            self._allow(quantizer, error)
+        return x if fused else pointwise.clip(self.builder, x, *scale.code(bounds))
 
     def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
         values, scale = pointwise.values_of(x.scale).reshape(-1, *[1] * (len(x.shape) - 1)), quantizer.op.scale
@@ -165,16 +195,31 @@ class Writer:
             chain, value = [node, *chain], node.inputs[0]
         return value, chain
 
-    def _request(self, node: Instruction, scale: Scale, fused: int = 0) -> Request:
-        packs = kernels.can_pack(node.op) and not self._job.int8_weights
-        inputs = [self._as_codes(value) if value.is_float else self._as_it_is(value) for value in node.inputs]
-        return Request(self.builder, self._worker, node, inputs, scale, fused, packs)
+    def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> tuple[Tensor, float]:
+        """The result, and how many steps it may be off. An op has one width, so any wide tensor widens the others."""
+        builder, op = self.builder, node.op
+        reads_codes = not isinstance(op, ops.SelfContained)
+        inputs = [self._as_codes(x) if x.is_float and reads_codes else self._as_it_is(x) for x in node.inputs]
+        is_wide = scale.is_wide or any(x.scale.is_wide for x in inputs)
+        inputs = [self._widened(x) if is_wide and x.scale.step else x for x in inputs]
+        packs = kernels.can_pack(op) and not (self._job.int8_weights or is_wide)
+        if packs:
+            self.packed.add(node.name)
+        own = scale.widened() if is_wide else scale
+        request = Request(builder, self._worker, node, inputs, own, fused, packs, self._shares_kernel(node))
+        result, error = row_of(op).emit(request), row_of(op).error(request)
+        if own == scale:
+            return result, error
+        return builder.each("QUANTIZE", result, kind=scale), 0.5 + (error + _WIDE_SLACK) * own.step / scale.step
 
-    def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> Tensor:
-        request = self._request(node, scale, fused)
-        if isinstance(node.op, ops.Weighted):
-            self.packed[node.name] = request.packs
-        return ROWS[type(node.op)].emit(request)
+    def _widened(self, x: Tensor) -> Tensor:
+        if x not in self._wide:
+            self._wide[x] = pointwise.widened(self.builder, x)
+        return self._wide[x]
+
+    def _shares_kernel(self, node: Instruction) -> bool:
+        tables = (other.op.kernel.codes for other in self.program.self_contained_kernels() if other is not node)
+        return isinstance(node.op, ops.Lookup) and any(np.array_equal(x, node.op.kernel.codes) for x in tables)  # type: ignore[union-attr]
 
     def _int8_input(self, value: Value, scale: Scale) -> Tensor:
         if value not in self._inputs:

@@ -97,7 +97,7 @@ def merge(op_type: str) -> Emitter:
 
 
 def softmax(builder: Builder, node: Instruction) -> Tensor | None:
-    if len(node.op.axes) > 1:
+    if len(node.op.axes) > 1 or node.op.factor != 1:
         return None
     order = plain_order(node.result)
     op_type = "Softmax" if node.op.function == "softmax" else "LogSoftmax"

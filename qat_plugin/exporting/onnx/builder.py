@@ -4,8 +4,9 @@ ONNX has its channels first and Keras last. So a value's axes may be in any orde
 written only where an op needs another one.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,23 @@ class Builder:
         if op_type == "DequantizeLinear":
             self._dequantized.add(output)
         return output
+
+    def node_with_outputs(self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+        name = self.name(op_type)
+        outputs = [f"{name}:{index}" for index in range(count)]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
+        return outputs
+
+    def reduction(self, op_type: str, x: str, axes: Sequence[int], *, keepdims: bool) -> str:
+        if self.opset >= 18 or op_type == "ReduceSum":
+            return self.node(op_type, x, self.integers(axes), keepdims=int(keepdims))
+        return self.node(op_type, x, axes=axes, keepdims=int(keepdims))
+
+    @contextlib.contextmanager
+    def writing_into(self, nodes: list[NodeProto]) -> Iterator[list[NodeProto]]:
+        before, self.nodes = self.nodes, nodes
+        yield nodes
+        self.nodes = before
 
     def product_name(self, layer: str) -> str:
         """For a node that does the layer's product. TensorRT's log is read by these names."""
@@ -122,7 +140,8 @@ class Builder:
     def parameters(self, scale: Scale) -> list[str]:
         """The last two inputs of a Q or a DQ."""
         step = np.maximum(scale.step, np.finfo(self.dtype).smallest_subnormal)
-        return [self.constant(step), self.constant(scale.zero_point, np.uint8 if self.in_integers else np.int8)]
+        codes = np.int16 if scale.is_wide else np.uint8 if self.in_integers else np.int8
+        return [self.constant(step), self.constant(scale.zero_point, codes)]
 
     def require_fit(self, name: str, reach: float) -> None:
         if reach > float(np.finfo(self.dtype).max):

@@ -10,6 +10,8 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.pieces import Pieces
 
+_FUSED_INTO_GEMM = {"Relu", "LeakyRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Softsign"}
+
 
 def spelled_out(program: Program) -> Program:
     """A hard sigmoid as the three ops that `gates_into_steps` shortens."""
@@ -62,3 +64,12 @@ def keep_in_float(builder: Builder) -> None:
         for reader, index in reads:
             if dequantizer_above(producers, reader.input[index]):
                 reader.input[index] = hidden(builder, reader.input[index])
+
+
+def keep_activations_apart(builder: Builder) -> None:
+    """The runtime would rather fuse one with a float Gemm than run that Gemm in integers."""
+    products = {name for names in builder.products.values() for name in names}
+    results = {node.output[0] for node in builder.nodes if node.op_type == "Gemm" and node.name in products}
+    for node in list(builder.nodes):
+        if node.op_type in _FUSED_INTO_GEMM and node.input[0] in results:
+            node.input[0] = hidden(builder, node.input[0])

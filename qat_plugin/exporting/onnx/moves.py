@@ -130,10 +130,7 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
             return Tensor(builder.node(global_pool, x if _is_in_reach(builder, node) else hidden(builder, x)), order)
         x, order = identity(builder, node)
         places = sorted(map(order.index, axes))
-        if builder.opset >= 18 or op_type == "ReduceSum":
-            x = builder.node(op_type, x, builder.integers(places), keepdims=keeps_axes)
-        else:
-            x = builder.node(op_type, x, axes=places, keepdims=keeps_axes)
+        x = builder.reduction(op_type, x, places, keepdims=keeps_axes)
         return Tensor(x, order if keeps_axes else _without(order, set(axes)))
 
     return emit

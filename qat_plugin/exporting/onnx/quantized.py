@@ -8,13 +8,14 @@ from qat_plugin.exporting.onnx.builder import Builder, Tensor, channels_first_or
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.padding import padding_if_same
 from qat_plugin.numerics.formats import QuantizedArray, Weights
-from qat_plugin.numerics.grid import INT8, UINT8
+from qat_plugin.numerics.grid import INT8, INT16, UINT8
 
 
 def quantize(builder: Builder, node: Instruction) -> Tensor:
     op, value = node.op, node.inputs[0]
     builder.require_fit(node.name, op.scale.step * op.grid.high)
-    codes = (_unsigned_codes if builder.in_integers else _signed_codes)(builder, node)
+    write = _wide_codes if op.grid.is_wide else _unsigned_codes if builder.in_integers else _signed_codes
+    codes = write(builder, node)
     if op.in_model:
         builder.codes[node.name] = Tensor(codes, builder.order_of(value))
     return Tensor(builder.node("DequantizeLinear", codes, *builder.parameters(op.scale)), builder.order_of(value))
@@ -27,6 +28,15 @@ def _signed_codes(builder: Builder, node: Instruction) -> str:
         step: np.ndarray = np.asarray(op.scale.step, builder.dtype)
         x = builder.node("Clip", x, *(builder.constant(step * end) for end in (op.grid.low, op.grid.high)))
     return builder.node("QuantizeLinear", x, *builder.parameters(op.scale))
+
+
+def _wide_codes(builder: Builder, node: Instruction) -> str:
+    """No runtime's kernel writes them, so nothing is lost by a clip in float."""
+    op, x = node.op, builder.read(node.inputs[0])
+    scale = op.scale._replace(step=op.scale.step / op.factor)
+    if (ends := scale.code(op.bounds, op.grid)).tolist() != [INT16.low, INT16.high]:
+        x = builder.node("Clip", x, *map(builder.constant, ends * scale.step))
+    return builder.node("QuantizeLinear", x, *builder.parameters(scale))
 
 
 def _unsigned_codes(builder: Builder, node: Instruction) -> str:

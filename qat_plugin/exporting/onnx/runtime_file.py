@@ -11,13 +11,15 @@ import onnx
 from onnx import numpy_helper
 
 from qat_plugin.errors import QATError, QATWarning
-from qat_plugin.exporting.job import Artifact, FloatFile, Job, packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.writing import Written, write_model
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Op, Weighted
+from qat_plugin.ir.program import Instruction, Program
+from qat_plugin.lowering.loops import errors_behind_loops
 from qat_plugin.numerics.formats import packed
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
@@ -29,9 +31,11 @@ _INT4_OPSET, _INT4_IR_VERSION = 21, 10
 
 def write(worker: Worker, job: Job, path: Path) -> Artifact:
     written = write_model(job)
-    calls = written.program.integer_kernels()
-    small = [node for node in written.program.nodes if _packs(node.op)]
-    readers = {name for node in small for name in written.products[node.name]}
+    program = written.program
+    wide = [node for node in program.integer_kernels() if _has_wide_codes(program, node)]
+    calls = [node for node in program.integer_kernels() if node not in wide]
+    small = [node for node in program.nodes if _packs(node.op)]
+    readers = {name for node in small for name in written.products.get(node.name, ())}
     is_packed = not job.int8_weights and _pack(worker, written, readers)
     counts = _check_fusion(worker, written, {node.name: written.products[node.name] for node in calls})
     path.write_bytes(written.model.SerializeToString())
@@ -39,7 +43,8 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
     details = {
         "Opset": str(written.model.opset_import[0].version),
         "Ops once optimized": ", ".join(f"{count} {name}" for name, count in counts.most_common()),
-        **packing_note({node.name: is_packed for node in small}),
+        **packing_note({node.name: is_packed and node.name in written.products for node in small}),
+        **loops_note(program.self_contained_kernels()),
     }
     if counts["MatMulNBits"]:
         details["Float inputs"] = (
@@ -53,8 +58,20 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
             QATWarning,
             stacklevel=5,
         )
-    artifact = artifact_of(worker, job, written, optimized=True)
-    return replace(artifact, details=details, float_file=functools.partial(_float_file, worker, job))
+    integer = {*calls, *program.self_contained_kernels()}
+    return replace(
+        artifact_of(worker, job, written, optimized=True),
+        integer_layers=[node.name for node in program.nodes if node in integer],
+        float_steps={node.name: "ONNX Runtime computes in float between codes of 16 bits" for node in wide},
+        code_errors=errors_behind_loops(job.program),
+        details=details,
+        float_file=functools.partial(_float_file, worker, job),
+    )
+
+
+def _has_wide_codes(program: Program, node: Instruction) -> bool:
+    scales = [program.scale_of(node.inputs[0]), *(program.scale_of(x.result) for x in program.consumers[node.result])]
+    return any(scale and scale.is_wide for scale in scales)
 
 
 def _packs(op: Op) -> bool:

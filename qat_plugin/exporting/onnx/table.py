@@ -1,6 +1,6 @@
 """From ops to ONNX nodes. An op without a row goes to tf2onnx, and so does one whose emitter returns None."""
 
-from qat_plugin.exporting.onnx import arithmetic, moves, quantized
+from qat_plugin.exporting.onnx import arithmetic, moves, quantized, self_contained
 from qat_plugin.ir import ops
 
 ROWS: dict[type, arithmetic.Emitter] = {
@@ -33,3 +33,7 @@ ROWS: dict[type, arithmetic.Emitter] = {
     ops.Slice: moves.strided_slice,
     ops.DepthToSpace: moves.depth_to_space,
 }
+
+
+# These may read integers, and have several results.
+SELF_CONTAINED = {ops.Lookup: self_contained.embedding, ops.Recurrent: self_contained.recurrent}

@@ -13,7 +13,7 @@ from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_codes
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
-from qat_plugin.exporting.onnx.table import ROWS
+from qat_plugin.exporting.onnx.table import ROWS, SELF_CONTAINED
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.biases import integer_biases
@@ -33,8 +33,8 @@ _INTEGER_PASSES = (
     fuse_quantizers,
     fusion.gates_into_steps,
 )
-# The opset and the IR version. Scales in float16 need the second pair.
-_VERSIONS, _FLOAT16_VERSIONS = (17, 8), (19, 9)
+# The opset and the IR version. Scales in float16 need the second pair, and codes of 16 bits the third.
+_VERSIONS, _FLOAT16_VERSIONS, _WIDE_VERSIONS = (17, 8), (19, 9), (21, 10)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def write_model(job: Job) -> Written:
     program, in_integers = job.program, job.target.quantizes_results
     for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
         program = lower(program)
-    opset, ir_version = _FLOAT16_VERSIONS if job.float16 else _VERSIONS
+    has_wide_codes = any(node.op.grid.is_wide for node in program.quantizer_of.values())
+    opset, ir_version = _WIDE_VERSIONS if has_wide_codes else _FLOAT16_VERSIONS if job.float16 else _VERSIONS
     builder = Builder(program, opset, in_integers=in_integers)
     inputs = [builder.name("input") for _ in program.inputs]
     for value, name in zip(program.inputs, inputs, strict=True):
@@ -65,6 +66,7 @@ def write_model(job: Job) -> Written:
         _add_leftovers(job, builder, leftovers, outputs)
     if in_integers:
         fusion.keep_in_float(builder)
+        fusion.keep_activations_apart(builder)
     graph = _graph(job, builder, inputs, outputs)
     model = helper.make_model(graph, producer_name="qat_plugin", ir_version=ir_version)
     model.opset_import[0].version = opset
@@ -72,10 +74,14 @@ def write_model(job: Job) -> Written:
 
 
 def _write(builder: Builder, node: Instruction, leftovers: list[Leftover], float16: bool) -> None:
-    emit = ROWS.get(type(node.op)) if node.op.exact and node.is_float else None
+    emit = ROWS.get(type(node.op)) if node.op.exact and node.is_float and not node.op.masked else None
     builder.dtype = np.float16 if float16 and _suits_float16(builder, node) else np.float32
     if emit and (result := emit(builder, node)):
         builder.tensors[node.result] = result
+    elif isinstance(node.op, ops.SelfContained) and node.op.format and node.op.exact:
+        builder.dtype = np.float32
+        names = SELF_CONTAINED[type(node.op)](builder, node)
+        builder.tensors.update({x: Tensor(name, plain_order(x)) for x, name in zip(node.outputs, names, strict=True)})
     else:
         builder.dtype = np.float32
         leftovers.append(_leftover(builder, node, leftovers))
@@ -102,7 +108,8 @@ def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> L
         inputs.append((name, tuple(value.shape[axis] for axis in order)))
     for value in node.outputs:
         builder.tensors[value] = Tensor(builder.name("converted"), order if is_pointwise else plain_order(value))
-    kernel = builder.name("kernel") if isinstance(node.op, ops.Weighted) and node.op.format else None
+    has_codes = getattr(node.op, "format", None) and not isinstance(node.op, ops.SelfContained)
+    kernel = builder.name("kernel") if has_codes else None
     return Leftover(node, inputs, [builder.tensors[value].name for value in node.outputs], kernel)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.tf_graph import Masks
 from qat_plugin.exporting.tftrt.convolutions import convolve, dense
 from qat_plugin.exporting.tftrt.kernels import IntegerKernel
 from qat_plugin.exporting.tftrt.quantizers import quantize_activation, reshaped
@@ -23,7 +22,6 @@ class Lowering:
 
     def __init__(self, job: Job) -> None:
         self.program = without_transposed(plain_kernels(job.program, floats_too=False), weight_only_too=True)
-        self._masks = Masks(job)
         # The name of the tensor that each activation quantizer gives.
         self.rounded: dict[Instruction, str] = {}
         # What the names of a lowered instruction's ops begin with.
@@ -31,14 +29,12 @@ class Lowering:
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
         op = node.op
-        if isinstance(op, ops.Weighted) and op.format and not op.exact:
-            results = op.call(*inputs, kernel=tf.constant(op.kernel.values()))  # type: ignore[misc, union-attr]
-        elif op.call and not isinstance(op, ops.Quantize):
-            results = op.call(*inputs)
-        else:
-            with tf.name_scope(re.sub(r"[^A-Za-z0-9.]+", "_", node.name).strip("_")) as self.scopes[node]:
-                results = [self._lowered(node, tf.cast(inputs[0], tf.float32))]
-        return list(map(self._masks.track, node.outputs, results))
+        if getattr(op, "format", None) and op.call:
+            return op.call(*inputs, kernel=tf.constant(op.kernel.values()))
+        if op.call and not isinstance(op, ops.Quantize):
+            return op.call(*inputs)
+        with tf.name_scope(re.sub(r"[^A-Za-z0-9.]+", "_", node.name).strip("_")) as self.scopes[node]:
+            return [self._lowered(node, tf.cast(inputs[0], tf.float32))]
 
     def _lowered(self, node: Instruction, x: Any) -> Any:
         op = node.op

@@ -21,10 +21,10 @@ _ALONG_AN_AXIS = {"sparsemax", "glu"}
 
 def activation_name(layer: Any, *, any_package: bool = False) -> str:
     """The name of the function that a layer or operation ends with. Only Keras's own count, unless `any_package`."""
-    return _name_of(getattr(layer, "activation", type(layer)), any_package)
+    return function_name(getattr(layer, "activation", type(layer)), any_package)
 
 
-def _name_of(function: Any, any_package: bool = False) -> str:
+def function_name(function: Any, any_package: bool = False) -> str:
     # The name of tf.nn.softmax is softmax_v2.
     name = getattr(function, "__name__", "").lower().removesuffix("_v2")
     return name if any_package or is_from("keras", function) else ""
@@ -38,7 +38,7 @@ def named(function: str) -> ops.Op:
 
 
 def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
-    name = _name_of(function)
+    name = function_name(function)
     if name in ("softmax", "log_softmax"):
         return ops.Softmax(axes=(rank - 1,), function=name, never_negative=name == "softmax")
     is_activation = getattr(keras.activations, name, None) is function

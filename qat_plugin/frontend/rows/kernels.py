@@ -72,6 +72,11 @@ def einsum(call: Call) -> ops.Op:
     return ops.Einsum(**_common(call, channel_axes), axes=(given, own, result), bias_axes=call.layer.bias_axes or "")
 
 
+def embedding(call: Call) -> ops.Op:
+    table = call.layer.embeddings
+    return ops.Lookup(layout=ops.KernelLayout("embeddings", tuple(table.shape), (0,)), kernel=call.read(table))
+
+
 def declared(call: Call, declaration: Declaration) -> ops.Op:
     layer, axes = call.layer, tuple(declaration.channel_axes)
     variable = getattr(layer, declaration.kernel, None)

@@ -1,0 +1,83 @@
+"""A recurrent layer's loop. Its products are integer, on a state of 16 bits, and its gates are float."""
+
+from typing import Any
+
+import numpy as np
+
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.ir.cells import next_carried, state_count
+from qat_plugin.ir.program import Instruction
+from qat_plugin.lowering.loops import LoopArithmetic
+from qat_plugin.numerics.formats import QuantizedArray
+from qat_plugin.numerics.grid import INT16, Scale
+
+_NAMES = {"Min": "MINIMUM", "Sigmoid": "LOGISTIC", "Where": "SELECT_V2"}
+_UP_TO_ONE = Scale(1 / INT16.high, 0, True)
+_TINY = 1e-20
+
+
+class _Arithmetic(LoopArithmetic):
+    def __init__(self, builder: Builder, node: Instruction) -> None:
+        super().__init__(node.op)
+        self._builder, self._name = builder, node.name
+
+    def apply(self, name: str, *inputs: Tensor) -> Tensor:
+        return self._builder.each(_NAMES.get(name, name.upper()), *inputs)
+
+    def constant(self, values: Any) -> Tensor:
+        return self._builder.constant(values, "float32")
+
+    def split(self, x: Tensor, count: int) -> list[Tensor]:
+        builder = self._builder
+        parts = [builder.tensor((x.shape[0], (x.shape[1] or 0) // count), "float32") for _ in range(count)]
+        return builder.op_into("SPLIT", [builder.integers(1), x], parts, numSplits=count)
+
+    def multiplied(self, state: Tensor, kernel: QuantizedArray) -> Tensor:
+        """The state and each column are scaled to a length of one. No product then lies beyond ±1, whatever comes."""
+        builder = self._builder
+        squares = builder.reduce("SUM", self.multiply(state, state), 1)
+        length = builder.each("SQRT", self.add(squares, self.constant(_TINY)))
+        lengths = np.maximum(np.linalg.norm(kernel.codes, axis=0), 1)
+        x = builder.each("QUANTIZE", builder.each("DIV", state, length), kind=_UP_TO_ONE)
+        weights = builder.name(builder.weights(kernel.codes.T, 1 / lengths, 0), f"{self._name}/kernel")
+        product = builder.op("FULLY_CONNECTED", [x, weights], (state.shape[0], len(lengths)), _UP_TO_ONE)
+        scaled = self.multiply(builder.each("DEQUANTIZE", product, kind="float32"), length)
+        return self.multiply(scaled, self.constant(lengths * kernel.channel_steps()))
+
+
+def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+    """From and to float tensors."""
+    op, (x, *states), math = node.op, inputs[: len(node.operands)], _Arithmetic(builder, node)
+    (batch, length, _), units = x.shape, op.layout.shape[0]
+    sequences = [x, *([builder.reshape(inputs[-1], (batch, length, 1))] if op.masked else [])]
+    corner, sizes = builder.integers([0, 0, 0]), builder.integers([-1, -1, units])
+    zeros = builder.each("ZEROS_LIKE", builder.op("SLICE", [x, corner, sizes], (batch, length, units), "float32"))
+    start = builder.gather(zeros, builder.integers(0), 1)
+    carried = [*[start] * op.masked, *(states or [start] * state_count(op))]
+
+    def step(time: Tensor, sequences: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
+        now = [builder.gather(sequence, time, 1) for sequence in sequences]
+        return next_carried(op, math, now[0], now[-1], carried)
+
+    def body(given: list[Tensor]) -> list[Tensor]:
+        count, *rest = given
+        own, old, gathered = rest[: len(sequences)], rest[len(sequences) :][: len(carried)], rest[-1]
+        time = builder.each("SUB", (length or 0) - 1, count) if op.backwards else count
+        new = step(time, own, old)
+        if node.result.rank == 3:
+            place = builder.each("MUL", time if op.keeps_order else count, builder.integers([0, 1, 0]))
+            update = [gathered, builder.reshape(new[0], (batch, 1, units)), place]
+            new = [*new, builder.op("DYNAMIC_UPDATE_SLICE", update, gathered.shape, "float32")]
+        return [builder.each("ADD", count, 1), *own, *new]
+
+    if length == 1:
+        last = step(builder.integers(0), sequences, carried)
+        result = builder.reshape(last[0], node.result.shape)
+    else:
+        variables = [builder.integers(0), *sequences, *carried, *[zeros] * (node.result.rank == 3)]
+        goes_on = builder.subgraph(variables, lambda given: [builder.each("LESS", given[0], length or 0, kind="bool")])
+        numbers = {"condSubgraphIndex": goes_on, "bodySubgraphIndex": builder.subgraph(variables, body)}
+        ends = builder.op_into("WHILE", variables, [builder.tensor(x.shape, x.kind) for x in variables], **numbers)
+        last = ends[1 + len(sequences) :][: len(carried)]
+        result = ends[-1] if node.result.rank == 3 else last[0]
+    return [result, *last[-state_count(op) :]][: len(node.outputs)]

@@ -1,0 +1,53 @@
+"""The ops that leave masked values out. LiteRT has none, so they are spelled out in int32."""
+
+import numpy as np
+
+from qat_plugin.exporting.litert import pointwise
+from qat_plugin.exporting.litert.emitting import Request
+from qat_plugin.exporting.litert.flatbuffer import Tensor, stored
+
+_ONE = 2**15
+# Lower than any code by more than any two codes differ.
+_FAR_BELOW = -(2**17)
+_BYTE = 256
+
+
+def mean(request: Request) -> Tensor:
+    """Along a sequence."""
+    builder, each = request.builder, request.builder.each
+    x, mask = pointwise.widened(builder, request.x), request.inputs[1]
+    counts = each("CAST", builder.reshape(mask, (*mask.shape, 1)), kind="int32")
+    total = builder.reduce("SUM", each("MUL", each("CAST", x, kind="int32"), counts), 1)
+    found = each("CAST", _quotient(request, total, each("MAXIMUM", builder.reduce("SUM", counts, 1), 1)), kind=x.scale)
+    return builder.reshape(each("QUANTIZE", found, kind=request.scale), request.shape)
+
+
+def mean_error(request: Request) -> float:
+    return 1.0 + request.x.scale.widened().step / request.scale.step
+
+
+def softmax(request: Request) -> Tensor:
+    builder, each, op, scale = request.builder, request.builder.each, request.node.op, request.scale
+    (x, mask), axis = request.inputs, len(request.shape) - 1
+
+    def powers(count: int, stride: int, positions: Tensor) -> Tensor:
+        table = np.round(_ONE * np.exp(-op.factor * x.scale.step * stride * np.arange(count + 1)))
+        table[-1] = 0
+        return builder.gather(builder.integers(table), each("MINIMUM", positions, count))
+
+    scores = each("SELECT_V2", mask, each("CAST", x, kind="int32"), _FAR_BELOW)
+    gaps = each("SUB", builder.reduce("REDUCE_MAX", scores, axis), scores)
+    if x.scale.is_wide:
+        parts = powers(_BYTE, _BYTE, each("FLOOR_DIV", gaps, _BYTE)), powers(_BYTE, 1, each("FLOOR_MOD", gaps, _BYTE))
+        weights = _quotient(request, each("MUL", *parts), builder.integers(_ONE))
+    else:
+        weights = powers(_BYTE, 1, gaps)
+    codes = _quotient(request, each("MUL", weights, round(1 / scale.step)), builder.reduce("SUM", weights, axis))
+    codes = each("SELECT_V2", mask, codes, 0) if op.zeros_where_masked else codes
+    return each("CAST", each("ADD", each("MINIMUM", codes, scale.storage.high), int(stored(0, scale))), kind=scale)
+
+
+def _quotient(request: Request, total: Tensor, count: Tensor) -> Tensor:
+    """To the nearest whole number."""
+    each = request.builder.each
+    return each("FLOOR_DIV", each("ADD", total, each("FLOOR_DIV", count, 2)), count)

@@ -1,0 +1,76 @@
+"""The LiteRT ops that read a table: functions of a code, and embeddings."""
+
+import numpy as np
+
+from qat_plugin.exporting.litert.emitting import Request
+from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Tensor, stored
+from qat_plugin.numerics.grid import INT16, Scale
+
+# So many neighbouring wide codes are cut into pieces of one width.
+_STRETCH = 1024
+
+
+def looked_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale) -> Tensor:
+    """`table` has a code of the result for each code of 8 bits."""
+    positions = builder.each("SUB", builder.each("CAST", x, kind="int32"), INT8_OFFSET)
+    return builder.gather(builder.codes(table, scale), positions)
+
+
+def interpolated(builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, tolerance: float) -> Tensor:
+    """`wanted` has an unrounded code for each of 16 bits, which as a table would take 128 kB.
+
+    So the function is cut into straight pieces, which are short only where it bends.
+    """
+    unit = 2 ** (30 - scale.storage.bits)
+    widths, firsts, starts, slopes = [], [], list[float](), list[float]()
+    for index, stretch in enumerate(wanted.reshape(-1, _STRETCH)):
+        pieces = _straight_pieces(stretch, tolerance / 2)
+        widths.append(pieces.shape[1])
+        firsts.append(len(starts) - index * len(pieces))
+        starts.extend(pieces[:, 0])
+        slopes.extend(_slopes(pieces))
+    starts_as_stored = np.round((np.array(starts) + int(stored(0, scale)) + 0.5) * unit)
+
+    def entry(table: object, position: Tensor) -> Tensor:
+        return builder.gather(builder.integers(table), position)
+
+    each = builder.each
+    position = each("SUB", each("CAST", x, kind="int32"), INT16.low)
+    region = each("FLOOR_DIV", position, _STRETCH)
+    width = entry(widths, region)
+    piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
+    rise = each("MUL", entry(np.round(np.array(slopes) * unit), piece), each("FLOOR_MOD", position, width))
+    return each("CAST", each("FLOOR_DIV", each("ADD", entry(starts_as_stored, piece), rise), unit), kind=scale)
+
+
+def _slopes(pieces: np.ndarray) -> np.ndarray:
+    return (pieces[:, -1] - pieces[:, 0]) / max(pieces.shape[1] - 1, 1)
+
+
+def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
+    """One in each row."""
+    pieces = values[None]
+    while np.abs(pieces[:, :1] + _slopes(pieces)[:, None] * np.arange(pieces.shape[1]) - pieces).max() > tolerance:
+        pieces = pieces.reshape(2 * len(pieces), -1)
+    return pieces
+
+
+def embedding(request: Request) -> Tensor:
+    """The table is stored as the codes of the result, unless that would take more room than its own codes do."""
+    builder, kernel, scale, ids = request.builder, request.node.op.kernel, request.scale, request.x
+    ids = ids if ids.kind in ("int32", "int64") else builder.each("CAST", ids, kind="int32")
+    name = f"{request.node.name}/kernel"
+    if not (scale.is_wide or request.shares_kernel):
+        return builder.gather(builder.name(builder.codes(scale.code(kernel.values()), scale), name), ids)
+    rows = builder.gather(builder.name(builder.codes(kernel.codes.astype(int) + 128, Scale(1.0, 128)), name), ids)
+    steps = np.broadcast_to(kernel.steps, (len(kernel.codes), 1))
+    own = Scale(float(steps.max()) / INT16.high, 0, True)
+    factors = builder.gather(builder.codes(own.code(steps), own), ids)
+    product = builder.each("MUL", builder.each("CAST", rows, kind=Scale(1.0, 0, True)), factors, kind=scale.widened())
+    return product if scale.is_wide else builder.each("QUANTIZE", product, kind=scale)
+
+
+def embedding_error(request: Request) -> float:
+    """The rows' steps may be rounded to 16 bits."""
+    kernel = request.node.op.kernel
+    return 0.5 + kernel.grid.high * float(kernel.steps.max()) / INT16.high / request.scale.step

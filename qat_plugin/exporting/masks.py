@@ -1,0 +1,97 @@
+"""Keras's masks travel on its tensors. In a program they are values, which ops make and read like any other."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.masks import heeds_masks, mask_on, takes_mask, with_mask
+from qat_plugin.frontend.recurrent import gets_mask
+from qat_plugin.frontend.steps import Step
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.layers.wrapper import unwrapped
+
+# Keras's layers for these leave masked operands out.
+_MERGES_THAT_HEED = ops.Multiply, ops.Maximum, ops.Minimum, ops.Average
+
+
+class Seen(NamedTuple):
+    """For each input and each result of a call, its mask or None."""
+
+    arriving: list[Value | None]
+    leaving: list[Value | None]
+
+
+class MaskTrace:
+    """Watches one trace of a graph."""
+
+    def __init__(self) -> None:
+        self._values: dict[Any, Value] = {}
+
+    def masks_on(self, tensors: Sequence[Any]) -> list[Value | None]:
+        return [None if mask is None else self._value(mask) for mask in map(mask_on, tensors)]
+
+    def _value(self, mask: Any) -> Value:
+        return self._values.setdefault(mask.ref(), Value(tuple(mask.shape), mask.dtype.name))
+
+
+def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: set[Value]) -> list[Instruction]:
+    """The instruction, and those that make its new masks, which go into `made`."""
+    op, reads_values = instruction.op, not (instruction.op.exact and any(seen.arriving))
+    new = {mask: index for index, mask in enumerate(seen.leaving) if mask and mask not in made}
+    made.update(new)
+    makers = [
+        _given_masks(replace(instruction, op=_maker(op, index), outputs=[mask]), seen.arriving, reads_values)
+        for mask, index in new.items()
+    ]
+    if isinstance(op, ops.Mask):
+        return [_given_masks(instruction, seen.arriving, reads_values=False)]
+    if op.masked or not any(seen.arriving) or not _heeds(node, op):
+        return [instruction, *makers]
+    has_one_form = isinstance(op, ops.Recurrent) or (isinstance(op, ops.Mean) and op.axes == (1,))
+    if has_one_form and seen.arriving[0]:
+        return [_given_masks(replace(instruction, op=replace(op, masked=True)), seen.arriving[:1]), *makers]
+    return [_given_masks(replace(instruction, op=replace(op, exact=False)), seen.arriving), *makers]
+
+
+def _heeds(node: Node, op: ops.Op) -> bool:
+    layer = unwrapped(node.op)
+    if isinstance(layer, Step) or not heeds_masks(layer):
+        return False
+    if isinstance(op, ops.Recurrent):
+        return gets_mask(layer, len(node.inputs))
+    return not op.exact or takes_mask(layer) or isinstance(op, _MERGES_THAT_HEED)
+
+
+def _maker(op: ops.Op, index: int) -> ops.Mask:
+    call: Any = op.call
+    return ops.Mask(origin=op.origin, call=lambda *tensors: [mask_on(call(*tensors)[index])])
+
+
+def _given_masks(instruction: Instruction, masks: Sequence[Value | None], reads_values: bool = True) -> Instruction:
+    """With these masks of its inputs as further inputs. Unless it `reads_values`, it does without the float ones."""
+    call: Callable[..., list[Any]] = instruction.op.call
+    kept = [value for value in instruction.inputs if reads_values or not value.is_float]
+    inputs = [*kept, *dict.fromkeys(filter(None, masks))]
+
+    def masked(*tensors: Any, **options: Any) -> list[Any]:
+        given = dict(zip(inputs, tensors, strict=True))
+        # Copies, since attention takes the masks off the tensors that it gets.
+        own = {x: tf.identity(given[x]) if x in given else _zeros(x, tensors) for x in instruction.inputs}
+        for value, mask in zip(instruction.inputs, masks, strict=False):
+            with_mask(own[value], given[mask] if mask else None)
+        return call(*(own[value] for value in instruction.inputs), **options)
+
+    return replace(instruction, op=replace(instruction.op, call=masked), inputs=inputs)
+
+
+def _zeros(value: Value, masks: Sequence[Any]) -> Any:
+    """Its free sizes are those of the first mask that has such an axis, or else one."""
+
+    def size(axis: int) -> Any:
+        return next((tf.shape(mask)[axis] for mask in masks if mask.shape.rank > axis), 1)
+
+    return tf.zeros([size(axis) if own is None else own for axis, own in enumerate(value.shape)])

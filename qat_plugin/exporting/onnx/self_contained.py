@@ -1,0 +1,98 @@
+"""Emitters of embeddings and of recurrent loops. Both compute in float32 around their codes."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from qat_plugin.exporting.onnx.builder import Builder, plain_order
+from qat_plugin.exporting.onnx.quantized import weights
+from qat_plugin.ir.cells import next_carried, state_count
+from qat_plugin.ir.program import Instruction
+from qat_plugin.lowering.loops import LoopArithmetic
+from qat_plugin.numerics.formats import QuantizedArray
+from qat_plugin.numerics.grid import INT8
+
+# The zero point of both operands of a product. On unsigned codes alone, no CPU's kernel saturates.
+_MIDDLE = 128
+_TINY = 1e-20
+
+
+def embedding(builder: Builder, node: Instruction) -> list[str]:
+    value, kernel = node.inputs[0], node.op.kernel
+    ids = builder.read(value, plain_order(value))
+    ids = ids if value.dtype in ("int32", "int64") else builder.node("Cast", ids, to=TensorProto.INT32)
+    if not builder.in_integers:
+        # TensorRT takes int8 constants only through a DQ.
+        by_row = QuantizedArray.along_last_axis(kernel.codes.T, kernel.steps.T.squeeze(), kernel.grid)
+        return [builder.node("Gather", weights(builder, node.name, by_row, (1, 0)), ids)]
+    rows = builder.node("Gather", builder.constant(kernel.codes.astype(int) + _MIDDLE, np.uint8), ids)
+    steps = builder.constant(kernel.steps)
+    centred = builder.node("Sub", builder.node("Cast", rows, to=TensorProto.FLOAT), builder.constant(_MIDDLE))
+    return [builder.node("Mul", centred, builder.node("Gather", steps, ids) if kernel.steps.ndim else steps)]
+
+
+class _Arithmetic(LoopArithmetic):
+    def __init__(self, builder: Builder, node: Instruction) -> None:
+        super().__init__(node.op)
+        self._builder, self._name, self._outside = builder, node.name, builder.nodes
+
+    def apply(self, name: str, *inputs: str) -> str:
+        return self._builder.node(name, *inputs)
+
+    def constant(self, values: Any) -> str:
+        return self._builder.constant(values)
+
+    def split(self, x: str, count: int) -> list[str]:
+        sizes = self._builder.integers([self.op.layout.shape[0]] * count)
+        return self._builder.node_with_outputs("Split", [x, sizes], count, axis=1)
+
+    def multiplied(self, state: str, kernel: QuantizedArray) -> str:
+        """In integers, the state is two bytes on a step that follows its largest value, and each has a product."""
+        builder = self._builder
+        if not builder.in_integers:
+            with builder.writing_into(self._outside):
+                matrix = weights(builder, self._name, kernel, (0, 1))
+            return builder.node("MatMul", state, matrix)
+        matrix, middle = (builder.constant(x + _MIDDLE, np.uint8) for x in (kernel.codes.astype(int), 0))
+
+        def product(values: str) -> str:
+            codes = builder.node("QuantizeLinear", values, self.constant(1), middle)
+            sums = builder.node("MatMulInteger", codes, matrix, middle, middle)
+            return builder.node("Cast", sums, to=TensorProto.FLOAT)
+
+        peak = builder.reduction("ReduceMax", self.apply("Abs", state), [1], keepdims=True)
+        step = self.add(self.multiply(peak, self.constant(1 / INT8.high)), self.constant(_TINY))
+        exact = self.apply("Div", state, step)
+        high = self.apply("Round", exact)
+        low = self.multiply(self.subtract(exact, high), self.constant(2 * INT8.high))
+        total = self.add(product(high), self.multiply(product(low), self.constant(0.5 / INT8.high)))
+        return self.multiply(self.multiply(total, step), self.constant(kernel.channel_steps()))
+
+
+def recurrent(builder: Builder, node: Instruction) -> list[str]:
+    op, math, units = node.op, _Arithmetic(builder, node), node.op.layout.shape[0]
+    x, *others = (builder.read(value, plain_order(value)) for value in node.inputs)
+    sequences = [x, *([builder.node("Unsqueeze", others.pop(), builder.integers([2]))] if op.masked else [])]
+    batch = builder.node("Shape", x, end=1)
+    zeros = builder.node("Expand", math.constant(0), builder.node("Concat", batch, builder.integers([units]), axis=0))
+    carried = [*[zeros] * op.masked, *(others or [zeros] * state_count(op))]
+
+    old, now = ([builder.name("step") for _ in each] for each in (carried, sequences))
+    types = [*[TensorProto.FLOAT] * (len(old) + 1), *[TensorProto.BOOL] * op.masked]
+    with builder.writing_into([]) as nodes:
+        new = next_carried(op, math, now[0], now[-1], old)
+        new += [builder.node("Identity", new[0])] if node.result.rank == 3 else []
+    body = helper.make_graph(
+        nodes,
+        builder.name("body"),
+        [helper.make_tensor_value_info(name, kind, None) for name, kind in zip([*old, *now], types, strict=True)],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in new],
+    )
+    options = {"scan_input_axes": [1] * len(now), "scan_input_directions": [int(op.backwards)] * len(now)}
+    if node.result.rank == 3:
+        options |= {"scan_output_axes": [1], "scan_output_directions": [int(op.backwards and op.keeps_order)]}
+    ends = builder.node_with_outputs(
+        "Scan", [*carried, *sequences], len(new), body=body, num_scan_inputs=len(now), **options
+    )
+    return [ends[-1 if node.result.rank == 3 else 0], *ends[op.masked : len(carried)]][: len(node.outputs)]
