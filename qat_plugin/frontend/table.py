@@ -8,6 +8,7 @@ can then still be made.
 from collections.abc import Callable
 
 import keras
+import numpy as np
 
 from qat_plugin.frontend.call import Call
 from qat_plugin.frontend.rows import arithmetic, kernels, moves, products
@@ -26,14 +27,15 @@ def _is_layer(call: Call) -> bool:
     return isinstance(call.layer, keras.Layer)
 
 
-_FUNCTIONS = "Log Log1p Sin Cos Erf Floor Ceil Round Sign Reciprocal Softsign LogSigmoid HardTanh Celu"
+_FUNCTIONS = """Log Log1p Log2 Log10 Exp2 Sin Cos Sinh Cosh Arctan Erf Floor Ceil Round Trunc Sign Reciprocal
+Softsign LogSigmoid HardTanh Celu HardShrink SoftShrink TanhShrink Squareplus SparsePlus Threshold"""
 _REARRANGEMENTS = """Split Unstack Tile Repeat RepeatVector Flip Take Swapaxes Moveaxis DepthToSpace SpaceToDepth Max
-Min Slice StopGradient Copy"""
+Min Slice StopGradient Copy Rot90 TakeAlongAxis TopK CropImages PadImages"""
 # All of Keras's but RandomCrop, which crops at inference too.
 _AUGMENTATIONS = """AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter
 RandomContrast RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert
 RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation
-RandomZoom ActivityRegularization"""
+RandomZoom Mosaic Solarization ActivityRegularization"""
 
 _ROWS: dict[str, Row] = {
     "Dense": kernels.dense,
@@ -80,10 +82,13 @@ _ROWS: dict[str, Row] = {
     "Absolute": lambda _: ops.Pointwise(function="abs"),
     "Square": lambda _: ops.Pointwise(function="square"),
     "Exp": lambda _: ops.Pointwise(function="exponential"),
+    "Expm1": lambda _: ops.Pointwise(function="expm1", is_later=True),
     _FUNCTIONS: lambda _: ops.Pointwise(is_later=True),
     "Power": arithmetic.power,
     "Cast": lambda call: ops.Pointwise(is_later=True) if "float" in call.layer.dtype else ops.Opaque(),
-    "Average": lambda call: ops.Average(missing_axes_at=1, is_later=True) if _is_layer(call) else ops.Opaque(),
+    "Average": arithmetic.average,
+    "Tril": arithmetic.triangle(np.tril),
+    "Triu": arithmetic.triangle(np.triu),
     "Matmul": products.matmul,
     "Einsum": products.einsum,
     "Dot": products.dot,
@@ -105,6 +110,8 @@ _ROWS: dict[str, Row] = {
     ),
     _AUGMENTATIONS: lambda _: ops.Identity(is_later=True),
     _REARRANGEMENTS: moves.rearrangement,
+    "Hstack": lambda call: moves.joining(call, 1),
+    "Append": lambda call: moves.joining(call, call.layer.axis),
     "Stack": lambda call: ops.Stack(axis=call.layer.axis % len(call.result_shape), is_later=True),
     "Reshape": lambda call: ops.Reshape(kept=int(_is_layer(call)), role=Role.RESHAPE),
     "Flatten": lambda call: ops.Reshape(kept=1, role=Role.RESHAPE, exact=not call.channels_first),
@@ -116,8 +123,12 @@ _ROWS: dict[str, Row] = {
     _ranks("ZeroPadding{}"): moves.zero_padding,
     "Pad": moves.pad,
     _ranks("Cropping{}"): moves.cropping,
+    "Roll": moves.roll,
+    "CenterCrop": moves.centre_crop,
     "GetItem": moves.index,
     f"MaxPool {_ranks('MaxPooling{}')}": moves.max_pool,
+    _ranks("AdaptiveAveragePooling{}"): lambda call: moves.adaptive_pool(call, ops.AveragePool),
+    _ranks("AdaptiveMaxPooling{}"): lambda call: moves.adaptive_pool(call, ops.MaxPool),
     _ranks("GlobalMaxPooling{}"): lambda call: ops.Max(axes=call.spatial_axes, role=Role.SELECT),
     _ranks("UpSampling{}"): lambda call: moves.resize(call, repeats=True),
     "Resizing Resize": lambda call: moves.resize(call, repeats=False),

@@ -458,6 +458,12 @@ class Slice(Move):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Roll(Move):
+    # Pairs of an axis, which is not the batch's, and how far its values move towards the end.
+    shifts: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class DepthToSpace(Move):
     """The channels are blocks of `factors`, whose entries become neighbours."""
 

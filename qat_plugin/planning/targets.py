@@ -98,7 +98,6 @@ _LITERT = {
     # Only a loop's products are integer.
     ops.Recurrent: _IN_FLOAT,
     ops.MaxPool: _litert(ops.Move, limit=_on_images),
-    ops.ResizeNearest: _litert(ops.Move, limit=_on_images),
     ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
     ops.ResizeBilinear: Support(result=Result.ROUNDED_LIKE_INPUT),
     # Augmentation has no row, so that the quantizer behind it sees what it makes. It vanishes when frozen.

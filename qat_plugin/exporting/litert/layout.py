@@ -1,9 +1,11 @@
 """The LiteRT ops without weights that move, pick or average codes."""
 
+import numpy as np
+
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
-from qat_plugin.exporting.litert.flatbuffer import Tensor
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.litert.kernels import as_image, pair, window
 
 
@@ -46,6 +48,28 @@ def resize(name: str) -> Emitter:
         return _on_image(request, name, request.builder.integers(as_image(request.shape)[1:3]), halfPixelCenters=True)
 
     return emit
+
+
+def nearest(request: Request) -> Tensor:
+    """The builtin op takes images, so a volume is gathered along each axis."""
+    x = request.x
+    if len(x.shape) < 5:
+        return resize("RESIZE_NEAREST_NEIGHBOR")(request)
+    for axis, factor in enumerate(request.node.op.factors, 1):
+        x = _gathered(request.builder, x, axis, np.arange(x.shape[axis] or 0).repeat(factor))
+    return x
+
+
+def roll(request: Request) -> Tensor:
+    x = request.x
+    for axis, shift in request.node.op.shifts:
+        x = _gathered(request.builder, x, axis, np.roll(np.arange(x.shape[axis] or 0), shift))
+    return x
+
+
+def _gathered(builder: Builder, x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    return builder.op("GATHER", [x, builder.integers(positions)], shape, x.scale, axis=axis)
 
 
 def _on_image(request: Request, name: str, *others: Tensor, **options: int) -> Tensor:

@@ -54,9 +54,10 @@ _ROWS: dict[type, Row] = {
     ops.Transpose: Row(layout.transpose),
     ops.Pad: Row(lambda request: kernels.pad(request.builder, request.x, request.node.op.widths)),
     ops.Slice: Row(layout.strided_slice),
+    ops.Roll: Row(layout.roll),
     ops.Max: Row(layout.reduction("REDUCE_MAX")),
     ops.MaxPool: Row(layout.pool("MAX_POOL_2D")),
-    ops.ResizeNearest: Row(layout.resize("RESIZE_NEAREST_NEIGHBOR")),
+    ops.ResizeNearest: Row(layout.nearest),
 }
 
 

@@ -135,3 +135,23 @@ def extreme(call: Call, *, kind: type[ops.Merge]) -> ops.Op:
 def power(call: Call) -> ops.Op:
     sizes = [x.size for x in call.operands() if not isinstance(x, Tensor)]
     return ops.Pointwise(is_later=True) if sizes == [1] and call.shape == call.result_shape else ops.Opaque()
+
+
+def average(call: Call) -> ops.Op:
+    """The layer averages tensors, and the operation averages along axes."""
+    if isinstance(call.layer, keras.Layer):
+        return ops.Average(missing_axes_at=1, is_later=True)
+    has_weights = any(x is not None for x in (*call.node.args[1:], call.node.kwargs.get("weights")))
+    return ops.Opaque() if has_weights else ops.Mean(axes=call.axes(call.layer.axis), is_later=True)
+
+
+def triangle(keep: Callable[..., np.ndarray]) -> Callable[[Call], ops.Op]:
+    """A row for `np.tril` or `np.triu`, as a product with zeros and ones."""
+
+    def row(call: Call) -> ops.Op:
+        sizes: Any = call.shape[-2:]
+        if len(call.shape) < 3 or None in sizes:
+            return ops.Opaque()
+        return ops.Affine(factor=keep(np.ones(sizes), call.layer.k), is_later=True)
+
+    return row

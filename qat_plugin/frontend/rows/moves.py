@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import keras
 import numpy as np
 
 from qat_plugin.frontend.call import Call
@@ -47,9 +48,35 @@ def rearrangement(call: Call) -> ops.Op:
     return ops.Rearrange(is_later=True) if moves_it and not any("float" in x.dtype for x in others) else ops.Opaque()
 
 
+def _inside(margins: ops.Margins) -> tuple[slice, ...]:
+    return tuple(slice(start or None, -end or None) for start, end in margins)
+
+
 def cropping(call: Call) -> ops.Op:
-    key = tuple(slice(start or None, -end or None) for start, end in _around(call, call.layer.cropping))
-    return ops.Slice(key=key, role=Role.SELECT)
+    return ops.Slice(key=_inside(_around(call, call.layer.cropping)), role=Role.SELECT)
+
+
+def centre_crop(call: Call) -> ops.Op:
+    """The layer resizes an image that is too small."""
+    sizes = [(call.shape[axis] or 0, call.result_shape[axis] or 1) for axis in call.spatial_axes]
+    if len(call.shape) != 4 or len(call.node.inputs) > 1 or any(size < kept for size, kept in sizes):
+        return ops.Opaque()
+    margins = _around(call, [((size - kept) // 2, (size - kept + 1) // 2) for size, kept in sizes])
+    return ops.Slice(key=_inside(margins), is_later=True)
+
+
+def joining(call: Call, axis: int | None) -> ops.Op:
+    """NumPy's other names for a concatenation."""
+    operands = keras.tree.flatten(call.node.args)
+    is_plain = axis is not None and len(call.shape) > 1 and len(operands) == len(call.node.inputs) > 1
+    return ops.Concatenate(axis=call.axes(axis)[0], role=Role.OTHER, is_later=True) if is_plain else ops.Opaque()
+
+
+def roll(call: Call) -> ops.Op:
+    axes, shifts = call.axes(call.layer.axis), keras.tree.flatten(call.layer.shift)
+    if 0 in axes or not all(isinstance(shift, int | np.integer) for shift in shifts):
+        return ops.Opaque()
+    return ops.Roll(shifts=tuple((int(axis), int(shift)) for axis, shift in np.broadcast(axes, shifts)), is_later=True)
 
 
 def index(call: Call) -> ops.Op:
@@ -80,6 +107,16 @@ def average_pool(call: Call) -> ops.Op:
     sizes = [(call.shape[axis], call.result_shape[axis]) for axis in call.spatial_axes]
     covers_all = sizes == [(size, 1) for size in pool.window]
     return ops.Mean(axes=call.spatial_axes, role=Role.AVERAGE_POOL) if covers_all else pool
+
+
+def adaptive_pool(call: Call, kind: type[ops.Pool]) -> ops.Op:
+    """An ordinary pool, if the result's sizes divide the input's."""
+    sizes = [(call.shape[axis] or 0, call.result_shape[axis] or 1) for axis in call.spatial_axes]
+    if not all(size and size % count == 0 for size, count in sizes):
+        return ops.Opaque()
+    window = tuple(size // count for size, count in sizes)
+    traits: dict[str, Any] = {"channels_first": call.channels_first, "role": Role.OTHER, "is_later": True}
+    return kind(window=window, strides=window, padding="valid", **traits)
 
 
 def resize(call: Call, *, repeats: bool) -> ops.Op:
