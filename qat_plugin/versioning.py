@@ -12,6 +12,14 @@ FORMAT_VERSION = 3
 serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 
 
+def require_known_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise QATError(
+            f"This model was saved in format version {version}, and the installed qat_plugin reads "
+            f"up to version {FORMAT_VERSION}. Upgrade qat-plugin to open it."
+        )
+
+
 class Versioned:
     """Mixin for layers. Upgrades of older configs belong in `from_config`."""
 
@@ -29,13 +37,8 @@ class Versioned:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
-        version = config.pop("format_version")
-        if version > FORMAT_VERSION:
-            raise QATError(
-                f"This model was saved in format version {version}, and the installed qat_plugin reads "
-                f"up to version {FORMAT_VERSION}. Upgrade qat-plugin to open it."
-            )
-        if "layer" in config:
+        require_known_version(config.pop("format_version"))
+        if isinstance(config.get("layer"), dict):
             config["layer"] = keras.saving.deserialize_keras_object(config["layer"])
         record = config.pop("record", {"parts_unrecorded": True})
         layer = cls(**config)

@@ -81,7 +81,7 @@ class _Freezer:
         if norm is not None:
             self.folded.add(norm)
         # Each call has a bias grid, or codes, of its own.
-        per_call = self.target.quantizes_results and isinstance(node.op, KernelWrapper | Quantizer)
+        per_call = isinstance(node.op, KernelWrapper | Quantizer if self.target.quantizes_results else Quantizer)
         key = node.name, norm.name if norm else None, node if per_call else None
         if key not in self.made:
             # A layer that is called before two different batch norms becomes two layers.

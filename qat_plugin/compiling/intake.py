@@ -1,6 +1,8 @@
 """Accept a user's model: check it, and trace it as deeply as the rules ask."""
 
+import contextlib
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -9,21 +11,29 @@ from keras import tree
 
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.frontend.blocks import Untraceable, open_block
+from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
 from qat_plugin.frontend.composites import Splitter, consume_masks
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.tracing import functional_of, trace, trace_call
+from qat_plugin.frontend.graph import Graph, Kept, Node
+from qat_plugin.frontend.importing import holds_kernels
+from qat_plugin.frontend.registry import Recorded, with_reason
+from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.schemes import Settings
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, keep_class: bool = False) -> None:
     if not isinstance(model, keras.Model):
         raise QATError(
             f"quantize takes a Keras model, but got a {type(model).__name__}. Open a file with "
             "qat_plugin.load_model(path); put a single layer in a keras.Sequential."
         )
-    if not model.built:
+    if has_no_call(model) and not keep_class:
+        raise QATError(
+            f"The model {model.name!r} has no call(), so there is no Functional model to make of it. Pass "
+            "keep_class=True, which quantizes the models inside it."
+        )
+    if not (model.built or has_no_call(model)):
         raise QATError(
             f"The model {model.name!r} is not built, so it has no weights yet. "
             "Start it with keras.Input(shape), or call it on one batch."
@@ -48,41 +58,83 @@ def check_finite(model: keras.Model) -> None:
             )
 
 
-def trace_for_quantizing(model: keras.Model, settings: Settings, example: Any = None) -> Graph:
+def trace_for_quantizing(
+    model: keras.Model, settings: Settings, example: Any = None, keep_class: bool = False
+) -> Graph:
     """`example` is a batch of inputs; a subclassed model states its input types nowhere else."""
-    split = Splitter()
+    opener = _Opener(settings)
+    if (functional := functional_of(model)) is None:
+        graph = _trace_subclass(model, opener, example, keep_class)
+    else:
+        graph = trace_whole(Node("", model, (functional.input,), {}), opener) if keep_class else trace(model, opener)
+    nodes = [replace(node, declared={**node.declared, **opener.reasons}) for node in graph.nodes]
+    return consume_masks(graph.with_nodes(nodes))
 
-    def opener(node: Node) -> Graph | None:
-        if not isinstance(node.op, keras.Layer) or settings.scheme_for(node) is None:
-            return None
-        if not is_users_block(node):
-            return split(node)
-        try:
-            return open_block(node)
-        except Untraceable as reason:
-            raise QATError(
-                f"The block {node.name!r} ({type(node.op).__name__}) cannot be traced, because {reason}. "
-                f"To keep it in float and go on, pass rules=[Rule({node.name!r}, skip=True)]."
-            ) from reason
 
-    steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
-    if own := [name for name in steps if getattr(type(model), name) is not getattr(keras.Model, name)]:
-        warnings.warn(
-            f"The quantized model is a plain Functional model, without {type(model).__name__}'s {', '.join(own)}. "
-            "Call it from your own model or loop to keep that.",
-            QATWarning,
-            stacklevel=3,
-        )
-    if functional_of(model) is not None:
-        return consume_masks(trace(model, opener))
+def _trace_subclass(model: keras.Model, opener: "_Opener", example: Any, keep_class: bool) -> Graph:
+    if has_no_call(model):
+        inputs = [_own_inputs(inner) for inner in models_in(model)]
+        return trace_whole(Node("", model, (inputs,), {}), opener)
     inputs = _inputs_of(model, example)
+    with contextlib.suppress(Untraceable):
+        if not keep_class:
+            return trace_call(model, inputs, open_block(Node(model.name, model, (inputs,), {})), opener)
     try:
-        return consume_masks(trace_call(model, inputs, open_block(Node(model.name, model, (inputs,), {})), opener))
+        return trace_whole(Node("", model, (inputs,), {}), opener)
     except Untraceable as reason:
         raise QATError(
-            f"The model {model.name!r} ({type(model).__name__}) cannot be traced, because {reason}. To go on, "
-            "write its call() with layers and keras.ops, or quantize the models inside it one by one."
+            f"The model {model.name!r} ({type(model).__name__}) cannot be traced, because {reason}. Mend that, or "
+            "quantize the models inside it one by one."
         ) from reason
+
+
+class _Opener:
+    """A block is taken apart where Keras's own trace is faithful to it. Any other is kept, with all that is in it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._split, self._read = settings, Splitter(), BodyReader()
+        self.reasons: Recorded = {}
+
+    def __call__(self, node: Node) -> Graph | None:
+        if not node.name:
+            return self._kept(node)
+        is_in_a_kept_one = bool(node.parents and node.parents[-1].kept)
+        if not isinstance(node.op, keras.Layer):
+            return None
+        if inlined_model(node) is not None:
+            return self._kept(node) if is_in_a_kept_one else None
+        if self._settings.scheme_for(node) is None:
+            return None
+        if not is_users_block(node):
+            return self._split(node)
+        try:
+            return self._kept(node) if is_in_a_kept_one else self._apart_or_kept(node)
+        except Untraceable as reason:
+            self.reasons = with_reason(self.reasons, type(node.op), str(reason))
+            return None
+
+    def _apart_or_kept(self, node: Node) -> Graph:
+        try:
+            return open_block(node)
+        except Untraceable:
+            # Inside a layer that is itself split within a kept block, no layer is left that could hold quantizers.
+            if any(parent.kept for parent in node.parents):
+                raise
+        return self._kept(node)
+
+    def _kept(self, node: Node) -> Graph:
+        graph = self._read(node).graph
+        if node.name and inlined_model(node) is None and not any(map(holds_kernels, graph.nodes)):
+            raise Untraceable("it calls none of its layers with a kernel at inference")
+        node.kept = Kept(graph)
+        return graph
+
+
+def _own_inputs(model: keras.Model) -> Any:
+    """Of a model inside one without `call`, or None if it does not say."""
+    if (functional := functional_of(model)) is not None:
+        return tree.map_structure(lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype), functional.input)
+    return _inputs_of(model, None) if model.built and "input_shape" in (model.get_build_config() or {}) else None
 
 
 def _inputs_of(model: keras.Model, example: Any) -> Any:
@@ -98,3 +150,14 @@ def _inputs_of(model: keras.Model, example: Any) -> Any:
     if isinstance(inputs, dict) and not any(map(tree.is_nested, inputs.values())):
         return {key: keras.Input(t.shape[1:], dtype=t.dtype, name=key) for key, t in inputs.items()}
     return inputs
+
+
+def warn_of_a_lost_class(model: keras.Model) -> None:
+    steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+    if own := [name for name in steps if getattr(type(model), name) is not getattr(keras.Model, name)]:
+        warnings.warn(
+            f"The quantized model is a plain Functional model, without {type(model).__name__}'s {', '.join(own)}. "
+            "Pass keep_class=True to keep that.",
+            QATWarning,
+            stacklevel=3,
+        )

@@ -7,19 +7,24 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.intake import check_model, trace_for_quantizing
+from qat_plugin.compiling.intake import check_model, trace_for_quantizing, warn_of_a_lost_class
+from qat_plugin.compiling.keeping import with_blocks_whole
+from qat_plugin.compiling.records import outermost
 from qat_plugin.compiling.retargeting import Retargeting
-from qat_plugin.compiling.rewriting import quantized_model
+from qat_plugin.compiling.rewriting import quantized_model, rewrite
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
+from qat_plugin.frontend.bodies import has_no_call, models_in
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import Imported
+from qat_plugin.frontend.importing import Imported, holds_kernels
+from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.parts import unsplit
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
-from qat_plugin.layers.lookup import is_quantized, trace_quantized
+from qat_plugin.layers.lookup import is_quantized, layers_of, trace_quantized
 from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import Plan
@@ -28,7 +33,7 @@ from qat_plugin.planning.schemes import Rule, Scheme, Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import target_named
 from qat_plugin.training.calibration import set_ranges
-from qat_plugin.training.data import first_inputs
+from qat_plugin.training.data import first_inputs, fits
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -41,8 +46,9 @@ def quantize(
     rules: Sequence[Rule] = (),
     target: str = "tensorrt",
     dtype_policy: str | None = None,
+    keep_class: bool = False,
 ) -> keras.Model:
-    """A new, uncompiled Functional model that trains with fake quantization. `model` is left as it is.
+    """A new, uncompiled model that trains with fake quantization. `model` is left as it is.
 
     `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
@@ -51,6 +57,9 @@ def quantize(
 
     `target` is `"tensorrt"`, `"litert"` or `"onnxruntime"`. A model that was quantized for another target moves
     to this one, and keeps its weights, their bit widths and their codes.
+
+    The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
+    training step, other methods and attributes such as `.encoder` stay.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
     if dtype_policy not in (None, *POLICIES):
@@ -62,14 +71,16 @@ def quantize(
             return transfer_and_warn(converted, settings, again)
         model = converted.layer
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
+    example = None
     if move:
-        graph, settings = move.graph, move.settings
+        graph, settings, keep_class = move.graph, move.settings, move.keeps_class
     else:
-        check_model(model)
-        example = None
+        check_model(model, keep_class)
         if calibration_data is not None and functional_of(model) is None:
             example, calibration_data = first_inputs(calibration_data)
-        graph = trace_for_quantizing(model, settings, example)
+        if not keep_class:
+            warn_of_a_lost_class(model)
+        graph = trace_for_quantizing(model, settings, example, keep_class)
     if runtime.quantizes_results:
         graph = unfuse(graph, settings, runtime)
     imported = Imported(graph)
@@ -77,16 +88,33 @@ def quantize(
     _report_floats(graph, imported, decisions)
     if move:
         move.keep_kernel_plans(decisions)
-    qmodel, graph = quantized_model(graph, imported, decisions, dtype_policy, settings)
-    _warn_of_refusals(qmodel, runtime)
+    assemble = partial(with_blocks_whole, source=graph, imported=imported, decisions=decisions, keep_class=keep_class)
+    if keep_class:
+        qmodel = assemble(rewrite(graph, imported, decisions, dtype_policy)[0]).nodes[0].op
+    else:
+        qmodel = quantized_model(graph, imported, decisions, dtype_policy, settings, assemble)
+    graph = trace_quantized(qmodel, "quantize")
+    _warn_of_refusals(graph, runtime)
     if move:
         move.copy_kernel_steps(graph)
-    calibrated = None if calibration_data is None else set_ranges(qmodel, calibration_data)
+    calibrated = None if calibration_data is None else set_ranges(_taker_of(qmodel, example), calibration_data)
     if move:
         move.copy_learned_ranges(graph)
     if calibrated:
         warn_of(find_damage(*calibrated))
     return qmodel
+
+
+def _taker_of(qmodel: keras.Model, example: Any) -> keras.Model:
+    """Of a model without `call`, the first model inside it that takes such data. Others get their ranges in `fit`."""
+    if not has_no_call(qmodel):
+        return qmodel
+    shapes = [tuple(x.shape[1:]) for x in keras.tree.flatten(example)]
+    for model in filter(is_quantized, models_in(qmodel)):
+        expected = [x.shape[1:] for x in trace_quantized(model, "quantize").inputs]
+        if len(expected) == len(shapes) and all(fits((0, *a), (0, *b)) for a, b in zip(shapes, expected, strict=True)):
+            return model
+    raise QATError(f"No model inside {qmodel.name!r} takes calibration_data of the shapes {shapes}. Leave it out.")
 
 
 def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
@@ -95,6 +123,7 @@ def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
         return node.name not in decisions.kernels and not (is_rounded or float_by_nature(node))
 
     left = [f"{node.name} ({why_float(node)})" for node in graph.layers() if node.op.weights and stays_in_float(node)]
+    left += [f"{name} (no output depends on it at inference)" for name in _unreached(graph)]
     listed = some(left)
     if not (decisions.kernels or decisions.inputs or decisions.outputs):
         raise QATError(
@@ -112,7 +141,16 @@ def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
         warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
 
 
-def _warn_of_refusals(qmodel: keras.Model, target: Target) -> None:
+def _unreached(graph: Graph) -> list[str]:
+    """The layers with kernels that kept blocks hold, and that the graph lacks."""
+    reached = {id(unsplit(variable)) for node in graph.layers() for variable in node.op.weights}
+    blocks = dict.fromkeys(block.op for block in map(outermost, graph.nodes) if block)
+    layers = (layer for block in blocks for layer in layers_of(block, keras.Layer) if len(sublayers(layer)) == 1)
+    idle = (layer for layer in layers if reached.isdisjoint(id(unsplit(variable)) for variable in layer.weights))
+    return [layer.name for layer in idle if layer.weights and holds_kernels(Node(layer.name, layer, (), {}))]
+
+
+def _warn_of_refusals(graph: Graph, target: Target) -> None:
     """Said now, as export would say it only after the training."""
-    if found := refusals(Imported(trace_quantized(qmodel, "quantize")).program, target):
+    if found := refusals(Imported(graph).program, target):
         warnings.warn(f"export will refuse this model. {message_of(found)}", QATWarning, stacklevel=3)

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import keras
 
-from qat_plugin.compiling.intake import check_finite
+from qat_plugin.compiling.intake import check_finite, trace_for_quantizing
+from qat_plugin.compiling.stripping import strip
 from qat_plugin.compiling.unfusing import fuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.hosting import guest_of, has_guests
 from qat_plugin.frontend.importing import holds_kernels, op_of
 from qat_plugin.ir.ops import SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
@@ -40,12 +42,18 @@ class Retargeting:
         check_finite(qmodel)
         self._source = trace_quantized(qmodel, "quantize")
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
-        self.graph = fuse(without_quantization(self._source))
         layers = [node for node in self._source.layers() if holds_kernels(node)]
         # Adds and pools get 8 bits, which is no coarser than they were trained on.
         bits = [quantizer.grid.bits for quantizer in layers_of(qmodel, Quantizer)]
         self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
+        self.keeps_class = guest_of(qmodel) is not None
+        if has_guests(qmodel):
+            self.graph = trace_for_quantizing(
+                strip(qmodel), self.settings, self._source.input_structure, self.keeps_class
+            )
+        else:
+            self.graph = fuse(without_quantization(self._source))
 
     def _rule(self, node: Node) -> Rule:
         if node.name not in self._wrappers:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -36,15 +37,23 @@ Purpose = str | tuple[Tensor, Grid]
 
 
 def quantized_model(
-    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings
-) -> tuple[keras.Model, Graph]:
-    """The model, and its graph: on copies of the layers, with the plan's wrappers and quantizers."""
-    rewritten, purposes = _rewrite(graph, imported, decisions, dtype_policy)
+    graph: Graph,
+    imported: Imported,
+    decisions: Plan,
+    dtype_policy: str | None,
+    settings: Settings,
+    assemble: Callable[[Graph], Graph],
+) -> keras.Model:
+    """On copies of the layers, with the plan's wrappers and quantizers.
+
+    `assemble` puts the blocks together again that are quantized in place.
+    """
+    rewritten, purposes = rewrite(graph, imported, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
-    qmodel = rebuild(rewritten, cls=Float16Model if needs_loss_scaling else keras.Model)
+    qmodel = rebuild(assemble(rewritten), cls=Float16Model if needs_loss_scaling else keras.Model)
     outline = _outline(rewritten)
     equip(qmodel, lambda: _former(graph, decisions, settings, purposes, outline))
-    return qmodel, rewritten
+    return qmodel
 
 
 def _outline(graph: Graph) -> list[tuple[str, type]]:
@@ -67,7 +76,7 @@ def _former(
     except QATError:
         return None
     decisions.kernels = {name: today.kernels[name] for name in decisions.kernels}
-    rewritten, layers = _rewrite(old, imported, decisions, None)
+    rewritten, layers = rewrite(old, imported, decisions, None)
     if _outline(rewritten) == outline:
         return None
 
@@ -88,7 +97,7 @@ def _former(
     return Former(rebuild(rewritten), {ours: theirs for ours, theirs in pairs.items() if type(ours) is type(theirs)})
 
 
-def _rewrite(
+def rewrite(
     graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None
 ) -> tuple[Graph, dict[Purpose, Any]]:
     ops = _copied_layers(graph, imported, decisions, dtype_policy)
@@ -117,7 +126,7 @@ def _rewrite(
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
     link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
-    _introduce_neighbours(graph)
+    introduce_neighbours(graph)
     purposes: dict[Purpose, Any] = {
         (imported.tensor[site.value], site.grid): node.op for site, node in placed.items() if not site.shares
     }
@@ -160,7 +169,7 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
     return wrapper
 
 
-def _introduce_neighbours(graph: Graph) -> None:
+def introduce_neighbours(graph: Graph) -> None:
     """To the wrappers whose arithmetic depends on them. Learned steps can then be started."""
     imported = Imported(graph)
     for node in graph.layers():
@@ -171,6 +180,9 @@ def _introduce_neighbours(graph: Graph) -> None:
             norm = norm_after(imported.program, imported.instruction[node])
             quantizer = input_quantizer(graph, node) if rounds_bias else None
             node.op.sit_between(quantizer, imported.node[norm].op if norm else None)
+            if norm is None and node.op.norm_scale is NormScale.IN_KERNEL:
+                # The norm is on the other side of a block's border.
+                node.op.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
         node.op.fit_steps()
 
 

@@ -9,25 +9,27 @@ from qat_plugin.frontend.composites import join
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.rebuilding import rebuild
+from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.flat_view import kept_model
 from qat_plugin.layers.lookup import trace_quantized, without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper
 
 
 def strip(qmodel: keras.Model) -> keras.Model:
-    """A float model of stock layers, on copies of the trained weights.
+    """A float model of stock layers, on copies of the trained weights. Blocks and a class that were kept stay.
 
     Below 8 bits those are the float weights that the trained codes stand for.
     """
-    copier = Copier()
+    copier = Copier(in_float=True)
 
     def stock(node: Node) -> Any:
         cls = keras.layers.BatchNormalization if type(node.op) is ScheduledBatchNorm else None
         return copier(node.op, node.name, cls)
 
-    quantized = trace_quantized(qmodel, "strip")
-    graph = without_quantization(quantized).with_ops(stock)
-    for node in quantized.layers():
-        if isinstance(node.op, KernelWrapper):
-            getattr(copier(node.op.layer), node.op.kernel_name).assign(node.op.float_kernel())
-    return rebuild(join(fuse(graph)), stock_only=True)
+    wrappers = [node.op for node in trace_quantized(qmodel, "strip").layers() if isinstance(node.op, KernelWrapper)]
+    kept = kept_model(qmodel)
+    stripped = copier(kept) if kept else without_quantization(trace(qmodel)).with_ops(stock)
+    for wrapper in wrappers:
+        getattr(copier(wrapper.layer), wrapper.kernel_name).assign(wrapper.float_kernel())
+    return stripped if kept else rebuild(join(fuse(stripped)), stock_only=True)

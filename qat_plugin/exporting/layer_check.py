@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node, fresh_name
 from qat_plugin.frontend.inference import infer
 from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
@@ -41,7 +41,7 @@ def check_layers(
 
     `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
     """
-    counts = {"all": 0, "ties": 0}
+    counts, names = {"all": 0, "ties": 0}, set[str]()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rounded = infer(node, args, kwargs)
@@ -50,7 +50,8 @@ def check_layers(
         grid, step = node.op.grid, float(node.op.step())
         zero_point = int(node.op.zero_point())
         exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low - zero_point, grid.high - zero_point)
-        theirs = codes[node.name].astype(np.float32).reshape(exact.shape) - zero_point
+        # As `freeze` names the calls of one quantizer.
+        theirs = codes[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
         distance = np.abs(theirs - exact)
         if (
             not distance.max(initial=0)

@@ -67,7 +67,7 @@ FORMATS = {
         "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
-        options=("float16", "int8_weights", "save_reference"),
+        options=("float16", "int8_weights", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
     ),
     "litert": _Format(

@@ -17,17 +17,25 @@ class Untraceable(Exception):
     """The message completes the sentence "... cannot be traced, because"."""
 
 
-def open_block(node: Node) -> Graph:
-    """The calls that the node's layer makes, on stand-ins for the node's inputs."""
+def open_block(node: Node, *, with_effects: bool = False) -> Graph:
+    """The calls that the node's layer makes, on stand-ins for the node's inputs.
+
+    `with_effects` also asks that the block keeps no tensor for later, and calls no layer for its loss alone.
+    """
     block = node.op
     if block._trainable_variables or block._non_trainable_variables:
         raise Untraceable("it has weights of its own beside its layers")
     if block.activity_regularizer is not None:
         raise Untraceable("it has an activity regularizer")
     # The block's code runs on a copy, so whatever it records or counts leaves the caller's alone.
-    copier = Copier(dtype="float32", share_weights=True)
+    copier = Copier(dtype="float32", share_weights=True, in_float=True)
     scratch = replace(node, op=copier(block))
+    remembered, earlier_calls = remembered_tensors(scratch.op), _call_count(copier)
     training, inference = (_record(scratch, mode) for mode in (True, False))
+    needed = sum(isinstance(call.op, keras.Layer) for call in (*training.nodes, *inference.nodes))
+    remembers = not remembered_tensors(scratch.op).keys() <= remembered.keys()
+    if with_effects and (remembers or _call_count(copier) - earlier_calls > needed):
+        raise Untraceable("its call() does more than compute its outputs")
     if len(training.nodes) > len(inference.nodes):
         # `if training: x = dropout(x)` is what dropout does anyway. The comparison below rules out the rest.
         idle = (call for call in training.nodes if isinstance(call.op, keras.layers.Dropout))
@@ -48,6 +56,18 @@ def open_block(node: Node) -> Graph:
             for call, (a, b) in zip(inference.nodes, modes, strict=True)
         ]
     )
+
+
+def remembered_tensors(block: keras.Layer) -> dict[int, Any]:
+    """Those in its attributes, by their ids."""
+    values = list(vars(block).values())
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    return {id(value): value for value in values if isinstance(value, Tensor) or ops.is_tensor(value)}
+
+
+def _call_count(copier: Copier) -> int:
+    return sum(len(layer._inbound_nodes) for layer in copier.layers())
 
 
 def _record(node: Node, training: bool) -> Graph:

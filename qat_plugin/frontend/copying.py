@@ -9,8 +9,12 @@ import copy
 import functools
 import types
 from typing import Any
+from unittest import mock
 
 import keras
+
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.hosting import GUEST, Holder, guest_of, own_class
 
 # What a layer inherits from `keras.Layer` and its copy must keep. The rest is wiring, which is made afresh.
 _INHERITED = {
@@ -46,13 +50,22 @@ _SIGNATURE = {
     "_call_signature",
     "call_signature_parameters",
 }
-_COMPILED = {"optimizer", "history", "_compiled_trainable_state"}
+_COMPILED = {
+    "optimizer",
+    "history",
+    "_compiled_trainable_state",
+    "_loss_tracker",
+    "_compile_config",
+    "_eval_epoch_iterator",
+}
 
 
 class Copier:
     """Copies each layer and variable once, so that what the originals share, the copies share."""
 
-    def __init__(self, *, dtype: str | None = None, share_weights: bool = False) -> None:
+    def __init__(self, *, dtype: str | None = None, share_weights: bool = False, in_float: bool = False) -> None:
+        """With `in_float`, the copy of a layer that is quantized in place is the layer that it was before."""
+        self._in_float = in_float
         # The policy of the next copies; None keeps each layer's own.
         self.dtype = dtype
         self._share_weights = share_weights
@@ -65,7 +78,7 @@ class Copier:
             if isinstance(op, keras.Function | keras.Sequential):
                 self._model(op)
             elif isinstance(op, keras.Layer):
-                self._layer(op, name or op.name, cls or type(op))
+                self._layer(op, name or op.name, cls or self._class_of(op))
             else:
                 twin = object.__new__(type(op))
                 vars(twin).update(vars(op), _inbound_nodes=[], _outbound_nodes=[])
@@ -74,16 +87,35 @@ class Copier:
         twin.name = name or twin.name
         return twin
 
+    def knows(self, original: Any, twin: Any) -> None:
+        """Wherever `original` turns up, use `twin`."""
+        self._done[id(original)] = original, twin
+
+    def layers(self) -> list[keras.Layer]:
+        """The copies of layers."""
+        return [twin for _, twin in self._done.values() if isinstance(twin, keras.Layer)]
+
     def originals(self) -> dict[int, Any]:
         """The original of each copy, by the copy's id."""
         return {id(twin): original for original, twin in self._done.values()}
 
+    def _class_of(self, layer: keras.Layer) -> type:
+        return own_class(type(layer)) if self._in_float else type(layer)
+
+    def _left_out(self, layer: keras.Layer) -> set[str]:
+        """The attributes that the copy does not get."""
+        quantized = {"call", GUEST} if self._in_float and guest_of(layer) is not None else set()
+        compiled = {*_COMPILED, "_compile_metrics"} if isinstance(layer, keras.Model) else set()
+        return quantized | compiled | _TENSORFLOW_TRACKING
+
     def _model(self, model: keras.Model) -> None:
         """Keras's clone has the graph, but neither the `call` of a subclass nor the attributes that a user set."""
-        twin = keras.models.clone_model(model, clone_function=self)
+        # Keras would compile the clone, and fail on a loss that it cannot serialize.
+        with mock.patch.dict(vars(model), compiled=False):
+            twin = keras.models.clone_model(model, clone_function=self)
         self._done[id(model)] = model, twin
-        twin.__class__ = type(model)
-        wiring = (set(vars(twin)) - _SIGNATURE) | _TENSORFLOW_TRACKING | _COMPILED
+        twin.__class__ = self._class_of(model)
+        wiring = (set(vars(twin)) - _SIGNATURE - {"_auto_config", "_trainable"}) | self._left_out(model)
         for key, value in vars(model).items():
             if key not in wiring:
                 setattr(twin, key, self._value(value))
@@ -94,10 +126,14 @@ class Copier:
         retyped = self.dtype is not None and "float" in layer.compute_dtype
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
         base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
-        wiring = (set(vars(twin)) - _INHERITED) | _TENSORFLOW_TRACKING | (_COMPILED if base is keras.Model else set())
+        wiring = (set(vars(twin)) - _INHERITED) | self._left_out(layer)
+        dropped = {id(vars(layer).get(key)) for key in self._left_out(layer)}
+        tracked = {
+            store: [x for x in members if id(x) not in dropped] for store, (_, members) in layer._tracker.config.items()
+        }
         with keras.name_scope(name):
             # Tracked first and in order, because saved files list a layer's variables by position.
-            for store, (_, members) in layer._tracker.config.items():
+            for store, members in tracked.items():
                 for member in members:
                     twin._tracker.add_to_store(store, self._value(member))
             for key, value in vars(layer).items():
@@ -107,7 +143,7 @@ class Copier:
                 # Even beside shared weights, since a run of the copy moves them.
                 twin.states = keras.tree.map_structure(self._state, layer.states)
             # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
-            for store, (_, members) in layer._tracker.config.items():
+            for store, members in tracked.items():
                 for extra in twin._tracker.config[store][1][len(members) :]:
                     twin._tracker.untrack(extra)
         if retyped and isinstance(twin, keras.layers.Normalization):
@@ -121,6 +157,14 @@ class Copier:
         if isinstance(value, keras.Variable | keras.random.SeedGenerator | keras.Metric):
             self._done[id(value)] = value, value if self._share_weights else self._state(value)
             return self._done[id(value)][1]
+        if isinstance(value, Graph):
+            return value.with_ops(lambda node: self._value(node.op))
+        if isinstance(value, Holder):
+            twin = copy.copy(value)
+            vars(twin).update(self._value(vars(value)))
+            return twin
+        if isinstance(value, keras.Optimizer) and not self._share_weights:
+            return type(value).from_config(value.get_config())
         if isinstance(value, dict):
             kind = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             return kind((key, self._value(item)) for key, item in value.items())
@@ -136,7 +180,14 @@ class Copier:
             return functools.partial(self._value(value.func), *self._value(value.args), **self._value(value.keywords))
         if isinstance(value, types.FunctionType):
             return self._function(value)
+        if type(value).__module__.startswith("tensorflow.") and hasattr(value, "python_function"):
+            return self._tf_function(value)
         return value
+
+    def _tf_function(self, function: Any) -> Any:
+        """Its traces hold the original's variables."""
+        own = self._value(function.python_function)
+        return function if own is function.python_function else function._clone(own)
 
     def _state(self, value: Any) -> Any:
         if isinstance(value, keras.Metric):

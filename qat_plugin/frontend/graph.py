@@ -68,6 +68,10 @@ class Node:
     part: Part | None = None
     # What the quantized model that this call is from has recorded of its users' classes.
     declared: Recorded = field(default_factory=dict)
+    # For a block or model that is quantized in place, and so stays in the quantized model.
+    kept: "Kept | None" = None
+    # For a call that such a one makes: how the block knows it.
+    key: str = ""
 
     def whole_if(self, *roles: str) -> str | None:
         """The layer that this one was split from, if it has one of these roles in it."""
@@ -81,6 +85,13 @@ class Node:
         """The same call on other inputs."""
         args, kwargs = substitute((self.args, self.kwargs), tensors)
         return replace(self, args=args, kwargs=kwargs)
+
+
+@dataclass
+class Kept:
+    body: "Graph"
+    # The calls before it. Its code may read more of their results than its outputs depend on at inference.
+    before: Sequence[Node] = ()
 
 
 Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]

@@ -1,10 +1,40 @@
 """Calls whose `training` argument the model's author fixed."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 
 from qat_plugin.versioning import Versioned, serializable
+
+_MODEL_TRAINS: ContextVar[bool | None] = ContextVar("model_trains", default=None)
+
+
+@contextlib.contextmanager
+def model_mode(training: bool | None, *, is_another_model: bool = False) -> Iterator[bool]:
+    """Gives the mode of the outermost call. Ranges follow that one, also in a backbone called with `training=False`."""
+    outer = None if is_another_model else _MODEL_TRAINS.get()
+    token = _MODEL_TRAINS.set(bool(training) if outer is None else outer)
+    try:
+        yield bool(_MODEL_TRAINS.get())
+    finally:
+        _MODEL_TRAINS.reset(token)
+
+
+@contextlib.contextmanager
+def mode_of_this_call() -> Iterator[bool | None]:
+    """Inside a layer's `call`. Keras would pass on to later layers what is said to a layer in here."""
+    from keras.src.backend.common.global_state import get_global_attribute
+
+    context = get_global_attribute("current_call_ctx")
+    training = context and context.get_value("training")
+    try:
+        yield training
+    finally:
+        if context:
+            context.set_value("training", training)
 
 
 def heeds_mode(op: Any) -> bool:
@@ -13,6 +43,9 @@ def heeds_mode(op: Any) -> bool:
 
 class LayerWrapper(Versioned, keras.Layer):
     """A layer that stands in for `layer`, which keeps its own shapes, masks and precision."""
+
+    # False inside a block, which makes `layer` itself when it is loaded.
+    saves_layer = True
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         trainable = kwargs.pop("trainable", layer.trainable)
@@ -27,9 +60,15 @@ class LayerWrapper(Versioned, keras.Layer):
         return self.layer.compute_output_spec(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return self.layer.compute_mask(inputs, previous_mask)
+        """Keras takes all positional arguments of our `call` for its first one."""
+        if not isinstance(inputs, tuple):
+            return self.layer.compute_mask(inputs, previous_mask)
+        own = previous_mask[0] if isinstance(previous_mask, tuple) and previous_mask else previous_mask
+        return self.layer.compute_mask(inputs[0], own) if inputs else None
 
     def get_config(self) -> dict[str, Any]:
+        if not self.saves_layer:
+            return super().get_config()
         # Keras gives an object its sharing id on the second sight, too late for a config nested this deep.
         keras.saving.serialize_keras_object(self.layer)
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
@@ -48,9 +87,8 @@ class FixedMode(LayerWrapper):
         self.mode = mode
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        outputs = self.layer(*args, training=self.mode, **kwargs)
-        self._get_call_context().set_value("training", training)
-        return outputs
+        with mode_of_this_call(), model_mode(training):
+            return self.layer(*args, training=self.mode, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mode": self.mode}

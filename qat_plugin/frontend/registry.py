@@ -19,6 +19,7 @@ class Declaration(NamedTuple):
 Recorded = Mapping[str, Sequence[Any]]
 # The key under which our layers hold that.
 DECLARED = "declared"
+_WHY_FLOAT = "why float: "
 
 _registered: dict[type, Declaration] = {}
 
@@ -52,7 +53,7 @@ def declaration_of(cls: type, recorded: Recorded) -> Declaration | None:
 
 
 def record_of(layers: Iterable[keras.Layer], recorded: Recorded) -> Recorded:
-    record = {}
+    record = {name: list(entry) for name, entry in recorded.items() if name.startswith(_WHY_FLOAT)}
     for cls in dict.fromkeys(cls for layer in layers for cls in type(layer).__mro__ if issubclass(cls, keras.Layer)):
         if (declaration := declaration_of(cls, recorded)) or not (is_from("keras", cls) or is_from("qat_plugin", cls)):
             record[_saved_name(cls)] = list(declaration or ())
@@ -67,3 +68,12 @@ def _name_in(recorded: Recorded, cls: type) -> str | None:
     """A class that is passed in `custom_objects` lacks the package that it was saved under, as in "Custom>Block"."""
     name = _saved_name(cls)
     return name if name in recorded else next((known for known in recorded if known.endswith(f">{name}")), None)
+
+
+def with_reason(recorded: Recorded, cls: type, reason: str) -> Recorded:
+    """Note why a block of this class stays in float."""
+    return {**recorded, _WHY_FLOAT + cls.__name__: [reason]}
+
+
+def reason_in(recorded: Recorded, cls: type) -> str | None:
+    return next(iter(recorded.get(_WHY_FLOAT + cls.__name__, ())), None)

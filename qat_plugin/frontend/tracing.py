@@ -15,7 +15,7 @@ from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_
 from qat_plugin.frontend.registry import DECLARED
 from qat_plugin.versioning import Versioned
 
-# The calls inside a layer, on stand-ins for the node's inputs.
+# The calls inside a layer, on stand-ins for the node's inputs. It sets `kept` if the layer is to stay.
 Opener = Callable[[Node], Graph | None]
 
 
@@ -38,6 +38,25 @@ def trace_call(model: keras.Layer, inputs: Any, body: Graph, opener: Opener) -> 
     return tracer.finish(model.name, inputs, tree.pack_sequence_as(body.output_structure, outputs), None)
 
 
+def trace_whole(node: Node, opener: Opener) -> Graph:
+    """The graph of one call on tensors of its own. If the call has no name, those inside it keep theirs."""
+    inputs = node.args[0] if len(tensors_in(node.args[:1])) == len(node.inputs) else node.inputs
+    tracer, model = _Tracer(opener, Graph("", inputs, [], None, [])), functional_of(node.op)
+    whole = replace(node, outputs=[])
+    outputs = tracer.add(whole, node)
+    structure = tree.pack_sequence_as(whole.kept.body.output_structure, outputs) if whole.kept else outputs
+    return tracer.finish(node.op.name, inputs, structure, model and model.output_names)
+
+
+def inlined_model(node: Node) -> keras.Model | None:
+    """The Functional model whose calls take the node's place. A mask that is passed by hand would not reach them."""
+    return functional_of(node.op) if _has_masks(node) or "mask" not in node.kwargs else None
+
+
+def _has_masks(node: Node) -> bool:
+    return any(mask_of(tensor) is not None for tensor in node.inputs)
+
+
 def functional_of(layer: Any) -> keras.Model | None:
     """The Functional model that computes `layer`, if one does."""
     if not isinstance(layer, keras.Model) or not type(layer).call.__module__.startswith("keras."):
@@ -58,7 +77,7 @@ class _Tracer:
     def inline(self, body: Graph, inputs: Sequence[Tensor], parent: Node | None) -> list[Tensor]:
         def visit(call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
             op, training = (call.op.layer, call.op.mode) if type(call.op) is FixedMode else (call.op, call.training)
-            node = Node(self._name(op, call.name, parent), op, args, kwargs, training=training)
+            node = Node(self._name(op, call.name, parent), op, args, kwargs, training=training, key=call.key)
             node.part = call.part or read_part(op)
             if parent is not None:
                 if node.part is not None:
@@ -66,7 +85,7 @@ class _Tracer:
                     node.part = node.part._replace(whole=".".join(filter(None, (parent.name, node.part.whole))))
                 node.parents = (*parent.parents, parent)
                 node.training = parent.training if training is None else training
-            return self._add(node, call)
+            return self.add(node, call)
 
         return body.run(inputs, visit)
 
@@ -88,7 +107,7 @@ class _Tracer:
             # The part that takes the place of the whole.
             self._names[id(op)] = op, parent.name
         if id(op) not in self._names:
-            name = stem = f"{parent.name}.{own}" if parent else own
+            name = stem = f"{parent.name}.{own}" if parent and parent.name else own
             suffix = 0
             while name in self._taken or (parent and name in self._reserved):
                 suffix += 1
@@ -97,16 +116,17 @@ class _Tracer:
             self._names[id(op)] = op, name
         return self._names[id(op)][1]
 
-    def _add(self, node: Node, recorded: Node) -> list[Tensor]:
-        masked = any(mask_of(tensor) is not None for tensor in node.inputs)
-        # A mask that is passed by hand does not travel with the tensors into an inlined model.
-        if (model := functional_of(node.op)) is not None and (masked or "mask" not in node.kwargs):
-            inputs = self._fit_inputs(node, model)
-            node.outputs = self.inline(recorded_graph(model.inputs, model.outputs), inputs, node)
+    def add(self, node: Node, recorded: Node) -> list[Tensor]:
+        body, model = self._opener(node) if self._opener else None, inlined_model(node)
+        if node.kept:
+            node.kept.before = self._nodes
+        if model is not None:
+            body = body or recorded_graph(model.inputs, model.outputs)
+        if body is not None:
+            node.outputs = self.inline(body, node.inputs if model is None else self._fit_inputs(node, model), node)
             return node.outputs
-        if self._opener and (body := self._opener(node)) is not None:
-            node.outputs = self.inline(body, node.inputs, node)
-            return node.outputs
+        # A nested model may have been defined without the masks that it is called with.
+        masked = _has_masks(node) and not _has_masks(recorded)
         outputs = recorded.outputs
         # A nested model may have been defined on vaguer shapes than it is called with.
         if [t.shape for t in node.inputs] != [t.shape for t in recorded.inputs]:

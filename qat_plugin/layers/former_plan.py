@@ -13,10 +13,12 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATWarning, some
+from qat_plugin.frontend.hosting import has_guests
 from qat_plugin.frontend.parts import unsplit
 from qat_plugin.frontend.saving import WeightsFile, entries_of, layer_paths, without_fixed_mode
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
+from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 
 
@@ -54,6 +56,9 @@ def read_as_former(file: WeightsFile, model: keras.Model, former: Former) -> Non
         if (found := paths.get(key(layer, former.counterparts.get(own)))) is not None:
             moved[path] = found
             continue
+        for inside in layers_of(own, MayBeDormant) if has_guests(own) else ():
+            inside.set_dormant(True)
+            new.append(inside.name)
         for inner, entries in entries_of(layer, path).items():
             given[inner] = {name: value_of(entry) for name, entry in entries.items()}
         if isinstance(own, MayBeDormant):

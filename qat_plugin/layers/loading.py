@@ -67,9 +67,14 @@ def _check_plan(file: WeightsFile, model: keras.Model, make_former: Callable[[],
 def _load_weights(model: keras.Model, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
     if not (skip_mismatch or kwargs.get("by_name")):
         _check_whole_h5_model(filepath, model)
+    guard_loading(model, MethodType(type(model).load_weights, model), filepath, skip_mismatch=skip_mismatch, **kwargs)
+
+
+def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """`load` is the model's own `load_weights`."""
     try:
         with _undone_on_error(model):
-            type(model).load_weights(model, filepath, skip_mismatch=skip_mismatch, **kwargs)
+            load(filepath, *args, **kwargs)
     except ValueError as error:
         # Keras puts the first layer's complaint between a heading and a list of all the others.
         complaint, listed, _ = str(error).partition(":\n\n")[2].rpartition("\n\nList of objects")

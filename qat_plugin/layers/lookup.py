@@ -6,11 +6,13 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.hosting import has_guests
 from qat_plugin.frontend.importing import keeps_grid
 from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
+from qat_plugin.layers.flat_view import flat_view
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
@@ -37,7 +39,7 @@ def require_quantized(model: Any, caller: str) -> None:
 
 def trace_quantized(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
-    graph = trace(model)
+    graph = flat_view(model) if has_guests(model) else trace(model)
     for node in graph.layers():
         if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):
             raise QATError(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from qat_plugin.frontend.hosting import KeptClass
 from qat_plugin.frontend.saving import StockFunctional, calls_in_two_modes, tie_shared_layers, without_fixed_mode
 from qat_plugin.layers.former_plan import Former
 from qat_plugin.layers.loading import guard_weights
@@ -24,9 +25,9 @@ class Functional(StockFunctional):
 
 def equip(model: Any, former: Callable[[], Former | None] | None = None) -> None:
     """Finish a quantized model that was just made or opened. Any other is left alone."""
-    if not isinstance(model, StockFunctional) or not any(
-        isinstance(without_fixed_mode(op), Widenable) for op in model.layers
-    ):
+    if not isinstance(model, StockFunctional) or isinstance(model, KeptClass):
+        return
+    if not any(isinstance(without_fixed_mode(op), Widenable | KeptClass) for op in model.layers):
         return
     if calls_in_two_modes(model):
         tie_shared_layers(model)

@@ -7,9 +7,10 @@ is the same after saving, in any process.
 import keras
 
 from qat_plugin.frontend.composites import is_split
+from qat_plugin.frontend.glue.layers import Glue
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import holds_kernels, role_of
-from qat_plugin.frontend.registry import is_from
+from qat_plugin.frontend.registry import is_from, reason_in
 from qat_plugin.ir.ops import Role
 
 
@@ -26,6 +27,10 @@ def float_by_nature(node: Node) -> bool:
 def why_float(node: Node) -> str:
     """For a layer with weights that has no wrapper."""
     cls = type(node.op)
+    if isinstance(node.op, Glue):
+        return "a weight that its block's own code reads"
+    if reason := reason_in(node.declared, cls):
+        return f"{cls.__name__} cannot be opened, because {reason}"
     if float_by_nature(node):
         return "normalization runs in float"
     if role_of(node) is Role.WEIGHTED or is_split(node.op) or is_users_block(node):

@@ -110,12 +110,12 @@ class Batches:
     def _fitted(self, value: Any, expected: Tensor) -> np.ndarray:
         array = given = _numpy(value)
         name = maker(expected).name
-        if array.ndim == expected.ndim - 1 and expected.shape[-1] == 1 and _fits((*array.shape, 1), expected.shape):
+        if array.ndim == expected.ndim - 1 and expected.shape[-1] == 1 and fits((*array.shape, 1), expected.shape):
             array = array[..., None]
         if array.ndim == expected.ndim + 1 and array.shape[-1] == 1:
             array = array[..., 0]
-        if not _fits(array.shape, expected.shape):
-            unbatched = _fits((1, *given.shape), expected.shape)
+        if not fits(array.shape, expected.shape):
+            unbatched = fits((1, *given.shape), expected.shape)
             raise QATError(
                 f"{self._argument} gives batches of shape {given.shape}, but the input {name!r} takes "
                 f"{expected.shape}. " + ("Add a batch axis, as with .batch(32)." if unbatched else "Resize the data.")
@@ -166,5 +166,5 @@ def _spread(length: int, limit: int | None) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(length, limit, replace=False))
 
 
-def _fits(shape: Sequence[int], expected: Sequence[int | None]) -> bool:
+def fits(shape: Sequence[int], expected: Sequence[int | None]) -> bool:
     return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape[1:], expected[1:], strict=True))

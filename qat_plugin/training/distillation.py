@@ -1,7 +1,9 @@
 """Teach a quantized model to give its float model's outputs."""
 
+import inspect
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -9,8 +11,12 @@ from keras import ops, tree
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.internals import added_losses, has_compiled_metrics, model_as_it_is
+from qat_plugin.frontend.modes import model_mode
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for
+
+# Of the training step that is being traced. Each replica has its own.
+_INPUTS: ContextVar[Any] = ContextVar("inputs", default=None)
 
 
 class Distillation(keras.callbacks.Callback):
@@ -47,8 +53,9 @@ class Distillation(keras.callbacks.Callback):
             raise QATError("The teacher shares weights with the model in training. Pass the float model instead.")
         self._distances = distances_for(model, self.temperature, self._loss)
         self._own_loss = model.compute_loss
+        self._own_step, self._was_added = model.train_step, False
         # A new owner for each run, so that a step that was traced before an interruption is not used again.
-        self._change = Change([model], object(), {"compute_loss": self._compute_loss})
+        self._change = Change([model], object(), {"compute_loss": self._compute_loss, "train_step": self._train_step})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         assert self._change
@@ -61,17 +68,39 @@ class Distillation(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         withdraw(self.model)
 
-    def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool = True) -> Any:
-        model = model_as_it_is(self)
+    def _train_step(self, *args: Any) -> Any:
+        """A step of the user's own may leave out the inputs when it asks for the loss, or not ask at all."""
+        token = _INPUTS.set(keras.utils.unpack_x_y_sample_weight(args[-1])[0])
+        try:
+            result = self._own_step(*args)
+        finally:
+            _INPUTS.reset(token)
+        if not self._was_added:
+            raise QATError(
+                f"{type(model_as_it_is(self)).__name__}.train_step does not call self.compute_loss, to which "
+                "Distillation adds its term. Take the loss from there, or add the teacher's term in the step."
+            )
+        return result
+
+    def _compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+    ) -> Any:
+        model, self._was_added = model_as_it_is(self), True
         if y is None and has_compiled_metrics(model):
             raise QATError("The data has no labels, which the metrics need. Compile a fresh model without metrics.")
-        if y is None or model.loss is None:
+        if type(model).compute_loss is keras.Model.compute_loss and (y is None or model.loss is None):
             total = added_losses(model)
         else:
-            total = self._own_loss(x, y, y_pred, sample_weight, training=training)
+            accepted = inspect.signature(self._own_loss).parameters
+            given = {"x": x, "y": y, "y_pred": y_pred, "sample_weight": sample_weight}
+            total = self._own_loss(**given, **({"training": training} if "training" in accepted else {}))
             if not training:
                 return total  # So that `val_loss` compares with that of other runs.
-        taught, outputs = tree.flatten(self.teacher(x, training=False)), tree.flatten(y_pred)
+        if (x := _INPUTS.get() if x is None else x) is None:
+            return total
+        with model_mode(False, is_another_model=True):
+            taught = tree.flatten(self.teacher(x, training=False))
+        outputs = tree.flatten(y_pred)
         shapes = [[tuple(tensor.shape[1:]) for tensor in tensors] for tensors in (taught, outputs)]
         if shapes[0] != shapes[1]:
             raise QATError(

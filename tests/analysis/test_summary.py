@@ -2,7 +2,7 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from tests.shapes import chain, recurrent
+from tests.shapes import chain
 from tests.support import calibrated, dense_net
 
 
@@ -18,9 +18,10 @@ def test_bits_grids_and_sizes():
 
 
 def test_float_weights_are_listed_with_the_reason():
-    with pytest.warns(qat.QATWarning, match="LSTM has no integer form"):
-        text = str(qat.summary(qat.quantize(recurrent())))
-    assert "LSTM has no integer form" in text
+    model = chain((5, 4, 2), layers.ConvLSTM1D(2, 2), layers.Dense(3))
+    with pytest.warns(qat.QATWarning, match="ConvLSTM1D has no integer form"):
+        text = str(qat.summary(qat.quantize(model)))
+    assert "ConvLSTM1D has no integer form" in text
     assert "no range yet" in text
 
 

@@ -129,7 +129,7 @@ def quantized_by_keras():
         (quantized_by_keras, "quantized by Keras"),
         (with_lora, "'a' has LoRA"),
         (with_nan, "b/bias' holds NaN"),
-        (lambda: chain((3, 2), layers.GRU(2)), "GRU has no integer form"),
+        (lambda: chain((3, 2, 2), layers.ConvLSTM1D(2, 1)), "ConvLSTM1D has no integer form"),
     ],
 )
 def test_a_model_that_cannot_be_quantized_is_explained(make, message):

@@ -69,7 +69,7 @@ def test_checks_run_in_true_float32_and_leave_the_setting(target, format, settin
 def test_recurrent_layers_export_without_cudnn(monkeypatch, tmp_path):
     stack = layers.Bidirectional(layers.LSTM(3, return_sequences=True)), layers.GRU(3, name="gru")
     model = chain((4, 3), layers.Conv1D(4, 1), *stack, layers.Dense(2))
-    qmodel, x = calibrated(model)
+    qmodel, x = calibrated(model, rules=[qat.Rule("gru", skip=True)])
     qat.export(qmodel, tmp_path / "alone", format="saved_model")
     see_a_gpu(monkeypatch)
     qmodel.get_layer("gru").use_cudnn = True

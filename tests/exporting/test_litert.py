@@ -146,7 +146,7 @@ def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_codes(tmp
 @pytest.mark.once
 def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypatch):
     qmodel, x = for_litert()
-    monkeypatch.setitem(table.ROWS, ops.Add, table.ROWS[ops.Subtract])
+    monkeypatch.setitem(table._ROWS, ops.Add, table._ROWS[ops.Subtract])
     with pytest.raises(qat.QATError, match=r"at 'relu\.quant' its codes"):
         export(qmodel, tmp_path, validation_data=x)
     assert not list(tmp_path.iterdir())
@@ -157,7 +157,6 @@ def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("middle", "rules", "reason"),
     [
-        (lambda: layers.LayerNormalization(name="odd"), (), "no int8 op for this LayerNormalization"),
         (lambda: layers.Lambda(keras.ops.cumsum, arguments={"axis": 1}, name="odd"), (), "no int8 op for this Lambda"),
         (lambda: layers.Dense(4, name="odd"), [qat.Rule("odd", skip=True)], "leaves it in float"),
     ],

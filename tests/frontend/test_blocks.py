@@ -6,7 +6,7 @@ from keras import layers, ops
 
 import qat_plugin as qat
 from tests.shapes import Residual, backbone, chain
-from tests.support import error, inputs_for, outputs, wrappers
+from tests.support import assert_same, error, inputs_for, outputs, wrappers
 
 
 class Block(keras.Layer):
@@ -25,36 +25,37 @@ def with_loss(self, x, _):
     return x
 
 
+# Keras's own trace would get each of these wrong.
 UNFAITHFUL = {
-    "raw tf op": (lambda self, x, _: tf.nn.relu(x), "more than layers and keras.ops"),
-    "add_loss": (with_loss, "add_loss"),
-    "branch on the mode": (lambda self, x, training: x * 2 if training else x, "different calls"),
-    "constant from the mode": (lambda self, x, training: x * (2 if training else 1), "other results in training"),
-    "inverted mode": (lambda self, x, training: self.dropout(x, training=not training), "own making|other results"),
-    "global noise": (lambda self, x, _: x + keras.random.normal((4,)), "random numbers"),
-    "seeded noise": (lambda self, x, _: x + keras.random.normal((4,), seed=self.seeds), "random numbers"),
-    "a layer's weight": (lambda self, x, _: ops.matmul(x, self.dense.kernel), "weights directly|other results"),
-    "a weight baked in": (lambda self, x, _: x + self.dense.bias * 2, "other results"),
-    "own weight": (lambda self, x, _: x * self.scale, "weights of its own"),
+    "raw tf op": lambda self, x, _: tf.nn.relu(x),
+    "add_loss": with_loss,
+    "branch on the mode": lambda self, x, training: x * 2 if training else x,
+    "constant from the mode": lambda self, x, training: x * (2 if training else 1),
+    "inverted mode": lambda self, x, training: self.dropout(x, training=not training),
+    "global noise": lambda self, x, _: x + keras.random.normal((4,)),
+    "seeded noise": lambda self, x, _: x + keras.random.normal((4,), seed=self.seeds),
+    "a layer's weight": lambda self, x, _: ops.matmul(x, self.dense.kernel),
+    "a weight baked in": lambda self, x, _: x + self.dense.bias * 2,
+    "own weight": lambda self, x, _: x * self.scale,
 }
 
 
 @pytest.mark.parametrize("case", UNFAITHFUL)
-def test_a_block_that_cannot_be_traced_is_named_with_a_way_to_go_on(case):
-    compute, reason = UNFAITHFUL[case]
-    model = chain((4,), Block(compute, own_weight=case == "own weight"), layers.Dense(2, name="head"))
-    state = [variable.numpy() for variable in model.variables]
-    with pytest.raises(qat.QATError, match=rf"'block'.*({reason}).*Rule\('block', skip=True\)"):
-        qat.quantize(model)
-    for variable, before in zip(model.variables, state, strict=True):
-        np.testing.assert_array_equal(variable, before)
-
-    with pytest.warns(qat.QATWarning, match="block"):
-        qmodel = qat.quantize(model, rules=[qat.Rule("block", skip=True)])
-    assert {row.name: row.weight_bits for row in qat.summary(qmodel).rows if row.size_bytes} == {
-        "block": None,
-        "head": 8,
-    }
+def test_a_block_that_cannot_be_taken_apart_computes_what_it_did(case):
+    model = chain((4,), Block(UNFAITHFUL[case], own_weight=case == "own weight"), layers.Dense(2, name="head"))
+    x, state = inputs_for(model, 2000), [variable.numpy() for variable in model.variables]
+    qmodel = qat.quantize(model, "w8")
+    assert_same(state, [variable.numpy() for variable in model.variables])
+    assert sum(row.weight_bits == 8 for row in qat.summary(qmodel).rows) == 2 + (case == "a layer's weight")
+    for each in model, qmodel:
+        for variable in each.get_layer("block").weights:
+            variable.assign(variable * 1.5 + 0.25)
+    for training in (True, False):
+        expected, actual = outputs(model, x, training), outputs(qmodel, x, training)
+        if error(expected, outputs(model, x, training)):
+            expected, actual = [expected[0].std(0)], [actual[0].std(0)]
+        assert error(expected, actual) < 0.06
+        assert len(qmodel.losses) == len(model.losses)
 
 
 def test_a_traced_block_follows_the_mode():
@@ -68,7 +69,7 @@ def test_a_traced_block_follows_the_mode():
         assert error(outputs(model, x, training), outputs(qmodel, x, training)) < 0.02
 
 
-def test_a_block_that_handles_masks_is_refused():
+def test_a_block_that_handles_masks_still_gets_them():
     class Pool(keras.Layer):
         def __init__(self):
             super().__init__()
@@ -77,9 +78,9 @@ def test_a_block_that_handles_masks_is_refused():
         def call(self, x, mask=None):
             return self.dense(self.pool(x, mask=mask))
 
-    with pytest.raises(qat.QATError, match="handles Keras masks"):
-        qat.quantize(chain((5, 3), layers.Masking(), Pool()))
-    assert wrappers(qat.quantize(chain((5, 3), Pool())))
+    model = chain((5, 3), layers.Masking(), Pool())
+    x = inputs_for(model) * np.float32([1, 1, 0, 0, 0])[:, None]
+    assert 0 < error(outputs(model, x), outputs(qat.quantize(model, calibration_data=x), x)) < 0.03
 
 
 class Transfer(keras.Model):
@@ -104,21 +105,17 @@ def test_a_subclassed_model(with_data):
     assert error(expected, outputs(qmodel, x)) < 0.03
 
 
-def test_a_subclassed_model_that_cannot_be_traced_is_explained():
-    class Raw(keras.Model):
-        def __init__(self):
-            super().__init__()
+def test_a_subclassed_model_that_cannot_run_in_a_graph_is_explained():
+    class Eager(keras.Model):
+        def build(self, shape):
             self.dense = layers.Dense(2)
 
         def call(self, x):
-            return tf.nn.relu(self.dense(x))
+            return self.dense(x.numpy())
 
-        def train_step(self, data):
-            raise NotImplementedError
-
-    model = Raw()
+    model = Eager()
     model(np.ones((1, 3), "float32"))
-    with pytest.warns(qat.QATWarning, match="train_step"), pytest.raises(qat.QATError, match=r"Raw.*one by one"):
+    with pytest.raises(qat.QATError, match=r"Eager.*numpy.*one by one"):
         qat.quantize(model)
 
 

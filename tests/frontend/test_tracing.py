@@ -143,8 +143,7 @@ def test_a_stateful_model_with_a_fixed_batch(tmp_path):
     inputs = keras.Input((3, 2), batch_size=4)
     qmodel, _ = calibrated(keras.Model(inputs, layers.Dense(2)(layers.GRU(2, stateful=True, name="gru")(inputs))))
     assert_same(qmodel.get_weights(), reloaded(qmodel, tmp_path).get_weights())
-    with pytest.raises(qat.QATError, match=r"'gru.*changes a seed, a state"):
-        qat.export(qmodel, tmp_path / "m", format="saved_model", batch_size=4)
+    assert qat.export(qmodel, tmp_path / "m", format="saved_model", batch_size=4).integer_layers
 
 
 def test_strip_keeps_attention_frozen():

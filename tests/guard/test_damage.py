@@ -23,7 +23,7 @@ from tests.guard.models import (
     tabular,
 )
 from tests.shapes import chain
-from tests.support import once, outputs, randomize, residual_net, throughout
+from tests.support import error, once, outputs, randomize, residual_net, throughout
 
 
 def assert_healthy(model, x, scheme="w8a8", limit=0.08, **options):
@@ -149,7 +149,9 @@ def test_masks_and_text_pass_through():
     qmodel, alarm = quantized(model, x)
     assert alarm is None
     diagnosis = Diagnosis(trace_quantized(qmodel, "the test"), [x])
-    assert off(np.asarray(model(tf.constant(x))), diagnosis.outputs[0]) < 0.1
+    np.testing.assert_allclose(diagnosis.outputs[0], qmodel(tf.constant(x)), atol=1e-6)
+    # Without its mask, the mean would be mostly that of the padding.
+    assert error([np.asarray(model(tf.constant(x)))], diagnosis.outputs) < 0.03
 
 
 @pytest.mark.once

@@ -134,8 +134,7 @@ def test_a_noisy_model_does_not_excuse_a_wrong_file(tmp_path, monkeypatch):
 
 
 def test_large_channels_do_not_hide_small_ones_that_the_file_lost(tmp_path, monkeypatch):
-    joined, _, x = detector()
-    model = with_a_kernel_behind(joined)
+    model, _, x = detector()
     with_faulty_outputs(monkeypatch, lambda values: values * (np.arange(7) < 4))
     with pytest.raises(qat.QATError, match=r"disagrees with the model: .* off in channels? [456]"):
         qat.export(quantized(model, x)[0], tmp_path / "m", format="saved_model", validation_data=x)

@@ -41,7 +41,7 @@ def test_a_rule_reaches_into_nested_models(pattern):
         (lambda: qat.quantize(residual_net(), "int8"), "Choose from w8a8"),
         (lambda: qat.quantize(residual_net(), target="gpu"), "Choose from tensorrt"),
         (lambda: qat.Scheme(weight_bits=16), "from 2 to 8"),
-        (lambda: qat.Scheme(activation_bits=True), "from 2 to 8"),
+        (lambda: qat.Scheme(activation_bits=True), "from 2 to 16"),
         (lambda: qat.Rule("a", weight_bits=None), "skip=True"),
         (lambda: qat.Rule("a", per_channel="no"), "True or False"),
         (lambda: qat.Rule("a", skip=True, weight_bits=4), "Drop one"),

@@ -1,5 +1,6 @@
 """Write the `.tflite` file, read it back, and say how to run it."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.worker import Worker
+from qat_plugin.ir.ops import Recurrent
 from qat_plugin.planning.refusals import floats_in_the_middle
 
 
@@ -69,6 +71,10 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
 def _float_file(worker: Worker, job: Job) -> FloatFile:
     """From TensorFlow's converter, as a user would get it."""
     plain = job.in_float()
+    if any(isinstance(node.op, Recurrent) for node in job.program.nodes):
+        # The converter writes a loop only for a fixed batch.
+        inputs = [dataclasses.replace(spec, shape=(spec.shape[0] or 1, *spec.shape[1:])) for spec in plain.inputs]
+        plain = dataclasses.replace(plain, inputs=inputs)
     function = program_function(plain, plain.program, keep_erfc=True)
     content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
     return FloatFile(len(content), OpenFile(worker, runtime.Runner, content))

@@ -10,9 +10,10 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.layers import LayerBuilder, keras3_name
-from qat_plugin.files.keras2.ops import OP_CLASSES, FreeSize, call_op
+from qat_plugin.files.keras2.ops import OP_CLASSES, call_op
 from qat_plugin.files.keras2.raw_ops import RAW_OP_CLASS, call_raw_op
 from qat_plugin.files.tfmot.marks import Mark, unwrap
+from qat_plugin.frontend.glue.functions import FreeSize
 from qat_plugin.frontend.history import maker
 
 _CONSTANT = "_CONSTANT_VALUE"

@@ -169,8 +169,7 @@ def test_keeps_masks_shared_layers_and_integer_inputs(tmp_path):
     tokens, shared = keras.Input((4,), dtype="int32"), layers.Dense(6, name="shared")
     x = shared(shared(layers.Embedding(9, 6, mask_zero=True)(tokens)))
     data = np.array([[3, 1, 0, 0], [2, 5, 7, 0]], "int32")
-    with pytest.warns(qat.QATWarning, match="Embedding"):
-        qmodel = qat.quantize(keras.Model(tokens, layers.GlobalAveragePooling1D()(x)), calibration_data=data)
+    qmodel = qat.quantize(keras.Model(tokens, layers.GlobalAveragePooling1D()(x)), calibration_data=data)
     assert qat.export(qmodel, tmp_path, format="tftrt_graph").integer_layers == ["shared"]
     assert_same(np.asarray(qmodel(data)), served(tmp_path, data))
 

@@ -11,7 +11,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.versioning import serializable
 
 
-def _definition(op: str) -> Any:
+def definition_of(op: str) -> Any:
     """Of an op that only computes numbers from numbers.
 
     Every other way to reach code, files or state is an input of strings or handles, a function, or a free text.
@@ -58,13 +58,13 @@ def read_node(node_def: dict[str, Any] | str) -> tuple[str, dict[str, Any]]:
         node.ParseFromString(node_def.encode())
     else:
         json_format.ParseDict(node_def, node, ignore_unknown_fields=True)
-    values = {each.name: node.attr.get(each.name, each.default_value) for each in _definition(node.op).attr}
+    values = {each.name: node.attr.get(each.name, each.default_value) for each in definition_of(node.op).attr}
     return node.op, {name: plain(value, kind) for name, value in values.items() if (kind := value.WhichOneof("value"))}
 
 
 def by_argument(op: str, attributes: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
     """A graph lists an op's operands in a row. Here those of an argument that takes several are in one list."""
-    definitions = _definition(op).input_arg
+    definitions = definition_of(op).input_arg
     for index, argument in enumerate(definitions):
         if argument.number_attr or argument.type_list_attr:
             end = index + attributes.get(argument.number_attr, len(operands) - len(definitions) + 1)
@@ -88,7 +88,7 @@ def run(op: str, attributes: dict[str, Any], arguments: Sequence[Any]) -> list[A
 
     function = getattr(tf.raw_ops, op)
     names = list(inspect.signature(function).parameters)
-    given = dict(zip(names, map(typed, arguments, _definition(op).input_arg), strict=False))
+    given = dict(zip(names, map(typed, arguments, definition_of(op).input_arg), strict=False))
     named = {"axis" if key == "squeeze_dims" else key: value for key, value in attributes.items()}
     return tf.nest.flatten(function(**{key: named[key] for key in names if key in named} | given))
 
@@ -102,7 +102,7 @@ class TensorFlowOp(keras.Layer):
     def __init__(self, op: str, attributes: dict[str, Any], arguments: list[Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # A Keras 3 file is trusted no more than the Keras 2 file was.
-        _definition(op)
+        definition_of(op)
         # As text, or Keras would track every row of a constant.
         self._record = json.dumps({"op": op, "attributes": attributes, "arguments": arguments})
 

@@ -1,0 +1,130 @@
+"""Quantize a float block in place, as a record says. `quantize` and the loading of a file both do it this way.
+
+A record holds the configs of wrappers and quantizers, and says where they stand. It holds nothing of the block's code,
+which is traced again. Its entry for a block has, under `inside`, those for the block's calls by their keys.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from qat_plugin.compiling.parting import parts_of
+from qat_plugin.compiling.rewriting import introduce_neighbours
+from qat_plugin.errors import QATError
+from qat_plugin.frontend.blocks import Untraceable
+from qat_plugin.frontend.bodies import Body, BodyReader, is_glue
+from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.hosting import guest_of, lodge
+from qat_plugin.frontend.signatures import Signature
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.flat_view import flat_view
+from qat_plugin.layers.in_place import Contents, InPlace, Slot
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.targets import target_named
+
+
+def install(call: Node, record: dict[str, Any]) -> None:
+    """Changes the call's layer, and the layers inside it."""
+    try:
+        _Installer(record).run(call)
+    except Untraceable as reason:
+        raise QATError(
+            f"{call.op.name!r} ({type(call.op).__name__}) is not the block that was quantized: {reason}. Load the "
+            "model with the code, and on the back end, that it was saved with."
+        ) from reason
+    introduce_neighbours(flat_view(call.op))
+
+
+def record_of(host: keras.Layer) -> dict[str, Any]:
+    """The record by which `install` makes the host again, as it is now."""
+    quantizers: dict[str, Any] = {}
+
+    def entry(guest: InPlace) -> dict[str, Any]:
+        contents = guest.contents
+        quantizers.update({quantizer.name: saved(quantizer) for quantizer, _ in contents.quantizers.values()})
+        slots = [[*slot, quantizer.name, observes] for slot, (quantizer, observes) in contents.quantizers.items()]
+        wrappers = {part: saved(op) for part, op in contents.parts.items() if isinstance(op, KernelWrapper)}
+        if not contents.is_block:
+            return {**contents.settings, "slots": slots, "wrappers": wrappers}
+        guests = {key: contents.steps.get(key) or guest_of(contents.layers[key]) for key in contents.settings["inside"]}
+        names = {key: layer.name for key, layer in contents.layers.items()}
+        return {**contents.settings, "inside": {key: entry(inner) for key, inner in guests.items()}, "names": names}
+
+    guest = guest_of(host)
+    return {"target": guest.contents.settings["target"], "layer": entry(guest), "quantizers": quantizers}
+
+
+def saved(layer: KernelWrapper | Quantizer) -> dict[str, Any]:
+    if isinstance(layer, KernelWrapper):
+        layer.saves_layer = False
+    return {"class": keras.saving.get_registered_name(type(layer)), "settings": layer.get_config()}
+
+
+def _restored(entry: dict[str, Any], **given: Any) -> Any:
+    cls = keras.saving.get_registered_object(entry["class"])
+    if not (isinstance(cls, type) and issubclass(cls, KernelWrapper | Quantizer)):
+        raise QATError(f"The model holds the class {entry['class']!r}, which is unknown. Upgrade qat-plugin.")
+    return cls.from_config(entry["settings"] | given)
+
+
+class _Installer:
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record, self._target, self._read = record, target_named(record["target"]), BodyReader()
+        self._quantizer = functools.cache(lambda name: _restored(record["quantizers"][name]))
+        self._made: list[InPlace] = []
+
+    def run(self, call: Node) -> None:
+        self._visit(call, self._record["layer"])
+        for contents in (guest.contents for guest in self._made):
+            if missing := set(contents.settings.get("inside", ())) - {*contents.layers, *contents.steps}:
+                raise Untraceable(f"it no longer calls {', '.join(sorted(missing))}")
+
+    def _visit(self, call: Node, entry: dict[str, Any], guest: InPlace | None = None) -> None:
+        """`guest` is given for a step of glue, which is no layer of the block and cannot hold one."""
+        if (guest := guest or guest_of(call.op)) is None:
+            lodge(call.op, guest := self._guest(entry))
+        contents = guest.contents
+        if any(body.signature is None or body.signature.is_that_of(call) for body in contents.bodies):
+            return
+        if contents.is_block:
+            self._visit_inside(call, entry, contents)
+        elif entry["policies"]:
+            self._split(call, entry, guest)
+        guest.track_contents()
+
+    def _guest(self, entry: dict[str, Any]) -> InPlace:
+        slots = entry.get("slots", ())
+        quantizers = {Slot(*slot): (self._quantizer(name), observes) for *slot, name, observes in slots}
+        settings = {key: value for key, value in entry.items() if key not in ("slots", "wrappers", "names")}
+        settings |= {"inside": sorted(entry["inside"])} if "inside" in entry else {}
+        self._made.append(InPlace(Contents({**settings, "target": self._target.name}, quantizers)))
+        return self._made[-1]
+
+    def _visit_inside(self, call: Node, entry: dict[str, Any], contents: Contents) -> None:
+        body = self._read(call)
+        for node in (node for node in body.graph.nodes if node.key and not is_glue(node.key)):
+            contents.layers[node.key], node.op.name = node.op, entry.get("names", {}).get(node.key, node.op.name)
+        nodes = [replace(node, name=node.op.name) if node.key in contents.layers else node for node in body.graph.nodes]
+        contents.bodies.append(Body(body.signature, body.graph.with_nodes(nodes)))
+        for node in (node for node in nodes if node.key in entry["inside"]):
+            if is_glue(node.key) and node.key not in contents.steps:
+                contents.steps[node.key] = self._guest(entry["inside"][node.key])
+            self._visit(node, entry["inside"][node.key], contents.steps.get(node.key))
+
+    def _split(self, call: Node, entry: dict[str, Any], guest: InPlace) -> None:
+        signature, parts = Signature.of(call), guest.contents.parts
+        graph = parts_of(call.op, signature, entry, self._target)
+        if missing := entry["wrappers"].keys() - {node.name for node in graph.nodes}:
+            raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
+
+        def op_for(node: Node) -> Any:
+            if node.name not in parts and node.name in entry["wrappers"]:
+                parts[node.name] = _restored(entry["wrappers"][node.name], layer=node.op)
+            first = parts.setdefault(node.name, node.op)
+            # Other parts may depend on the shapes of the call.
+            return first if isinstance(first, KernelWrapper | ScheduledBatchNorm) else node.op
+
+        guest.contents.bodies.append(Body(signature, guest.with_quantizers(graph.with_ops(op_for))))

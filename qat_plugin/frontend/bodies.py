@@ -1,0 +1,106 @@
+"""The calls that a block or a model makes, for one that stays as it is and is quantized in place."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from qat_plugin.frontend.blocks import Untraceable, open_block
+from qat_plugin.frontend.glue.cutting import cut_block
+from qat_plugin.frontend.glue.layers import Glue, MaskOf, Remasked
+from qat_plugin.frontend.graph import Graph, Node, like, tensors_in
+from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.hosting import Holder, build_without_trace
+from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.signatures import Signature
+from qat_plugin.frontend.tracing import inlined_model
+
+_GLUE = "glue:"
+
+
+@dataclass
+class Body(Holder):
+    """The graph's inputs are the signature's tensors. A Functional model has no signature, and takes any."""
+
+    signature: Signature | None
+    graph: Graph
+
+
+def is_glue(key: str) -> bool:
+    return key.startswith(_GLUE)
+
+
+def has_no_call(op: Any) -> bool:
+    """As a model that only trains the models inside it. Its body calls each of those on inputs of its own."""
+    return isinstance(op, keras.Model) and type(op).call is keras.Model.call
+
+
+def models_in(model: keras.Model) -> list[keras.Model]:
+    return [layer for layer in model.layers if isinstance(layer, keras.Model)]
+
+
+def _calls_of_models(node: Node) -> list[Node]:
+    pairs = zip(models_in(node.op), node.args[0], strict=True)
+    return [Node(model.name, model, (inputs,), {}) for model, inputs in pairs if inputs is not None]
+
+
+def build_on(node: Node) -> None:
+    for call in _calls_of_models(node) if has_no_call(node.op) else [node]:
+        build_without_trace(call.op, call.args, call.kwargs)
+    node.op.built = True
+
+
+class BodyReader:
+    """Gives each call in a body a key that holds in any process: layers' own names do not, as Keras numbers them.
+
+    Glue has a key only where a quantizer may stand at it, because running the graph is as good as the block's `call`.
+    """
+
+    def __init__(self) -> None:
+        self._bodies: dict[int, list[Body]] = defaultdict(list)
+        self._keys: dict[int, dict[int, str]] = defaultdict(dict)
+
+    def __call__(self, node: Node) -> Body:
+        for body in self._bodies[id(node.op)]:
+            if body.signature is None or body.signature.is_that_of(node):
+                return body
+        if (model := inlined_model(node)) is not None:
+            signature, is_complete = None, True
+            graph = recorded_graph(model.inputs, model.output)
+        else:
+            signature = Signature.of(node)
+            graph, is_complete = _opened(replace(node, args=signature.args, kwargs=signature.kwargs))
+        self._bodies[id(node.op)].append(Body(signature, self._with_keys(node.op, graph, is_complete)))
+        return self._bodies[id(node.op)][-1]
+
+    def _with_keys(self, block: keras.Layer, graph: Graph, is_complete: bool) -> Graph:
+        own, keys, counts = set(map(id, sublayers(block))), self._keys[id(block)], Counter[str]()
+        nodes = []
+        for node in graph.nodes:
+            kind = type(node.op).__name__
+            if id(node.op) in own:
+                number = sum(key.rpartition("_")[0] == kind for key in keys.values())
+                nodes.append(replace(node, name=node.op.name, key=keys.setdefault(id(node.op), f"{kind}_{number}")))
+            else:
+                name = f"{kind.lower()}_{counts[kind]}"
+                counts[kind] += 1
+                nodes.append(replace(node, name=name, key=_GLUE + name if is_complete and _is_known(node.op) else ""))
+        return graph.with_nodes(nodes)
+
+
+def _is_known(op: Any) -> bool:
+    return type(op) not in (Glue, MaskOf, Remasked)
+
+
+def _opened(node: Node) -> tuple[Graph, bool]:
+    """Keras's own trace comes first, as it sees a GELU where TensorFlow's sees five ops."""
+    if has_no_call(node.op):
+        calls = _calls_of_models(node)
+        for call in calls:
+            call.outputs = list(map(like, tensors_in(call.op.compute_output_spec(*call.args))))
+        return Graph("", node.inputs, [tensor for call in calls for tensor in call.outputs], None, calls), False
+    try:
+        return open_block(node, with_effects=True), True
+    except Untraceable:
+        return cut_block(node)

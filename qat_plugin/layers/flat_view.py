@@ -1,0 +1,117 @@
+"""The flat graph of a model with layers that are quantized in place, as though they had been taken out."""
+
+from dataclasses import replace
+
+import keras
+from keras import tree
+
+from qat_plugin.errors import QATError
+from qat_plugin.frontend.composites import consume_masks
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
+from qat_plugin.frontend.hosting import guest_of, has_guests
+from qat_plugin.frontend.importing import keeps_grid
+from qat_plugin.frontend.masks import with_mask
+from qat_plugin.frontend.signatures import Signature
+from qat_plugin.frontend.tracing import functional_of, trace, trace_whole
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.in_place import InPlace
+
+# In the settings of a subclassed model that is the only layer of a Functional one. Its layers' names get no prefix.
+IS_THE_MODEL = "is_the_model"
+
+
+def flat_view(model: keras.Layer) -> Graph:
+    """It has the model's own wrappers and quantizers, and other layers on the model's variables."""
+    if guest_of(model) is None and functional_of(model) is None:
+        raise QATError(
+            f"{model.name!r} holds quantized layers, but was not quantized itself. Pass the quantized model, or "
+            "quantize this one with keep_class=True."
+        )
+    viewer = _Viewer()
+    graph = trace(model, viewer) if guest_of(model) is None else trace_whole(first_call(model), viewer)
+    graph = graph.with_ops(lambda node: viewer.in_float(node.op) if has_guests(node.op) else node.op)
+    return consume_masks(_each_rounding_once(graph))
+
+
+def kept_model(qmodel: keras.Model) -> keras.Model | None:
+    """The user's own model, if that is quantized in place as a whole."""
+    only = [
+        layer for layer in qmodel.layers if (guest := guest_of(layer)) and guest.contents.settings.get(IS_THE_MODEL)
+    ]
+    return qmodel if guest_of(qmodel) else only[0] if only and len(trace(qmodel).nodes) == 1 else None
+
+
+def first_call(host: keras.Layer) -> Node:
+    """Of a layer that is quantized in place, on new inputs."""
+    if (signature := guest_of(host).contents.bodies[0].signature) is None:
+        return Node("", host, (functional_of(host).input,), {})  # type: ignore[union-attr]
+    inputs: dict[Tensor, Tensor] = {}
+    for path, leaf in tree.flatten_with_path((signature.args, signature.kwargs)):
+        if isinstance(leaf, Tensor):
+            name = path[-1] if isinstance(path[-1], str) else f"inputs_{len(inputs)}" if inputs else "inputs"
+            taken = {tensor.name for tensor in inputs.values()}
+            inputs[leaf] = keras.Input(batch_shape=leaf.shape, dtype=leaf.dtype, name=fresh_name(name, taken))
+            with_mask(inputs[leaf], mask_of(leaf))
+    return Node("", host, *substitute((signature.args, signature.kwargs), inputs))
+
+
+class _Viewer:
+    def __init__(self) -> None:
+        self.in_float = Copier(share_weights=True, in_float=True)
+
+    def __call__(self, node: Node) -> Graph | None:
+        guest: InPlace | None = guest_of(node.op)
+        if guest is None and node.key:
+            guest = guest_of(node.parents[-1].op).contents.steps.get(node.key)
+        if guest is None:
+            return None
+        call, contents = Signature.of(node), guest.contents
+        if not (contents.is_block or contents.parts):
+            outputs = node.op.compute_output_spec(*call.args, **call.kwargs)
+            own = Node("", self.in_float(node.op), call.args, call.kwargs, list(map(like, tree.flatten(outputs))))
+            return guest.with_quantizers(Graph("", call.tensors, own.outputs, None, [own]))
+        graph = contents.bodies[0].graph
+        if contents.bodies[0].signature is not None:
+            body, inputs = guest.body_for(call.args, call.kwargs, any_size=True)
+            if body is None:
+                raise QATError(
+                    f"{node.name!r} gets other arguments here than when it was quantized. Quantize the whole model."
+                )
+            known = dict(zip(inputs, body.graph.inputs, strict=True))
+            graph = Graph("", substitute(call.tensors, known), body.graph.output_structure, None, body.graph.nodes)
+        if contents.is_block:
+            node.kept = Kept(graph)
+        if contents.settings.get(IS_THE_MODEL) and not node.parents:
+            node.name = ""
+        return graph
+
+
+def _each_rounding_once(graph: Graph) -> Graph:
+    """Layers that share a quantizer each call it, since each may also be called alone."""
+    nodes: list[Node] = []
+    same: dict[Tensor, Tensor] = {}
+    results: dict[tuple[Quantizer, Tensor], Tensor] = {}
+    grid_of: dict[Tensor, Quantizer] = {}
+    names: dict[Quantizer, str] = {}
+    taken = {node.name for node in graph.nodes if not (isinstance(node.op, Quantizer) and _is_in_place(node))}
+    for node in graph.nodes:
+        node = node.reading(same)
+        source, result = node.inputs[0], node.outputs[0]
+        if isinstance(node.op, Quantizer) and _is_in_place(node):
+            if grid_of.get(source) is node.op or (node.op, source) in results:
+                same[result] = results.get((node.op, source), source)
+                continue
+            if node.op not in names:
+                names[node.op] = fresh_name(node.op.name, taken)
+            node, results[node.op, source] = replace(node, name=names[node.op], training=None), result
+        if isinstance(node.op, Quantizer):
+            grid_of[result] = node.op
+        elif source in grid_of and keeps_grid(node):
+            grid_of.update(dict.fromkeys(node.outputs, grid_of[source]))
+        nodes.append(node)
+    return graph.with_nodes(nodes, same)
+
+
+def _is_in_place(node: Node) -> bool:
+    return any(parent.kept for parent in node.parents)
