@@ -14,12 +14,14 @@ from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
 from qat_plugin.frontend.composites import Splitter, consume_masks
 from qat_plugin.frontend.graph import Graph, Kept, Node
-from qat_plugin.frontend.importing import holds_kernels
+from qat_plugin.frontend.importing import holds_kernels, is_unknown
+from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.registry import Recorded, with_reason
 from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.support import Target
 
 
 def check_model(model: Any, keep_class: bool = False) -> None:
@@ -59,10 +61,10 @@ def check_finite(model: keras.Model) -> None:
 
 
 def trace_for_quantizing(
-    model: keras.Model, settings: Settings, example: Any = None, keep_class: bool = False
+    model: keras.Model, settings: Settings, target: Target, example: Any = None, keep_class: bool = False
 ) -> Graph:
     """`example` is a batch of inputs; a subclassed model states its input types nowhere else."""
-    opener = _Opener(settings)
+    opener = _Opener(settings, target)
     if (functional := functional_of(model)) is None:
         graph = _trace_subclass(model, opener, example, keep_class)
     else:
@@ -91,8 +93,9 @@ def _trace_subclass(model: keras.Model, opener: "_Opener", example: Any, keep_cl
 class _Opener:
     """A block is taken apart where Keras's own trace is faithful to it. Any other is kept, with all that is in it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, target: Target) -> None:
         self._settings, self._split, self._read = settings, Splitter(), BodyReader()
+        self._all_integer = target.integer_only
         self.reasons: Recorded = {}
 
     def __call__(self, node: Node) -> Graph | None:
@@ -103,15 +106,32 @@ class _Opener:
             return None
         if inlined_model(node) is not None:
             return self._kept(node) if is_in_a_kept_one else None
-        if self._settings.scheme_for(node) is None:
+        if (scheme := self._settings.scheme_for(node)) is None:
             return None
         if not is_users_block(node):
-            return self._split(node)
+            wants_integers = self._all_integer and scheme.activation_bits is not None
+            return self._split(node) or self._kept_if_that_helps(node, wants_integers)
         try:
             return self._kept(node) if is_in_a_kept_one else self._apart_or_kept(node)
         except Untraceable as reason:
             self.reasons = with_reason(self.reasons, type(node.op), str(reason))
             return None
+
+    def _kept_if_that_helps(self, node: Node, wants_integers: bool) -> Graph | None:
+        """An unknown layer with weights. It has kernels inside, or else is made of ops that LiteRT has."""
+        is_a_part = any(parent.kept for parent in node.parents) and not node.parents[-1].kept
+        has_a_loop = any(isinstance(layer, keras.layers.RNN) for layer in sublayers(node.op))
+        if is_a_part or has_a_loop or not (node.op.weights and is_unknown(node)):
+            return None
+        with contextlib.suppress(Untraceable):
+            if holds_kernels(node):
+                return self._kept(node)
+            # A kernel of its own is quantized only once `register_layer` has named it.
+            graph = self._read(node).graph if wants_integers else None
+            if graph and graph.nodes and all(step.key and not holds_kernels(step) for step in graph.nodes):
+                node.kept = Kept(graph)
+                return graph
+        return None
 
     def _apart_or_kept(self, node: Node) -> Graph:
         try:

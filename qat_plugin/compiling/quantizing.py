@@ -80,7 +80,7 @@ def quantize(
             example, calibration_data = first_inputs(calibration_data)
         if not keep_class:
             warn_of_a_lost_class(model)
-        graph = trace_for_quantizing(model, settings, example, keep_class)
+        graph = trace_for_quantizing(model, settings, runtime, example, keep_class)
     if runtime.quantizes_results:
         graph = unfuse(graph, settings, runtime)
     imported = Imported(graph)

@@ -10,7 +10,7 @@ from qat_plugin.compiling.unfusing import fuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import guest_of, has_guests
-from qat_plugin.frontend.importing import holds_kernels, op_of
+from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.ir.ops import SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
@@ -48,10 +48,10 @@ class Retargeting:
         self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
         self.keeps_class = guest_of(qmodel) is not None
-        if has_guests(qmodel):
-            self.graph = trace_for_quantizing(
-                strip(qmodel), self.settings, self._source.input_structure, self.keeps_class
-            )
+        may_open = (node for node in self._source.layers() if node.op.weights and not holds_kernels(node))
+        if has_guests(qmodel) or (target.integer_only and any(map(is_unknown, may_open))):
+            example = self._source.input_structure
+            self.graph = trace_for_quantizing(strip(qmodel), self.settings, target, example, self.keeps_class)
         else:
             self.graph = fuse(without_quantization(self._source))
 

@@ -14,6 +14,7 @@ from qat_plugin.frontend.parts import stock_class
 from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.frontend.spelling import spell_out, with_calls_put_back
 from qat_plugin.frontend.steps import Step
+from qat_plugin.frontend.unknown_calls import OnlyInTraining, with_unknown_calls_opened
 from qat_plugin.ir.ops import Pointwise, Weighted
 from qat_plugin.planning.schemes import Settings
 from qat_plugin.planning.support import Target
@@ -26,19 +27,20 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
     """Take activations out of their layers and swishes apart, and merge tensors two at a time.
 
-    Where all is to be integer, normalizations, attention and the like are spelled out too.
+    Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
     """
-    splitter, schemes = _Splitter(graph.names()), {node: settings.scheme_for(node) for node in graph.nodes}
-    if not any(scheme and scheme.activation_bits for scheme in schemes.values()):
-        return graph
-    graph = graph.with_nodes(
-        [part for node in graph.nodes for part in (splitter.parts(node) if schemes[node] else [node])]
-    )
 
     def has_codes(node: Node) -> bool:
         scheme = settings.scheme_for(node)
         return bool(scheme and scheme.activation_bits)
 
+    if not any(map(has_codes, graph.nodes)):
+        return graph
+    graph = with_unknown_calls_opened(graph, has_codes) if target.integer_only else graph
+    splitter = _Splitter(graph.names())
+    graph = graph.with_nodes(
+        [part for node in graph.nodes for part in (splitter.parts(node) if settings.scheme_for(node) else [node])]
+    )
     return spell_out(graph, has_codes) if target.integer_only else graph
 
 
@@ -89,7 +91,8 @@ def _ending(part: Node, whole: Node) -> Node:
 
 
 def fuse(graph: Graph) -> Graph:
-    """Undo `unfuse` in a graph without quantizers and wrappers. Its layers are not changed."""
+    """Undo `unfuse` in a graph without quantizers and wrappers, but for the unknown calls that it opened."""
+    graph = graph.with_ops(lambda node: node.op.layer if isinstance(node.op, OnlyInTraining) else node.op)
     graph, copier = with_calls_put_back(graph), Copier(share_weights=True)
     made: dict[str, keras.Layer] = {}
     # By the tensor that each computes.

@@ -70,7 +70,7 @@ class BodyReader:
             graph = recorded_graph(model.inputs, model.output)
         else:
             signature = Signature.of(node)
-            graph, is_complete = _opened(replace(node, args=signature.args, kwargs=signature.kwargs))
+            graph, is_complete = opened(replace(node, args=signature.args, kwargs=signature.kwargs))
         self._bodies[id(node.op)].append(Body(signature, self._with_keys(node.op, graph, is_complete)))
         return self._bodies[id(node.op)][-1]
 
@@ -93,7 +93,7 @@ def _is_known(op: Any) -> bool:
     return type(op) not in (Glue, MaskOf, Remasked)
 
 
-def _opened(node: Node) -> tuple[Graph, bool]:
+def opened(node: Node) -> tuple[Graph, bool]:
     """Keras's own trace comes first, as it sees a GELU where TensorFlow's sees five ops."""
     if has_no_call(node.op):
         calls = _calls_of_models(node)

@@ -83,9 +83,23 @@ def holds_kernels(node: Node) -> bool:
     return isinstance(node.op, keras.Layer) and any(_is_weighted(part, node.declared) for part in sublayers(node.op))
 
 
+def is_unknown(node: Node) -> bool:
+    """Whether neither the table nor `register_layer` tells anything of it."""
+    meaning = _meaning(node.op, node.declared)
+    if isinstance(node.op, OwnLayer | keras.Model) or isinstance(meaning, Declaration):
+        return False
+    if getattr(node.op, "weights", None):
+        return meaning is None
+    op = _described(Call(node))
+    return isinstance(op, ops.Opaque) and op.role is Role.OTHER
+
+
 def was_left_whole(node: Node) -> bool:
-    """Whether the layers inside this one stayed in float up to format 2."""
+    """Whether what is inside this call stayed in float up to format 2."""
     if isinstance(node.op, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
+        return True
+    is_stock_and_kept = node.kept is not None and is_from("keras", type(node.op).call)
+    if is_unknown(node) and (is_stock_and_kept or not holds_kernels(node)):
         return True
     inside = sublayers(node.op)[1:] if functional_of(node.op) is None and isinstance(node.op, keras.Layer) else []
     weighted = [part for part in inside if _is_weighted(part, node.declared)]

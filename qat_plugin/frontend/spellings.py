@@ -21,6 +21,8 @@ Add = Callable[..., Tensor]
 Recipe = Callable[[Call, Add], list[Tensor] | None]
 # With more keys than these, an even share of attention would have under eight codes of 8 bits.
 _FEW_KEYS = 32
+# Each factor of a product is an op and a quantizer.
+_FEW_FACTORS = 16
 # Of epsilon. A mean square below that gives results of under 0.001.
 _NEGLIGIBLE = 1e-6
 
@@ -95,9 +97,19 @@ def _spread(call: Call, add: Add) -> list[Tensor] | None:
     return [add("", "times", squares, factor=1 / count) if name == "Var" else add("", "root", squares, count=count)]
 
 
-def _quotient(call: Call, add: Add) -> list[Tensor] | None:
+def _quotient(call: Call, add: Add, *, inverse: str = "reciprocal") -> list[Tensor] | None:
     inputs = call.node.inputs
-    return [add("", "multiply", inputs[0], add("reciprocal", "reciprocal", inputs[1]))] if len(inputs) == 2 else None
+    return [add("", "multiply", inputs[0], add("reciprocal", inverse, inputs[1]))] if len(inputs) == 2 else None
+
+
+def _product_along(call: Call, add: Add) -> list[Tensor] | None:
+    x, axes = call.node.inputs[0], call.axes(call.layer.axis)
+    if len(axes) > 1 or not 1 < _count(x.shape, list(axes)) <= _FEW_FACTORS or None in x.shape[1:]:
+        return None
+    product, *others = (add(f"factor_{i}", "pick", x, axis=axes[0], index=i) for i in range(x.shape[axes[0]]))
+    for index, other in enumerate(others, 1):
+        product = add(f"partial_{index}", "multiply", product, other)
+    return [add("", "last_axes", product, kept=1, sizes=list(call.result_shape[1:]))]
 
 
 def _log_softmax(call: Call, add: Add) -> list[Tensor] | None:
@@ -173,6 +185,8 @@ _RECIPES: dict[str, Recipe] = {
     "Dot": _cosine,
     "Var Std Norm": _spread,
     "Divide TrueDivide": _quotient,
+    "DivideNoNan": functools.partial(_quotient, inverse="reciprocal_or_zero"),
+    "Prod": _product_along,
     "LogSoftmax": _log_softmax,
     "Average Maximum Minimum": _merge_of_many,
     "AttentionCore": _multi_head,

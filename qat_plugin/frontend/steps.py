@@ -104,7 +104,15 @@ def _merge(compute: Callable[[Any, Any], Any], op: type[ops.Merge]) -> _Kind:
     return _Kind(lambda a, b, **_: compute(a, b), lambda _, wide=False: op(needs_wide_result=wide))
 
 
+def _one_along(axis: int, index: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(index, index + 1))
+
+
 _MOVES = {
+    "pick": _Kind(
+        lambda x, **place: x[_one_along(**place)],
+        lambda _, **place: ops.Slice(key=_one_along(**place), role=ops.Role.SELECT),
+    ),
     "fold_time": _Kind(_fold, lambda _: ops.Reshape(role=ops.Role.RESHAPE)),
     "unfold_time": _Kind(
         _unfold, lambda call, **_: ops.Reshape(kept=2 * (len(call.node.inputs) - 1), role=ops.Role.RESHAPE)
@@ -126,6 +134,7 @@ _KINDS = {
     "minimum": _merge(k.minimum, ops.Minimum),
     "times": _Kind(lambda x, *, factor: x * factor, lambda _, *, factor: ops.Line(factor=factor)),
     "reciprocal": _function(k.reciprocal),
+    "reciprocal_or_zero": _function(lambda x: k.divide_no_nan(1.0, x)),
     "exp": _function(k.exp),
     "log": _function(k.log),
     "root": _Kind(lambda x, *, count: k.sqrt(k.maximum(x / count, _TINY)), lambda _, **__: ops.Pointwise()),

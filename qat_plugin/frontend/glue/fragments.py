@@ -62,6 +62,14 @@ class Fragment:
         function = self._function.get_concrete_function(*tensors) if tf.executing_eagerly() else self._function
         return list(function(*tensors))
 
+    def evaluated(self, arrays: Sequence[Any]) -> list[Any]:
+        import tensorflow as tf
+
+        try:
+            return [result.numpy() for result in self(list(map(tf.constant, arrays)))]
+        except tf.errors.OpError as error:
+            raise ValueError(error.message) from error
+
     @cached_property
     def _function(self) -> Any:
         """Imported anew for each set of shapes, so that the results' shapes follow."""

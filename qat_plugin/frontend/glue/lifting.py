@@ -22,6 +22,9 @@ VALUES, SIZES, WEIGHTS = "values", "sizes", "weights"
 _WITH_A_WEIGHT: dict[str, type[Glue]] = {"AddV2": PlusWeight, "BiasAdd": PlusWeight, "Mul": TimesWeight}
 _PRODUCTS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 
+# A size that is the same for both of these batches does not depend on the batch.
+_TRIALS = 720, 5040
+
 
 class Lifted(NamedTuple):
     """The graph's inputs stand for `operands`, and its outputs for the op's."""
@@ -51,7 +54,7 @@ def lift(op: Any, origins: Mapping[Any, frozenset[str]], variables: Mapping[Any,
             x = operand(next(x for x in op.inputs if x is not weights[0]))
             results = _with_a_weight(op, x, weights[0], variables)
         else:
-            results = _with_keras(op, operand)
+            results = _with_keras(op, operand, origins)
     except (QATError, ValueError, TypeError):
         return None
     if results is None or not all(map(_is_as_traced, results, outputs)):
@@ -74,13 +77,25 @@ def _constant(tensor: Any) -> np.ndarray | None:
     return None if value is None else np.asarray(value)
 
 
-def _with_keras(op: Any, operand: Any) -> list[Any] | None:
+def _with_free_sizes(sizes: Any, size: int) -> list[int]:
+    """The value of a tensor that follows from shapes, if each free axis has this size."""
+    fragment, shapes = Fragment.computing([sizes], lambda tensor: tensor.op.type == "Shape")
+    if any(shape.op.inputs[0].shape.rank is None or None in shape.op.inputs[0].shape[1:] for shape in shapes):
+        raise ValueError("More than the batch's size is free.")
+    values = [np.array([own or size for own in x.op.inputs[0].shape], x.dtype.name) for x in shapes]
+    return fragment.evaluated(values)[0].tolist()
+
+
+def _with_keras(op: Any, operand: Any, origins: Mapping[Any, frozenset[str]]) -> list[Any] | None:
     from google.protobuf import json_format
 
     if op.type in ("Identity", "IdentityN", "EnsureShape"):
         return [operand(op.inputs[0])]
     if op.type == "Reshape":
         sizes = [-1 if size is None else size for size in op.outputs[0].shape]
+        if sizes.count(-1) > 1 and origins[op.inputs[1].ref()] == {SIZES}:
+            tried = (_with_free_sizes(op.inputs[1], size) for size in _TRIALS)
+            sizes = [a if a == b else -1 for a, b in zip(*tried, strict=True)]
         return [keras.ops.reshape(operand(op.inputs[0]), sizes)] if sizes.count(-1) <= 1 else None
     kind, attributes = read_node(json_format.MessageToDict(op.node_def))
     results = with_keras(kind, attributes, by_argument(kind, attributes, list(map(operand, op.inputs))))

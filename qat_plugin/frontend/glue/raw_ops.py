@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import string
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import KerasTensor, ops, tree
 
 from qat_plugin.frontend.glue.functions import BY_FUNCTION, FreeSize, Several
@@ -57,6 +59,25 @@ def _pool(function: Any, x: Any, *, ksize: list[int], strides: list[int], paddin
     return function(x, tuple(ksize[1:3]), tuple(strides[1:3]), padding.lower(), "channels_last")
 
 
+def _convolution(function: Any, x: Any, kernel: Any, *, strides: list[int], padding: str, **given: Any) -> Any:
+    if given["data_format"] != "NHWC" or padding == "EXPLICIT":
+        raise ValueError("Keras pads otherwise.")
+    dilations = tuple(given["dilations"][1:3])
+    return function(x, np.float32(kernel), tuple(strides[1:3]), padding.lower(), "channels_last", dilations)
+
+
+def _einsum(operands: list[Any], *, equation: str, **_: Any) -> Any:
+    """Keras infers shapes for small letters only."""
+    letters = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), string.ascii_lowercase, strict=False))
+    return ops.einsum("".join(letters.get(sign, sign) for sign in equation), *operands)
+
+
+def _gather(x: Any, positions: Any, axis: int, *, batch_dims: int, **_: Any) -> Any:
+    if batch_dims:
+        raise ValueError("Keras takes the same positions from each example.")
+    return ops.take(x, np.int32(positions), axis)
+
+
 def _position(function: Any, x: Any, axis: int, *, output_type: str, **_: Any) -> Any:
     return function(x, axis) if output_type == "int32" else ops.cast(function(x, axis), output_type)
 
@@ -70,6 +91,8 @@ _ARITHMETIC: dict[str, Row] = {
     "BatchMatMul": _like("matmul", "adj_x", "adj_y"),
     "BatchMatMulV2": _like("matmul", "adj_x", "adj_y"),
     "BiasAdd": _like("bias_add", "data_format"),
+    "DivNoNan": lambda x, y, **_: ops.divide_no_nan(x, y),
+    "Erfc": lambda x, **_: 1 - ops.erf(x),
     "LeakyRelu": _like("leaky_relu", "alpha"),
     "Log1p": lambda x, **_: ops.log1p(x),
     "LogSoftmax": _like("log_softmax"),
@@ -89,8 +112,11 @@ _WITH_SETTINGS: dict[str, Row] = {
     "ArgMin": functools.partial(_position, ops.argmin),
     "AvgPool": functools.partial(_pool, ops.average_pool),
     "ConcatV2": _like("concat"),
+    "Conv2D": functools.partial(_convolution, ops.conv),
+    "DepthwiseConv2dNative": functools.partial(_convolution, ops.depthwise_conv),
+    "GatherV2": _gather,
     "DepthToSpace": functools.partial(_blocks, "depth_to_space"),
-    "Einsum": lambda operands, equation, **_: ops.einsum(equation, *operands),
+    "Einsum": _einsum,
     "ExpandDims": _like("expand_dims"),
     "Identity": _like("identity"),
     "MaxPool": functools.partial(_pool, ops.max_pool),
