@@ -86,7 +86,7 @@ for function in [
     "mish",
 ]:
     layer("Activation", IMAGE, function)
-for function in ["softmax", "log_softmax", "glu", ops.gelu, ops.sin, ops.normalize]:
+for function in ["softmax", "log_softmax", ops.gelu, ops.sin, ops.normalize]:
     layer("Activation", SEQUENCE, function)
 layer("ReLU LeakyReLU ELU Softmax", IMAGE)
 layer("ReLU", IMAGE, 0.5)

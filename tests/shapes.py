@@ -115,13 +115,13 @@ def channels_first():
     )
 
 
-@shape(2)
+@shape(3)
 def masked_sequence():
     embedding = layers.Embedding(5, 8, mask_zero=True)
     return chain((7,), embedding, layers.Dense(8), layers.GlobalAveragePooling1D(), layers.Dense(3), dtype="int32")
 
 
-@shape(5)
+@shape(6)
 def masked_attention():
     tokens = keras.Input((7,), dtype="int32")
     x = layers.Embedding(5, 8, mask_zero=True, embeddings_initializer="he_normal")(tokens)
@@ -207,7 +207,7 @@ def convnext_block():
     return chain((6, 6, 8), *stack, layers.Dense(8))
 
 
-@shape(2)
+@shape(4)
 def recurrent():
     return chain((5, 4), layers.Conv1D(4, 2), layers.LSTM(4), layers.Dense(3))
 

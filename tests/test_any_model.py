@@ -43,10 +43,11 @@ def take(model, kernels, folder, scheme="w8a8", rules=(), tolerance=0.06):
     assert_same(outputs(qmodel, x), outputs(reloaded(qmodel, folder), x))
     shapes = {maker(t).name: a.shape[1:] for t, a in zip(model.inputs, tree.flatten(x), strict=True)}
     report = qat.export(qmodel, folder / "exported", format="tensorrt", validation_data=x, input_shape=shapes)
-    # Every kernel is in integer in the ONNX source, but this builder has no INT8 transposed convolution.
-    transposed = {name for name, wrapper in wrappers(qmodel).items() if "Transpose" in type(wrapper.layer).__name__}
-    assert set(wrappers(qmodel)) - set(report.integer_layers) == transposed
-    assert set(wrappers(qmodel)) & set(report.float_layers) == transposed
+    # This builder has no INT8 transposed convolution, and TensorRT has neither tables nor loops in integers.
+    lacking = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose, layers.Embedding, layers.RNN
+    in_float = {name for name, wrapper in wrappers(qmodel).items() if isinstance(wrapper.layer, lacking)}
+    assert set(wrappers(qmodel)) - set(report.integer_layers) == in_float
+    assert set(wrappers(qmodel)) & set(report.float_layers) == in_float
     assert report.relative_error < 0.02
     return qmodel
 

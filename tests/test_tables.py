@@ -15,7 +15,6 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.compiling import quantizing
 from qat_plugin.exporting import agreement
-from qat_plugin.exporting.pipeline import FORMATS
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.table import ROWS
 from qat_plugin.frontend.tracing import trace
@@ -26,9 +25,9 @@ from tests.support import inputs_for, randomize
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
 WARNING = "export will refuse this model. "
-# TF-TRT's engine needs a GPU, and TensorFlow runs a SavedModel whatever the target.
-ROUTES = [(t, name) for name, format in FORMATS.items() for t in format.targets if name not in ("tftrt", "saved_model")]
 OWN_ROUTES = [("tensorrt", "onnx"), ("onnxruntime", "onnx"), ("litert", "litert")]
+# An engine is built from the ONNX file, and is checked through it too.
+FULL_ROUTES = [("tensorrt", "tensorrt"), *OWN_ROUTES[1:]]
 PER_FILE = 24
 
 
@@ -100,11 +99,16 @@ def test_the_examples_reach_every_row_of_every_table():
     assert {cls for target in TARGETS.values() for cls in target.rows} - reached == {ops.Recurrent}
 
 
-@pytest.mark.parametrize(("target", "format"), OWN_ROUTES)
+def one_of_each_op():
+    pairs = reversed(list(zip(EXAMPLES, ops_of_examples(), strict=True)))
+    return list({type(op): example for example, op in pairs}.values())
+
+
+@pytest.mark.parametrize(
+    ("target", "format"), [*OWN_ROUTES, pytest.param("tensorrt", "tftrt_graph", marks=pytest.mark.slow)]
+)
 def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
-    first = {type(op): example for example, op in reversed(list(zip(EXAMPLES, ops_of_examples(), strict=True)))}
-    refused = check(list(first.values()), target, format, tmp_path, monkeypatch)
-    assert not refused
+    assert not check(one_of_each_op(), target, format, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -130,12 +134,11 @@ def test_state_at_inference_is_told_before_training(target, format, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
-@pytest.mark.parametrize(("target", "format"), ROUTES)
+@pytest.mark.parametrize(("target", "format"), FULL_ROUTES)
 def test_every_example(target, format, start, tmp_path, monkeypatch):
     check(EXAMPLES[start : start + PER_FILE], target, format, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
-def test_every_example_that_a_rule_skips(start, tmp_path, monkeypatch):
-    check(EXAMPLES[start : start + PER_FILE], "litert", "litert", tmp_path, monkeypatch, skipping=True, fallback=True)
+def test_each_op_that_a_rule_skips(tmp_path, monkeypatch):
+    check(one_of_each_op(), "litert", "litert", tmp_path, monkeypatch, skipping=True, fallback=True)

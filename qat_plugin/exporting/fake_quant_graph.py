@@ -2,7 +2,7 @@
 
 It takes a step per channel only on the kernel of a 2D convolution, with no reshape in between. So each product is such
 a convolution. It makes an op integer if it knows the ranges on both sides, and a multiplication hides a range from it.
-That keeps in float what it would get wrong: activations of under 8 bits, and ops for which it would pick a grid.
+That keeps in float what it would get wrong: activations of other than 8 bits, and ops whose grid it would pick.
 """
 
 import math
@@ -60,12 +60,16 @@ class FakeQuantGraph:
             results = op.call(*inputs)
         else:
             results = [_piece(node, *inputs)]
-        shares_a_grid = isinstance(op, ops.AveragePool | ops.ResizeBilinear)
-        return list(map(self._apart, node.outputs, results)) if is_apart and shares_a_grid else results
+        # These would get their input's grid, or one that LiteRT prescribes.
+        gets_a_grid = isinstance(op, ops.AveragePool | ops.ResizeBilinear | ops.Pointwise | ops.Softmax)
+        return list(map(self._apart, node.outputs, results)) if is_apart and gets_a_grid else results
 
     def _would_get_other_grids(self, node: Instruction) -> bool:
         """Whether the converter's integer op would round where the model does not, or on another grid."""
         op = node.op
+        readers = (reader.op for value in node.outputs for reader in self.program.consumers[value])
+        if not isinstance(op, ops.Quantize) and any(isinstance(x, ops.Quantize) and x.grid.is_wide for x in readers):
+            return True
         if isinstance(op, ops.Concatenate):
             wanted = {getattr(reader.op, "scale", None) for reader in self.program.consumers[node.result]}
             return len(wanted | set(map(self.program.scale_of, node.inputs))) > 1
@@ -97,6 +101,8 @@ def _fake_quant(x: Any, steps: Any, zero_point: int, grid: Grid) -> Any:
 
 
 def _rounded(x: Any, step: float, zero_point: int, grid: Grid) -> Any:
+    if grid.is_wide:
+        return _fake_quant(x * _ALMOST_ONE, step, zero_point, grid) * _ALMOST_ONE
     if not grid.is_coarse:
         return _fake_quant(x, step, zero_point, grid)
     codes = tf.clip_by_value(x / step, grid.low - zero_point, grid.high - zero_point)

@@ -67,6 +67,12 @@ def sequence():
     return keras.Model(steps, layers.Dense(3)(layers.LayerNormalization()(x)))
 
 
+def tokens():
+    """The converter writes a loop only for a fixed batch."""
+    stack = layers.Embedding(5, 8, "he_normal"), layers.GRU(4), layers.Dense(3)
+    return keras.Sequential([keras.Input((6,), 16, "int32"), *stack])
+
+
 def volume():
     return keras.Sequential([keras.Input((4, 4, 4, 2)), layers.Conv3D(4, 2, activation="relu"), layers.Dense(3)])
 
@@ -95,6 +101,8 @@ def through_the_converter(folder, x):
         once(branches, "tensorrt", qat.Scheme(weight_bits=4, activation_bits=None, per_channel=False)),
         (sequence, "litert", "w8a8"),
         once(sequence, "onnxruntime", "w4a4"),
+        once(tokens, "litert", "w8a8"),
+        once(residual_net, "litert", "w8a16"),
         once(volume, "tensorrt", "w8a8"),
         once(channels_first, "tensorrt", "w8a8"),
     ],
@@ -107,7 +115,7 @@ def test_it_passes_through_the_tflite_converter(build, target, scheme, tmp_path)
     assert all(np.isclose(step, [*steps(qmodel), 1], rtol=1e-4).any() for step in file_steps)
     # LiteRT's fixed-point kernels round a few codes the other way, which a norm or a 4-bit grid behind them enlarges.
     assert error(outputs(qmodel, x), [result]) < (0.03 if target == "litert" else 0.01)
-    assert types == {np.int8} or build is not residual_net
+    assert types == {np.int8} or (build, scheme) != (residual_net, "w4a8")
 
 
 @pytest.mark.slow
