@@ -24,6 +24,8 @@ from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
 PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 # A product with one would be taken out.
 _ALMOST_ONE = 1 + 2.0**-23
+# In forms that the converter does not recognize, or it would round them to the grids that LiteRT prescribes.
+_WITHOUT_THEIR_OP = {"sigmoid": lambda x: 1 - 1 / (1 + tf.exp(x)), "tanh": lambda x: 1 - 2 / (1 + tf.exp(2 * x))}
 
 
 class FakeQuantGraph:
@@ -40,7 +42,8 @@ class FakeQuantGraph:
         """The least number of each op that the graph must have."""
         formats = [node.op.format for node in self.program.nodes if _is_written_here(node.op) and node.op.format]
         found = Counter(PER_CHANNEL if each.block else PER_TENSOR for each in formats)
-        return found + Counter(PER_TENSOR for node in self.program.nodes if isinstance(node.op, ops.Quantize))
+        grids = (node.op.grid for node in self.program.nodes if isinstance(node.op, ops.Quantize))
+        return found + Counter(PER_TENSOR for grid in grids if not grid.is_wide)
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
         op, is_apart = node.op, self._would_get_other_grids(node)
@@ -56,13 +59,14 @@ class FakeQuantGraph:
         elif isinstance(op, ops.Mean) and op.exact and not op.masked:
             # Not as a pool, whose result the converter puts on its input's grid.
             results = [tf.reduce_mean(inputs[0], op.axes, keepdims=node.result.rank == node.inputs[0].rank)]
+        elif isinstance(op, ops.Pointwise) and is_apart and op.exact and op.function in _WITHOUT_THEIR_OP:
+            results = [_WITHOUT_THEIR_OP[op.function](inputs[0])]
         elif op.call:
             results = op.call(*inputs)
         else:
             results = [_piece(node, *inputs)]
-        # These would get their input's grid, or one that LiteRT prescribes.
-        gets_a_grid = isinstance(op, ops.AveragePool | ops.ResizeBilinear | ops.Pointwise | ops.Softmax)
-        return list(map(self._apart, node.outputs, results)) if is_apart and gets_a_grid else results
+        shares_a_grid = isinstance(op, ops.AveragePool | ops.ResizeBilinear)
+        return list(map(self._apart, node.outputs, results)) if is_apart and shares_a_grid else results
 
     def _would_get_other_grids(self, node: Instruction) -> bool:
         """Whether the converter's integer op would round where the model does not, or on another grid."""
@@ -101,12 +105,11 @@ def _fake_quant(x: Any, steps: Any, zero_point: int, grid: Grid) -> Any:
 
 
 def _rounded(x: Any, step: float, zero_point: int, grid: Grid) -> Any:
-    if grid.is_wide:
-        return _fake_quant(x * _ALMOST_ONE, step, zero_point, grid) * _ALMOST_ONE
-    if not grid.is_coarse:
+    if not (grid.is_coarse or grid.is_wide):
         return _fake_quant(x, step, zero_point, grid)
     codes = tf.clip_by_value(x / step, grid.low - zero_point, grid.high - zero_point)
-    return _fake_quant(codes, 1.0, 0, INT8) * step
+    # Of a FakeQuant op with 16 bits, the converter makes a file with wrong results.
+    return (tf.floor(codes + 0.5) if grid.is_wide else _fake_quant(codes, 1.0, 0, INT8)) * step
 
 
 def _kernel(kernel: Weights, shape: tuple[int, ...], index: Any = ...) -> Any:

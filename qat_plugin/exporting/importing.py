@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import tree
 
@@ -144,9 +145,19 @@ def _call_of(node: Node) -> Callable[..., list[Any]]:
             return tree.flatten(node.op.call_with_kernel(kernel, *args, **kwargs))
         if type(node.op).__name__ in ("Argmax", "Argmin") and not isinstance(node.op, keras.Layer):
             return [_position_of_extreme(node.op, args[0])]
+        if type(node.op).__name__ == "Pad" and getattr(node.op, "mode", "") == "symmetric":
+            return [_padded_symmetrically(node.op, args[0])]
         return tree.flatten(infer(node, args, kwargs))
 
     return call
+
+
+def _padded_symmetrically(op: Any, x: Any) -> Any:
+    """tf2onnx writes TensorFlow's op in nodes that TensorRT lacks."""
+    for axis, (before, after) in enumerate(np.broadcast_to(op.pad_width, (x.shape.rank, 2)).tolist()):
+        parts = before and slice(before - 1, None, -1), slice(None), after and slice(-1, -after - 1, -1)
+        x = tf.concat([x[(*[slice(None)] * axis, part)] for part in parts if part], axis)
+    return x
 
 
 def _position_of_extreme(op: Any, x: Any) -> Any:

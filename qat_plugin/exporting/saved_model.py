@@ -19,7 +19,7 @@ from qat_plugin.exporting.tf_graph import program_function
 def write(job: Job, path: Path) -> Artifact:
     graph = FakeQuantGraph(job)
     # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions in 3D.
-    save(job, program_function(job, graph.program, graph.compute, inline=False, keep_erfc=True), path)
+    save(job, program_function(job, graph.program, graph.compute, inline=False, any_op=True), path)
     if missing := graph.quantizers() - count_ops(path):
         raise QATError(f"The SavedModel lacks quantizers that the model has: {dict(missing)}.")
     return Artifact(

@@ -57,7 +57,7 @@ def constant_function(
     specs: Sequence[tf.TensorSpec],
     *,
     inline: bool = True,
-    keep_erfc: bool = False,
+    any_op: bool = False,
 ) -> Any:
     def traced(*inputs: Any) -> list[Any]:
         with _inlined_functions() if inline else contextlib.nullcontext():
@@ -68,7 +68,7 @@ def constant_function(
             function = tf.function(traced, autograph=False).get_concrete_function(*specs)
         _refuse_state(function)
         function = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=inline)
-        return function if keep_erfc else _without_erfc(function)
+        return function if any_op else _in_common_ops(function)
 
 
 def _refuse_state(function: Any) -> None:
@@ -79,15 +79,21 @@ def _refuse_state(function: Any) -> None:
             raise QATError(cannot_be_frozen(op.name.partition("/")[0], state))
 
 
-def _without_erfc(function: Any) -> Any:
-    """TensorFlow now computes GELU with Erfc, where 2.17 used Erf. The converters know only that."""
-    if all(op.type != "Erfc" for op in function.graph.get_operations()):
+def _in_common_ops(function: Any) -> Any:
+    """tf2onnx and TF-TRT lack these functions. TensorFlow computes GELU with the first, where 2.17 used Erf."""
+    if all(op.type not in ("Erfc", "Expm1", "Log1p") for op in function.graph.get_operations()):
         return function
     graph_def = function.graph.as_graph_def()
-    for node in [node for node in graph_def.node if node.op == "Erfc"]:
+    for node in [node for node in graph_def.node if node.op in ("Erfc", "Expm1", "Log1p")]:
         dtype = node.attr["T"]
-        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr={"T": dtype})
+        inner = graph_def.node.add(name=f"{node.name}/inner", input=node.input, attr={"T": dtype})
         one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": dtype})
         one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, dtype.type))
-        node.op, node.input[:] = "Sub", [one.name, erf.name]
+        inner.op, node.op, node.input[:] = {
+            "Erfc": ("Erf", "Sub", [one.name, inner.name]),
+            "Expm1": ("Exp", "Sub", [inner.name, one.name]),
+            "Log1p": ("AddV2", "Log", [inner.name]),
+        }[node.op]
+        if inner.op == "AddV2":
+            inner.input.insert(1, one.name)
     return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))

@@ -27,7 +27,7 @@ def _is_layer(call: Call) -> bool:
     return isinstance(call.layer, keras.Layer)
 
 
-_FUNCTIONS = """Log Log1p Log2 Log10 Exp2 Sin Cos Sinh Cosh Arctan Erf Floor Ceil Round Trunc Sign Reciprocal
+_FUNCTIONS = """Expm1 Log Log1p Log2 Log10 Exp2 Sin Cos Sinh Cosh Arctan Erf Floor Ceil Round Trunc Sign Reciprocal
 Softsign LogSigmoid HardTanh Celu HardShrink SoftShrink TanhShrink Squareplus SparsePlus Threshold"""
 _REARRANGEMENTS = """Split Unstack Tile Repeat RepeatVector Flip Take Swapaxes Moveaxis DepthToSpace SpaceToDepth Max
 Min Slice StopGradient Copy Rot90 TakeAlongAxis TopK CropImages PadImages"""
@@ -82,7 +82,6 @@ _ROWS: dict[str, Row] = {
     "Absolute": lambda _: ops.Pointwise(function="abs"),
     "Square": lambda _: ops.Pointwise(function="square"),
     "Exp": lambda _: ops.Pointwise(function="exponential"),
-    "Expm1": lambda _: ops.Pointwise(function="expm1", is_later=True),
     _FUNCTIONS: lambda _: ops.Pointwise(is_later=True),
     "Power": arithmetic.power,
     "Cast": lambda call: ops.Pointwise(is_later=True) if "float" in call.layer.dtype else ops.Opaque(),

@@ -109,7 +109,8 @@ def through_the_converter(folder, x):
 )
 def test_it_passes_through_the_tflite_converter(build, target, scheme, tmp_path):
     qmodel, x = calibrated(randomize(build()), throughout(scheme), target=target)
-    assert qat.export(qmodel, tmp_path / "model", format="saved_model", validation_data=x).relative_error < 0.02
+    options = {"validation_data": x, "batch_size": qmodel.input_shape[0]}
+    assert qat.export(qmodel, tmp_path / "model", format="saved_model", **options).relative_error < 0.02
     result, types, file_steps = through_the_converter(tmp_path / "model", x)
     # Codes of under 8 bits ride on a step of one.
     assert all(np.isclose(step, [*steps(qmodel), 1], rtol=1e-4).any() for step in file_steps)

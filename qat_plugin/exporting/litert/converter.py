@@ -27,7 +27,7 @@ def convert(
     results become codes on the same grid.
     """
     wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
-    function, given = function_of(job, leftovers, wanted, keep_erfc=True)
+    function, given = function_of(job, leftovers, wanted, any_op=True)
     model = _converted(function, [each.node.name for each in leftovers])
     main, ours = model.subgraphs[0], builder.graph
     by_name = {main.tensors[index].name.decode(): index for index in (*main.inputs, *main.outputs)}

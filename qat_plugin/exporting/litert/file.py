@@ -75,6 +75,6 @@ def _float_file(worker: Worker, job: Job) -> FloatFile:
         # The converter writes a loop only for a fixed batch.
         inputs = [dataclasses.replace(spec, shape=(spec.shape[0] or 1, *spec.shape[1:])) for spec in plain.inputs]
         plain = dataclasses.replace(plain, inputs=inputs)
-    function = program_function(plain, plain.program, keep_erfc=True)
+    function = program_function(plain, plain.program, any_op=True)
     content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
     return FloatFile(len(content), OpenFile(worker, runtime.Runner, content))

@@ -27,7 +27,6 @@ _FUNCTIONS: dict[str, Callable[[Builder, str], str]] = {
     "silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["sigmoid"](builder, x)),
     "hard_silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["hard_sigmoid"](builder, x)),
     "gelu": _gelu,
-    "expm1": lambda builder, x: builder.node("Sub", builder.node("Exp", x), builder.constant(1)),
 }
 
 
