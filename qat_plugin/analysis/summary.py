@@ -9,13 +9,16 @@ import numpy as np
 from rich.filesize import decimal
 
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import role_of
-from qat_plugin.ir.ops import Role
+from qat_plugin.frontend.importing import op_of, role_of
+from qat_plugin.ir.ops import Opaque, Role, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.dormancy import is_dormant
 from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.tables import Tabular
+
+_DORMANT = "not in the weights file, so float until calibrate"
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Summary(Tabular):
 def summary(qmodel: keras.Model) -> Summary:
     """Each layer's bits, grid and size, and every weight left in float with the reason. Print it."""
     graph = trace_quantized(qmodel, "summary")
-    rows, float_bytes = [], 0
+    rows, float_bytes, target = [], 0, target_of(qmodel)
     for node in graph.layers():
         if isinstance(node.op, Quantizer):
             rows.append(_quantizer_row(node))
@@ -77,13 +80,24 @@ def summary(qmodel: keras.Model) -> Summary:
             is_norm = role_of(node) is Role.BATCH_NORM
             kind = "BatchNormalization" if is_norm else type(node.op).__name__
             note = "becomes a scale and an offset at freeze" if is_norm else why_float(node)
+            if not is_norm and target.integer_only and _is_rounded(graph, node):
+                note = "an integer op; its constants are rounded at export"
             rows.append(Row(node.name, kind, None, None, "", size, note))
             float_bytes += size
-    return Summary(tuple(rows), float_bytes, target_of(qmodel).name)
+    return Summary(tuple(rows), float_bytes, target.name)
+
+
+def _is_rounded(graph: Graph, node: Node) -> bool:
+    readers = graph.consumers[node.outputs[0]]
+    rounded = all(isinstance(reader.op, Quantizer) and not reader.op.idle for reader in readers)
+    return bool(readers and rounded and input_quantizer(graph, node)) and not isinstance(op_of(node), Opaque)
 
 
 def _quantizer_row(node: Node) -> Row:
     grid = node.op.grid
+    if node.op.idle:
+        note = _DORMANT if is_dormant(node.op) else "stays in float, as rounding here harms an output"
+        return Row(node.name, "quantizer", None, None, "", 0, note)
     if isinstance(node.op, ActivationQuantizer) and not node.op.has_range():
         span = "no range yet"
     elif grid.asymmetric:
@@ -95,9 +109,11 @@ def _quantizer_row(node: Node) -> Row:
 
 def _wrapper_row(graph: Graph, node: Node) -> Row:
     wrapper, quantizer = node.op, input_quantizer(graph, node)
+    if is_dormant(wrapper):
+        return Row(node.name, type(wrapper.layer).__name__, None, None, "", 4 * wrapper.layer.count_params(), _DORMANT)
     codes = int(np.prod(wrapper.kernel.shape))
     steps = wrapper.channels or 1
-    notes = [] if quantizer else ["weights only: computes in float"]
+    notes = [] if quantizer or isinstance(op_of(node), SelfContained) else ["weights only: computes in float"]
     if narrow := getattr(wrapper, "widened_from", None):
         notes.append(f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits")
     return Row(

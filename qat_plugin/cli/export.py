@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, nargs="+", metavar="N", help="one size, or MIN OPT MAX")
     parser.add_argument("--input-shape", type=int, nargs="+", metavar="N", help="fixes free axes, as in 224 224 3")
     parser.add_argument("--float16", action="store_true", help="keep the parts that are not integer in float16")
-    parser.add_argument("--allow-fallback", action="store_true", help="accept an engine that is not all INT8")
+    parser.add_argument(
+        "--allow-fallback", action="store_true", help="accept float layers in an engine or a litert file"
+    )
     parser.add_argument("--int8-io", action="store_true", help="give a litert file int8 inputs and outputs")
     parser.add_argument("--int8-weights", action="store_true", help="store 4-bit codes unpacked")
     parser.add_argument(

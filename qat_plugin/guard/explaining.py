@@ -119,7 +119,7 @@ def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule,
         runtime = ' and the target "onnxruntime"' * target.integer_only
         return f'Quantize the float model with the scheme "w8"{runtime}, which leaves activations in float.', ()
     if target.integer_only and needs_floats:
-        moved = 'A litert file rounds there in any case, so quantize the float model with target="onnxruntime"'
+        moved = 'Try the scheme "w8a16", which is slower, or quantize the float model with target="onnxruntime"'
         return f"{moved} and {settings}." if rules else f"{moved}.", ()
     return f"Quantize the float model again, with {settings}.", rules
 
