@@ -1,5 +1,6 @@
 """`allocate_bits`: spend a size budget on the kernels whose rounding the output feels most."""
 
+from qat_plugin.planning.targets import TENSORRT
 import dataclasses
 import math
 import numbers
@@ -58,7 +59,7 @@ def allocate_bits(
     example = None
     if functional_of(model) is None:
         example, data = first_inputs(data)
-    source = trace_for_quantizing(model, settings, example)
+    source = trace_for_quantizing(model, settings, TENSORRT, example)
     free = [node for node in source.layers() if role_of(node) is Role.WEIGHTED and not settings.rule_for(node)]
     imported = Imported(source)
     structure, plain = Structure(imported.program), Choice(settings.scheme, None)

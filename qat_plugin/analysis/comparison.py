@@ -128,7 +128,7 @@ def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch
     closed = [node for node in graph.layers() if holds_kernels(node) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
-    traced = trace_for_quantizing(model, settings, inputs)
+    traced = trace_for_quantizing(model, settings, target, inputs)
     return for_measuring(unfuse(traced, settings, target) if target.quantizes_results else traced)
 
 

@@ -94,3 +94,15 @@ def test_a_block_that_cannot_run_in_a_graph_stays_in_float_with_its_reason():
     with pytest.warns(qat.QATWarning, match=r"eager \(Eager cannot be opened, because .*numpy"):
         qmodel = qat.quantize(blocks.functional((6,), Eager(name="eager"), blocks.head()), "w8")
     assert list(wrappers(qmodel)) == ["head"]
+
+
+@pytest.mark.once
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("case", blocks.MODELS)
+def test_a_block_trains_in_float16_for_litert_and_has_a_report(case):
+    model = model_of(case)
+    qmodel, x = calibrated(model, target="litert", dtype_policy="mixed_float16")
+    assert error(outputs(model, x), outputs(qmodel, x)) < 0.06
+    assert qat.compare(model, qmodel, x).output_error < 0.06
+    qmodel.compile("sgd", "mse")
+    assert np.isfinite(qmodel.train_on_batch(x, outputs(model, x)[0]))

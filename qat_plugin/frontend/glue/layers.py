@@ -37,7 +37,7 @@ class Glue(OwnLayer, Versioned, keras.Layer):
 
     def call(self, inputs: Any) -> Any:
         given = {"input": inputs, "weight": [k.convert_to_tensor(variable.value) for variable in self.held]}
-        result, *values = self.fragment([_as_tensor(given[kind][index]) for kind, index in self.operands])
+        result, *values = self.fragment([_as_traced(given[kind][index]) for kind, index in self.operands])
         for index, value in zip(self.updates, values, strict=True):
             self.held[index].assign(value)
         if result.shape.is_compatible_with(self.shape):
@@ -63,10 +63,12 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         return {**super().get_config(), "fragment": self.fragment.get_config(), "held": held, **own}
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_traced(value: Any) -> Any:
+    """Blocks are traced in float32, whatever the model's policy."""
     import tensorflow as tf
 
-    return tf.convert_to_tensor(value)
+    tensor = tf.convert_to_tensor(value)
+    return tf.cast(tensor, "float32") if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
 
 
 @serializable
@@ -74,7 +76,7 @@ class PlusWeight(Glue):
     """Adds to its input what the fragment makes of the block's weights."""
 
     def call(self, inputs: Any) -> Any:
-        return inputs + super().call([])
+        return inputs + k.cast(super().call([]), inputs.dtype)
 
     def as_op(self, call: Call) -> ops.Op:
         offset = {"offset": call.read(Glue.call(self, []))} if call.reads_weights else {}
@@ -86,7 +88,7 @@ class TimesWeight(Glue):
     """Multiplies its input by what the fragment makes of the block's weights."""
 
     def call(self, inputs: Any) -> Any:
-        return inputs * super().call([])
+        return inputs * k.cast(super().call([]), inputs.dtype)
 
     def as_op(self, call: Call) -> ops.Op:
         factor = {"factor": call.read(Glue.call(self, []))} if call.reads_weights else {}
