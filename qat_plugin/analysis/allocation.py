@@ -1,6 +1,5 @@
 """`allocate_bits`: spend a size budget on the kernels whose rounding the output feels most."""
 
-from qat_plugin.planning.targets import TENSORRT
 import dataclasses
 import math
 import numbers
@@ -26,6 +25,7 @@ from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.schemes import Choice, Rule, Scheme, Settings, exactly
 from qat_plugin.planning.structure import Structure
+from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.planning.widths import weight_bits
 from qat_plugin.training.data import Batches, first_inputs
 

@@ -9,7 +9,6 @@ import copy
 import functools
 import types
 from typing import Any
-from unittest import mock
 
 import keras
 
@@ -110,9 +109,12 @@ class Copier:
 
     def _model(self, model: keras.Model) -> None:
         """Keras's clone has the graph, but neither the `call` of a subclass nor the attributes that a user set."""
-        # Keras would compile the clone, and fail on a loss that it cannot serialize.
-        with mock.patch.dict(vars(model), compiled=False):
-            twin = keras.models.clone_model(model, clone_function=self)
+        from keras.src.models.functional import Functional
+
+        # Keras would compile the clone, and fail on a loss that it cannot serialize. 3.12 would call the subclass.
+        plain = object.__new__(Functional if isinstance(model, Functional) else type(model))
+        vars(plain).update(vars(model), compiled=False)
+        twin = keras.models.clone_model(plain, clone_function=self)
         self._done[id(model)] = model, twin
         twin.__class__ = self._class_of(model)
         wiring = (set(vars(twin)) - _SIGNATURE - {"_auto_config", "_trainable"}) | self._left_out(model)

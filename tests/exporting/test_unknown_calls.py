@@ -52,7 +52,7 @@ class Shuffling(keras.Layer):
 
 
 USUAL = {
-    "lambda": lambda x: layers.Lambda(lambda y: tf.nn.depth_to_space(y, 2) * 0.5, output_shape=(8, 8, 1))(x),
+    "lambda": lambda x: layers.Lambda(lambda y: tf.split(y, 2, axis=-1)[1] * 0.5, output_shape=(4, 4, 2))(x),
     "mish": lambda x: Mish()(x),
     "drop path": lambda x: DropPath()(x),
     "layer scale": lambda x: LayerScale()(x),
