@@ -3,8 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import qat_plugin as qat
+from qat_plugin.frontend.glue.fragments import Fragment
 from tests import blocks
 from tests.exporting.shipping import shipped
 from tests.support import assert_same, calibrated, error, inputs_for, outputs, randomize, reloaded, steps, wrappers
@@ -106,3 +108,11 @@ def test_a_block_trains_in_float16_for_litert_and_has_a_report(case):
     assert qat.compare(model, qmodel, x).output_error < 0.06
     qmodel.compile("sgd", "mse")
     assert np.isfinite(qmodel.train_on_batch(x, outputs(model, x)[0]))
+
+
+@pytest.mark.once
+def test_frozen_glue_that_could_reach_files_is_not_loaded():
+    graph = tf.compat.v1.GraphDef(node=[{"name": "read", "op": "ReadFile"}])
+    config = Fragment(graph.SerializeToString(), ["read:0"]).get_config()
+    with pytest.raises(qat.QATError, match=r"ReadFile.*safe_mode=False"):
+        Fragment.from_config(config)

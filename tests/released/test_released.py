@@ -9,7 +9,7 @@ import pytest
 import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.versioning import FORMAT_VERSION
-from tests.released import make_plans, make_sequences
+from tests.released import make_plans, make_sequences, make_unknown
 from tests.released.make_checkpoint import STEM, X, compiled
 from tests.support import assert_same, error, once, outputs, reloaded, wrappers
 
@@ -116,6 +116,17 @@ def test_a_checkpoint_from_when_loops_and_tables_were_float_computes_and_trains_
     assert "gru" not in [row.name for row in qat.summary(again).rows if row.weight_bits]
     qat.calibrate(again, x)
     assert "gru" in [row.name for row in qat.summary(again).rows if row.weight_bits]
+
+
+@pytest.mark.once
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("target", ["litert", "tensorrt"])
+def test_a_checkpoint_from_when_unknown_layers_stayed_closed_computes_as_it_did(target):
+    qmodel = make_unknown.quantized(target)
+    with pytest.warns(qat.QATWarning, match="until you call calibrate"):
+        qmodel.load_weights(make_unknown.FOLDER / f"{target}.weights.h5")
+    with np.load(make_unknown.FOLDER / "outputs.npz") as arrays:
+        assert error([arrays[target]], outputs(qmodel, make_unknown.X)) < 1e-5
 
 
 def test_one_step_that_trained_without_its_batch_norm_keeps_its_codes_and_says_so():
