@@ -43,8 +43,8 @@ class Detector(keras.Model):
         scores = layers.Conv2D(2, 1, bias_initializer=keras.initializers.Constant(-4.0))(x)
         self.network = keras.Model(image, [layers.Conv2D(4 * BINS, 1)(x), scores])
 
-    def call(self, images: Any) -> Any:
-        sides, scores = self.network(images)
+    def call(self, images: Any, training: bool | None = None) -> Any:
+        sides, scores = self.network(images, training=training)
         chances = ops.softmax(ops.reshape(sides, (-1, CELLS**2, 4, BINS)))
         before, after = ops.split(ops.sum(chances * np.arange(BINS, dtype="float32"), axis=-1), 2, axis=-1)
         centres = np.indices((CELLS, CELLS), "float32")[::-1].reshape(2, -1).T + 0.5

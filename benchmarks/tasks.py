@@ -22,6 +22,8 @@ import qat_plugin as qat
 from qat_plugin.tables import text_table
 
 BATCH, CALIBRATION = 32, 1024
+# Of the fine-tuning.
+RATE = 3e-5
 # Of images.
 TRAINING, SCORED = 20_000, 5_000
 TARGETS = ("litert", "onnxruntime", "tensorrt")
@@ -67,10 +69,11 @@ def _prepared(
 
 def ours(model: keras.Model, task: Task, train: Examples, x: np.ndarray, target: str, steps: int) -> Outputs:
     keras.utils.set_random_seed(0)
-    calibration, own_loss = train[0][:CALIBRATION], {"keep_class": True} if steps and not task.loss else {}
-    qmodel = qat.quantize(model, "w8a8", calibration_data=calibration, target=target, **own_loss)
+    calibration = train[0][:CALIBRATION]
+    qmodel = qat.quantize(model, "w8a8", calibration_data=calibration, target=target, keep_class=not task.loss)
     if steps:
-        fit(qmodel, task, train, steps, 1e-4, qat.callbacks.QuantizationSchedule())
+        # The statistics of batches this small would add more noise than the rounding does.
+        fit(qmodel, task, train, steps, RATE, qat.callbacks.QuantizationSchedule(freeze_batch_norm=0))
     with tempfile.TemporaryDirectory() as folder:
         path, checks = Path(folder, "file"), {"validation_data": calibration[:32]}
         if target == "litert":

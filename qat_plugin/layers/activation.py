@@ -203,7 +203,8 @@ class ActivationQuantizer(Widenable, Quantizer):
         if self.learned:
             # A settled range is not too wide as long as some value reaches its end.
             target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
-        *updated, weight = tracking.follow(step, seen, outliers, target, settles=self.learned)
+        say = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.say_in_shrinking(x), "float32")
+        *updated, weight = tracking.follow(step, seen, outliers, target, say, settles=self.learned)
         if self.offset is not None:
             self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.grid))
         for variable, value in zip(state, updated, strict=True):

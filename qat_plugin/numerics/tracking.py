@@ -14,14 +14,25 @@ MEMORY = 100.0
 # Factors between a batch's range and the present one. Past the first, the batch has, or lacks, a rare large value.
 # Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
 _RARE_FACTOR, _OUTLIER_FACTOR, _ALIEN_FACTOR = 2.0, 8.0, 128.0
+# At 8 bits, the range with the least error is about the peak of so many values. A batch is taken to have 32 examples.
+_ENOUGH_PER_EXAMPLE = 2**15 / 32
 # So many batches in a row are a lasting change.
 _PATIENCE = 3.0
 # A lasting change still gets through, growing a variance by a third per step at momentum 0.99.
 _MAX_VARIANCE_RATIO = 32.0
 
 
+def _size(x: Any) -> int:
+    return math.prod(size or 32 for size in x.shape[1:])
+
+
+def say_in_shrinking(x: Any) -> float:
+    """A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped."""
+    return min(_size(x) / _ENOUGH_PER_EXAMPLE, 1.0)
+
+
 def _stride(x: Any, per_example: int) -> int:
-    size = math.prod(size or 32 for size in x.shape[1:])
+    size = _size(x)
     stride = max(size // per_example, 1)
     # A stride that shares a factor with an axis would keep hitting the same channels or columns.
     while math.gcd(stride, size) > 1:
@@ -69,11 +80,12 @@ def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -
 
 
 @traced_once
-def follow(step: Any, seen: Any, outliers: Any, target: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
+def follow(step: Any, seen: Any, outliers: Any, target: Any, say: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
     """The next `(step, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
 
     It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
     without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
+    Without, a later batch that falls short of the range has only `say` times the weight.
 
     `outliers` counts the batches in a row that were far above the range or, if negative, far below it. After one
     above, it fades from just under 1, which tells how long ago that was.
@@ -92,7 +104,8 @@ def follow(step: Any, seen: Any, outliers: Any, target: Any, *, settles: bool) -
     patience = ops.where(below & ~alien, ops.maximum(seen, _PATIENCE), _PATIENCE)
     restart = (seen < 1.0) | (ops.abs(outliers) >= patience)
     ignored = below | (distance > math.log(_OUTLIER_FACTOR)) | ~usable
-    weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), 0.0 if settles else 1.0 / MEMORY)
+    later = 0.0 if settles else ops.where(distance < 0, say, 1.0) / MEMORY
+    weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), later)
     weight = ops.where(restart | again, 1.0, ops.where(ignored, 0.0, weight))
     seen = ops.where(again, MEMORY, ops.where(restart, 1.0, ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)))
     step = ops.where(restart | again, target, step * ops.exp(distance * weight))

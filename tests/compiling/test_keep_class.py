@@ -75,6 +75,16 @@ def test_float16_gets_loss_scaling(model):
     assert errors[-1] < errors[0]
 
 
+def test_the_schedule_reaches_the_norms():
+    x = keras.Input(IMAGE)
+    model = keras.Model(x, layers.BatchNormalization(name="norm")(layers.Conv2D(2, 1)(x + 1)))
+    qmodel = qat.quantize(model, calibration_data=X, keep_class=True)
+    qmodel.compile("sgd", "mse")
+    for moment, moves in (0, False), (None, True):
+        qmodel.fit(X, X[..., :2], callbacks=[qat.callbacks.QuantizationSchedule(freeze_batch_norm=moment)])
+        assert qmodel.get_layer("norm").moving_mean.numpy().any() == moves
+
+
 def test_without_it_the_warning_names_it(model):
     with pytest.warns(qat.QATWarning, match="train_step, compute_loss. Pass keep_class=True"):
         qmodel = qat.quantize(model, calibration_data=X)

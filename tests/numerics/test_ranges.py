@@ -57,7 +57,7 @@ def test_no_pixel_value_sits_on_a_rounding_tie(pixels):
 def follow(targets, settles=False):
     state = tf.constant(123.0), tf.constant(0.0), tf.constant(0.0)
     for target in targets:
-        *state, _ = tracking.follow(*state, tf.constant(float(target)), settles=settles)
+        *state, _ = tracking.follow(*state, tf.constant(float(target)), tf.constant(1.0), settles=settles)
     return float(state[0])
 
 
@@ -148,3 +148,14 @@ def test_training_covers_one_large_position_under_xla(grid, share, sign, calibra
     for batch in np.split(np.roll(x, 20, axis=0), 32) * 2:
         train(batch)
     assert 49 < reach(quantizer, sign) < 61
+
+
+def test_training_does_not_clip_the_tails_of_a_tensor_with_few_values():
+    values = VALUES[: 300 * 32, None]
+    qmodel = qat.quantize(chain((1,), layers.Dense(1)), calibration_data=values)
+    (quantizer,) = quantizers(qmodel).values()
+    calibrated = float(quantizer.step())
+    qmodel.compile("sgd", "mse")
+    qmodel.fit(values, values, batch_size=32)
+    # A batch's peak is under half of the calibrated range, on average.
+    assert float(quantizer.step()) == pytest.approx(calibrated, rel=0.05)
