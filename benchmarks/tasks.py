@@ -21,7 +21,7 @@ from task_models import TASKS, Task
 import qat_plugin as qat
 from qat_plugin.tables import text_table
 
-BATCH, CALIBRATION = 32, 1024
+BATCH, CALIBRATION = 32, 4096
 # Of the fine-tuning.
 RATE = 3e-5
 # Of images.
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("cache", type=Path, help="a folder that keeps the decoded images and the float weights")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
-    parser.add_argument("--steps", type=int, default=0, help="of fine-tuning our models (default: none)")
+    parser.add_argument("--steps", type=int, default=400, help="of fine-tuning our models; 0 only calibrates")
     parser.add_argument("--holdout", action="store_true", help="score on training images that no model has seen")
     options = parser.parse_args()
     keras.config.disable_interactive_logging()

@@ -104,9 +104,8 @@ def one_of_each_op():
     return list({type(op): example for example, op in pairs}.values())
 
 
-@pytest.mark.parametrize(
-    ("target", "format"), [*OWN_ROUTES, pytest.param("tensorrt", "tftrt_graph", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize(("target", "format"), [*FULL_ROUTES[1:], ("tensorrt", "tftrt_graph")])
 def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
     assert not check(one_of_each_op(), target, format, tmp_path, monkeypatch)
 
