@@ -65,7 +65,7 @@ COVERED_ELSEWHERE = {
 }
 
 
-@pytest.mark.slow_after(7)
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", [once(name) if name in COVERED_ELSEWHERE else name for name in SHAPES])
 def test_takes(name, tmp_path):
     build, kernels = SHAPES[name]

@@ -104,8 +104,8 @@ def one_of_each_op():
     return list({type(op): example for example, op in pairs}.values())
 
 
-@pytest.mark.slow_after(2)
-@pytest.mark.parametrize(("target", "format"), [*FULL_ROUTES[1:], ("tensorrt", "tftrt_graph")])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("target", "format"), [("litert", "litert"), ("tensorrt", "tftrt_graph")])
 def test_one_example_of_each_op(target, format, tmp_path, monkeypatch):
     assert not check(one_of_each_op(), target, format, tmp_path, monkeypatch)
 

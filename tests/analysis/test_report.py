@@ -150,6 +150,7 @@ def test_a_loaded_mixed_precision_model_with_a_dead_and_a_skipped_layer(tmp_path
     assert_same(before, qmodel.get_weights())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def test_without_a_gpu_it_goes_as_far_as_it_can_and_says_what_it_skipped(confirm
     assert table["Keras"][1] == keras.__version__
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_with_a_gpu_it_trains_and_times_int8_beside_float16(confirm, machine, monkeypatch, tmp_path):
     machine(Machine(full="10.3.0"))

@@ -101,6 +101,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_folder_takes_one_run_at_a_time_and_a_killed_run_frees_it(capsys):
     # The first run waits before it has any result, where a run with other settings could otherwise take over.
@@ -169,10 +170,12 @@ def test_two_classes_on_one_logit_from_arrays_in_float16():
     assert Path("qat-run/model.tflite").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_quantized_file_trains_on_and_a_failed_export_costs_nothing_else(capsys):
-    model = classifier()
-    model.add(layers.Activation("celu"))
+    plain = classifier()
+    # ONNX lacks this function.
+    model = keras.Model(plain.inputs[0], keras.ops.erfinv(keras.ops.tanh(plain.outputs[0]) / 2))
     qat.quantize(model, "w4a8").save("float.keras")
     assert run(f"{COMMAND} onnx saved_model --epochs 1") == 1
     assert "The onnx export failed" in capsys.readouterr().err
@@ -182,6 +185,7 @@ def test_a_quantized_file_trains_on_and_a_failed_export_costs_nothing_else(capsy
     assert {"model.keras", "report.html", "saved_model"} <= set(os.listdir("qat-run"))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_name_with_a_new_head_on_records(monkeypatch, tmp_path):
     def Tiny(weights, input_shape, include_top=True, pooling=None):

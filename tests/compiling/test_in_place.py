@@ -16,6 +16,7 @@ def model_of(case):
     return randomize(blocks.MODELS[case][0]())
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("case", blocks.MODELS)
 def test_a_block_trains_saves_and_strips(case, tmp_path):
     model = model_of(case)
@@ -41,8 +42,8 @@ def test_a_block_trains_saves_and_strips(case, tmp_path):
     assert_same(trained, outputs(fresh, x))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.once
-@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("target", ["litert", "onnxruntime", "tensorrt"])
 @pytest.mark.parametrize("case", blocks.MODELS)
 def test_a_block_ships(case, target, tmp_path):

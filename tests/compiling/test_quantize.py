@@ -34,6 +34,7 @@ def test_an_untrained_uncalibrated_model_learns(scheme, jit_compile):
     np.testing.assert_array_equal(steps(qmodel), ranges)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_custom_loop_reaches_every_weight():
     x, y = learnable_task(64)

@@ -52,6 +52,7 @@ def tensor_float_32(monkeypatch):
     TF32.enable_tensor_float_32_execution(True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "format", "setting"),
     [("tensorrt", "onnx", True), ("litert", "litert", True), ("tensorrt", "saved_model", False)],

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import qat_plugin as qat
 from qat_plugin.callbacks import ExportModel
@@ -54,7 +54,7 @@ def noise():
         (compiled, {"monitor": "val_loss"}, "fit has no validation data"),
         (lambda: compiled(metrics=["mae"]), {"monitor": "mse"}, "Choose from loss, mae"),
         (lambda: compiled(noise(), target="tensorrt"), {"format": "onnx", "validation_data": X}, "on each run"),
-        once(lambda: compiled(layers.Activation("celu"), target="tensorrt"), {"format": "onnx"}, "(?i)expm1"),
+        once(lambda: compiled(layers.Activation(ops.erfinv), target="tensorrt"), {"format": "onnx"}, "Erfinv"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
@@ -123,7 +123,7 @@ def many_metrics():
     return compiled(metrics=metrics, weighted_metrics=["mae", keras.metrics.mean_squared_error])
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "callback", "certain"),
     [

@@ -115,6 +115,7 @@ def test_a_pool_that_skips_rows_of_a_free_size(tmp_path):
     assert_ships(model, "onnxruntime", tmp_path, input_shape=(12, 12, 3))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("target", "bits"), [("tensorrt", 8), ("onnxruntime", 8), ("onnxruntime", 4), ("litert", 8), ("litert", 4)]

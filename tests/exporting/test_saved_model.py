@@ -23,6 +23,7 @@ numpy.save("y.npy", serve(images=tf.constant(numpy.load("x.npy")))["logits"])
 """
 
 
+@pytest.mark.slow
 def test_it_is_frozen_and_loads_without_the_package(tmp_path):
     qmodel, x = calibrated()
     qat.export(qmodel, tmp_path / "model", format="saved_model")

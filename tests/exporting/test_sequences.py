@@ -55,6 +55,7 @@ def tokens(dtype="int32"):
     return ids.astype(dtype)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 @pytest.mark.parametrize("target", TARGETS)
 def test_masked_tokens(target, tmp_path):

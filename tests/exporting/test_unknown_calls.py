@@ -108,6 +108,7 @@ def test_they_are_opened_on_the_move_to_litert(tmp_path):
     assert not qat.export(moved, tmp_path / "file", format="litert").float_layers
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 def test_kernels_inside_a_stock_layer_are_quantized_for_every_target(target, tmp_path):
     model = between_kernels({name: OTHERS[name] for name in ("spectral norm", "grouped queries")})

@@ -7,6 +7,7 @@ from tests.files.test_tfmot import IMAGES, limit, outcomes, residual, tfmot, wit
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", ["litert", "onnxruntime"])
 def test_asymmetric_ranges_come_over_exactly(target):
     original = with_ranges(tfmot.quantize_model(residual()), IMAGES)

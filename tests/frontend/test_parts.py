@@ -52,6 +52,7 @@ def like_an_output_carrier(x):
     )(x)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     "build",
     [

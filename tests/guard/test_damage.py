@@ -85,6 +85,7 @@ def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
     assert not found
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("shape", "scale", "offset", "words"),

@@ -86,6 +86,7 @@ def test_ranges_from_data_on_another_scale(factor, tmp_path):
     assert off(outputs(model, x)[0], outputs(qmodel, x)[0]) < 0.05
 
 
+@pytest.mark.slow
 def test_the_reports_rules_heal_and_each_output_has_its_error():
     inputs = keras.Input((3,))
     heads = [layers.Dense(1, name=name)(inputs[:, index : index + 1]) for index, name in enumerate(["large", "other"])]

@@ -20,6 +20,7 @@ def ruled(name, **settings):
     return {"rules": [qat.Rule(name, **settings)]}
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
     ("saved", "other", "message"),
     [
@@ -45,6 +46,7 @@ def test_another_plan_is_refused(saved, other, message, tmp_path):
     assert_same(outputs(source, x), outputs(same, x))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["q.keras", "q.h5", "float.weights.h5"])
 def test_so_is_a_whole_model_or_a_float_ones_weights(name, tmp_path):

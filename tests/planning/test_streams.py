@@ -75,6 +75,7 @@ def test_only_a_stream_that_is_read_through_norms_stays_in_float(name, target):
     assert bool(rounded_around_sums(qmodel)) == (name in ROUNDED)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 def test_one_huge_token_costs_the_others_nothing_and_a_kernel_on_the_stream_still_reads_codes(target, tmp_path):

@@ -26,6 +26,7 @@ def test_files_of_every_format_version_open_whole(version):
     assert np.isfinite(qmodel.train_on_batch(x, x[..., :2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tensorrt", "litert"])
 @pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
 def test_four_bit_files_of_each_target_open_whole(version, target):

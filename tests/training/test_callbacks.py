@@ -65,6 +65,7 @@ def test_phases(scheme, options, ranges, statistics):
     assert watch.moved() == [ranges, statistics, "x" * 10]
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_second_fit_starts_over_and_one_without_a_schedule_is_free():
     qmodel, schedule, watch = compiled(), QuantizationSchedule(), Watch()
@@ -82,6 +83,7 @@ def test_data_of_unknown_length():
     assert watch.moved()[:2] == ["xxxxxxx........", "xxxxxxxxxx....."]
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_steps_per_execution_and_gradient_accumulation():
     qmodel = compiled("w4a4", keras.optimizers.Adam(1e-2, gradient_accumulation_steps=2), steps_per_execution=3)
@@ -107,6 +109,7 @@ def test_ranges_frozen_from_the_start_still_come_from_the_first_batch():
     assert watch.moved()[0] == "x...."
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_restoring_an_epoch_from_before_the_start_restores_no_switch():
     qmodel = compiled("w4a4")

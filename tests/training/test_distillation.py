@@ -31,6 +31,7 @@ def two_classes(z):
     return np.stack([z, 0 * z], -1)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("activation", "loss", "distance"),
     [

@@ -58,6 +58,7 @@ def test_training_batches_set_the_zero_point_and_a_stray_one_leaves_it():
     assert quantizer.ends() == pytest.approx((-1, 3), abs=0.02)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("target", "scheme", "policy"), [("litert", "w4a4", None), ("onnxruntime", "w8a8", "mixed_float16")]

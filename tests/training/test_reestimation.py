@@ -53,6 +53,7 @@ def test_mistakes_change_nothing():
     assert_same(before, qmodel.get_weights())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("scheme", "options", "share"),
     [
