@@ -73,9 +73,11 @@ class _Freezer:
 
     def _op_for(self, node: Node) -> Any:
         described = self.imported.instruction[node].op
-        if node in self.folded or (
-            isinstance(described, Identity) and not (node.training or isinstance(node.op, Quantizer))
-        ):
+        vanishes = isinstance(described, Identity) and not (node.training or isinstance(node.op, Quantizer))
+        if vanishes and "float" not in node.inputs[0].dtype and "float" in node.outputs[0].dtype:
+            # Augmentation also makes floats of an image's bytes.
+            return keras.layers.Rescaling(1.0, name=fresh_name(node.name, self.names), dtype="float32")
+        if vanishes or node in self.folded:
             return None
         norm = self._norm_to_fold(node)
         if norm is not None:

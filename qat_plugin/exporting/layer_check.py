@@ -9,13 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node, fresh_name
+from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name
+from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.inference import infer
 from qat_plugin.frontend.masks import in_place_of
+from qat_plugin.ir.ops import Mean, Sum
 from qat_plugin.layers.activation import Quantizer
 
 
@@ -27,6 +30,7 @@ class Slack:
 
 
 FLOAT32, FLOAT16 = Slack(0.02, 1e-3), Slack(1.5, 3e-2)
+_LAST_BITS = 2.0**-22
 
 
 def check_layers(
@@ -42,10 +46,17 @@ def check_layers(
     `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
     """
     counts, names = {"all": 0, "ties": 0}, set[str]()
+    # Values that cancel, as in the mean of centred ones, leave float32's own error on a tiny grid.
+    noise: dict[Tensor, float] = {}
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(node.op, keras.layers.Resizing):
+            # In a graph it makes floats of integer pixels, but when run eagerly it rounds its result.
+            args = tuple(ops.cast(x, "float32") for x in args)
         rounded = infer(node, args, kwargs)
         if not isinstance(node.op, Quantizer):
+            if isinstance(op_of(node), Mean | Sum) and "float" in node.inputs[0].dtype:
+                noise[node.outputs[0]] = _LAST_BITS * float(ops.max(ops.abs(args[0])))
             return rounded
         grid, step = node.op.grid, float(node.op.step())
         zero_point = int(node.op.zero_point())
@@ -53,10 +64,8 @@ def check_layers(
         # As `freeze` names the calls of one quantizer.
         theirs = codes[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
         distance = np.abs(theirs - exact)
-        if (
-            not distance.max(initial=0)
-            <= max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
-        ):
+        allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
+        if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / step:
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its codes are up to "
                 f"{distance.max():.1f} steps off. Look at the layers just before it; a random or custom op "

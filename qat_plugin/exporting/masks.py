@@ -49,6 +49,10 @@ def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: 
     ]
     if isinstance(op, ops.Mask):
         return [_given_masks(instruction, seen.arriving, reads_values=False)]
+    if op.masked and isinstance(op, ops.Reshape):
+        # It only puts a mask on the tensor, which the makers now compute.
+        plain = replace(op, masked=False, call=lambda x: [tf.identity(x)])
+        return [replace(instruction, op=plain, inputs=instruction.inputs[:1]), *makers]
     if op.masked or not any(seen.arriving) or not _heeds(node, op):
         return [instruction, *makers]
     has_one_form = isinstance(op, ops.Recurrent) or (isinstance(op, ops.Mean) and op.axes == (1,))

@@ -182,9 +182,15 @@ class Copier:
             return functools.partial(self._value(value.func), *self._value(value.args), **self._value(value.keywords))
         if isinstance(value, types.FunctionType):
             return self._function(value)
-        if type(value).__module__.startswith("tensorflow.") and hasattr(value, "python_function"):
-            return self._tf_function(value)
-        return value
+        return self._of_tensorflow(value) if type(value).__module__.startswith("tensorflow.") else value
+
+    def _of_tensorflow(self, value: Any) -> Any:
+        import tensorflow as tf
+
+        if isinstance(value, tf.Variable) and not self._share_weights:
+            self._done[id(value)] = value, tf.Variable(value, value.trainable, aggregation=value.aggregation)
+            return self._done[id(value)][1]
+        return self._tf_function(value) if hasattr(value, "python_function") else value
 
     def _tf_function(self, function: Any) -> Any:
         """Its traces hold the original's variables."""

@@ -37,11 +37,13 @@ def before_any_kernel(program: Program) -> set[str]:
 
 def positions(program: Program) -> set[Value]:
     """The float values that pick the rows of a table, or on which those depend. Rounding would pick other rows."""
-    found: set[Value] = set()
+    found, raw = set[Value](), before_any_kernel(program)
     for node in reversed(program.nodes):
-        if isinstance(node.op, Lookup) or found.intersection(node.outputs):
-            found.update(value for value in node.inputs if value.is_float)
-    return found
+        needed = found.intersection(node.outputs)
+        # Integers that a network computes, as with an argmax, may well come from codes.
+        if isinstance(node.op, Lookup) or any(value.is_float or node.name in raw for value in needed):
+            found.update(node.inputs)
+    return {value for value in found if value.is_float}
 
 
 def states(program: Program) -> set[Value]:

@@ -40,7 +40,9 @@ class Execution:
         exact = positions(program)
         for node in program.nodes:
             row, choice = target.support(node), choices.get(node)
-            if row is None or node.result in exact or not self._is_integer(node, row, choice):
+            # Features beside ids in one tensor are rounded only once they have been picked out.
+            picks_from_ids = row and row.result is Result.MOVED and node.inputs[0] in exact
+            if row is None or node.result in exact or picks_from_ids or not self._is_integer(node, row, choice):
                 continue
             self.rows[node] = row
             if self._clips_a_result(node):

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import qat_plugin as qat
@@ -83,6 +84,12 @@ def test_the_schedule_reaches_the_norms():
     for moment, moves in (0, False), (None, True):
         qmodel.fit(X, X[..., :2], callbacks=[qat.callbacks.QuantizationSchedule(freeze_batch_norm=moment)])
         assert qmodel.get_layer("norm").moving_mean.numpy().any() == moves
+
+
+def test_a_tensorflow_variable_is_copied(model):
+    model.counter = tf.Variable(1.0, trainable=False)
+    qat.quantize(model, "w8", keep_class=True).counter.assign_add(1.0)
+    assert model.counter.numpy() == 1
 
 
 def test_without_it_the_warning_names_it(model):

@@ -76,9 +76,10 @@ def _converted(function: Any, names: list[str]) -> Any:
         return schema.ModelT.InitFromPackedBuf(tf.lite.TFLiteConverter.from_concrete_functions([function]).convert())
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if "error" in line), str(error))
+        remedy = "A loop needs batch_size" if "TensorList" in str(error) else "Take them out of the model"
         raise QATError(
-            f"TensorFlow's converter cannot write the float layers ({some(names)}): {cause[-300:]}. A loop needs "
-            'batch_size. Or use target="onnxruntime".'
+            f"TensorFlow's converter cannot write the float layers ({some(names)}): {cause[-300:]}. {remedy}, or "
+            'use target="onnxruntime".'
         ) from error
 
 

@@ -141,10 +141,17 @@ class Writer:
         """A float op that only moved codes has left them on their grid."""
         if value not in self._codes:
             scale = self._job.program.scale_of(value) or _BYTES
-            if value.dtype == "uint8":
-                self.builder.standing_for(self._plain[value], _BYTES.step)
-            self._codes[value] = self.builder.op("QUANTIZE", [self._plain[value]], value.shape, scale)
+            self._codes[value] = self._quantized(value, scale)
         return self._codes[value]
+
+    def _quantized(self, value: Value, scale: Scale) -> Tensor:
+        """QUANTIZE takes floats and codes. Of plain integers it would make zeros."""
+        x = self._plain[value]
+        if value.dtype == "uint8" and scale == _BYTES:
+            self.builder.standing_for(x, _BYTES.step)
+        elif not value.is_float:
+            x = self.builder.each("CAST", x, kind="float32")
+        return self.builder.op("QUANTIZE", [x], value.shape, scale)
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
@@ -163,7 +170,7 @@ class Writer:
         if value in self._codes:
             x = self._codes[value]
         elif value in self._plain:
-            x = self.builder.op("QUANTIZE", [self._plain[value]], value.shape, scale)
+            x = self._quantized(value, scale)
         elif source is None:
             x = self._int8_input(value, scale)
         else:

@@ -101,9 +101,6 @@ class _OnMasks(OwnLayer, Versioned, keras.Layer):
         self.supports_masking = True
         self.built = True
 
-    def as_op(self, call: Call) -> ops.Op:
-        return ops.Opaque(origin="use of a mask")
-
 
 @serializable
 class MaskOf(_OnMasks):
@@ -114,6 +111,9 @@ class MaskOf(_OnMasks):
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None
+
+    def as_op(self, call: Call) -> ops.Op:
+        return ops.Mask(origin="use of a mask")
 
 
 @serializable
@@ -127,3 +127,6 @@ class Remasked(_OnMasks):
 
     def compute_mask(self, inputs: list[Any], previous_mask: Any) -> Any:
         return inputs[1] if len(inputs) > 1 else None
+
+    def as_op(self, call: Call) -> ops.Op:
+        return ops.Reshape(kept=len(call.shape), masked=len(call.node.inputs) > 1, is_later=True)
