@@ -12,7 +12,7 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, tensor
 from qat_plugin.frontend.history import recorded_graph
 from qat_plugin.frontend.modes import FixedMode
 from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
-from qat_plugin.frontend.registry import DECLARED
+from qat_plugin.frontend.registry import DECLARED, is_from
 from qat_plugin.versioning import Versioned
 
 # The calls inside a layer, on stand-ins for the node's inputs. It sets `kept` if the layer is to stay.
@@ -59,7 +59,7 @@ def _has_masks(node: Node) -> bool:
 
 def functional_of(layer: Any) -> keras.Model | None:
     """The Functional model that computes `layer`, if one does."""
-    if not isinstance(layer, keras.Model) or not type(layer).call.__module__.startswith("keras."):
+    if not isinstance(layer, keras.Model) or not is_from("keras", type(layer).call):
         return None
     body = layer._functional if isinstance(layer, keras.Sequential) else layer
     return body if isinstance(body, keras.Function) else None
