@@ -10,6 +10,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
+from qat_plugin.inlining import inlined_functions
 from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE
 from qat_plugin.ir.program import Instruction, Program, Shape
 from qat_plugin.planning.refusals import cannot_be_frozen
@@ -28,17 +29,6 @@ def tracing_errors(shapes: Sequence[Shape]) -> Iterator[None]:
             f"The model cannot be traced on inputs of shape {shapes}. If it needs fixed sizes, pass batch_size or "
             f"input_shape. TensorFlow says: {error}"
         ) from error
-
-
-@contextlib.contextmanager
-def _inlined_functions() -> Iterator[None]:
-    """Keras wraps grouped and channels-first convolutions in XLA functions, which no converter looks into."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
 
 
 def as_keras_does(node: Instruction, inputs: list[Any]) -> list[Any]:
@@ -60,7 +50,8 @@ def constant_function(
     any_op: bool = False,
 ) -> Any:
     def traced(*inputs: Any) -> list[Any]:
-        with _inlined_functions() if inline else contextlib.nullcontext():
+        # Keras wraps grouped and channels-first convolutions in XLA functions, which no converter looks into.
+        with inlined_functions() if inline else contextlib.nullcontext():
             return [tf.cast(output, tf.float32) if output.dtype.is_floating else output for output in compute(inputs)]
 
     with deep_recursion():

@@ -12,6 +12,7 @@ from keras import tree
 from qat_plugin.frontend.blocks import Untraceable, remembered_tensors
 from qat_plugin.frontend.graph import Node, Tensor, mask_of
 from qat_plugin.frontend.masks import mask_on, with_mask
+from qat_plugin.inlining import inlined_functions
 
 # They have state, but leave no trace in a run that succeeds.
 _WITHOUT_EFFECT = {"Assert", "ReadVariableOp", "CheckNumerics"}
@@ -67,7 +68,7 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
         return tensor
 
     try:
-        with recording.graph.as_default(), _functions_inlined(), recorder.watching(layers):
+        with recording.graph.as_default(), inlined_functions(), recorder.watching(layers):
             args, kwargs = tree.map_structure(placeholder, (node.args, node.kwargs))
             recording.inputs, state = _marked((args, kwargs)), [(v, placeholder(v)) for v in variables]
             with keras.StatelessScope(state, collect_losses=True) as scope:
@@ -120,18 +121,6 @@ def _in_graph(value: Any) -> Any:
 
 def _marked(structure: Any) -> list[Marked]:
     return [Marked(leaf, mask_on(leaf)) for leaf in tree.flatten(structure) if is_traced(leaf)]
-
-
-@contextlib.contextmanager
-def _functions_inlined() -> Iterator[None]:
-    import tensorflow as tf
-
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
 
 
 def _watched(cls: type) -> type:
