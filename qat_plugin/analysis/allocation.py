@@ -17,6 +17,7 @@ from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.importing import Imported, role_of
 from qat_plugin.frontend.inference import in_precision
+from qat_plugin.frontend.tasks import preprocessing_of
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import held_back
 from qat_plugin.ir.ops import Role
@@ -52,6 +53,8 @@ def allocate_bits(
     narrow = settings.scheme.weight_bits
     if not Grid(narrow).is_coarse:
         raise QATError('The scheme has 8-bit weights, so there is nothing to allocate. Pass one such as "w4a8".')
+    if settings.scheme.block_size:
+        raise QATError('allocate_bits weighs kernels with a scale per channel. Pass a scheme such as "w4a8" or "w4".')
     if not (isinstance(max_bytes, numbers.Real) and math.isfinite(max_bytes)):
         raise QATError(f"max_bytes must be a number of bytes, but is {max_bytes!r}.")
     if not (isinstance(model, keras.Model) and model.built) or is_quantized(model):
@@ -61,7 +64,7 @@ def allocate_bits(
         example, data = first_inputs(data)
     source = trace_for_quantizing(model, settings, TENSORRT, example)
     free = [node for node in source.layers() if role_of(node) is Role.WEIGHTED and not settings.rule_for(node)]
-    imported = Imported(source)
+    source.preprocess, imported = preprocessing_of(model), Imported(source)
     structure, plain = Structure(imported.program), Choice(settings.scheme, None)
     outer = [node.name for node in free if weight_bits(structure, imported.instruction[node], plain) != narrow]
 
@@ -72,6 +75,7 @@ def allocate_bits(
             dataclasses.replace(settings.scheme, activation_bits=None),
             rules=[*settings.rules, *_rules(outer, narrow)],
             calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
+            keep_class=False,
         )
     least = summary(smallest).size_bytes
     if max_bytes < least:

@@ -120,7 +120,7 @@ def _squares(expected: Any, actual: Any) -> Any:
 
 
 def _weight_error(wrapper: KernelWrapper) -> float:
-    return float(relative(ops.convert_to_numpy(_squares(wrapper.kernel, rounded_kernel(wrapper)))))
+    return float(relative(ops.convert_to_numpy(_squares(wrapper.exact_kernel(), rounded_kernel(wrapper)))))
 
 
 def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:

@@ -69,7 +69,7 @@ def distributions_of(graph: Graph, batches: Sequence[Batch]) -> dict[Rounder, Di
         if isinstance(node.op, Quantizer):
             found[node.op] = Distribution(node.op.grid, int(node.op.zero_point()))
         elif isinstance(node.op, KernelWrapper):
-            kernel = _finite(node.op.kernel, f"the kernel of {node.name!r}")
+            kernel = _finite(node.op.exact_kernel(), f"the kernel of {node.name!r}")
             found[node.op] = Distribution(node.op.grid)
             found[node.op].add(kernel / node.op.codes_and_steps()[1])
 

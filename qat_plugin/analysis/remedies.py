@@ -125,7 +125,7 @@ class Remedies:
 
 
 def _peaks(wrapper: KernelWrapper) -> np.ndarray:
-    columns = as_columns(ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
+    columns = as_columns(wrapper.exact_kernel(), wrapper.channel_axes)
     return np.abs(ops.convert_to_numpy(columns)).max(axis=0).astype(float)
 
 

@@ -39,7 +39,7 @@ def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _exact_kernel(wrapper: KernelWrapper) -> Any:
     """The kernel without its rounding error. Trained from the nearest codes, `float_kernel` would have none to lose."""
-    kernel = ops.cast(wrapper.kernel, "float32")
+    kernel = wrapper.exact_kernel()
     if not (isinstance(wrapper, QuantizedLayer) and wrapper.adaptive):
         return kernel
     return ops.where(ops.any(wrapper.offset != 0), wrapper.float_kernel(), kernel)

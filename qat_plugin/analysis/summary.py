@@ -13,7 +13,7 @@ from qat_plugin.frontend.importing import op_of, role_of
 from qat_plugin.ir.ops import Opaque, Role, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
-from qat_plugin.layers.lookup import input_quantizer, target_of, trace_quantized
+from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.tables import Tabular
@@ -69,11 +69,12 @@ def summary(qmodel: keras.Model) -> Summary:
     """Each layer's bits, grid and size, and every weight left in float with the reason. Print it."""
     graph = trace_quantized(qmodel, "summary")
     rows, float_bytes, target = [], 0, target_of(qmodel)
+    in_blocks = has_blocks(qmodel)
     for node in graph.layers():
         if isinstance(node.op, Quantizer):
             rows.append(_quantizer_row(node))
         elif isinstance(node.op, KernelWrapper):
-            rows.append(_wrapper_row(graph, node))
+            rows.append(_wrapper_row(graph, node, in_blocks))
             float_bytes += 4 * node.op.layer.count_params()
         elif node.op.weights:
             size = 4 * node.op.count_params()
@@ -107,13 +108,16 @@ def _quantizer_row(node: Node) -> Row:
     return Row(node.name, "quantizer", None, grid.bits, f"{grid}, {span}", 0, node.op.reason)
 
 
-def _wrapper_row(graph: Graph, node: Node) -> Row:
+def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     wrapper, quantizer = node.op, input_quantizer(graph, node)
     if is_dormant(wrapper):
         return Row(node.name, type(wrapper.layer).__name__, None, None, "", 4 * wrapper.layer.count_params(), _DORMANT)
     codes = int(np.prod(wrapper.kernel.shape))
     steps = wrapper.channels or 1
-    notes = [] if quantizer or isinstance(op_of(node), SelfContained) else ["weights only: computes in float"]
+    size = wrapper.block_size
+    notes = [] if quantizer or size or isinstance(op_of(node), SelfContained) else ["weights only: computes in float"]
+    if among_blocks and not size:
+        notes = ["no blocks: a first or last layer, or one that no 4-bit kernel takes"]
     if narrow := getattr(wrapper, "widened_from", None):
         notes.append(f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits")
     return Row(
@@ -121,7 +125,8 @@ def _wrapper_row(graph: Graph, node: Node) -> Row:
         type(wrapper.layer).__name__,
         wrapper.grid.bits,
         quantizer.grid.bits if quantizer else None,
-        f"{wrapper.grid}, per {'channel' if wrapper.per_channel else 'tensor'}",
+        f"{wrapper.grid}, "
+        + (f"blocks of {size}" if size else f"per {'channel' if wrapper.per_channel else 'tensor'}"),
         math.ceil(codes * wrapper.grid.bits / 8) + 4 * (steps + wrapper.layer.count_params() - codes),
         "; ".join(notes),
     )

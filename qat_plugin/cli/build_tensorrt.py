@@ -8,13 +8,14 @@ from qat_plugin.cli.paths import require_no_input
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.reference import Reference
 from qat_plugin.exporting.signature import BatchSizes, in_allowed_batches, resized
-from qat_plugin.exporting.staging import check_destination, staged
+from qat_plugin.exporting.staging import check_destination, data_file, staged
 from qat_plugin.exporting.tensorrt import building
 from qat_plugin.exporting.tensorrt.network import Signature
 
 
 def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> None:
-    path, model = options.output.expanduser(), source.read_bytes()
+    # A model with its weights in a second file has to be read from its place.
+    path, model = options.output.expanduser(), str(source) if data_file(source).exists() else source.read_bytes()
     require_no_input(path, source, options.reference)
     check_destination(path, is_folder=False)
     reference = options.reference and Reference.read(options.reference.expanduser())
@@ -35,7 +36,9 @@ def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> 
         warnings.warn(f"These layers run in float: {engine.float_ops}.", QATWarning, stacklevel=1)
     rows = {
         "File": f"{path} ({len(engine.content):,} bytes)",
-        "Layers in INT8": len(set(engine.integer_ops) - engine.float_ops.keys()),
+        "Layers in INT8" if "Kernels" not in engine.details else "Quantized layers": len(
+            set(engine.integer_ops) - engine.float_ops.keys()
+        ),
         "Quantized layers in float": len(engine.float_ops),
     }
     for name, value in [*(rows | engine.details | figures).items(), *(("Not checked", n) for n in engine.not_checked)]:

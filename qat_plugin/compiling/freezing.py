@@ -10,6 +10,7 @@ from keras import ops
 
 from qat_plugin.compiling.intake import check_finite
 from qat_plugin.errors import QATWarning, some
+from qat_plugin.frontend.adapters import merged_kernel, set_kernel
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, fresh_name
 from qat_plugin.frontend.importing import Imported
@@ -18,6 +19,7 @@ from qat_plugin.ir.ops import BatchNorm, Identity
 from qat_plugin.ir.patterns import norm_after
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
+from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.lookup import input_quantizer, target_of_grids, trace_quantized
 from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
 from qat_plugin.lowering.biases import integer_bias, with_room_for
@@ -95,12 +97,14 @@ class _Freezer:
         op, described = node.op, self.imported.instruction[node].op
         if isinstance(op, Quantizer):
             return op.frozen(name)
+        if isinstance(op, KernelWrapper) and op.block_size:
+            return _frozen_in_blocks(op, name) if isinstance(op, BlockLayer) else self.copier(op, name)
         if isinstance(op, KernelWrapper):
             rounds_bias = self.target.quantizes_results and described.has_channel_bias
             return _frozen_layer(node, name, affine, input_quantizer(self.graph, node) if rounds_bias else None)
         if affine is not None:
             scale = spread(affine[0], op.kernel.shape, described.layout.channel_axes)
-            return _rebuilt(op, node, name, ops.convert_to_numpy(op.kernel) * scale, _bias(op, affine))
+            return _rebuilt(op, node, name, ops.convert_to_numpy(merged_kernel(op)) * scale, _bias(op, affine))
         if isinstance(described, BatchNorm) and not node.training:
             return ChannelAffine(*_affine(op), op.axis, name=name, dtype="float32")
         return self.copier(op, name)
@@ -111,8 +115,8 @@ class _Freezer:
         if norm is None or not isinstance(node.op, KernelWrapper):
             return norm
         wrapper, scale = node.op, _affine(norm.op)[0]
-        # The lowest code of a full range has no negative.
-        if not wrapper.grid.narrow and (scale < 0).any():
+        # A block's step could not be stored with the scale in it, and the lowest code of a full range has no negative.
+        if wrapper.block_size or (wrapper.grid.low < -wrapper.grid.high and (scale < 0).any()):
             return None
         if wrapper.per_channel or scale.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
             return norm
@@ -152,7 +156,7 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
     else:
         # A copy of its own: a float layer that is tied to this kernel was trained on the unrounded one.
         layer = Copier(dtype="float32")(wrapper.layer, name)
-        getattr(layer, wrapper.kernel_name).assign(kernel.values())
+        set_kernel(layer, wrapper.kernel_name, kernel.values())
         if bias is not None:
             layer.bias.assign(bias)
     steps = kernel.steps.ravel() if kernel.format.block else kernel.steps
@@ -161,9 +165,18 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
     return frozen
 
 
+def _frozen_in_blocks(wrapper: BlockLayer, name: str) -> KernelWrapper:
+    layer = Copier(dtype="float32")(wrapper.layer, name)
+    set_kernel(layer, wrapper.kernel_name, wrapper.quantized_kernel().values())
+    frozen = wrapper.frozen(layer)
+    frozen.note(target=wrapper.record.get("target"))
+    return frozen
+
+
 def _rebuilt(layer: keras.Layer, node: Node, name: str, kernel: np.ndarray, bias: np.ndarray) -> keras.Layer:
     """A stock layer like `layer`, with these weights, even if `layer` has no bias."""
     config = {key: value for key, value in layer.get_config().items() if not key.endswith("_regularizer")}
+    config = {key: value for key, value in config.items() if not key.startswith("lora_")}
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}
     twin = type(layer).from_config(config | {"name": name, "dtype": "float32", "use_bias": True})
     twin.build(node.inputs[0].shape)

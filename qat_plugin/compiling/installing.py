@@ -75,12 +75,16 @@ class _Installer:
         self._record, self._target, self._read = record, target_named(record["target"]), BodyReader()
         self._quantizer = functools.cache(lambda name: _restored(record["quantizers"][name]))
         self._made: list[InPlace] = []
+        self._split_ones: dict[InPlace, dict[str, Any]] = {}
 
     def run(self, call: Node) -> None:
         self._visit(call, self._record["layer"])
         for contents in (guest.contents for guest in self._made):
             if missing := set(contents.settings.get("inside", ())) - {*contents.layers, *contents.steps}:
                 raise Untraceable(f"it no longer calls {', '.join(sorted(missing))}")
+        for guest, entry in self._split_ones.items():
+            if missing := entry["wrappers"].keys() - guest.contents.parts.keys():
+                raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
 
     def _visit(self, call: Node, entry: dict[str, Any], guest: InPlace | None = None) -> None:
         """`guest` is given for a step of glue, which is no layer of the block and cannot hold one."""
@@ -117,8 +121,7 @@ class _Installer:
     def _split(self, call: Node, entry: dict[str, Any], guest: InPlace) -> None:
         signature, parts = Signature.of(call), guest.contents.parts
         graph = parts_of(call.op, signature, entry, self._target)
-        if missing := entry["wrappers"].keys() - {node.name for node in graph.nodes}:
-            raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
+        self._split_ones[guest] = entry
 
         def op_for(node: Node) -> Any:
             if node.name not in parts and node.name in entry["wrappers"]:

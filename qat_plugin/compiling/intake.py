@@ -14,7 +14,7 @@ from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
 from qat_plugin.frontend.composites import Splitter, consume_masks
 from qat_plugin.frontend.graph import Graph, Kept, Node
-from qat_plugin.frontend.importing import holds_kernels, is_unknown
+from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.registry import Recorded, with_reason
 from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
@@ -43,11 +43,6 @@ def check_model(model: Any, keep_class: bool = False) -> None:
     for layer in layers_of(model, keras.Layer):
         if getattr(layer, "quantization_mode", None):
             raise QATError(f"Layer {layer.name!r} was already quantized by Keras. Start from the float model.")
-        if getattr(layer, "lora_enabled", False):
-            raise QATError(
-                f"Layer {layer.name!r} has LoRA enabled, and its update would bypass the quantizer. Merge it "
-                "first: model.save_weights(path), then load_weights(path) into the model built without LoRA."
-            )
     check_finite(model)
 
 
@@ -128,7 +123,7 @@ class _Opener:
                 return self._kept(node)
             # A kernel of its own is quantized only once `register_layer` has named it.
             graph = self._read(node).graph if wants_integers else None
-            if graph and graph.nodes and all(step.key and not holds_kernels(step) for step in graph.nodes):
+            if graph and graph.nodes and all(map(_is_known_or_fixed, graph.nodes)):
                 node.kept = Kept(graph)
                 return graph
         return None
@@ -148,6 +143,10 @@ class _Opener:
             raise Untraceable("it calls none of its layers with a kernel at inference")
         node.kept = Kept(graph)
         return graph
+
+
+def _is_known_or_fixed(step: Node) -> bool:
+    return op_of(step).reads_only_sizes or (bool(step.key) and not holds_kernels(step))
 
 
 def _own_inputs(model: keras.Model) -> Any:

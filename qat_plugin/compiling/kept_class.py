@@ -83,16 +83,8 @@ class _QuantizedModel(QuantizedInPlace):
             return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Keras adds loss scaling only by the model's own policy, and here that of the parts counts."""
         super().compile(*args, **kwargs)  # type: ignore[misc]
-        if not (isinstance(getattr(self, "optimizer", None), keras.Optimizer) and computes_in_float16(self)):
-            return
-        # A step that does not scale the loss would have its gradients divided by the scale all the same.
-        scales = {"scale_loss", "train_step"}.intersection(self.own_class.train_step.__code__.co_names)
-        is_scaled = isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer)
-        if scales and kwargs.get("auto_scale_loss", True) and not is_scaled:
-            self.optimizer = LossScaleOptimizer(self.optimizer)
-        check_loss_scaling(self)
+        scale_the_loss(self, kwargs.get("auto_scale_loss", True))
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
         """Keras would take our `compile` for one with other arguments, and leave the model uncompiled."""
@@ -101,6 +93,17 @@ class _QuantizedModel(QuantizedInPlace):
 
     def load_weights(self: Any, *args: Any, **kwargs: Any) -> None:
         guard_loading(self, super().load_weights, *args, **kwargs)  # type: ignore[misc]
+
+
+def scale_the_loss(model: Any, is_wanted: bool = True) -> None:
+    """Keras adds loss scaling only by the model's own policy, and here that of the parts counts."""
+    if not (isinstance(getattr(model, "optimizer", None), keras.Optimizer) and computes_in_float16(model)):
+        return
+    # A step that does not scale the loss would have its gradients divided by the scale all the same.
+    scales = {"scale_loss", "train_step"}.intersection(model.own_class.train_step.__code__.co_names)
+    if scales and is_wanted and not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        model.optimizer = LossScaleOptimizer(model.optimizer)
+    check_loss_scaling(model)
 
 
 @functools.cache

@@ -40,9 +40,8 @@ def parts_of(op: Any, signature: Signature, record: dict[str, Any], target: Targ
         return None
 
     graph = trace_whole(Node(path, twin, signature.args, signature.kwargs, tree.flatten(structure)), opener)
-    if target.quantizes_results:
-        names = [node.name for node in graph.nodes if relative(node.name, path) not in record["split"]]
-        graph = unfuse(graph, Settings("w8a8", [Rule(exactly(name), skip=True) for name in names]), target)
+    names = [node.name for node in graph.nodes if relative(node.name, path) not in record["split"]]
+    graph = unfuse(graph, Settings("w8a8", [Rule(exactly(name), skip=True) for name in names]), target)
     nodes = [
         replace(
             node,

@@ -9,6 +9,7 @@ import keras
 
 from qat_plugin.compiling.intake import check_model, trace_for_quantizing, warn_of_a_lost_class
 from qat_plugin.compiling.keeping import with_blocks_whole
+from qat_plugin.compiling.kept_class import scale_the_loss
 from qat_plugin.compiling.records import outermost
 from qat_plugin.compiling.retargeting import Retargeting
 from qat_plugin.compiling.rewriting import quantized_model, rewrite
@@ -21,6 +22,7 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported, holds_kernels
 from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.parts import unsplit
+from qat_plugin.frontend.tasks import compile_like, is_task
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
@@ -46,11 +48,12 @@ def quantize(
     rules: Sequence[Rule] = (),
     target: str = "tensorrt",
     dtype_policy: str | None = None,
-    keep_class: bool = False,
+    keep_class: bool | None = None,
 ) -> keras.Model:
     """A new, uncompiled model that trains with fake quantization. `model` is left as it is.
 
-    `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"` or a `Scheme`; `rules` make exceptions to it.
+    `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"`, `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`;
+    `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
     if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
     between preprocessing and the last one.
@@ -59,7 +62,8 @@ def quantize(
     to this one, and keeps its weights, their bit widths and their codes.
 
     The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
-    training step, other methods and attributes such as `.encoder` stay.
+    training step, other methods and attributes such as `.encoder` stay. That is the default for a KerasHub task,
+    which also stays compiled, and whose preprocessor is applied to `calibration_data`.
     """
     settings, runtime = Settings(scheme, rules), target_named(target)
     if dtype_policy not in (None, *POLICIES):
@@ -71,7 +75,7 @@ def quantize(
             return transfer_and_warn(converted, settings, again)
         model = converted.layer
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
-    example = None
+    example, keep_class = None, is_task(model) if keep_class is None else keep_class
     if move:
         graph, settings, keep_class = move.graph, move.settings, move.keeps_class
     else:
@@ -81,8 +85,7 @@ def quantize(
         if not keep_class:
             warn_of_a_lost_class(model)
         graph = trace_for_quantizing(model, settings, runtime, example, keep_class)
-    if runtime.quantizes_results:
-        graph = unfuse(graph, settings, runtime)
+    graph = unfuse(graph, settings, runtime)
     imported = Imported(graph)
     decisions = plan(imported.program, settings.choices(imported), runtime)
     _report_floats(graph, imported, decisions)
@@ -91,6 +94,9 @@ def quantize(
     assemble = partial(with_blocks_whole, source=graph, imported=imported, decisions=decisions, keep_class=keep_class)
     if keep_class:
         qmodel = assemble(rewrite(graph, imported, decisions, dtype_policy)[0]).nodes[0].op
+        if is_task(model):
+            compile_like(qmodel, model)
+            scale_the_loss(qmodel)
     else:
         qmodel = quantized_model(graph, imported, decisions, dtype_policy, settings, assemble)
     graph = trace_quantized(qmodel, "quantize")

@@ -19,7 +19,7 @@ from qat_plugin.frontend.internals import sublayers
 from qat_plugin.frontend.registry import DECLARED, record_of
 from qat_plugin.layers.activation import FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
-from qat_plugin.layers.in_place import READS, WRITES, Slot
+from qat_plugin.layers.in_place import READS, WRITES, Slot, slot_name
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.support import Target
@@ -96,7 +96,7 @@ class Recorder:
         path = _path(node)
         if not path[-1].key:
             return False
-        slots, slot = self._slots[_identity(path)], Slot(relative(node.name, path[-1].name), side, position)
+        slots, slot = self._slots[_identity(path)], Slot(slot_name(relative(node.name, path[-1].name), node), side, position)
         earlier, observed = slots.get(slot, (quantizer, False))
         narrow, wide = sorted(map(self._kept_of, (quantizer, earlier)), key=_generality)
         if narrow is not wide:

@@ -39,6 +39,10 @@ class Retargeting:
                 "strip(model). To move it as it is, name another target, and no scheme or rules."
             )
         require_trainable(qmodel, "quantize")
+        if any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper)):
+            raise QATError(
+                f"The target {target.name} has no FP8 or FP4 kernels. Quantize strip(qmodel) with another scheme."
+            )
         check_finite(qmodel)
         self._source = trace_quantized(qmodel, "quantize")
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
@@ -77,7 +81,7 @@ class Retargeting:
         """A widened layer has learned steps, which its width alone would not give it."""
         for name, wrapper in self._wrappers.items():
             plan.kernels[name] = replace(
-                plan.kernels[name], widened_from=wrapper.widened_from, adaptive=wrapper.adaptive
+                plan.kernels[name], format=wrapper.format, widened_from=wrapper.widened_from, adaptive=wrapper.adaptive
             )
 
     def copy_kernel_steps(self, graph: Graph) -> None:

@@ -1,5 +1,6 @@
 """Carry out a plan, on copies of the layers."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from qat_plugin.frontend.spellings import recipe_for
 from qat_plugin.ir.patterns import before_any_kernel, norm_after
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.former_plan import Former
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
 from qat_plugin.layers.lookup import input_quantizer
@@ -154,13 +156,17 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
 
 def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bias: bool) -> QuantizedLayer:
     layout, grid = kernel.layout, kernel.format.type
-    wrapper = (IntegerBiasLayer if has_one_bias and target.quantizes_results else QuantizedLayer)(
+    cls: Any = IntegerBiasLayer if has_one_bias and target.quantizes_results else QuantizedLayer
+    steps = math.prod(kernel.format.step_shape(layout.shape)) if kernel.format.block else None
+    if size := kernel.format.block_size:
+        cls, steps = functools.partial(BlockLayer, block_size=size), math.prod(layout.shape) // size
+    wrapper = cls(
         layer,
         layout.attribute,
         layout.channel_axes,
         grid,
-        channels=math.prod(kernel.format.step_shape(layout.shape)) if kernel.format.block else None,
-        learned=(kernel.widened_from or grid).is_coarse,
+        channels=steps,
+        learned=(kernel.widened_from or grid).has_few_bits,
         widened_from=kernel.widened_from,
         offset_shape=layout.shape if kernel.adaptive else None,
     )

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from qat_plugin.compiling.unfusing import fuse
+from qat_plugin.frontend.adapters import set_kernel
 from qat_plugin.frontend.composites import join
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Node
@@ -31,5 +32,5 @@ def strip(qmodel: keras.Model) -> keras.Model:
     kept = kept_model(qmodel)
     stripped = copier(kept) if kept else without_quantization(trace(qmodel)).with_ops(stock)
     for wrapper in wrappers:
-        getattr(copier(wrapper.layer), wrapper.kernel_name).assign(wrapper.float_kernel())
+        set_kernel(copier(wrapper.layer), wrapper.kernel_name, wrapper.float_kernel())
     return stripped if kept else rebuild(join(fuse(stripped)), stock_only=True)

@@ -13,6 +13,7 @@ from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.parts import stock_class
 from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.frontend.spelling import spell_out, with_calls_put_back
+from qat_plugin.frontend.spellings import is_attention
 from qat_plugin.frontend.steps import Step
 from qat_plugin.frontend.unknown_calls import OnlyInTraining, with_unknown_calls_opened
 from qat_plugin.ir.ops import Pointwise, Weighted
@@ -27,7 +28,7 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
     """Take activations out of their layers and swishes apart, and merge tensors two at a time.
 
-    Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
+    A runtime that only reads codes needs none of that, but has quantizers inside attention. Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
     """
 
     def has_codes(node: Node) -> bool:
@@ -36,6 +37,8 @@ def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
 
     if not any(map(has_codes, graph.nodes)):
         return graph
+    if not target.quantizes_results:
+        return spell_out(graph, lambda node: is_attention(node) and has_codes(node))
     graph = with_unknown_calls_opened(graph, has_codes) if target.integer_only else graph
     splitter = _Splitter(graph.names())
     graph = graph.with_nodes(

@@ -133,7 +133,7 @@ class _Tolerance:
 
     def __init__(self, graph: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
         self._graph, self._artifact, self._batches = graph, artifact, batches
-        self._nudged = Nudged(self._graph, job.float16, artifact.code_errors)
+        self._nudged = Nudged(self._graph, job.float16, artifact.code_errors, artifact.rounds_inputs)
         # The function that the file is meant to compute.
         self.shipped = runner(self._graph)
 
@@ -198,6 +198,9 @@ def check_shapes(inputs: Sequence[Input], batch: Batch) -> None:
     for spec, array in zip(inputs, batch.inputs, strict=True):
         if any(size not in (None, given) for size, given in zip(spec.shape[1:], array.shape[1:], strict=True)):
             raise QATError(f"validation_data has the shape {array.shape[1:]}, but input_shape is {spec.shape[1:]}.")
+        free = (given for size, given in zip(spec.shape[1:], array.shape[1:], strict=True) if size is None)
+        if any(not least <= given <= most for given, (least, _, most) in zip(free, spec.ranges, strict=False)):
+            raise QATError(f"validation_data has the shape {array.shape[1:]}, beyond input_shape's {spec.ranges}.")
 
 
 def runner(graph: Graph) -> Run:

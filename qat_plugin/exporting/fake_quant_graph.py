@@ -18,6 +18,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.lowering.kernels import plain_kernels
 from qat_plugin.lowering.transposed import without_transposed
+from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.formats import QuantizedArray, Weights
 from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
 
@@ -43,7 +44,7 @@ class FakeQuantGraph:
         formats = [node.op.format for node in self.program.nodes if _is_written_here(node.op) and node.op.format]
         found = Counter(PER_CHANNEL if each.block else PER_TENSOR for each in formats)
         grids = (node.op.grid for node in self.program.nodes if isinstance(node.op, ops.Quantize))
-        return found + Counter(PER_TENSOR for grid in grids if not grid.is_wide)
+        return found + Counter(PER_TENSOR for grid in grids if not (grid.is_wide or grid.is_float))
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
         op, is_apart = node.op, self._would_get_other_grids(node)
@@ -85,11 +86,12 @@ class FakeQuantGraph:
 
 
 def _left_to_keras(node: Instruction) -> list[Instruction] | None:
-    """Convolutions in 3D, which have no int8 op in LiteRT, and float layers that need no change."""
+    """Convolutions in 3D, which have no int8 op in LiteRT, formats that FakeQuant lacks, and float layers."""
     op = node.op
     if isinstance(op, ops.Weighted):
         is_3d = isinstance(op, ops.Conv | ops.ConvTranspose) and len(op.strides) > 2
-        if is_3d or not (op.format or isinstance(op, ops.Conv)):
+        has_no_op = op.format and (op.format.block_size or op.format.type.is_float)
+        if is_3d or has_no_op or not (op.format or isinstance(op, ops.Conv)):
             return [replace(node, op=replace(op, exact=False))]
     return None
 
@@ -105,6 +107,8 @@ def _fake_quant(x: Any, steps: Any, zero_point: int, grid: Grid) -> Any:
 
 
 def _rounded(x: Any, step: float, zero_point: int, grid: Grid) -> Any:
+    if grid.is_float:
+        return snap_elementwise(x, np.float32(step), grid)
     if not (grid.is_coarse or grid.is_wide):
         return _fake_quant(x, step, zero_point, grid)
     codes = tf.clip_by_value(x / step, grid.low - zero_point, grid.high - zero_point)

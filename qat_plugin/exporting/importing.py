@@ -21,7 +21,7 @@ from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.importing import Imported, op_of
 from qat_plugin.frontend.inference import infer
 from qat_plugin.ir import ops
-from qat_plugin.ir.program import Instruction, Program, Shape, Value
+from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.floats import why_float
@@ -55,7 +55,12 @@ def inputs_of(graph: Graph, batch_size: Any, input_shape: Any) -> list[Input]:
     batch = None if batch_size is None else BatchSizes.parse(batch_size).fixed
     names = [maker(tensor).name for tensor in graph.inputs]
     return [
-        Input(name, (batch, *shape), "float32" if "float" in tensor.dtype else tensor.dtype)
+        Input(
+            name,
+            (batch, *(None if isinstance(size, Sequence) else size for size in shape)),
+            "float32" if "float" in tensor.dtype else tensor.dtype,
+            tuple(tuple(size) for size in shape if isinstance(size, Sequence)),
+        )
         for name, shape, tensor in zip(names, _shapes(graph, names, input_shape), graph.inputs, strict=True)
     ]
 
@@ -80,7 +85,7 @@ def _program(graph: Graph, inputs: list[Input]) -> Program:
 
 def _is_plain(node: Instruction) -> bool:
     """Whether Keras declares its results rightly, and it makes no mask."""
-    return node.op.exact and node.is_float and not isinstance(node.op, ops.Lookup)
+    return node.op.exact and node.is_float and not (isinstance(node.op, ops.Lookup) or node.op.masked)
 
 
 def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSpec], dict[Node, Seen]]:
@@ -169,18 +174,22 @@ def _position_of_extreme(op: Any, x: Any) -> Any:
     return tf.expand_dims(positions, op.axis) if op.keepdims else positions
 
 
-def _shapes(graph: Graph, names: list[str], given: Any) -> list[Shape]:
+def _shapes(graph: Graph, names: list[str], given: Any) -> list[tuple[Any, ...]]:
     shapes = {name: tuple(tensor.shape[1:]) for name, tensor in zip(names, graph.inputs, strict=True)}
     if given is not None and not isinstance(given, Mapping):
-        if len(names) > 1:
+        if len(set(shapes.values())) > 1:
             raise QATError(f"The model has several inputs, so input_shape must be a dict with keys from {names}.")
-        given = {names[0]: given}
+        given = dict.fromkeys(names, given)
     for name, shape in (given or {}).items():
         if name not in shapes:
             raise QATError(f"input_shape names {name!r}, but the model's inputs are {names}.")
         fits = isinstance(shape, Sequence) and len(shape) == len(shapes[name])
         if not fits or any(own not in (None, size) for own, size in zip(shapes[name], shape, strict=True)):
             raise QATError(f"input_shape {shape} does not fit {name!r}, which is {shapes[name]} less its batch axis.")
+        if any(
+            isinstance(size, Sequence) and not (len(size) == 3 and 1 <= size[0] <= size[1] <= size[2]) for size in shape
+        ):
+            raise QATError(f"A range in input_shape is a rising (min, opt, max), but got {shape}.")
         shapes[name] = tuple(shape)
     return list(shapes.values())
 

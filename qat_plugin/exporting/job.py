@@ -44,8 +44,10 @@ class Job:
     int8_weights: bool = False
     target: Target = TENSORRT
 
-    def require_fixed_sizes(self, result: str = "An engine") -> None:
-        if free := [spec.name for spec in self.inputs if None in spec.shape[1:]]:
+    def require_fixed_sizes(self, result: str = "An engine", *, takes_ranges: bool = False) -> None:
+        if free := [
+            spec.name for spec in self.inputs if None in spec.shape[1:] and not (takes_ranges and spec.has_ranges)
+        ]:
             raise QATError(
                 f"{result} needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3)."
             )
@@ -82,6 +84,8 @@ class Artifact:
     not_checked: list[str] = field(default_factory=list)
     # By quantizer, how many steps a code may be off where the runtime's arithmetic is coarser than rounding.
     code_errors: dict[str, float] = field(default_factory=dict)
+    # Whether the runtime rounds the float inputs of kernels, to 8 bits for each row.
+    rounds_inputs: bool = False
     float_file: Callable[[], FloatFile] | None = None
 
     def float_layers(self, job: Job) -> dict[str, str]:

@@ -18,8 +18,10 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.inference import infer
 from qat_plugin.frontend.masks import in_place_of
-from qat_plugin.ir.ops import Mean, Sum
+from qat_plugin.ir.attention import passes_on
+from qat_plugin.ir.ops import Mean, Softmax, Sum
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.numerics.grid import INT8, Grid
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Slack:
 
 FLOAT32, FLOAT16 = Slack(0.02, 1e-3), Slack(1.5, 3e-2)
 _LAST_BITS = 2.0**-22
+# A tie in a block's step moves all of its values, by up to this share of its peak. It is as rare as any tie.
+_BLOCK_STEP_TIE = 0.25
 
 
 def check_layers(
@@ -43,11 +47,12 @@ def check_layers(
 ) -> str:
     """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched.
 
-    `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
+    For a float grid, `codes` has the values that they stand for. `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
     """
     counts, names = {"all": 0, "ties": 0}, set[str]()
     # Values that cancel, as in the mean of centred ones, leave float32's own error on a tiny grid.
     noise: dict[Tensor, float] = {}
+    zeroed: set[Tensor] = set()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(node.op, keras.layers.Resizing):
@@ -55,16 +60,26 @@ def check_layers(
             args = tuple(ops.cast(x, "float32") for x in args)
         rounded = infer(node, args, kwargs)
         if not isinstance(node.op, Quantizer):
-            if isinstance(op_of(node), Mean | Sum) and "float" in node.inputs[0].dtype:
+            op = op_of(node)
+            if (isinstance(op, Softmax) and op.zeros_where_masked) or (passes_on(op) and node.inputs[0] in zeroed):
+                zeroed.add(node.outputs[0])
+            if isinstance(op, Mean | Sum) and "float" in node.inputs[0].dtype:
                 noise[node.outputs[0]] = _LAST_BITS * float(ops.max(ops.abs(args[0])))
             return rounded
-        grid, step = node.op.grid, float(node.op.step())
-        zero_point = int(node.op.zero_point())
-        exact = np.clip(ops.convert_to_numpy(args[0]) / step, grid.low - zero_point, grid.high - zero_point)
+        grid, step, zero_point = node.op.grid, float(node.op.step()), int(node.op.zero_point())
+        exact, ours = (ops.convert_to_numpy(x) / np.float32(step) for x in (args[0], rounded))
+        exact = exact if grid.dynamic_block else np.clip(exact, grid.low - zero_point, grid.high - zero_point)
         # As `freeze` names the calls of one quantizer.
         theirs = codes[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
-        distance = np.abs(theirs - exact)
-        allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
+        if node.inputs[0] in zeroed:
+            # A file may put the zeros behind attention's second product.
+            theirs = theirs * exact.any(-1, keepdims=True)
+        if grid.is_float:
+            theirs = theirs / np.float32(step)
+            distance, allowed = _past_the_nearest(theirs, ours, exact, grid, slack), slack.steps
+        else:
+            distance = np.abs(theirs - exact)
+            allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
         if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / step:
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its codes are up to "
@@ -72,7 +87,7 @@ def check_layers(
                 "may not convert."
             )
         counts["all"] += exact.size
-        counts["ties"] += int((theirs != np.round(ops.convert_to_numpy(rounded) / step)).sum())
+        counts["ties"] += int((~np.isclose(theirs, ours, 2e-3 * grid.is_float, 1e-4 if grid.is_float else 0.5)).sum())
         forced = ops.convert_to_tensor((theirs * np.float32(step)).astype(np.float32))
         return in_place_of(rounded, forced)
 
@@ -88,3 +103,13 @@ def check_layers(
     if code_errors:
         cause += " or in fixed-point arithmetic"
     return f"{counts['all']:,} codes at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
+
+
+def _past_the_nearest(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, grid: Grid, slack: Slack) -> np.ndarray:
+    """How much further than the model's each float code is from the exact value, in the steps of 8-bit integers."""
+    excess = (np.abs(theirs - exact) - np.abs(ours - exact)) * (INT8.high / grid.high)
+    if not grid.dynamic_block:
+        return excess
+    excess, peaks = (np.abs(x).reshape(-1, grid.dynamic_block).max(1) for x in (excess, exact))
+    are_few = np.count_nonzero(excess > slack.steps) <= max(slack.steps / 4 * len(excess), 1)
+    return excess - are_few * _BLOCK_STEP_TIE * peaks * (INT8.high / grid.high)

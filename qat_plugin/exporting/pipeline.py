@@ -19,18 +19,21 @@ from qat_plugin.exporting.importing import job_for, streaming
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.rounded_outputs import Shipped, with_rounded_outputs
-from qat_plugin.exporting.staging import check_destination, size_of, staged
+from qat_plugin.exporting.staging import check_destination, data_file, size_of, staged
 from qat_plugin.exporting.streaming import with_states
 from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.replicas import outside_any_strategy
+from qat_plugin.frontend.spelling import spell_out
+from qat_plugin.frontend.spellings import is_attention
 from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device, without_cudnn
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of, require_quantized, target_of_grids, trace_quantized
+from qat_plugin.layers.lookup import has_blocks, layers_of, require_quantized, target_of_files, trace_quantized
+from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.refusals import message_of, refusals
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batch, Batches
@@ -56,6 +59,9 @@ class _Format:
     has_builder: bool = False
     # Whether it is the model's own arithmetic in TensorFlow, whatever the target's runtime can do.
     simulates: bool = False
+    # Whether it has FP8, FP4 and blocks, and whether its writer wants attention in its steps.
+    has_all_formats: bool = True
+    spells_attention: bool = False
 
     def writer(self) -> ModuleType:
         return importlib.import_module(f"qat_plugin.exporting.{self.module}")
@@ -69,6 +75,7 @@ FORMATS = {
         packages=_ONNX_PACKAGES,
         options=("float16", "int8_weights", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
+        spells_attention=True,
     ),
     "litert": _Format(
         "litert.file",
@@ -83,9 +90,12 @@ FORMATS = {
         packages=_ONNX_PACKAGES,
         options=("float16", "allow_fallback"),
         has_builder=True,
+        spells_attention=True,
     ),
-    "tftrt_graph": _Format("tftrt.graph_format", is_folder=True),
-    "tftrt": _Format("tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True),
+    "tftrt_graph": _Format("tftrt.graph_format", is_folder=True, has_all_formats=False),
+    "tftrt": _Format(
+        "tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True, has_all_formats=False
+    ),
 }
 
 
@@ -97,7 +107,7 @@ def export(
     format: str,
     validation_data: Any = None,
     batch_size: int | tuple[int, int, int] | None = None,
-    input_shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    input_shape: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
     float16: bool = False,
     allow_fallback: bool = False,
     int8_io: bool = False,
@@ -108,7 +118,8 @@ def export(
 
     With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if
     rounding has taken an output far from the float model's. `batch_size` is a fixed size or
-    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes. `float16` stores and computes
+    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes, or gives an engine's `(min, opt, max)` for them.
+     `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
     engine that does some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops
     between its kernels. `int8_io` gives a `litert` file
@@ -120,12 +131,13 @@ def export(
     request = {**options, "validation_data": validation_data, "save_reference": save_reference}
     destination = check_request(path, format, request)
     check_target(qmodel, format, request)
-    graph, target = trace_quantized(qmodel, "export"), target_of_grids(qmodel)
+    graph, target = trace_quantized(qmodel, "export"), target_of_files(qmodel)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
     with as_without_gpu(graph):
         frozen = streaming(without_cudnn(frozen_graph(qmodel, graph)))
+        frozen = spell_out(frozen, is_attention) if FORMATS[format].spells_attention else frozen
         shipped = (
             with_rounded_outputs(frozen, target, int8_io) if is_for_the_target and target.quantizes_results else None
         )
@@ -138,7 +150,11 @@ def export(
     with beside as reference_draft, staged(destination) as draft, ending_workers():
         with as_without_gpu(graph):
             artifact = FORMATS[format].writer().write(job, draft)
+        beside_bytes = size_of(data_file(draft))
         figures = _verify(reference, shipped, job, artifact, data, reference_draft)
+    if graph.preprocess:
+        names = ", ".join(spec.name for spec in job.inputs)
+        artifact.details["Preprocessor"] = f"not in the file, which takes what that gives: {names}"
     if artifact.fallbacks:
         warnings.warn(f"These layers run in float: {artifact.fallbacks}.", QATWarning, stacklevel=3)
     if int8_io and DAMAGE not in artifact.details and any(each.idle for each in layers_of(qmodel, Quantizer)):
@@ -147,7 +163,7 @@ def export(
     return ExportReport(
         path=destination,
         format=format,
-        size_bytes=size_of(destination),
+        size_bytes=size_of(destination) + beside_bytes,
         integer_layers=list(dict.fromkeys(artifact.integer_layers)),
         float_layers=artifact.float_layers(job),
         details=artifact.details,
@@ -187,11 +203,16 @@ def _check_reference(path: Path, destination: Path, validation_data: Any) -> Non
 
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
     require_quantized(qmodel, "export")
-    target, fitting = target_of_grids(qmodel), FORMATS[name].targets
-    if target.name not in fitting and not layers_of(qmodel, Quantizer):
+    target, fitting = target_of_files(qmodel), FORMATS[name].targets
+    has_floats = any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper))
+    if (has_floats or has_blocks(qmodel)) and not FORMATS[name].has_all_formats:
+        raise QATError('TF-TRT has no FP8, no FP4 and no weights in blocks. Export format="tensorrt".')
+    if has_floats and target.name not in fitting:
+        raise QATError(f'format="{name}" has no FP8 or FP4. Quantize strip(qmodel) with a scheme such as "w8a8".')
+    if target.name not in fitting and not (layers_of(qmodel, Quantizer) or has_blocks(qmodel)):
         raise QATError(
             f'format="{name}" is all integer, but this model quantizes only weights. Quantize strip(qmodel) with '
-            f'a scheme such as "w8a8" and target="{fitting[0]}".'
+            f'a scheme such as "w8a8" or "w4-block", and target="{fitting[0]}".'
         )
     if target.name not in fitting:
         raise QATError(

@@ -45,8 +45,22 @@ class Input:
     shape: Shape
     dtype: str
 
+    # The smallest, usual and largest size of each free axis but the batch's, if those were given.
+    ranges: tuple[tuple[int, int, int], ...] = ()
+
+    @property
+    def has_ranges(self) -> bool:
+        return len(self.ranges) == self.shape[1:].count(None)
+
+    def sized(self, batch_size: int, which: int) -> tuple[int, ...]:
+        """`which` picks from each of the ranges."""
+        ranges = iter(self.ranges)
+        return batch_size, *(size or next(ranges)[which] for size in self.shape[1:])
+
     def zeros(self, batch_size: int) -> np.ndarray:
-        return np.zeros([batch_size, *filter(None, self.shape[1:])], self.dtype)
+        return np.zeros(
+            self.sized(batch_size, -1) if self.has_ranges else [batch_size, *filter(None, self.shape[1:])], self.dtype
+        )
 
 
 def resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:

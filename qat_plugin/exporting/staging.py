@@ -41,21 +41,41 @@ def _check_destination(path: Path, is_folder: bool) -> None:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A place to write beside `path`. It takes `path`'s place if the block ends without an error."""
+    """A place to write beside `path`. It takes `path`'s place if the block ends without an error.
+
+    So does its `data_file`, if there is one.
+    """
     path = path.resolve()
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".qat-", dir=path.parent) as folder:
-            draft, earlier = Path(folder, "draft"), Path(folder, "earlier")
+            draft = Path(folder, "draft", path.name)
+            draft.parent.mkdir()
             yield draft
-            try:
-                if path.is_dir():
-                    path.rename(earlier)
-                os.replace(draft, path)
-            except BaseException:
-                if earlier.exists() and not path.exists():
-                    earlier.rename(path)
-                raise
+            moves = [(data_file(draft), data_file(path))] if data_file(draft).exists() else []
+            _put_in_place([*moves, (draft, path)], Path(folder, "earlier"))
+
+
+def data_file(path: Path) -> Path:
+    """Where a file that is too large for its format has its weights."""
+    return path.with_name(f"{path.name}.data")
+
+
+def _put_in_place(moves: list[tuple[Path, Path]], earlier: Path) -> None:
+    """The last move, if it is of a file, is one step. What comes before can be taken back."""
+    with contextlib.ExitStack() as undo:
+        for index, (draft, path) in enumerate(moves, 1):
+            if path.is_dir() or (index < len(moves) and path.exists()):
+                undo.callback(_put_back, earlier, path)
+                path.rename(earlier)
+            os.replace(draft, path)
+            undo.callback(os.replace, path, draft)
+        undo.pop_all()
+
+
+def _put_back(earlier: Path, path: Path) -> None:
+    if earlier.exists() and not path.exists():
+        earlier.rename(path)
 
 
 @contextlib.contextmanager

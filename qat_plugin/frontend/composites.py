@@ -11,6 +11,7 @@ from keras import layers
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.heads import has_own_head, head_parts, logits
 from qat_plugin.frontend.history import maker, recorded_graph
 from qat_plugin.frontend.parts import take_weights
 from qat_plugin.frontend.sequences import (
@@ -84,7 +85,7 @@ class Splitter:
         self._parts: dict[int, dict[str, keras.Layer]] = {}
 
     def __call__(self, node: Node) -> Graph | None:
-        if (make := _maker_of_parts(node.op)) is None:
+        if (make := head_parts if has_own_head(node) else _maker_of_parts(node.op)) is None:
             return None
         args, kwargs = keras.tree.map_structure(
             lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs)
@@ -96,6 +97,8 @@ class Splitter:
             outputs = _attend(parts, inspect.signature(node.op.call).bind(*args, **kwargs).arguments)
         elif make is _separable_parts:
             outputs = parts["pointwise"](parts["depthwise"](*args, **kwargs))
+        elif make is head_parts:
+            outputs = logits(node.op, parts, tensors_in((args, kwargs))[0])
         elif make is recurrent_parts:
             outputs = recur(node.op, parts, args, kwargs)
             named = maker(outputs[0])

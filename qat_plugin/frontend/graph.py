@@ -98,6 +98,9 @@ Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Graph(Dataflow[Node, Tensor]):
+    # What the model's `fit` and `predict` do to their data first.
+    preprocess: Callable[..., Any] | None = None
+
     def __init__(
         self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None, nodes: Sequence[Node]
     ) -> None:
@@ -109,7 +112,9 @@ class Graph(Dataflow[Node, Tensor]):
 
     def with_nodes(self, nodes: Sequence[Node], outputs: dict[Tensor, Tensor] | None = None) -> "Graph":
         structure = substitute(self.output_structure, outputs or {})
-        return Graph(self.name, self.input_structure, structure, self.output_names, nodes)
+        graph = Graph(self.name, self.input_structure, structure, self.output_names, nodes)
+        graph.preprocess = self.preprocess
+        return graph
 
     def with_ops(self, op_for: Callable[[Node], Any]) -> "Graph":
         """Swap each node's op. None drops the node, and its readers get its input."""

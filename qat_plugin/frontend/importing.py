@@ -12,6 +12,7 @@ from qat_plugin.frontend.internals import draws_random_numbers, sublayers
 from qat_plugin.frontend.recurrent import GATES
 from qat_plugin.frontend.registry import Declaration, Recorded, declaration_of, is_from
 from qat_plugin.frontend.rows import kernels
+from qat_plugin.frontend.rows.norms import as_rms_norm
 from qat_plugin.frontend.table import KERNEL_CLASSES, ROWS
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.ir import ops, program
@@ -22,6 +23,7 @@ from qat_plugin.ir.program import Instruction, Program, Value
 _BEHAVIOUR = {"call", "convolution_op", "kernel", "embeddings"}
 # And one that overrides only these, or what every layer has, computes the same.
 _BOOKKEEPING = {"__init__", "get_prunable_weights", *dir(keras.Layer)} - {"__call__"}
+_LEFT_WHOLE = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed, keras.layers.Embedding
 _OF_SEVERAL = ops.Merge, ops.Concatenate, ops.Product
 
 
@@ -55,6 +57,7 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
         op = ops.Opaque()
     if isinstance(op, ops.Opaque) and isinstance(node.op, keras.Layer):
         op = _with_what_is_inside(op, node)
+        op = (reads_weights and op.may_normalize and is_foreign(node.op) and as_rms_norm(call)) or op
     changes_state = node.training and (
         node.op.trainable
         if isinstance(op, ops.BatchNorm)
@@ -96,7 +99,7 @@ def is_unknown(node: Node) -> bool:
 
 def was_left_whole(node: Node) -> bool:
     """Whether what is inside this call stayed in float up to format 2."""
-    if isinstance(node.op, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
+    if isinstance(node.op, _LEFT_WHOLE):
         return True
     is_stock_and_kept = node.kept is not None and is_from("keras", type(node.op).call)
     if is_unknown(node) and (is_stock_and_kept or not holds_kernels(node)):

@@ -12,10 +12,10 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.call import Call, as_array
+from qat_plugin.frontend.call import Call
 from qat_plugin.frontend.graph import Node, Tensor, mask_of
 from qat_plugin.frontend.registry import is_from
-from qat_plugin.frontend.rows.arithmetic import activation_name
+from qat_plugin.frontend.rows.arithmetic import activation_name, softmax_zeroes_what_is_masked
 
 Add = Callable[..., Tensor]
 Recipe = Callable[[Call, Add], list[Tensor] | None]
@@ -130,13 +130,6 @@ def _merge_of_many(call: Call, add: Add) -> list[Tensor] | None:
     return [add("", "times", x, factor=1 / len(call.node.inputs)) if kind == "average" else x]
 
 
-@functools.cache
-def _softmax_zeroes_what_is_masked() -> bool:
-    """It does in some versions of Keras."""
-    one = keras.ops.ones((1, 1))
-    return not as_array(keras.layers.Softmax(name="probe")(one, mask=one < 0)).any()
-
-
 def _attended(add: Add, scores: Tensor, masks: dict[str, Any], causal: bool, **options: Any) -> Tensor:
     given = {role: x for role, x in masks.items() if (mask_of(x) if role.endswith("of") else x) is not None}
     mask = (
@@ -158,7 +151,7 @@ def _multi_head(call: Call, add: Add) -> list[Tensor] | None:
     masks = {"queries of": query, "keys of": value, "keys, also of": key, "pairs": given.get("attention_mask")}
     masks |= {"queries": given.get("query_mask"), "keys": given.get("value_mask"), "keys, also": given.get("key_mask")}
     has_softmax_layer = bool(config["dropout"] or given.get("return_attention_scores"))
-    options = {"factor": config["key_dim"] ** -0.5, "zeros": has_softmax_layer and _softmax_zeroes_what_is_masked()}
+    options = {"factor": config["key_dim"] ** -0.5, "zeros": has_softmax_layer and softmax_zeroes_what_is_masked()}
     scores = add("scores", "product", query, key, axes=["bthd", "bshd", "bhts"])
     weights = _attended(add, scores, masks, bool(given.get("use_causal_mask")), **options)
     dropped = add("dropout", "dropout", weights, rate=config["dropout"]) if config["dropout"] else weights
@@ -200,3 +193,7 @@ def recipe_for(node: Node) -> Recipe | None:
     if cls is keras.layers.Activation and activation_name(node.op) == "log_softmax":
         return _log_softmax
     return _BY_CLASS.get(cls.__name__) if is_from("keras", cls) or is_from("qat_plugin", cls) else None
+
+
+def is_attention(node: Node) -> bool:
+    return recipe_for(node) in (_multi_head, _attention)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from qat_plugin.frontend.call import Call
-from qat_plugin.frontend.rows import arithmetic, kernels, moves, products
+from qat_plugin.frontend.rows import arithmetic, kernels, moves, norms, products
 from qat_plugin.frontend.rows.arithmetic import named
 from qat_plugin.ir import ops
 from qat_plugin.ir.ops import Role
@@ -44,10 +44,11 @@ _ROWS: dict[str, Row] = {
     "DepthwiseConv1D DepthwiseConv2D": kernels.depthwise,
     _ranks("Conv{}Transpose"): kernels.transposed,
     "Embedding": kernels.embedding,
+    "ReversibleEmbedding": kernels.reversible_embedding,
     # Normalizations.
     "BatchNormalization": lambda call: ops.BatchNorm(axis=call.axes(call.layer.axis)[0]),
     "Normalization": arithmetic.normalization,
-    "LayerNormalization RMSNormalization": lambda _: ops.Opaque(role=Role.NORMALIZATION, may_normalize=True),
+    "LayerNormalization RMSNormalization": norms.norm,
     "GroupNormalization": lambda call: ops.Opaque(role=Role.NORMALIZATION, may_normalize=call.layer.groups == 1),
     "UnitNormalization LayerNorm RMSNorm Normalize Norm": lambda _: ops.Opaque(may_normalize=True),
     "Rsqrt Sqrt": lambda _: ops.Pointwise(may_normalize=True, is_later=True),
@@ -67,7 +68,7 @@ _ROWS: dict[str, Row] = {
     "HardSigmoid": lambda _: named("hard_sigmoid"),
     "Tanh": lambda _: named("tanh"),
     "Softplus": lambda _: named("softplus"),
-    "Softmax": lambda call: ops.Softmax(axes=call.axes(call.layer.axis), never_negative=True),
+    "Softmax": arithmetic.softmax,
     "LogSoftmax": lambda call: ops.Softmax(axes=call.axes(call.layer.axis), function="log_softmax", role=Role.OTHER),
     # Arithmetic.
     "Add": arithmetic.merge(ops.Add),
@@ -84,7 +85,7 @@ _ROWS: dict[str, Row] = {
     "Exp": lambda _: ops.Pointwise(function="exponential"),
     _FUNCTIONS: lambda _: ops.Pointwise(is_later=True),
     "Power": arithmetic.power,
-    "Cast": lambda call: ops.Pointwise(is_later=True) if "float" in call.layer.dtype else ops.Opaque(),
+    "Cast": arithmetic.cast,
     "Average": arithmetic.average,
     "Tril": arithmetic.triangle(np.tril),
     "Triu": arithmetic.triangle(np.triu),

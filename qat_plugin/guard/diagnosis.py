@@ -92,7 +92,7 @@ class Diagnosis:
             return bool((self.parts.errors(self._trials.without(unrounded)) < _USABLE / 2)[self._ruined].all())
 
         # The 8-bit rounding that would take its place adds little.
-        if (narrow := [op for op in self._trials.rounders if op.grid.is_coarse]) and heal(narrow):
+        if (narrow := [op for op in self._trials.rounders if op.grid.has_few_bits]) and heal(narrow):
             return too_few_bits(graph, narrow, symptom)
         every = [Suspect(node, None) for node in graph.layers() if node.op in self._trials.rounders]
         # A model with a random op differs from itself.

@@ -44,7 +44,7 @@ def starved_weights(columns: np.ndarray, steps: np.ndarray, grid: Grid) -> Starv
 
 
 def _starved(spreads: dict[str, np.ndarray], grid: Grid) -> Starved | None:
-    least = _LEAST_STEPS * (grid.high - grid.low) / 255
+    least = _LEAST_STEPS * (grid.finest_spacing / 16 if grid.is_float else (grid.high - grid.low) / 255)
     masks = {view: (spread < least) & (spread > 0) for view, spread in spreads.items()}
     # Small examples make their channels and positions look small too.
     view = max(masks, key=lambda view: masks[view].mean() + (view == "example") * (masks[view].mean() > 0.5))

@@ -20,6 +20,7 @@ from qat_plugin.guard.starving import Starved, starved_values, starved_weights
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns, map_columns
+from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.numerics.grid import MIN_STEP, Grid
 
@@ -56,13 +57,13 @@ class _Kernel:
 
     def __init__(self, wrapper: KernelWrapper) -> None:
         self._axes, self._grid = wrapper.channel_axes, wrapper.grid
-        self.exact, latent = ops.cast(wrapper.kernel, "float32"), wrapper.latent_kernel()
+        self.exact, latent = wrapper.exact_kernel(), wrapper.latent_kernel()
         self._steps = wrapper.steps(as_columns(latent, self._axes))
         # On a CPU, the real op takes longer for a large model's kernels than all runs together.
         self.rounded = map_columns(self._round, latent, self._axes)
 
     def _round(self, columns: Any) -> Any:
-        return ops.clip(ops.round(columns / self._steps), self._grid.low, self._grid.high) * self._steps
+        return snap_elementwise(columns, self._steps, self._grid)
 
     def relieved(self) -> tuple[Any, Starved | None]:
         exact = as_columns(self.exact, self._axes)
@@ -115,7 +116,7 @@ class Trials:
         every = [node.op for node in graph.layers() if isinstance(node.op, Rounder)]
         self._trained = set(filter(is_trained, every))
         # Those that the float function does without.
-        self.rounders = [op for op in every if op not in self._trained or not op.grid.is_coarse]
+        self.rounders = [op for op in every if op not in self._trained or not op.grid.has_few_bits]
         if only is not None:
             self.rounders = [node.op for node in graph.layers() if node.name in only]
         self._kernels = {op: _Kernel(op) for op in every if isinstance(op, KernelWrapper)}

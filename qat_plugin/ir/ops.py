@@ -65,6 +65,8 @@ class Op:
     masked: bool = False
     # Whether its result varies too much in size for 8 bits.
     needs_wide_result: bool = False
+    # Whether its result follows from weights and from the sizes of its inputs, as a code of positions does.
+    reads_only_sizes: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -253,6 +255,20 @@ class Affine(Op):
     factor: Any = 1.0
     offset: Any = 0.0
     centre: Any = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Norm(Op):
+    """Divides by the root mean square along the last axis, after taking off the mean if it `centres`."""
+
+    role: Role = Role.NORMALIZATION
+    may_normalize: bool = True
+    is_later: bool = True
+    centres: bool
+    epsilon: float
+    # These are read only for export.
+    factor: Any = None
+    offset: Any = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -48,6 +48,11 @@ class Instruction:
         return self.inputs[:-1] if self.op.masked else self.inputs
 
     @property
+    def sources(self) -> list[Value]:
+        """The inputs whose values count."""
+        return [] if self.op.reads_only_sizes else self.inputs
+
+    @property
     def is_float(self) -> bool:
         """Whether it makes one float tensor from others."""
         return len(self.outputs) == 1 and all(value.is_float for value in (*self.operands, self.result))
@@ -86,10 +91,20 @@ class Program(Dataflow[Instruction, Value]):
         multiplies = isinstance(node.op, Weighted) and not isinstance(node.op, SelfContained)
         return multiplies and node.op.format is not None and node.inputs[0] in self.quantizer_of
 
+    def is_quantized_product(self, node: Instruction) -> bool:
+        """Whether a runtime has a kernel of its own for it. Weights in blocks have one on float inputs too."""
+        is_product = isinstance(node.op, Weighted) and not isinstance(node.op, SelfContained)
+        return self.is_integer_kernel(node) or bool(is_product and node.op.format and node.op.format.block_size)
+
     def self_contained_kernels(self) -> list[Instruction]:
         """Those that a writer does on their codes."""
         found = [node for node in self.nodes if isinstance(node.op, SelfContained)]
         return [node for node in found if node.op.format and node.op.exact]
+
+    def has_integer_blocks(self) -> bool:
+        """Such a program has no quantizers."""
+        formats = (node.op.format for node in self.nodes if isinstance(node.op, Weighted))
+        return any(each and each.block_size and not each.type.is_float for each in formats)
 
     def integer_kernels(self) -> list[Instruction]:
         return list(filter(self.is_integer_kernel, self.nodes))

@@ -165,7 +165,9 @@ class ActivationQuantizer(Widenable, Quantizer):
         else:
             self.require_range()
         if training and self.measuring and observe:
-            values = tracking.sample(ops.stop_gradient(inputs), _MEASURED_PER_EXAMPLE)
+            values = ops.cast(ops.stop_gradient(inputs), "float32")
+            # A sample would break up the blocks.
+            values = values if self.grid.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
             measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
             self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
         if self.idle or (training and not self.phase.quantize):

@@ -7,16 +7,17 @@ The layer keeps its class, attributes and weights, and an `InPlace` answers its 
 - For a block with a quantizer inside its glue, such as behind an add, it runs the graph of the block's calls.
 """
 
+from qat_plugin.frontend.heads import is_reversed
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from qat_plugin.errors import QATWarning
+from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.frontend.bodies import Body, is_glue
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like
 from qat_plugin.frontend.hosting import Holder, flat_inputs
@@ -25,7 +26,7 @@ from qat_plugin.frontend.modes import mode_of_this_call, model_mode
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.plans import MARK, REMEDY, OtherPlanError, decoded, encoded
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 
 READS, WRITES = "reads", "writes"
 
@@ -36,6 +37,11 @@ class Slot(NamedTuple):
     part: str
     side: str
     position: int
+
+
+def slot_name(part: str, node: Node) -> str:
+    """All calls of a part share its quantizers, but a tied head has nothing in common with its embedding."""
+    return f"{part}:reverse" if is_reversed(replace(node, op=unwrapped(node.op))) else part
 
 
 @dataclass
@@ -83,6 +89,11 @@ class InPlace(keras.Layer):
         if not (contents.steps or contents.parts):
             args, kwargs = self._rounded(READS, (args, kwargs), modes[1])
             return self._rounded(WRITES, own_call(*args, **kwargs), modes[1])
+        if contents.parts and not _adapters_in(op) <= _adapters_in(self):
+            raise QATError(
+                f"LoRA was enabled on {op.name!r} after quantize, so its update would bypass the rounding. Enable it "
+                "on the float model, or on strip(qmodel), and quantize that."
+            )
         if contents.bodies[0].signature is None:
             results = self._replay(contents.bodies[0].graph, flat_inputs(functional_of(op), args, kwargs), modes)
             structure = contents.bodies[0].graph.output_structure
@@ -166,8 +177,8 @@ class InPlace(keras.Layer):
 
         for node in graph.nodes:
             call = node.reading(replaced)
-            nodes.append(call.reading(dict(rounded(node.name, READS, call.inputs))))
-            replaced.update(rounded(node.name, WRITES, node.outputs))
+            nodes.append(call.reading(dict(rounded(slot_name(node.name, node), READS, call.inputs))))
+            replaced.update(rounded(slot_name(node.name, node), WRITES, node.outputs))
         return graph.with_nodes(nodes, replaced)
 
     def _stateful(self, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
@@ -197,6 +208,10 @@ class InPlace(keras.Layer):
         for label, layer in self._stateful():
             own = {key.partition("|")[2]: value for key, value in entries.items() if key.startswith(f"{label}|")}
             layer.load_own_variables(own)
+
+
+def _adapters_in(op: Any) -> set[int]:
+    return {id(weight) for weight in getattr(op, "weights", ()) if weight.name.startswith("lora_")}
 
 
 def _options(observes: bool) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class IntegerBiasLayer(QuantizedLayer):
         if norm is not None:
             reach = ops.sqrt(norm.moving_variance + norm.epsilon) / (norm.gamma if norm.scale else 1.0)
             bias = bias - norm.moving_mean + (norm.beta if norm.center else 0.0) * reach
-        steps = self.steps(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+        steps = self.steps(as_columns(self.exact_kernel(), self.channel_axes))
         shift = ops.cast(ops.stop_gradient(_rounding_shift(bias, steps * quantizer.step())), outputs.dtype)
         if getattr(self.layer, "data_format", "") == "channels_first":
             shift = ops.reshape(shift, (-1, *[1] * (len(outputs.shape) - 2)))

@@ -9,6 +9,7 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import has_guests
 from qat_plugin.frontend.importing import keeps_grid
 from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.tasks import preprocessing_of
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
@@ -40,6 +41,7 @@ def require_quantized(model: Any, caller: str) -> None:
 def trace_quantized(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
     graph = flat_view(model) if has_guests(model) else trace(model)
+    graph.preprocess = preprocessing_of(model)
     for node in graph.layers():
         if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):
             raise QATError(
@@ -57,6 +59,15 @@ def target_of(model: keras.Model) -> Target:
         return target_of_grids(model)
     names = {wrapper.record.get("target", TENSORRT.name) for wrapper in layers_of(model, KernelWrapper)}
     return target_named(names.pop()) if len(names) == 1 else TENSORRT
+
+
+def target_of_files(model: keras.Model) -> Target:
+    """Each runtime wants blocks in its own way, so a model that has them goes into its own target's formats."""
+    return target_of(model) if has_blocks(model) else target_of_grids(model)
+
+
+def has_blocks(model: keras.Model) -> bool:
+    return any(wrapper.block_size for wrapper in layers_of(model, KernelWrapper))
 
 
 def target_of_grids(model: keras.Model | Graph) -> Target:

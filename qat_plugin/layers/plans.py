@@ -44,7 +44,7 @@ def require_same(saved: list[Entry], own: list[Entry], names: list[str]) -> None
             raise OtherPlanError(
                 f"The file has {name!r} at {old['bits']} bits, and this model at {new['bits']}. {REMEDY}"
             )
-        key = next(key for key in new if old.get(key) != new[key])
+        key = next(key for key in new | old if old.get(key) != new.get(key))
         raise OtherPlanError(
-            f"The file has {name!r} with {key}={old.get(key)}, and this model with {new[key]}. {REMEDY}"
+            f"The file has {name!r} with {key}={old.get(key)}, and this model with {new.get(key)}. {REMEDY}"
         )

@@ -39,6 +39,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     """
 
     phase = Phase()
+    _offset_dtype = "float32"
     _neighbours: neighbours.Neighbours | None = None
 
     def __init__(
@@ -56,14 +57,18 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         self.learned = learned
         self.adaptive = offset_shape is not None
         self.gain = None
-        fixed = {"trainable": False, "autocast": False}
         with keras.name_scope(self.name):
             if learned:
-                shape = () if channels is None else (channels,)
-                self.gain = add_gain(self, shape)
-                self.base_step = self.add_weight(shape=shape, initializer="ones", name="step", **fixed)
+                self.gain = add_gain(self, self._step_shape())
+                self.base_step = self._add_fixed("step", self._step_shape(), "ones")
             if offset_shape is not None:
-                self.offset = self.add_weight(shape=tuple(offset_shape), initializer="zeros", name="offset", **fixed)
+                self.offset = self._add_fixed("offset", offset_shape, "zeros", self._offset_dtype)
+
+    def _step_shape(self) -> tuple[int, ...]:
+        return () if self.channels is None else (self.channels,)
+
+    def _add_fixed(self, name: str, shape: Sequence[int], initializer: str, dtype: str = "float32") -> keras.Variable:
+        return self.add_weight(tuple(shape), initializer, dtype, trainable=False, autocast=False, name=name)
 
     def sit_between(self, quantizer: keras.Layer | None, norm: keras.Layer | None) -> None:
         self.note(sits_between=[quantizer is not None, norm is not None])
@@ -103,7 +108,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             )
 
     def latent_kernel(self) -> Any:
-        return super().latent_kernel() + self.offset if self.adaptive else super().latent_kernel()
+        return self.exact_kernel() + ops.cast(self.offset, "float32") if self.adaptive else self.exact_kernel()
 
     def float_kernel(self) -> Any:
         """Below 8 bits, the weights that it was given, moved as far as training moved their codes' values.
@@ -112,7 +117,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         would be ruined by it. Where no codes were chosen, the starting point is lost, and the codes' values remain.
         """
         kernel, latent = super().float_kernel(), self.latent_kernel()
-        if self.gain is None or not self.grid.is_coarse:
+        if self.gain is None or not self.grid.has_few_bits:
             return kernel
 
         def shift(columns: Any) -> Any:
@@ -126,19 +131,21 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
     def awaits_codes(self) -> bool:
         """Whether its codes are neither chosen nor trained yet."""
-        return self.adaptive and not any(ops.convert_to_numpy(v).any() for v in (self.offset, self.gain))
+        return self.adaptive and not any(
+            ops.convert_to_numpy(v).any() for v in (self.offset, self.gain) if v is not None
+        )
 
     def choose_codes(self, moments: np.ndarray, rows: int) -> None:
         """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
-        columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+        columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
         steps = ops.convert_to_numpy(self.steps(columns))
-        chosen = adaptive_codes(columns, steps, self.grid, moments, rows) * steps
-        self.offset.assign((chosen - columns).reshape(self.kernel.shape))
+        shifts = adaptive_codes(columns, steps, self.grid, moments, rows) * steps - columns
+        self.offset.assign(map_columns(lambda _: shifts, self.kernel, self.channel_axes))
 
     def fit_steps(self) -> None:
         """Start learned steps at the least squared error for the present kernel."""
         if self.gain is not None:
-            columns, scales = as_columns(ops.cast(self.kernel, "float32"), self.channel_axes), self._norm_scales()
+            columns, scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
             columns = ops.convert_to_numpy(columns if scales is None else columns * scales)
             self.base_step.assign(least_error_steps(columns, self.grid, self.per_channel))
             self.gain.assign(np.zeros(self.gain.shape))
@@ -174,7 +181,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
                 log_step = ops.broadcast_to(log_step, steps.shape)
             return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
 
-        kernel = ops.cast(self.kernel, "float32") if in_float else self.latent_kernel()
+        kernel = self.exact_kernel() if in_float else self.latent_kernel()
         return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class Widenable:
         entry = {"class": type(self).__name__, "bits": self.record.get("narrowed_from", self.grid.bits)}
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
-        return {**entry, "narrow_range": self.grid.narrow, **own}
+        rare = {"block_size": getattr(self, "block_size", None), "float": self.grid.is_float}
+        return {**entry, "narrow_range": self.grid.narrow, **own, **{key: x for key, x in rare.items() if x}}
 
     def get_config(self) -> dict[str, Any]:
         narrow = self.widened_from and dataclasses.asdict(self.widened_from)

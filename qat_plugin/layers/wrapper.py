@@ -8,12 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from qat_plugin.frontend.adapters import adapters_of, merged_kernel, stored_kernel
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.frontend.recurrent import states_of
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
 from qat_plugin.numerics.channels import as_columns, map_columns
+from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
 from qat_plugin.numerics.grid import Grid
@@ -28,6 +30,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     # The number of steps, or None for one step in all.
     channels: int | None
+    block_size: int | None = None
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     @property
     def kernel(self) -> keras.Variable:
-        return getattr(self.layer, self.kernel_name)
+        return stored_kernel(self.layer, self.kernel_name)
 
     @property
     def per_channel(self) -> bool:
@@ -61,7 +64,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     @property
     def format(self) -> NumberFormat:
-        per_channel = NumberFormat.per_channel(self.grid, self.kernel.ndim, self.channel_axes)
+        per_channel = NumberFormat.per_channel(self.grid, self.kernel.ndim, self.channel_axes, self.block_size)
         return per_channel if self.per_channel else NumberFormat(self.grid)
 
     def as_op(self, call: Call) -> Op:
@@ -74,30 +77,39 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return dataclasses.replace(op, layout=layout, format=self.format, kernel=kernel)
 
     def steps(self, columns: Any) -> Any:
+        """They broadcast against the kernel's matrix."""
         raise NotImplementedError
+
+    def exact_kernel(self) -> Any:
+        """The layer's own, in float32 and with the update of its adapters."""
+        return merged_kernel(self.layer, self.kernel_name)
 
     def latent_kernel(self) -> Any:
         """What is rounded, in float32."""
-        return ops.cast(self.kernel, "float32")
+        return self.exact_kernel()
 
     def float_kernel(self) -> Any:
         """The float32 kernel that the codes stand for."""
-        return ops.cast(self.kernel, "float32")
+        return self.exact_kernel()
 
     def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """The int8 codes that the real op gives, and steps that broadcast against them."""
+        """The codes that the real op gives, and steps that broadcast against them."""
         kernel = self.latent_kernel()
         steps = ops.convert_to_tensor(self.steps(as_columns(kernel, self.channel_axes)))
-        codes = map_columns(lambda w: ops.round(snap(w, steps, self.grid) / steps), kernel, self.channel_axes)
-        steps = spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
-        return ops.convert_to_numpy(codes).astype(np.int8), steps
+        codes = map_columns(lambda w: nearest(snap(w, steps, self.grid) / steps, self.grid), kernel, self.channel_axes)
+        return self._as_stored(codes), spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
+
+    def _as_stored(self, codes: Any) -> np.ndarray:
+        return ops.convert_to_numpy(codes).astype(np.float32 if self.grid.is_float else np.int8)
 
     def quantized_kernel(self) -> QuantizedArray:
         return QuantizedArray(*self.codes_and_steps(), self.format)
 
     def call_with_kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         # A scope does not see through to the one around it, so it gets all of the layer's variables.
-        state = [(v, kernel if v is self.kernel else v) for v in (*self.layer.variables, *states_of(self.layer))]
+        given = {id(v): ops.zeros(v.shape, v.dtype) for v in adapters_of(self.layer, self.kernel_name)}
+        given[id(self.kernel)] = kernel
+        state = [(v, given.get(id(v), v)) for v in (*self.layer.variables, *states_of(self.layer))]
         with keras.StatelessScope(state, collect_losses=True, initialize_variables=False) as scope:
             before = [scope.get_current_value(variable) for variable, _ in state]
             outputs = self.layer(*args, **kwargs)
@@ -135,8 +147,9 @@ class FrozenLayer(KernelWrapper):
         return self._steps
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        kernel = ops.cast(self.kernel, "float32")
-        kernel = map_columns(lambda columns: snap(columns, self._steps, self.grid), kernel, self.channel_axes)
+        kernel = map_columns(
+            lambda columns: snap(columns, self._steps, self.grid), self.exact_kernel(), self.channel_axes
+        )
         return self.call_with_kernel(kernel, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:

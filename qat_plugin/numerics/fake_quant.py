@@ -5,11 +5,14 @@ from typing import Any
 import keras
 from keras import ops
 
+from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.grid import Grid
 
 
 def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis."""
+    if grid.is_float or len(step.shape) > 1:
+        return snap_elementwise(x, step, grid)
     # Bounds that are whole multiples of the step leave the op nothing to nudge.
     bounds = step * (grid.low - zero_point), step * (grid.high - zero_point)
     options = {"num_bits": grid.bits, "narrow_range": grid.narrow}
@@ -68,7 +71,7 @@ def fake_quantize(
     @ops.custom_gradient
     def quantize(x: Any, step: Any, *others: Any) -> Any:
         zero = others[0] if grid.asymmetric else 0
-        snapped = (snap_on_device if _is_on_gpu_without_xla() else snap)(x, step, grid, zero)
+        snapped = (snap_on_device if not grid.is_float and _is_on_gpu_without_xla() else snap)(x, step, grid, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream

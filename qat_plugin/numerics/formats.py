@@ -1,7 +1,7 @@
 """Number formats, and arrays that are stored in one.
 
 A format is a type and a block shape. The type says which codes there are, and the block shape which values share a
-step. One step for a whole tensor and one for each channel are the two ends of that.
+step: a whole tensor, a channel, or a block of a channel's weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,11 +17,15 @@ class NumberFormat:
     type: Grid
     # For each axis, how many neighbours share a step; None is all of them. Empty for one step in all.
     block: tuple[int | None, ...] = ()
+    # If given, each channel is cut into blocks of so many weights, in their order.
+    block_size: int | None = None
 
     @classmethod
-    def per_channel(cls, grid: Grid, rank: int, channel_axes: Sequence[int]) -> "NumberFormat":
+    def per_channel(
+        cls, grid: Grid, rank: int, channel_axes: Sequence[int], block_size: int | None = None
+    ) -> "NumberFormat":
         channels = {axis % rank for axis in channel_axes}
-        return cls(grid, tuple(1 if axis in channels else None for axis in range(rank)))
+        return cls(grid, tuple(1 if axis in channels else None for axis in range(rank)), block_size)
 
     def step_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of the steps of an array of this shape."""
@@ -30,8 +34,9 @@ class NumberFormat:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
+    # Those of a float type are in float32.
     codes: np.ndarray
-    # In the format's `step_shape`.
+    # In the format's `step_shape`. With blocks, each weight has its block's step here.
     steps: np.ndarray
     format: NumberFormat
 
@@ -54,8 +59,8 @@ class QuantizedArray:
 
     def with_steps(self, steps: np.ndarray) -> "QuantizedArray":
         """The nearest values on other steps of the same shape."""
-        codes = np.round(self.codes * (self.steps / steps.astype(np.float64)))
-        return replace(self, codes=np.clip(codes, self.grid.low, self.grid.high).astype(self.codes.dtype), steps=steps)
+        codes = self.grid.nearest(self.codes * (self.steps / steps.astype(np.float64)))
+        return replace(self, codes=codes.astype(self.codes.dtype), steps=steps)
 
 
 # In float32, or as codes.
@@ -67,6 +72,8 @@ def rearranged(weights: Weights, move: Callable[[np.ndarray], np.ndarray]) -> We
     if isinstance(weights, np.ndarray):
         return move(weights)
     codes, steps = move(weights.codes), weights.steps
+    if size := weights.format.block_size:
+        return QuantizedArray(codes, move(steps), NumberFormat.per_channel(weights.grid, codes.ndim, [-1], size))
     return QuantizedArray.along_last_axis(
         codes, np.resize(steps, codes.shape[-1]) if steps.ndim else steps, weights.grid
     )
@@ -80,7 +87,16 @@ def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]
     return values.reshape([size if axis in channels else 1 for axis, size in enumerate(shape)])
 
 
+def bit_patterns(codes: np.ndarray, grid: Grid) -> np.ndarray:
+    """Of float codes, as bytes."""
+    size = np.abs(codes)
+    spacing = grid.spacing(size)
+    # Each doubling of the spacing has passed so many codes.
+    passed = (np.frexp(spacing / grid.finest_spacing)[1] - 1) << grid.mantissa_bits
+    return (passed + size / spacing + np.signbit(codes) * 2 ** (grid.bits - 1)).astype(np.uint8)
+
+
 def packed(codes: np.ndarray) -> bytes:
     """Two 4-bit codes a byte, the first in the low half, as both LiteRT and ONNX have them."""
-    halves = np.append(codes.ravel(), np.zeros(codes.size % 2, np.int8)).view(np.uint8) & 0x0F
+    halves = np.append(codes.ravel(), np.zeros(codes.size % 2, codes.dtype)).view(np.uint8) & 0x0F
     return (halves[0::2] | halves[1::2] << 4).tobytes()

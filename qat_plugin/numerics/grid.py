@@ -16,29 +16,61 @@ MIN_STEP = 1e-20
 _OFF_LATTICE = 1.00053
 # From this width on, clipping would be most of the error. So one bit goes to values beyond those that were seen.
 _BITS_TO_SPARE = 12
+# By width, the largest value of FP8 (E4M3) and of FP4 (E2M1).
+_LARGEST_FLOATS = {8: 448, 4: 6}
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The integer codes `low..high`. A value is its code, less a zero point if `asymmetric`, times a step."""
+    """The codes `low..high`. A value is its code, less a zero point if `asymmetric`, times a step.
+
+    The codes are integers or, with `exponent_bits`, small floats.
+    """
 
     bits: int
     narrow: bool = False
     unsigned: bool = False
     asymmetric: bool = False
+    exponent_bits: int = 0
+    # For activations: so many neighbours on the last axis get a step of their own at run time, up to the given one.
+    dynamic_block: int = 0
+
+    @property
+    def is_float(self) -> bool:
+        return self.exponent_bits > 0
+
+    @property
+    def mantissa_bits(self) -> int:
+        return self.bits - 1 - self.exponent_bits
+
+    @property
+    def finest_spacing(self) -> float:
+        """Between two neighbouring codes."""
+        return 2.0 ** (2 - 2 ** (self.exponent_bits - 1) - self.mantissa_bits) if self.is_float else 1.0
 
     @property
     def low(self) -> int:
+        if self.is_float:
+            return -self.high
         return 0 if self.unsigned else -(2 ** (self.bits - 1)) + self.narrow
 
     @property
     def high(self) -> int:
-        return 2 ** (self.bits - 1 + self.unsigned) - 1
+        return _LARGEST_FLOATS[self.bits] if self.is_float else 2 ** (self.bits - 1 + self.unsigned) - 1
+
+    @property
+    def has_few_bits(self) -> bool:
+        return self.bits < BYTE_BITS
 
     @property
     def is_coarse(self) -> bool:
         """Whether rounding costs more than clipping a few values. Such a grid's step is learned."""
-        return self.bits < BYTE_BITS
+        return self.has_few_bits and not self.is_float
+
+    @property
+    def covers_the_peak(self) -> bool:
+        """Whether it has so many codes for small values that clipping gains nothing."""
+        return self.is_wide or self.is_float
 
     @property
     def is_wide(self) -> bool:
@@ -55,6 +87,18 @@ class Grid:
         """Whether two codes fit in a byte."""
         return 2 * self.bits <= BYTE_BITS
 
+    def spacing(self, exact: Any) -> Any:
+        """Between the codes around each of these values, which are in steps."""
+        if not self.is_float:
+            return 1.0
+        leading = np.ldexp(np.float32(0.5), np.frexp(exact)[1]) * (exact != 0)
+        return np.maximum(leading * 2.0**-self.mantissa_bits, self.finest_spacing)
+
+    def nearest(self, exact: Any) -> Any:
+        """The nearest codes to values that are in steps. A tie goes to the even one."""
+        exact = np.clip(exact, self.low, self.high)
+        return np.round(exact / (spacing := self.spacing(exact))) * spacing if self.is_float else np.round(exact)
+
     def step_for(self, limit: Any) -> Any:
         """The step of activations that reach up to `limit`."""
         return limit * (_OFF_LATTICE / self.high) * (2 if self.bits >= _BITS_TO_SPARE else 1)
@@ -64,11 +108,25 @@ class Grid:
         return self.step_for(highest - lowest), self.high * -lowest / (highest - lowest)
 
     def __str__(self) -> str:
-        return f"{self.low}..{self.high}"
+        return f"FP{self.bits}" if self.is_float else f"{self.low}..{self.high}"
 
 
 INT8, UINT8 = Grid(BYTE_BITS), Grid(BYTE_BITS, unsigned=True, asymmetric=True)
 INT16, INT32 = Grid(WORD_BITS), Grid(32)
+FP8, FP4 = Grid(BYTE_BITS, exponent_bits=4), Grid(4, exponent_bits=2)
+# NVIDIA's format of activations: FP4 in blocks whose steps are FP8. Its kernels have blocks of the same size.
+NVFP4 = Grid(4, exponent_bits=2, dynamic_block=16)
+
+
+# The smallest FP8 number that has all of its digits. No block's step is below it.
+LEAST_BLOCK_CODE = 2.0**-6
+# Times the largest step, this has its unit as the leading power of two.
+UNIT_FACTOR = 1.999999 / FP8.high
+
+
+def unit_of_steps(largest: float) -> float:
+    """What the FP8 codes of steps up to `largest` are multiplied by. As a power of two, it adds no rounding."""
+    return float(np.ldexp(0.5, np.frexp(np.float32(max(largest, MIN_STEP)) * np.float32(UNIT_FACTOR))[1]))
 
 
 class Scale(NamedTuple):

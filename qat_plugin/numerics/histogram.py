@@ -50,7 +50,7 @@ class Histogram:
 
     def step(self, grid: Grid, method: str, percentile: float = 100.0) -> float:
         limit = self.peak or 1.0
-        if self._bins.size and method != "max" and not (method == "mse" and grid.is_wide):
+        if self._bins.size and method != "max" and not (method == "mse" and grid.covers_the_peak):
             centres = self._centres(-limit, limit)
             if method == "mse":
                 limit = max(self._least_error(centres, grid), *self._reach_apart(grid))

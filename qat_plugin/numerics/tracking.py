@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.grid import MIN_STEP, Grid
 from qat_plugin.numerics.shared_trace import traced_once
 
@@ -76,6 +77,8 @@ def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -
     nearest = ops.round(exact)
     codes = ops.clip(nearest, grid.low - zero_point, grid.high - zero_point)
     clipped = ops.mean(ops.cast(codes != nearest, "float32"))
+    if grid.is_float:
+        codes = snap_elementwise(exact, 1.0, grid)
     return ops.nan_to_num(ops.stack([clipped, ops.sqrt(ops.sum((codes - exact) ** 2) / ops.sum(exact**2))]))
 
 

@@ -8,6 +8,7 @@ concatenation is rounded once, on the targets that round results.
 from collections.abc import Container, Mapping
 
 from qat_plugin.ir import ops
+from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.patterns import norm_after, only_returned, positions
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.planning.schemes import Choice
@@ -17,9 +18,7 @@ from qat_plugin.planning.support import Operands, Result, Support, Target
 
 
 class Execution:
-    """`apart_from_norm` names the kernels that cannot take in their batch norm. With `ends_may_float`, the steps
-    after the last kernel may turn out to need floats.
-    """
+    """`apart_from_norm` names the kernels that cannot take in their batch norm."""
 
     def __init__(
         self,
@@ -29,9 +28,14 @@ class Execution:
         structure: Structure,
         streams: FloatStreams,
         apart_from_norm: Container[str],
-        ends_may_float: bool,
+        as_in_format_2: bool,
     ) -> None:
-        self._ends_may_float = ends_may_float
+        self._as_in_format_2 = as_in_format_2
+        # The steps after the last kernel may turn out to need floats.
+        self._ends_may_float = target.integer_only and not as_in_format_2
+        fuses = target.fuses_attention
+        fused = [each for each in attentions(program) if fuses and fuses(each.head_size, each.keys)]
+        self._attending = {node for each in fused for node in (each.scores, each.result)}
         self._program, self._target, self._structure, self._streams = program, target, structure, streams
         # The instructions that run in integers, with their rows.
         self.rows: dict[Instruction, Support] = {}
@@ -57,6 +61,8 @@ class Execution:
         kind = self.rows[node].operands
         if kind in (Operands.SKIPS, Operands.GATED):
             wanted = (self._structure.skips if kind is Operands.SKIPS else self._structure.gated)(node)
+        elif kind is Operands.ATTENDED:
+            wanted = node.inputs if node in self._attending else []
         else:
             wanted = node.inputs[: {Operands.ALL: None, Operands.FIRST: 1, Operands.NONE: 0}[kind]]
         return [value for value in wanted if value.is_float]
@@ -81,13 +87,29 @@ class Execution:
             return not only_returned(self._program, node.result)
         is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
         goes_into_a_loop = isinstance(next_op, ops.Recurrent)
-        if (goes_into_a_loop or not is_needed) and self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED:
+        is_unread = not (self._as_in_format_2 or self._is_read_as_codes(node.result))
+        if (goes_into_a_loop or is_unread or not is_needed) and self.rows[
+            self._host(node)
+        ].result is Result.ROUNDED_IF_NEEDED:
             return False
         # A kernel cannot write floats, whatever becomes of the concatenation behind it.
         if self._ends_may_float and not is_needed and isinstance(self._host(node).op, ops.Weighted):
             return True
         # Rounding after a concatenation is rounding each part on one shared grid.
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
+
+    def _is_read_as_codes(self, value: Value) -> bool:
+        """By an op that gains from them. No runtime that may write floats has an integer GELU."""
+        for reader in filter(self.rows.get, self._program.consumers[value]):
+            if self.rows[reader].result is Result.MOVED:
+                if any(map(self._is_read_as_codes, reader.outputs)):
+                    return True
+            elif not (getattr(reader.op, "function", "").startswith("gelu") or self._scales_for_attention(reader)):
+                return True
+        return False
+
+    def _scales_for_attention(self, node: Instruction) -> bool:
+        return isinstance(node.op, ops.Line) and not self._is_read_as_codes(node.result)
 
     def _is_integer(self, node: Instruction, row: Support, choice: Choice | None) -> bool:
         if isinstance(node.op, ops.SelfContained):

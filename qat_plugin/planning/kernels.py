@@ -12,7 +12,6 @@ from qat_plugin.ir.ops import BatchNorm, SelfContained, Weighted
 from qat_plugin.ir.patterns import norm_after
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.formats import NumberFormat
-from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.plan import KernelPlan
 from qat_plugin.planning.schemes import Choice, NormScale, TrainedRule
 from qat_plugin.planning.structure import Structure
@@ -30,7 +29,10 @@ class KernelPlanner:
         self._already_trained: set[str] = set()
         for node, choice in choices.items():
             if isinstance(node.op, Weighted):
-                self.plans.setdefault(node.name, _plan(node, choice, weight_bits(structure, node, choice), target))
+                own = _plan(node, choice, weight_bits(structure, node, choice), target)
+                first = self.plans.setdefault(node.name, own)
+                # A table's codes are chosen for its tied head.
+                self.plans[node.name] = replace(first, adaptive=first.adaptive or own.adaptive)
         for node in program.nodes:
             row = target.support(node)
             if node.name in self.plans and not self.plans[node.name].format.block and row and BatchNorm in row.fuses:
@@ -59,18 +61,18 @@ class KernelPlanner:
 
 def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> KernelPlan:
     scheme, layout = choice.scheme, node.op.layout
-    grid, asked = (Grid(width, narrow=scheme.narrow_range) for width in (bits, scheme.weight_bits))
-    if grid.low < target.lowest_weight_code:
+    grid, asked = (target.kernel_grid(width, scheme.narrow_range) for width in (bits, scheme.weight_bits))
+    if grid.low < target.lowest_weight_code and not grid.is_float:
         raise QATError(
             f"The target {target.name} has no weight code {grid.low}, but {node.name!r} has narrow_range=False. "
             "Leave narrow_range at True."
         )
-    per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes)
+    per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes, scheme.block_size)
     return KernelPlan(
         layout,
         per_channel if scheme.per_channel else NumberFormat(grid),
         widened_from=asked if asked != grid else None,
-        adaptive=scheme.adaptive_rounding and grid.is_coarse and not isinstance(node.op, SelfContained),
+        adaptive=scheme.adaptive_rounding and grid.has_few_bits and not isinstance(node.op, SelfContained),
         norm_scale=choice.rule.norm_scale
         if isinstance(choice.rule, TrainedRule) and not scheme.per_channel
         else NormScale.APART,

@@ -15,6 +15,7 @@ from qat_plugin.ir.ops import Role
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.execution import Execution
+from qat_plugin.planning.formats import fitted
 from qat_plugin.planning.kernels import KernelPlanner
 from qat_plugin.planning.plan import Plan, Site
 from qat_plugin.planning.schemes import Choice
@@ -36,15 +37,18 @@ def plan(
                 f"The target {target.name} has no activations of {bits} bits, as {node.name!r} would get. Pass "
                 'target="litert" or "onnxruntime", or leave them in float with activation_bits=None.'
             )
+    choices, target = fitted(program, choices, target)
     return _Planner(program, choices, target, as_in_format_2=as_in_format_2).run()
 
 
 def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
     op = node.op
+    if isinstance(op, ops.Softmax) and op.masked and not later_ops:
+        return replace(node, op=replace(op, masked=False, exact=False))
     if not op.is_later or isinstance(op, later_ops):
         return node
     role = Role.OTHER if op.role is Role.WEIGHTED else op.role
-    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize))
+    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize, reads_only_sizes=op.reads_only_sizes))
 
 
 class _Planner:
@@ -64,8 +68,7 @@ class _Planner:
             streams = FloatStreams(program, wanted=False)
         kernels = KernelPlanner(program, choices, target, self.structure)
         apart_from_norm = set() if as_in_format_2 else kernels.take_in_norms()
-        ends_may_float = target.integer_only and not as_in_format_2
-        self.execution = Execution(program, choices, target, self.structure, streams, apart_from_norm, ends_may_float)
+        self.execution = Execution(program, choices, target, self.structure, streams, apart_from_norm, as_in_format_2)
         kernels.release_norms(self.execution.fused)
         self.plan = Plan(target, kernels.plans)
         # The site whose grid each value lies on.
@@ -105,10 +108,12 @@ class _Planner:
         if arriving is None and self.execution.is_integer_result(value):
             return None
         later = self.target.widens_afterwards
-        bits = (later and self.choices[reader].scheme.activation_bits) or self._widest_wanted(value, [reader])
+        bits = (later and self._own_bits(reader)) or self._widest_wanted(value, [reader])
         if arriving and (not row.narrow or ((later and arriving.widened_from) or arriving.grid).bits <= bits):
             return arriving
-        edge = self._above_reshapes(reader, value)
+        # Blocks lie along the last axis of what the kernel reads.
+        is_in_blocks = self.target.activation_grid(bits).dynamic_block
+        edge = (reader, value) if is_in_blocks else self._above_reshapes(reader, value)
         plain = Site(edge[1], self.target.activation_grid(bits), row.reason)
         own = self._widened_site(reader, edge[1], row.reason) if later else plain
         site = self._shared.setdefault((edge[1], bits), own)
@@ -116,6 +121,11 @@ class _Planner:
             site = self._wider.setdefault(site, replace(own, beside=site))
         self.plan.inputs[self._original[edge[0]], edge[1]] = site
         return site
+
+    def _own_bits(self, reader: Instruction) -> int | None:
+        """Attention gains nothing from fewer bits than are stored."""
+        bits = self.choices[reader].scheme.activation_bits
+        return BYTE_BITS if bits and isinstance(reader.op, ops.Product) else bits
 
     def _write(self, node: Instruction, read: Site | None) -> None:
         kind, value = self.execution.rows[node].result, node.result
@@ -162,7 +172,8 @@ class _Planner:
 
     def _widened_site(self, asker: Instruction, value: Value, reason: str) -> Site:
         choice = self.choices[asker]
-        widths = activation_bits(self.structure, asker, value, choice), choice.scheme.activation_bits or BYTE_BITS
+        own = self._own_bits(asker) or BYTE_BITS
+        widths = max(activation_bits(self.structure, asker, value, choice), own), own
         grid, asked = (self.target.activation_grid(bits, value in self.structure.never_negative) for bits in widths)
         return Site(value, grid, reason, asked if asked != grid else None)
 

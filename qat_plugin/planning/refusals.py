@@ -15,7 +15,7 @@ from qat_plugin.planning.support import Target
 def refusals(program: Program, target: Target, *, allow_fallback: bool = False) -> dict[str, str]:
     """By the name of a layer, the message of the error."""
     found = {node.name: cannot_be_frozen(node.name, node.op.state) for node in program.nodes if node.op.state}
-    if not target.integer_only:
+    if not target.integer_only or program.has_integer_blocks():
         for node in program.integer_kernels():
             if (row := target.support(node)) and (limit := row.limit(node)):
                 found[node.name] = f"The target {target.name} has no integer kernel for {node.name!r}: {limit}."
@@ -35,7 +35,7 @@ def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, 
     """Those with a kernel, or with kernels on both sides. Causes come before the ops that they drag along."""
     behind, ahead = set[Value](), set[Value]()
     for node in program.nodes:
-        if has_kernel(node.op) or behind.intersection(node.inputs):
+        if has_kernel(node.op) or behind.intersection(node.sources):
             behind.update(node.outputs)
     for node in reversed(program.nodes):
         if has_kernel(node.op) or ahead.intersection(node.outputs):

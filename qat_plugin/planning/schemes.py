@@ -21,7 +21,7 @@ from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
+from qat_plugin.numerics.grid import BYTE_BITS, NVFP4, WORD_BITS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Scheme:
 
     Unless a rule sets their width, the first and last layers get at least `first_last_bits` for weights and inputs,
     and the inputs of residual adds at least `residual_bits`. With `adaptive_rounding`, calibration chooses the codes
-    of kernels below 8 bits.
+    of kernels below 8 bits. With `block_size`, matrices of at most 4 bits get a scale for so many weights.
     """
 
     weight_bits: int = 8
@@ -41,10 +41,16 @@ class Scheme:
     first_last_bits: int | None = None
     residual_bits: int | None = None
     adaptive_rounding: bool = False
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             _check(field.name, getattr(self, field.name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FloatScheme(Scheme):
+    """Here 8 bits are FP8, and 4 bits are NVFP4."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class Rule:
     narrow_range: bool | EllipsisType = ...
     per_channel: bool | EllipsisType = ...
     quantize_output: bool | EllipsisType = ...
+    block_size: int | EllipsisType | None = ...
     skip: bool = False
 
     def __post_init__(self) -> None:
@@ -99,6 +106,10 @@ class TrainedRule(Rule):
 
 
 def _check(name: str, value: Any) -> None:
+    if name == "block_size":
+        if value is not None and (type(value) is not int or value < 1):
+            raise QATError(f"block_size must be a number of weights, such as 64, or None, but is {value!r}.")
+        return
     if not name.endswith("_bits"):
         if not isinstance(value, bool):
             raise QATError(f"{name} must be True or False, but is {value!r}.")
@@ -111,6 +122,7 @@ def _check(name: str, value: Any) -> None:
         )
 
 
+_OF_KERNELS = {"weight_bits", "narrow_range", "per_channel", "block_size"}
 _FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
 SCHEMES = {
     "w8a8": Scheme(),
@@ -119,6 +131,11 @@ SCHEMES = {
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
     "w8": Scheme(activation_bits=None),
     "w4": dataclasses.replace(_FOUR, activation_bits=None),
+    "w4-block": dataclasses.replace(_FOUR, activation_bits=None, narrow_range=False, block_size=64),
+    "fp8": FloatScheme(),
+    "nvfp4": FloatScheme(
+        weight_bits=4, activation_bits=4, first_last_bits=8, adaptive_rounding=True, block_size=NVFP4.dynamic_block
+    ),
 }
 
 
@@ -181,7 +198,7 @@ class Settings:
         self._check_all_match(list(imported.instruction))
         kernels = [node for node, instruction in imported.instruction.items() if isinstance(instruction.op, Weighted)]
         for rule in self.rules:
-            is_for_kernels = {"weight_bits", "narrow_range", "per_channel"}.issuperset(overrides(rule) or {"skip"})
+            is_for_kernels = _OF_KERNELS.issuperset(overrides(rule) or {"skip"})
             if is_for_kernels and not any(matches(rule, node) for node in kernels):
                 raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
         return {

@@ -7,7 +7,7 @@ softmaxes backward.
 
 from functools import cached_property
 
-from qat_plugin.ir.ops import MOVING_ROLES, Role, Softmax, Weighted
+from qat_plugin.ir.ops import MOVING_ROLES, Lookup, Role, Softmax, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value
 
 _ARITHMETIC = Role.ADD, Role.MULTIPLY
@@ -24,18 +24,26 @@ class Structure:
         self.never_negative: set[Value] = set()
         # Values on their way into a softmax. What is added to those may be a mask of -1e9.
         self.scores: set[Value] = set()
+        # Behind a kernel other than a table. Embeddings are summed before that.
+        self._multiplied: set[Value] = set()
         for node in program.nodes:
-            count = max((self.kernels_before[value] for value in node.inputs), default=0)
+            count = max((self.kernels_before[value] for value in node.sources), default=0)
             self.kernels_before.update(dict.fromkeys(node.outputs, count + is_counted(node)))
+            if (is_counted(node) and not isinstance(node.op, Lookup)) or self._multiplied.intersection(node.sources):
+                self._multiplied.update(node.outputs)
             if node.op.never_negative or self._keeps_sign(node):
                 self.never_negative.update(node.outputs)
         after = self.kernels_after
         for node in reversed(program.nodes):
             count = max(after.get(value, 0) for value in node.outputs) + is_counted(node)
-            after.update({value: max(count, after.get(value, 0)) for value in node.inputs})
+            after.update({value: max(count, after.get(value, 0)) for value in node.sources})
             passes_on = node.op.role in (*MOVING_ROLES, *_ARITHMETIC) and self.scores.intersection(node.outputs)
             if passes_on or isinstance(node.op, Softmax):
                 self.scores.update(node.inputs)
+
+    def is_first_or_last(self, node: Instruction) -> bool:
+        is_last = not any(self.kernels_after.get(value) for value in node.outputs)
+        return self.kernels_before[node.result] == 1 or is_last
 
     def for_the_ends(self, node: Instruction) -> "Structure":
         """The one that tells whether `node` is first or last. A layer that was so up to format 2 stays so."""
@@ -48,7 +56,7 @@ class Structure:
     def skips(self, add: Instruction) -> list[Value]:
         """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""
         # A broadcast operand is a bias, a position code or a mask, whose scale would swamp a shared grid.
-        if add.result in self.scores or _broadcasts(add) or not any(self.kernels_before[x] for x in add.inputs):
+        if add.result in self.scores or _broadcasts(add) or self._multiplied.isdisjoint(add.inputs):
             return []
         fused = max(filter(self._comes_from_a_kernel, add.inputs), key=self.kernels_before.__getitem__, default=None)
         return [value for value in add.inputs if value is not fused and len(add.inputs) > 1]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from qat_plugin.ir.ops import Op, Role
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import BYTE_BITS, INT16, Grid, Scale
+from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Scale
 
 
 class Operands(enum.Enum):
@@ -23,6 +23,8 @@ class Operands(enum.Enum):
     SKIPS = enum.auto()
     # A feature map and the gate that is broadcast over it.
     GATED = enum.auto()
+    # Those of attention's two products, where the runtime makes one kernel of them.
+    ATTENDED = enum.auto()
     # It asks for none, and takes what it gets.
     NONE = enum.auto()
 
@@ -75,6 +77,11 @@ class Target:
     lowest_weight_code: int = Grid(BYTE_BITS).low
     # What the runtime prescribes for a function's result.
     fixed_scales: Mapping[str, Scale] = field(default_factory=dict)
+    # Given a head's size and the number of keys, whether the runtime fuses attention on codes.
+    fuses_attention: Callable[[int | None, int | None], bool] | None = None
+    # The same runtime on FP8 and FP4, and whether this is that.
+    with_floats: "Target | None" = None
+    has_floats: bool = False
 
     @property
     def quantizes_results(self) -> bool:
@@ -95,7 +102,12 @@ class Target:
     def grid_of(self, fixed: Scale) -> Grid:
         return INT16 if fixed.is_wide else self.activation_grid()
 
+    def kernel_grid(self, bits: int, narrow: bool) -> Grid:
+        return (FP8 if bits == FP8.bits else FP4) if self.has_floats else Grid(bits, narrow=narrow)
+
     def activation_grid(self, bits: int = BYTE_BITS, never_negative: bool = False) -> Grid:
+        if self.has_floats:
+            return FP8 if bits == FP8.bits else NVFP4
         if Grid(bits).is_wide:
             return Grid(bits)
         if self.asymmetric:

@@ -27,6 +27,7 @@ _TENSORRT = {
     ops.AveragePool: _POOL,
     ops.Add: replace(_READS_CODES, operands=Operands.SKIPS, reason="skip of a residual add"),
     ops.Multiply: replace(_READS_CODES, operands=Operands.GATED, reason="input of a gating multiply"),
+    ops.Product: Support(operands=Operands.ATTENDED, result=Result.FLOAT, reason="input of fused attention"),
     ops.Move: Support(
         operands=Operands.NONE, result=Result.MOVED, applies=lambda node: node.op.role in ops.MOVING_ROLES
     ),
@@ -56,6 +57,9 @@ def _has_steps_for_a_stack(node: Instruction) -> str:
 _DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
 _ONNXRUNTIME = {
     **{cls: replace(row, between_kernels=True) for cls, row in _FROM_CODES_TO_CODES.items()},
+    ops.Softmax: Support(
+        between_kernels=True, applies=lambda node: node.op.function == "softmax" and len(node.inputs) == 1
+    ),
     ops.Weighted: _KERNEL,
     ops.SelfContained: _IN_FLOAT,
     ops.MatMul: _DENSE,
@@ -112,7 +116,22 @@ _LITERT = {
     ops.Softmax: _litert(ops.Softmax, limit=_within_each_example),
 }
 
-TENSORRT = Target(name="tensorrt", rows=_TENSORRT, later_ops=(ops.Weighted,), widens_afterwards=True)
+_ON_FLOATS = Target(
+    name="tensorrt",
+    rows={cls: _TENSORRT[cls] for cls in (ops.Weighted, ops.SelfContained, ops.Product)},
+    later_ops=(ops.Weighted, ops.Product, ops.Pointwise),
+    widens_afterwards=True,
+    fuses_attention=lambda size, _: size is not None and size % 16 == 0,
+    has_floats=True,
+)
+TENSORRT = replace(
+    _ON_FLOATS,
+    rows=_TENSORRT,
+    # Apart, two INT8 products are slower than the fused ones in float16.
+    fuses_attention=lambda size, keys: size in (16, 32, 64) and (keys or 0) <= 512,
+    with_floats=_ON_FLOATS,
+    has_floats=False,
+)
 LITERT = Target(
     name="litert",
     rows=_LITERT,

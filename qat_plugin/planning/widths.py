@@ -11,10 +11,8 @@ from qat_plugin.planning.structure import Structure
 
 
 def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
-    structure = structure.for_the_ends(node)
-    is_first = structure.kernels_before[node.result] == 1
-    is_last = not any(structure.kernels_after.get(value) for value in node.outputs)
-    least = choice.scheme.first_last_bits if (is_first or is_last) and not choice.sets("weight_bits") else None
+    is_widened = structure.for_the_ends(node).is_first_or_last(node) and not choice.sets("weight_bits")
+    least = choice.scheme.first_last_bits if is_widened else None
     return max(choice.scheme.weight_bits, least or 0)
 
 

@@ -1,5 +1,7 @@
 """Set activation ranges, and choose narrow kernels' codes, from data and without training."""
 
+import itertools
+from qat_plugin.training.smoothing import sites_of, smooth
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +28,7 @@ from qat_plugin.training.input_moments import InputMoments, has_moments, worth_r
 
 _COUNTED_PER_EXAMPLE = 8192
 _SAMPLES = 4096
+_SMOOTHING_BATCHES = 2
 
 
 def calibrate(
@@ -77,20 +80,24 @@ def _set_ranges(
     source = trace_quantized(qmodel, "calibrate")
     graph = in_precision(source, "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)
+    stream = iter(batches)
+    if _is_untouched(graph) and (sites := sites_of(graph)):
+        smooth(graph, sites, first := list(itertools.islice(stream, _SMOOTHING_BATCHES)))
+        stream = itertools.chain(first, stream)
     # These layers share their variables with those of `qmodel`.
     histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
-    wrappers = [node for node in graph.layers() if isinstance(node.op, QuantizedLayer) and node.op.awaits_codes()]
-    moments = {node.op: InputMoments(node.op, batches.count) for node in wrappers if has_moments(node)}
-    watched = [node for node in graph.nodes if node.op in histograms or node.op in moments]
+    products = [x for x in graph.nodes if isinstance(x.op, QuantizedLayer) and has_moments(x) and x.op.awaits_codes()]
+    moments = {node.op: InputMoments(node.op, batches.count) for node in products}
+    watched = [node for node in graph.nodes if node.op in histograms or node in products]
     if not watched:
-        return graph, Examples.of_the_start(graph, (batch.inputs for batch in batches))
+        return graph, Examples.of_the_start(graph, (batch.inputs for batch in stream))
 
     def observe(inputs: list[Any]) -> list[Any]:
         found = []
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if node.op not in histograms and node.op not in moments:
-                return infer(node, args, kwargs)
+            if node.op not in histograms and node not in products:
+                return infer(replace(node, op=node.op.layer) if node.op in moments else node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
             ends = _ends(x)
             if node.op in histograms:
@@ -105,7 +112,7 @@ def _set_ranges(
 
     run, examples = compiled(graph, observe), Examples(graph)
     progress = keras.utils.Progbar(batches.count, interval=1, unit_name="batch")
-    for batch in batches:
+    for batch in stream:
         examples.add(batch.inputs)
         progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
         for node, (values, ends) in zip(watched, run(batch.inputs), strict=True):
@@ -128,6 +135,14 @@ def _set_ranges(
     if target_of_grids(graph).integer_only:
         _settle_ends(qmodel, source, graph, examples)
     return graph, examples
+
+
+def _is_untouched(graph: Graph) -> bool:
+    """Whether it has rounding to calibrate, and has been neither calibrated nor trained."""
+    layers = [node.op for node in graph.layers()]
+    waiting = [not op.has_range() for op in layers if isinstance(op, ActivationQuantizer)]
+    waiting += [op.awaits_codes() for op in layers if isinstance(op, QuantizedLayer) and op.adaptive]
+    return bool(waiting) and all(waiting)
 
 
 def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples) -> None:

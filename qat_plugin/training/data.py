@@ -89,9 +89,19 @@ class Batches:
 
         return map(take, range(0, len(indices), size))
 
+    def _preprocessed(self, element: Any) -> Any:
+        """As the model's `predict` would. A dict that has the model's own inputs has been through that."""
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(element if isinstance(element, tuple) else (element,))
+        keys = self._graph.input_structure
+        is_done = isinstance(x, dict) and isinstance(keys, dict) and len(keys) > 1 and keys.keys() <= x.keys()
+        if self._graph.preprocess is None or is_done:
+            return element
+        x = tree.map_structure(lambda a: a.tolist() if isinstance(a, np.ndarray) and a.dtype.kind in "OU" else a, x)
+        return self._graph.preprocess(x, y)
+
     def _checked(self, element: Any) -> Batch:
         expected = self._graph.inputs
-        x, labels = element, None
+        x, labels = (element := self._preprocessed(element)), None
         # Two arrays are both inputs if the model has two, and otherwise inputs and labels.
         packed = isinstance(element, tuple | list) and 1 <= len(element) <= 3
         if packed and len(tree.flatten(element)) != len(expected) <= len(tree.flatten(element[0])):
@@ -145,7 +155,7 @@ def _lists_as_arrays(data: Any) -> Any:
     first = data
     while isinstance(first, list) and first:
         first = first[0]
-    return np.asarray(data) if isinstance(data, list) and isinstance(first, int | float) else data
+    return np.asarray(data) if isinstance(data, list) and isinstance(first, int | float | str) else data
 
 
 def _is_arrays(data: Any) -> bool:

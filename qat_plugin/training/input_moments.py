@@ -1,5 +1,6 @@
 """The second moments of the vectors that a layer multiplies its kernel with."""
 
+from qat_plugin.numerics.blocks import summed_axes
 import math
 from typing import Any
 
@@ -25,18 +26,18 @@ def has_moments(node: Node) -> bool:
     known = isinstance(op, Conv | MatMul)
     if isinstance(op, Einsum):
         given, kernel, _ = op.axes
-        summed = len(kernel) - len(wrapper.channel_axes)
-        known = wrapper.channel_axes == tuple(range(summed, len(kernel))) and given.endswith(kernel[:summed])
+        summed = "".join(kernel[axis] for axis in summed_axes(len(kernel), wrapper.channel_axes))
+        known = bool(summed) and given.endswith(summed) and not op.stacked_axes
     return known and _size(wrapper) <= _MAX_INPUTS
 
 
 def _size(wrapper: QuantizedLayer) -> int:
-    return math.prod(wrapper.kernel.shape[: -len(wrapper.channel_axes)])
+    return math.prod(wrapper.kernel.shape[axis] for axis in summed_axes(wrapper.kernel.ndim, wrapper.channel_axes))
 
 
 def worth_reading(inputs: Any) -> Any:
     """A few images hold more vectors than are needed."""
-    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 2 else inputs
+    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 3 else inputs
 
 
 class InputMoments:

@@ -38,7 +38,7 @@ class QuantizationLogger(keras.callbacks.Callback):
             figures[quantizer.name] = {"range": limit, "clipping_rate": clipped, "activation_error": error}
         for wrapper in layers_of(self.model, QuantizedLayer):
             codes, steps = wrapper.codes_and_steps()
-            kernel = ops.convert_to_numpy(ops.cast(wrapper.kernel, "float32"))
+            kernel = ops.convert_to_numpy(wrapper.exact_kernel())
             figures[wrapper.name] = {"weight_error": relative(squares(kernel, codes * steps))}
         largest: dict[str, float] = {}
         for layer, values in figures.items():

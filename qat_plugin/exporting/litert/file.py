@@ -1,5 +1,7 @@
 """Write the `.tflite` file, read it back, and say how to run it."""
 
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 import dataclasses
 import functools
 from collections import Counter
@@ -21,9 +23,37 @@ from qat_plugin.planning.refusals import floats_in_the_middle
 
 
 def write(job: Job, path: Path) -> Artifact:
-    job.require_fixed_sizes("A litert file")
+    has_blocks = job.program.has_integer_blocks()
+    if not has_blocks:
+        job.require_fixed_sizes("A litert file")
     with runtime.start_worker().stopped_on_error() as worker:
-        return _write(worker, job, path)
+        return (_write_weights_only if has_blocks else _write)(worker, job, path)
+
+
+def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
+    if job.int8_io or job.int8_weights:
+        raise QATError("A file of weights in blocks has float inputs, and is packed. Leave out int8_io and int8_weights.")
+    writer = WeightsOnlyWriter(job)
+    content = writer.builder.finish(writer.inputs, writer.outputs)
+    run = OpenFile(worker, runtime.Runner, content)
+    ops, _ = worker.call(runtime.inspect, run.runner, content)
+    path.write_bytes(content)
+    kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
+    details = {"Ops": _counted(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
+    details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.block_size})
+    return Artifact(
+        [node.name for node in writer.written],
+        run=run,
+        runtime=runtime.NAME,
+        details=details,
+        fallbacks={node.name: "its rounded weights are stored in float" for node in kernels if node not in writer.written},
+        rounds_inputs=True,
+        float_file=functools.partial(_float_file, worker, job),
+    )
+
+
+def _counted(ops: list[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())
 
 
 def _write(worker: Worker, job: Job, path: Path) -> Artifact:
@@ -42,7 +72,7 @@ def _write(worker: Worker, job: Job, path: Path) -> Artifact:
 
     quantized = {*job.program.integer_kernels(), *job.program.self_contained_kernels()}
     weighted = [node for node in job.program.nodes if node in quantized and node not in writer.floats]
-    details = {"Ops": ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())}
+    details = {"Ops": _counted(ops)}
     details |= packing_note({node.name: node.name in writer.packed for node in weighted if node.op.format.type.packs})
     details |= loops_note(weighted)
     if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:

@@ -29,6 +29,7 @@ def mean_error(request: Request) -> float:
 def softmax(request: Request) -> Tensor:
     builder, each, op, scale = request.builder, request.builder.each, request.node.op, request.scale
     (x, mask), axis = request.inputs, len(request.shape) - 1
+    mask = mask if mask.kind == "bool" else each("CAST", mask, kind="bool")
 
     def powers(count: int, stride: int, positions: Tensor) -> Tensor:
         table = np.round(_ONE * np.exp(-op.factor * x.scale.step * stride * np.arange(count + 1)))

@@ -225,7 +225,9 @@ class Writer:
         return self._wide[x]
 
     def _shares_kernel(self, node: Instruction) -> bool:
-        tables = (other.op.kernel.codes for other in self.program.self_contained_kernels() if other is not node)
+        """With another lookup, or with a tied head."""
+        tables = [other.op.kernel.codes for other in self.program.self_contained_kernels() if other is not node]
+        tables += [other.op.kernel.codes.T for other in self.program.integer_kernels()]
         return isinstance(node.op, ops.Lookup) and any(np.array_equal(x, node.op.kernel.codes) for x in tables)  # type: ignore[union-attr]
 
     def _int8_input(self, value: Value, scale: Scale) -> Tensor:

@@ -13,20 +13,15 @@ from qat_plugin.numerics.grid import Scale
 Emitter = Callable[[Builder, Instruction], Tensor | None]
 
 
-def _gelu(builder: Builder, x: str) -> str:
-    erf = builder.node("Erf", builder.node("Div", x, builder.constant(math.sqrt(2))))
-    return builder.node(
-        "Mul", builder.node("Mul", x, builder.node("Add", erf, builder.constant(1))), builder.constant(0.5)
-    )
-
-
 _FUNCTIONS: dict[str, Callable[[Builder, str], str]] = {
     "sigmoid": lambda builder, x: builder.node("Sigmoid", x),
     "tanh": lambda builder, x: builder.node("Tanh", x),
     "hard_sigmoid": lambda builder, x: builder.node("HardSigmoid", x, alpha=1 / 6, beta=0.5),
     "silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["sigmoid"](builder, x)),
     "hard_silu": lambda builder, x: builder.node("Mul", x, _FUNCTIONS["hard_sigmoid"](builder, x)),
-    "gelu": _gelu,
+    "gelu": lambda builder, x: builder.node("Gelu", x),
+    "gelu_tanh": lambda builder, x: builder.node("Gelu", x, approximate="tanh"),
+    "cast": lambda _, x: x,
 }
 
 
@@ -96,9 +91,16 @@ def merge(op_type: str) -> Emitter:
     return emit
 
 
-def softmax(builder: Builder, node: Instruction) -> Tensor | None:
-    if len(node.op.axes) > 1 or node.op.factor != 1:
-        return None
-    order = plain_order(node.result)
-    op_type = "Softmax" if node.op.function == "softmax" else "LogSoftmax"
-    return Tensor(builder.node(op_type, builder.read(node.inputs[0], order), axis=node.op.axes[0]), order)
+def norm(builder: Builder, node: Instruction) -> Tensor:
+    op, order = node.op, plain_order(node.result)
+    x, factor = (
+        builder.read(node.inputs[0], order),
+        np.ones(node.result.shape[-1] or 0) if op.factor is None else op.factor,
+    )
+    if op.centres:
+        constants = map(builder.constant, [factor, *([] if op.offset is None else [op.offset])])
+        return Tensor(builder.node("LayerNormalization", x, *constants, epsilon=op.epsilon), order)
+    # The form that both runtimes make one kernel of. ONNX's own op would shut out all but their latest releases.
+    mean = builder.reduction("ReduceMean", builder.node("Pow", x, builder.constant(2)), [-1], keepdims=True)
+    root = builder.node("Sqrt", builder.node("Add", mean, builder.constant(op.epsilon)))
+    return Tensor(builder.node("Mul", builder.node("Div", x, root), builder.constant(factor)), order)

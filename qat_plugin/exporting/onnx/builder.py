@@ -13,8 +13,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from qat_plugin.errors import QATError
-from qat_plugin.ir.program import Program, Value
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.ir.attention import attentions
+from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.numerics.formats import bit_patterns, packed
+from qat_plugin.numerics.grid import FP8, LEAST_BLOCK_CODE, Grid, Scale, unit_of_steps
 
 # For each axis of a tensor in the file, the program's axis that it is.
 Order = tuple[int, ...]
@@ -33,11 +35,19 @@ def channels_first_order(value: Value, is_first_already: bool) -> Order:
     return plain_order(value) if is_first_already else (0, value.rank - 1, *range(1, value.rank - 1))
 
 
-class Builder:
-    """With `in_integers`, codes are unsigned, and every op reads a DQ of its own so that the runtime fuses it."""
+def type_of(grid: Grid) -> int:
+    return getattr(TensorProto, "FLOAT8E4M3FN" if grid == FP8 else "FLOAT4E2M1" if grid.is_float else "INT4")
 
-    def __init__(self, program: Program, opset: int, *, in_integers: bool) -> None:
+
+class Builder:
+    """With `in_integers`, codes are unsigned, and every op reads a DQ of its own so that the runtime fuses it.
+
+    With `packs`, codes of 4 bits that have a step per channel are stored two a byte.
+    """
+
+    def __init__(self, program: Program, opset: int, *, in_integers: bool, packs: bool = False) -> None:
         self.program, self.opset, self.in_integers = program, opset, in_integers
+        self.packs = packs
         self.nodes: list[NodeProto] = []
         self.initializers: dict[str, TensorProto] = {}
         self.tensors: dict[Value, Tensor] = {}
@@ -47,6 +57,11 @@ class Builder:
         # The names of the nodes that do each layer's product, and the tensor with each quantizer's codes.
         self.products: dict[str, list[str]] = {}
         self.codes: dict[str, Tensor] = {}
+        # By floating type: each embedding's weights, and the tensor that a tied head transposes.
+        self.tables: dict[type, list[tuple[np.ndarray, str]]] = {np.float32: [], np.float16: []}
+        # For a product of attention, a tensor that is false for the rows that have no key, and are to be zeros.
+        self.empty_rows: dict[Instruction, str] = {}
+        self.attentions = attentions(program)
         self._dequantized: set[str] = set()
         self._made: dict[Any, str] = {}
         self._count = 0
@@ -104,6 +119,15 @@ class Builder:
         self.initializers[name] = numpy_helper.from_array(array, name)
         return name
 
+    def small_constant(self, codes: np.ndarray, grid: Grid) -> str:
+        """In FP8, FP4 or INT4, which NumPy lacks."""
+        patterns = bit_patterns(codes, grid) if grid.is_float else codes
+        data = packed(patterns) if grid.packs else patterns.tobytes()
+        if (key := (type_of(grid), codes.shape, hashlib.sha256(data).digest())) not in self._made:
+            name = self._made[key] = self.name("constant")
+            self.initializers[name] = TensorProto(name=name, data_type=key[0], dims=codes.shape, raw_data=data)
+        return self._made[key]
+
     def integers(self, values: Sequence[int]) -> str:
         return self.constant(values, np.int64)
 
@@ -124,9 +148,9 @@ class Builder:
         name, have = self.tensors[value]
         if order not in (None, have):
             source = self.requantized(value, name) if self.in_integers else name
-            name = self._once("Transpose", source, perm=tuple(map(have.index, order or ())))
+            name = self.once("Transpose", source, perm=tuple(map(have.index, order or ())))
         if value.is_float and self.dtypes[value] is not self.dtype:
-            name = self._once("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
+            name = self.once("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
         return self.requantized(value, name) if (self.in_integers if as_codes is None else as_codes) else name
 
     def requantized(self, value: Value, name: str) -> str:
@@ -134,12 +158,36 @@ class Builder:
         scale = self.program.scale_of(value)
         if scale is None or name in self._dequantized:
             return name
-        parameters = self.parameters(scale)
-        return self._once("DequantizeLinear", self._once("QuantizeLinear", name, *parameters), *parameters)
+        quantizer = self.program.quantizer_of[value]
+        if quantizer.op.grid.dynamic_block:
+            return self._in_dynamic_blocks(value, name, quantizer)
+        return self._rounded(name, self.parameters(scale, quantizer.op.grid))
 
-    def parameters(self, scale: Scale) -> list[str]:
+    def _rounded(self, name: str, parameters: list[str]) -> str:
+        return self.once("DequantizeLinear", self.once("QuantizeLinear", name, *parameters), *parameters)
+
+    def _in_dynamic_blocks(self, value: Value, name: str, quantizer: Instruction) -> str:
+        """Only the product that reads it rounds it, as finding the blocks' steps twice would cost time."""
+        grid, unit = quantizer.op.grid, float(unit_of_steps(quantizer.op.scale.step))
+        sizes = self.integers(
+            [*[0] * (value.rank - 1), (value.shape[-1] or 0) // grid.dynamic_block, grid.dynamic_block]
+        )
+        peaks = self.once(
+            "ReduceMax", self.once("Abs", self.once("Reshape", name, sizes)), self.integers([-1]), keepdims=0
+        )
+        steps = self.once("Mul", peaks, self.constant(1 / grid.high))
+        steps = self.once("Max", steps, self.constant(unit * LEAST_BLOCK_CODE))
+        steps = self._rounded(steps, self.parameters(Scale(unit, 0), FP8))
+        blocks = {"axis": value.rank - 1, "block_size": grid.dynamic_block}
+        codes = self.once("QuantizeLinear", name, steps, output_dtype=type_of(grid), **blocks)
+        self.codes[quantizer.name] = Tensor(self.once("DequantizeLinear", codes, steps, **blocks), plain_order(value))
+        return self.codes[quantizer.name].name
+
+    def parameters(self, scale: Scale, grid: Grid | None = None) -> list[str]:
         """The last two inputs of a Q or a DQ."""
         step = np.maximum(scale.step, np.finfo(self.dtype).smallest_subnormal)
+        if grid == FP8:
+            return [self.constant(step), self.small_constant(np.zeros((), np.float32), FP8)]
         codes = np.int16 if scale.is_wide else np.uint8 if self.in_integers else np.int8
         return [self.constant(step), self.constant(scale.zero_point, codes)]
 
@@ -147,7 +195,7 @@ class Builder:
         if reach > float(np.finfo(self.dtype).max):
             raise QATError(f"The range of {name!r} is too large for float16. Export without float16=True.")
 
-    def _once(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+    def once(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         key = op_type, inputs, tuple(attributes.items())
         if key not in self._made:
             self._made[key] = self.node(op_type, *inputs, **attributes)

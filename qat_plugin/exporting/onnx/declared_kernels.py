@@ -13,7 +13,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.onnx.builder import Builder
 from qat_plugin.exporting.onnx.protos import RESHAPES, WEIGHTED_OPS, attribute, dequantizer_above
-from qat_plugin.exporting.onnx.quantized import weights
+from qat_plugin.exporting.onnx.weights import weights
 from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.formats import QuantizedArray
 

@@ -7,6 +7,7 @@ import onnx
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx import runtime_file
+from qat_plugin.exporting.onnx.large import source_of
 from qat_plugin.exporting.onnx.runtime import start_worker
 from qat_plugin.exporting.onnx.session import artifact_of
 from qat_plugin.exporting.onnx.writing import Written, write_model
@@ -16,18 +17,18 @@ def write(job: Job, path: Path) -> Artifact:
     if job.target.quantizes_results:
         with start_worker().stopped_on_error() as worker:
             return runtime_file.write(worker, job, path)
-    written, artifact = build(job)
+    written, artifact = build(job, path)
     path.write_bytes(written.model.SerializeToString())
-    if artifact.integer_layers:
+    if artifact.integer_layers and not any(node.op.grid.is_float for node in job.program.quantizer_of.values()):
         artifact.details["Laid out for"] = (
             'TensorRT. For speed in ONNX Runtime, export quantize(qmodel, target="onnxruntime", calibration_data=...)'
         )
     return artifact
 
 
-def build(job: Job) -> tuple[Written, Artifact]:
+def build(job: Job, path: Path) -> tuple[Written, Artifact]:
     with start_worker().stopped_on_error() as worker:
-        written = write_model(job)
+        written = write_model(job, path)
         check_structure(written)
         # Optimized, the runtime would round the biases, which TensorRT does not.
         artifact = artifact_of(worker, job, written, optimized=False)
@@ -36,19 +37,21 @@ def build(job: Job) -> tuple[Written, Artifact]:
 
 
 def check_structure(written: Written) -> None:
-    """Every quantized layer reads int8 codes through a DQ, and its quantized input through another."""
+    """Every quantized layer reads codes through a DQ, and its quantized input through another."""
     graph = written.model.graph
     try:
-        onnx.checker.check_model(written.model)
+        onnx.checker.check_model(source_of(written.model, written.path))
     except onnx.checker.ValidationError as error:
         raise QATError(f"The converted model is not valid ONNX: {error}") from error
     nodes = {node.name: node for node in graph.node}
     dequantized = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    int8 = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8}
+    stored = {tensor.name for tensor in graph.initializer}
+    # A tied head reads its table so.
+    transposed = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Transpose"}
     integer = {node.name for node in written.program.integer_kernels()}
     for layer, names in written.products.items():
         ops = [nodes[name] for name in names]
-        has_codes = ops and all(dequantized.get(op.input[1]) in int8 for op in ops)
+        has_codes = ops and all(dequantized.get(transposed.get(op.input[1], op.input[1])) in stored for op in ops)
         if not has_codes or (layer in integer and any(op.input[0] not in dequantized for op in ops)):
             raise QATError(
                 f"Layer {layer!r} would run in float: in the ONNX graph, its quantized "

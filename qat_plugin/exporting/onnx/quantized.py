@@ -5,20 +5,32 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, channels_first_order, plain_order
+from qat_plugin.exporting.onnx.weights import bias_of, weights
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.padding import padding_if_same
-from qat_plugin.numerics.formats import QuantizedArray, Weights
 from qat_plugin.numerics.grid import INT8, INT16, UINT8
 
 
 def quantize(builder: Builder, node: Instruction) -> Tensor:
     op, value = node.op, node.inputs[0]
     builder.require_fit(node.name, op.scale.step * op.grid.high)
+    if op.grid.is_float:
+        return _float_codes(builder, node)
     write = _wide_codes if op.grid.is_wide else _unsigned_codes if builder.in_integers else _signed_codes
     codes = write(builder, node)
     if op.in_model:
         builder.codes[node.name] = Tensor(codes, builder.order_of(value))
     return Tensor(builder.node("DequantizeLinear", codes, *builder.parameters(op.scale)), builder.order_of(value))
+
+
+def _float_codes(builder: Builder, node: Instruction) -> Tensor:
+    """NumPy has no type for them, so the check reads the values that they stand for."""
+    x, order = builder.read(node.inputs[0]), builder.order_of(node.inputs[0])
+    if node.op.grid.dynamic_block:
+        return Tensor(x, order)
+    parameters = builder.parameters(node.op.scale, node.op.grid)
+    codes = builder.node("QuantizeLinear", x, *parameters)
+    return builder.codes.setdefault(node.name, Tensor(builder.node("DequantizeLinear", codes, *parameters), order))
 
 
 def _signed_codes(builder: Builder, node: Instruction) -> str:
@@ -52,33 +64,6 @@ def _unsigned_codes(builder: Builder, node: Instruction) -> str:
     return builder.node("Clip", codes, *(builder.constant(end, np.uint8) for end in ends))
 
 
-def weights(builder: Builder, name: str, kernel: Weights, order: tuple[int, ...]) -> str:
-    """`kernel` has its channels last, and gets this order of axes."""
-    if isinstance(kernel, np.ndarray):
-        return builder.constant(kernel.transpose(order))
-    builder.require_fit(name, float(kernel.steps.max()) * kernel.grid.high)
-    # Below 6e-5 a float16 step is coarse, so such a channel's codes are rounded to it afresh.
-    stored: np.ndarray = np.asarray(np.maximum(kernel.steps, np.finfo(builder.dtype).smallest_subnormal), builder.dtype)
-    kernel = kernel if builder.dtype is np.float32 else kernel.with_steps(stored)
-    return _dequantized(builder, kernel.codes.transpose(order), stored, order.index(len(order) - 1))
-
-
-def _dequantized(builder: Builder, codes: np.ndarray, steps: np.ndarray, axis: int) -> str:
-    steps = steps.ravel() if steps.size > 1 else steps.reshape(())
-    inputs = (
-        builder.constant(codes, codes.dtype),
-        builder.constant(steps),
-        builder.own_constant(np.zeros_like(steps, codes.dtype)),
-    )
-    return builder.node("DequantizeLinear", *inputs, axis=axis if steps.ndim else None)
-
-
-def _bias(builder: Builder, bias: Weights | None) -> list[str]:
-    if isinstance(bias, QuantizedArray):
-        return [_dequantized(builder, bias.codes, bias.steps if np.ptp(bias.steps) else bias.steps[:1], 0)]
-    return [] if bias is None else [builder.constant(bias)]
-
-
 def _product(builder: Builder, node: Instruction, op_type: str, inputs: list[str], **attributes: Any) -> str:
     name = builder.product_name(node.name) if node.op.format else ""
     return builder.node(op_type, *inputs, name=name, **attributes)
@@ -92,7 +77,7 @@ def _sliding(builder: Builder, node: Instruction, op_type: str, channels: tuple[
     kernel = weights(builder, node.name, op.kernel, (*(spatial + axis for axis in channels), *range(spatial)))
     window = getattr(op.kernel, "codes", op.kernel).shape[:-2]
     attributes |= {"kernel_shape": window, "strides": op.strides, "dilations": op.dilations}
-    return Tensor(_product(builder, node, op_type, [x, kernel, *_bias(builder, op.bias)], **attributes), order)
+    return Tensor(_product(builder, node, op_type, [x, kernel, *bias_of(builder, op.bias)], **attributes), order)
 
 
 def padding_attributes(node: Instruction) -> dict[str, Any]:
@@ -118,7 +103,7 @@ def matmul(builder: Builder, node: Instruction) -> Tensor:
     order = plain_order(value)
     x = builder.read(value, order, as_codes=builder.in_integers or op.format is not None)
     kernel = weights(builder, node.name, op.kernel, tuple(range(getattr(op.kernel, "codes", op.kernel).ndim)))
-    bias = _bias(builder, op.bias)
+    bias = bias_of(builder, op.bias)
     if bias and value.rank == 2:
         return Tensor(_product(builder, node, "Gemm", [x, kernel, *bias]), order)
     product = _product(builder, node, "MatMul", [x, kernel])

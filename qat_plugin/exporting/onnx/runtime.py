@@ -12,6 +12,7 @@ from qat_plugin.exporting.worker import Worker
 PRECISE_KERNELS = ("session.x64quantprecision", "1")
 # Without it, a dense layer that has only its kernel quantized gets its input rounded too.
 UNROUNDED_INPUTS = ("session.qdq_matmulnbits_accuracy_level", "1")
+REFERENCE = "ONNX's reference evaluator"
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _REMEDY = (
     "It cannot run the converted model. Keep the layer that it names, or else the unusual ones, in float with "
@@ -26,7 +27,9 @@ def start_worker() -> Worker:
 class Runner:
     """Unless `optimized`, the file's own arithmetic is done in float. Otherwise, in integer kernels on one thread."""
 
-    def __init__(self, content: bytes, dtypes: Mapping[str, str], optimized: bool, save_to: Path | None = None) -> None:
+    def __init__(
+        self, content: bytes | str, dtypes: Mapping[str, str], optimized: bool, save_to: Path | None = None
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         if optimized:
@@ -37,6 +40,7 @@ class Runner:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_to:
             options.optimized_model_filepath = str(save_to)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         self._dtypes = dtypes
 
@@ -45,5 +49,16 @@ class Runner:
         return self._session.run(None, {name: x.astype(dtype, copy=False) for (name, dtype), x in pairs})
 
 
-def save_optimized(content: bytes, path: Path) -> None:
+class ReferenceRunner:
+    """In NumPy, and slow."""
+
+    def __init__(self, content: bytes | str, dtypes: Mapping[str, str]) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        self._session, self._dtypes = ReferenceEvaluator(content), dtypes
+
+    run = Runner.run
+
+
+def save_optimized(content: bytes | str, path: Path) -> None:
     Runner(content, {}, optimized=True, save_to=path)

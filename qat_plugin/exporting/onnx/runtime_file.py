@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
@@ -16,34 +14,40 @@ from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.writing import Written, write_model
+from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.ir.ops import Op, Weighted
+from qat_plugin.ir.ops import Op, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.loops import errors_behind_loops
-from qat_plugin.numerics.formats import packed
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
 _FLOAT_KERNELS = {*WEIGHTED_OPS, "FusedConv", "NhwcFusedConv", "FusedGemm", "FusedMatMul"}
 # AVX2 adds two products of an activation code and a weight code in 16 bits.
 _LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
-_INT4_OPSET, _INT4_IR_VERSION = 21, 10
 
 
 def write(worker: Worker, job: Job, path: Path) -> Artifact:
-    written = write_model(job)
+    wants_packing = not job.int8_weights and any(
+        _packs(node.op) and not node.op.format.block_size for node in job.program.nodes
+    )
+    written = write_model(job, path, packs=wants_packing)
+    if not (is_packed := wants_packing and _loads(worker, written)) and wants_packing:
+        written = write_model(job, path)
     program = written.program
     wide = [node for node in program.integer_kernels() if _has_wide_codes(program, node)]
     calls = [node for node in program.integer_kernels() if node not in wide]
     small = [node for node in program.nodes if _packs(node.op)]
-    readers = {name for node in small for name in written.products.get(node.name, ())}
-    is_packed = not job.int8_weights and _pack(worker, written, readers)
+    in_blocks = [node for node in small if node.op.format.block_size]
     counts = _check_fusion(worker, written, {node.name: written.products[node.name] for node in calls})
+    _check_blocks(counts, [node for node in in_blocks if program.is_quantized_product(node)])
     path.write_bytes(written.model.SerializeToString())
 
     details = {
         "Opset": str(written.model.opset_import[0].version),
         "Ops once optimized": ", ".join(f"{count} {name}" for name, count in counts.most_common()),
-        **packing_note({node.name: is_packed and node.name in written.products for node in small}),
+        **packing_note(
+            {node.name: node in in_blocks or (is_packed and not isinstance(node.op, Recurrent)) for node in small}
+        ),
         **loops_note(program.self_contained_kernels()),
     }
     if counts["MatMulNBits"]:
@@ -58,14 +62,14 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
             QATWarning,
             stacklevel=5,
         )
-    integer = {*calls, *program.self_contained_kernels()}
+    integer = {*calls, *in_blocks, *program.self_contained_kernels()}
     return replace(
         artifact_of(worker, job, written, optimized=True),
         integer_layers=[node.name for node in program.nodes if node in integer],
         float_steps={node.name: "ONNX Runtime computes in float between codes of 16 bits" for node in wide},
         code_errors=errors_behind_loops(job.program),
         details=details,
-        float_file=functools.partial(_float_file, worker, job),
+        float_file=functools.partial(_float_file, worker, job, path.with_name(f"float-{path.name}")),
     )
 
 
@@ -78,35 +82,26 @@ def _packs(op: Op) -> bool:
     return isinstance(op, Weighted) and op.format is not None and op.format.type.packs
 
 
-def _pack(worker: Worker, written: Written, readers: set[str]) -> bool:
-    """Store these ops' codes as INT4 behind a Cast, which the runtime folds on loading. False if it cannot."""
-    if not readers:
-        return False
+def _loads(worker: Worker, written: Written) -> bool:
+    """Older releases of the runtime cannot cast INT4."""
     try:
-        model = onnx.version_converter.convert_version(written.model, _INT4_OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError):
-        return False
-    model.ir_version = max(model.ir_version, _INT4_IR_VERSION)
-    graph = model.graph
-    kernels = {node.input[1] for node in graph.node if node.name in readers}
-    stored = {node.input[0] for node in graph.node if node.output[0] in kernels}
-    for tensor in graph.initializer:
-        if (name := tensor.name) in stored:
-            tensor.raw_data = packed(numpy_helper.to_array(tensor))
-            tensor.name, tensor.data_type = f"{name}/int4", onnx.TensorProto.INT4
-            graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.INT8))
-    del graph.value_info[:]
-    try:
-        optimized_graph(worker, model)
+        optimized_graph(worker, written)
     except QATError:
         return False
-    written.model.CopyFrom(model)
     return True
+
+
+def _check_blocks(counts: Counter[str], products: list[Instruction]) -> None:
+    if counts["MatMulNBits"] < len(products):
+        raise QATError(
+            f"ONNX Runtime runs only {counts['MatMulNBits']} of the {len(products)} kernels in blocks with its 4-bit "
+            "kernel, and the others in float. Upgrade onnxruntime."
+        )
 
 
 def _check_fusion(worker: Worker, written: Written, expected: dict[str, list[str]]) -> Counter[str]:
     """The ops of the optimized graph, unless it has fewer integer kernels than the model has integer layers."""
-    nodes = optimized_graph(worker, written.model).node
+    nodes = optimized_graph(worker, written).node
     counts = Counter(node.op_type for node in nodes)
     if sum(counts[name] for name in _INTEGER_KERNELS) < sum(map(len, expected.values())):
         in_float = [node.name for node in nodes if node.op_type in _FLOAT_KERNELS]
@@ -118,7 +113,9 @@ def _check_fusion(worker: Worker, written: Written, expected: dict[str, list[str
     return counts
 
 
-def _float_file(worker: Worker, job: Job) -> FloatFile:
+def _float_file(worker: Worker, job: Job, path: Path) -> FloatFile:
     plain = job.in_float()
-    model = write_model(plain).model
-    return FloatFile(model.ByteSize(), open_model(worker, plain, model, optimized=True))
+    model = write_model(plain, path).model
+    return FloatFile(
+        model.ByteSize() + size_of(data_file(path)), open_model(worker, plain, model, path, optimized=True)
+    )

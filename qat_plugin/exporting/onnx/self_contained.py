@@ -1,4 +1,4 @@
-"""Emitters of embeddings and of recurrent loops. Both compute in float32 around their codes."""
+"""Emitters of embeddings and of recurrent loops. Both compute in float around their codes."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from qat_plugin.exporting.onnx.builder import Builder, plain_order
-from qat_plugin.exporting.onnx.quantized import weights
+from qat_plugin.exporting.onnx.weights import stored_codes, weights
 from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
-from qat_plugin.numerics.formats import QuantizedArray
+from qat_plugin.numerics.formats import QuantizedArray, rearranged
 from qat_plugin.numerics.grid import INT8
 
 # The zero point of both operands of a product. On unsigned codes alone, no CPU's kernel saturates.
@@ -22,14 +22,20 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
     value, kernel = node.inputs[0], node.op.kernel
     ids = builder.read(value, plain_order(value))
     ids = ids if value.dtype in ("int32", "int64") else builder.node("Cast", ids, to=TensorProto.INT32)
-    if not builder.in_integers:
-        # TensorRT takes int8 constants only through a DQ.
-        by_row = QuantizedArray.along_last_axis(kernel.codes.T, kernel.steps.T.squeeze(), kernel.grid)
-        return [builder.node("Gather", weights(builder, node.name, by_row, (1, 0)), ids)]
-    rows = builder.node("Gather", builder.constant(kernel.codes.astype(int) + _MIDDLE, np.uint8), ids)
-    steps = builder.constant(kernel.steps)
-    centred = builder.node("Sub", builder.node("Cast", rows, to=TensorProto.FLOAT), builder.constant(_MIDDLE))
-    return [builder.node("Mul", centred, builder.node("Gather", steps, ids) if kernel.steps.ndim else steps)]
+    if isinstance(kernel, np.ndarray) or not builder.in_integers:
+        # TensorRT takes integer constants only through a DQ.
+        table = weights(builder, node.name, rearranged(kernel, np.transpose), (1, 0))
+        builder.tables[builder.dtype].append((getattr(kernel, "codes", kernel), table))
+        return [builder.node("Gather", table, ids)]
+    table, size = stored_codes(builder, kernel, (0, 1)), kernel.format.block_size
+    builder.tables[builder.dtype].append((kernel.codes, table))
+    table = builder.node("Cast", table, to=TensorProto.INT8) if size else table
+    rows = builder.node("Cast", builder.node("Gather", table, ids), to=TensorProto.FLOAT)
+    steps = builder.constant(kernel.steps[:, ::size] if size else kernel.steps)
+    steps = builder.node("Gather", steps, ids) if kernel.steps.ndim else steps
+    if size:
+        steps = builder.node("Gather", steps, builder.integers(np.arange(kernel.codes.shape[1]) // size), axis=-1)
+    return [builder.node("Mul", rows, steps)]
 
 
 class _Arithmetic(LoopArithmetic):

@@ -1,6 +1,6 @@
 """From ops to ONNX nodes. An op without a row goes to tf2onnx, and so does one whose emitter returns None."""
 
-from qat_plugin.exporting.onnx import arithmetic, moves, quantized, self_contained
+from qat_plugin.exporting.onnx import arithmetic, attention, moves, quantized, self_contained
 from qat_plugin.ir import ops
 
 ROWS: dict[type, arithmetic.Emitter] = {
@@ -14,7 +14,9 @@ ROWS: dict[type, arithmetic.Emitter] = {
     ops.Affine: arithmetic.affine,
     ops.LeakyRelu: arithmetic.leaky_relu,
     ops.PRelu: arithmetic.prelu,
-    ops.Softmax: arithmetic.softmax,
+    ops.Norm: arithmetic.norm,
+    ops.Softmax: attention.softmax,
+    ops.Product: attention.product,
     ops.Add: arithmetic.merge("Add"),
     ops.Subtract: arithmetic.merge("Sub"),
     ops.Multiply: arithmetic.merge("Mul"),

@@ -1,6 +1,7 @@
 """From a program to an ONNX model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from qat_plugin.exporting.onnx import fusion
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_codes
+from qat_plugin.exporting.onnx.large import moved_out_if_large
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
 from qat_plugin.exporting.onnx.table import ROWS, SELF_CONTAINED
 from qat_plugin.ir import ops
@@ -33,13 +35,14 @@ _INTEGER_PASSES = (
     fuse_quantizers,
     fusion.gates_into_steps,
 )
-# The opset and the IR version. Scales in float16 need the second pair, and codes of 16 bits the third.
-_VERSIONS, _FLOAT16_VERSIONS, _WIDE_VERSIONS = (17, 8), (19, 9), (21, 10)
+# By opset, the IR version. Each opset is the first with what `_opset_for` asks of it.
+_IR_VERSIONS = {17: 8, 19: 9, 20: 9, 21: 10, 23: 11}
 
 
 @dataclass(frozen=True)
 class Written:
     model: onnx.ModelProto
+    path: Path
     program: Program
     # The names of the nodes that do each quantized layer's product.
     products: dict[str, list[str]]
@@ -47,13 +50,13 @@ class Written:
     codes: dict[str, Tensor]
 
 
-def write_model(job: Job) -> Written:
+def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
+    """If the model is too large for one file, its weights are written beside `path` at once."""
     program, in_integers = job.program, job.target.quantizes_results
     for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
         program = lower(program)
-    has_wide_codes = any(node.op.grid.is_wide for node in program.quantizer_of.values())
-    opset, ir_version = _WIDE_VERSIONS if has_wide_codes else _FLOAT16_VERSIONS if job.float16 else _VERSIONS
-    builder = Builder(program, opset, in_integers=in_integers)
+    opset = _opset_for(program, job.float16, packs)
+    builder = Builder(program, opset, in_integers=in_integers, packs=packs)
     inputs = [builder.name("input") for _ in program.inputs]
     for value, name in zip(program.inputs, inputs, strict=True):
         builder.tensors[value], builder.dtypes[value] = Tensor(name, plain_order(value)), np.float32
@@ -67,19 +70,34 @@ def write_model(job: Job) -> Written:
     if in_integers:
         fusion.keep_in_float(builder)
         fusion.keep_activations_apart(builder)
-    graph = _graph(job, builder, inputs, outputs)
-    model = helper.make_model(graph, producer_name="qat_plugin", ir_version=ir_version)
+    graph = _graph(job, builder, inputs, outputs, path)
+    model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset
-    return Written(model, program, builder.products, builder.codes)
+    return Written(model, path, program, builder.products, builder.codes)
+
+
+def _opset_for(program: Program, float16: bool, packs: bool) -> int:
+    formats = [node.op.format for node in program.nodes if getattr(node.op, "format", None)]
+    grids = [*(each.type for each in formats), *(node.op.grid for node in program.quantizer_of.values())]
+    needs = {
+        17: True,
+        19: float16 or any(grid.is_float for grid in grids),
+        20: any(getattr(node.op, "function", "").startswith("gelu") for node in program.nodes),
+        21: packs or any(grid.is_wide for grid in grids) or any(each.block_size for each in formats),
+        23: any(grid.is_float and grid.packs for grid in grids),
+    }
+    return max(opset for opset, is_needed in needs.items() if is_needed)
 
 
 def _write(builder: Builder, node: Instruction, leftovers: list[Leftover], float16: bool) -> None:
-    emit = ROWS.get(type(node.op)) if node.op.exact and node.is_float and not node.op.masked else None
+    is_a_table = isinstance(node.op, ops.Lookup)
+    is_masked = node.op.masked and not isinstance(node.op, ops.Softmax)
+    emit = ROWS.get(type(node.op)) if node.op.exact and node.is_float and not is_masked else None
     builder.dtype = np.float16 if float16 and _suits_float16(builder, node) else np.float32
     if emit and (result := emit(builder, node)):
         builder.tensors[node.result] = result
-    elif isinstance(node.op, ops.SelfContained) and node.op.format and node.op.exact:
-        builder.dtype = np.float32
+    elif isinstance(node.op, ops.SelfContained) and (node.op.format or is_a_table) and node.op.exact:
+        builder.dtype = builder.dtype if is_a_table else np.float32
         names = SELF_CONTAINED[type(node.op)](builder, node)
         builder.tensors.update({x: Tensor(name, plain_order(x)) for x, name in zip(node.outputs, names, strict=True)})
     else:
@@ -90,11 +108,14 @@ def _write(builder: Builder, node: Instruction, leftovers: list[Leftover], float
 
 def _suits_float16(builder: Builder, node: Instruction) -> bool:
     """Raw inputs stay in float32 up to the first kernel, and so does arithmetic that is not part of a usual network."""
-    if isinstance(node.op, ops.Weighted | ops.Quantize):
+    if isinstance(node.op, ops.Weighted | ops.Quantize) or any(node in each for each in builder.attentions):
         return True
+    if isinstance(node.op, ops.Norm):
+        # The squares of an RMS norm would overflow. The runtimes' own op takes them in float32.
+        return node.op.centres and builder.dtypes[node.inputs[0]] is np.float16
     # An op without an origin is a piece that lowering made of a kernel or a pool.
     is_usual = node.op.role is not ops.Role.OTHER or isinstance(node.op, ops.Move) or not node.op.origin
-    return is_usual and all(builder.dtypes[value] is np.float16 for value in node.inputs)
+    return is_usual and all(builder.dtypes[value] is np.float16 for value in node.operands)
 
 
 def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> Leftover:
@@ -132,7 +153,7 @@ def _add_leftovers(job: Job, builder: Builder, leftovers: list[Leftover], output
     insert_codes(builder, converted, leftovers)
 
 
-def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str]) -> onnx.GraphProto:
+def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], path: Path) -> onnx.GraphProto:
     program, nodes = builder.program, in_order(builder.nodes, outputs)
     needed = {*outputs, *(name for node in walk(nodes) for name in node.input)}
     graph = helper.make_graph(
@@ -141,7 +162,8 @@ def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str]) ->
         list(map(_value_info, inputs, program.inputs)),
         list(map(_value_info, outputs, program.outputs)),
     )
-    graph.initializer.extend(tensor for name, tensor in builder.initializers.items() if name in needed)
+    constants = [tensor for name, tensor in builder.initializers.items() if name in needed]
+    graph.initializer.extend(moved_out_if_large(constants, path))
     names = [spec.name for spec in job.inputs] + job.output_names
     rename(graph, dict(zip([*inputs, *outputs], names, strict=True)))
     return graph

@@ -1,12 +1,13 @@
-"""From an ONNX model to an engine that is shown to be INT8 and, where this machine can, is ready to run."""
+"""From an ONNX model to an engine that is shown to be quantized and, where this machine can, is ready to run."""
 
 import functools
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 
 from qat_plugin.errors import QATError, QATWarning, some
 from qat_plugin.exporting.signature import BatchSizes
-from qat_plugin.exporting.tensorrt.network import Built, Network
+from qat_plugin.exporting.tensorrt.network import Built, Network, Ranges
 from qat_plugin.exporting.tensorrt.precisions import INT8, UNTOLD
 from qat_plugin.exporting.tensorrt.runtime import LoadedEngine
 from qat_plugin.exporting.tensorrt.toolkit import Toolkit, toolkit
@@ -21,7 +22,7 @@ _TOOLKIT = Hosted(toolkit)
 class Engine:
     content: bytes
     details: dict[str, str]
-    # The names of the quantized convolutions and matrix products that are INT8, and for the others the reason.
+    # The names of the quantized convolutions and matrix products that have their codes' type, and for the others the reason.
     integer_ops: list[str] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
     # Those of which TensorRT does not say.
@@ -46,8 +47,10 @@ def check_builder(worker: Worker) -> None:
 class Builder:
     """Reads the model at once, so that its `signature` can be checked before the minutes that a build may take."""
 
-    def __init__(self, worker: Worker, model: bytes, batch_sizes: BatchSizes | None) -> None:
-        self._worker, self._network = worker, Hosted(Network, model, batch_sizes)
+    def __init__(
+        self, worker: Worker, model: bytes | str, batch_sizes: BatchSizes | None, ranges: Ranges | None = None
+    ) -> None:
+        self._worker, self._network = worker, Hosted(Network, model, batch_sizes, ranges)
         self.signature = worker.call(Network.signature, self._network)
 
     def build(self, allow_fallback: bool) -> Engine:
@@ -55,10 +58,11 @@ class Builder:
         built = worker.call(Network.build, self._network)
         if built.handicap:
             warnings.warn(f"TensorRT could not try all of its kernels. {built.handicap}", QATWarning, stacklevel=5)
-        details = worker.call(Toolkit.details, _TOOLKIT) | {"Batch size": str(self.signature.batch_sizes)}
+        details = worker.call(Toolkit.details, _TOOLKIT, built.least_capability)
+        details |= {"Batch size": str(self.signature.batch_sizes)} | _attention_note(built)
         engine, is_rtx = Engine(built.content, details), details["Builder"].startswith("tensorrt_rtx")
         types, source, lists_every_op = built.types, "the builder's log", is_rtx
-        if loaded := self._load(engine):
+        if loaded := self._load(engine, built):
             engine.run = functools.partial(worker.call, LoadedEngine.run, loaded)
             engine.milliseconds = functools.partial(worker.call, LoadedEngine.milliseconds, loaded)
             if not is_rtx and (inspected := self._inspect(loaded, engine)) is not None:
@@ -76,9 +80,9 @@ class Builder:
             engine.not_checked.append(f"What the engine inspector says. {error}")
             return None
 
-    def _load(self, engine: Engine) -> Hosted | None:
+    def _load(self, engine: Engine, built: Built) -> Hosted | None:
         loaded = Hosted(LoadedEngine, engine.content, self.signature)
-        if not (reason := self._worker.call(Toolkit.why_not_run, _TOOLKIT)):
+        if not (reason := self._worker.call(Toolkit.why_not_run, _TOOLKIT, built.least_capability)):
             try:
                 self._worker.host(loaded)
                 return loaded
@@ -89,14 +93,29 @@ class Builder:
         return None
 
 
+def _attention_note(built: Built) -> dict[str, str]:
+    if not built.attentions:
+        return {}
+    kinds = Counter(filter(None, built.attentions.values()))
+    note = f"{kinds.total()} of {len(built.attentions)} fused" + "".join(
+        f", {n} in {kind}" for kind, n in kinds.items()
+    )
+    if apart := [name for name, kind in built.attentions.items() if not kind]:
+        note += f". The builder's log shows no fused kernel for {some(apart)}; in float, that takes float16=True"
+    return {"Attention": note}
+
+
 def _sort_ops(engine: Engine, built: Built, types: dict[str, str], missing: str | None) -> None:
     for product in built.products:
         kind = types.get(product.tag, missing)
-        if kind in (INT8, UNTOLD):
-            (engine.integer_ops if kind == INT8 else engine.untold_ops).append(product.name)
+        if kind in (product.type, UNTOLD):
+            (engine.integer_ops if kind == product.type else engine.untold_ops).append(product.name)
         else:
             source = engine.details["Precisions from"]
             engine.float_ops[product.name] = f"the builder chose {kind}" if kind else f"missing from {source}"
+    kinds = Counter(product.type for product in built.products if product.name in engine.integer_ops)
+    if kinds.keys() - {INT8}:
+        engine.details["Kernels"] = ", ".join(f"{count} in {kind}" for kind, count in kinds.items())
     if engine.untold_ops:
         engine.details[UNKNOWN_PRECISION] = str(len(engine.untold_ops))
         note = f"Whether these layers are INT8, which TensorRT did not tell: {some(engine.untold_ops)}."
@@ -108,8 +127,9 @@ def _require_int8(engine: Engine, built: Built, is_rtx: bool, allow_fallback: bo
     known = {product.name for product in built.products if is_rtx and product.is_transposed} & engine.float_ops.keys()
     unexpected = {name: reason for name, reason in engine.float_ops.items() if name not in known}
     if unexpected and not allow_fallback:
+        wanted = {product.type.upper() for product in built.products if product.name in unexpected}
         raise QATError(
-            f"TensorRT did not build these layers in INT8: {unexpected}. To accept that, pass allow_fallback=True or "
+            f"TensorRT did not build these layers in {' or '.join(sorted(wanted))}: {unexpected}. To accept that, pass allow_fallback=True or "
             "--allow-fallback."
         )
     engine.float_ops.update(dict.fromkeys(known, "TensorRT-RTX has no INT8 transposed convolution"))

@@ -5,6 +5,7 @@ from pathlib import Path
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.onnx import file as onnx_file
+from qat_plugin.exporting.onnx.large import source_of
 from qat_plugin.exporting.tensorrt import building
 
 
@@ -14,10 +15,11 @@ def check_builder() -> None:
 
 
 def write(job: Job, path: Path) -> Artifact:
-    job.require_fixed_sizes()
+    job.require_fixed_sizes(takes_ranges=True)
     with building.start_worker().stopped_on_error() as worker:
-        written, artifact = onnx_file.build(job)
-        builder = building.Builder(worker, written.model.SerializeToString(), job.batch_sizes)
+        written, artifact = onnx_file.build(job, path.with_name(f"{path.name}.onnx"))
+        ranges = {spec.name: spec.ranges for spec in job.inputs}
+        builder = building.Builder(worker, source_of(written.model, written.path), job.batch_sizes, ranges)
         engine = builder.build(job.allow_fallback)
         # An op has its layer's name.
         seen = {*engine.integer_ops, *engine.float_ops, *engine.untold_ops}

@@ -1,7 +1,8 @@
 """Have TensorRT parse an ONNX model and build it. For a worker only."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,15 @@ from qat_plugin.exporting.tensorrt import precisions
 from qat_plugin.exporting.tensorrt.toolkit import toolkit
 
 DEFAULT_BATCH_SIZES = BatchSizes(1, 8, 32)
+# By the name of an input, its `ranges`.
+Ranges = Mapping[str, tuple[tuple[int, int, int], ...]]
+# By the type of codes: its name in the log, and the first compute capability that has kernels for it.
+_TYPES = {
+    "INT8": (precisions.INT8, (0, 0)),
+    "INT4": (precisions.INT4, (8, 0)),
+    "FP8": (precisions.FP8, (8, 9)),
+    "FP4": (precisions.FP4, (12, 0)),
+}
 _PRODUCTS = {"CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "EINSUM"}
 
 
@@ -24,11 +34,12 @@ class Signature:
 
 @dataclass(frozen=True)
 class Product:
-    """A convolution or matrix product whose two operands are quantized."""
+    """A convolution or matrix product whose two operands are quantized, or whose kernel is INT4."""
 
     tag: str
     name: str
     is_transposed: bool
+    type: str = precisions.INT8
 
 
 @dataclass(frozen=True)
@@ -39,21 +50,25 @@ class Built:
     types: dict[str, str]
     # What made the engine slower than it could be.
     handicap: str
+    # For each attention, by name, the type that its fused kernel reads. Empty if it has none.
+    attentions: dict[str, str] = field(default_factory=dict)
+    least_capability: tuple[int, int] = (0, 0)
 
 
 class Network:
-    def __init__(self, model: bytes, batch_sizes: BatchSizes | None) -> None:
+    def __init__(self, model: bytes | str, batch_sizes: BatchSizes | None, ranges: Ranges | None = None) -> None:
+        """`model` is a file's content or its path."""
         tools = toolkit()
         self._definition = new_definition()
         # It owns the weights, so it must outlive the build.
         self._parser = tools.trt.OnnxParser(self._definition, tools.logger)
-        if not self._parser.parse(model):
+        if not (self._parser.parse_from_file if isinstance(model, str) else self._parser.parse)(model):
             reasons = "; ".join(str(self._parser.get_error(i)) for i in range(min(self._parser.num_errors, 3)))
             raise QATError(
                 f'TensorRT cannot read this ONNX model: {reasons}. It takes the whole file of format="onnx", from a '
                 'model that was quantized with target="tensorrt".'
             )
-        self._signature = signature_of(self._definition, batch_sizes)
+        self._signature = signature_of(self._definition, batch_sizes, ranges)
 
     def signature(self) -> Signature:
         return self._signature
@@ -68,16 +83,19 @@ def new_definition() -> Any:
     return tools.builder.create_network(1 << int(tools.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
 
-def signature_of(definition: Any, given: BatchSizes | None) -> Signature:
+def signature_of(definition: Any, given: BatchSizes | None, ranges: Ranges | None = None) -> Signature:
     inputs = [
         Input(
-            t.name, tuple(None if size < 0 else size for size in t.shape), np.dtype(toolkit().trt.nptype(t.dtype)).name
+            t.name,
+            tuple(None if size < 0 else size for size in t.shape),
+            np.dtype(toolkit().trt.nptype(t.dtype)).name,
+            (ranges or {}).get(t.name, ()),
         )
         for t in map(definition.get_input, range(definition.num_inputs))
     ]
     if not (inputs and all(spec.shape for spec in inputs)):
         raise QATError("The ONNX model is empty, or has an input without a batch axis. Export and copy it again.")
-    if free := [spec.name for spec in inputs if None in spec.shape[1:]]:
+    if free := [spec.name for spec in inputs if not spec.has_ranges]:
         raise QATError(f"An engine needs fixed sizes, but {free} have free axes. Export again with input_shape.")
     fixed = inputs[0].shape[0]
     sizes = given or (BatchSizes.parse(fixed) if fixed else DEFAULT_BATCH_SIZES)
@@ -91,17 +109,31 @@ def build(definition: Any, signature: Signature) -> Built:
     config = tools.builder.create_builder_config()
     # Only then do the log and the inspector tell each layer's types.
     config.profiling_verbosity = tools.trt.ProfilingVerbosity.DETAILED
-    if free := [spec for spec in signature.inputs if spec.shape[0] is None]:
+    layers = [definition.get_layer(index) for index in range(definition.num_layers)]
+    least = max((_TYPES[kind][1] for kind in map(_type_of_codes, layers) if kind), default=(0, 0))
+    tools.name_gpus(config, least)
+    if free := [spec for spec in signature.inputs if None in spec.shape]:
         profile = tools.builder.create_optimization_profile()
         for spec in free:
-            profile.set_shape(spec.name, *((n, *spec.shape[1:]) for n in (sizes.smallest, sizes.usual, sizes.largest)))
+            profile.set_shape(spec.name, *map(spec.sized, (sizes.smallest, sizes.usual, sizes.largest), range(3)))
         config.add_optimization_profile(profile)
     engine = tools.builder.build_serialized_network(definition, config)
     if engine is None:
         raise tools.failure("TensorRT could not build the engine")
     # TensorRT-RTX complains of a missing GPU, which it does not need.
     handicap = "" if tools.is_rtx else tools.remedy_for(" ".join(tools.logger.errors + tools.logger.warnings))
-    return Built(bytes(engine), products, precisions.from_log(tools.logger.messages), handicap)
+    fused = precisions.fused_attention(tools.logger.messages)
+    named = (
+        match for layer in layers if layer.type.name in _PRODUCTS and (match := precisions.ATTENTION.match(layer.name))
+    )
+    attentions = {match.string[match.end() :]: fused.get(match[0], "") for match in named}
+    return Built(bytes(engine), products, precisions.from_log(tools.logger.messages), handicap, attentions, least)
+
+
+def _type_of_codes(layer: Any) -> str:
+    """Of those that a layer dequantizes."""
+    name = layer.get_input(0).dtype.name if layer.type.name == "DEQUANTIZE" else ""
+    return name if name in _TYPES else ""
 
 
 def _tag_products(definition: Any) -> list[Product]:
@@ -109,20 +141,28 @@ def _tag_products(definition: Any) -> list[Product]:
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
     producers = {layer.get_output(i).name: layer for layer in layers for i in range(layer.num_outputs)}
 
-    def is_quantized(tensor: Any) -> bool:
-        layer = producers.get(tensor.name)
-        if layer is not None and layer.type.name in ("SHUFFLE", "SQUEEZE", "UNSQUEEZE"):
-            return is_quantized(layer.get_input(0))
-        return layer is not None and layer.type.name == "DEQUANTIZE"
+    def codes_in(tensor: Any) -> str:
+        layer = tensor and producers.get(tensor.name)
+        if layer and layer.type.name in ("SHUFFLE", "SQUEEZE", "UNSQUEEZE"):
+            return codes_in(layer.get_input(0))
+        return _type_of_codes(layer) if layer else ""
 
     taken = {tag for layer in layers for tag in precisions.TAG.findall(layer.name)}
     fresh = (tag for number in itertools.count() if (tag := f"qat/weighted_{number}/") not in taken)
     products = []
     for layer in layers:
         operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
-        if layer.type.name in _PRODUCTS and len(operands) == 2 and all(t and is_quantized(t) for t in operands):
+        kinds = list(map(codes_in, operands)) if layer.type.name in _PRODUCTS and len(operands) == 2 else [""]
+        if (all(kinds) or kinds[-1] == "INT4") and not precisions.ATTENTION_PART.match(layer.name):
             if not precisions.TAG.match(layer.name):
                 layer.name = layer.metadata = next(fresh) + layer.name
             tag = precisions.TAG.findall(layer.name)[0]
-            products.append(Product(tag, layer.name.removeprefix(tag), layer.type.name == "DECONVOLUTION"))
+            products.append(
+                Product(
+                    tag,
+                    layer.name.removeprefix(tag),
+                    layer.type.name == "DECONVOLUTION",
+                    _TYPES[kinds[0] or kinds[1]][0],
+                )
+            )
     return products

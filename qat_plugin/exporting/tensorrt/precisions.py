@@ -1,4 +1,4 @@
-"""Which ops an engine does in INT8, by the engine inspector or, where there is no GPU, the builder's verbose log."""
+"""Which ops an engine does on codes, by the engine inspector or, where there is no GPU, the builder's verbose log."""
 
 import json
 import re
@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 # What stands before the name of each convolution and matrix product.
 TAG = re.compile(r"qat/weighted_\d+/")
-INT8 = "Int8"
+# And before those of attention's first product, and of both.
+ATTENTION, ATTENTION_PART = re.compile(r"qat/scores_\d+/"), re.compile(r"qat/(scores|attended)_\d+/")
+_FUSED_ATTENTION = re.compile("_gemm_mha")
+_CODES = INT8, INT4, FP8, FP4 = "Int8", "Int4", "FP8", "FP4"
 # Of an op that is in the engine, but whose kernel is not described.
 UNTOLD = "untold"
 _COMPILER_LINE = re.compile(
@@ -17,7 +20,7 @@ _COMPILER_LINE = re.compile(
 _CLASSIC_LINE = re.compile(r"Layer\((?P<kind>\w+)\): (?P<name>.*?), Tactic: \w+, (?P<reads>.*?) ->(?P<metadata>)")
 _DESCRIBED_TYPE = re.compile(r"Datatype: ([^,}]*)|\((\w+)\[")
 # A type is one word in some versions, and in others part of a sentence on the memory layout.
-_TYPE_NAMES = {"FP32": "Float", "FP16": "Half", "BF16": "BFloat16", "INT8": INT8, "INT32": "Int32"}
+_TYPE_NAMES = {"FP32": "Float", "FP16": "Half", "BF16": "BFloat16", "INT8": INT8, "INT32": "Int32", "FP4E2M1": FP4}
 _TYPE = re.compile(rf"\b({'|'.join([*_TYPE_NAMES, *_TYPE_NAMES.values()])}|U?Int\d+|FP\d|Bool)\b")
 _TACTICS = {"_i8i8": INT8, "_i8f32": INT8, "_f16f16": "Half", "_f32f32": "Float"}
 # Layers that prepare an op's input or finish its output, and carry its name as well.
@@ -37,8 +40,18 @@ class _Layer:
 
 
 def from_log(messages: Iterable[str]) -> dict[str, str]:
-    """By tag, the type that each op's kernel reads: INT8 only if all of its kernels do."""
+    """By tag, the type that each op's kernel reads: one of codes only if all of its kernels do."""
     return _types_by_tag(_logged_layers(messages))
+
+
+def fused_attention(messages: Iterable[str]) -> dict[str, str]:
+    """By the tag of its first product, the type that each fused kernel reads."""
+    fused = (layer for layer in _logged_layers(messages) if _FUSED_ATTENTION.match(layer.ops) and layer.input_types)
+    return {tag: _first_codes(layer.input_types) for layer in fused for tag in ATTENTION.findall(layer.ops)}
+
+
+def _first_codes(types: list[str]) -> str:
+    return next((kind for kind in types if kind in _CODES), types[0])
 
 
 def from_inspector(information: str) -> dict[str, str]:
@@ -78,7 +91,8 @@ def _types_by_tag(layers: Iterable[_Layer]) -> dict[str, str]:
             elif layer.kind == _SUBGRAPH or not layer.input_types:
                 untold[tag] = UNTOLD
             else:
-                kernels[tag].append(layer.input_types[0])
-    found = {tag: next((kind for kind in types if kind != INT8), INT8) for tag, types in kernels.items()}
+                # A kernel on INT4 weights reads floats first.
+                kernels[tag].append(INT4 if INT4 in layer.input_types else layer.input_types[0])
+    found = {tag: next((kind for kind in types if kind not in _CODES), types[0]) for tag, types in kernels.items()}
     # A very small product gets no kernel of its own, and is generated inside a neighbour's.
-    return {tag: INT8 if INT8 in types else types[0] for tag, types in helpers.items() if types} | untold | found
+    return {tag: _first_codes(types) for tag, types in helpers.items() if types} | untold | found

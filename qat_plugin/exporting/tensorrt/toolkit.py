@@ -10,6 +10,7 @@ from qat_plugin.exporting.tensorrt import cuda
 
 _PURPOSE = "Building a TensorRT engine"
 _RTX_GPUS = "compute capability 8.0, 8.6, 8.9, and 12.0 or later (not Hopper); compiled for the GPU on loading"
+_RTX_CAPABILITIES = (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)
 _JETSONS = (7, 2), (8, 7), (11, 0)
 
 
@@ -55,12 +56,29 @@ class Toolkit:
             self.gpu.capability in ((8, 0), (8, 6), (8, 9)) or self.gpu.capability >= (12, 0)
         )
 
-    def details(self) -> dict[str, str]:
+    def name_gpus(self, config: Any, least: tuple[int, int]) -> None:
+        """Those that have kernels for the network's types. Unless told, TensorRT-RTX builds for any, without a word."""
+        if self.is_rtx and any(least):
+            config.num_compute_capabilities = len(named := _capabilities_from(least))
+            for index, (major, minor) in enumerate(named):
+                config.set_compute_capability(getattr(self.trt.ComputeCapability, f"SM{major}{minor}"), index)
+        elif too_old := self._too_old(least):
+            raise QATError(f"TensorRT cannot build this model here: {too_old} Use such a GPU, or another scheme.")
+
+    def details(self, least: tuple[int, int] = (0, 0)) -> dict[str, str]:
         gpus = _RTX_GPUS if self.is_rtx else f"those like {self.gpu}, with this version of TensorRT"
+        if self.is_rtx and any(least):
+            gpus = "compute capability " + ", ".join("{}.{}".format(*each) for each in _capabilities_from(least))
         return {"Builder": f"{self.trt.__name__} {self.trt.__version__}", "GPUs": gpus}
 
-    def why_not_run(self) -> str:
-        return f"there is no GPU: {self._why_no_gpu}" if self.gpu is None else self.misfit()
+    def why_not_run(self, least: tuple[int, int] = (0, 0)) -> str:
+        return f"there is no GPU: {self._why_no_gpu}" if self.gpu is None else self.misfit() or self._too_old(least)
+
+    def _too_old(self, least: tuple[int, int]) -> str:
+        # Data-centre GPUs of Blackwell have FP4 too.
+        if self.gpu is None or self.gpu.capability >= min(least, (10, 0)):
+            return ""
+        return f"its number formats need compute capability {least[0]}.{least[1]}, and this machine has {self.gpu}."
 
     def misfit(self) -> str:
         """Why this machine's GPU cannot run what is built here, if so."""
@@ -79,6 +97,10 @@ class Toolkit:
         logged = "; ".join(self.logger.errors[:3]) or "TensorRT logged no reason"
         remedy = self.remedy_for(" ".join([what, *(self.logger.errors or self.logger.warnings)]))
         return QATError(f"{what.rstrip('.')}: {logged.rstrip('.')}. {remedy}".strip())
+
+
+def _capabilities_from(least: tuple[int, int]) -> list[tuple[int, int]]:
+    return [each for each in _RTX_CAPABILITIES if each >= least]
 
 
 @functools.cache

@@ -27,12 +27,14 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         held: Sequence[keras.Variable | dict[str, Any]],
         shape: Sequence[int | None],
         updates: Sequence[int] = (),
+        reads_only_sizes: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "glue", **kwargs, "dtype": "float32"})
         self.fragment = Fragment.from_config(fragment) if isinstance(fragment, dict) else fragment
         self.operands, self.shape, self.updates = list(map(list, operands)), list(shape), list(updates)
         self.held = [self.add_weight(initializer="zeros", **v) if isinstance(v, dict) else v for v in held]
+        self.reads_only_sizes = reads_only_sizes
         self.built = True
 
     def call(self, inputs: Any) -> Any:
@@ -46,7 +48,8 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         return result
 
     def as_op(self, call: Call) -> ops.Op:
-        return ops.Opaque(origin="code of a block", state=CHANGES_STATE if self.updates else "")
+        state = CHANGES_STATE if self.updates else ""
+        return ops.Opaque(origin="code of a block", state=state, reads_only_sizes=self.reads_only_sizes)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras would put the trainable ones first, and freezing changes which those are."""
@@ -60,6 +63,7 @@ class Glue(OwnLayer, Versioned, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = [{"shape": list(v.shape), "dtype": v.dtype, "name": v.name} for v in self.held]
         own = {"operands": list(map(list, self.operands)), "shape": list(self.shape), "updates": list(self.updates)}
+        own["reads_only_sizes"] = self.reads_only_sizes  # type: ignore[assignment]
         return {**super().get_config(), "fragment": self.fragment.get_config(), "held": held, **own}
 
 

@@ -1,5 +1,8 @@
 """Activation functions, and arithmetic on tensors and constants."""
 
+import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +20,10 @@ _CLIPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0), "linear": (-math.inf, ma
 _NEVER_NEGATIVE = {"relu", "relu6", "sigmoid", "hard_sigmoid", "softplus"}
 # Those of `keras.activations` that look at more than one value, beside the softmaxes.
 _ALONG_AN_AXIS = {"sparsemax", "glu"}
+_GELUS: dict[str, Callable[[Any], Any]] = {
+    "gelu": keras.activations.gelu,
+    "gelu_tanh": functools.partial(keras.activations.gelu, approximate=True),
+}
 
 
 def activation_name(layer: Any, *, any_package: bool = False) -> str:
@@ -41,6 +48,8 @@ def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
     name = function_name(function)
     if name in ("softmax", "log_softmax"):
         return ops.Softmax(axes=(rank - 1,), function=name, never_negative=name == "softmax")
+    if not name and inspect.isfunction(function) and (known := _known_by_its_values(function)):
+        return dataclasses.replace(named(known), is_later=True)
     is_activation = getattr(keras.activations, name, None) is function
     if not name or name in _ALONG_AN_AXIS or not (is_activation or _acts_on_single_values(function)):
         return ops.Opaque(role=Role.ACTIVATION)
@@ -48,10 +57,46 @@ def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
     return named("gelu_tanh" if name == "gelu" and not is_activation else name)
 
 
+@functools.lru_cache(maxsize=64)
+def _known_by_its_values(function: Callable[[Any], Any]) -> str:
+    """Models pass Keras's functions on in functions of their own, as for the approximate GELU."""
+    sizes = np.geomspace(1e-3, 1e4, 60)
+    values = keras.ops.convert_to_tensor(np.random.default_rng(0).permutation([*sizes, *-sizes]), "float32")
+    try:
+        found = [as_array(function(keras.ops.reshape(values, shape))).ravel() for shape in ((2, 60), (4, 5, 6))]
+    except Exception:  # It is the user's code, and may need other shapes.
+        return ""
+    expected = ((name, as_array(known(values))) for name, known in _GELUS.items())
+    return next(
+        (name for name, y in expected if all(x.shape == y.shape and np.allclose(x, y, 1e-6, 1e-6) for x in found)), ""
+    )
+
+
 def _acts_on_single_values(function: Callable[[Any], Any]) -> bool:
     values = np.linspace(-2, 3, 12, dtype="float32")
     in_rows, alone = (as_array(function(values.reshape(shape))).ravel() for shape in ((3, 4), (12, 1)))
     return in_rows.size == alone.size == values.size and np.allclose(in_rows, alone, equal_nan=True)
+
+
+@functools.cache
+def softmax_zeroes_what_is_masked() -> bool:
+    """Keras's layer does in some versions."""
+    one = keras.ops.ones((1, 1))
+    return not as_array(keras.layers.Softmax(name="probe")(one, mask=one < 0)).any()
+
+
+def softmax(call: Call) -> ops.Op:
+    axes, (scores, *masks) = call.axes(call.layer.axis), call.node.inputs
+    if len(masks) == 1 and "float" not in masks[0].dtype and axes == (scores.ndim - 1,):
+        zeros = softmax_zeroes_what_is_masked()
+        return ops.Softmax(axes=axes, never_negative=True, masked=True, zeros_where_masked=zeros)
+    return ops.Softmax(axes=axes, never_negative=True)
+
+
+def cast(call: Call) -> ops.Op:
+    if "float" not in call.layer.dtype:
+        return ops.Opaque()
+    return ops.Pointwise(function="cast" if call.layer.dtype == "float32" else "", is_later=True)
 
 
 def relu(call: Call) -> ops.Op:

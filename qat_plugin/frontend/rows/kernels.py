@@ -6,7 +6,9 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.adapters import merged_kernel, stored_kernel
 from qat_plugin.frontend.call import Call
+from qat_plugin.frontend.heads import is_reversed
 from qat_plugin.frontend.registry import Declaration, is_from
 from qat_plugin.frontend.rows.arithmetic import activation_of
 from qat_plugin.ir import ops
@@ -17,8 +19,8 @@ def _common(call: Call, channel_axes: Sequence[int]) -> dict[str, Any]:
     is_linear = layer.activation is keras.activations.linear
     activation = None if is_linear else activation_of(layer.activation, len(call.result_shape))
     return {
-        "layout": ops.KernelLayout("kernel", tuple(layer.kernel.shape), tuple(channel_axes)),
-        "kernel": call.read(layer.kernel),
+        "layout": ops.KernelLayout("kernel", tuple(stored_kernel(layer).shape), tuple(channel_axes)),
+        "kernel": call.read(merged_kernel(layer)) if call.reads_weights else None,
         "bias": call.read(layer.bias),
         "activation": activation,
         "never_negative": activation is not None and activation.never_negative,
@@ -72,9 +74,27 @@ def einsum(call: Call) -> ops.Op:
     return ops.Einsum(**_common(call, channel_axes), axes=(given, own, result), bias_axes=call.layer.bias_axes or "")
 
 
+def _table(call: Call) -> dict[str, Any]:
+    layout = ops.KernelLayout("embeddings", tuple(stored_kernel(call.layer, "embeddings").shape), (0,))
+    return {
+        "layout": layout,
+        "kernel": call.read(merged_kernel(call.layer, "embeddings")) if call.reads_weights else None,
+    }
+
+
 def embedding(call: Call) -> ops.Op:
-    table = call.layer.embeddings
-    return ops.Lookup(layout=ops.KernelLayout("embeddings", tuple(table.shape), (0,)), kernel=call.read(table))
+    return ops.Lookup(**_table(call))
+
+
+def reversible_embedding(call: Call) -> ops.Op:
+    """In reverse, it is a language model's head. One that has a kernel of its own is split off."""
+    if not is_reversed(call.node):
+        return embedding(call)
+    if not call.layer.tie_weights:
+        return ops.Opaque()
+    rows = "abcdefgh"[: len(call.shape) - 1]
+    exact = call.layer.logit_soft_cap is None and call.layer.reverse_dtype in (None, "float32")
+    return ops.Einsum(**_table(call), axes=(f"{rows}y", "zy", f"{rows}z"), exact=exact, is_later=True)
 
 
 def declared(call: Call, declaration: Declaration) -> ops.Op:

@@ -1,0 +1,115 @@
+"""A file of weights in blocks. Its tensors are float, and only the ops that read a kernel are ours.
+
+XNNPACK rounds the inputs of those ops to 8 bits as it goes, a row at a time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from qat_plugin.exporting.job import Job
+from qat_plugin.exporting.leftovers import Leftover
+from qat_plugin.exporting.litert.converter import convert
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Shape, Value
+from qat_plugin.numerics.formats import QuantizedArray, rearranged
+
+_DENSE_VERSION, _LOOKUP_VERSION = 12, 4
+_NO_TENSOR = Tensor(-1, (), "float32")
+
+
+class WeightsOnlyWriter:
+    def __init__(self, job: Job) -> None:
+        self.builder, program = Builder(), job.program
+        self.written = [node for node in program.nodes if _has_an_op(node)]
+        self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}
+        self._leftovers: list[Leftover] = []
+        for node in program.nodes:
+            if node not in self.written:
+                self._leave(node)
+            else:
+                (self._lookup if isinstance(node.op, ops.Lookup) else self._dense)(node)
+        self.inputs = {value.name: self._tensors[value] for value in program.inputs}
+        self.outputs = dict(zip(job.output_names, map(self._tensors.__getitem__, program.outputs), strict=True))
+        read = {index for op in self.builder.graph.operators for index in op.inputs}
+        read |= {tensor.index for tensor in self.outputs.values()}
+        convert(job, self.builder, self._leftovers, {str(x.index): x for x in self._tensors.values()}, read)
+
+    def _leave(self, node: Instruction) -> None:
+        self._tensors |= {value: self.builder.tensor(value.shape, value.dtype) for value in node.outputs}
+        inputs = [(str(self._tensors[value].index), value.shape) for value in node.inputs]
+        self._leftovers.append(Leftover(node, inputs, [str(self._tensors[value].index) for value in node.outputs]))
+
+    def _converted(self, node: Instruction, call: Callable[..., Any], inputs: list[Value], result: Value) -> Tensor:
+        self._leave(Instruction(node.name, ops.Opaque(call=lambda *x: [call(*x)]), inputs, [result]))
+        return self._tensors[result]
+
+    def _own(self, name: str, inputs: Sequence[Tensor], shape: Shape, **options: Any) -> Value:
+        self._tensors[result := Value(shape)] = self.builder.op(name, inputs, shape, "float32", **options)
+        return result
+
+    def _lookup(self, node: Instruction) -> None:
+        ids, width = node.inputs[0], node.op.layout.shape[1]
+        count = None if None in ids.shape else math.prod(size or 0 for size in ids.shape)
+        flat = self._converted(node, lambda x: tf.cast(tf.reshape(x, [-1]), "int32"), [ids], Value((count,), "int32"))
+        table = self._matrix(node, rearranged(node.op.kernel, np.transpose))
+        rows = self._own("EMBEDDING_LOOKUP", [flat, table], (count, width), version=_LOOKUP_VERSION)
+        self._converted(node, lambda x, like: _reshaped(x, like, ids.rank, [width]), [rows, ids], node.result)
+
+    def _dense(self, node: Instruction) -> None:
+        op, x = node.op, node.inputs[0]
+        channels = [axis % len(op.layout.shape) for axis in op.layout.channel_axes]
+        summed = [axis for axis in range(len(op.layout.shape)) if axis not in channels]
+        sizes, kept = [op.layout.shape[axis] for axis in channels], x.rank - len(summed)
+        kernel = rearranged(op.kernel, lambda w: w.transpose(summed + channels).reshape(-1, math.prod(sizes)))
+        rows = Value((*x.shape[:kept], len(kernel.codes)))  # type: ignore[union-attr]
+        flat = self._converted(node, lambda x: _reshaped(x, x, kept, rows.shape[-1:]), [x], rows) if len(summed) > 1 else self._tensors[x]
+        options = {"version": _DENSE_VERSION, "keepNumDims": True, "asymmetricQuantizeInputs": True}
+        inputs = [flat, self._matrix(node, kernel), _NO_TENSOR]
+        sums = self._own("FULLY_CONNECTED", inputs, (*x.shape[:kept], math.prod(sizes)), **options)
+
+        def finish(x: Any) -> Any:
+            x = _reshaped(x, x, kept, sizes) if len(sizes) > 1 else x
+            x = x if op.bias is None else x + op.bias
+            return x if op.activation is None else op.activation.call(x)[0]
+
+        if len(sizes) == 1 and op.bias is None and op.activation is None:
+            self._tensors[node.result] = self._tensors[sums]
+        else:
+            self._converted(node, finish, [sums], node.result)
+
+    def _matrix(self, node: Instruction, kernel: Any) -> Tensor:
+        """`kernel` has its channels last, and the file has them first."""
+        builder, size = self.builder, kernel.format.block_size
+        if not size:
+            return builder.name(builder.weights(kernel.codes.T, kernel.steps.ravel(), 0), f"{node.name}/kernel")
+        codes, steps = builder.weights(kernel.codes.T, np.ones(0), 0, pack=True), kernel.steps[::size].T
+        builder.graph.tensors[codes.index].quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(builder.constant(steps, "float16").index, _NO_TENSOR.index, size),
+        )
+        return builder.name(codes, f"{node.name}/kernel")
+
+
+def _has_an_op(node: Instruction) -> bool:
+    op = node.op
+    if not (isinstance(op, ops.MatMul | ops.Einsum | ops.Lookup) and op.format and op.exact):
+        return False
+    if not isinstance(op, ops.Einsum):
+        return True
+    given, own, result = op.axes
+    summed, columns = ("".join(axis for axis in own if (axis in given) == is_summed) for is_summed in (True, False))
+    return given.endswith(summed) and result == given.removesuffix(summed) + columns
+
+
+def _reshaped(x: Any, like: Any, kept: int, sizes: Sequence[int | None]) -> Any:
+    """To the first axes of `like`, and then `sizes`. XNNPACK takes a reshape only if its sizes are constants."""
+    first = like.shape[:kept].as_list()
+    free = [-1] * kept if first.count(None) <= 1 else tf.unstack(tf.shape(like))
+    return tf.reshape(x, [*(free[axis] if size is None else size for axis, size in enumerate(first)), *sizes])

@@ -1,0 +1,59 @@
+"""Find attention in a program, whoever wrote it: a product, a softmax of that, and a product with the result."""
+
+from typing import NamedTuple
+
+from qat_plugin.ir import ops
+from qat_plugin.ir.patterns import has_kernel
+from qat_plugin.ir.program import Instruction, Program, Value
+
+# Scaling, a mask, a bias, casts and transposes.
+_MOST_STEPS_BETWEEN = 6
+
+
+class Attention(NamedTuple):
+    scores: Instruction
+    softmax: Instruction
+    result: Instruction
+
+    @property
+    def head_size(self) -> int | None:
+        first, _, result = self.scores.op.axes
+        sizes = [size for axis, size in zip(first, self.scores.inputs[0].shape, strict=True) if axis not in result]
+        return sizes[0] if len(sizes) == 1 else None
+
+    @property
+    def keys(self) -> int | None:
+        return self.softmax.result.shape[-1]
+
+
+def attentions(program: Program) -> list[Attention]:
+    found = []
+    for node in program.nodes:
+        if isinstance(node.op, ops.Softmax) and node.op.axes == (node.result.rank - 1,):
+            scores, result = _product_before(program, node.inputs[0]), _product_after(program, node.result)
+            found += [Attention(scores, node, result)] if scores and result else []
+    return found
+
+
+def _product_before(program: Program, value: Value, steps: int = _MOST_STEPS_BETWEEN) -> Instruction | None:
+    node = program.producer.get(value)
+    if node is None or isinstance(node.op, ops.Product):
+        return node
+    if not steps or has_kernel(node.op):
+        return None
+    sources = (x for x in node.sources if x.is_float and x.rank == value.rank)
+    return next(filter(None, (_product_before(program, x, steps - 1) for x in sources)), None)
+
+
+def _product_after(program: Program, value: Value) -> Instruction | None:
+    for node in program.consumers[value]:
+        if isinstance(node.op, ops.Product):
+            return node
+        if passes_on(node.op) and (found := _product_after(program, node.result)):
+            return found
+    return None
+
+
+def passes_on(op: ops.Op) -> bool:
+    """Whether each value stays in its place, and is at most rounded."""
+    return isinstance(op, ops.Identity | ops.Quantize) or (isinstance(op, ops.Pointwise) and op.function == "cast")

@@ -1,0 +1,118 @@
+"""The wrappers whose kernel has a step for each block of weights."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.frontend.adapters import stored_kernel
+from qat_plugin.layers.learned_step import learner, with_gain
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.blocks import block_shape, fake_quantize_blocks, least_error_steps, storable
+from qat_plugin.numerics.channels import as_columns
+from qat_plugin.numerics.elementwise import nearest
+from qat_plugin.versioning import serializable
+
+
+class _InBlocks(KernelWrapper):
+    def __init__(
+        self, layer: keras.Layer, kernel_name: str, channel_axes: Any, *args: Any, block_size: int, **kwargs: Any
+    ) -> None:
+        shape = block_shape(stored_kernel(layer, kernel_name).shape, channel_axes, block_size)
+        # Before Keras tracks attributes, as the variables need them.
+        vars(self).update(block_size=block_size, _block_shape=shape)
+        super().__init__(layer, kernel_name, channel_axes, *args, **kwargs)
+
+    def _step_shape(self) -> tuple[int, ...]:
+        return *self._block_shape[:2], 1, self._block_shape[3]
+
+    def block_steps(self) -> Any:
+        raise NotImplementedError
+
+    def _in_blocks(self, kernel: Any) -> Any:
+        return ops.reshape(kernel, self._block_shape)
+
+    def _for_each_weight(self, steps: Any) -> Any:
+        return ops.reshape(ops.broadcast_to(steps, self._block_shape), self.kernel.shape)
+
+    def steps(self, columns: Any) -> Any:
+        return as_columns(self._for_each_weight(self.block_steps()), self.channel_axes)
+
+    def _codes(self) -> Any:
+        return nearest(self._in_blocks(self.exact_kernel()) / self.block_steps(), self.grid)
+
+    def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
+        codes = self._as_stored(self._codes()).reshape(self.kernel.shape)
+        return codes, ops.convert_to_numpy(self._for_each_weight(self.block_steps()))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "block_size": self.block_size}
+
+
+@serializable
+class BlockLayer(_InBlocks, QuantizedLayer):
+    """The codes are those on the calibrated steps. Training moves the weights, and scales each block."""
+
+    # Half of a kernel's memory. The offset only has to put a weight near the middle of its code.
+    _offset_dtype = "float16"
+
+    def block_steps(self) -> Any:
+        return storable(with_gain(self.base_step, self.gain), self.grid)
+
+    def _on_base_steps(self) -> Any:
+        return self._in_blocks(super().latent_kernel())
+
+    def _codes(self) -> Any:
+        return nearest(self._on_base_steps() / self.base_step, self.grid)
+
+    def latent_kernel(self) -> Any:
+        return ops.reshape(self._on_base_steps() * (self.block_steps() / self.base_step), self.kernel.shape)
+
+    def float_kernel(self) -> Any:
+        """The weights that it was given, moved as far as training moved their codes' values."""
+        begun = ops.any(self.gain != 0)
+        moved = ops.reshape(self._codes() * self.block_steps() - self._on_base_steps(), self.kernel.shape)
+        return self.exact_kernel() + ops.where(begun, moved, 0.0)
+
+    def fit_steps(self, importance: Any = None) -> None:
+        self.base_step.assign(least_error_steps(self._in_blocks(self.exact_kernel()), self.grid, importance))
+        self.gain.assign(np.zeros(self.gain.shape))
+
+    def choose_codes(self, moments: np.ndarray, rows: int) -> None:
+        self.fit_steps(np.diagonal(moments[0]).reshape(*self._block_shape[1:3], 1).astype(np.float32))
+        super().choose_codes(moments, rows)
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        if training and not self.phase.quantize:
+            # Multiplied in so that the optimizer meets the same variables in every phase.
+            blocks = self._in_blocks(self.exact_kernel()) + self.gain * 0
+        else:
+            steps = self.base_step, self.block_steps()
+            blocks = fake_quantize_blocks(self._on_base_steps(), *steps, self.grid, learner(self.gain))
+        return self.call_with_kernel(ops.reshape(blocks, self.kernel.shape), *args, **kwargs)
+
+    def frozen(self, layer: keras.Layer) -> "FrozenBlockLayer":
+        """`layer` has the rounded kernel."""
+        twin = FrozenBlockLayer(layer, self.kernel_name, self.channel_axes, self.grid, block_size=self.block_size)
+        twin.stored_steps.assign(self.block_steps())
+        return twin
+
+
+@serializable
+class FrozenBlockLayer(_InBlocks):
+    """Its kernel is already rounded. Its steps are too many for a config, so they are a variable."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.channels = math.prod(self._step_shape())
+        with keras.name_scope(self.name):
+            self.stored_steps = self.add_weight(self._step_shape(), "ones", trainable=False, name="step")
+
+    def block_steps(self) -> Any:
+        return ops.convert_to_tensor(self.stored_steps)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layer(*args, **kwargs)

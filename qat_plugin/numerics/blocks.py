@@ -1,0 +1,66 @@
+"""Kernels in blocks: so many weights that one sum runs over share a step.
+
+The steps themselves are rounded to what the runtimes store, in training too.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from qat_plugin.numerics.elementwise import fp8_steps, nearest
+from qat_plugin.numerics.grid import Grid
+
+# LiteRT stores steps as float16 and computes with them as bfloat16. From here on, float16 has every bfloat16.
+_LEAST_STEP = 2.0**-17
+_SHRINKS = np.linspace(1.05, 0.65, 11, dtype=np.float32)
+
+
+def summed_axes(rank: int, channel_axes: Sequence[int]) -> list[int]:
+    return sorted({*range(rank)} - {axis % rank for axis in channel_axes})
+
+
+def block_shape(shape: Sequence[int], channel_axes: Sequence[int], size: int) -> tuple[int, int, int, int]:
+    """A kernel in this shape has each block along its third axis, and no weight has moved."""
+    summed = summed_axes(len(shape), channel_axes)
+    before, after = math.prod(shape[: summed[0]]), math.prod(shape[summed[-1] + 1 :])
+    return before, math.prod(shape) // (before * size * after), size, after
+
+
+def storable(steps: Any, grid: Grid) -> Any:
+    if grid.is_float:
+        return fp8_steps(steps, ops.max(steps))
+    return ops.cast(ops.cast(ops.maximum(steps, _LEAST_STEP), "bfloat16"), "float32")
+
+
+def least_error_steps(blocks: Any, grid: Grid, importance: Any = None) -> Any:
+    """For a kernel in `block_shape`. `importance` weighs each weight's squared error."""
+    reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / grid.high, ops.min(blocks, 2, keepdims=True) / grid.low)
+    best, least = reach, math.inf
+    for shrink in _SHRINKS:
+        steps = storable(reach * shrink, grid)
+        errors = ops.square(nearest(blocks / steps, grid) * steps - blocks)
+        errors = ops.sum(errors if importance is None else errors * importance, 2, keepdims=True)
+        best, least = ops.where(errors < least, steps, best), ops.minimum(errors, least)
+    return storable(best, grid)
+
+
+def fake_quantize_blocks(blocks: Any, base: Any, steps: Any, grid: Grid, log_step: Any) -> Any:
+    """The codes on the steps `base`, times `steps`. So a trained step scales its block, and flips no code.
+
+    Gradients pass straight through to `blocks`. They need nothing kept but the result, which the product keeps anyway.
+    """
+
+    @ops.custom_gradient
+    def quantize(blocks: Any, base: Any, steps: Any, log_step: Any) -> Any:
+        rounded = nearest(blocks / base, grid) * steps
+
+        def gradient(*args: Any, upstream: Any = None) -> Any:
+            upstream = ops.convert_to_tensor(args[0] if upstream is None else upstream)
+            return upstream, ops.zeros_like(base), ops.zeros_like(steps), ops.sum(upstream * rounded, 2, keepdims=True)
+
+        return rounded, gradient
+
+    return quantize(blocks, ops.stop_gradient(base), ops.stop_gradient(steps), log_step)

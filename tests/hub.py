@@ -1,0 +1,110 @@
+"""Small KerasHub models with random weights: one of each family, and a batch for it."""
+
+import keras
+import numpy as np
+import pytest
+
+TOKENS, LENGTH, WIDTH = 96, 12, 64
+
+
+def keras_hub():
+    """Its release 0.32 looks for two functions where Keras had them up to 3.15."""
+    from keras.src import backend
+
+    if not hasattr(backend, "get_keras_mask"):
+        from keras.src.backend.common import masking
+
+        backend.get_keras_mask, backend.set_keras_mask = masking.get_keras_mask, masking.set_keras_mask
+    return pytest.importorskip("keras_hub", reason="KerasHub needs Keras 3.15 or later")
+
+
+def texts(count=8, length=LENGTH, segments=False):
+    random = np.random.default_rng(0)
+    ids = random.integers(1, TOKENS, (count, length)).astype("int32")
+    mask = (np.arange(length) < random.integers(length // 2, length + 1, (count, 1))).astype("int32")
+    return {"token_ids": ids * mask, "padding_mask": mask, **({"segment_ids": mask // 2} if segments else {})}
+
+
+def images(count=8, size=32):
+    return np.random.default_rng(0).uniform(-1, 1, (count, size, size, 3)).astype("float32")
+
+
+def _text_sizes():
+    return {"vocabulary_size": TOKENS, "num_layers": 1, "hidden_dim": WIDTH, "intermediate_dim": 2 * WIDTH}
+
+
+def bert(models):
+    backbone = models.BertBackbone(**_text_sizes(), num_heads=2, max_sequence_length=32)
+    return models.BertTextClassifier(backbone, num_classes=3), texts(segments=True)
+
+
+def distilbert(models):
+    backbone = models.DistilBertBackbone(**_text_sizes(), num_heads=2, max_sequence_length=32)
+    return models.DistilBertTextClassifier(backbone, num_classes=3), texts()
+
+
+def gpt2(models):
+    return models.GPT2CausalLM(models.GPT2Backbone(**_text_sizes(), num_heads=2, max_sequence_length=32)), texts()
+
+
+def llama(models, tied=True):
+    heads = {"num_query_heads": 4, "num_key_value_heads": 2}
+    return models.Llama3CausalLM(models.Llama3Backbone(**_text_sizes(), **heads, tie_word_embeddings=tied)), texts()
+
+
+def untied_llama(models):
+    return llama(models, tied=False)
+
+
+def vit(models):
+    backbone = models.ViTBackbone((32, 32, 3), (8, 8), 1, 2, WIDTH, 2 * WIDTH)
+    return models.ViTImageClassifier(backbone, num_classes=3), images()
+
+
+def dinov2(models):
+    sizes = {"image_shape": (32, 32, 3), "position_embedding_shape": (32, 32)}
+    return models.DINOV2Backbone(8, 1, WIDTH, 2, 2 * WIDTH, **sizes), {"images": images()}
+
+
+def _resnet(models):
+    return models.ResNetBackbone([64], [3], [64, 16, 16], [1, 1, 1], [1, 2, 2], "basic_block", image_shape=(32, 32, 3))
+
+
+def resnet(models):
+    return models.ResNetImageClassifier(_resnet(models), num_classes=3), images()
+
+
+def retinanet(models):
+    backbone = models.RetinaNetBackbone(_resnet(models), 3, 4, use_p5=False, image_shape=(32, 32, 3))
+    return models.RetinaNetObjectDetector(backbone, num_classes=3), images()
+
+
+def deeplab(models):
+    backbone = models.DeepLabV3Backbone(
+        _resnet(models), "P4", 4, [2], low_level_feature_key="P2", projection_filters=8, image_shape=(32, 32, 3)
+    )
+    return models.DeepLabV3ImageSegmenter(backbone, num_classes=3), images()
+
+
+def segformer(models):
+    encoder = models.MiTBackbone(
+        [1, 1], 2, [1, 2], [2, 1], 0.1, [7, 3], [4, 2], image_shape=(32, 32, 3), hidden_dims=[8, 16]
+    )
+    return models.SegFormerImageSegmenter(models.SegFormerBackbone(encoder, 8), num_classes=3), images()
+
+
+FAMILIES = {
+    make.__name__: make
+    for make in (bert, distilbert, gpt2, llama, untied_llama, vit, dinov2, resnet, retinanet, deeplab, segformer)
+}
+
+
+def family(name):
+    """A model, and inputs for it."""
+    models = keras_hub().models
+    keras.utils.set_random_seed(0)
+    model, x = FAMILIES[name](models)
+    # Layers of one shape start with the same weights, and runtimes would merge them.
+    for weight in model.trainable_weights:
+        weight.assign(weight * np.random.uniform(0.5, 1.5, weight.shape))
+    return model, x
