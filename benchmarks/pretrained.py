@@ -49,7 +49,10 @@ def language_model(name: str) -> keras.Model:
 def imagenet(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     """Each file is named by its class. Pixels are from -1 to 1, and the images are in a fixed random order."""
     files = np.random.default_rng(0).permutation(sorted(folder.glob("*.jpg")))
-    images = [keras.utils.load_img(file, target_size=(224, 224), interpolation="bilinear", keep_aspect_ratio=True) for file in files]
+    images = [
+        keras.utils.load_img(file, target_size=(224, 224), interpolation="bilinear", keep_aspect_ratio=True)
+        for file in files
+    ]
     return np.stack(images).astype("float32") / 127.5 - 1, np.array([int(file.stem) for file in files])
 
 

@@ -46,6 +46,7 @@ class Recorder:
     def __init__(self, graph: Graph, rounded_for_all: set[Tensor], keep_class: bool) -> None:
         """The quantizer of a tensor in `rounded_for_all` serves all of its readers."""
         self._graph = graph
+        self._calls = Counter((node.name, node.parents) for node in graph.nodes)
         self._slots: dict[tuple[str, ...], dict[Slot, tuple[Quantizer, bool]]] = defaultdict(dict)
         self._merged: dict[Quantizer, Quantizer] = {}
         # The names of the blocks in which each quantizer sees the tensor that sets its range. None is outside all.
@@ -86,9 +87,10 @@ class Recorder:
             yield from self._graph.consumers[reader.outputs[0]] if isinstance(reader.op, Quantizer) else [reader]
 
     def _at_reader(self, quantizer: Quantizer, reader: Node, tensor: Tensor, observes: bool) -> None:
-        """Where no quantizer can stand before a move, it stands behind it."""
+        """Where no quantizer can stand before a move, it stands behind it. A dropout often serves several tensors."""
+        is_passed = keeps_grid(reader) and self._calls[reader.name, reader.parents] > 1
         for position in (index for index, given in enumerate(reader.inputs) if given is tensor and outermost(reader)):
-            if not self._at(quantizer, reader, READS, position, observes) and keeps_grid(reader):
+            if is_passed or (not self._at(quantizer, reader, READS, position, observes) and keeps_grid(reader)):
                 for later in self._graph.consumers[reader.outputs[0]]:
                     self._at_reader(quantizer, later, reader.outputs[0], observes)
 
@@ -96,7 +98,10 @@ class Recorder:
         path = _path(node)
         if not path[-1].key:
             return False
-        slots, slot = self._slots[_identity(path)], Slot(slot_name(relative(node.name, path[-1].name), node), side, position)
+        slots, slot = (
+            self._slots[_identity(path)],
+            Slot(slot_name(relative(node.name, path[-1].name), node), side, position),
+        )
         earlier, observed = slots.get(slot, (quantizer, False))
         narrow, wide = sorted(map(self._kept_of, (quantizer, earlier)), key=_generality)
         if narrow is not wide:

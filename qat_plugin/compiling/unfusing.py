@@ -28,7 +28,8 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
     """Take activations out of their layers and swishes apart, and merge tensors two at a time.
 
-    A runtime that only reads codes needs none of that, but has quantizers inside attention. Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
+    Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
+    TensorRT needs only attention spelled out, for the quantizers inside it.
     """
 
     def has_codes(node: Node) -> bool:

@@ -47,7 +47,8 @@ def check_layers(
 ) -> str:
     """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched.
 
-    For a float grid, `codes` has the values that they stand for. `code_errors` has the quantizers whose op is coarser than that in the runtime, with its error in steps.
+    For a float grid, `codes` has the values that they stand for. `code_errors` has the quantizers whose op is coarser
+    than a tie in the runtime, with its error in steps.
     """
     counts, names = {"all": 0, "ties": 0}, set[str]()
     # Values that cancel, as in the mean of centred ones, leave float32's own error on a tiny grid.

@@ -118,8 +118,8 @@ def export(
 
     With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if
     rounding has taken an output far from the float model's. `batch_size` is a fixed size or
-    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes, or gives an engine's `(min, opt, max)` for them.
-     `float16` stores and computes
+    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes, or gives an engine's `(min, opt, max)`
+    for them. `float16` stores and computes
     the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
     engine that does some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops
     between its kernels. `int8_io` gives a `litert` file

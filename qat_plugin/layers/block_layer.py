@@ -23,7 +23,7 @@ class _InBlocks(KernelWrapper):
     ) -> None:
         shape = block_shape(stored_kernel(layer, kernel_name).shape, channel_axes, block_size)
         # Before Keras tracks attributes, as the variables need them.
-        vars(self).update(block_size=block_size, _block_shape=shape)
+        self.__dict__.update(block_size=block_size, _block_shape=shape)
         super().__init__(layer, kernel_name, channel_axes, *args, **kwargs)
 
     def _step_shape(self) -> tuple[int, ...]:
@@ -58,6 +58,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
 
     # Half of a kernel's memory. The offset only has to put a weight near the middle of its code.
     _offset_dtype = "float16"
+    gain: keras.Variable
 
     def block_steps(self) -> Any:
         return storable(with_gain(self.base_step, self.gain), self.grid)

@@ -7,7 +7,6 @@ The layer keeps its class, attributes and weights, and an `InPlace` answers its 
 - For a block with a quantizer inside its glue, such as behind an add, it runs the graph of the block's calls.
 """
 
-from qat_plugin.frontend.heads import is_reversed
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from keras import ops, tree
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.frontend.bodies import Body, is_glue
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like
+from qat_plugin.frontend.heads import is_reversed
 from qat_plugin.frontend.hosting import Holder, flat_inputs
 from qat_plugin.frontend.masks import in_place_of, with_mask
 from qat_plugin.frontend.modes import mode_of_this_call, model_mode

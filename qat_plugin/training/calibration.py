@@ -1,7 +1,6 @@
 """Set activation ranges, and choose narrow kernels' codes, from data and without training."""
 
 import itertools
-from qat_plugin.training.smoothing import sites_of, smooth
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +24,7 @@ from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
 from qat_plugin.training.data import Batches
 from qat_plugin.training.input_moments import InputMoments, has_moments, worth_reading
+from qat_plugin.training.smoothing import sites_of, smooth
 
 _COUNTED_PER_EXAMPLE = 8192
 _SAMPLES = 4096

@@ -1,6 +1,5 @@
 """The second moments of the vectors that a layer multiplies its kernel with."""
 
-from qat_plugin.numerics.blocks import summed_axes
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.ir.ops import Conv, Einsum, MatMul
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.numerics.blocks import summed_axes
 from qat_plugin.numerics.padding import same_padding
 
 _CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.DepthwiseConv1D | layers.DepthwiseConv2D

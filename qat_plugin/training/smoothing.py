@@ -1,8 +1,8 @@
 """Move the size of outlier channels from a norm's result into the kernels that read it (Xiao et al. 2023).
 
-A trained transformer has a few channels that are tens of times larger than the rest, and leave those few codes. The norm's
-weights are divided by a factor for each channel, and the kernels' rows are multiplied by it. The factors are powers of
-two, so the float function stays the same to the last bit.
+A trained transformer has a few channels that are tens of times larger than the rest, and leave the rest few codes. The
+norm's weights are divided by a factor for each channel, and the kernels' rows are multiplied by it. The factors are
+powers of two, so the float function stays the same to the last bit.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.frontend.adapters import adapters_of
-from qat_plugin.frontend.graph import Graph, Node, Tensor, like
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.ir.attention import passes_on
@@ -59,7 +59,9 @@ def _readers(graph: Graph, tensor: Tensor) -> Iterator[tuple[QuantizedLayer, int
         yield None
     for node in graph.consumers[tensor]:
         op = op_of(node)
-        if passes_on(op) and (isinstance(node.op, Quantizer | keras.layers.Dropout) or not isinstance(node.op, keras.Layer)):
+        if passes_on(op) and (
+            isinstance(node.op, Quantizer | keras.layers.Dropout) or not isinstance(node.op, keras.Layer)
+        ):
             yield from _readers(graph, node.outputs[0])
         elif not (isinstance(node.op, QuantizedLayer) and isinstance(op, MatMul | Einsum) and op.exact):
             yield None
@@ -78,7 +80,9 @@ def _scales_with_its_weights(node: Node) -> bool:
     results = []
     for each in 1.0, factors:
         with keras.StatelessScope([(weight, (weight + 0.25) * each) for weight in node.op.weights]):
-            args, kwargs = keras.tree.map_structure(lambda leaf: x if leaf is source else leaf, (node.args, node.kwargs))
+            args, kwargs = keras.tree.map_structure(
+                lambda leaf: x if leaf is source else leaf, (node.args, node.kwargs)
+            )
             results.append(ops.convert_to_numpy(infer(node, args, kwargs)))
     return np.allclose(results[0] * factors, results[1], 1e-4, 1e-6)
 

@@ -1,7 +1,5 @@
 """Write the `.tflite` file, read it back, and say how to run it."""
 
-from qat_plugin.errors import QATError
-from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 import dataclasses
 import functools
 from collections import Counter
@@ -11,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.flatbuffer import unstored
+from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.tf_graph import program_function
@@ -32,7 +32,9 @@ def write(job: Job, path: Path) -> Artifact:
 
 def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     if job.int8_io or job.int8_weights:
-        raise QATError("A file of weights in blocks has float inputs, and is packed. Leave out int8_io and int8_weights.")
+        raise QATError(
+            "A file of weights in blocks has float inputs, and is packed. Leave out int8_io and int8_weights."
+        )
     writer = WeightsOnlyWriter(job)
     content = writer.builder.finish(writer.inputs, writer.outputs)
     run = OpenFile(worker, runtime.Runner, content)
@@ -46,7 +48,9 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
         run=run,
         runtime=runtime.NAME,
         details=details,
-        fallbacks={node.name: "its rounded weights are stored in float" for node in kernels if node not in writer.written},
+        fallbacks={
+            node.name: "its rounded weights are stored in float" for node in kernels if node not in writer.written
+        },
         rounds_inputs=True,
         float_file=functools.partial(_float_file, worker, job),
     )

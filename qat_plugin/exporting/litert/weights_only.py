@@ -5,7 +5,6 @@ XNNPACK rounds the inputs of those ops to 8 bits as it goes, a row at a time.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from qat_plugin.exporting.litert.converter import convert
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Shape, Value
-from qat_plugin.numerics.formats import QuantizedArray, rearranged
+from qat_plugin.numerics.formats import rearranged
 
 _DENSE_VERSION, _LOOKUP_VERSION = 12, 4
 _NO_TENSOR = Tensor(-1, (), "float32")
@@ -69,7 +68,11 @@ class WeightsOnlyWriter:
         sizes, kept = [op.layout.shape[axis] for axis in channels], x.rank - len(summed)
         kernel = rearranged(op.kernel, lambda w: w.transpose(summed + channels).reshape(-1, math.prod(sizes)))
         rows = Value((*x.shape[:kept], len(kernel.codes)))  # type: ignore[union-attr]
-        flat = self._converted(node, lambda x: _reshaped(x, x, kept, rows.shape[-1:]), [x], rows) if len(summed) > 1 else self._tensors[x]
+        flat = (
+            self._converted(node, lambda x: _reshaped(x, x, kept, rows.shape[-1:]), [x], rows)
+            if len(summed) > 1
+            else self._tensors[x]
+        )
         options = {"version": _DENSE_VERSION, "keepNumDims": True, "asymmetricQuantizeInputs": True}
         inputs = [flat, self._matrix(node, kernel), _NO_TENSOR]
         sums = self._own("FULLY_CONNECTED", inputs, (*x.shape[:kept], math.prod(sizes)), **options)

@@ -9,7 +9,7 @@ from qat_plugin.ir.attention import passes_on
 from qat_plugin.ir.program import Instruction, Value
 
 # As Keras's softmax has it, and what float16 can still add a score to.
-_MASKED_SCORE = {np.float32: -1e9, np.float16: -3e4}
+_MASKED_SCORE: dict[type, float] = {np.float32: -1e9, np.float16: -3e4}
 
 
 def product(builder: Builder, node: Instruction) -> Tensor | None:

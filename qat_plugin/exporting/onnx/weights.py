@@ -39,7 +39,7 @@ def stored_codes(builder: Builder, kernel: QuantizedArray, order: tuple[int, ...
 
 
 def _tied_table(builder: Builder, kernel: Weights) -> str | None:
-    array = getattr(kernel, "codes", kernel)
+    array = kernel if isinstance(kernel, np.ndarray) else kernel.codes
     return next((name for table, name in builder.tables[builder.dtype] if np.array_equal(table.T, array)), None)
 
 

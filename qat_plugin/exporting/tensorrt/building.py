@@ -22,7 +22,7 @@ _TOOLKIT = Hosted(toolkit)
 class Engine:
     content: bytes
     details: dict[str, str]
-    # The names of the quantized convolutions and matrix products that have their codes' type, and for the others the reason.
+    # The quantized convolutions and matrix products that run on their codes, and for the others the reason.
     integer_ops: list[str] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
     # Those of which TensorRT does not say.
@@ -129,7 +129,7 @@ def _require_int8(engine: Engine, built: Built, is_rtx: bool, allow_fallback: bo
     if unexpected and not allow_fallback:
         wanted = {product.type.upper() for product in built.products if product.name in unexpected}
         raise QATError(
-            f"TensorRT did not build these layers in {' or '.join(sorted(wanted))}: {unexpected}. To accept that, pass allow_fallback=True or "
-            "--allow-fallback."
+            f"TensorRT did not build these layers in {' or '.join(sorted(wanted))}: {unexpected}. To accept that, "
+            "pass allow_fallback=True or --allow-fallback."
         )
     engine.float_ops.update(dict.fromkeys(known, "TensorRT-RTX has no INT8 transposed convolution"))

@@ -63,8 +63,8 @@ class Glue(OwnLayer, Versioned, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = [{"shape": list(v.shape), "dtype": v.dtype, "name": v.name} for v in self.held]
         own = {"operands": list(map(list, self.operands)), "shape": list(self.shape), "updates": list(self.updates)}
-        own["reads_only_sizes"] = self.reads_only_sizes  # type: ignore[assignment]
-        return {**super().get_config(), "fragment": self.fragment.get_config(), "held": held, **own}
+        rest = {"fragment": self.fragment.get_config(), "held": held, "reads_only_sizes": self.reads_only_sizes}
+        return {**super().get_config(), **own, **rest}
 
 
 def _as_traced(value: Any) -> Any:
