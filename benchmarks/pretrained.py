@@ -43,7 +43,9 @@ def distilbert() -> keras.Model:
 
 
 def language_model(name: str) -> keras.Model:
-    return models.CausalLM.from_preset(f"hf://{LANGUAGE_MODELS[name]}", preprocessor=None, dtype="float32")
+    """Without dropout, which a student would learn to make up for."""
+    backbone = models.Backbone.from_preset(f"hf://{LANGUAGE_MODELS[name]}", dtype="float32", dropout=0)
+    return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
 
 
 def imagenet(folder: Path) -> tuple[np.ndarray, np.ndarray]:

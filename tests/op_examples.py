@@ -60,6 +60,7 @@ layer("Conv2DTranspose", IMAGE, 3, (1, 2), strides=(2, 3))
 layer("Conv2D Conv2DTranspose", IMAGE, 3, 3, strides=2, **FIRST)
 
 calls("Embedding", SEQUENCE, lambda x: layers.Embedding(4, 3)(ops.argmax(x, -1)))
+calls("ReversibleEmbedding", SEQUENCE, lambda x: layers.ReversibleEmbedding(5, 4)(x, reverse=True))
 
 layer("BatchNormalization LayerNormalization RMSNormalization UnitNormalization", IMAGE)
 layer("BatchNormalization", IMAGE, axis=1)

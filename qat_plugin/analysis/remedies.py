@@ -21,6 +21,7 @@ from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.support import Target
 
 _ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
+_WIDTHS = "weight_bits", "activation_bits"
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,13 @@ class Remedies:
         now = math.ceil(codes * wrapper.grid.bits / 8) + 4 * steps
         if changes.get("skip"):
             return 4 * codes - now
-        steps = len(_peaks(wrapper)) if changes.get("per_channel") else steps
+        loses_blocks = wrapper.block_size and "weight_bits" in changes
+        steps = len(_peaks(wrapper)) if changes.get("per_channel") or loses_blocks else steps
         return math.ceil(codes * changes.get("weight_bits", wrapper.grid.bits) / 8) + 4 * steps - now
 
     def _for_kernel(self, wrapper: KernelWrapper) -> Remedy | None:
         name, changes, words = self.names[wrapper], dict[str, Any](), []
-        if wrapper.grid.is_coarse:
+        if wrapper.grid.has_few_bits:
             changes["weight_bits"] = BYTE_BITS
             words.append("8-bit weights")
         if not wrapper.per_channel and _is_uneven(wrapper):
@@ -102,6 +104,8 @@ class Remedies:
         if not all(isinstance(asker.op, keras.Layer) for asker in askers):
             return None
         names = [asker.name for asker in askers] + ([self._outputs[quantizer]] if quantizer in self._outputs else [])
+        if names and quantizer.grid.dynamic_block:
+            return Remedy({name: dict.fromkeys(_WIDTHS, BYTE_BITS) for name in names}, "FP8 weights and inputs")
         if names and quantizer.grid.is_coarse:
             return Remedy({name: {"activation_bits": BYTE_BITS} for name in names}, "8-bit inputs")
         # Where integer ops hand each other codes, the op before rounds its result whatever its readers ask for.

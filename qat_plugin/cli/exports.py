@@ -10,7 +10,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS, check_target, export
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of, target_of
+from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 
 FILE_NAMES = {name: name for name in FORMATS} | {
@@ -29,8 +29,9 @@ def target_for(formats: Sequence[str]) -> str:
 
 
 def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
+    is_bound = layers_of(qmodel, Quantizer) or has_blocks(qmodel)
     for name in formats:
-        if (target := target_of(qmodel).name) not in FORMATS[name].targets and layers_of(qmodel, Quantizer):
+        if (target := target_of(qmodel).name) not in FORMATS[name].targets and is_bound:
             raise QATError(
                 f"The model is quantized for {target}, whose grids the format {name} cannot hold. To move it, pass "
                 f"--target {target_for([name])}, and data to calibrate on."

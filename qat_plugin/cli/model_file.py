@@ -11,6 +11,7 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, is_quantized, layers_of, target_of
+from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.calibration import calibrate
 
@@ -25,7 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .keras or .h5 file of Keras 3 or Keras 2, float or quantized")
     add_code_argument(parser)
     parser.add_argument(
-        "--scheme", help="for a float model: w8a8 (the default), w4a8, w4a4, w8 or w4, applied without training"
+        "--scheme", help=f"for a float model, applied without training: {', '.join(SCHEMES)} (default: w8a8)"
     )
     parser.add_argument(
         "--target",

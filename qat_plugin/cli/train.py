@@ -27,7 +27,7 @@ from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.exporting.pipeline import check_request
 from qat_plugin.guard.damage import held_back
-from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_grids
+from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_files
 from qat_plugin.tables import text_table
 
 EXAMPLES = """
@@ -95,7 +95,7 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
     """The compiled model before any training, which is the first checkpoint."""
     print("\nCalibrating")
     qmodel, figures = model, {}
-    if not is_quantized(model) or target_of_grids(model).name != settings.target:
+    if not is_quantized(model) or target_of_files(model).name != settings.target:
         qmodel = qat.quantize(
             model,
             settings.scheme or "w8a8",

@@ -146,7 +146,7 @@ class _Opener:
 
 
 def _is_known_or_fixed(step: Node) -> bool:
-    return op_of(step).reads_only_sizes or (bool(step.key) and not holds_kernels(step))
+    return len(op_of(step).read_for_sizes) == len(step.inputs) or (bool(step.key) and not holds_kernels(step))
 
 
 def _own_inputs(model: keras.Model) -> Any:

@@ -16,6 +16,7 @@ from qat_plugin.compiling.installing import install, record_of
 from qat_plugin.frontend.bodies import build_on
 from qat_plugin.frontend.graph import Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.frontend.hosting import KeptClass, guest_of, own_class
+from qat_plugin.frontend.internals import forget_compiled_metrics
 from qat_plugin.frontend.modes import model_mode
 from qat_plugin.frontend.rebuilding import computes_in_float16
 from qat_plugin.layers.flat_view import first_call
@@ -83,6 +84,7 @@ class _QuantizedModel(QuantizedInPlace):
             return super().train_step(*args, **kwargs)  # type: ignore[misc]
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        forget_compiled_metrics(self)
         super().compile(*args, **kwargs)  # type: ignore[misc]
         scale_the_loss(self, kwargs.get("auto_scale_loss", True))
 

@@ -128,7 +128,8 @@ def rewrite(
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
     link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
-    introduce_neighbours(graph)
+    # Kept blocks get wrappers of their own, and all steps are started once those are in place.
+    introduce_neighbours(graph, starts_steps=not any(block.kept for node in nodes for block in node.parents))
     purposes: dict[Purpose, Any] = {
         (imported.tensor[site.value], site.grid): node.op for site, node in placed.items() if not site.shares
     }
@@ -175,7 +176,7 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
     return wrapper
 
 
-def introduce_neighbours(graph: Graph) -> None:
+def introduce_neighbours(graph: Graph, *, starts_steps: bool = True) -> None:
     """To the wrappers whose arithmetic depends on them. Learned steps can then be started."""
     imported = Imported(graph)
     for node in graph.layers():
@@ -189,7 +190,8 @@ def introduce_neighbours(graph: Graph) -> None:
             if norm is None and node.op.norm_scale is NormScale.IN_KERNEL:
                 # The norm is on the other side of a block's border.
                 node.op.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
-        node.op.fit_steps()
+        if starts_steps:
+            node.op.fit_steps()
 
 
 def _quantizer(site: Site, name: str, target: Target) -> Quantizer:

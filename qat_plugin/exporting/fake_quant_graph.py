@@ -18,7 +18,6 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.lowering.kernels import plain_kernels
 from qat_plugin.lowering.transposed import without_transposed
-from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.formats import QuantizedArray, Weights
 from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
 
@@ -51,7 +50,7 @@ class FakeQuantGraph:
         if is_apart:
             pairs = zip(node.inputs, inputs, strict=True)
             inputs = [self._apart(value, x) if value in self.program.quantizer_of else x for value, x in pairs]
-        if isinstance(op, ops.Quantize):
+        if isinstance(op, ops.Quantize) and not op.grid.is_float:
             results = [_rounded(tf.cast(inputs[0], tf.float32), node.op.scale.step, node.op.scale.zero_point, op.grid)]
         elif _is_written_here(op):
             results = [_weighted(op, tf.cast(inputs[0], tf.float32))]
@@ -107,8 +106,6 @@ def _fake_quant(x: Any, steps: Any, zero_point: int, grid: Grid) -> Any:
 
 
 def _rounded(x: Any, step: float, zero_point: int, grid: Grid) -> Any:
-    if grid.is_float:
-        return snap_elementwise(x, np.float32(step), grid)
     if not (grid.is_coarse or grid.is_wide):
         return _fake_quant(x, step, zero_point, grid)
     codes = tf.clip_by_value(x / step, grid.low - zero_point, grid.high - zero_point)

@@ -116,14 +116,13 @@ def export(
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
-    With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if
-    rounding has taken an output far from the float model's. `batch_size` is a fixed size or
-    `(min, opt, max)`. `input_shape`, without the batch axis, fixes free axes, or gives an engine's `(min, opt, max)`
-    for them. `float16` stores and computes
-    the parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an
-    engine that does some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops
-    between its kernels. `int8_io` gives a `litert` file
-    int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT runs faster.
+    With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if rounding has taken
+    an output far from the float model's. `batch_size` is a fixed size or `(min, opt, max)`. `input_shape`, without the
+    batch axis, fixes free axes, or gives an engine's `(min, opt, max)` for them. `float16` stores and computes the
+    parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an engine that does
+    some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops between its kernels.
+    `int8_io` gives a `litert` file int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT
+    runs faster.
     `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
     `qat-plugin build` checks an engine on a machine without TensorFlow.
     """

@@ -63,3 +63,8 @@ def application_layer(module: str, class_name: str, config: dict[str, Any]) -> k
     """A layer that one of `keras.applications` defines for itself."""
     entry = {"module": f"keras.src.applications.{module}", "class_name": class_name, "config": config}
     return keras.saving.deserialize_keras_object(entry)
+
+
+def forget_compiled_metrics(model: keras.Model) -> None:
+    """Compiled again without metrics, a model would keep its earlier ones."""
+    model._compile_metrics = None

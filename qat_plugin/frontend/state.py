@@ -1,6 +1,5 @@
 """Read variables while a graph is being traced."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +16,12 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
     """The stored value, or None where there is none to read or Keras is only working out shapes."""
     if _works_out_shapes() or variable._value is None:
         return None
-    outside_the_graph = contextlib.nullcontext()
-    if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        outside_the_graph = tf.init_scope()
-    with outside_the_graph:
+    if keras.backend.backend() != "tensorflow":
         return keras.ops.convert_to_numpy(variable._value)
+    import tensorflow as tf
+
+    with tf.init_scope():
+        return np.asarray(variable._value.numpy())
 
 
 def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:

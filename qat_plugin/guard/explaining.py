@@ -51,6 +51,7 @@ def too_few_bits(graph: Graph, narrow: Sequence[Rounder], symptom: str) -> Damag
     first = next(node for node in graph.nodes if node.op is narrow[0])
     cause = f"{first.op.grid.bits} bits are too few for {_named(first)}{_and_others(len(narrow) - 1)}."
     scheme = "w8a8" if any(isinstance(node.op, Quantizer) for node in graph.nodes) else "w8"
+    scheme = "fp8" if first.op.grid.is_float else scheme
     remedy = f'Quantize with the scheme "{scheme}" and no narrower rules, unless fine-tuning wins the accuracy back.'
     return Damage(symptom, cause, remedy)
 

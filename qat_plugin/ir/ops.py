@@ -65,8 +65,8 @@ class Op:
     masked: bool = False
     # Whether its result varies too much in size for 8 bits.
     needs_wide_result: bool = False
-    # Whether its result follows from weights and from the sizes of its inputs, as a code of positions does.
-    reads_only_sizes: bool = False
+    # The places of the inputs whose values it ignores, as a code of positions or a causal mask does.
+    read_for_sizes: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -50,7 +50,7 @@ class Instruction:
     @property
     def sources(self) -> list[Value]:
         """The inputs whose values count."""
-        return [] if self.op.reads_only_sizes else self.inputs
+        return [value for place, value in enumerate(self.inputs) if place not in self.op.read_for_sizes]
 
     @property
     def is_float(self) -> bool:

@@ -18,25 +18,27 @@ from qat_plugin.versioning import serializable
 
 
 class _InBlocks(KernelWrapper):
+    blocked_shape: tuple[int, int, int, int]
+
     def __init__(
         self, layer: keras.Layer, kernel_name: str, channel_axes: Any, *args: Any, block_size: int, **kwargs: Any
     ) -> None:
         shape = block_shape(stored_kernel(layer, kernel_name).shape, channel_axes, block_size)
         # Before Keras tracks attributes, as the variables need them.
-        self.__dict__.update(block_size=block_size, _block_shape=shape)
+        self.__dict__.update(block_size=block_size, blocked_shape=shape)
         super().__init__(layer, kernel_name, channel_axes, *args, **kwargs)
 
     def _step_shape(self) -> tuple[int, ...]:
-        return *self._block_shape[:2], 1, self._block_shape[3]
+        return *self.blocked_shape[:2], 1, self.blocked_shape[3]
 
     def block_steps(self) -> Any:
         raise NotImplementedError
 
     def _in_blocks(self, kernel: Any) -> Any:
-        return ops.reshape(kernel, self._block_shape)
+        return ops.reshape(kernel, self.blocked_shape)
 
     def _for_each_weight(self, steps: Any) -> Any:
-        return ops.reshape(ops.broadcast_to(steps, self._block_shape), self.kernel.shape)
+        return ops.reshape(ops.broadcast_to(steps, self.blocked_shape), self.kernel.shape)
 
     def steps(self, columns: Any) -> Any:
         return as_columns(self._for_each_weight(self.block_steps()), self.channel_axes)
@@ -45,7 +47,7 @@ class _InBlocks(KernelWrapper):
         return nearest(self._in_blocks(self.exact_kernel()) / self.block_steps(), self.grid)
 
     def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
-        codes = self._as_stored(self._codes()).reshape(self.kernel.shape)
+        codes = self.as_stored(self._codes()).reshape(self.kernel.shape)
         return codes, ops.convert_to_numpy(self._for_each_weight(self.block_steps()))
 
     def get_config(self) -> dict[str, Any]:
@@ -83,7 +85,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.gain.assign(np.zeros(self.gain.shape))
 
     def choose_codes(self, moments: np.ndarray, rows: int) -> None:
-        self.fit_steps(np.diagonal(moments[0]).reshape(*self._block_shape[1:3], 1).astype(np.float32))
+        self.fit_steps(np.diagonal(moments[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
         super().choose_codes(moments, rows)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:

@@ -97,9 +97,9 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         kernel = self.latent_kernel()
         steps = ops.convert_to_tensor(self.steps(as_columns(kernel, self.channel_axes)))
         codes = map_columns(lambda w: nearest(snap(w, steps, self.grid) / steps, self.grid), kernel, self.channel_axes)
-        return self._as_stored(codes), spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
+        return self.as_stored(codes), spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
 
-    def _as_stored(self, codes: Any) -> np.ndarray:
+    def as_stored(self, codes: Any) -> np.ndarray:
         return ops.convert_to_numpy(codes).astype(np.float32 if self.grid.is_float else np.int8)
 
     def quantized_kernel(self) -> QuantizedArray:

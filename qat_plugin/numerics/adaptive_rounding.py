@@ -23,14 +23,16 @@ def adaptive_codes(columns: np.ndarray, steps: np.ndarray, grid: Grid, moments: 
     # Few rows make weak directions look free. The ridge then leans towards plain rounding.
     scale = power.mean(axis=1)[:, None, None]
     ridged = moments[:, order[:, None], order] / np.where(scale > 0, scale, 1) + (0.01 + size / rows / 4) * np.eye(size)
-    spill = np.linalg.cholesky(np.linalg.inv(ridged)).astype(np.float32)
-    left, steps = exact[:, order].astype(np.float32), steps[:, order]
+    # The upper factor of `ridged`. Each column tells how much of the earlier weights' errors one weight makes up for.
+    factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
+    shares = np.ascontiguousarray((factor / np.einsum("gii->gi", factor)[:, None]).transpose(0, 2, 1), np.float32)
+    exact, steps = (np.ascontiguousarray(each[:, order], np.float32) for each in (exact, steps))
+    codes, errors = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, size, _BLOCK):
-        stop = min(start + _BLOCK, size)
-        errors = np.empty_like(left[:, start:stop])
-        for done, index in enumerate(range(start, stop)):
-            wanted = left[:, index] - (spill[:, None, index, start:index] @ errors[:, :done])[:, 0]
-            left[:, index] = grid.nearest(wanted / steps[:, index])
-            errors[:, done] = (wanted - left[:, index] * steps[:, index]) / spill[:, index, index, None]
-        left[:, stop:] -= spill[:, stop:, start:stop] @ errors
-    return left[:, np.argsort(order)].transpose(1, 0, 2).reshape(columns.shape)
+        block = slice(start, start + _BLOCK)
+        wanted = exact[:, block] + shares[:, block, :start] @ errors[:, :start]
+        for done, index in enumerate(range(size)[block]):
+            recent = (shares[:, None, index, start:index] @ errors[:, start:index])[:, 0]
+            codes[:, index] = grid.nearest((wanted[:, done] + recent) / steps[:, index])
+            errors[:, index] = exact[:, index] - codes[:, index] * steps[:, index]
+    return codes[:, np.argsort(order)].transpose(1, 0, 2).reshape(columns.shape)

@@ -48,7 +48,7 @@ def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
     if not op.is_later or isinstance(op, later_ops):
         return node
     role = Role.OTHER if op.role is Role.WEIGHTED else op.role
-    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize, reads_only_sizes=op.reads_only_sizes))
+    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize, read_for_sizes=op.read_for_sizes))
 
 
 class _Planner:

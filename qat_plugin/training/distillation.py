@@ -87,7 +87,10 @@ class Distillation(keras.callbacks.Callback):
     ) -> Any:
         model, self._was_added = model_as_it_is(self), True
         if y is None and has_compiled_metrics(model):
-            raise QATError("The data has no labels, which the metrics need. Compile a fresh model without metrics.")
+            raise QATError(
+                "The data has no labels, which the metrics need. Compile a fresh model without metrics, or a KerasHub "
+                "task with metrics=None or weighted_metrics=None."
+            )
         if type(model).compute_loss is keras.Model.compute_loss and (y is None or model.loss is None):
             total = added_losses(model)
         else:

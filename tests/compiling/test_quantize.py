@@ -103,12 +103,6 @@ def test_applications_are_taken_unedited(name, kernels):
     assert np.isfinite(qmodel(inputs_for(model, 2), training=True)).all()
 
 
-def with_lora():
-    model = dense_net()
-    model.layers[0].enable_lora(2)
-    return model
-
-
 def with_nan():
     model = dense_net()
     model.layers[1].bias.assign([0, np.nan, 0])
@@ -128,7 +122,6 @@ def quantized_by_keras():
         (lambda: keras.Sequential([layers.Dense(2)]), "not built"),
         (lambda: calibrated(dense_net())[0], "already quantized"),
         (quantized_by_keras, "quantized by Keras"),
-        (with_lora, "'a' has LoRA"),
         (with_nan, "b/bias' holds NaN"),
         (lambda: chain((3, 2, 2), layers.ConvLSTM1D(2, 1)), "ConvLSTM1D has no integer form"),
     ],

@@ -5,6 +5,7 @@ import pytest
 
 import qat_plugin as qat
 from qat_plugin.exporting.onnx import quantized
+from qat_plugin.exporting.onnx.weights import _dequantized
 from qat_plugin.exporting.tensorrt import cuda
 from qat_plugin.exporting.tensorrt.precisions import UNTOLD, from_inspector, from_log
 from tests.compiling.test_freezing import awkward_net
@@ -68,7 +69,8 @@ def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_
         if name != "project":
             return weights(builder, name, kernel, order)
         codes = kernel.codes.transpose(order)
-        return quantized._dequantized(builder, codes, kernel.steps.max() * (1 + abs(codes[0]).astype("float32")), 1)
+        steps = kernel.steps.max() * (1 + abs(codes[0]).astype("float32"))
+        return _dequantized(builder, builder.constant(codes, codes.dtype), kernel, steps, 1)
 
     monkeypatch.setattr(quantized, "weights", on_the_input_axis)
     with pytest.raises(qat.QATError, match="'project': 'the builder chose Float'"):

@@ -13,7 +13,7 @@ from qat_plugin.cli.training import applications
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.pipeline import FORMATS
-from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_grids
+from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
@@ -64,8 +64,8 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         require_trainable(model, "train")
         if given := [name for name in ("scheme", "rules", "dtype_policy", "distill") if getattr(settings, name)]:
             raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
-        defaults |= {"scheme": None, "target": target_of_grids(model).name}
-        narrow = any(wrapper.grid.is_coarse for wrapper in layers_of(model, KernelWrapper))
+        defaults |= {"scheme": None, "target": target_of_files(model).name}
+        narrow = any(wrapper.grid.has_few_bits for wrapper in layers_of(model, KernelWrapper))
     target = settings.target or defaults["target"]
     defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": 5e-4 if narrow else 1e-4}
     settings = dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})

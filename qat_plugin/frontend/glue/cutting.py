@@ -176,8 +176,7 @@ class _Cutter:
         held, read = ([key for key in keys if (key in variables) == is_held] for is_held in (True, False))
         operands = [("weight", held.index(key)) if key in held else ("input", read.index(key)) for key in keys]
         stand_in = _stand_in(result)
-        updates, is_fixed = list(map(held.index, seeds)), VALUES not in self._origins_of(result)
-        layer = Glue(fragment, operands, [variables[key] for key in held], stand_in.shape, updates, is_fixed)
+        layer = Glue(fragment, operands, [variables[key] for key in held], stand_in.shape, list(map(held.index, seeds)))
         # Every call in a graph has an input.
         return self._call(layer, [self._tensor(key.deref()) for key in read] or self._inputs[:1], stand_in)
 

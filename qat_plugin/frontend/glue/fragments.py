@@ -70,6 +70,19 @@ class Fragment:
         except tf.errors.OpError as error:
             raise ValueError(error.message) from error
 
+    def shape_for(self, specs: Sequence[Any]) -> list[int | None]:
+        """Of the first result."""
+        return self._function.get_concrete_function(*specs).outputs[0].shape.as_list()
+
+    @cached_property
+    def valued_sources(self) -> set[int]:
+        """The places of those of which it reads more than the sizes."""
+        import tensorflow as tf
+
+        nodes = tf.compat.v1.GraphDef.FromString(self.serialized).node
+        read = {*self.outputs, *(name for node in nodes if node.op not in ("Shape", "Size") for name in node.input)}
+        return {index for index in range(len(nodes)) if f"input_{index}:0" in read}
+
     @cached_property
     def _function(self) -> Any:
         """Imported anew for each set of shapes, so that the results' shapes follow."""

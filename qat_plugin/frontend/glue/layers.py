@@ -27,14 +27,12 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         held: Sequence[keras.Variable | dict[str, Any]],
         shape: Sequence[int | None],
         updates: Sequence[int] = (),
-        reads_only_sizes: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "glue", **kwargs, "dtype": "float32"})
         self.fragment = Fragment.from_config(fragment) if isinstance(fragment, dict) else fragment
         self.operands, self.shape, self.updates = list(map(list, operands)), list(shape), list(updates)
         self.held = [self.add_weight(initializer="zeros", **v) if isinstance(v, dict) else v for v in held]
-        self.reads_only_sizes = reads_only_sizes
         self.built = True
 
     def call(self, inputs: Any) -> Any:
@@ -49,7 +47,9 @@ class Glue(OwnLayer, Versioned, keras.Layer):
 
     def as_op(self, call: Call) -> ops.Op:
         state = CHANGES_STATE if self.updates else ""
-        return ops.Opaque(origin="code of a block", state=state, reads_only_sizes=self.reads_only_sizes)
+        valued = (self.operands[place] for place in self.fragment.valued_sources)
+        sized = frozenset(range(len(call.node.inputs))) - {index for kind, index in valued if kind == "input"}
+        return ops.Opaque(origin="code of a block", state=state, read_for_sizes=sized)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras would put the trainable ones first, and freezing changes which those are."""
@@ -63,8 +63,7 @@ class Glue(OwnLayer, Versioned, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = [{"shape": list(v.shape), "dtype": v.dtype, "name": v.name} for v in self.held]
         own = {"operands": list(map(list, self.operands)), "shape": list(self.shape), "updates": list(self.updates)}
-        rest = {"fragment": self.fragment.get_config(), "held": held, "reads_only_sizes": self.reads_only_sizes}
-        return {**super().get_config(), **own, **rest}
+        return {**super().get_config(), "fragment": self.fragment.get_config(), "held": held, **own}
 
 
 def _as_traced(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Say a TensorFlow op between a block's layers as Keras calls, so that the planner knows what it does."""
 
-import math
 import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.glue.fragments import Fragment
 from qat_plugin.frontend.glue.layers import Glue, PlusWeight, TimesWeight
 from qat_plugin.frontend.glue.raw_ops import with_keras
+from qat_plugin.frontend.glue.sizes import BATCH_SIZES
 from qat_plugin.frontend.glue.tensorflow_op import by_argument, read_node
 from qat_plugin.frontend.graph import Graph, Tensor
 from qat_plugin.frontend.history import recorded_graph
@@ -22,9 +22,6 @@ from qat_plugin.frontend.history import recorded_graph
 VALUES, SIZES, WEIGHTS = "values", "sizes", "weights"
 _WITH_A_WEIGHT: dict[str, type[Glue]] = {"AddV2": PlusWeight, "BiasAdd": PlusWeight, "Mul": TimesWeight}
 _PRODUCTS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
-
-# A size that is the same for both of these batches does not depend on the batch.
-_TRIALS = 720, 5040
 
 
 class Lifted(NamedTuple):
@@ -87,14 +84,6 @@ def _with_free_sizes(sizes: Any, size: int) -> list[int]:
     return fragment.evaluated(values)[0].tolist()
 
 
-def _resolved(sizes: list[int], shape: Any, batch_size: int) -> list[int]:
-    """Of a reshape, with its -1 worked out if only the batch's size is free."""
-    if shape.rank is None or None in shape[1:] or 0 in sizes:
-        return sizes
-    rest = math.prod(size or batch_size for size in shape) // abs(math.prod(sizes))
-    return [rest if size < 0 else size for size in sizes]
-
-
 def _with_keras(op: Any, operand: Any, origins: Mapping[Any, frozenset[str]]) -> list[Any] | None:
     from google.protobuf import json_format
 
@@ -103,7 +92,7 @@ def _with_keras(op: Any, operand: Any, origins: Mapping[Any, frozenset[str]]) ->
     if op.type == "Reshape":
         sizes = [-1 if size is None else size for size in op.outputs[0].shape]
         if sizes.count(-1) > 1 and origins[op.inputs[1].ref()] == {SIZES}:
-            tried = (_resolved(_with_free_sizes(op.inputs[1], size), op.inputs[0].shape, size) for size in _TRIALS)
+            tried = (_with_free_sizes(op.inputs[1], size) for size in BATCH_SIZES)
             sizes = [a if a == b else -1 for a, b in zip(*tried, strict=True)]
         return [keras.ops.reshape(operand(op.inputs[0]), sizes)] if sizes.count(-1) <= 1 else None
     kind, attributes = read_node(json_format.MessageToDict(op.node_def))

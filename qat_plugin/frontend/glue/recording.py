@@ -10,6 +10,7 @@ import keras
 from keras import tree
 
 from qat_plugin.frontend.blocks import Untraceable, remembered_tensors
+from qat_plugin.frontend.glue.sizes import graph_that_keeps_sizes
 from qat_plugin.frontend.graph import Node, Tensor, mask_of
 from qat_plugin.frontend.masks import mask_on, with_mask
 from qat_plugin.inlining import inlined_functions
@@ -54,7 +55,7 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
     import tensorflow as tf
     from keras.src.random.seed_generator import global_seed_generator
 
-    block, recorder = node.op, _Recorder(Recording(tf.__internal__.FuncGraph("block")))
+    block, recorder = node.op, _Recorder(Recording(graph_that_keeps_sizes()))
     recording, before = recorder.recording, remembered_tensors(block)
     variables = [*block.variables, global_seed_generator().state]
 
