@@ -30,7 +30,8 @@ def dinov2() -> keras.Model:
     """It gives the class token, which is the image's embedding."""
     backbone = models.Backbone.from_preset("hf://facebook/dinov2-small", image_shape=(224, 224, 3))
     images = keras.Input((224, 224, 3), name="images")
-    return keras.Model(images, backbone({"images": images})[:, 0], name="dinov2")
+    standardized = keras.layers.Normalization(mean=[-0.03, -0.088, -0.188], variance=[0.2098, 0.2007, 0.2025])(images)
+    return keras.Model(images, backbone({"images": standardized})[:, 0], name="dinov2")
 
 
 def distilbert() -> keras.Model:

@@ -15,16 +15,19 @@ import numpy as np
 
 CASES = {"MobileNetV2": 96, "ResNet50": 64}
 CONTENDERS = ["float", "w8a8", "w4a4", "float, our batch norm", "tfmot"]
+# Each with its batch: so many images, or so many texts of so many tokens.
+TRANSFORMERS = {"ViT": (8,), "DistilBERT": (32, 64), "distilgpt2": (8, 128)}
+FOR_TRANSFORMERS = ["fp8", "nvfp4", "w4-block", "float with LoRA", "w4-block with LoRA"]
 
 
-def build(name: str, size: int, contender: str) -> tuple[Any, Any]:
+def application(name: str, batch: int, contender: str) -> tuple[Any, ...]:
     import keras
 
     import qat_plugin as qat
     from qat_plugin.files.tfmot.original import import_tfmot
     from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 
-    library = keras
+    library, size, rng = keras, CASES[name], np.random.default_rng(0)
     if contender == "tfmot":
         import tf_keras as library
     model = getattr(library.applications, name)(weights=None, input_shape=(size, size, 3))
@@ -36,18 +39,37 @@ def build(name: str, size: int, contender: str) -> tuple[Any, Any]:
                 layer.__class__ = ScheduledBatchNorm
     elif not contender.startswith("float"):
         model = qat.quantize(model, contender)
-    return model, library.optimizers.Adam(1e-4)
+    model.compile(library.optimizers.Adam(1e-4), "sparse_categorical_crossentropy", jit_compile=False)
+    return model, rng.normal(size=(batch, size, size, 3)).astype("float32"), rng.integers(0, 1000, batch)
 
 
-def serve(name: str, size: int, batch: int, contender: str, pipe: Connection) -> None:
+def transformer(name: str, contender: str) -> tuple[Any, ...]:
+    import keras
+    import pretrained
+
+    import qat_plugin as qat
+
+    shape, rng = TRANSFORMERS[name], np.random.default_rng(0)
+    x: Any = {"token_ids": rng.integers(0, 30000, shape, "int32"), "padding_mask": np.ones(shape, "int32")}
+    if name == "distilgpt2":
+        model, y = pretrained.language_model(name), x["token_ids"]
+    else:
+        model, y = getattr(pretrained, name.lower())(), rng.integers(0, 2, shape[0])
+        x = rng.uniform(-1, 1, (*shape, 224, 224, 3)).astype("float32") if name == "ViT" else x
+    if contender.endswith("LoRA"):
+        model.backbone.enable_lora(8)
+    if not contender.startswith("float"):
+        model = qat.quantize(model, contender.split()[0])
+    model.compile(keras.optimizers.Adam(1e-5), jit_compile=False)
+    return model, x, y
+
+
+def serve(name: str, batch: int, contender: str, pipe: Connection) -> None:
     """Answers each request with the seconds of one step and the peak of memory so far."""
-    rng = np.random.default_rng(0)
-    images, labels = rng.normal(size=(batch, size, size, 3)).astype("float32"), rng.integers(0, 1000, batch)
-    model, optimizer = build(name, size, contender)
-    model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=False)
+    model, x, y = application(name, batch, contender) if name in CASES else transformer(name, contender)
     while pipe.recv():
         start = time.perf_counter()
-        model.train_on_batch(images, labels)
+        model.train_on_batch(x, y)
         pipe.send((time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
 
 
@@ -55,7 +77,7 @@ def race(name: str, options: argparse.Namespace) -> list[list[str]]:
     context, pipes = multiprocessing.get_context("spawn"), {}
     for contender in options.contenders:
         pipes[contender], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, CASES[name], options.batch, contender, theirs), daemon=True).start()
+        context.Process(target=serve, args=(name, options.batch, contender, theirs), daemon=True).start()
         theirs.close()
 
     def step(pipe: Connection) -> tuple[float, float]:
@@ -72,18 +94,21 @@ def race(name: str, options: argparse.Namespace) -> list[list[str]]:
     for contender, pipe in pipes.items():
         pipe.send(False)
         seconds = statistics.median(results[contender][0] for results in rounds)
-        ratio = statistics.median(results[contender][0] / results["float"][0] for results in rounds)
-        memory, base = rounds[-1][contender][1], rounds[-1]["float"][1]
+        plain = "float with LoRA" if contender.endswith("LoRA") else "float"
+        ratio = statistics.median(results[contender][0] / results[plain][0] for results in rounds)
+        memory, base = rounds[-1][contender][1], rounds[-1][plain][1]
         cells = f"{seconds * 1000:.0f} ms", f"{ratio:.2f}×", f"{memory:.0f} MB", f"{memory / base:.2f}×"
-        rows.append([f"{name}, {CASES[name]} px", contender, *cells])
+        rows.append([f"{name}, {CASES[name]} px" if name in CASES else name, contender, *cells])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="must include float")
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--models", nargs="+", choices=[*CASES, *TRANSFORMERS], default=list(CASES))
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS + FOR_TRANSFORMERS, default=CONTENDERS, help="must include float"
+    )
+    parser.add_argument("--batch", type=int, default=32, help="of the applications")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     rows = [row for name in options.models for row in race(name, options)]

@@ -4,15 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from qat_plugin.analysis.units import Rounder, Unit
 from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import keeps_grid, role_of
-from qat_plugin.guard.explaining import layer_before
-from qat_plugin.ir.ops import Role
+from qat_plugin.frontend.importing import keeps_grid
+from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
@@ -20,7 +18,6 @@ from qat_plugin.numerics.grid import BYTE_BITS
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.support import Target
 
-_ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
 _WIDTHS = "weight_bits", "activation_bits"
 
 
@@ -100,8 +97,7 @@ class Remedies:
         """A quantizer stays for as long as any layer asks for it, so each of them gets a rule."""
         calls = [node for node in self._graph.nodes if node.op is quantizer]
         askers = [asker for call in calls for asker in self._askers(call.outputs[0], quantizer)]
-        # The name of a `keras.ops` call is made anew on each trace, so no rule can rely on it.
-        if not all(isinstance(asker.op, keras.Layer) for asker in askers):
+        if not all(map(has_a_lasting_name, askers)):
             return None
         names = [asker.name for asker in askers] + ([self._outputs[quantizer]] if quantizer in self._outputs else [])
         if names and quantizer.grid.dynamic_block:
@@ -121,7 +117,7 @@ class Remedies:
                 askers.append(reader)
             elif keeps_grid(reader):
                 askers += self._askers(reader.outputs[0], quantizer)
-            elif role_of(reader) in _ASK_FOR_QUANTIZERS:
+            elif asks_for_codes(reader):
                 # There, these read whatever codes they get, and ask only through a rule for fewer bits.
                 asks = not self._target.quantizes_results or quantizer.grid.is_coarse
                 askers += [reader] if asks else []

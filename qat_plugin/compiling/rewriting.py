@@ -167,7 +167,7 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
         layout.channel_axes,
         grid,
         channels=steps,
-        learned=(kernel.widened_from or grid).has_few_bits,
+        learned=(kernel.widened_from or grid).has_few_bits or kernel.adaptive,
         widened_from=kernel.widened_from,
         offset_shape=layout.shape if kernel.adaptive else None,
     )

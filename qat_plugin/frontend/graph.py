@@ -100,6 +100,8 @@ Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
 class Graph(Dataflow[Node, Tensor]):
     # What the model's `fit` and `predict` do to their data first.
     preprocess: Callable[..., Any] | None = None
+    # Whether its one output is known to be scores that only a softmax gives a meaning.
+    gives_logits = False
 
     def __init__(
         self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None, nodes: Sequence[Node]
@@ -113,7 +115,7 @@ class Graph(Dataflow[Node, Tensor]):
     def with_nodes(self, nodes: Sequence[Node], outputs: dict[Tensor, Tensor] | None = None) -> "Graph":
         structure = substitute(self.output_structure, outputs or {})
         graph = Graph(self.name, self.input_structure, structure, self.output_names, nodes)
-        graph.preprocess = self.preprocess
+        graph.preprocess, graph.gives_logits = self.preprocess, self.gives_logits
         return graph
 
     def with_ops(self, op_for: Callable[[Node], Any]) -> "Graph":

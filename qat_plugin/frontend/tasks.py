@@ -17,6 +17,14 @@ def preprocessing_of(model: Any) -> Callable[..., Any] | None:
     return model.preprocess_samples if is_task(model) and model.preprocessor is not None else None
 
 
+def gives_logits(model: Any) -> bool:
+    over_classes = keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy
+    if not (is_task(model) and len(model.outputs) == 1 and isinstance(getattr(model, "loss", None), over_classes)):
+        return False
+    config = model.loss.get_config()
+    return config["from_logits"] and config.get("axis", -1) == -1
+
+
 def compile_like(model: keras.Model, source: keras.Model) -> None:
     """With the same losses, and with new metrics and a new optimizer. A task's own `compile` has other arguments."""
 

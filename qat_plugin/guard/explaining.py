@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.graph import Graph, Node, Tensor
+from qat_plugin.frontend.hosting import guest_of
 from qat_plugin.frontend.importing import Imported, keeps_grid, op_of, role_of
 from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.trials import Rounder, Suspect
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir.ops import Product, Role
 from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_grids
@@ -21,6 +22,7 @@ from qat_plugin.planning.support import Target
 
 # A range is wrong for the data if the values reach so much further than it does, or so much less far.
 _TOO_NARROW, _TOO_WIDE = 1.1, 4.0
+_MOST_RULES_TO_QUOTE = 8
 _ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
 _STANDARDIZE = (
     "Standardize each input feature before it enters the model: move a Normalization layer out of it, or train the "
@@ -122,6 +124,11 @@ def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule,
     if target.integer_only and needs_floats:
         moved = 'Try the scheme "w8a16", which is slower, or quantize the float model with target="onnxruntime"'
         return f"{moved} and {settings}." if rules else f"{moved}.", ()
+    if len(rules) > _MOST_RULES_TO_QUOTE:
+        return (
+            f"It takes {len(rules)} rules to mend, which report(qmodel, data).rules has. Rather fine-tune, or quantize "
+            'only the weights, with the scheme "w8".'
+        ), rules
     return f"Quantize the float model again, with {settings}.", rules
 
 
@@ -163,9 +170,8 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
             if is_kernel and target.quantizes_results:
                 # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
                 skipped.append(reader)
-            elif is_kernel or (role_of(reader) in _ASK_FOR_QUANTIZERS and not target.quantizes_results):
-                # The name of a `keras.ops` call is made anew on each trace.
-                if not isinstance(reader.op, keras.Layer):
+            elif is_kernel or (asks_for_codes(reader) and not target.quantizes_results):
+                if not has_a_lasting_name(reader):
                     return None
                 changes.setdefault(reader.name, {})["activation_bits"] = None
         if node.op.reason == "output":
@@ -175,6 +181,16 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
         if is_result and (kernel := _upstream_kernel(graph, node.inputs[0])):
             skipped.append(kernel)
     return changes | {node.name: {"skip": True} for node in skipped}
+
+
+def asks_for_codes(node: Node) -> bool:
+    """Of the calls without a kernel."""
+    return role_of(node) in _ASK_FOR_QUANTIZERS or isinstance(op_of(node), Product)
+
+
+def has_a_lasting_name(node: Node) -> bool:
+    """That of a `keras.ops` call is made anew on each trace, except in a block that stays."""
+    return isinstance(node.op, keras.Layer) or any(guest_of(parent.op) for parent in node.parents[-1:])
 
 
 def layer_before(graph: Graph, quantizer: Node) -> Node:

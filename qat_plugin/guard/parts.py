@@ -81,8 +81,9 @@ class Parts:
     """`expected` are the float function's outputs. An error of 1 is no better than a constant."""
 
     def __init__(self, graph: Graph, expected: Sequence[np.ndarray]) -> None:
+        self._are_logits = graph.gives_logits
         self._expected = {
-            index: in_three_axes(values.astype(float))
+            index: self._as_read(values)
             for index, values in enumerate(expected)
             if values.size and values.dtype.kind not in "OSU" and not _is_ranking(values)
         }
@@ -90,16 +91,26 @@ class Parts:
         self.parts = [
             part
             for index, values in self._expected.items()
-            for part in _parts(index, names[index], values, bool(squashing(graph, graph.outputs[index])))
+            for part in _parts(
+                index, names[index], values, self._are_logits or bool(squashing(graph, graph.outputs[index]))
+            )
         ]
         self.widths = np.array([self._expected[part.output].shape[-1] for part in self.parts])
         self.is_whole = np.array([not part.words for part in self.parts], bool)
+
+    def _as_read(self, values: np.ndarray) -> np.ndarray:
+        """A language model's logits have an offset at each token, which is far larger than what they say."""
+        values = in_three_axes(values.astype(float))
+        if self._are_logits:
+            values = np.exp(values - values.max(-1, keepdims=True))
+            values /= values.sum(-1, keepdims=True)
+        return values
 
     def errors(self, actual: Sequence[np.ndarray]) -> np.ndarray:
         """One for each of `parts`."""
         means = {}
         for index, expected in self._expected.items():
-            values = in_three_axes(actual[index].astype(float))
+            values = self._as_read(actual[index])
             # The shape of a list of detections, for one, depends on the values.
             with np.errstate(invalid="ignore"):
                 difference = values - expected if values.shape == expected.shape else 0 * expected

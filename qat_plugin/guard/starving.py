@@ -11,6 +11,8 @@ from qat_plugin.numerics.grid import Grid
 # range, so that the ordinary coarseness of a narrow grid does not count.
 _LEAST_STEPS = 1.5
 _UNEVEN_EXAMPLES = 8.0
+# Of a softmax's sum, the share that may round to zero.
+_BEARABLE_LOSS = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ def starved_values(values: np.ndarray, step: float, grid: Grid) -> Starved | Non
     if "example" in views and spreads["example"].max() < _UNEVEN_EXAMPLES * np.median(spreads["example"]):
         views.remove("example")
     return _starved({view: spreads[view] for view in views}, grid) if views else None
+
+
+def starved_shares(shares: np.ndarray, step: float, grid: Grid) -> Starved | None:
+    """Of a softmax's result. Over many keys, those that round to zero add up."""
+    exact = in_three_axes(shares) / (step * grid.finest_spacing)
+    lost = float(exact[exact < 0.5].sum() / max(exact.sum(), 1))
+    words = f"the small weights of attention, which are {lost:.0%} of their sum"
+    return Starved(exact < _LEAST_STEPS, "share", words, lost, 0.5) if lost > _BEARABLE_LOSS else None
 
 
 def starved_weights(columns: np.ndarray, steps: np.ndarray, grid: Grid) -> Starved | None:

@@ -12,11 +12,14 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.inference import infer, true_float32
 from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.guard.parts import in_three_axes
-from qat_plugin.guard.starving import Starved, starved_values, starved_weights
+from qat_plugin.guard.starving import Starved, starved_shares, starved_values, starved_weights
+from qat_plugin.ir.attention import attentions
+from qat_plugin.ir.program import Instruction
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns, map_columns
@@ -50,6 +53,17 @@ def is_trained(op: Any) -> bool:
     """Whether gradient descent has moved its step, and so fitted the weights to its grid."""
     gain = getattr(op, "gain", None)
     return gain is not None and bool(ops.convert_to_numpy(gain).any())
+
+
+def _quantizers_of_attention(graph: Graph) -> set[Node]:
+    """Those between a softmax and the product that reads it."""
+    imported, found = Imported(graph), set()
+    for attention in attentions(imported.program):
+        node: Instruction | None = attention.softmax
+        while node and node is not attention.result:
+            found.add(imported.node[node])
+            node = imported.program.sole_consumer(node.result)
+    return found
 
 
 class _Kernel:
@@ -86,11 +100,11 @@ class _Range:
     def rounded(self, x: Any) -> Any:
         return in_place_of(x, snap(x, np.asarray(self._step), self._grid, self._zero_point))
 
-    def relieved(self, node: Node, x: Any) -> tuple[Any, Suspect]:
+    def relieved(self, node: Node, x: Any, are_shares: bool) -> tuple[Any, Suspect]:
         values, grid = ops.convert_to_numpy(x), self._grid
         if not values.size:
             return x, Suspect(node, None)
-        starved = starved_values(values, float(self._step), grid)
+        starved = (starved_shares if are_shares else starved_values)(values, float(self._step), grid)
         reach, margin = (float(values.min()), float(values.max())), 1.0 if not grid.is_coarse else _FAR_BEYOND
         lowest, highest = (margin * self._step * (code - self._zero_point) for code in (grid.low - 1, grid.high + 1))
         spared, clipped, result = starved.mask if starved else np.False_, 0.0, self.rounded(x)
@@ -141,6 +155,7 @@ class Trials:
     def relieved(self) -> tuple[Outputs, list[Suspect]]:
         """With all rounding, but for the starved parts and the clipped values; and where there were such."""
         found: list[Suspect] = []
+        attending = _quantizers_of_attention(self.graph)
 
         def kernel(node: Node) -> Any:
             if node.op not in self.rounders:
@@ -152,7 +167,7 @@ class Trials:
         def values(node: Node, x: Any) -> Any:
             if node.op not in self.rounders:
                 return self._ranges[node.op].rounded(x)
-            result, suspect = self._ranges[node.op].relieved(node, self._exact(node.op, x))
+            result, suspect = self._ranges[node.op].relieved(node, self._exact(node.op, x), node in attending)
             found.append(suspect)
             return result
 

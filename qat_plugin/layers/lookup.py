@@ -9,7 +9,7 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import has_guests
 from qat_plugin.frontend.importing import keeps_grid
 from qat_plugin.frontend.internals import sublayers
-from qat_plugin.frontend.tasks import preprocessing_of
+from qat_plugin.frontend.tasks import gives_logits, preprocessing_of
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
@@ -41,7 +41,7 @@ def require_quantized(model: Any, caller: str) -> None:
 def trace_quantized(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
     graph = flat_view(model) if has_guests(model) else trace(model)
-    graph.preprocess = preprocessing_of(model)
+    graph.preprocess, graph.gives_logits = preprocessing_of(model), gives_logits(model)
     for node in graph.layers():
         if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):
             raise QATError(

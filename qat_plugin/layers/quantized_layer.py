@@ -147,7 +147,8 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         if self.gain is not None:
             columns, scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
             columns = ops.convert_to_numpy(columns if scales is None else columns * scales)
-            self.base_step.assign(least_error_steps(columns, self.grid, self.per_channel))
+            fit = covering_steps if self.adaptive and not self.grid.has_few_bits else least_error_steps
+            self.base_step.assign(fit(columns, self.grid, self.per_channel))
             self.gain.assign(np.zeros(self.gain.shape))
 
     def steps(self, columns: Any) -> Any:

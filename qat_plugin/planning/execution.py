@@ -35,6 +35,8 @@ class Execution:
         self._ends_may_float = target.integer_only and not as_in_format_2
         fuses = target.fuses_attention
         fused = [each for each in attentions(program) if fuses and fuses(each.head_size, each.keys)]
+        # One kernel does all three steps, so a rule that keeps one in float does so for all.
+        fused = [each for each in fused if all(x in choices and choices[x].scheme.activation_bits for x in each)]
         self._attending = {node for each in fused for node in (each.scores, each.result)}
         self._program, self._target, self._structure, self._streams = program, target, structure, streams
         # The instructions that run in integers, with their rows.
@@ -88,9 +90,8 @@ class Execution:
         is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
         goes_into_a_loop = isinstance(next_op, ops.Recurrent)
         is_unread = not (self._as_in_format_2 or self._is_read_as_codes(node.result))
-        if (goes_into_a_loop or is_unread or not is_needed) and self.rows[
-            self._host(node)
-        ].result is Result.ROUNDED_IF_NEEDED:
+        may_write_floats = self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED
+        if may_write_floats and (goes_into_a_loop or is_unread or not is_needed):
             return False
         # A kernel cannot write floats, whatever becomes of the concatenation behind it.
         if self._ends_may_float and not is_needed and isinstance(self._host(node).op, ops.Weighted):

@@ -68,11 +68,13 @@ def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> Kerne
             "Leave narrow_range at True."
         )
     per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes, scheme.block_size)
+    # The inputs of a tied head have outliers that no norm's weights can move, so even its 8 bits need the care.
+    needs_care = grid.has_few_bits or (layout.attribute == "embeddings" and not grid.is_float)
     return KernelPlan(
         layout,
         per_channel if scheme.per_channel else NumberFormat(grid),
         widened_from=asked if asked != grid else None,
-        adaptive=scheme.adaptive_rounding and grid.has_few_bits and not isinstance(node.op, SelfContained),
+        adaptive=scheme.adaptive_rounding and needs_care and not isinstance(node.op, SelfContained),
         norm_scale=choice.rule.norm_scale
         if isinstance(choice.rule, TrainedRule) and not scheme.per_channel
         else NormScale.APART,
