@@ -4,6 +4,7 @@ Each contender lives in a process of its own, so that its memory is its own, and
 """
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -60,6 +61,8 @@ def transformer(name: str, contender: str) -> tuple[Any, ...]:
         model.backbone.enable_lora(8)
     if not contender.startswith("float"):
         model = qat.quantize(model, contender.split()[0])
+    # The float model is no longer needed.
+    gc.collect()
     model.compile(keras.optimizers.Adam(1e-5), jit_compile=False)
     return model, x, y
 

@@ -57,7 +57,7 @@ def untied_llama(models):
 
 
 def vit(models):
-    backbone = models.ViTBackbone((32, 32, 3), (8, 8), 1, 2, WIDTH, 2 * WIDTH)
+    backbone = models.ViTBackbone((32, 32, 3), (4, 4), 1, 2, WIDTH, 2 * WIDTH)
     return models.ViTImageClassifier(backbone, num_classes=3), images()
 
 

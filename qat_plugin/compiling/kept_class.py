@@ -19,6 +19,7 @@ from qat_plugin.frontend.hosting import KeptClass, guest_of, own_class
 from qat_plugin.frontend.internals import forget_compiled_metrics
 from qat_plugin.frontend.modes import model_mode
 from qat_plugin.frontend.rebuilding import computes_in_float16
+from qat_plugin.frontend.tasks import add_forgotten_flags
 from qat_plugin.layers.flat_view import first_call
 from qat_plugin.layers.in_place import InPlace
 from qat_plugin.layers.loading import guard_loading
@@ -48,6 +49,7 @@ class QuantizedInPlace(KeptClass):
         call = first_call(self)
         with _in_their_own_classes(self):
             in_float = keras.saving.serialize_keras_object(self)
+        add_forgotten_flags(in_float, layers_of(self, keras.Model))
         in_float.pop("compile_config", None)
         stand_ins = tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, [call.args, call.kwargs])
         return {

@@ -21,7 +21,7 @@ from qat_plugin.frontend.bodies import has_no_call, models_in
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported, holds_kernels
 from qat_plugin.frontend.internals import sublayers
-from qat_plugin.frontend.parts import unsplit
+from qat_plugin.frontend.parts import forget_sources, unsplit
 from qat_plugin.frontend.tasks import compile_like, is_task
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
@@ -99,6 +99,7 @@ def quantize(
             scale_the_loss(qmodel)
     else:
         qmodel = quantized_model(graph, imported, decisions, dtype_policy, settings, assemble)
+    forget_sources(qmodel)
     graph = trace_quantized(qmodel, "quantize")
     _warn_of_refusals(graph, runtime)
     if move:

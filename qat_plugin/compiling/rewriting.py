@@ -27,6 +27,7 @@ from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.model import equip
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer, link_skips
+from qat_plugin.numerics.blocks import block_shape
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
@@ -160,14 +161,15 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
     cls: Any = IntegerBiasLayer if has_one_bias and target.quantizes_results else QuantizedLayer
     steps = math.prod(kernel.format.step_shape(layout.shape)) if kernel.format.block else None
     if size := kernel.format.block_size:
-        cls, steps = functools.partial(BlockLayer, block_size=size), math.prod(layout.shape) // size
+        cls = functools.partial(BlockLayer, blocked_shape=block_shape(layout.shape, layout.channel_axes, size))
+        steps = math.prod(layout.shape) // size
     wrapper = cls(
         layer,
         layout.attribute,
         layout.channel_axes,
         grid,
         channels=steps,
-        learned=(kernel.widened_from or grid).has_few_bits or kernel.adaptive,
+        learned=(kernel.widened_from or grid).has_few_bits,
         widened_from=kernel.widened_from,
         offset_shape=layout.shape if kernel.adaptive else None,
     )

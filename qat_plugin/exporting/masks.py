@@ -48,7 +48,9 @@ def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: 
         for mask, index in new.items()
     ]
     if isinstance(op, ops.Mask):
-        return [_given_masks(instruction, seen.arriving, reads_values=False)]
+        # Only the scores tell how many queries and keys a causal mask is for.
+        needs_sizes = any(value.is_float and None in value.shape[2:] for value in instruction.inputs)
+        return [_given_masks(instruction, seen.arriving, reads_values=needs_sizes)]
     if op.masked and isinstance(op, ops.Reshape):
         # It only puts a mask on the tensor, which the makers now compute.
         plain = replace(op, masked=False, call=lambda x: [tf.identity(x)])

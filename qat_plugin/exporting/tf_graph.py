@@ -87,4 +87,9 @@ def _in_common_ops(function: Any) -> Any:
         }[node.op]
         if inner.op == "AddV2":
             inner.input.insert(1, one.name)
+    return with_graph(function, graph_def)
+
+
+def with_graph(function: Any, graph_def: Any) -> Any:
+    """`graph_def` has the same names for the inputs and outputs."""
     return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))

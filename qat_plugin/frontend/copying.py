@@ -7,6 +7,7 @@ trust every custom layer's config to be complete. Copying attributes does none o
 import collections
 import copy
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -129,6 +130,12 @@ class Copier:
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
         base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
         wiring = (set(vars(twin)) - _INHERITED) | self._left_out(layer)
+        if getattr(layer, "_auto_config", None) is None and list(inspect.signature(cls.__init__).parameters) == [
+            "self",
+            "kwargs",
+        ]:
+            # Made with a policy object, such a layer cannot be saved outside its block. It has nothing else to save.
+            wiring.add("_auto_config")
         dropped = {id(vars(layer).get(key)) for key in self._left_out(layer)}
         tracked = {
             store: [x for x in members if id(x) not in dropped] for store, (_, members) in layer._tracker.config.items()

@@ -1,4 +1,4 @@
-"""The head of a `ReversibleEmbedding` that is not tied to its table: a dense layer that lives in the same layer."""
+"""The uses of an embedding layer: a lookup, a head that is tied to its table, or a head with a kernel of its own."""
 
 from typing import Any
 
@@ -11,6 +11,16 @@ from qat_plugin.frontend.graph import Node
 def is_reversed(node: Node) -> bool:
     is_reversible = isinstance(node.op, keras.layers.ReversibleEmbedding)
     return is_reversible and bool(node.args[1] if len(node.args) > 1 else node.kwargs.get("reverse"))
+
+
+def ids_of_a_plain_lookup(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None unless the call does no more than pick rows by a dense tensor."""
+    # With `mask_zero`, the second class sets the mask in its call.
+    is_stock = type(layer) is keras.layers.Embedding or (
+        type(layer) is keras.layers.ReversibleEmbedding and not layer.mask_zero
+    )
+    is_plain = is_stock and len(args) == 1 and not kwargs.get("reverse") and layer.activity_regularizer is None
+    return args[0] if is_plain and not hasattr(args[0], "values") else None
 
 
 def has_own_head(node: Node) -> bool:

@@ -103,6 +103,12 @@ def note_sources(variables: Sequence[keras.Variable], sources: Sequence[keras.Va
         variable.split_from = unsplit(source)
 
 
+def forget_sources(model: keras.Model) -> None:
+    """So that the model does not keep the float one's weights in memory."""
+    for variable in model.variables:
+        vars(variable).pop("split_from", None)
+
+
 def unsplit(variable: keras.Variable) -> keras.Variable:
     """The variable of the user's own model that this one stands for."""
     return getattr(variable, "split_from", variable)

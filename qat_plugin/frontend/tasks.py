@@ -1,10 +1,12 @@
 """KerasHub's tasks: models that come compiled, and whose `fit` and `predict` take raw text or images."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
+from qat_plugin.frontend.hosting import own_class
 from qat_plugin.frontend.registry import is_from
 
 
@@ -34,3 +36,15 @@ def compile_like(model: keras.Model, source: keras.Model) -> None:
 
     if source.compiled:
         keras.Model.compile(model, **keras.tree.map_structure(fresh, source._compile_config.config))
+
+
+def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:
+    """To the config of a model that holds `models`. KerasHub's Llama omits that its head is tied, and cannot load."""
+    if isinstance(config, dict):
+        for inner in config.values():
+            add_forgotten_flags(inner, models)
+        for model in (each for each in models if is_from("keras_hub", own_class(type(each)))):
+            if config.get("class_name") == type(model).__name__ and config["config"].get("name") == model.name:
+                arguments = inspect.signature(own_class(type(model)).__init__).parameters  # type: ignore[misc]
+                flags = {name: getattr(model, name, None) for name in arguments}
+                config["config"] = {name: x for name, x in flags.items() if isinstance(x, bool)} | config["config"]

@@ -1,32 +1,31 @@
 """The wrappers whose kernel has a step for each block of weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.adapters import stored_kernel
 from qat_plugin.layers.learned_step import learner, with_gain
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.blocks import block_shape, fake_quantize_blocks, least_error_steps, storable
+from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_steps, storable
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.versioning import serializable
 
 
 class _InBlocks(KernelWrapper):
-    blocked_shape: tuple[int, int, int, int]
+    """In `blocked_shape`, the kernel has each block along the third axis."""
 
-    def __init__(
-        self, layer: keras.Layer, kernel_name: str, channel_axes: Any, *args: Any, block_size: int, **kwargs: Any
-    ) -> None:
-        shape = block_shape(stored_kernel(layer, kernel_name).shape, channel_axes, block_size)
+    blocked_shape: tuple[int, ...]
+
+    def __init__(self, *args: Any, blocked_shape: Sequence[int], **kwargs: Any) -> None:
         # Before Keras tracks attributes, as the variables need them.
-        self.__dict__.update(block_size=block_size, blocked_shape=shape)
-        super().__init__(layer, kernel_name, channel_axes, *args, **kwargs)
+        self.__dict__.update(block_size=blocked_shape[2], blocked_shape=tuple(blocked_shape))
+        super().__init__(*args, **kwargs)
 
     def _step_shape(self) -> tuple[int, ...]:
         return *self.blocked_shape[:2], 1, self.blocked_shape[3]
@@ -51,16 +50,17 @@ class _InBlocks(KernelWrapper):
         return codes, ops.convert_to_numpy(self._for_each_weight(self.block_steps()))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "block_size": self.block_size}
+        return {**super().get_config(), "blocked_shape": self.blocked_shape}
 
 
 @serializable
 class BlockLayer(_InBlocks, QuantizedLayer):
     """The codes are those on the calibrated steps. Training moves the weights, and scales each block."""
 
-    # Half of a kernel's memory. The offset only has to put a weight near the middle of its code.
-    _offset_dtype = "float16"
     gain: keras.Variable
+
+    def _offset_dtype(self) -> str:
+        return "float16"
 
     def block_steps(self) -> Any:
         return storable(with_gain(self.base_step, self.gain), self.grid)
@@ -99,7 +99,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
 
     def frozen(self, layer: keras.Layer) -> "FrozenBlockLayer":
         """`layer` has the rounded kernel."""
-        twin = FrozenBlockLayer(layer, self.kernel_name, self.channel_axes, self.grid, block_size=self.block_size)
+        twin = FrozenBlockLayer(layer, self.kernel_name, self.channel_axes, self.grid, blocked_shape=self.blocked_shape)
         twin.stored_steps.assign(self.block_steps())
         return twin
 

@@ -10,6 +10,7 @@ from keras import ops
 
 from qat_plugin.errors import QATWarning
 from qat_plugin.frontend.graph import tensors_in
+from qat_plugin.frontend.heads import ids_of_a_plain_lookup
 from qat_plugin.frontend.history import has_history
 from qat_plugin.layers import neighbours
 from qat_plugin.layers.dormancy import MayBeDormant
@@ -35,11 +36,10 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     """Its steps cover each channel's largest weight or, if `learned`, are trained.
 
     With `offset_shape`, the kernel's, a fixed `offset` is added to the kernel before it is rounded. Through that,
-    calibration chooses the codes and leaves the float weights as they are.
+    calibration chooses the codes and leaves the float weights as they are. Steps that are not learned are then fixed.
     """
 
     phase = Phase()
-    _offset_dtype = "float32"
     _neighbours: neighbours.Neighbours | None = None
 
     def __init__(
@@ -60,12 +60,17 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         with keras.name_scope(self.name):
             if learned:
                 self.gain = add_gain(self, self._step_shape())
+            if learned or self.adaptive:
                 self.base_step = self._add_fixed("step", self._step_shape(), "ones")
             if offset_shape is not None:
-                self.offset = self._add_fixed("offset", offset_shape, "zeros", self._offset_dtype)
+                self.offset = self._add_fixed("offset", offset_shape, "zeros", self._offset_dtype())
 
     def _step_shape(self) -> tuple[int, ...]:
         return () if self.channels is None else (self.channels,)
+
+    def _offset_dtype(self) -> str:
+        """It only has to put a weight near the middle of its code, and float16 halves a large table's memory."""
+        return "float32" if self.learned else "float16"
 
     def _add_fixed(self, name: str, shape: Sequence[int], initializer: str, dtype: str = "float32") -> keras.Variable:
         return self.add_weight(tuple(shape), initializer, dtype, trainable=False, autocast=False, name=name)
@@ -143,18 +148,19 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         self.offset.assign(map_columns(lambda _: shifts, self.kernel, self.channel_axes))
 
     def fit_steps(self) -> None:
-        """Start learned steps at the least squared error for the present kernel."""
-        if self.gain is not None:
+        """Start learned steps at the least squared error for the present kernel, and let fixed ones cover it."""
+        if self.learned or self.adaptive:
             columns, scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
             columns = ops.convert_to_numpy(columns if scales is None else columns * scales)
-            fit = covering_steps if self.adaptive and not self.grid.has_few_bits else least_error_steps
+            fit = least_error_steps if self.learned else covering_steps
             self.base_step.assign(fit(columns, self.grid, self.per_channel))
+        if self.gain is not None:
             self.gain.assign(np.zeros(self.gain.shape))
 
     def steps(self, columns: Any) -> Any:
         """One step for the kernel times a batch norm's scale is a step per channel for the kernel alone."""
         scales = self._norm_scales()
-        if self.gain is None:
+        if not (self.learned or self.adaptive):
             columns = ops.stop_gradient(columns)
             steps = covering_steps(columns if scales is None else columns * scales, self.grid, self.per_channel)
         else:
@@ -172,6 +178,14 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         in_float = self.dormant or (training and not self.phase.quantize)
+        if self.per_channel and not in_float:
+            if (ids := ids_of_a_plain_lookup(self.layer, args, kwargs)) is not None:
+                return self._looked_up(ids)
+            if isinstance(self.layer, keras.layers.ReversibleEmbedding) and not self.learned:
+                # Row by row, as two transposes of so large a table would cost more than the rounding.
+                table = self.latent_kernel()
+                steps = self._steps_of_rows(table)[:, None]
+                return self.call_with_kernel(fake_quantize(table, steps, self.grid, clips=False), *args, **kwargs)
 
         def quantize(columns: Any) -> Any:
             if in_float:
@@ -184,6 +198,25 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
         kernel = self.exact_kernel() if in_float else self.latent_kernel()
         return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
+
+    def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
+        """`which` are their places, unless they are the whole table."""
+        if not (self.learned or self.adaptive):
+            return covering_steps(ops.stop_gradient(rows), self.grid, per_channel=True, axis=1)
+        steps = with_gain(self.base_step, self.gain)
+        return steps if which is None else ops.take(steps, which)
+
+    def _looked_up(self, ids: Any) -> Any:
+        """Rounds only the rows that are read, which also keeps the table's gradient sparse."""
+        which = ops.reshape(ops.cast(ids, "int32"), (-1,))
+        rows = ops.take(self.exact_kernel(), which, axis=0)
+        if self.adaptive:
+            rows += ops.cast(ops.take(self.offset, which, axis=0), "float32")
+        log_step = None if self.gain is None else ops.take(learner(self.gain), which)
+        steps = self._steps_of_rows(rows, which)
+        columns = fake_quantize(ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step)
+        rows = ops.reshape(ops.transpose(columns), (*ops.shape(ids), self.kernel.shape[1]))
+        return ops.cast(rows, self.layer.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
         shape = list(self.offset.shape) if self.adaptive else None

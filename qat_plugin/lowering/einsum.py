@@ -85,11 +85,8 @@ def flat_rows(program: Program) -> Program:
     """For a runtime that adds an int32 bias only to the product of two matrices."""
 
     def flattened(node: Instruction) -> list[Instruction] | None:
-        x = node.inputs[0]
-        if (
-            not (isinstance(node.op, ops.MatMul) and node.op.adds_bias and program.is_integer_kernel(node))
-            or x.rank == 2
-        ):
+        has_an_integer_bias = isinstance(node.op, ops.MatMul) and node.op.adds_bias and program.is_integer_kernel(node)
+        if not has_an_integer_bias or (x := node.inputs[0]).rank == 2:
             return None
         pieces, rows = Pieces(node), _product(x.shape[:-1])
         pieces.reshape((rows, node.op.layout.shape[0]))

@@ -44,11 +44,11 @@ def reductions_keep_axes(program: Program) -> Program:
     """For a format whose global pools do. A reshape drops the axes afterwards."""
 
     def keeping(node: Instruction) -> list[Instruction] | None:
-        op, x = node.op, node.inputs[0]
+        op = node.op
         is_pool = isinstance(op, ops.Mean | ops.Max) and op.exact and node.is_float and 0 not in op.axes
-        if op.masked or not (is_pool and node.result.rank == 2 < x.rank and node.result.shape[1]):
+        if op.masked or not (is_pool and node.result.rank == 2 < node.inputs[0].rank and node.result.shape[1]):
             return None
-        pieces = Pieces(node)
+        pieces, x = Pieces(node), node.inputs[0]
         pieces.add(op, tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape)))
         pieces.add(ops.Reshape(kept=1), node.result.shape)
         return pieces.finish()

@@ -10,7 +10,9 @@ from qat_plugin.numerics.grid import Grid
 
 
 def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
-    """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis."""
+    """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis; others broadcast."""
+    if len(step.shape) > 1 and not grid.is_float and keras.backend.backend() == "tensorflow":
+        return snap_on_device(x, step, grid)
     if grid.is_float or len(step.shape) > 1:
         return snap_elementwise(x, step, grid)
     # Bounds that are whole multiples of the step leave the op nothing to nudge.

@@ -10,9 +10,9 @@ from qat_plugin.numerics.grid import MIN_STEP, Grid
 _SEARCH_ROWS = 256
 
 
-def covering_steps(columns: Any, grid: Grid, per_channel: bool) -> Any:
-    """The smallest steps that clip nothing."""
-    axis = 0 if per_channel else None
+def covering_steps(columns: Any, grid: Grid, per_channel: bool, axis: int | None = 0) -> Any:
+    """The smallest steps that clip nothing. Each channel's weights lie along `axis`."""
+    axis = axis if per_channel else None
     # Two reductions, to spare a copy of the kernel for its magnitudes.
     peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
     return ops.maximum(peak / grid.high, MIN_STEP)

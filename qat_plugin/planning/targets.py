@@ -121,7 +121,7 @@ _ON_FLOATS = Target(
     rows={cls: _TENSORRT[cls] for cls in (ops.Weighted, ops.SelfContained, ops.Product)},
     later_ops=(ops.Weighted, ops.Product, ops.Pointwise),
     widens_afterwards=True,
-    fuses_attention=lambda size, _: size is not None and size % 16 == 0,
+    fuses_attention=lambda size, keys: size is not None and size % 16 == 0 and (keys is None or keys >= 32),
     has_floats=True,
 )
 TENSORRT = replace(

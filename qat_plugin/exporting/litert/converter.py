@@ -11,6 +11,7 @@ from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
 from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
+from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
 
 # Wide codes come as int32, which every op that moves values takes.
 _OF_CODES = schema.TensorType.INT8, schema.TensorType.INT32
@@ -28,6 +29,7 @@ def convert(
     """
     wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
     function, given = function_of(job, leftovers, wanted, any_op=True)
+    function = with_axes_added_by_their_own_op(function)
     model = _converted(function, [each.node.name for each in leftovers])
     main, ours = model.subgraphs[0], builder.graph
     by_name = {main.tensors[index].name.decode(): index for index in (*main.inputs, *main.outputs)}

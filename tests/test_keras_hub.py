@@ -1,0 +1,146 @@
+"""KerasHub's tasks and backbones, unedited."""
+
+import string
+
+import keras
+import numpy as np
+import pytest
+
+import qat_plugin as qat
+from qat_plugin.exporting import agreement
+from qat_plugin.guard.parts import Parts
+from qat_plugin.layers.lookup import trace_quantized
+from tests import hub
+from tests.support import assert_same, error, outputs, reloaded, wrappers
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Weights stay in float")]
+FORMATS = {"onnxruntime": "onnx", "litert": "litert", "tensorrt": "tensorrt"}
+SENTENCES = ["a good film", "a dull and slow film", "good and fast", "a dull plot"] * 2
+
+
+def labels_for(name, model, x):
+    if name == "retinanet":
+        boxes = np.tile(np.float32([[2, 2, 20, 20]]), (len(x), 1, 1))
+        return {"boxes": boxes, "labels": np.ones((len(x), 1), "float32")}
+    scores = outputs(model, x)[0]
+    return scores if name in ("dinov2", "deeplab", "segformer") else scores.argmax(-1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "scheme", "target"),
+    [
+        ("bert", "w8a8", "tensorrt"),
+        ("distilbert", "w8a8", "litert"),
+        ("gpt2", "w8a8", "litert"),
+        ("llama", "w4-block", "onnxruntime"),
+        ("untied_llama", "w4-block", "litert"),
+        ("vit", "fp8", "tensorrt"),
+        ("dinov2", "w8a8", "litert"),
+        ("resnet", "w8a8", "onnxruntime"),
+        ("retinanet", "w8a8", "onnxruntime"),
+        ("deeplab", "w8a8", "litert"),
+        ("segformer", "w8a8", "litert"),
+    ],
+)
+def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "_costs", lambda *_: {})
+    model, x = hub.family(name)
+    qmodel = qat.quantize(model, scheme, target=target, calibration_data=x)
+    assert error(outputs(model, x), outputs(qmodel, x)) < 0.25
+    assert not [row.name for row in qat.summary(qmodel).rows if "Dense" in row.kind and not row.weight_bits]
+    if name == "dinov2":
+        qmodel.compile("adam", "mse")
+    else:
+        assert isinstance(qmodel, type(model))
+    kernels = [wrapper.kernel.numpy() for wrapper in wrappers(qmodel).values()]
+    assert np.isfinite(qmodel.fit(x, labels_for(name, model, x)).history["loss"]).all()
+    assert (
+        np.mean([(a != b.kernel.numpy()).any() for a, b in zip(kernels, wrappers(qmodel).values(), strict=True)]) > 0.7
+    )
+    loaded = reloaded(qmodel, tmp_path)
+    # DINOv2 resamples its code of positions when it is saved.
+    assert error(outputs(qmodel, x), outputs(loaded, x)) <= (0.15 if name == "dinov2" else 0)
+    shape = {"input_shape": (hub.LENGTH,)} if isinstance(x, dict) and "token_ids" in x and scheme == "w8a8" else {}
+    report = qat.export(loaded, tmp_path / "file", format=FORMATS[target], validation_data=x, **shape)
+    assert report.relative_error < 0.1
+    if target == "tensorrt":
+        assert report.details["Attention"].startswith("1 of 1 fused")
+
+
+def text_classifier():
+    models = hub.keras_hub().models
+    words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", *sorted({*" ".join(SENTENCES).split()})]
+    preprocessor = models.DistilBertTextClassifierPreprocessor(models.DistilBertTokenizer(words), sequence_length=8)
+    model, _ = hub.family("distilbert")
+    model.preprocessor = preprocessor
+    return model
+
+
+def test_a_task_keeps_its_preprocessor_and_its_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "_costs", lambda *_: {})
+    model, labels = text_classifier(), np.array([1, 0] * 4)
+    qmodel = qat.quantize(model, target="onnxruntime", calibration_data=SENTENCES)
+    assert type(qmodel.loss) is type(model.loss)
+    assert qmodel.optimizer is not model.optimizer
+    assert error([model.predict(SENTENCES)], [qmodel.predict(SENTENCES)]) < 0.1
+    assert "sparse_categorical_accuracy" in qmodel.fit(SENTENCES, labels).history
+    report = qat.export(qmodel, tmp_path / "file", format="onnx", validation_data=(SENTENCES, labels))
+    assert report.accuracy == report.model_accuracy == np.mean(qmodel.predict(SENTENCES).argmax(-1) == labels)
+    assert "padding_mask, token_ids" in report.details["Preprocessor"]
+
+
+def generator():
+    models, (model, _) = hub.keras_hub().models, hub.family("gpt2")
+    tokens = ["<pad>", "<|endoftext|>", "Ġ", "Ġa", *string.ascii_letters, *string.digits, *string.punctuation][: hub.TOKENS]
+    tokenizer = models.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, ["Ġ a"])
+    model.preprocessor = models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=hub.LENGTH)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["w4-block", "w8a8"])
+def test_generate_runs_on_the_rounded_weights(scheme, tmp_path):
+    model = generator()
+    qmodel = qat.quantize(model, scheme, calibration_data=SENTENCES)
+    qmodel.compile(keras.optimizers.Adam(3e-3), sampler="greedy")
+    qmodel.fit(SENTENCES * 30, batch_size=4)
+    assert qmodel.generate("a dull p", max_length=hub.LENGTH).startswith("a dull plo")
+    # The cache takes another way through each block than `fit` does.
+    x, _, _ = qmodel.preprocessor(SENTENCES[1:2])
+    cached = qmodel.call_with_cache(x["token_ids"], qmodel._build_cache(x["token_ids"])[1], 0)[0]
+    wanted = outputs(qmodel, x | {"padding_mask": keras.ops.ones_like(x["padding_mask"])})
+    assert error(wanted, [np.asarray(cached)]) < error(wanted, outputs(qat.strip(qmodel), x)) / 3
+
+
+@pytest.mark.slow
+def test_a_backbones_adapters_learn_from_the_float_model_without_labels(tmp_path):
+    model, x = hub.family("llama")
+    model.backbone.enable_lora(2)
+    qmodel = qat.quantize(model, "w4-block", dtype_policy="mixed_float16")
+    trained = {weight.name for weight in qmodel.trainable_weights}
+    assert trained - {"step_gain"} == {"lora_kernel_a", "lora_kernel_b"}
+    qmodel.compile(keras.optimizers.Adam(1e-3), weighted_metrics=None)
+    assert isinstance(qmodel.optimizer, keras.optimizers.LossScaleOptimizer)
+    losses = qmodel.fit(x, epochs=30, callbacks=[qat.callbacks.Distillation(model, temperature=1)]).history["loss"]
+    assert losses[-1] < losses[0]
+    assert error(outputs(qmodel, x), outputs(reloaded(qmodel, tmp_path), x)) < 1e-3
+
+
+@pytest.mark.slow
+def test_adapters_that_would_bypass_the_rounding_are_refused():
+    model, x = hub.family("bert")
+    qmodel = qat.quantize(model, "w4-block")
+    qmodel.backbone.enable_lora(2)
+    with pytest.raises(qat.QATError, match="after quantize"):
+        qmodel(x)
+
+
+@pytest.mark.slow
+def test_the_guard_reads_a_tasks_logits_as_probabilities():
+    model, x = hub.family("gpt2")
+    offsets = np.random.default_rng(0).normal(0, 100, (8, hub.LENGTH, 1))
+    logits = 5 * outputs(model, x)[0] + offsets
+    parts = Parts(trace_quantized(qat.quantize(model, "w8"), "test"), [logits])
+    assert parts.errors([logits - offsets]).max() < 1e-6
+    assert parts.errors([np.roll(logits, 1, -1)]).min() > 0.5
