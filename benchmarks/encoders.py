@@ -2,33 +2,21 @@
 
 import argparse
 import tempfile
-import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import onnxruntime
 import pretrained
+import side_by_side
 import tensorflow as tf
-import turns
 from onnxruntime import quantization
-from pretrained import rows
+from pretrained import guarded, rows
 
 import qat_plugin as qat
-from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.tables import text_table
 
 _CALIBRATION_IMAGES, _CALIBRATION_SENTENCES = 32, 128
-
-
-def guarded(model: keras.Model, scheme: str, data: Any, target: str = "tensorrt") -> tuple[keras.Model, str]:
-    """The quantized model, and whether the guard warned."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        qmodel = qat.quantize(model, scheme, calibration_data=data, target=target)
-    return qmodel, "warns" if any("damages the model" in str(each.message) for each in caught) else "silent"
 
 
 def scored(scores: np.ndarray, expected: np.ndarray, labels: np.ndarray) -> list[str]:
@@ -59,13 +47,10 @@ def dinov2(options: argparse.Namespace) -> None:
     print(text_table(["Scheme", "Cosine to float", "Guard"], table))
 
 
-def onnx_files(model: keras.Model, train: Any, folder: Path) -> dict[str, Path]:
+def onnx_files(_: keras.Model, qmodel: keras.Model, train: Any, folder: Path) -> dict[str, Path]:
     """The runtime's own are its dynamic quantization, which it recommends for transformers, and its static one."""
-    import tf2onnx
-
     paths = {name: folder / f"{name}.onnx" for name in ("float", "own, dynamic", "own, static")}
-    specs = {key: tf.TensorSpec((None, *x.shape[1:]), x.dtype, key) for key, x in train.items()}
-    tf2onnx.convert.from_function(_function(model), [specs], opset=17, output_path=str(paths["float"]))
+    side_by_side.write_float_onnx(qmodel, paths["float"], batch_size=1, input_shape=train["token_ids"].shape[1:])
     feeds = (rows(train, [index]) for index in range(_CALIBRATION_SENTENCES))
 
     class Reader(quantization.CalibrationDataReader):
@@ -78,11 +63,12 @@ def onnx_files(model: keras.Model, train: Any, folder: Path) -> dict[str, Path]:
     return paths
 
 
-def litert_files(model: keras.Model, train: Any, folder: Path) -> dict[str, Path]:
+def litert_files(model: keras.Model, _: keras.Model, train: Any, folder: Path) -> dict[str, Path]:
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     specs = {key: tf.TensorSpec((1, *x.shape[1:]), x.dtype, key) for key, x in train.items()}
-    function = convert_variables_to_constants_v2(_function(model).get_concrete_function(specs))
+    function = tf.function(lambda x: model(x, training=False)).get_concrete_function(specs)
+    function = convert_variables_to_constants_v2(function)
     paths = {name: folder / f"{name}.tflite" for name in ("float", "own, dynamic", "own, static")}
     for name, path in paths.items():
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
@@ -94,26 +80,10 @@ def litert_files(model: keras.Model, train: Any, folder: Path) -> dict[str, Path
     return paths
 
 
-def _function(model: keras.Model) -> Any:
-    return tf.function(lambda x: model(x, training=False))
-
-
-def opened(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-    """On one thread."""
-    if path.suffix == ".tflite":
-        runner = Runner(path.read_bytes())
-        return lambda x: runner.run([x[next(key for key in x if key in each["name"])] for each in runner.inputs])[0]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda x: session.run(None, x)[0]
-
-
 def distilbert(options: argparse.Namespace) -> None:
     model, (test, labels) = pretrained.distilbert(), pretrained.sst2(options.data / "sst2-dev.txt")
     train, _ = pretrained.sst2(options.data / "sst2-train.txt")
-    # Most lines there are phrases, and the longest are whole sentences like those of the test.
-    train = rows(train, np.random.default_rng(0).permutation(np.flatnonzero(train["padding_mask"].sum(1) > 12))[:_CALIBRATION_SENTENCES])
+    train = rows(train, np.random.default_rng(0).permutation(len(train["token_ids"]))[:_CALIBRATION_SENTENCES])
     expected = model.predict(test)
     table = [["float", *scored(expected, expected, labels), ""]]
     for scheme in options.schemes:
@@ -121,15 +91,25 @@ def distilbert(options: argparse.Namespace) -> None:
         table.append([scheme, *scored(qmodel.predict(test), expected, labels), guard])
     print(text_table(["Scheme for tensorrt", "Top-1", "Agreement", "KL", "Guard"], table), flush=True)
     for target in options.targets:
-        format, suffix, rivals = ("litert", "tflite", litert_files) if target == "litert" else ("onnx", "onnx", onnx_files)
+        format, suffix, rivals = (
+            ("litert", "tflite", litert_files) if target == "litert" else ("onnx", "onnx", onnx_files)
+        )
         with tempfile.TemporaryDirectory() as folder:
             qmodel, guard = guarded(model, "w8a8", train, target)
-            ours = qat.export(qmodel, Path(folder, f"ours.{suffix}"), format=format, input_shape=test["token_ids"].shape[1:], batch_size=1)
-            paths = rivals(model, train, Path(folder)) | {f"ours, guard {guard}": ours.path}
-            runs = {name: opened(path) for name, path in paths.items()}
-            speeds, table = turns.speeds(runs, rows(test, [0])), []
+            ours = qat.export(
+                qmodel,
+                Path(folder, f"ours.{suffix}"),
+                format=format,
+                input_shape=test["token_ids"].shape[1:],
+                batch_size=1,
+            )
+            paths = rivals(model, qmodel, train, Path(folder)) | {f"ours, guard {guard}": ours.path}
+            runs = {name: side_by_side.opened(path) for name, path in paths.items()}
+            speeds, table = side_by_side.speeds(runs, rows(test, [0])), []
             for name, run in runs.items():
-                scores = expected if name == "float" else np.concatenate([run(rows(test, [i])) for i in range(len(labels))])
+                scores = (
+                    expected if name == "float" else np.concatenate([run(rows(test, [i])) for i in range(len(labels))])
+                )
                 size = paths[name].stat().st_size / paths["float"].stat().st_size
                 table.append([name, *scored(scores, expected, labels), f"{size:.3f}", f"{speeds[name]:.2f}"])
         print(text_table([target, "Top-1", "Agreement", "KL", "× float size", "× float speed"], table), flush=True)
@@ -139,7 +119,9 @@ def main() -> None:
     models = {run.__name__: run for run in (vit, dinov2, distilbert)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=list(models))
-    parser.add_argument("data", type=Path, help="ImageNet images named by their class, or sst2-train.txt and sst2-dev.txt")
+    parser.add_argument(
+        "data", type=Path, help="ImageNet images named by their class, or sst2-train.txt and sst2-dev.txt"
+    )
     parser.add_argument("--schemes", nargs="*", default=["w8a8", "fp8"])
     parser.add_argument("--targets", nargs="*", default=["onnxruntime", "litert"], help="for DistilBERT's files")
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """Pretrained transformers from Hugging Face, as KerasHub models, and their data."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from huggingface_hub import hf_hub_download
 from keras.src import backend
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+
+import qat_plugin as qat
 
 if not hasattr(backend, "get_keras_mask"):
     # KerasHub 0.32 looks for these where Keras had them up to 3.15.
@@ -47,6 +50,14 @@ def language_model(name: str) -> keras.Model:
     """Without dropout, which a student would learn to make up for."""
     backbone = models.Backbone.from_preset(f"hf://{LANGUAGE_MODELS[name]}", dtype="float32", dropout=0)
     return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
+
+
+def guarded(model: keras.Model, scheme: str, data: Any, target: str = "tensorrt") -> tuple[keras.Model, str]:
+    """The quantized model, and whether the guard warned."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        qmodel = qat.quantize(model, scheme, calibration_data=data, target=target)
+    return qmodel, "warns" if any("damages the model" in str(each.message) for each in caught) else "silent"
 
 
 def imagenet(folder: Path) -> tuple[np.ndarray, np.ndarray]:

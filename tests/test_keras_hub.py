@@ -11,7 +11,7 @@ from qat_plugin.exporting import agreement
 from qat_plugin.guard.parts import Parts
 from qat_plugin.layers.lookup import trace_quantized
 from tests import hub
-from tests.support import assert_same, error, outputs, reloaded, wrappers
+from tests.support import error, outputs, reloaded, wrappers
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Weights stay in float")]
 FORMATS = {"onnxruntime": "onnx", "litert": "litert", "tensorrt": "tensorrt"}
@@ -92,7 +92,9 @@ def test_a_task_keeps_its_preprocessor_and_its_loss(tmp_path, monkeypatch):
 
 def generator():
     models, (model, _) = hub.keras_hub().models, hub.family("gpt2")
-    tokens = ["<pad>", "<|endoftext|>", "Ġ", "Ġa", *string.ascii_letters, *string.digits, *string.punctuation][: hub.TOKENS]
+    tokens = ["<pad>", "<|endoftext|>", "Ġ", "Ġa", *string.ascii_letters, *string.digits, *string.punctuation][
+        : hub.TOKENS
+    ]
     tokenizer = models.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, ["Ġ a"])
     model.preprocessor = models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=hub.LENGTH)
     return model

@@ -130,10 +130,8 @@ class Copier:
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
         base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
         wiring = (set(vars(twin)) - _INHERITED) | self._left_out(layer)
-        if getattr(layer, "_auto_config", None) is None and list(inspect.signature(cls.__init__).parameters) == [
-            "self",
-            "kwargs",
-        ]:
+        arguments = list(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
+        if getattr(layer, "_auto_config", None) is None and arguments == ["self", "kwargs"]:
             # Made with a policy object, such a layer cannot be saved outside its block. It has nothing else to save.
             wiring.add("_auto_config")
         dropped = {id(vars(layer).get(key)) for key in self._left_out(layer)}

@@ -1,0 +1,104 @@
+"""A pretrained language model in 4-bit blocks: its perplexity by each method, and its file in ONNX Runtime."""
+
+import argparse
+import gc
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pretrained
+import side_by_side
+import tensorflow as tf
+from pretrained import guarded, rows
+
+import qat_plugin as qat
+
+_LENGTH, _CALIBRATION_PASSAGES, _SCORED_PASSAGES, _BATCH = 128, 64, 32, 4
+
+
+class Scorer:
+    """Prints a row for each way of computing the logits."""
+
+    def __init__(self, passages: dict[str, np.ndarray]) -> None:
+        self._passages, self._perplexities = passages, dict[str, float]()
+
+    def model(self, name: str, model: keras.Model, note: str = "") -> None:
+        self.run(name, tf.function(lambda x: model(x, training=False)), note)
+
+    def run(self, name: str, run: side_by_side.Run, note: str = "") -> None:
+        each = (rows(self._passages, [index]) for index in range(_SCORED_PASSAGES))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        found = self._perplexities
+        found[name] = float(np.exp(np.mean([loss(x["token_ids"][:, 1:], run(x)[:, :-1]) for x in each])))
+        if "nearest" in found:
+            note = f"{(found['nearest'] - found[name]) / (found['nearest'] - found['float']):.0%} won back  {note}"
+        print(f"{name:<20}{found[name]:8.2f}  {note}", flush=True)
+
+
+def distil(qmodel: keras.Model, model: keras.Model, passages: Any, options: argparse.Namespace) -> None:
+    rate = keras.optimizers.schedules.CosineDecay(options.rate, options.steps)
+    qmodel.compile(keras.optimizers.Adam(rate), weighted_metrics=None, jit_compile=False)
+    callbacks = [qat.callbacks.Distillation(model, temperature=1)]
+    qmodel.fit(rows(passages, slice(options.steps * _BATCH)), batch_size=_BATCH, callbacks=callbacks, verbose=0)
+
+
+def score_files(qmodel: keras.Model, passages: Any, scorer: Scorer) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        ours, plain = Path(folder, "ours.onnx"), Path(folder, "float.onnx")
+        qat.export(qmodel, ours, format="onnx")
+        side_by_side.write_float_onnx(qmodel, plain)
+        runs = {"float": side_by_side.opened(plain), "ours": side_by_side.opened(ours)}
+        speed = side_by_side.speeds(runs, rows(passages, np.s_[:1, :1]))["ours"]
+        size = ours.stat().st_size / plain.stat().st_size
+        scorer.run("in ONNX Runtime", runs["ours"], f"{size:.3f}× float's size, {speed:.2f}× its speed for one token")
+
+
+def keras_gptq(model: keras.Model, calibration: Any) -> keras.Model:
+    """In place. It has zero points, and leaves the embedding and the head in float."""
+    sizes = {"num_samples": _CALIBRATION_PASSAGES, "sequence_length": _LENGTH, "group_size": 64}
+    config = keras.quantizers.GPTQConfig(calibration["token_ids"], np.asarray, activation_order=True, **sizes)
+    model.quantize("gptq", config=config)
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=list(pretrained.LANGUAGE_MODELS))
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--methods", nargs="*", choices=(methods := ["w4-block", "w8a8", "gptq"]), default=methods)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--rate", type=float, default=3e-5)
+    parser.add_argument("--holdout", action="store_true", help="score the tenth before the last, to choose settings")
+    options = parser.parse_args()
+    keras.config.disable_interactive_logging()
+    warnings.filterwarnings("ignore", "Weights stay in float")
+    keras.utils.set_random_seed(0)
+
+    passages = pretrained.passages(options.model, options.text, _LENGTH)
+    tenth, random = len(passages["token_ids"]) // 10, np.random.default_rng(0)
+    train = rows(passages, random.permutation(8 * tenth))
+    scorer = Scorer(rows(passages, (8 if options.holdout else 9) * tenth + random.permutation(tenth)))
+    model, calibration = pretrained.language_model(options.model), rows(train, slice(-_CALIBRATION_PASSAGES, None))
+    scorer.model("float", model)
+    scorer.model("nearest", qat.quantize(model, "w4-block"))
+    if "w4-block" in options.methods:
+        qmodel, guard = guarded(model, "w4-block", calibration, "onnxruntime")
+        scorer.model("calibrated", qmodel, f"guard: {guard}")
+        if options.steps:
+            distil(qmodel, model, train, options)
+            scorer.model("distilled", qmodel)
+        score_files(qmodel, train, scorer)
+        del qmodel
+        gc.collect()
+    if "w8a8" in options.methods:
+        qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)))
+        scorer.model("w8a8", qmodel, f"guard: {guard}")
+    if "gptq" in options.methods:
+        scorer.model("Keras's GPTQ", keras_gptq(model, calibration))
+
+
+if __name__ == "__main__":
+    main()
