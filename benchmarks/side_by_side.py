@@ -12,6 +12,7 @@ import onnxruntime
 from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.litert.runtime import Runner
+from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
 from qat_plugin.exporting.onnx.writing import write_model
 from qat_plugin.frontend.spelling import spell_out
 from qat_plugin.frontend.spellings import is_attention
@@ -27,13 +28,14 @@ def write_float_onnx(qmodel: keras.Model, path: Path, **sizes: Any) -> None:
     path.write_bytes(write_model(job.in_float(), path).model.SerializeToString())
 
 
-def opened(path: Path) -> Run:
-    """On one thread, and otherwise as the runtime comes."""
+def opened(path: Path, precise: bool = False) -> Run:
+    """On one thread. `precise` keeps ONNX Runtime's kernels from saturating on a CPU without VNNI."""
     if path.suffix == ".tflite":
         runner = Runner(path.read_bytes())
         return lambda x: runner.run([x[next(key for key in x if key in each["name"])] for each in runner.inputs])[0]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.add_session_config_entry(PRECISE_KERNELS[0], str(int(precise)))
     session = onnxruntime.InferenceSession(path, options)
     return lambda x: session.run(None, x)[0]
 

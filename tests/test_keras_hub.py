@@ -1,6 +1,7 @@
 """KerasHub's tasks and backbones, unedited."""
 
 import string
+import warnings
 
 import keras
 import numpy as np
@@ -20,7 +21,8 @@ SENTENCES = ["a good film", "a dull and slow film", "good and fast", "a dull plo
 
 def labels_for(name, model, x):
     if name == "retinanet":
-        boxes = np.tile(np.float32([[2, 2, 20, 20]]), (len(x), 1, 1))
+        # No anchor matches a smaller box, and the loss would be zero.
+        boxes = np.tile(np.float32([[0, 0, 28, 28]]), (len(x), 1, 1))
         return {"boxes": boxes, "labels": np.ones((len(x), 1), "float32")}
     scores = outputs(model, x)[0]
     return scores if name in ("dinov2", "deeplab", "segformer") else scores.argmax(-1)
@@ -40,7 +42,7 @@ def labels_for(name, model, x):
         ("resnet", "w8a8", "onnxruntime"),
         ("retinanet", "w8a8", "onnxruntime"),
         ("deeplab", "w8a8", "litert"),
-        ("segformer", "w8a8", "litert"),
+        ("segformer", "w8a8", "onnxruntime"),
     ],
 )
 def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monkeypatch):
@@ -66,6 +68,14 @@ def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monke
     assert report.relative_error < 0.1
     if target == "tensorrt":
         assert report.details["Attention"].startswith("1 of 1 fused")
+
+
+@pytest.mark.slow
+def test_a_familys_own_norm_is_no_cause_for_a_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", qat.QATWarning)
+        qmodel = qat.quantize(hub.family("llama")[0], "w4-block")
+    assert {row.note for row in qat.summary(qmodel).rows if "Norm" in row.kind} == {"normalization runs in float"}
 
 
 def text_classifier():
@@ -104,7 +114,9 @@ def generator():
 @pytest.mark.parametrize("scheme", ["w4-block", "w8a8"])
 def test_generate_runs_on_the_rounded_weights(scheme, tmp_path):
     model = generator()
-    qmodel = qat.quantize(model, scheme, calibration_data=SENTENCES)
+    # With the cache, the tensors inside attention are not rounded.
+    rules = [qat.Rule("*self_attention.*", activation_bits=None)]
+    qmodel = qat.quantize(model, scheme, rules=rules, calibration_data=SENTENCES)
     qmodel.compile(keras.optimizers.Adam(3e-3), sampler="greedy")
     qmodel.fit(SENTENCES * 30, batch_size=4)
     assert qmodel.generate("a dull p", max_length=hub.LENGTH).startswith("a dull plo")
@@ -112,7 +124,7 @@ def test_generate_runs_on_the_rounded_weights(scheme, tmp_path):
     x, _, _ = qmodel.preprocessor(SENTENCES[1:2])
     cached = qmodel.call_with_cache(x["token_ids"], qmodel._build_cache(x["token_ids"])[1], 0)[0]
     wanted = outputs(qmodel, x | {"padding_mask": keras.ops.ones_like(x["padding_mask"])})
-    assert error(wanted, [np.asarray(cached)]) < error(wanted, outputs(qat.strip(qmodel), x)) / 3
+    assert error(wanted, [np.asarray(cached)]) < error(wanted, outputs(qat.strip(qmodel), x)) / 10
 
 
 @pytest.mark.slow

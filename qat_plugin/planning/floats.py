@@ -9,9 +9,9 @@ import keras
 from qat_plugin.frontend.composites import is_split
 from qat_plugin.frontend.glue.layers import Glue
 from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.importing import holds_kernels, role_of
+from qat_plugin.frontend.importing import holds_kernels, op_of, role_of
 from qat_plugin.frontend.registry import is_from, reason_in
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir.ops import Norm, Role
 
 
 def is_users_block(node: Node) -> bool:
@@ -21,7 +21,9 @@ def is_users_block(node: Node) -> bool:
 
 
 def float_by_nature(node: Node) -> bool:
-    return role_of(node) in (Role.BATCH_NORM, Role.NORMALIZATION)
+    if role_of(node) in (Role.BATCH_NORM, Role.NORMALIZATION):
+        return True
+    return op_of(node).may_normalize and isinstance(op_of(node, reads_weights=True), Norm)
 
 
 def why_float(node: Node) -> str:

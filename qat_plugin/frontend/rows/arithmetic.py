@@ -81,7 +81,7 @@ def _acts_on_single_values(function: Callable[[Any], Any]) -> bool:
 @functools.cache
 def softmax_zeroes_what_is_masked() -> bool:
     """Keras's layer does in some versions."""
-    one = keras.ops.ones((1, 1))
+    one = keras.ops.ones((1, 2))
     return not as_array(keras.layers.Softmax(name="probe")(one, mask=one < 0)).any()
 
 
