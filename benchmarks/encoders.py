@@ -17,6 +17,11 @@ import qat_plugin as qat
 from qat_plugin.tables import text_table
 
 _CALIBRATION_IMAGES, _CALIBRATION_SENTENCES = 32, 128
+_SCHEMES = {
+    # Weights of 7 bits need no session option on any CPU.
+    "onnxruntime": {"w8a8": "w8a8", "w7a8": qat.Scheme(weight_bits=7)},
+    "litert": {"w8a8": "w8a8", "w8": "w8"},
+}
 
 
 def scored(scores: np.ndarray, expected: np.ndarray, labels: np.ndarray) -> list[str]:
@@ -80,6 +85,17 @@ def litert_files(model: keras.Model, _: keras.Model, train: Any, folder: Path) -
     return paths
 
 
+def files_for(model: keras.Model, target: str, train: Any, folder: Path) -> dict[str, Path]:
+    """The float file, the runtime's own, and ours."""
+    format, suffix, rivals = ("litert", "tflite", litert_files) if target == "litert" else ("onnx", "onnx", onnx_files)
+    paths = {}
+    for name, scheme in _SCHEMES[target].items():
+        qmodel, guard = guarded(model, scheme, train, target)
+        path, shape = folder / f"{name}.{suffix}", train["token_ids"].shape[1:]
+        paths[f"{name}, guard {guard}"] = qat.export(qmodel, path, format=format, input_shape=shape, batch_size=1).path
+    return rivals(model, qmodel, train, folder) | paths
+
+
 def distilbert(options: argparse.Namespace) -> None:
     model, (test, labels) = pretrained.distilbert(), pretrained.sst2(options.data / "sst2-dev.txt")
     train, _ = pretrained.sst2(options.data / "sst2-train.txt")
@@ -91,25 +107,12 @@ def distilbert(options: argparse.Namespace) -> None:
         table.append([scheme, *scored(qmodel.predict(test), expected, labels), guard])
     print(text_table(["Scheme for tensorrt", "Top-1", "Agreement", "KL", "Guard"], table), flush=True)
     for target in options.targets:
-        format, suffix, rivals = (
-            ("litert", "tflite", litert_files) if target == "litert" else ("onnx", "onnx", onnx_files)
-        )
         with tempfile.TemporaryDirectory() as folder:
-            qmodel, guard = guarded(model, "w8a8", train, target)
-            ours = qat.export(
-                qmodel,
-                Path(folder, f"ours.{suffix}"),
-                format=format,
-                input_shape=test["token_ids"].shape[1:],
-                batch_size=1,
-            )
-            paths = rivals(model, qmodel, train, Path(folder)) | {f"ours, guard {guard}": ours.path}
-            runs = {name: side_by_side.opened(path) for name, path in paths.items()}
+            paths = files_for(model, target, train, Path(folder))
+            runs = {name: side_by_side.opened(path, precise=name.startswith("w8a8")) for name, path in paths.items()}
             speeds, table = side_by_side.speeds(runs, rows(test, [0])), []
-            for name, run in runs.items():
-                scores = (
-                    expected if name == "float" else np.concatenate([run(rows(test, [i])) for i in range(len(labels))])
-                )
+            for name in [*runs][1:]:
+                scores = np.concatenate([runs[name](rows(test, [index])) for index in range(len(labels))])
                 size = paths[name].stat().st_size / paths["float"].stat().st_size
                 table.append([name, *scored(scores, expected, labels), f"{size:.3f}", f"{speeds[name]:.2f}"])
         print(text_table([target, "Top-1", "Agreement", "KL", "× float size", "× float speed"], table), flush=True)

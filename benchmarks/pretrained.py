@@ -52,7 +52,9 @@ def language_model(name: str) -> keras.Model:
     return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
 
 
-def guarded(model: keras.Model, scheme: str, data: Any, target: str = "tensorrt") -> tuple[keras.Model, str]:
+def guarded(
+    model: keras.Model, scheme: str | qat.Scheme, data: Any, target: str = "tensorrt"
+) -> tuple[keras.Model, str]:
     """The quantized model, and whether the guard warned."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -32,9 +32,17 @@ from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device, with
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import has_blocks, layers_of, require_quantized, target_of_files, trace_quantized
+from qat_plugin.layers.lookup import (
+    has_blocks,
+    layers_of,
+    require_quantized,
+    target_of,
+    target_of_files,
+    trace_quantized,
+)
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.refusals import message_of, refusals
+from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TARGETS
 from qat_plugin.training.data import Batch, Batches
 
@@ -130,7 +138,7 @@ def export(
     request = {**options, "validation_data": validation_data, "save_reference": save_reference}
     destination = check_request(path, format, request)
     check_target(qmodel, format, request)
-    graph, target = trace_quantized(qmodel, "export"), target_of_files(qmodel)
+    graph, target = trace_quantized(qmodel, "export"), _target_in(format, qmodel)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
@@ -200,9 +208,15 @@ def _check_reference(path: Path, destination: Path, validation_data: Any) -> Non
     check_destination(path, is_folder=False)
 
 
+def _target_in(name: str, qmodel: keras.Model) -> Target:
+    """Quantized weights alone go into the default target's formats, and into the one format of their own target."""
+    own = target_of(qmodel)
+    return own if FORMATS[name].targets == (own.name,) else target_of_files(qmodel)
+
+
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
     require_quantized(qmodel, "export")
-    target, fitting = target_of_files(qmodel), FORMATS[name].targets
+    target, fitting = _target_in(name, qmodel), FORMATS[name].targets
     has_floats = any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper))
     if (has_floats or has_blocks(qmodel)) and not FORMATS[name].has_all_formats:
         raise QATError('TF-TRT has no FP8, no FP4 and no weights in blocks. Export format="tensorrt".')
@@ -210,8 +224,8 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
         raise QATError(f'format="{name}" has no FP8 or FP4. Quantize strip(qmodel) with a scheme such as "w8a8".')
     if target.name not in fitting and not (layers_of(qmodel, Quantizer) or has_blocks(qmodel)):
         raise QATError(
-            f'format="{name}" is all integer, but this model quantizes only weights. Quantize strip(qmodel) with '
-            f'a scheme such as "w8a8" or "w4-block", and target="{fitting[0]}".'
+            f'This model quantizes only weights, and for {target_of(qmodel).name}. For format="{name}", quantize '
+            f'strip(qmodel) with target="{fitting[0]}" and, if it has convolutions, a scheme such as "w8a8".'
         )
     if target.name not in fitting:
         raise QATError(

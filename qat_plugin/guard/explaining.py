@@ -12,7 +12,7 @@ from qat_plugin.frontend.importing import Imported, keeps_grid, op_of, role_of
 from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.trials import Rounder, Suspect
-from qat_plugin.ir.ops import Product, Role
+from qat_plugin.ir.ops import Conv, ConvTranspose, Product, Role
 from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_grids
@@ -123,7 +123,10 @@ def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule,
         return f'Quantize the float model with the scheme "w8"{runtime}, which leaves activations in float.', ()
     if target.integer_only and needs_floats:
         moved = 'Try the scheme "w8a16", which is slower, or quantize the float model with target="onnxruntime"'
-        return f"{moved} and {settings}." if rules else f"{moved}.", ()
+        moved += f" and {settings}." if rules else "."
+        if not any(isinstance(op_of(node), Conv | ConvTranspose) for node in graph.nodes):
+            moved += ' On a CPU, the scheme "w8" is the fastest: LiteRT then finds a range for each token as it runs.'
+        return moved, ()
     if len(rules) > _MOST_RULES_TO_QUOTE:
         return (
             f"It takes {len(rules)} rules to mend, which report(qmodel, data).rules has. Rather fine-tune, or quantize "

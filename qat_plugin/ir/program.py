@@ -101,11 +101,6 @@ class Program(Dataflow[Instruction, Value]):
         found = [node for node in self.nodes if isinstance(node.op, SelfContained)]
         return [node for node in found if node.op.format and node.op.exact]
 
-    def has_integer_blocks(self) -> bool:
-        """Such a program has no quantizers."""
-        formats = (node.op.format for node in self.nodes if isinstance(node.op, Weighted))
-        return any(each and each.block_size and not each.type.is_float for each in formats)
-
     def integer_kernels(self) -> list[Instruction]:
         return list(filter(self.is_integer_kernel, self.nodes))
 

@@ -51,6 +51,12 @@ def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
     return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize, read_for_sizes=op.read_for_sizes))
 
 
+def _is_widened_by_all(program: Program, add: Instruction) -> bool:
+    """As the sum that a norm reads. It has a transformer's outliers, and 8 bits would save nothing there."""
+    readers = program.consumers[add.result]
+    return bool(readers) and all(reader.op.needs_wide_result for reader in readers)
+
+
 class _Planner:
     def __init__(
         self, program: Program, choices: Mapping[Instruction, Choice], target: Target, *, as_in_format_2: bool = False
@@ -64,7 +70,8 @@ class _Planner:
         streams = FloatStreams(program, wanted=not as_in_format_2)
         self._wide = {node.result for node in program.nodes if node.op.needs_wide_result}
         if target.integer_only:
-            self._wide |= {node.result for node in streams.nodes if node.op.role is Role.ADD}
+            adds = (node for node in program.nodes if node.op.role is Role.ADD)
+            self._wide |= {add.result for add in adds if add in streams.nodes or _is_widened_by_all(program, add)}
             streams = FloatStreams(program, wanted=False)
         kernels = KernelPlanner(program, choices, target, self.structure)
         apart_from_norm = set() if as_in_format_2 else kernels.take_in_norms()

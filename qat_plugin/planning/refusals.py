@@ -15,7 +15,7 @@ from qat_plugin.planning.support import Target
 def refusals(program: Program, target: Target, *, allow_fallback: bool = False) -> dict[str, str]:
     """By the name of a layer, the message of the error."""
     found = {node.name: cannot_be_frozen(node.name, node.op.state) for node in program.nodes if node.op.state}
-    if not target.integer_only or program.has_integer_blocks():
+    if not target.integer_only or not program.quantizer_of:
         for node in program.integer_kernels():
             if (row := target.support(node)) and (limit := row.limit(node)):
                 found[node.name] = f"The target {target.name} has no integer kernel for {node.name!r}: {limit}."

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import tensorflow as tf
+from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.exporting.onnx import large
@@ -96,8 +97,8 @@ def test_a_tied_table_is_stored_once(target, tmp_path):
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
 def test_a_causal_mask_is_right_beside_a_padding_mask(target, length, tmp_path):
     ids = keras.Input((length,), dtype="int32")
-    x = keras.layers.Embedding(TOKENS, 32, mask_zero=True)(ids)
-    model = keras.Model(ids, keras.layers.MultiHeadAttention(2, 16)(x, x, use_causal_mask=True))
+    x = layers.Embedding(TOKENS, 32, mask_zero=True)(ids)
+    model = keras.Model(ids, layers.MultiHeadAttention(2, 16)(x, x, use_causal_mask=True))
     data = token_ids(4, 6) * (np.arange(6) < [[6], [5], [3], [2]])
     qmodel = qat.quantize(model, target=target, calibration_data=data)
     path = export_for(target, qmodel, tmp_path / "file").path
@@ -167,3 +168,32 @@ def test_weights_beyond_a_protobufs_size_go_into_a_second_file(target, format, t
 def test_a_format_that_lacks_the_numbers_says_so(scheme, format, message, tmp_path):
     with pytest.raises(qat.QATError, match=message):
         qat.export(qat.quantize(encoder(), scheme), tmp_path / "file", format=format)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("scheme", ["w8", "w4", "w4-block", qat.Scheme(activation_bits=None, per_channel=False)])
+def test_litert_takes_weights_alone(scheme, tmp_path):
+    stack = layers.Embedding(TOKENS, 128), layers.Dense(128, "relu"), layers.Dense(128), layers.Dense(3, "softmax")
+    qmodel = qat.quantize(keras.Sequential([keras.Input((None,), dtype="int32"), *stack]), scheme, target="litert")
+    report = export_for("litert", qmodel, tmp_path / "file", validation_data=token_ids())
+    assert sorted(report.integer_layers) == sorted(wrappers(qmodel))
+    assert report.size_bytes < qat.summary(qmodel).size_bytes + 9000
+    assert error(outputs(qmodel, ids := token_ids(3, 5)), in_litert(report.path, ids, True)) < 0.01
+
+
+@pytest.mark.slow
+def test_convolutions_among_weights_alone_need_consent_in_litert(tmp_path):
+    qmodel = qat.quantize(residual_net(), "w8", target="litert")
+    with pytest.raises(qat.QATError, match="allow_fallback=True"):
+        export_for("litert", qmodel, tmp_path / "file")
+    with pytest.warns(qat.QATWarning, match="stored in float"):
+        qat.export(qmodel, tmp_path / "file", format="litert", allow_fallback=True)
+
+
+@pytest.mark.slow
+def test_the_sum_before_a_norm_keeps_its_outliers_in_litert(tmp_path):
+    x = keras.Input((6, 32))
+    total = layers.Add(name="total")([layers.Dense(32)(x), x])
+    qmodel, data = calibrated(keras.Model(x, layers.Dense(4)(layers.LayerNormalization()(total))), target="litert")
+    assert quantizers(qmodel)["total.quant"].grid.bits == 16
+    assert "match" in export_for("litert", qmodel, tmp_path / "file", validation_data=data).details["Layer by layer"]

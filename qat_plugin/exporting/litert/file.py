@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.flatbuffer import unstored
-from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
+from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter, has_an_op
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.tf_graph import program_function
@@ -23,34 +23,36 @@ from qat_plugin.planning.refusals import floats_in_the_middle
 
 
 def write(job: Job, path: Path) -> Artifact:
-    has_blocks = job.program.has_integer_blocks()
-    if not has_blocks:
+    is_all_integer = bool(job.program.quantizer_of)
+    if is_all_integer:
         job.require_fixed_sizes("A litert file")
     with runtime.start_worker().stopped_on_error() as worker:
-        return (_write_weights_only if has_blocks else _write)(worker, job, path)
+        return (_write if is_all_integer else _write_weights_only)(worker, job, path)
 
 
 def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     if job.int8_io or job.int8_weights:
+        raise QATError("A file of weights alone has float inputs, and is packed. Leave out int8_io and int8_weights.")
+    kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
+    left = [node.name for node in kernels if not has_an_op(node)]
+    if left and not (job.allow_fallback or any(node.op.format.block_size for node in kernels)):
         raise QATError(
-            "A file of weights in blocks has float inputs, and is packed. Leave out int8_io and int8_weights."
+            f"This model quantizes only weights, and a litert file would store those of {some(left)} in float. "
+            'Quantize strip(qmodel) with a scheme such as "w8a8", or accept that with allow_fallback=True.'
         )
     writer = WeightsOnlyWriter(job)
     content = writer.builder.finish(writer.inputs, writer.outputs)
     run = OpenFile(worker, runtime.Runner, content)
     ops, _ = worker.call(runtime.inspect, run.runner, content)
     path.write_bytes(content)
-    kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
     details = {"Ops": _counted(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
-    details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.block_size})
+    details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.type.packs})
     return Artifact(
         [node.name for node in writer.written],
         run=run,
         runtime=runtime.NAME,
         details=details,
-        fallbacks={
-            node.name: "its rounded weights are stored in float" for node in kernels if node not in writer.written
-        },
+        fallbacks=dict.fromkeys(left, "its rounded weights are stored in float"),
         rounds_inputs=True,
         float_file=functools.partial(_float_file, worker, job),
     )

@@ -138,7 +138,10 @@ class Builder:
         return self._opcodes.setdefault((name, version), len(self._opcodes))
 
     def copy(self, source: int, result: Tensor) -> None:
-        sizes = self.integers([-1 if size is None else size for size in result.shape])
+        if result.shape.count(None) > 1:
+            sizes = self.op("SHAPE", [Tensor(source, result.shape, result.kind)], (len(result.shape),), "int32")
+        else:
+            sizes = self.integers([-1 if size is None else size for size in result.shape])
         self.graph.operators.append(schema.OperatorT(self.opcode("RESHAPE", 1), [source, sizes.index], [result.index]))
 
     def name(self, value: Tensor, name: str) -> Tensor:

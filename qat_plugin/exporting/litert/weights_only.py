@@ -1,4 +1,4 @@
-"""A file of weights in blocks. Its tensors are float, and only the ops that read a kernel are ours.
+"""A file of quantized weights alone. Its tensors are float, and only the ops that read a kernel are ours.
 
 XNNPACK rounds the inputs of those ops to 8 bits as it goes, a row at a time.
 """
@@ -26,7 +26,7 @@ _NO_TENSOR = Tensor(-1, (), "float32")
 class WeightsOnlyWriter:
     def __init__(self, job: Job) -> None:
         self.builder, program = Builder(), job.program
-        self.written = [node for node in program.nodes if _has_an_op(node)]
+        self.written = [node for node in program.nodes if has_an_op(node)]
         self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}
         self._leftovers: list[Leftover] = []
         for node in program.nodes:
@@ -91,7 +91,8 @@ class WeightsOnlyWriter:
         """`kernel` has its channels last, and the file has them first."""
         builder, size = self.builder, kernel.format.block_size
         if not size:
-            return builder.name(builder.weights(kernel.codes.T, kernel.steps.ravel(), 0), f"{node.name}/kernel")
+            codes = builder.weights(kernel.codes.T, kernel.steps.ravel(), 0, pack=kernel.grid.packs)
+            return builder.name(codes, f"{node.name}/kernel")
         codes, steps = builder.weights(kernel.codes.T, np.ones(0), 0, pack=True), kernel.steps[::size].T
         builder.graph.tensors[codes.index].quantization = schema.QuantizationParametersT(
             detailsType=schema.QuantizationDetails.BlockwiseQuantization,
@@ -100,7 +101,7 @@ class WeightsOnlyWriter:
         return builder.name(codes, f"{node.name}/kernel")
 
 
-def _has_an_op(node: Instruction) -> bool:
+def has_an_op(node: Instruction) -> bool:
     op = node.op
     if not (isinstance(op, ops.MatMul | ops.Einsum | ops.Lookup) and op.format and op.exact):
         return False
