@@ -85,7 +85,9 @@ def test_only_the_frontend_touches_what_keras_keeps_private():
         }
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         by_name = (
-            node.args[1] for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr")
+            node.args[1]
+            for node in nodes
+            if isinstance(node, ast.Call) and re.search(r"[a-z]attr$", ast.unparse(node.func))
         )
         used = {node.attr for node in attributes} | {node.value for node in by_name if isinstance(node, ast.Constant)}
         found |= {(module, name) for name in used - own if re.match("_[a-z]", name) and name not in OF_OTHERS}

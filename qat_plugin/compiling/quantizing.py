@@ -94,12 +94,12 @@ def quantize(
     assemble = partial(with_blocks_whole, source=graph, imported=imported, decisions=decisions, keep_class=keep_class)
     if keep_class:
         qmodel = assemble(rewrite(graph, imported, decisions, dtype_policy)[0]).nodes[0].op
+        forget_sources(qmodel)
         if is_task(model):
             compile_like(qmodel, model)
             scale_the_loss(qmodel)
     else:
         qmodel = quantized_model(graph, imported, decisions, dtype_policy, settings, assemble)
-    forget_sources(qmodel)
     graph = trace_quantized(qmodel, "quantize")
     _warn_of_refusals(graph, runtime)
     if move:

@@ -139,7 +139,8 @@ class Builder:
 
     def copy(self, source: int, result: Tensor) -> None:
         if result.shape.count(None) > 1:
-            sizes = self.op("SHAPE", [Tensor(source, result.shape, result.kind)], (len(result.shape),), "int32")
+            given = Tensor(source, result.shape, result.kind)
+            sizes = self.op("SHAPE", [given], (len(result.shape),), "int32", outType=schema.TensorType.INT32)
         else:
             sizes = self.integers([-1 if size is None else size for size in result.shape])
         self.graph.operators.append(schema.OperatorT(self.opcode("RESHAPE", 1), [source, sizes.index], [result.index]))
