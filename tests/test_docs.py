@@ -11,6 +11,7 @@ import tensorflow as tf
 import qat_plugin as qat
 from qat_plugin.cli import main as command_line
 from qat_plugin.files.tfmot.original import import_tfmot
+from tests import hub
 from tests.images import write_folder
 from tests.shapes import chain
 from tests.support import crossentropy, learnable_task
@@ -58,6 +59,8 @@ def test_python_samples_run(page, model):
     data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
     if page == "tfmot.md":
         write_tfmot_model(data)
+    if page == "transformers.md":
+        hub.keras_hub()
     qmodel = qat.quantize(model, calibration_data=data)
     qmodel.compile("sgd", crossentropy())
     names = {"keras": keras, "qat": qat, "model": model, "qmodel": qmodel, "train": data, "val": data}
