@@ -90,7 +90,7 @@ def files_for(model: keras.Model, target: str, train: Any, folder: Path) -> dict
     format, suffix, rivals = ("litert", "tflite", litert_files) if target == "litert" else ("onnx", "onnx", onnx_files)
     paths = {}
     for name, scheme in _SCHEMES[target].items():
-        qmodel, guard = guarded(model, scheme, train, target)
+        qmodel, guard = guarded(model, scheme, train, target=target)
         path, shape = folder / f"{name}.{suffix}", train["token_ids"].shape[1:]
         paths[f"{name}, guard {guard}"] = qat.export(qmodel, path, format=format, input_shape=shape, batch_size=1).path
     return rivals(model, qmodel, train, folder) | paths

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ class Scorer:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         found = self._perplexities
         found[name] = float(np.exp(np.mean([loss(x["token_ids"][:, 1:], run(x)[:, :-1]) for x in each])))
-        if "nearest" in found:
+        if found[name] < found.get("nearest", 0):
             note = f"{(found['nearest'] - found[name]) / (found['nearest'] - found['float']):.0%} won back  {note}"
         print(f"{name:<20}{found[name]:8.2f}  {note}", flush=True)
 
@@ -68,13 +67,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=list(pretrained.LANGUAGE_MODELS))
     parser.add_argument("text", type=Path)
-    parser.add_argument("--methods", nargs="*", choices=(methods := ["w4-block", "w8a8", "gptq"]), default=methods)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument(
+        "--methods", nargs="*", choices=(methods := ["w4-block", "table", "w8a8", "gptq"]), default=methods
+    )
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--rate", type=float, default=3e-5)
     parser.add_argument("--holdout", action="store_true", help="score the tenth before the last, to choose settings")
     options = parser.parse_args()
     keras.config.disable_interactive_logging()
-    warnings.filterwarnings("ignore", "Weights stay in float")
     keras.utils.set_random_seed(0)
 
     passages = pretrained.passages(options.model, options.text, _LENGTH)
@@ -85,7 +85,7 @@ def main() -> None:
     scorer.model("float", model)
     scorer.model("nearest", qat.quantize(model, "w4-block"))
     if "w4-block" in options.methods:
-        qmodel, guard = guarded(model, "w4-block", calibration, "onnxruntime")
+        qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime")
         scorer.model("calibrated", qmodel, f"guard: {guard}")
         if options.steps:
             distil(qmodel, model, train, options)
@@ -93,6 +93,11 @@ def main() -> None:
         score_files(qmodel, train, scorer)
         del qmodel
         gc.collect()
+    if "table" in options.methods:
+        rules = [qat.Rule("*token_embedding", block_size=64)]
+        qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime", rules=rules)
+        scorer.model("with a 4-bit table", qmodel, f"guard: {guard}")
+        score_files(qmodel, train, scorer)
     if "w8a8" in options.methods:
         qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)))
         scorer.model("w8a8", qmodel, f"guard: {guard}")

@@ -52,13 +52,11 @@ def language_model(name: str) -> keras.Model:
     return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
 
 
-def guarded(
-    model: keras.Model, scheme: str | qat.Scheme, data: Any, target: str = "tensorrt"
-) -> tuple[keras.Model, str]:
+def guarded(model: keras.Model, scheme: str | qat.Scheme, data: Any, **options: Any) -> tuple[keras.Model, str]:
     """The quantized model, and whether the guard warned."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        qmodel = qat.quantize(model, scheme, calibration_data=data, target=target)
+        qmodel = qat.quantize(model, scheme, calibration_data=data, **options)
     return qmodel, "warns" if any("damages the model" in str(each.message) for each in caught) else "silent"
 
 

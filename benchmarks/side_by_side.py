@@ -41,12 +41,12 @@ def opened(path: Path, precise: bool = False) -> Run:
 
 
 def speeds(runs: dict[str, Run], inputs: Any, rounds: int = 25) -> dict[str, float]:
-    """As multiples of the speed of the run named "float". The runs take turns, and this is the median round."""
+    """As multiples of the speed of the run named "float". The runs take turns; this is the median round, in CPU time."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             run(inputs)  # Warms the caches, which the others have used since.
-            start = time.perf_counter()
+            start = time.thread_time()
             run(inputs)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(time.thread_time() - start)
     return {name: float(np.median(np.divide(seconds["float"], own))) for name, own in seconds.items()}
