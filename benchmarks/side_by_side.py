@@ -41,7 +41,7 @@ def opened(path: Path, precise: bool = False) -> Run:
 
 
 def speeds(runs: dict[str, Run], inputs: Any, rounds: int = 25) -> dict[str, float]:
-    """As multiples of the speed of the run named "float". The runs take turns; this is the median round, in CPU time."""
+    """As multiples of the speed of the run named "float". They take turns; this is the median round, in CPU time."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

@@ -10,7 +10,9 @@ _EXPONENT_OF_A_FLOAT32 = 0x7F800000
 
 
 def _leading_power_of_two(x: Any) -> Any:
-    return ops.view(ops.bitwise_and(ops.view(x, "int32"), _EXPONENT_OF_A_FLOAT32), "float32")
+    # Keras's `view` needs a last axis of known size.
+    bits = ops.view(ops.expand_dims(x, -1), "int32")
+    return ops.squeeze(ops.view(ops.bitwise_and(bits, _EXPONENT_OF_A_FLOAT32), "float32"), -1)
 
 
 def nearest(exact: Any, grid: Grid) -> Any:

@@ -50,6 +50,20 @@ def test_a_format_trains_and_is_the_same_when_saved_and_frozen(scheme, policy, x
     assert error(outputs(model, x), outputs(qat.strip(qmodel), x)) < 1.5 * before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", [once("fp8"), once("nvfp4"), once("w4-block"), "w4a8"])
+def test_a_language_model_trains_on_batches_of_any_size_and_length(scheme):
+    model = language_model()
+    batches = tf.data.Dataset.from_generator(
+        lambda: (token_ids(count, 3 * count) for count in (2, 5)), output_signature=tf.TensorSpec((None, None), "int32")
+    )
+    qmodel = qat.quantize(model, scheme, calibration_data=batches)
+    qmodel.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    assert np.isfinite(qmodel.fit(batches.map(lambda ids: (ids, ids))).history["loss"]).all()
+    on_any_shape = tf.function(qmodel, input_signature=[batches.element_spec])
+    assert error(outputs(qmodel, ids := token_ids(3, 7)), [on_any_shape(ids).numpy()]) < 0.02
+
+
 @pytest.mark.parametrize("scheme", ["w4-block", "nvfp4"])
 def test_calibration_chooses_better_codes_than_the_nearest(scheme):
     model = chain((4,), layers.Dense(128), layers.Dense(128, name="inner"), layers.Dense(8))
