@@ -23,18 +23,26 @@ class Scorer:
 
     def __init__(self, passages: dict[str, np.ndarray]) -> None:
         self._passages, self._perplexities = passages, dict[str, float]()
+        # The first model's, which is the float one.
+        self._log_probabilities: list[np.ndarray] = []
 
     def model(self, name: str, model: keras.Model, note: str = "") -> None:
         self.run(name, tf.function(lambda x: model(x, training=False)), note)
 
     def run(self, name: str, run: side_by_side.Run, note: str = "") -> None:
-        each = (rows(self._passages, [index]) for index in range(_SCORED_PASSAGES))
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        losses, divergences = [], []
+        for index in range(_SCORED_PASSAGES):
+            x = rows(self._passages, [index])
+            ours = np.asarray(keras.ops.log_softmax(run(x)[0, :-1]))
+            if not self._perplexities:
+                self._log_probabilities.append(ours)
+            losses.append(-np.take_along_axis(ours, x["token_ids"][0, 1:, None], 1))
+            divergences.append(np.sum(np.exp(theirs := self._log_probabilities[index]) * (theirs - ours), -1))
         found = self._perplexities
-        found[name] = float(np.exp(np.mean([loss(x["token_ids"][:, 1:], run(x)[:, :-1]) for x in each])))
+        found[name] = float(np.exp(np.mean(losses)))
         if found[name] < found.get("nearest", 0):
             note = f"{(found['nearest'] - found[name]) / (found['nearest'] - found['float']):.0%} won back  {note}"
-        print(f"{name:<20}{found[name]:8.2f}  {note}", flush=True)
+        print(f"{name:<20}{found[name]:8.2f}  KL {np.mean(divergences):.4f}  {note}", flush=True)
 
 
 def distil(qmodel: keras.Model, model: keras.Model, passages: Any, options: argparse.Namespace) -> None:

@@ -84,9 +84,9 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.base_step.assign(least_error_steps(self._in_blocks(self.exact_kernel()), self.grid, importance))
         self.gain.assign(np.zeros(self.gain.shape))
 
-    def choose_codes(self, moments: np.ndarray, rows: int) -> None:
+    def choose_codes(self, moments: np.ndarray, rows: int, sweeps: int = 2) -> None:
         self.fit_steps(np.diagonal(moments[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
-        super().choose_codes(moments, rows)
+        super().choose_codes(moments, rows, sweeps)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         if training and not self.phase.quantize:

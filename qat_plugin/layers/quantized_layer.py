@@ -140,11 +140,11 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             ops.convert_to_numpy(v).any() for v in (self.offset, self.gain) if v is not None
         )
 
-    def choose_codes(self, moments: np.ndarray, rows: int) -> None:
+    def choose_codes(self, moments: np.ndarray, rows: int, sweeps: int = 0) -> None:
         """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
         columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
         steps = ops.convert_to_numpy(self.steps(columns))
-        shifts = adaptive_codes(columns, steps, self.grid, moments, rows) * steps - columns
+        shifts = adaptive_codes(columns, steps, self.grid, moments, rows, sweeps) * steps - columns
         self.offset.assign(map_columns(lambda _: shifts, self.kernel, self.channel_axes))
 
     def fit_steps(self) -> None:

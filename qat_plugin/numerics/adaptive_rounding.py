@@ -7,11 +7,13 @@ from qat_plugin.numerics.grid import Grid
 _BLOCK = 128
 
 
-def adaptive_codes(columns: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray, rows: int) -> np.ndarray:
+def adaptive_codes(
+    columns: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray, rows: int, sweeps: int = 0
+) -> np.ndarray:
     """Round one input's weights at a time, and let those still to come make up for the error.
 
     `columns` is (inputs, channels), and `moments` is (groups, inputs, inputs): the sum of each group's outer products
-    over `rows` input vectors. `steps` broadcast against `columns`.
+    over `rows` input vectors. `steps` broadcast against `columns`. Each of `sweeps` goes over the codes again.
     """
     groups, size, _ = moments.shape
     exact, steps = (
@@ -35,4 +37,19 @@ def adaptive_codes(columns: np.ndarray, steps: np.ndarray, grid: Grid, moments: 
             recent = (shares[:, None, index, start:index] @ errors[:, start:index])[:, 0]
             codes[:, index] = grid.nearest((wanted[:, done] + recent) / steps[:, index])
             errors[:, index] = exact[:, index] - codes[:, index] * steps[:, index]
+    for _ in range(sweeps):
+        _sweep(codes, errors, steps, grid, ridged)
     return codes[:, np.argsort(order)].transpose(1, 0, 2).reshape(columns.shape)
+
+
+def _sweep(codes: np.ndarray, errors: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray) -> None:
+    """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
+    shares = (moments / np.einsum("gii->gi", moments)[:, :, None]).astype(np.float32)
+    for start in range(0, codes.shape[1], _BLOCK):
+        block = slice(start, start + _BLOCK)
+        pulls, moves = shares[:, block] @ errors, np.zeros_like(errors[:, block])
+        for done, index in enumerate(range(codes.shape[1])[block]):
+            pull = pulls[:, done] - (shares[:, None, index, start:index] @ moves[:, :done])[:, 0]
+            best = grid.nearest(codes[:, index] + pull / steps[:, index])
+            moves[:, done], codes[:, index] = (best - codes[:, index]) * steps[:, index], best
+        errors[:, block] -= moves

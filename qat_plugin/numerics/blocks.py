@@ -16,6 +16,8 @@ from qat_plugin.numerics.grid import Grid
 # LiteRT stores steps as float16 and computes with them as bfloat16. From here on, float16 has every bfloat16.
 _LEAST_STEP = 2.0**-17
 _SHRINKS = np.linspace(1.05, 0.65, 11, dtype=np.float32)
+# Adaptive rounding can make up for rounding errors, but little for clipped weights.
+_SHRINKS_BEFORE_ADAPTING = 1.05, 1.0, 0.95, 0.9
 
 
 def summed_axes(rank: int, channel_axes: Sequence[int]) -> list[int]:
@@ -36,10 +38,10 @@ def storable(steps: Any, grid: Grid) -> Any:
 
 
 def least_error_steps(blocks: Any, grid: Grid, importance: Any = None) -> Any:
-    """For a kernel in `block_shape`. `importance` weighs each weight's squared error."""
+    """For a kernel in `block_shape`. `importance`, from calibration, weighs each weight's squared error."""
     reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / grid.high, ops.min(blocks, 2, keepdims=True) / grid.low)
     best, least = reach, math.inf
-    for shrink in _SHRINKS:
+    for shrink in _SHRINKS if importance is None or grid.is_float else _SHRINKS_BEFORE_ADAPTING:
         steps = storable(reach * shrink, grid)
         errors = ops.square(nearest(blocks / steps, grid) * steps - blocks)
         errors = ops.sum(errors if importance is None else errors * importance, 2, keepdims=True)

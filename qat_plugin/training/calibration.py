@@ -103,7 +103,7 @@ def _set_ranges(
             if node.op in histograms:
                 found.append((sample(x, _COUNTED_PER_EXAMPLE), ends))
                 return x
-            found.append((worth_reading(x), ends))
+            found.append((worth_reading(node, x), ends))
             # Once its codes are chosen, the layer is nearer to the float one than to itself as it is now.
             return infer(replace(node, op=node.op.layer), args, kwargs)
 

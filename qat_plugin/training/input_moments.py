@@ -35,9 +35,9 @@ def _size(wrapper: QuantizedLayer) -> int:
     return math.prod(wrapper.kernel.shape[axis] for axis in summed_axes(wrapper.kernel.ndim, wrapper.channel_axes))
 
 
-def worth_reading(inputs: Any) -> Any:
+def worth_reading(node: Node, inputs: Any) -> Any:
     """A few images hold more vectors than are needed."""
-    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 3 else inputs
+    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 3 and not isinstance(op_of(node), Einsum) else inputs
 
 
 class InputMoments:
