@@ -6,7 +6,6 @@ from qat_plugin.analysis.comparison import compare
 from qat_plugin.analysis.reporting import report
 from qat_plugin.analysis.summary import summary
 from qat_plugin.compiling.freezing import freeze
-from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.exporting.pipeline import export
@@ -14,6 +13,7 @@ from qat_plugin.files.loading import load_model
 from qat_plugin.files.tfmot.opening import from_tfmot
 from qat_plugin.frontend.registry import register_layer
 from qat_plugin.planning.schemes import Rule, Scheme
+from qat_plugin.quantization import quantize
 from qat_plugin.training.calibration import calibrate
 from qat_plugin.training.loss_scaling import LossScaleOptimizer
 from qat_plugin.training.reestimation import reestimate_batch_norm

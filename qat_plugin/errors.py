@@ -1,7 +1,9 @@
 """What the library raises and warns of on purpose."""
 
 import difflib
-import importlib
+import importlib.util
+import inspect
+import warnings
 from collections.abc import Collection, Sequence
 from types import ModuleType
 
@@ -13,6 +15,14 @@ class QATError(Exception):
 
 class QATWarning(UserWarning):
     """The call worked, but its result differs from what the caller may assume."""
+
+
+def warn(message: str) -> None:
+    """The warning points at the user's own line, however deep in the package it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, QATWarning, stacklevel=level)
 
 
 def some(names: Sequence[str]) -> str:
@@ -32,7 +42,17 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except Exception as error:
-        raise QATError(
-            f"{purpose} needs the package {module}, which did not import ({error}). "
-            f'Install the extra qat-plugin[{extra}]; in a checkout: pip install ".[{extra}]"'
-        ) from error
+        raise _missing(module, f"did not import ({error})", extra, purpose) from error
+
+
+def require_installed(package: str, *, extra: str, purpose: str) -> None:
+    """For a package that only a worker imports."""
+    if importlib.util.find_spec(package) is None:
+        raise _missing(package, "is not installed", extra, purpose)
+
+
+def _missing(package: str, trouble: str, extra: str, purpose: str) -> QATError:
+    return QATError(
+        f"{purpose} needs the package {package}, which {trouble}. "
+        f'Install the extra qat-plugin[{extra}]; in a checkout: pip install ".[{extra}]"'
+    )

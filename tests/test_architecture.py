@@ -20,14 +20,13 @@ ROWS = [
     "compiling",
     "files",
     "exporting",
+    "quantization",
     "analysis",
     "data",
     "cli callbacks __init__",
 ]
 RANKS = {name: rank for rank, row in enumerate(ROWS) for name in row.split()}
-# `quantize` takes live Keras 2 and tfmot models, while opening a tfmot file calls `quantize`.
-EXCEPTIONS = {("compiling.quantizing", "files.keras2.conversion"), ("compiling.quantizing", "files.tfmot.transfer")}
-WRITERS = "litert", "onnx", "tensorrt", "tftrt"
+WRITERS = "devices", "litert", "onnx", "stablehlo", "tensorrt", "tftrt"
 # Private names of named tuples, of our tables, of tf2onnx and of LiteRT.
 OF_OTHERS = {"_replace", "_table", "_get_optimizers", "_get_ops_details"}
 OF_OTHERS |= {"_handle_node_having_branches", "_handle_nhwc_tranpose", "_remove_useless_tranpose"}
@@ -59,7 +58,7 @@ def rank(module):
 
 def test_no_package_imports_from_one_above_it():
     imports = {(name, other) for name in MODULES for other in ours_imported_by(name)}
-    assert {(name, other) for name, other in imports if rank(other) > rank(name)} == EXCEPTIONS
+    assert not {(name, other) for name, other in imports if rank(other) > rank(name)}
 
 
 def test_writers_and_the_ir_reach_neither_keras_nor_our_layers():

@@ -13,7 +13,7 @@ from keras import tree
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import summary
 from qat_plugin.compiling.intake import trace_for_quantizing
-from qat_plugin.compiling.quantizing import quantize
+from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.importing import Imported, role_of
 from qat_plugin.frontend.inference import in_precision
@@ -70,7 +70,7 @@ def allocate_bits(
 
     batches = list(Batches(data, source, "The data", max_samples))
     with held_back():
-        smallest = quantize(
+        smallest = quantize_keras3(
             model,
             dataclasses.replace(settings.scheme, activation_bits=None),
             rules=[*settings.rules, *_rules(outer, narrow)],

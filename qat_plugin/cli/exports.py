@@ -7,8 +7,11 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS, check_target, export
+from qat_plugin.exporting.devices.table import DEVICES
+from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.request import check_target
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
@@ -16,13 +19,15 @@ from qat_plugin.planning.targets import TARGETS
 FILE_NAMES = {name: name for name in FORMATS} | {
     "onnx": "model.onnx",
     "litert": "model.tflite",
+    "stablehlo": "model.mlir",
     "tensorrt": "model.engine",
 }
+DEVICE_HELP = "write for micro, openvino or an Ethos-U such as ethos-u55-128, and let its tool judge the file"
 
 
-def target_for(formats: Sequence[str]) -> str:
-    """The first target that all of the formats can hold."""
-    for target in TARGETS:
+def target_for(formats: Sequence[str], device: str | None = None) -> str:
+    """The first target that all of the formats can hold. A device's own comes first."""
+    for target in [DEVICES[device].target, *TARGETS] if device else TARGETS:
         if all(target in FORMATS[name].targets for name in formats):
             return target
     raise QATError(f"No one target suits the formats {', '.join(formats)}. Give litert a run of its own.")
@@ -40,7 +45,12 @@ def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
 
 
 def export_each(
-    qmodel: keras.Model, folder: Path, formats: Sequence[str], data: Any, input_shape: Sequence[int] | None
+    qmodel: keras.Model,
+    folder: Path,
+    formats: Sequence[str],
+    data: Any,
+    input_shape: Sequence[int] | None,
+    device: str | None = None,
 ) -> tuple[list[ExportReport], dict[str, str]]:
     """The reports, and the reason for each format that failed. A failure does not cost the others."""
     reports, failures = [], {}
@@ -49,7 +59,10 @@ def export_each(
         try:
             path = folder / FILE_NAMES[name]
             batches = _with_progress(data) if hasattr(data, "cardinality") else data
-            reports.append(export(qmodel, path, format=name, validation_data=batches, input_shape=input_shape))
+            own = device if device and name in DEVICES[device].formats else None
+            reports.append(
+                export(qmodel, path, format=name, device=own, validation_data=batches, input_shape=input_shape)
+            )
             print(reports[-1])
         except QATError as error:
             failures[name] = str(error)

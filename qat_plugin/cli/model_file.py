@@ -6,13 +6,13 @@ from pathlib import Path
 
 import keras
 
-from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, is_quantized, layers_of, target_of
 from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.planning.targets import TARGETS
+from qat_plugin.quantization import quantize
 from qat_plugin.training.calibration import calibrate
 
 

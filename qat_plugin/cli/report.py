@@ -15,7 +15,8 @@ from qat_plugin.cli.model_file import add_model_arguments, as_quantized, open_mo
 from qat_plugin.cli.options import given, number
 from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
-from qat_plugin.exporting.pipeline import FORMATS, check_request
+from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.request import check_request
 from qat_plugin.exporting.staging import check_destination
 from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of

@@ -25,7 +25,8 @@ from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives
 from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
-from qat_plugin.exporting.pipeline import check_request
+from qat_plugin.exporting.rehearsal import target_for_device
+from qat_plugin.exporting.request import check_request
 from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_files
 from qat_plugin.tables import text_table
@@ -60,6 +61,8 @@ def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
     resuming = folder.resumes(settings)
     for name in settings.formats or []:
         check_request(folder.path / FILE_NAMES[name], name, {})
+    if settings.device:
+        target_for_device(settings.device, settings.target)
     if model is None:
         model = qat.load_model(folder.float_model, compile=False) if resuming else start.build_start(settings)
     examples = Examples(settings, model)
@@ -103,6 +106,7 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
             rules=[qat.Rule(**rule) for rule in settings.rules],
             target=str(settings.target),
             dtype_policy=settings.dtype_policy,
+            device=settings.device,
         )
     elif not has_ranges(model):
         qat.calibrate(model, examples.calibration)
@@ -133,7 +137,7 @@ def _deliver(
     # The report tells of any damage, once.
     with held_back():
         exports, failures = export_each(
-            qmodel, folder.path, settings.formats or [], examples.for_exports, examples.shape
+            qmodel, folder.path, settings.formats or [], examples.for_exports, examples.shape, settings.device
         )
     done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}
     folder.record(exports=metrics.get("exports", {}) | done | {name: {"error": why} for name, why in failures.items()})

@@ -1,7 +1,6 @@
 """Accept a user's model: check it, and trace it as deeply as the rules ask."""
 
 import contextlib
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.errors import QATError, warn
 from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
 from qat_plugin.frontend.composites import Splitter, consume_masks
@@ -174,9 +173,7 @@ def _inputs_of(model: keras.Model, example: Any) -> Any:
 def warn_of_a_lost_class(model: keras.Model) -> None:
     steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
     if own := [name for name in steps if getattr(type(model), name) is not getattr(keras.Model, name)]:
-        warnings.warn(
+        warn(
             f"The quantized model is a plain Functional model, without {type(model).__name__}'s {', '.join(own)}. "
-            "Pass keep_class=True to keep that.",
-            QATWarning,
-            stacklevel=3,
+            "Pass keep_class=True to keep that."
         )

@@ -1,6 +1,5 @@
-"""`quantize`: trace, plan, and rewrite onto copies of the layers."""
+"""The work of `quantize`: trace, plan, and rewrite onto copies of the layers."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,9 +13,7 @@ from qat_plugin.compiling.records import outermost
 from qat_plugin.compiling.retargeting import Retargeting
 from qat_plugin.compiling.rewriting import quantized_model, rewrite
 from qat_plugin.compiling.unfusing import unfuse
-from qat_plugin.errors import QATError, QATWarning, some
-from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
-from qat_plugin.files.tfmot.transfer import transfer_and_warn
+from qat_plugin.errors import QATError, some, warn
 from qat_plugin.frontend.bodies import has_no_call, models_in
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported, holds_kernels
@@ -40,7 +37,12 @@ from qat_plugin.training.data import first_inputs, fits
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
-def quantize(
+def check_policy(dtype_policy: str | None) -> None:
+    if dtype_policy not in (None, *POLICIES):
+        raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(POLICIES)}.")
+
+
+def quantize_keras3(
     model: Any,
     scheme: str | Scheme = "w8a8",
     *,
@@ -50,30 +52,7 @@ def quantize(
     dtype_policy: str | None = None,
     keep_class: bool | None = None,
 ) -> keras.Model:
-    """A new, uncompiled model that trains with fake quantization. `model` is left as it is.
-
-    `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w8"`, `"w4"`, `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`;
-    `rules` make exceptions to it.
-    Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
-    if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
-    between preprocessing and the last one.
-
-    `target` is `"tensorrt"`, `"litert"` or `"onnxruntime"`. A model that was quantized for another target moves
-    to this one, and keeps its weights, their bit widths and their codes.
-
-    The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
-    training step, other methods and attributes such as `.encoder` stay. That is the default for a KerasHub task,
-    which also stays compiled, and whose preprocessor is applied to `calibration_data`.
-    """
     settings, runtime = Settings(scheme, rules), target_named(target)
-    if dtype_policy not in (None, *POLICIES):
-        raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(POLICIES)}.")
-    if is_keras2_model(model):
-        converted = convert_live(model)
-        if converted.marked:
-            again = partial(quantize, calibration_data=calibration_data, target=target, dtype_policy=dtype_policy)
-            return transfer_and_warn(converted, settings, again)
-        model = converted.layer
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example, keep_class = None, is_task(model) if keep_class is None else keep_class
     if move:
@@ -138,14 +117,12 @@ def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
             f"skips. Layers with weights: {listed or 'none'}."
         )
     if decisions.kernels and all(kernel.widened_from for kernel in decisions.kernels.values()):
-        warnings.warn(
+        warn(
             "Every quantized layer is a first or a last one, so none got the scheme's narrow width. To apply it to "
-            "those too, pass a Scheme without first_last_bits, such as Scheme(weight_bits=4).",
-            QATWarning,
-            stacklevel=3,
+            "those too, pass a Scheme without first_last_bits, such as Scheme(weight_bits=4)."
         )
     if left:
-        warnings.warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.", QATWarning, stacklevel=3)
+        warn(f"Weights stay in float in {listed}. summary(qmodel) lists them.")
 
 
 def _unreached(graph: Graph) -> list[str]:
@@ -160,4 +137,4 @@ def _unreached(graph: Graph) -> list[str]:
 def _warn_of_refusals(graph: Graph, target: Target) -> None:
     """Said now, as export would say it only after the training."""
     if found := refusals(Imported(graph).program, target):
-        warnings.warn(f"export will refuse this model. {message_of(found)}", QATWarning, stacklevel=3)
+        warn(f"export will refuse this model. {message_of(found)}")

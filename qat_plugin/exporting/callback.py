@@ -14,6 +14,7 @@ from qat_plugin.exporting.monitor import check_monitor
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.rehearsal import rehearse
 from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.request import format_for
 from qat_plugin.layers.lookup import require_quantized
 
 _RISING = ("acc", "auc", "precision", "recall", "iou", "f1", "score")
@@ -22,15 +23,16 @@ _RISING = ("acc", "auc", "precision", "recall", "iou", "f1", "score")
 class ExportModel(keras.callbacks.Callback):
     """When training ends, exports the epoch with the best `monitor`, or the model as it then is for None.
 
-    Left out, `monitor` is `val_loss` where there is one. `options` go to `export`, whose report becomes `report`.
-    The model itself keeps its last weights. Before the first step, a trial export finds mistakes in the request.
+    Left out, `format` is the device's, or else `saved_model`, and `monitor` is `val_loss` where there is one.
+    `options` go to `export`, whose report becomes `report`. The model itself keeps its last weights.
+    Before the first step, a trial export finds mistakes in the request.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str] = "exported_model",
         *,
-        format: str = "saved_model",
+        format: str | None = None,
         monitor: str | None = "auto",
         mode: str = "auto",
         **options: Any,
@@ -42,6 +44,7 @@ class ExportModel(keras.callbacks.Callback):
             raise QATError(f'monitor is the name of a figure, such as "val_accuracy", or None, but got {monitor!r}.')
         if unknown := options.keys() - list(inspect.signature(export).parameters)[1:]:
             raise QATError(f"export has no argument {min(unknown)!r}. See help(qat_plugin.export).")
+        format = format or (None if options.get("device") else "saved_model")
         self.path, self.format, self.monitor, self.options = path, format, monitor, options
         self.report: ExportReport | None = None
         rising = mode == "max" or (mode == "auto" and any(word in str(monitor).lower() for word in _RISING))
@@ -52,7 +55,7 @@ class ExportModel(keras.callbacks.Callback):
         require_quantized(self.model, "ExportModel")
         if self.monitor not in ("auto", None):
             check_monitor(self.monitor, self.model, self)
-        rehearse(self.model, self.path, self.format, self.options)
+        rehearse(self.model, self.path, format_for(self.model, self.format, self.options.get("device")), self.options)
         self._best, self._weights = math.inf, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

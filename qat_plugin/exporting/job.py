@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.errors import QATError, some
+from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run
 from qat_plugin.ir.ops import Recurrent
@@ -42,7 +43,12 @@ class Job:
     allow_fallback: bool = False
     int8_io: bool = False
     int8_weights: bool = False
+    # Whether those inputs and outputs are int8 that can be so at no loss.
+    prefers_int8_io: bool = False
+    halves_kernels: bool = False
+    will_be_run: bool = False
     target: Target = TENSORRT
+    device: Device | None = None
 
     def require_fixed_sizes(self, result: str = "An engine", *, takes_ranges: bool = False) -> None:
         if free := [

@@ -12,10 +12,14 @@ from typing import Any
 import keras
 
 from qat_plugin.distribute import is_chief
-from qat_plugin.errors import QATWarning
+from qat_plugin.errors import QATError, QATWarning, require_installed, warn
 from qat_plugin.exporting.agreement import check_shapes, require_repeatable, runner
+from qat_plugin.exporting.devices.table import device_named
+from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.importing import inputs_of, streaming
-from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, check_request, check_target, export
+from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, export
+from qat_plugin.exporting.report import DEVICE_WARNINGS
+from qat_plugin.exporting.request import check_request, check_target, format_for
 from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.exporting.streaming import with_states
 from qat_plugin.frontend.copying import Copier
@@ -48,7 +52,27 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
         without_data = {k: v for k, v in options.items() if k not in ("validation_data", "save_reference")}
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
-            export(model, place, format=format, **without_data)
+            report = export(model, place, format=format, **without_data)
+    for key in report.details.keys() & DEVICE_WARNINGS:
+        warn(report.details[key])
+
+
+def target_for_device(name: str, target: str | None) -> str:
+    """Raises unless the device takes the target, and its tool is installed."""
+    device = device_named(name)
+    if target not in (None, *(each for format in device.formats for each in FORMATS[format].targets)):
+        raise QATError(f'The device {name} takes a model for target="{device.target}". Leave out target.')
+    require_installed(device.package, extra=device.extra, purpose=f'device="{name}"')
+    return target or device.target
+
+
+def try_on_device(qmodel: keras.Model, device: str) -> None:
+    """Warns of what an export for the device would refuse, or leave to the CPU."""
+    format = format_for(qmodel, None, device)
+    try:
+        rehearse(qmodel, Path(tempfile.gettempdir(), "trial"), format, {"device": device})
+    except QATError as error:
+        warn(f"A trial export for {device} failed. {error}")
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from qat_plugin.tables import Tabular
 
 # The key in `details` of the warning that rounding has damaged the model or its file.
 DAMAGE = "Damage"
+# And those of a device's warnings, which hold whatever the training does.
+DEVICE_WARNINGS = ON_THE_CPU, SATURATION = "Left on the CPU", "Saturation"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -16,7 +16,7 @@ from typing import Any
 import h5py
 import keras
 
-from qat_plugin.compiling.quantizing import quantize
+from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.keras2.conversion import convert
 from qat_plugin.files.keras2.graph import Converted
@@ -51,7 +51,7 @@ def load_model(
     opened = open_file(path, custom_objects, compile, safe_mode)
     if not isinstance(opened, Converted):
         return opened
-    return transfer_and_warn(opened, Settings(Scheme(), ()), quantize) if opened.marked else opened.layer
+    return transfer_and_warn(opened, Settings(Scheme(), ()), quantize_keras3) if opened.marked else opened.layer
 
 
 def open_file(

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from qat_plugin.errors import QATWarning
+from qat_plugin.errors import QATWarning, warn
 from qat_plugin.planning.schemes import Rule
 
 _OPENING = "Quantization damages the model"
@@ -26,10 +26,9 @@ class Damage:
         return f"{_OPENING}: against the float model, {self.symptom}. {self.cause} {self.remedy}"
 
 
-def warn_of(damage: Damage | str | None, stacklevel: int = 3) -> None:
-    """For a public function to call, so that the warning points at its caller."""
+def warn_of(damage: Damage | str | None) -> None:
     if damage:
-        warnings.warn(str(damage), QATWarning, stacklevel=stacklevel)
+        warn(str(damage))
 
 
 @contextlib.contextmanager

@@ -11,12 +11,12 @@ import numpy as np
 from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
 from qat_plugin.compiling.freezing import frozen_graph
-from qat_plugin.compiling.quantizing import quantize
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.job import Job
-from qat_plugin.exporting.pipeline import check_request, export
+from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.report import ExportReport
+from qat_plugin.exporting.request import check_request
 from qat_plugin.exporting.tensorrt import engine
 from qat_plugin.exporting.tensorrt.building import DOES_NOT_LOAD, UNKNOWN_PRECISION
 from qat_plugin.exporting.tftrt import availability, building, graph_format
@@ -24,6 +24,7 @@ from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.without_gpu import without_cudnn
 from qat_plugin.layers.lookup import trace_quantized, without_quantization
+from qat_plugin.quantization import quantize
 
 _BUILD_FACTS = "Builder", "Precisions from", "Engines"
 

@@ -77,7 +77,7 @@ class RunFolder:
             return False
         # Not from settings.json, which is there to be edited.
         before, now = (dataclasses.asdict(s) for s in (RunSettings(**self.metrics["settings"]), settings))
-        changed = [key for key in now if key != "formats" and now[key] != before[key]]
+        changed = [key for key in now if key not in ("formats", "device") and now[key] != before[key]]
         if not (self.epochs_done or "trained" in self.metrics):
             return not changed
         # Files may have moved. `begin` tells by their content whether they are the same.

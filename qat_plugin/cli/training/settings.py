@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qat_plugin.cli.exports import DEVICE_HELP
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, option, require_known
 from qat_plugin.compiling.quantizing import POLICIES
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS
+from qat_plugin.exporting.devices.table import DEVICES
+from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.planning.schemes import SCHEMES, Rule
 from qat_plugin.planning.targets import TARGETS
 
@@ -46,6 +48,7 @@ class RunSettings(ImageOptions):
         choices=list(FORMATS),
         metavar="FORMAT",
     )
+    device: str | None = option(DEVICE_HELP, choices=list(DEVICES), metavar="DEVICE")
     epochs: int = option("of fine-tuning; 0 only calibrates", 3, type=number(int, least=0), metavar="N")
     steps_per_epoch: int | None = option("batches in an epoch (default: all)", type=number(int, least=1), metavar="N")
     batch_size: int = option("examples in a batch", 32, type=number(int, least=1), metavar="N")

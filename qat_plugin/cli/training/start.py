@@ -12,7 +12,8 @@ from qat_plugin.cli.model_file import open_model
 from qat_plugin.cli.training import applications
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.pipeline import FORMATS
+from qat_plugin.exporting.devices.table import DEVICES
+from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
 
@@ -54,7 +55,11 @@ def _digest(file: Path) -> str:
 
 def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
     """With each default filled in, so that the saved settings mean the same to a later release."""
-    defaults: dict[str, Any] = {"resize": "stretch", "scheme": "w8a8", "target": target_for(settings.formats or [])}
+    defaults: dict[str, Any] = {
+        "resize": "stretch",
+        "scheme": "w8a8",
+        "target": target_for(settings.formats or [], settings.device),
+    }
     narrow = "4" in (settings.scheme or "")
     if model is None:
         defaults |= {"weights": "imagenet", "resize": "crop"}
@@ -72,4 +77,8 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
     for name in settings.formats or []:
         if target not in FORMATS[name].targets:
             raise QATError(f"The format {name} cannot hold a model for {target}. Pass --target {target_for([name])}.")
+    if settings.device and not set(settings.formats or []) & set(wanted := DEVICES[settings.device].formats):
+        raise QATError(
+            f"The device {settings.device} takes the format {' or '.join(wanted)}. Pass --formats {wanted[0]}."
+        )
     return settings

@@ -15,8 +15,6 @@ from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
 
 # Wide codes come as int32, which every op that moves values takes.
 _OF_CODES = schema.TensorType.INT8, schema.TensorType.INT32
-# The lowest version of an op that takes int8. Others have it from the second on.
-_INT8_VERSIONS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "SQUEEZE": 1, "SHAPE": 1, "GATHER_ND": 1, "TILE": 3, "REVERSE_V2": 3}
 
 
 def convert(
@@ -61,8 +59,8 @@ def convert(
             code = model.operatorCodes[op.opcodeIndex]
             name, version = OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)], code.version
             if subgraph is main and _hands_on_codes(ours.tensors, op):
-                version = max(version, _INT8_VERSIONS.get(name, 2))
-            op.opcodeIndex = builder.opcode(name, version)
+                version = max(version, builder.version_of(ours, op, name))
+            builder.set_opcode(subgraph, op, name, version)
             for key, index in vars(op.builtinOptions or op).items():
                 if key.endswith("SubgraphIndex"):
                     setattr(op.builtinOptions, key, index + len(builder.subgraphs))

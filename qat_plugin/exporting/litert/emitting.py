@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.program import Instruction, Shape
@@ -23,6 +24,7 @@ class Request:
     packs: bool = False
     # Whether another instruction has the same kernel.
     shares_kernel: bool = False
+    device: Device | None = None
 
     @property
     def x(self) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +16,25 @@ from qat_plugin.exporting.litert.flatbuffer import unstored
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter, has_an_op
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
+from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.tf_graph import program_function
+from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Recurrent
+from qat_plugin.ir.program import Instruction
 from qat_plugin.planning.refusals import floats_in_the_middle
+
+Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
+_NEEDS = "They need LiteRT, or TensorFlow 2.17 or later. For LiteRT Micro or an Ethos-U, pass device"
 
 
 def write(job: Job, path: Path) -> Artifact:
-    is_all_integer = bool(job.program.quantizer_of)
-    if is_all_integer:
-        job.require_fixed_sizes("A litert file")
-    with runtime.start_worker().stopped_on_error() as worker:
-        return (_write if is_all_integer else _write_weights_only)(worker, job, path)
+    if not job.program.quantizer_of:
+        with runtime.start_worker().stopped_on_error() as worker:
+            return _write_weights_only(worker, job, path)
+    file = IntegerFile(job)
+    path.write_bytes(file.content)
+    return file.artifact()
 
 
 def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
@@ -62,49 +69,83 @@ def _counted(ops: list[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())
 
 
-def _write(worker: Worker, job: Job, path: Path) -> Artifact:
-    writer = Writer(job, worker)
-    content = writer.builder.finish(writer.inputs, writer.outputs)
-    run = OpenFile(worker, runtime.Runner, content)
-    ops, grids = worker.call(runtime.inspect, run.runner, content)
-    path.write_bytes(content)
+class IntegerFile:
+    """One whose ops hand codes to each other. It has run once in LiteRT."""
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-        taps = {f"tap_{value.index}": value for value in writer.codes.values()}
-        probe = writer.builder.finish(writer.inputs, taps)
-        found = dict(zip(taps, worker.call(runtime.output_codes, probe, inputs), strict=True))
-        codes = {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.codes.items()}
-        return codes, run(inputs)
+    def __init__(self, job: Job) -> None:
+        job.require_fixed_sizes("A litert file")
+        with runtime.start_worker().stopped_on_error() as worker:
+            self._job, self._worker, self.writer = job, worker, Writer(job, worker)
+            self.content = self.writer.builder.finish(self.writer.inputs, self.writer.outputs)
+            self._run = OpenFile(worker, runtime.Runner, self.content)
+            self._ops, self._grids = worker.call(runtime.inspect, self._run.runner, self.content)
 
-    quantized = {*job.program.integer_kernels(), *job.program.self_contained_kernels()}
-    weighted = [node for node in job.program.nodes if node in quantized and node not in writer.floats]
-    details = {"Ops": _counted(ops)}
-    details |= packing_note({node.name: node.name in writer.packed for node in weighted if node.op.format.type.packs})
-    details |= loops_note(weighted)
-    if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:
-        details["16-bit activations"] = f"{len(wide)} of {len(writer.codes)}. Their ops run outside XNNPACK, and slowly"
-    if job.int8_io:
+    def code_reader(
+        self, output_codes: Callable[[bytes, Sequence[np.ndarray]], list[np.ndarray]], run: Run
+    ) -> Callable[[Sequence[np.ndarray]], Codes]:
+        """`output_codes` runs a file's bytes on inputs, and gives the outputs as they are stored."""
+        writer, taps = self.writer, {f"tap_{value.index}": value for value in self.writer.codes.values()}
+
+        def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
+            found = dict(zip(taps, output_codes(writer.builder.finish(writer.inputs, taps), inputs), strict=True))
+            return {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.codes.items()}, run(inputs)
+
+        return run_codes
+
+    def artifact(self) -> Artifact:
+        job, writer = self._job, self.writer
+        quantized = {*job.program.integer_kernels(), *job.program.self_contained_kernels()}
+        weighted = [node for node in job.program.nodes if node in quantized and node not in writer.floats]
+        return Artifact(
+            [node.name for node in weighted],
+            run=self._run,
+            runtime=runtime.NAME,
+            run_codes=self.code_reader(functools.partial(self._worker.call, runtime.output_codes), self._run),
+            details=self._details(weighted),
+            fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
+            float_steps={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
+            integer_steps=[node.name for node in job.program.nodes if node not in writer.floats],
+            code_errors=writer.errors,
+            float_file=functools.partial(_float_file, self._worker, job),
+        )
+
+    def _details(self, weighted: list[Instruction]) -> dict[str, str]:
+        writer, details = self.writer, {"Ops": _counted(self._ops)}
+        small = [node.name for node in weighted if node.op.format.type.packs]
+        details |= packing_note({name: name in writer.packed for name in small})
+        if writer.packed and self._job.device is None:
+            details["Packed kernels"] = _NEEDS + self._cost_of_packing()
+        details |= loops_note(weighted)
+        if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:
+            count = f"{len(wide)} of {len(writer.codes)}"
+            details["16-bit activations"] = f"{count}. Their ops run outside XNNPACK, and slowly"
         ends = {name: tensor.scale for name, tensor in (writer.inputs | writer.outputs).items()}
-        details |= {
+        return details | {
             name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *grid)
-            for name, grid in grids.items()
+            for name, grid in self._grids.items()
             if name in ends and ends[name].step
         }
-    return Artifact(
-        [node.name for node in weighted],
-        run=run,
-        runtime=runtime.NAME,
-        run_codes=run_codes,
-        details=details,
-        fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
-        float_steps={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
-        integer_steps=[node.name for node in job.program.nodes if node not in writer.floats],
-        code_errors=writer.errors,
-        float_file=functools.partial(_float_file, worker, job),
-    )
+
+    def _cost_of_packing(self) -> str:
+        """XNNPACK has no packed convolution."""
+        if not any(op.name == "CONV_2D" and op.layer in self.writer.packed for op in self.writer.builder.ops()):
+            return ""
+        loose = Writer(dataclasses.replace(self._job, int8_weights=True), self._worker)
+        twin = OpenFile(self._worker, runtime.Runner, loose.builder.finish(loose.inputs, loose.outputs))
+        zeros = [spec.zeros(spec.shape[0] or 1) for spec in self._job.inputs]
+        packed, unpacked = median_milliseconds([self._run, twin], zeros)
+        return (
+            f". Packed convolutions run outside XNNPACK, which is slower: this file takes "
+            f"{packed / unpacked:.1f} times as long as with int8_weights=True"
+        )
 
 
 def _float_file(worker: Worker, job: Job) -> FloatFile:
+    content = float_content(job)
+    return FloatFile(len(content), OpenFile(worker, runtime.Runner, content))
+
+
+def float_content(job: Job) -> bytes:
     """From TensorFlow's converter, as a user would get it."""
     plain = job.in_float()
     if any(isinstance(node.op, Recurrent) for node in job.program.nodes):
@@ -112,5 +153,4 @@ def _float_file(worker: Worker, job: Job) -> FloatFile:
         inputs = [dataclasses.replace(spec, shape=(spec.shape[0] or 1, *spec.shape[1:])) for spec in plain.inputs]
         plain = dataclasses.replace(plain, inputs=inputs)
     function = program_function(plain, plain.program, any_op=True)
-    content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
-    return FloatFile(len(content), OpenFile(worker, runtime.Runner, content))
+    return tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from qat_plugin.exporting.litert.naming import layers_of_tensors, name_tensors
+from qat_plugin.exporting.litert.versions import lowest_version
 from qat_plugin.ir.program import Shape
 from qat_plugin.numerics.formats import packed
 from qat_plugin.numerics.grid import Scale
@@ -16,45 +18,33 @@ from qat_plugin.numerics.grid import Scale
 # Our codes count from 0, and LiteRT's from -128.
 INT8_OFFSET = -128
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-# Each op's table of options, and the versions that LiteRT gives its int8 and its int16 kernel.
-_OPS = {
-    "ADD": ("Add", 2, 3),
-    "AVERAGE_POOL_2D": ("Pool2D", 2, 3),
-    "BATCH_MATMUL": ("BatchMatMul", 2, 3),
-    "CONCATENATION": ("Concatenation", 2, 3),
-    "CONV_2D": ("Conv2D", 3, 8),
-    "DEPTHWISE_CONV_2D": ("DepthwiseConv2D", 3, 5),
-    "DEQUANTIZE": ("", 2, 3),
-    "DIV": ("Div", 1, 1),
-    "FLOOR_DIV": ("FloorDiv", 1, 1),
-    "FLOOR_MOD": ("FloorMod", 1, 1),
-    "FULLY_CONNECTED": ("FullyConnected", 5, 12),
-    "GATHER": ("Gather", 2, 4),
-    "LEAKY_RELU": ("LeakyRelu", 2, 2),
-    "LOGISTIC": ("", 2, 3),
-    "MAXIMUM": ("", 2, 4),
-    "MAX_POOL_2D": ("Pool2D", 2, 3),
-    "MEAN": ("Reducer", 2, 3),
-    "MINIMUM": ("", 2, 4),
-    "MUL": ("Mul", 3, 4),
-    "PAD": ("", 2, 3),
-    "PADV2": ("", 2, 3),
-    "QUANTIZE": ("", 2, 2),
-    "REDUCE_MAX": ("Reducer", 2, 3),
-    "RESIZE_BILINEAR": ("ResizeBilinear", 3, 4),
-    "RESIZE_NEAREST_NEIGHBOR": ("ResizeNearestNeighbor", 3, 4),
-    "SHAPE": ("Shape", 1, 1),
-    "SOFTMAX": ("Softmax", 2, 3),
-    "SPLIT": ("Split", 1, 1),
-    "STRIDED_SLICE": ("StridedSlice", 2, 2),
-    "SUB": ("Sub", 2, 5),
-    "SUM": ("Reducer", 2, 2),
-    "TANH": ("", 2, 3),
-    "TRANSPOSE": ("", 2, 5),
-    "TRANSPOSE_CONV": ("TransposeConv", 3, 5),
-    "WHILE": ("While", 1, 1),
+# Each op's table of options.
+_OPTIONS = {
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MEAN", "REDUCE_MAX", "SUM"), "Reducer"),
+    "ADD": "Add",
+    "BATCH_MATMUL": "BatchMatMul",
+    "CONCATENATION": "Concatenation",
+    "CONV_2D": "Conv2D",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
+    "DIV": "Div",
+    "FLOOR_DIV": "FloorDiv",
+    "FLOOR_MOD": "FloorMod",
+    "FULLY_CONNECTED": "FullyConnected",
+    "GATHER": "Gather",
+    "GELU": "Gelu",
+    "LEAKY_RELU": "LeakyRelu",
+    "MUL": "Mul",
+    "RESIZE_BILINEAR": "ResizeBilinear",
+    "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor",
+    "SHAPE": "Shape",
+    "SOFTMAX": "Softmax",
+    "SPLIT": "Split",
+    "STRIDED_SLICE": "StridedSlice",
+    "SUB": "Sub",
+    "TRANSPOSE_CONV": "TransposeConv",
+    "WHILE": "While",
 }
-_OTHER_OP = "", 1, 1
 _NO_SCALE = Scale(0.0, 0)
 # The grid of a tensor of codes, or the name of another type.
 Kind = Scale | str
@@ -82,6 +72,15 @@ class Tensor:
         return _NO_SCALE if isinstance(self.kind, str) else self.kind
 
 
+class WrittenOp(NamedTuple):
+    name: str
+    # Its place in its subgraph.
+    number: int
+    layer: str
+    # The name of its first result.
+    result: str
+
+
 class Builder:
     def __init__(self) -> None:
         self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
@@ -90,12 +89,16 @@ class Builder:
         self._opcodes: dict[tuple[str, int], int] = {}
         # By content, so that equal constants are stored once. Buffer 0 stands for no data.
         self._buffers: dict[bytes, int] = {b"": 0}
+        # New tensors belong to this layer.
+        self.layer = ""
+        self._layers: dict[Any, str] = {}
 
     def tensor(self, shape: Shape, kind: Kind) -> Tensor:
         tensor = schema.TensorT([1 if size is None else size for size in shape], hasRank=True)
         if None in shape:
             tensor.shapeSignature = [-1 if size is None else size for size in shape]
         self.graph.tensors.append(tensor)
+        self._layers[tensor] = self.layer
         result = Tensor(len(self.graph.tensors) - 1, tuple(shape), kind)
         if isinstance(kind, str):
             tensor.type = getattr(schema.TensorType, kind.upper())
@@ -134,16 +137,23 @@ class Builder:
     def buffer(self, data: bytes) -> int:
         return self._buffers.setdefault(data, len(self._buffers))
 
-    def opcode(self, name: str, version: int) -> int:
-        return self._opcodes.setdefault((name, version), len(self._opcodes))
+    def set_opcode(self, graph: Any, op: Any, name: str, version: int = 0) -> None:
+        """Without a `version`, the op gets the lowest that is right for its tensors and options."""
+        self._opcodes.setdefault(key := (name, version or self.version_of(graph, op, name)), len(self._opcodes))
+        op.opcodeIndex = self._opcodes[key]
+
+    @staticmethod
+    def version_of(graph: Any, op: Any, name: str) -> int:
+        inputs = [graph.tensors[index] for index in op.inputs if index >= 0]
+        return lowest_version(name, inputs, graph.tensors[op.outputs[0]], op.builtinOptions)
 
     def copy(self, source: int, result: Tensor) -> None:
+        given, self.layer = Tensor(source, result.shape, result.kind), self._layers[self.graph.tensors[result.index]]
         if result.shape.count(None) > 1:
-            given = Tensor(source, result.shape, result.kind)
             sizes = self.op("SHAPE", [given], (len(result.shape),), "int32", outType=schema.TensorType.INT32)
         else:
             sizes = self.integers([-1 if size is None else size for size in result.shape])
-        self.graph.operators.append(schema.OperatorT(self.opcode("RESHAPE", 1), [source, sizes.index], [result.index]))
+        self.op_into("RESHAPE", [given, sizes], [result])
 
     def name(self, value: Tensor, name: str) -> Tensor:
         self.graph.tensors[value.index].name = name
@@ -152,18 +162,13 @@ class Builder:
     def op(self, name: str, inputs: Sequence[Tensor], shape: Shape, kind: Kind, **options: Any) -> Tensor:
         return self.op_into(name, inputs, [self.tensor(shape, kind)], **options)[0]
 
-    def op_into(
-        self, name: str, inputs: Sequence[Tensor], results: list[Tensor], *, version: int = 0, **options: Any
-    ) -> list[Tensor]:
-        """`version` is needed where the op uses a feature that is newer than its kernel for this type."""
-        table, narrow, wide = _OPS.get(name, _OTHER_OP)
-        is_wide = any(tensor.scale.is_wide for tensor in (*inputs, *results))
-        opcode = self.opcode(name, max(version, wide if is_wide else narrow))
-        operator = schema.OperatorT(opcode, [x.index for x in inputs], [x.index for x in results])
-        if table:
-            options |= {"potScaleInt16": False} if is_wide and name in ("ADD", "SUB") else {}
+    def op_into(self, name: str, inputs: Sequence[Tensor], results: list[Tensor], **options: Any) -> list[Tensor]:
+        operator = schema.OperatorT(inputs=[x.index for x in inputs], outputs=[x.index for x in results])
+        if table := _OPTIONS.get(name):
+            options |= {"potScaleInt16": False} if results[0].scale.is_wide and name in ("ADD", "SUB") else {}
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
+        self.set_opcode(self.graph, operator, name)
         self.graph.operators.append(operator)
         return results
 
@@ -198,12 +203,23 @@ class Builder:
         self.graph = outer
         return len(self.subgraphs)
 
+    def ops(self) -> list[WrittenOp]:
+        """Those of the file that `finish` gave last."""
+        names, found = [name for name, _ in self._opcodes], []
+        for graph in (self.graph, *self.subgraphs):
+            layers = layers_of_tensors(graph, self._layers)
+            for number, op in enumerate(graph.operators):
+                result = op.outputs[0]
+                found.append(WrittenOp(names[op.opcodeIndex], number, layers[result], graph.tensors[result].name))
+        return found
+
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
         self.graph.inputs, self.graph.outputs = ([value.index for value in side.values()] for side in (inputs, outputs))
-        maps = (
+        maps = [
             [schema.TensorMapT(name, self.name(value, name).index) for name, value in side.items()]
             for side in (inputs, outputs)
-        )
+        ]
+        name_tensors([self.graph, *self.subgraphs], self._layers)
         codes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
         model = schema.ModelT(
             version=3,

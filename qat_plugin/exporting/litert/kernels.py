@@ -16,7 +16,6 @@ from qat_plugin.lowering.padding import padding_if_same
 from qat_plugin.numerics.grid import INT16, INT32, Scale
 from qat_plugin.numerics.padding import dilated
 
-_GROUPED_VERSION, _INT4_VERSION, _FUSED_TRANSPOSED_VERSION, _PER_CHANNEL_DENSE_VERSION = 6, 7, 4, 12
 _LARGEST_MULTIPLIER = 255.0
 
 
@@ -63,9 +62,17 @@ def _sum_type(request: Request, bias: np.ndarray) -> type:
 
 
 def dense(request: Request) -> Tensor:
-    codes = request.node.op.kernel.codes
-    inputs = [request.x, *_constants(request, codes.reshape(codes.shape[-2:]).T)]
-    options = {"version": _PER_CHANNEL_DENSE_VERSION, "keepNumDims": True, "fusedActivationFunction": request.fused}
+    builder, codes = request.builder, request.node.op.kernel.codes
+    rows = codes.reshape(codes.shape[-2:]).T
+    if request.packs and request.device:
+        # LiteRT Micro has int4 weights with a step per channel in convolutions only.
+        count = math.prod(size or 1 for size in request.shape[:-1])
+        inputs = [builder.reshape(request.x, (1, 1, count, rows.shape[1])), *_constants(request, rows[:, None, None])]
+        options = {"fusedActivationFunction": request.fused, **window("valid", (1, 1))}
+        result = builder.op("CONV_2D", inputs, (1, 1, count, len(rows)), request.scale, **options)
+        return builder.reshape(result, request.shape)
+    inputs = [request.x, *_constants(request, rows)]
+    options = {"keepNumDims": len(request.shape) != 2, "fusedActivationFunction": request.fused}
     return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.scale, **options)
 
 
@@ -73,7 +80,8 @@ def convolution(request: Request) -> Tensor:
     builder, op, x, padding = request.builder, request.node.op, request.x, "same"
     codes, is_padded = op.kernel.codes, op.padding != "same" and np.any(op.padding)
     # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
-    if request.packs and not is_padded and {*codes.shape[:-2], *op.strides, op.groups} == {1}:
+    is_pointwise = not is_padded and {*codes.shape[:-2], *op.strides, op.groups} == {1}
+    if request.packs and is_pointwise and request.device is None:
         return dense(request)
     if op.padding != "same" and not (is_padded and op.padding == padding_if_same(request.node)):
         x, padding = pad(builder, x, [(0, 0), *op.padding, (0, 0)]) if is_padded else x, "valid"
@@ -83,9 +91,8 @@ def convolution(request: Request) -> Tensor:
     if op.depthwise:
         inputs = [x, *_constants(request, codes.transpose(2, 0, 1, 3), 3)]
         return _on_image(request, "DEPTHWISE_CONV_2D", inputs, depthMultiplier=codes.shape[-1] // op.groups, **options)
-    version = max(_INT4_VERSION * request.packs, _GROUPED_VERSION * (op.groups > 1))
     inputs = [x, *_constants(request, codes.transpose(3, 0, 1, 2))]
-    return _on_image(request, "CONV_2D", inputs, version=version, **options)
+    return _on_image(request, "CONV_2D", inputs, **options)
 
 
 def transposed(request: Request) -> Tensor:
@@ -95,8 +102,7 @@ def transposed(request: Request) -> Tensor:
     codes = dilated(codes if codes.ndim == 4 else codes[None], pair(op.dilations))
     kernel, bias = _constants(request, codes.transpose(3, 0, 1, 2))
     inputs = [_shape_tensor(builder, x, as_image(request.shape)), kernel, x, bias]
-    version = _FUSED_TRANSPOSED_VERSION if request.fused else 0
-    return _on_image(request, "TRANSPOSE_CONV", inputs, version=version, **window(op.padding, pair(op.strides)))
+    return _on_image(request, "TRANSPOSE_CONV", inputs, **window(op.padding, pair(op.strides)))
 
 
 def _on_image(request: Request, name: str, inputs: list[Tensor], **options: Any) -> Tensor:

@@ -4,11 +4,15 @@ The function is known only by its result for each code, so it does not matter ho
 used if the runtime's own kernels, run on every code, give those results; a lookup table does the rest.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert import tables
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor, stored, unstored
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
@@ -35,17 +39,24 @@ def _exact_codes(values: np.ndarray, scale: Scale) -> np.ndarray:
     return np.clip(values / scale.step + scale.zero_point, scale.storage.low, scale.storage.high)
 
 
-def apply(worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale) -> Tensor:
-    """`results` are the function of `values_of(x.scale)`."""
+def apply(
+    worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale, device: Device | None = None
+) -> tuple[Tensor, float]:
+    """`results` are the function of `values_of(x.scale)`. Also gives how many steps a code may be off."""
     wanted, same = _exact_codes(results, scale), _SAME * scale.storage.steps_in_a_byte_step
-    candidates = _wide_candidates if x.scale.is_wide or scale.is_wide else _candidates
-    for values, emit in candidates(values_of(x.scale), results, wanted, scale):
+    allowed = device.function_error if device else 0.5
+    if x.scale.is_wide or scale.is_wide:
+        candidates = _wide_candidates(values_of(x.scale), results, scale)
+    else:
+        own = _builtins(values_of(x.scale), scale, device.lacks if device else ())
+        candidates = itertools.chain(_candidates(values_of(x.scale), results, wanted, scale), own)
+    for values, emit in candidates:
         is_same = np.abs(_exact_codes(values, scale) - wanted).max() < same
-        if is_same and _measured_error(worker, emit, x.scale, wanted) < 0.5 + same:
-            return emit(builder, x)
+        if is_same and (error := _measured_error(worker, emit, x.scale, wanted)) < allowed + same:
+            return emit(builder, x), error if error >= 0.5 + same else 0.0
     if x.scale.is_wide:
-        return tables.interpolated(builder, x, wanted, scale, same)
-    return tables.looked_up(builder, x, np.floor(wanted + 0.5), scale)
+        return tables.interpolated(builder, x, wanted, scale, same), 0.0
+    return tables.looked_up(builder, x, np.floor(wanted + 0.5), scale), 0.0
 
 
 def leaky_relu(
@@ -61,7 +72,7 @@ def leaky_relu(
 
 
 def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor:
-    return x if x.scale == scale else apply(worker, builder, x, values_of(x.scale), scale)
+    return x if x.scale == scale else apply(worker, builder, x, values_of(x.scale), scale)[0]
 
 
 def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale, fused: int = 0) -> Tensor:
@@ -93,7 +104,31 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
         )
 
 
-def _wide_candidates(x: np.ndarray, y: np.ndarray, _: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
+def _builtins(x: np.ndarray, scale: Scale, lacking: Sequence[str]) -> Iterator[tuple[np.ndarray, Emit]]:
+    """Those that take any grids. Each is one op, which NPUs have, where a table is three."""
+
+    def op(name: str, count: int = 1, **options: Any) -> Emit:
+        return lambda builder, value: builder.op(name, [value] * count, value.shape, scale, **options)
+
+    with np.errstate(all="ignore"):
+        functions = [
+            ("ABS", np.abs(x), op("ABS")),
+            ("ELU", np.where(x > 0, x, np.expm1(x)), op("ELU")),
+            ("EXP", np.exp(x), op("EXP")),
+            ("GELU", x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))), op("GELU")),
+            (
+                "GELU",
+                x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+                op("GELU", approximate=True),
+            ),
+            ("LOG", np.log(x), op("LOG")),
+            ("MUL", x * x, op("MUL", 2)),
+            ("RSQRT", 1 / np.sqrt(x), op("RSQRT")),
+        ]
+    yield from ((np.nan_to_num(values), emit) for name, values, emit in functions if name not in lacking)
+
+
+def _wide_candidates(x: np.ndarray, y: np.ndarray, scale: Scale) -> Iterator[tuple[np.ndarray, Emit]]:
     if scale.is_wide:
         yield from _squashing(x, scale, widened)
     ends = scale.code([y.min(), y.max()])

@@ -44,11 +44,11 @@ class Runner:
         return [self.interpreter.get_tensor(details["index"]) for details in self.outputs]
 
     def encode(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [_encode(array, details) for array, details in zip(inputs, self.inputs, strict=True)]
+        return [encoded(array, details) for array, details in zip(inputs, self.inputs, strict=True)]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """From and to float32, whatever the file takes."""
-        return list(map(_decode, self.run_raw(self.encode(inputs)), self.outputs))
+        return list(map(decoded, self.run_raw(self.encode(inputs)), self.outputs))
 
 
 def inspect(runner: Runner, content: bytes) -> tuple[list[str], dict[str, tuple[float, int]]]:
@@ -68,7 +68,7 @@ def run_with_both_kernels(content: bytes, codes: np.ndarray) -> list[np.ndarray]
     return [Runner(content, delegate=delegate).run_raw([codes])[0] for delegate in (True, False)]
 
 
-def _encode(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
+def encoded(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
     step, zero_point = details["quantization"]
     if step and details["dtype"] in (np.int8, np.int16):
         ends = np.iinfo(details["dtype"])
@@ -76,6 +76,6 @@ def _encode(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
     return values.astype(details["dtype"])
 
 
-def _decode(codes: np.ndarray, details: dict[str, Any]) -> np.ndarray:
+def decoded(codes: np.ndarray, details: dict[str, Any]) -> np.ndarray:
     step, zero_point = details["quantization"]
     return (codes.astype(np.float32) - zero_point) * np.float32(step) if step else codes

@@ -19,7 +19,6 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Shape, Value
 from qat_plugin.numerics.formats import rearranged
 
-_DENSE_VERSION, _LOOKUP_VERSION = 12, 4
 _NO_TENSOR = Tensor(-1, (), "float32")
 
 
@@ -30,6 +29,7 @@ class WeightsOnlyWriter:
         self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}
         self._leftovers: list[Leftover] = []
         for node in program.nodes:
+            self.builder.layer = node.name
             if node not in self.written:
                 self._leave(node)
             else:
@@ -58,7 +58,7 @@ class WeightsOnlyWriter:
         count = None if None in ids.shape else math.prod(size or 0 for size in ids.shape)
         flat = self._converted(node, lambda x: tf.cast(tf.reshape(x, [-1]), "int32"), [ids], Value((count,), "int32"))
         table = self._matrix(node, rearranged(node.op.kernel, np.transpose))
-        rows = self._own("EMBEDDING_LOOKUP", [flat, table], (count, width), version=_LOOKUP_VERSION)
+        rows = self._own("EMBEDDING_LOOKUP", [flat, table], (count, width))
         self._converted(node, lambda x, like: _reshaped(x, like, ids.rank, [width]), [rows, ids], node.result)
 
     def _dense(self, node: Instruction) -> None:
@@ -73,7 +73,7 @@ class WeightsOnlyWriter:
             if len(summed) > 1
             else self._tensors[x]
         )
-        options = {"version": _DENSE_VERSION, "keepNumDims": True, "asymmetricQuantizeInputs": True}
+        options = {"keepNumDims": True, "asymmetricQuantizeInputs": True}
         inputs = [flat, self._matrix(node, kernel), _NO_TENSOR]
         sums = self._own("FULLY_CONNECTED", inputs, (*x.shape[:kept], math.prod(sizes)), **options)
 

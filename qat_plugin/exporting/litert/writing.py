@@ -21,53 +21,24 @@ from qat_plugin.exporting.litert.table import row_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import positions, states
-from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.lowering.biases import integer_biases
-from qat_plugin.lowering.einsum import plain_products
-from qat_plugin.lowering.kernels import plain_kernels
-from qat_plugin.lowering.layout import (
-    channels_last,
-    plain_broadcasts,
-    softmax_on_the_last_axis,
-    stacks_as_concatenations,
-)
+from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.lowering.halving import halved_kernels
+from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
-from qat_plugin.lowering.padding import absorb_padding
-from qat_plugin.lowering.quantizers import fuse_quantizers
 from qat_plugin.numerics.grid import Scale
 from qat_plugin.planning.flow import CodeFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
-_PASSES = (
-    absorb_padding,
-    channels_last,
-    plain_broadcasts,
-    stacks_as_concatenations,
-    softmax_on_the_last_axis,
-    plain_products,
-    integer_biases,
-)
 _BYTES = Scale(1.0, 0)
 # In its own steps, what rounding adds on the way through an op of 16 bits and back.
 _WIDE_SLACK = 3
 
 
-def _lowered(program: Program, floats: dict[Instruction, str]) -> Program:
-    """The instructions in `floats` become `InFloat`, which no pass touches."""
-
-    def set_aside(node: Instruction) -> list[Instruction] | None:
-        return [replace(node, op=ops.InFloat(op=node.op))] if node in floats else None
-
-    program = plain_kernels(program.rewritten(set_aside), channel_biases=True)
-    for lower in _PASSES:
-        program = lower(program)
-    return fuse_quantizers(program, repeat_shared=True)
-
-
 class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
         self.floats = CodeFlow(job.program, job.target).floats
-        self.program, self.builder = _lowered(job.program, self.floats), Builder()
+        program, self.builder = lowered(job.program, self.floats), Builder()
+        self.program = halved_kernels(program) if job.halves_kernels else program
         self._job, self._worker = job, worker
         # A value may be in the file as codes, as it is, or both.
         self._codes: dict[Value, Tensor] = {}
@@ -94,10 +65,22 @@ class Writer:
             convert(job, self.builder, self._leftovers, self._shared, read)
 
     def _is_int8(self, end: Value) -> bool:
-        return self._job.int8_io and end.is_float and end not in self._never_codes
+        if not end.is_float or end in self._never_codes:
+            return False
+        if not self._job.prefers_int8_io:
+            return self._job.int8_io
+        if end not in self.program.inputs:
+            return end in self._job.program.quantizer_of
+        scales = {isinstance(node.op, ops.Quantize) and node.op.scale for node in self.program.consumers[end]}
+        return len(scales) == 1 and all(scales)
+
+    def _layer_of(self, node: Instruction) -> str:
+        """The ops that a quantizer asks for are those of the layer before it."""
+        source = self.program.producer.get(node.inputs[0]) if isinstance(node.op, ops.Quantize) else None
+        return (source or node).name
 
     def _write(self, node: Instruction) -> None:
-        op = node.op
+        op, self.builder.layer = node.op, self._layer_of(node)
         if isinstance(op, ops.Quantize):
             self._quantize(node)
         elif not node.inputs:
@@ -163,7 +146,7 @@ class Writer:
 
     def _rounded(self, quantizer: Instruction) -> Tensor:
         value, scale, bounds = quantizer.inputs[0], quantizer.op.scale, quantizer.op.bounds
-        origin, chain = self._pointwise_chain(value)
+        origin, chain = pointwise_chain(self.program, value)
         source, fused = self.program.producer.get(value), 0
         if chain or (value in self._codes and self._codes[value].scale != scale):
             return self._function_of(self._as_codes(origin), chain, quantizer)
@@ -180,27 +163,18 @@ class Writer:
         return x if fused else pointwise.clip(self.builder, x, *scale.code(bounds))
 
     def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
-        values, scale = pointwise.values_of(x.scale).reshape(-1, *[1] * (len(x.shape) - 1)), quantizer.op.scale
-        for node in chain:
-            values = np.asarray(node.op.call(values.astype(np.float32))[0], float)
-        # Codes that the op before never writes may lie outside the function's domain.
-        values = np.clip(np.nan_to_num(values.ravel()), *quantizer.op.bounds)
+        values, scale = results_of(chain, pointwise.values_of(x.scale), quantizer), quantizer.op.scale
         if len(chain) == 1 and isinstance(chain[0].op, ops.LeakyRelu):
             own = pointwise.leaky_relu(self._worker, self.builder, x, values, scale, chain[0].op.slope)
             if own:
                 self._allow(quantizer, 1.0)
                 return own
-        return pointwise.apply(self._worker, self.builder, x, values, scale)
+        codes, error = pointwise.apply(self._worker, self.builder, x, values, scale, self._job.device)
+        self._allow(quantizer, error)
+        return codes
 
     def _allow(self, quantizer: Instruction, error: float) -> None:
         self.errors[quantizer.name] = max(self.errors[quantizer.name], error)
-
-    def _pointwise_chain(self, value: Value) -> tuple[Value, list[Instruction]]:
-        """Where the chain that computes `value` starts, and its instructions in order."""
-        chain: list[Instruction] = []
-        while (node := self.program.producer.get(value)) and isinstance(node.op, ops.Pointwise):
-            chain, value = [node, *chain], node.inputs[0]
-        return value, chain
 
     def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> tuple[Tensor, float]:
         """The result, and how many steps it may be off. An op has one width, so any wide tensor widens the others."""
@@ -213,7 +187,8 @@ class Writer:
         if packs:
             self.packed.add(node.name)
         own = scale.widened() if is_wide else scale
-        request = Request(builder, self._worker, node, inputs, own, fused, packs, self._shares_kernel(node))
+        shares = self._shares_kernel(node)
+        request = Request(builder, self._worker, node, inputs, own, fused, packs, shares, self._job.device)
         result, error = row_of(op).emit(request), row_of(op).error(request)
         if own == scale:
             return result, error
@@ -238,6 +213,7 @@ class Writer:
         return self._inputs[value]
 
     def _output(self, value: Value) -> Tensor:
+        self.builder.layer = self._layer_of(self.program.producer[value])
         if not self._is_int8(value):
             return self._as_it_is(value)
         if value not in self._job.program.quantizer_of:

@@ -1,14 +1,11 @@
 """The `onnx` format for the target `onnxruntime`: check what the runtime makes of the file, and run that."""
 
 import functools
-import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
@@ -18,12 +15,11 @@ from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Op, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program
+from qat_plugin.lowering.halving import may_saturate
 from qat_plugin.lowering.loops import errors_behind_loops
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
 _FLOAT_KERNELS = {*WEIGHTED_OPS, "FusedConv", "NhwcFusedConv", "FusedGemm", "FusedMatMul"}
-# AVX2 adds two products of an activation code and a weight code in 16 bits.
-_LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
 
 
 def write(worker: Worker, job: Job, path: Path) -> Artifact:
@@ -55,13 +51,9 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
             "ONNX Runtime rounds those of dense layers on the fly, unless the session has "
             f"options.add_session_config_entry{UNROUNDED_INPUTS}, as the check's had"
         )
-    if any(np.abs(node.op.kernel.codes.astype(int)).max() > _LARGEST_SAFE_CODE for node in calls):
+    if any(map(may_saturate, calls)):
         details["Session option"] = advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
-        warnings.warn(
-            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}.",
-            QATWarning,
-            stacklevel=5,
-        )
+        warn(f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}.")
     integer = {*calls, *in_blocks, *program.self_contained_kernels()}
     return replace(
         artifact_of(worker, job, written, optimized=True),

@@ -20,6 +20,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.biases import integer_biases
 from qat_plugin.lowering.einsum import flat_rows
+from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.kernels import plain_kernels
 from qat_plugin.lowering.layout import plain_broadcasts, reductions_keep_axes
 from qat_plugin.lowering.padding import absorb_padding
@@ -55,6 +56,7 @@ def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     program, in_integers = job.program, job.target.quantizes_results
     for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
         program = lower(program)
+    program = halved_kernels(program) if job.halves_kernels else program
     opset = _opset_for(program, job.float16, packs)
     builder = Builder(program, opset, in_integers=in_integers, packs=packs)
     inputs = [builder.name("input") for _ in program.inputs]

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.quantizing import quantize
+from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.keras2.graph import Converted
@@ -56,7 +56,9 @@ def from_tfmot(
             f"from_tfmot takes a model that tfmot quantized or annotated, or its file, but {source!r} has no tfmot "
             "layers. For other models use qat_plugin.load_model and qat_plugin.quantize."
         )
-    qmodel, report = transfer(root, settings, partial(quantize, calibration_data=calibration_data, target=target))
+    qmodel, report = transfer(
+        root, settings, partial(quantize_keras3, calibration_data=calibration_data, target=target)
+    )
     if validation_data is None:
         return qmodel, replace(report, not_measured="no validation_data was given")
     graph = trace(qmodel)

@@ -1,12 +1,11 @@
 """Quantize the float model from inside a tfmot one as tfmot did, and hand it tfmot's ranges."""
 
-import warnings
 from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 
-from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.errors import QATError, warn
 from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.tfmot.marks import INITIAL_LIMIT, Mark, TfmotQuantizer
 from qat_plugin.files.tfmot.ranges import Span, spans_of
@@ -50,16 +49,14 @@ def transfer(
 def transfer_and_warn(root: Converted, settings: Settings, quantize: Callable[..., keras.Model]) -> keras.Model:
     qmodel, report = transfer(root, settings, quantize)
     if root.applied:
-        warnings.warn(
+        warn(
             " ".join(
                 [
                     "The tfmot model moved to the target's grids, so its outputs differ.",
                     *report.advice(),
                     "qat_plugin.from_tfmot(model_or_path, validation_data=...) lists the changes and measures them.",
                 ]
-            ),
-            QATWarning,
-            stacklevel=3,
+            )
         )
     return qmodel
 

@@ -1,0 +1,67 @@
+"""Run a file on OpenVINO's CPU plugin, in a worker."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qat_plugin.exporting.worker import Worker
+
+NAME = f"OpenVINO {version('openvino')}"
+# Left to itself it may choose bfloat16 for what is not integer.
+PRECISION = {"INFERENCE_PRECISION_HINT": "f32"}
+_KERNELS = "Convolution", "Deconvolution", "FullyConnected", "MatMul"
+
+
+class Kernel(NamedTuple):
+    # The names of the file's nodes that were fused into it.
+    sources: list[str]
+    is_integer: bool
+
+
+def start_worker() -> Worker:
+    return Worker(NAME, "It cannot run the file. Keep the layer that it names in float, or leave out device.", __name__)
+
+
+def _openvino() -> Any:
+    # Without this package, OpenVINO sends no usage data.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    return importlib.import_module("openvino")
+
+
+def saturates() -> bool:
+    """Whether a convolution of the largest codes comes out too small on this CPU."""
+    openvino, shape = _openvino(), [1, 16, 1, 1]
+    opset, zero, most = openvino.opset13, np.float32(0), np.float32(255)
+    x = opset.parameter(shape, np.float32)
+    kernel = opset.multiply(opset.convert(opset.constant(np.full(shape, 127, np.int8)), "f32"), np.float32(1 / 127))
+    y = opset.convolution(opset.fake_quantize(x, zero, most, zero, most, 256), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+    result = openvino.Core().compile_model(openvino.Model(y, [x]), "CPU", PRECISION)(np.full(shape, most))[0]
+    return bool(result.item() < 0.9 * most * np.prod(shape))
+
+
+class Runner:
+    """On one thread."""
+
+    def __init__(self, path: Path) -> None:
+        self._model = _openvino().Core().compile_model(path, "CPU", {**PRECISION, "INFERENCE_NUM_THREADS": 1})
+        self._request = self._model.create_infer_request()
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        ports = zip(inputs, self._model.inputs, strict=True)
+        self._request.infer([x.astype(port.get_element_type().to_dtype(), copy=False) for x, port in ports])
+        return [tensor.data.copy() for tensor in self._request.output_tensors]
+
+    def kernels(self) -> list[Kernel]:
+        def told(node: Any, key: str) -> str:
+            return node.get_rt_info()[key].astype(str)
+
+        return [
+            Kernel(told(node, "originalLayersNames").split(","), told(node, "runtimePrecision") in ("i8", "u8"))
+            for node in self._model.get_runtime_model().get_ordered_ops()
+            if told(node, "layerType") in _KERNELS
+        ]

@@ -1,0 +1,65 @@
+"""What each device wants of a file."""
+
+from dataclasses import dataclass
+
+from qat_plugin.errors import QATError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    name: str
+    # Its `write` takes the place of the format's.
+    module: str
+    extra: str
+    package: str
+    # The usual one comes first.
+    formats: tuple[str, ...] = ("litert",)
+    target: str = "litert"
+    # It plans all memory ahead and may have no float unit, so it wants one example at a time, and int8 at the ends.
+    is_embedded: bool = False
+    takes_packed_codes: bool = False
+    # LiteRT's ops for functions of one code that it lacks, and how many steps one that it has may be off.
+    lacks: tuple[str, ...] = ()
+    function_error: float = 0.5
+
+
+_ETHOS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+_DEVICES = [
+    Device(
+        name="micro",
+        module="micro",
+        extra="micro",
+        package="tflite_micro",
+        is_embedded=True,
+        takes_packed_codes=True,
+        lacks=("GELU",),
+    ),
+    *(
+        # Without its own op, a function leaves the NPU.
+        Device(
+            name=f"ethos-{kind}-{size}",
+            module="ethos",
+            extra="ethos",
+            package="ethosu",
+            is_embedded=True,
+            function_error=1.0,
+        )
+        for kind, sizes in _ETHOS.items()
+        for size in sizes
+    ),
+    Device(
+        name="openvino",
+        module="openvino",
+        extra="openvino",
+        package="openvino",
+        formats=("onnx", "litert"),
+        target="onnxruntime",
+    ),
+]
+DEVICES = {device.name: device for device in _DEVICES}
+
+
+def device_named(name: str) -> Device:
+    if not isinstance(name, str) or name not in DEVICES:
+        raise QATError(f"Unknown device {name!r}. Choose from {', '.join(DEVICES)}.")
+    return DEVICES[name]

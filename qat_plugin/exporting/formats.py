@@ -1,0 +1,74 @@
+"""The formats of `export`."""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+from qat_plugin.exporting.devices.table import Device
+from qat_plugin.planning.targets import TARGETS
+
+_ONNX_PACKAGES = ("tf2onnx", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class _Format:
+    module: str
+    is_folder: bool = False
+    extra: str = ""
+    packages: tuple[str, ...] = ()
+    # Those that only the check on validation_data needs.
+    packages_to_run: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    # The targets whose grids and placement the format can hold.
+    targets: tuple[str, ...] = ("tensorrt",)
+    # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
+    has_builder: bool = False
+    # Whether it is the model's own arithmetic in TensorFlow, whatever the target's runtime can do.
+    simulates: bool = False
+    # Whether it has FP8, FP4 and blocks, and whether its writer wants attention in its steps.
+    has_all_formats: bool = True
+    spells_attention: bool = False
+    has_fixed_batch: bool = False
+
+    def writer(self, device: Device | None = None) -> ModuleType:
+        return importlib.import_module(f"qat_plugin.exporting.{f'devices.{device.module}' if device else self.module}")
+
+
+FORMATS = {
+    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS), simulates=True),
+    "onnx": _Format(
+        "onnx.file",
+        extra="onnx",
+        packages=_ONNX_PACKAGES,
+        options=("float16", "int8_weights", "save_reference", "allow_fallback"),
+        targets=("onnxruntime", "tensorrt"),
+        spells_attention=True,
+    ),
+    "litert": _Format(
+        "litert.file",
+        extra="litert",
+        packages=("ai_edge_litert",),
+        options=("int8_io", "int8_weights", "allow_fallback"),
+        targets=("litert",),
+    ),
+    "stablehlo": _Format(
+        "stablehlo.file",
+        extra="stablehlo",
+        packages_to_run=("iree",),
+        options=("allow_fallback",),
+        targets=("litert",),
+        has_fixed_batch=True,
+    ),
+    "tensorrt": _Format(
+        "tensorrt.engine",
+        extra="tensorrt-rtx",
+        packages=_ONNX_PACKAGES,
+        options=("float16", "allow_fallback"),
+        has_builder=True,
+        spells_attention=True,
+    ),
+    "tftrt_graph": _Format("tftrt.graph_format", is_folder=True, has_all_formats=False),
+    "tftrt": _Format(
+        "tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True, has_all_formats=False
+    ),
+}

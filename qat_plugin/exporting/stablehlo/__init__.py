@@ -1,0 +1,1 @@
+"""MLIR text with quantized types, from a model for the target `litert`."""

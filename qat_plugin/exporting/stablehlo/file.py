@@ -1,0 +1,121 @@
+"""The `stablehlo` format: write it, have StableHLO verify it, and run it in IREE."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tensorflow.compiler.mlir.stablehlo import stablehlo
+
+from qat_plugin.errors import QATError, some
+from qat_plugin.exporting.job import Artifact, Job, packing_note
+from qat_plugin.exporting.open_file import OpenFile
+from qat_plugin.exporting.stablehlo.builder import INT8_OFFSET, Builder, Tensor, activation_type, plain_type
+from qat_plugin.exporting.stablehlo.table import clamp, emitter_of
+from qat_plugin.ir import ops
+from qat_plugin.ir.program import Instruction, Program
+from qat_plugin.lowering.integer import lowered
+from qat_plugin.planning.refusals import floats_in_the_middle
+
+
+class _Function:
+    def __init__(self, program: Program) -> None:
+        self.builder, self._program = Builder(), program
+        self.inputs = [Tensor(f"%arg{i}", x.shape, plain_type(x.dtype)) for i, x in enumerate(program.inputs)]  # type: ignore[arg-type]
+        # By quantizer.
+        self.codes: dict[str, Tensor] = {}
+        results = zip(program.run(self.inputs, self._write), program.outputs, strict=True)
+        self.outputs = [self.builder.floats(x) if value.is_float else x for x, value in results]
+
+    def _write(self, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+        if isinstance(node.op, ops.Quantize):
+            return [self._quantize(node, inputs[0])]
+        emit, scale = emitter_of(node.op), self._program.scale_of(node.result)
+        assert emit is not None
+        result = emit(self.builder, node, inputs)
+        return [self.builder.as_type(result, activation_type(scale)) if scale else result]
+
+    def _quantize(self, node: Instruction, x: Tensor) -> Tensor:
+        op, scale = node.op, node.op.scale
+        ends = scale.code(op.bounds, op.grid)
+        if tuple(ends) != (scale.storage.low, scale.storage.high):
+            x = clamp(self.builder, x, *(ends - scale.zero_point) * scale.step)
+        x = self.builder.as_type(x, activation_type(scale))
+        if op.in_model:
+            self.codes[node.name] = x
+        return x
+
+    def text(self) -> str:
+        return self.builder.finish(self.inputs, self.outputs)
+
+    def text_with_codes(self) -> str:
+        """They follow the outputs."""
+        plain = [
+            self.builder.op("bitcast_convert", [x], x.shape, "i8" if "<i8" in x.element else "i16")
+            for x in self.codes.values()
+        ]
+        return self.builder.finish(self.inputs, [*self.outputs, *plain])
+
+
+def write(job: Job, path: Path) -> Artifact:
+    job.require_fixed_sizes("A stablehlo file")
+    program = lowered(job.program)
+    _require_rows(program)
+    function = _Function(program)
+    text = function.text()
+    _verify(text)
+    path.write_text(text, "ascii")
+    kernels = [node for node in job.program.integer_kernels() if not job.program.scale_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
+    names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
+    artifact = Artifact(
+        [node.name for node in kernels],
+        details={
+            "Function": "main({}) -> ({})".format(*names),
+            "Verified by": f"StableHLO {stablehlo.get_current_version()}",
+            **packing_note({node.name: False for node in kernels if node.op.format.type.packs}),
+        },
+        fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
+        float_steps={
+            node.name: "its sums of 16-bit codes are float"
+            for node in job.program.integer_kernels()
+            if node not in kernels
+        },
+    )
+    if job.will_be_run:
+        _open(artifact, job, function, text)
+    return artifact
+
+
+def _require_rows(program: Program) -> None:
+    lacking = (node for node in program.nodes if not (isinstance(node.op, ops.Quantize) or emitter_of(node.op)))
+    if names := list(dict.fromkeys(f"{node.name!r} ({node.op.origin or type(node.op).__name__})" for node in lacking)):
+        raise QATError(
+            f'format="stablehlo" has the ops of MobileNets and ResNets, and none for {some(names)}. '
+            'Use format="litert".'
+        )
+
+
+def _verify(text: str) -> None:
+    # TensorFlow 2.17 has it under the second name.
+    serialize = getattr(stablehlo, "serialize_portable_artifact_str", None) or stablehlo.serialize_portable_artifact
+    try:
+        serialize(text, stablehlo.get_current_version())
+    except ValueError as error:
+        raise QATError(f'The verifier of StableHLO refuses the file: {error}. Use format="litert".') from error
+
+
+def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:
+    from qat_plugin.exporting.stablehlo import runtime
+
+    worker, count = runtime.start_worker(), len(function.outputs)
+
+    def run(file: OpenFile, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return file([x.astype(spec.dtype) for x, spec in zip(inputs, job.inputs, strict=True)])
+
+    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        results = run(OpenFile(worker, runtime.Runner, function.text_with_codes()), inputs)
+        codes = (x.astype(int) - INT8_OFFSET * (x.dtype == np.int8) for x in results[count:])
+        return dict(zip(function.codes, codes, strict=True)), results[:count]
+
+    artifact.run = functools.partial(run, OpenFile(worker, runtime.Runner, text))
+    artifact.runtime, artifact.run_codes = runtime.NAME, run_codes

@@ -1,0 +1,27 @@
+"""Compile StableHLO with IREE, and run it on the CPU, in a worker."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import iree.compiler
+import iree.runtime
+import numpy as np
+
+from qat_plugin.exporting.worker import Worker
+
+NAME = f"IREE {version('iree-base-compiler')}"
+
+
+def start_worker() -> Worker:
+    return Worker(NAME, "It cannot run the file. Leave out validation_data to write it all the same.", __name__)
+
+
+class Runner:
+    def __init__(self, text: str) -> None:
+        flags = ["--iree-llvmcpu-target-cpu=host"]
+        code = iree.compiler.compile_str(text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=flags)
+        self._module = iree.runtime.load_vm_flatbuffer(code, driver="local-sync")
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = self._module.main(*map(np.ascontiguousarray, inputs))
+        return [np.array(x) for x in (results if isinstance(results, tuple | list) else [results])]
