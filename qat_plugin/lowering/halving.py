@@ -32,7 +32,7 @@ def halved_kernels(program: Program) -> Program:
         axis, pieces = 1 if op.channels_first else x.rank - 1, Pieces(node)
         shape = (*x.shape[:axis], 2 * op.kernel.codes.shape[-2], *x.shape[axis + 1 :])
         pieces.add(ops.Concatenate(axis=axis), shape, x)
-        pieces.add(ops.Quantize(grid=scale.storage, scale=scale, in_model=False), shape)
+        pieces.add(ops.Quantize(grid=program.quantizer_of[x].op.grid, scale=scale, in_model=False), shape)
         half = op.kernel.codes // 2
         kernel = replace(op.kernel, codes=np.concatenate([half, op.kernel.codes - half], -2))
         pieces.add(replace(op, kernel=kernel), node.result.shape)

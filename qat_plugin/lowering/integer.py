@@ -34,7 +34,18 @@ def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
     """The instructions in `floats` become `InFloat`, which no pass touches."""
 
     def set_aside(node: Instruction) -> list[Instruction] | None:
-        return [replace(node, op=ops.InFloat(op=node.op))] if node in floats else None
+        if node not in floats:
+            return None
+        # What it only moves is still on its grid, which the kernels behind it must know.
+        scales = {x: scale for x in node.outputs if (scale := program.scale_of(x))}
+        results = {x: replace(x) if x in scales else x for x in node.outputs}
+        return [
+            replace(node, op=ops.InFloat(op=node.op), outputs=list(results.values())),
+            *(
+                Instruction(node.name, ops.Quantize(grid=scale.storage, scale=scale, in_model=False), [results[x]], [x])
+                for x, scale in scales.items()
+            ),
+        ]
 
     program = plain_kernels(program.rewritten(set_aside), channel_biases=True)
     for lower in _PASSES:

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -11,10 +13,9 @@ from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.ir import ops
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
+from tests.exporting.tflite_files import OP_NAMES
 from tests.shapes import chain
 from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize
-
-OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items()}
 
 
 def for_litert(model=None, scheme="w8a8", **options):
@@ -119,6 +120,8 @@ def test_four_bit_kernels_are_packed_and_keep_their_codes(tmp_path):
         np.testing.assert_array_equal(file.codes(f"{name}/kernel").ravel(), trained.ravel())
     assert loose.size_bytes - report.size_bytes == pytest.approx((27 * 33 + 33 * 64) / 2, abs=64)
     assert (loose.details["4-bit weights"][:6], report.details["4-bit weights"][:6]) == ("0 of 2", "2 of 2")
+    assert re.search(r"need LiteRT .* takes [\d.]+ times as long", report.details["Packed kernels"])
+    assert "Packed kernels" not in loose.details
     assert error(outputs(qmodel, x), Runner(report.path.read_bytes()).run([x])) < 0.02
 
 
@@ -188,3 +191,14 @@ def test_a_format_that_does_not_fit_the_target_is_refused_with_the_remedy(tmp_pa
         qat.export(qmodel, tmp_path / "saved", format="saved_model", int8_io=True)
     saved = qat.export(qmodel, tmp_path / "saved", format="saved_model", validation_data=inputs_for(model))
     assert saved.relative_error < 0.01
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+def test_a_kernel_behind_a_move_in_float_keeps_its_integer_bias(tmp_path, without_float_file):
+    x = keras.Input((5, 6, 4))
+    moved = keras.ops.image.resize(layers.Dense(4)(x), (3, 9), "nearest", crop_to_aspect_ratio=True)
+    qmodel, data = for_litert(randomize(keras.Model(x, layers.Dense(2)(moved))))
+    report = export(qmodel, tmp_path, allow_fallback=True, validation_data=data)
+    assert len(report.integer_layers) == 2
+    assert report.relative_error < 0.01

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from tflite_micro.python.tflite_micro.runtime import Interpreter
 
 from qat_plugin.exporting.litert.runtime import decoded, encoded
 from qat_plugin.exporting.worker import Worker
@@ -21,6 +20,8 @@ def start_worker() -> Worker:
 
 class Runner:
     def __init__(self, content: bytes) -> None:
+        from tflite_micro.python.tflite_micro.runtime import Interpreter
+
         graphs = schema.ModelT.InitFromPackedBuf(content).subgraphs
         # Room for every tensor at once, and for a kernel's sums in int64. Pages that are not used cost nothing.
         room = sum(8 * int(np.prod(x.shape)) + 256 for graph in graphs for x in graph.tensors) + _SPARE_BYTES

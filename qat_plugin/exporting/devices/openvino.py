@@ -5,6 +5,7 @@ runtime, and OpenVINO is compared from end to end.
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +17,9 @@ from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.report import SATURATION
 from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
+from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.halving import may_saturate
 
-# By the name of a node in the file, its layer.
-Layers = dict[str, str]
 _IN_FLOAT = "OpenVINO runs its kernel in float"
 _HALVED = "OpenVINO's 8-bit kernels saturate on this CPU, so the file has each in two halves, at twice the work."
 _WHOLE = "On x86 CPUs without VNNI, OpenVINO's 8-bit kernels saturate and compute this file wrongly."
@@ -30,12 +30,12 @@ def write(job: Job, path: Path) -> Artifact:
     if job.int8_io:
         raise QATError("OpenVINO takes and gives floats, and rounds them itself. Leave out int8_io.")
     with runtime.start_worker().stopped_on_error() as worker:
-        is_at_risk = job.target.asymmetric and any(map(may_saturate, job.program.integer_kernels()))
+        is_at_risk = any(map(may_saturate, job.program.integer_kernels()))
         job = replace(job, halves_kernels=is_at_risk and worker.call(runtime.saturates))
-        artifact, layers, write_float = (_litert if job.target.integer_only else _onnx)(job, path)
+        artifact, program, write_float = (_litert if job.target.integer_only else _onnx)(job, path)
         run = OpenFile(worker, runtime.Runner, path)
         kernels = worker.call(runtime.Runner.kernels, run.runner)
-        in_float = _layers_in_float(kernels, layers, [node.name for node in job.program.integer_kernels()])
+        in_float = _layers_in_float(kernels, program.integer_kernels())
         if in_float and not job.allow_fallback:
             raise QATError(
                 f"OpenVINO has no int8 kernel for {some(in_float)}. Change those layers, or accept that with "
@@ -58,35 +58,37 @@ def write(job: Job, path: Path) -> Artifact:
     )
 
 
-def _layers_in_float(kernels: Sequence[runtime.Kernel], layers: Layers, quantized: Sequence[str]) -> list[str]:
-    found = {
-        layers.get(source.removesuffix("/WithoutBiases"))
-        for kernel in kernels
-        if not kernel.is_integer
-        for source in kernel.sources
-    }
-    return [name for name in dict.fromkeys(quantized) if name in found]
+def _layers_in_float(kernels: Sequence[runtime.Kernel], quantized: Sequence[Instruction]) -> list[str]:
+    """OpenVINO keeps only some names, so a layer is also known by the size of its kernel."""
+    integer = [kernel for kernel in kernels if kernel.is_integer]
+    if len(integer) >= len(quantized) or len(integer) == len(kernels):
+        return []
+    names = {part for kernel in integer for part in re.split("[,/]", kernel.sources)}
+    unnamed = [node for node in quantized if node.name not in names] or quantized
+    sizes = {kernel.weight_count for kernel in kernels if not kernel.is_integer}
+    suspects = [node for node in unnamed if node.op.kernel.codes.size in sizes] or unnamed
+    return list(dict.fromkeys(node.name for node in suspects))
 
 
-def _onnx(job: Job, path: Path) -> tuple[Artifact, Layers, Callable[[Path], object]]:
+def _onnx(job: Job, path: Path) -> tuple[Artifact, Program, Callable[[Path], object]]:
     from qat_plugin.exporting.onnx.file import build
     from qat_plugin.exporting.onnx.writing import write_model
 
     written, artifact = build(job, path)
     path.write_bytes(written.model.SerializeToString())
-    products = {name: layer for layer, names in written.products.items() for name in names}
-    nodes = [node for node in written.model.graph.node if node.name in products]
-    layers = products | {node.output[0]: products[node.name] for node in nodes}
-    return artifact, layers, lambda to: to.write_bytes(write_model(job.in_float(), to).model.SerializeToString())
+    return (
+        artifact,
+        written.program,
+        lambda to: to.write_bytes(write_model(job.in_float(), to).model.SerializeToString()),
+    )
 
 
-def _litert(job: Job, path: Path) -> tuple[Artifact, Layers, Callable[[Path], object]]:
+def _litert(job: Job, path: Path) -> tuple[Artifact, Program, Callable[[Path], object]]:
     from qat_plugin.exporting.litert.file import IntegerFile, float_content
 
     file = IntegerFile(job)
     path.write_bytes(file.content)
-    layers = {op.result: op.layer for op in file.writer.builder.ops()}
-    return file.artifact(), layers, lambda to: to.write_bytes(float_content(job))
+    return file.artifact(), file.writer.program, lambda to: to.write_bytes(float_content(job))
 
 
 def _float_file(worker: Worker, write_float: Callable[[Path], object], path: Path) -> FloatFile:

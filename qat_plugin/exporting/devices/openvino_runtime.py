@@ -1,6 +1,7 @@
 """Run a file on OpenVINO's CPU plugin, in a worker."""
 
 import importlib
+import math
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -18,8 +19,9 @@ _KERNELS = "Convolution", "Deconvolution", "FullyConnected", "MatMul"
 
 
 class Kernel(NamedTuple):
-    # The names of the file's nodes that were fused into it.
-    sources: list[str]
+    # The names of the nodes that were fused into it. Those of a .tflite file are OpenVINO's own.
+    sources: str
+    weight_count: int
     is_integer: bool
 
 
@@ -60,8 +62,14 @@ class Runner:
         def told(node: Any, key: str) -> str:
             return node.get_rt_info()[key].astype(str)
 
+        def weight_count(node: Any) -> int:
+            shape = node.get_input_partial_shape(1)
+            return math.prod(shape.to_shape()) if shape.is_static else 0
+
         return [
-            Kernel(told(node, "originalLayersNames").split(","), told(node, "runtimePrecision") in ("i8", "u8"))
+            Kernel(
+                told(node, "originalLayersNames"), weight_count(node), told(node, "runtimePrecision") in ("i8", "u8")
+            )
             for node in self._model.get_runtime_model().get_ordered_ops()
             if told(node, "layerType") in _KERNELS
         ]

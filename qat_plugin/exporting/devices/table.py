@@ -32,7 +32,7 @@ _DEVICES = [
         package="tflite_micro",
         is_embedded=True,
         takes_packed_codes=True,
-        lacks=("GELU",),
+        lacks=("EXP", "GELU", "LOG"),
     ),
     *(
         # Without its own op, a function leaves the NPU.

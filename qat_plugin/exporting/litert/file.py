@@ -25,7 +25,10 @@ from qat_plugin.ir.program import Instruction
 from qat_plugin.planning.refusals import floats_in_the_middle
 
 Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
-_NEEDS = "They need LiteRT, or TensorFlow 2.17 or later. For LiteRT Micro or an Ethos-U, pass device"
+_NEEDS = (
+    "They need LiteRT 2.4 or later. For TensorFlow 2.17 or tflite-runtime 2.14, pass int8_weights=True, and for LiteRT "
+    "Micro or an Ethos-U, pass device"
+)
 
 
 def write(job: Job, path: Path) -> Artifact:
@@ -118,7 +121,10 @@ class IntegerFile:
         details |= loops_note(weighted)
         if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:
             count = f"{len(wide)} of {len(writer.codes)}"
-            details["16-bit activations"] = f"{count}. Their ops run outside XNNPACK, and slowly"
+            details["16-bit activations"] = f"{count}. Their ops need LiteRT, and run outside XNNPACK, slowly"
+        divided = [op.layer for op in writer.builder.ops() if op.name == "FLOOR_MOD"]
+        if divided and self._job.device and self._job.device.is_embedded:
+            details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The codes are the same"
         ends = {name: tensor.scale for name, tensor in (writer.inputs | writer.outputs).items()}
         return details | {
             name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *grid)

@@ -61,10 +61,22 @@ def nearest(request: Request) -> Tensor:
 
 
 def roll(request: Request) -> Tensor:
-    x = request.x
+    """As two slices that change places, which NPUs have."""
+    builder, x = request.builder, request.x
     for axis, shift in request.node.op.shifts:
-        x = _gathered(request.builder, x, axis, np.roll(np.arange(x.shape[axis] or 0), shift))
+        size = x.shape[axis] or 1
+        if cut := -shift % size:
+            parts = [_part(builder, x, axis, start, stop) for start, stop in ((cut, size), (0, cut))]
+            x = builder.op("CONCATENATION", parts, x.shape, x.scale, axis=axis)
     return x
+
+
+def _part(builder: Builder, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+    corner = [start * (each == axis) for each in range(len(shape))]
+    return builder.op(
+        "SLICE", [x, builder.integers(corner), builder.integers([n or -1 for n in shape])], shape, x.scale
+    )
 
 
 def _gathered(builder: Builder, x: Tensor, axis: int, positions: np.ndarray) -> Tensor:

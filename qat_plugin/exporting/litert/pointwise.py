@@ -54,9 +54,10 @@ def apply(
         is_same = np.abs(_exact_codes(values, scale) - wanted).max() < same
         if is_same and (error := _measured_error(worker, emit, x.scale, wanted)) < allowed + same:
             return emit(builder, x), error if error >= 0.5 + same else 0.0
+    in_float = bool(device and device.is_embedded)
     if x.scale.is_wide:
-        return tables.interpolated(builder, x, wanted, scale, same), 0.0
-    return tables.looked_up(builder, x, np.floor(wanted + 0.5), scale), 0.0
+        return tables.interpolated(builder, x, wanted, scale, same, in_float), 0.0
+    return tables.looked_up(builder, x, np.floor(wanted + 0.5), scale, in_float), 0.0
 
 
 def leaky_relu(

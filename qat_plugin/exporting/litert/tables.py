@@ -10,16 +10,21 @@ from qat_plugin.numerics.grid import INT16, Scale
 _STRETCH = 1024
 
 
-def looked_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale) -> Tensor:
+def looked_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale, in_float: bool) -> Tensor:
     """`table` has a code of the result for each code of 8 bits."""
     positions = builder.each("SUB", builder.each("CAST", x, kind="int32"), INT8_OFFSET)
+    if in_float and scale.is_wide:
+        return builder.each("CAST", builder.gather(builder.constant(table, "float32"), positions), kind=scale)
     return builder.gather(builder.codes(table, scale), positions)
 
 
-def interpolated(builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, tolerance: float) -> Tensor:
+def interpolated(
+    builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, tolerance: float, in_float: bool
+) -> Tensor:
     """`wanted` has an unrounded code for each of 16 bits, which as a table would take 128 kB.
 
-    So the function is cut into straight pieces, which are short only where it bends.
+    So the function is cut into straight pieces, which are short only where it bends. LiteRT Micro gathers and divides
+    wide numbers only `in_float`.
     """
     unit = 2 ** (30 - scale.storage.bits)
     widths, firsts, starts, slopes = [], [], list[float](), list[float]()
@@ -31,16 +36,21 @@ def interpolated(builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, 
         slopes.extend(_slopes(pieces))
     starts_as_stored = np.round((np.array(starts) + int(stored(0, scale)) + 0.5) * unit)
 
-    def entry(table: object, position: Tensor) -> Tensor:
-        return builder.gather(builder.integers(table), position)
+    kind, each = "float32" if in_float else "int32", builder.each
 
-    each = builder.each
-    position = each("SUB", each("CAST", x, kind="int32"), INT16.low)
-    region = each("FLOOR_DIV", position, _STRETCH)
+    def number(value: object) -> Tensor:
+        return builder.constant(value, kind)
+
+    def entry(table: object, position: Tensor) -> Tensor:
+        return builder.gather(number(table), each("CAST", position, kind="int32") if in_float else position)
+
+    position = each("SUB", each("CAST", x, kind=kind), number(INT16.low))
+    region = each("FLOOR_DIV", position, number(_STRETCH))
     width = entry(widths, region)
     piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
     rise = each("MUL", entry(np.round(np.array(slopes) * unit), piece), each("FLOOR_MOD", position, width))
-    return each("CAST", each("FLOOR_DIV", each("ADD", entry(starts_as_stored, piece), rise), unit), kind=scale)
+    total = each("ADD", entry(starts_as_stored, piece), rise)
+    return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=scale)
 
 
 def _slopes(pieces: np.ndarray) -> np.ndarray:

@@ -51,6 +51,8 @@ def _features(name: str, inputs: Sequence[Any], result: Any, options: Any) -> di
             return {6: x.shape[-1] != other.shape[-1], 7: is_packed, 8: has_narrow_sums}
         case "EMBEDDING_LOOKUP":
             return {4: True}
+        case "FLOOR_DIV":
+            return {2: x.type == _TYPE.FLOAT32}
         case "FULLY_CONNECTED":
             return {5: options.keepNumDims, 10: is_packed, 11: has_narrow_sums, 12: x.type == _TYPE.FLOAT32}
         case "MUL":

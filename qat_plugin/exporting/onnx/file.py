@@ -29,7 +29,8 @@ def write(job: Job, path: Path) -> Artifact:
 def build(job: Job, path: Path) -> tuple[Written, Artifact]:
     with start_worker().stopped_on_error() as worker:
         written = write_model(job, path)
-        check_structure(written)
+        if not job.target.quantizes_results:
+            check_structure(written)
         # Optimized, the runtime would round the biases, which TensorRT does not.
         artifact = artifact_of(worker, job, written, optimized=False)
     artifact.details["Opset"] = str(written.model.opset_import[0].version)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-import iree.compiler
-import iree.runtime
 import numpy as np
 
 from qat_plugin.exporting.worker import Worker
@@ -18,6 +16,10 @@ def start_worker() -> Worker:
 
 class Runner:
     def __init__(self, text: str) -> None:
+        # Only the worker loads it, as it reports leaks when a process ends.
+        import iree.compiler
+        import iree.runtime
+
         flags = ["--iree-llvmcpu-target-cpu=host"]
         code = iree.compiler.compile_str(text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=flags)
         self._module = iree.runtime.load_vm_flatbuffer(code, driver="local-sync")

@@ -20,6 +20,10 @@ from qat_plugin.numerics.formats import QuantizedArray
 Emitter = Callable[[Builder, Instruction, list[Tensor]], Tensor]
 
 
+def _is_depthwise(node: Instruction) -> bool:
+    return isinstance(node.op, ops.Conv) and node.op.groups == node.inputs[0].shape[-1] != 1
+
+
 def _kernel(builder: Builder, node: Instruction, x: Tensor, name: str, **fields: Any) -> Tensor:
     op, shape = node.op, node.result.shape
     if not isinstance(op.kernel, QuantizedArray):
@@ -31,7 +35,7 @@ def _kernel(builder: Builder, node: Instruction, x: Tensor, name: str, **fields:
         bias = op.bias.values() if isinstance(op.bias, QuantizedArray) else op.bias
         sums = builder.op(name, [builder.floats(x), builder.floats(kernel)], shape, FLOAT, **fields)
         return sums if bias is None else builder.each("add", sums, bias)
-    if isinstance(op, ops.Conv) and op.groups == x.shape[-1] > 1:
+    if _is_depthwise(node):
         # IREE reads a depthwise kernel as if it had the type of the sums, and computes nonsense from int8.
         x, kernel = (builder.as_type(each, each.element.replace("<i8", "<i32")) for each in (x, kernel))
     element = channel_type("i32", op.bias.channel_steps(), len(shape) - 1)
@@ -45,17 +49,21 @@ def _dense(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tensor:
 
 
 def _convolution(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tensor:
-    op = node.op
+    op, (x,) = node.op, inputs
+    around = np.array(padding_if_same(node) if op.padding == "same" else op.padding)
+    if _is_depthwise(node) and around.any():
+        # The convolution itself pads only int8.
+        x, around = _padded(builder, x, [(0, 0), *around.tolist(), (0, 0)]), 0 * around
     axes = ", ".join(map(str, range(len(op.strides))))
     fields = {
         "dimension_numbers": f"#stablehlo.conv<[b, {axes}, f]x[{axes}, i, o]->[b, {axes}, f]>",
         "window_strides": integers(op.strides),
-        "padding": margins(padding_if_same(node) if op.padding == "same" else op.padding),
+        "padding": margins(around),
         "rhs_dilation": integers(op.dilations),
         "feature_group_count": f"{op.groups} : i64",
         "batch_group_count": "1 : i64",
     }
-    return _kernel(builder, node, inputs[0], "convolution", **fields)
+    return _kernel(builder, node, x, "convolution", **fields)
 
 
 def _pool(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tensor:
@@ -119,11 +127,12 @@ def _hard_sigmoid(builder: Builder, x: Tensor) -> Tensor:
     return builder.each("divide", clamp(builder, builder.each("add", x, 3), 0, 6), 6)
 
 
-def _pad(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tensor:
-    (x,), (before, after) = inputs, zip(*node.op.widths, strict=True)
+def _padded(builder: Builder, x: Tensor, widths: Any) -> Tensor:
+    before, after = zip(*widths, strict=True)
+    shape = np.sum([before, x.shape, after], 0).tolist()
     fields = {"edge_padding_low": before, "edge_padding_high": after, "interior_padding": [0] * len(before)}
     zero = builder.as_type(builder.floats(0), x.element)
-    return builder.op("pad", [x, zero], node.result.shape, x.element, **{k: integers(v) for k, v in fields.items()})
+    return builder.op("pad", [x, zero], shape, x.element, **{k: integers(v) for k, v in fields.items()})
 
 
 def _slice(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tensor:
@@ -170,7 +179,7 @@ _ROWS: dict[type, Emitter] = {
     ops.Sum: _reduction,
     ops.Max: _reduction,
     ops.Concatenate: _concatenate,
-    ops.Pad: _pad,
+    ops.Pad: lambda builder, node, inputs: _padded(builder, inputs[0], node.op.widths),
     ops.Reshape: lambda builder, node, inputs: builder.reshape(inputs[0], node.result.shape),
     ops.Slice: _slice,
     ops.Transpose: _transpose,
