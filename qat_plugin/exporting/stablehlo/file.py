@@ -15,6 +15,7 @@ from qat_plugin.exporting.stablehlo.table import clamp, emitter_of
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.integer import lowered
+from qat_plugin.planning.flow import CodeFlow
 from qat_plugin.planning.refusals import floats_in_the_middle
 
 
@@ -66,6 +67,7 @@ def write(job: Job, path: Path) -> Artifact:
     _verify(text)
     path.write_text(text, "ascii")
     kernels = [node for node in job.program.integer_kernels() if not job.program.scale_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
+    floats = CodeFlow(job.program, job.target).floats
     names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
     artifact = Artifact(
         [node.name for node in kernels],
@@ -75,11 +77,13 @@ def write(job: Job, path: Path) -> Artifact:
             **packing_note({node.name: False for node in kernels if node.op.format.type.packs}),
         },
         fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
-        float_steps={
+        float_steps={node.name: reason for node, reason in floats.items() if node.touches_floats}
+        | {
             node.name: "its sums of 16-bit codes are float"
             for node in job.program.integer_kernels()
             if node not in kernels
         },
+        integer_steps=[node.name for node in job.program.nodes if node not in floats],
     )
     if job.will_be_run:
         _open(artifact, job, function, text)
