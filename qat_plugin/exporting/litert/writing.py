@@ -22,6 +22,7 @@ from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import positions, states
 from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.lowering.flattening import absorb_flattening
 from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
@@ -38,6 +39,7 @@ class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
         self.floats = CodeFlow(job.program, job.target).floats
         program, self.builder = lowered(job.program, self.floats), Builder()
+        program = absorb_flattening(program) if job.device and job.device.is_embedded else program
         self.program = halved_kernels(program) if job.halves_kernels else program
         self._job, self._worker = job, worker
         # A value may be in the file as codes, as it is, or both.
