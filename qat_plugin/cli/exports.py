@@ -8,7 +8,7 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
-from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.request import check_target
@@ -16,12 +16,7 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 
-FILE_NAMES = {name: name for name in FORMATS} | {
-    "onnx": "model.onnx",
-    "litert": "model.tflite",
-    "stablehlo": "model.mlir",
-    "tensorrt": "model.engine",
-}
+FILE_NAMES = {name: f"model{SUFFIXES[name]}" if name in SUFFIXES else name for name in FORMATS}
 DEVICE_HELP = "write for micro, openvino or an Ethos-U such as ethos-u55-128, and let its tool judge the file"
 
 

@@ -25,7 +25,7 @@ from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives
 from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
-from qat_plugin.exporting.rehearsal import target_for_device
+from qat_plugin.exporting.rehearsal import try_on_device
 from qat_plugin.exporting.request import check_request
 from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_files
@@ -61,8 +61,6 @@ def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
     resuming = folder.resumes(settings)
     for name in settings.formats or []:
         check_request(folder.path / FILE_NAMES[name], name, {})
-    if settings.device:
-        target_for_device(settings.device, settings.target)
     if model is None:
         model = qat.load_model(folder.float_model, compile=False) if resuming else start.build_start(settings)
     examples = Examples(settings, model)
@@ -106,11 +104,12 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
             rules=[qat.Rule(**rule) for rule in settings.rules],
             target=str(settings.target),
             dtype_policy=settings.dtype_policy,
-            device=settings.device,
         )
     elif not has_ranges(model):
         qat.calibrate(model, examples.calibration)
     require_fitting_target(qmodel, settings.formats or [])
+    if settings.device:
+        try_on_device(qmodel, settings.device, examples.shape)
     logits = gives_logits(qmodel if is_quantized(model) else model, examples.calibration)
     if not is_quantized(model):
         print("\nScoring the float model")

@@ -72,3 +72,4 @@ FORMATS = {
         "tftrt.engine_format", is_folder=True, options=("allow_fallback",), has_builder=True, has_all_formats=False
     ),
 }
+SUFFIXES = {"onnx": ".onnx", "litert": ".tflite", "stablehlo": ".mlir", "tensorrt": ".engine"}

@@ -15,7 +15,7 @@ from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATError, QATWarning, require_installed, warn
 from qat_plugin.exporting.agreement import check_shapes, require_repeatable, runner
 from qat_plugin.exporting.devices.table import device_named
-from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.importing import inputs_of, streaming
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, export
 from qat_plugin.exporting.report import DEVICE_WARNINGS
@@ -66,13 +66,13 @@ def target_for_device(name: str, target: str | None) -> str:
     return target or device.target
 
 
-def try_on_device(qmodel: keras.Model, device: str) -> None:
+def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> None:
     """Warns of what an export for the device would refuse, or leave to the CPU."""
-    format = format_for(qmodel, None, device)
+    format, options = format_for(qmodel, None, device), {"device": device, "input_shape": input_shape}
     try:
-        rehearse(qmodel, Path(tempfile.gettempdir(), "trial"), format, {"device": device})
+        rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
     except QATError as error:
-        warn(f"A trial export for {device} failed. {error}")
+        warn(f"A trial of export(qmodel, device={device!r}) failed: {error}")
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError, require, require_installed
+from qat_plugin.errors import QATError, require, require_installed, warn
 from qat_plugin.exporting.devices import c_array
 from qat_plugin.exporting.devices.table import Device, device_named
-from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.staging import check_destination
 from qat_plugin.layers.activation import Quantizer
@@ -53,6 +53,10 @@ def wanted_options(name: str, device_name: str | None, given: dict[str, Any]) ->
 def _check_device(device: Device, name: str, path: Path) -> None:
     if name not in device.formats:
         raise QATError(f"The device {device.name} takes the format {' or '.join(device.formats)}, not {name}.")
+    if device.name == "openvino" and path.suffix != SUFFIXES[name]:
+        raise QATError(
+            f"OpenVINO goes by a file's name, and this model's ends in {SUFFIXES[name]}. Rename {path.name}."
+        )
     if c_array.is_source(path) and device.name != "micro":
         raise QATError(
             f"Only the device micro gets a C array. For {device.name}, choose another name than {path.name}."
@@ -77,6 +81,8 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
     destination = Path(path).expanduser()
     if options.get("device") is not None:
         _check_device(device_named(options["device"]), name, destination)
+    elif name == "litert" and c_array.is_source(destination):
+        warn(f'{destination.name} will be a binary file. For a C array, pass device="micro".')
     check_destination(destination, FORMATS[name].is_folder)
     if options.get("save_reference"):
         _check_reference(Path(options["save_reference"]).expanduser(), destination, options.get("validation_data"))

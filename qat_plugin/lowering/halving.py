@@ -10,6 +10,7 @@ import numpy as np
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.pieces import Pieces
+from qat_plugin.numerics.grid import INT8, UINT8
 
 _LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
 
@@ -18,21 +19,27 @@ def may_saturate(node: Instruction) -> bool:
     return bool(np.abs(node.op.kernel.codes.astype(int)).max() > _LARGEST_SAFE_CODE)
 
 
+def can_be_halved(program: Program, node: Instruction) -> bool:
+    """Depthwise kernels add single products, and so need not be. Grouped ones are left as they are."""
+    scale = program.scale_of(node.inputs[0]) if program.is_integer_kernel(node) else None
+    return bool(scale and not scale.is_wide and node.op.exact and getattr(node.op, "groups", 1) == 1) and may_saturate(
+        node
+    )
+
+
 def halved_kernels(program: Program) -> Program:
-    """The kernels must be plain. Depthwise ones add single products, and grouped ones are left as they are."""
+    """The kernels must be plain."""
 
     def halved(node: Instruction) -> list[Instruction] | None:
-        op, x = node.op, node.inputs[0] if node.inputs else None
-        is_plain = isinstance(op, ops.MatMul | ops.Conv | ops.ConvTranspose) and op.exact
-        if not (x and is_plain and program.is_integer_kernel(node) and may_saturate(node)):
+        if not can_be_halved(program, node):
             return None
-        scale = program.scale_of(x)
-        if not scale or scale.is_wide or getattr(op, "groups", 1) > 1:
-            return None
-        axis, pieces = 1 if op.channels_first else x.rank - 1, Pieces(node)
+        op, x, pieces = node.op, node.inputs[0], Pieces(node)
+        axis, source = 1 if op.channels_first else x.rank - 1, program.quantizer_of[x].op
         shape = (*x.shape[:axis], 2 * op.kernel.codes.shape[-2], *x.shape[axis + 1 :])
         pieces.add(ops.Concatenate(axis=axis), shape, x)
-        pieces.add(ops.Quantize(grid=program.quantizer_of[x].op.grid, scale=scale, in_model=False), shape)
+        # OpenVINO gets a concatenation of signed codes wrong, so they become unsigned.
+        scale = source.scale if source.grid.asymmetric else source.scale._replace(zero_point=-INT8.low)
+        pieces.add(ops.Quantize(grid=UINT8, scale=scale, in_model=False), shape)
         half = op.kernel.codes // 2
         kernel = replace(op.kernel, codes=np.concatenate([half, op.kernel.codes - half], -2))
         pieces.add(replace(op, kernel=kernel), node.result.shape)

@@ -170,10 +170,11 @@ def test_a_file_that_kills_vela_is_an_error(tmp_path):
 
 @needs_openvino
 @saturation
+@pytest.mark.filterwarnings("error:A trial")
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", ["onnxruntime", "litert", "tensorrt"])
 def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_path):
-    model = chain((8, 8, 16), layers.Conv2D(16, 3, activation="relu"), layers.Flatten(), layers.Dense(4))
+    model = chain((8, 8, 16), *(layers.Conv2D(16, 3, activation="relu") for _ in range(2)), layers.Dense(4))
     # The largest codes side by side, on inputs near the top of their range.
     kernel = model.layers[-3].kernel
     kernel.assign(np.random.default_rng(0).uniform(0.7, 1, kernel.shape))
@@ -181,7 +182,7 @@ def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_pa
     qmodel = qat.quantize(model, calibration_data=x, target=target, device="openvino" if target == "litert" else None)
     name = "m.tflite" if target == "litert" else "m.onnx"
     report = qat.export(qmodel, tmp_path / name, device="openvino", validation_data=x)
-    assert report.details["Kernels in int8"].startswith("2 of 2")
+    assert report.details["Kernels in int8"].startswith("3 of 3")
     assert report.details["Compared through"].startswith("OpenVINO")
     assert report.relative_error < 0.03
     assert min(report.latency_ms, report.float_latency_ms) > 0
@@ -191,7 +192,7 @@ def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_pa
 @needs_openvino
 @pytest.mark.parametrize("target", ["onnxruntime", pytest.param("litert", marks=pytest.mark.slow)])
 def test_a_kernel_that_openvino_runs_in_float_needs_allow_fallback(target, tmp_path):
-    model = chain((6, 6, 4), layers.Conv2D(8, 3, name="narrow"), layers.Conv2D(4, 3, name="wide"))
+    model = chain((6, 6, 4), layers.Conv2D(8, 3, name="narrow"), layers.Flatten(), layers.Dense(4, name="wide"))
     rules = [qat.Rule("wide", activation_bits=16)]
     qmodel, _ = calibrated(model, qat.Scheme(weight_bits=7), target=target, rules=rules)
     path = tmp_path / ("m.tflite" if target == "litert" else "m.onnx")
@@ -224,11 +225,40 @@ def test_wrong_requests_name_their_remedy(tmp_path):
         "Only the device micro gets a C array": lambda: qat.export(qmodel, tmp_path / "m.h", device=U55),
         'target="litert"': lambda: qat.export(calibrated(model)[0], path, device="micro"),
         "only weights": lambda: qat.export(qat.quantize(model, "w8", target="litert"), path, device="micro"),
+        "ends in .tflite": lambda: qat.export(qmodel, tmp_path / "m.xml", device="openvino"),
         "Leave out target": lambda: qat.quantize(model, target="tensorrt", device=U55),
     }.items():
         with pytest.raises(qat.QATError, match=message):
             call()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_c_name_without_the_device_is_a_warning(tmp_path):
+    with pytest.warns(qat.QATWarning, match='For a C array, pass device="micro"'):
+        qat.export(for_litert(dense_net())[0], tmp_path / "m.h", format="litert")
+
+
+@saturation
+@pytest.mark.parametrize("device", ["micro", pytest.param("openvino", marks=[needs_openvino, pytest.mark.slow])])
+def test_one_tensor_under_two_names(device, tmp_path):
+    y = layers.Dense(2)(x := keras.Input((4,)))
+    qmodel, data = for_litert(keras.Model(x, {"a": y, "b": y}))
+    report = qat.export(qmodel, tmp_path / "m.tflite", device=device, validation_data=data)
+    assert report.relative_error < 0.02
+    assert device == "openvino" or report.details["a"] == report.details["b"]
+
+
+@pytest.mark.slow
+def test_train_moves_a_quantized_model_to_the_device_and_exports_for_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    qmodel, x = calibrated()
+    qmodel.save("quantized.keras")
+    np.savez("data.npz", x=np.tile(x, (3, 1, 1, 1)), y=np.arange(3 * len(x)) % 4)
+    assert (
+        main(["train", "quantized.keras", "data.npz", "--device", U55, "--epochs", "0", "--preprocessing", "raw"]) == 0
+    )
+    assert "Ops on the NPU" in capsys.readouterr().out
+    assert types_at_the_ends((tmp_path / "qat-run/model.tflite").read_bytes()) == ["INT8", "INT8"]
 
 
 def test_a_missing_tool_names_its_extra(tmp_path, monkeypatch):

@@ -75,3 +75,12 @@ def test_a_wrong_row_fails_the_check_and_a_missing_one_names_the_layer(tmp_path,
     with pytest.raises(qat.QATError, match='target="litert"'):
         export(calibrated(dense_net())[0], tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.once
+def test_inputs_keep_their_types(tmp_path):
+    x, flags = keras.Input((3,), name="x"), keras.Input((3,), dtype="bool", name="flags")
+    model = keras.Model([x, flags], [layers.Dense(2)(x), layers.Reshape((3, 1))(flags)])
+    data = [np.random.default_rng(0).normal(size=(4, 3)), np.ones((4, 3), bool)]
+    report = export(qat.quantize(model, target="litert", calibration_data=data), tmp_path)
+    assert "@main(%arg0: tensor<1x3xf32>, %arg1: tensor<1x3xi1>)" in report.path.read_text()

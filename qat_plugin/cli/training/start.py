@@ -14,6 +14,7 @@ from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS
+from qat_plugin.exporting.rehearsal import target_for_device
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
 
@@ -72,6 +73,10 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         defaults |= {"scheme": None, "target": target_of_files(model).name}
         narrow = any(wrapper.grid.has_few_bits for wrapper in layers_of(model, KernelWrapper))
     target = settings.target or defaults["target"]
+    if settings.device:
+        # A quantized model moves to the device's target unless its own suits it.
+        suits = any(target in FORMATS[name].targets for name in DEVICES[settings.device].formats)
+        defaults["target"] = target = target_for_device(settings.device, target if suits else settings.target)
     defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": 5e-4 if narrow else 1e-4}
     settings = dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
     for name in settings.formats or []:

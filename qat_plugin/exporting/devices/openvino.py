@@ -18,7 +18,7 @@ from qat_plugin.exporting.report import SATURATION
 from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.program import Instruction, Program
-from qat_plugin.lowering.halving import may_saturate
+from qat_plugin.lowering.halving import can_be_halved
 
 _IN_FLOAT = "OpenVINO runs its kernel in float"
 _HALVED = "OpenVINO's 8-bit kernels saturate on this CPU, so the file has each in two halves, at twice the work."
@@ -30,7 +30,7 @@ def write(job: Job, path: Path) -> Artifact:
     if job.int8_io:
         raise QATError("OpenVINO takes and gives floats, and rounds them itself. Leave out int8_io.")
     with runtime.start_worker().stopped_on_error() as worker:
-        is_at_risk = any(map(may_saturate, job.program.integer_kernels()))
+        is_at_risk = any(can_be_halved(job.program, node) for node in job.program.nodes)
         job = replace(job, halves_kernels=is_at_risk and worker.call(runtime.saturates))
         artifact, program, write_float = (_litert if job.target.integer_only else _onnx)(job, path)
         run = OpenFile(worker, runtime.Runner, path)
@@ -38,8 +38,8 @@ def write(job: Job, path: Path) -> Artifact:
         in_float = _layers_in_float(kernels, program.integer_kernels())
         if in_float and not job.allow_fallback:
             raise QATError(
-                f"OpenVINO has no int8 kernel for {some(in_float)}. Change those layers, or accept that with "
-                "allow_fallback=True."
+                f"OpenVINO has no int8 kernel for {some(in_float)}, as happens with 16-bit activations. Change those "
+                "layers, or accept that with allow_fallback=True."
             )
     details = {
         "Kernels in int8": f"{sum(kernel.is_integer for kernel in kernels)} of {len(kernels)}, in {runtime.NAME}",

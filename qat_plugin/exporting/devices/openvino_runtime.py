@@ -62,14 +62,16 @@ class Runner:
         def told(node: Any, key: str) -> str:
             return node.get_rt_info()[key].astype(str)
 
+        def reads_bytes(node: Any) -> bool:
+            """Its runtimePrecision also says i8 where only the weights are."""
+            return node.get_input_element_type(0).get_type_name() in ("i8", "u8")
+
         def weight_count(node: Any) -> int:
             shape = node.get_input_partial_shape(1)
             return math.prod(shape.to_shape()) if shape.is_static else 0
 
         return [
-            Kernel(
-                told(node, "originalLayersNames"), weight_count(node), told(node, "runtimePrecision") in ("i8", "u8")
-            )
+            Kernel(told(node, "originalLayersNames"), weight_count(node), reads_bytes(node))
             for node in self._model.get_runtime_model().get_ordered_ops()
             if told(node, "layerType") in _KERNELS
         ]

@@ -60,7 +60,12 @@ class Writer:
         if unused := [value.name for value in self.program.inputs if value not in self._inputs]:
             raise QATError(f"No layer reads the inputs {unused}, so they have no int8 grid. Leave out int8_io.")
         self.inputs = {value.name: self._inputs[value] for value in self.program.inputs}
-        self.outputs = dict(zip(job.output_names, map(self._output, self.program.outputs), strict=True))
+        self.outputs: dict[str, Tensor] = {}
+        for name, x in zip(job.output_names, map(self._output, self.program.outputs), strict=True):
+            # A tensor has only one name, so a second output gets a copy.
+            self.outputs[name] = self.builder.tensor(x.shape, x.kind) if x in self.outputs.values() else x
+            if self.outputs[name] != x:
+                self.builder.copy(x.index, self.outputs[name])
         if self._leftovers:
             read = {index for op in self.builder.graph.operators for index in op.inputs}
             read |= {tensor.index for tensor in (*self.outputs.values(), *self.codes.values())}

@@ -188,7 +188,7 @@ class Builder:
         step = np.maximum(scale.step, np.finfo(self.dtype).smallest_subnormal)
         if grid == FP8:
             return [self.constant(step), self.small_constant(np.zeros((), np.float32), FP8)]
-        codes = np.int16 if scale.is_wide else np.uint8 if self.in_integers else np.int8
+        codes = np.int16 if scale.is_wide else np.uint8 if self.in_integers or scale.zero_point else np.int8
         return [self.constant(step), self.constant(scale.zero_point, codes)]
 
     def require_fit(self, name: str, reach: float) -> None:

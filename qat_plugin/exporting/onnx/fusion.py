@@ -1,5 +1,6 @@
 """Steer which ops ONNX Runtime fuses into integer kernels."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -68,8 +69,17 @@ def keep_in_float(builder: Builder) -> None:
 
 def keep_activations_apart(builder: Builder) -> None:
     """The runtime would rather fuse one with a float Gemm than run that Gemm in integers."""
+    _hide_products_from(builder, _FUSED_INTO_GEMM)
+
+
+def keep_reshapes_apart(builder: Builder) -> None:
+    """OpenVINO moves a kernel's steps past a reshape, and may then apply them along another axis."""
+    _hide_products_from(builder, ["Reshape"])
+
+
+def _hide_products_from(builder: Builder, readers: Container[str]) -> None:
     products = {name for names in builder.products.values() for name in names}
     results = {node.output[0] for node in builder.nodes if node.op_type == "Gemm" and node.name in products}
     for node in list(builder.nodes):
-        if node.op_type in _FUSED_INTO_GEMM and node.input[0] in results:
+        if node.op_type in readers and node.input[0] in results:
             node.input[0] = hidden(builder, node.input[0])

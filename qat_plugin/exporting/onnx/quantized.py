@@ -16,7 +16,8 @@ def quantize(builder: Builder, node: Instruction) -> Tensor:
     builder.require_fit(node.name, op.scale.step * op.grid.high)
     if op.grid.is_float:
         return _float_codes(builder, node)
-    write = _wide_codes if op.grid.is_wide else _unsigned_codes if builder.in_integers else _signed_codes
+    is_unsigned = builder.in_integers or op.scale.zero_point
+    write = _wide_codes if op.grid.is_wide else _unsigned_codes if is_unsigned else _signed_codes
     codes = write(builder, node)
     if op.in_model:
         builder.codes[node.name] = Tensor(codes, builder.order_of(value))

@@ -72,6 +72,8 @@ def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     if in_integers:
         fusion.keep_in_float(builder)
         fusion.keep_activations_apart(builder)
+    if job.device:
+        fusion.keep_reshapes_apart(builder)
     graph = _graph(job, builder, inputs, outputs, path)
     model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset

@@ -10,7 +10,6 @@ from qat_plugin.numerics.formats import QuantizedArray
 from qat_plugin.numerics.grid import Scale
 
 FLOAT = "f32"
-_PLAIN = {"float32": FLOAT, "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64", "uint8": "ui8"}
 # Our codes of 8 bits count from 0, and int8 from -128.
 INT8_OFFSET = -128
 
@@ -27,7 +26,8 @@ class Tensor:
 
 
 def plain_type(dtype: Any) -> str:
-    return _PLAIN[np.dtype(dtype).name]
+    kind, bits = np.dtype(dtype).kind, 8 * np.dtype(dtype).itemsize
+    return "i1" if kind == "b" else f"{'ui' if kind == 'u' else kind}{bits}"
 
 
 def activation_type(scale: Scale, storage: str = "") -> str:

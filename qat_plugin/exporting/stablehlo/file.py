@@ -67,6 +67,7 @@ def write(job: Job, path: Path) -> Artifact:
     _verify(text)
     path.write_text(text, "ascii")
     kernels = [node for node in job.program.integer_kernels() if not job.program.scale_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
+    wide = {node.name: "it sums 16-bit codes" for node in job.program.integer_kernels() if node not in kernels}
     floats = CodeFlow(job.program, job.target).floats
     names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
     artifact = Artifact(
@@ -76,13 +77,8 @@ def write(job: Job, path: Path) -> Artifact:
             "Verified by": f"StableHLO {stablehlo.get_current_version()}",
             **packing_note({node.name: False for node in kernels if node.op.format.type.packs}),
         },
-        fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
-        float_steps={node.name: reason for node, reason in floats.items() if node.touches_floats}
-        | {
-            node.name: "its sums of 16-bit codes are float"
-            for node in job.program.integer_kernels()
-            if node not in kernels
-        },
+        fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()} | wide,
+        float_steps={node.name: reason for node, reason in floats.items() if node.touches_floats},
         integer_steps=[node.name for node in job.program.nodes if node not in floats],
     )
     if job.will_be_run:
