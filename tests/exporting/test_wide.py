@@ -50,11 +50,12 @@ def test_tensorrt_has_none():
 @pytest.mark.once
 @pytest.mark.parametrize("scale", [Scale(1e-3, 0, True), Scale(0.1, 30)])
 @pytest.mark.parametrize("function", [np.exp, np.floor, lambda x: (abs(x) + 1e-3) ** -0.5])
-def test_a_table_of_straight_pieces_is_right_for_every_code(function, scale):
+@pytest.mark.parametrize("in_float", [False, True])
+def test_a_table_of_straight_pieces_is_right_for_every_code(function, scale, in_float):
     source, builder = Scale(1e-4, 0, True), Builder()
     exact = function(pointwise.values_of(source)) / scale.step + scale.zero_point
     wanted, x = np.clip(exact, scale.storage.low, scale.storage.high), builder.tensor((1, 2**16), source)
-    content = builder.finish({"x": x}, {"y": tables.interpolated(builder, x, wanted, scale, 0.5)})
+    content = builder.finish({"x": x}, {"y": tables.interpolated(builder, x, wanted, scale, 0.5, in_float)})
     (found,) = runtime.Runner(content).run_raw([stored(np.arange(-(2**15), 2**15), source)[None]])
     assert np.abs(unstored(found) - wanted).max() < 1
     assert len(content) < 30_000
