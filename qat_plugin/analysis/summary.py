@@ -118,6 +118,8 @@ def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     notes = [] if quantizer or size or isinstance(op_of(node), SelfContained) else ["weights only: computes in float"]
     if among_blocks and not size:
         notes = ["no blocks: a first or last layer, or one that no 4-bit kernel takes"]
+    if wrapper.record.get("pruned"):
+        notes.append("pruned: its zeros stay")
     if narrow := getattr(wrapper, "widened_from", None):
         notes.append(f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits")
     return Row(

@@ -88,7 +88,9 @@ class Retargeting:
         for node in graph.layers():
             if node.name in self._wrappers:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
-                node.op.note(wants_one_scale=self._wrappers[node.name].record.get("wants_one_scale"))
+                node.op.note(
+                    **{key: self._wrappers[node.name].record.get(key) for key in ("wants_one_scale", "pruned")}
+                )
 
     def copy_learned_ranges(self, graph: Graph) -> None:
         """Below 8 bits the weights are tuned to their input's grid, so it stays wherever the new target has it."""

@@ -193,6 +193,7 @@ def introduce_neighbours(graph: Graph, *, starts_steps: bool = True) -> None:
                 # The norm is on the other side of a block's border.
                 node.op.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
         if starts_steps:
+            node.op.notice_pruning()
             node.op.fit_steps()
 
 

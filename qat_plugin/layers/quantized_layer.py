@@ -23,6 +23,7 @@ from qat_plugin.numerics.adaptive_rounding import adaptive_codes
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
+from qat_plugin.numerics.sparsity import is_pruned
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.versioning import serializable
 
@@ -112,6 +113,19 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
                 stacklevel=1,
             )
 
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.record.get("pruned"))
+
+    def notice_pruning(self) -> None:
+        columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
+        self.note(pruned=is_pruned(columns) or None)
+
+    def exact_kernel(self) -> Any:
+        """A pruned weight gets no gradient and so stays zero, which makes the kernel its own mask."""
+        kernel = super().exact_kernel()
+        return ops.where(ops.not_equal(self.kernel, 0), kernel, 0.0) if self.is_pruned else kernel
+
     def latent_kernel(self) -> Any:
         return self.exact_kernel() + ops.cast(self.offset, "float32") if self.adaptive else self.exact_kernel()
 
@@ -144,7 +158,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
         columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
         steps = ops.convert_to_numpy(self.steps(columns))
-        shifts = adaptive_codes(columns, steps, self.grid, moments, rows, sweeps) * steps - columns
+        shifts = adaptive_codes(columns, steps, self.grid, moments, rows, sweeps, self.is_pruned) * steps - columns
         self.offset.assign(map_columns(lambda _: shifts, self.kernel, self.channel_axes))
 
     def fit_steps(self) -> None:

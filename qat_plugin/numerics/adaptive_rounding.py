@@ -8,7 +8,13 @@ _BLOCK = 128
 
 
 def adaptive_codes(
-    columns: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray, rows: int, sweeps: int = 0
+    columns: np.ndarray,
+    steps: np.ndarray,
+    grid: Grid,
+    moments: np.ndarray,
+    rows: int,
+    sweeps: int = 0,
+    keeps_zeros: bool = False,
 ) -> np.ndarray:
     """Round one input's weights at a time, and let those still to come make up for the error.
 
@@ -29,20 +35,23 @@ def adaptive_codes(
     factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
     shares = np.ascontiguousarray((factor / np.einsum("gii->gi", factor)[:, None]).transpose(0, 2, 1), np.float32)
     exact, steps = (np.ascontiguousarray(each[:, order], np.float32) for each in (exact, steps))
+    free = (exact != 0) | (not keeps_zeros)
     codes, errors = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, size, _BLOCK):
         block = slice(start, start + _BLOCK)
         wanted = exact[:, block] + shares[:, block, :start] @ errors[:, :start]
         for done, index in enumerate(range(size)[block]):
             recent = (shares[:, None, index, start:index] @ errors[:, start:index])[:, 0]
-            codes[:, index] = grid.nearest((wanted[:, done] + recent) / steps[:, index])
+            codes[:, index] = grid.nearest((wanted[:, done] + recent) / steps[:, index]) * free[:, index]
             errors[:, index] = exact[:, index] - codes[:, index] * steps[:, index]
     for _ in range(sweeps):
-        _sweep(codes, errors, steps, grid, ridged)
+        _sweep(codes, errors, steps, grid, ridged, free)
     return codes[:, np.argsort(order)].transpose(1, 0, 2).reshape(columns.shape)
 
 
-def _sweep(codes: np.ndarray, errors: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray) -> None:
+def _sweep(
+    codes: np.ndarray, errors: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray, free: np.ndarray
+) -> None:
     """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
     shares = (moments / np.einsum("gii->gi", moments)[:, :, None]).astype(np.float32)
     for start in range(0, codes.shape[1], _BLOCK):
@@ -50,6 +59,6 @@ def _sweep(codes: np.ndarray, errors: np.ndarray, steps: np.ndarray, grid: Grid,
         pulls, moves = shares[:, block] @ errors, np.zeros_like(errors[:, block])
         for done, index in enumerate(range(codes.shape[1])[block]):
             pull = pulls[:, done] - (shares[:, None, index, start:index] @ moves[:, :done])[:, 0]
-            best = grid.nearest(codes[:, index] + pull / steps[:, index])
+            best = grid.nearest(codes[:, index] + pull / steps[:, index]) * free[:, index]
             moves[:, done], codes[:, index] = (best - codes[:, index]) * steps[:, index], best
         errors[:, block] -= moves

@@ -109,6 +109,8 @@ def build(definition: Any, signature: Signature) -> Built:
     config = tools.builder.create_builder_config()
     # Only then do the log and the inspector tell each layer's types.
     config.profiling_verbosity = tools.trt.ProfilingVerbosity.DETAILED
+    # The builder itself finds the kernels that are pruned 2:4, and this changes no weight.
+    config.set_flag(tools.trt.BuilderFlag.SPARSE_WEIGHTS)
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
     least = max((_TYPES[kind][1] for kind in map(_type_of_codes, layers) if kind), default=(0, 0))
     tools.name_gpus(config, least)

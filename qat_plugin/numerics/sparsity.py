@@ -1,0 +1,17 @@
+"""Tell a pruned kernel from one that merely has zeros."""
+
+import numpy as np
+
+_LEAST_SHARE = 0.1
+# Enough to tell a lattice by.
+_CHANNELS = 16
+
+
+def is_pruned(columns: np.ndarray) -> bool:
+    """`columns` is (inputs, channels). A kernel that was rounded before, or starts as zeros or an identity, is not."""
+    if np.count_nonzero(columns) > (1 - _LEAST_SHARE) * columns.size:
+        return False
+    sizes = np.abs(columns[:, columns.any(axis=0)][:, :_CHANNELS].astype(np.float64))
+    multiples = sizes / np.where(sizes > 0, sizes, np.inf).min(axis=0)
+    # Twelfths, since the smallest code of a short channel may be 2, 3 or 4.
+    return bool(np.any(np.abs(12 * multiples - np.round(12 * multiples)) > 0.01))
