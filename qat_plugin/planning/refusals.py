@@ -6,6 +6,7 @@ float between two kernels is refused too, unless the user allows it. The file's 
 """
 
 from qat_plugin.errors import some
+from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.planning.flow import BETWEEN_FLOATS, CodeFlow
@@ -19,7 +20,7 @@ def refusals(program: Program, target: Target, *, allow_fallback: bool = False) 
         for node in program.integer_kernels():
             if (row := target.support(node)) and (limit := row.limit(node)):
                 found[node.name] = f"The target {target.name} has no integer kernel for {node.name!r}: {limit}."
-        return found
+        return found | (_stored_in_float(program) if target.integer_only and not allow_fallback else {})
     for value in set(program.inputs).intersection(program.outputs):
         found[value.name] = f"The model returns its input {value.name!r} as it is. Take that output away."
     for node, reason in () if allow_fallback else floats_in_the_middle(program, target).items():
@@ -29,6 +30,31 @@ def refusals(program: Program, target: Target, *, allow_fallback: bool = False) 
             "allow_fallback=True to export, which leaves it in float.",
         )
     return found
+
+
+def has_weights_only_op(node: Instruction) -> bool:
+    """Whether LiteRT can read its integer kernel beside float activations."""
+    op = node.op
+    if not (isinstance(op, ops.MatMul | ops.Einsum | ops.Lookup) and op.format and op.exact):
+        return False
+    if not isinstance(op, ops.Einsum):
+        return True
+    given, own, result = op.axes
+    summed, columns = ("".join(axis for axis in own if (axis in given) == is_summed) for is_summed in (True, False))
+    return given.endswith(summed) and result == given.removesuffix(summed) + columns
+
+
+def _stored_in_float(program: Program) -> dict[str, str]:
+    """Among kernels in blocks, such a one is only a warning: that scheme is for the dense layers."""
+    kernels = [node for node in program.nodes if getattr(node.op, "format", None)]
+    if any(node.op.format.block_size for node in kernels):
+        return {}
+    return {
+        node.name: f"This model quantizes only weights, and a litert file would store those of {node.name!r} in float. "
+        'Quantize strip(qmodel) with a scheme such as "w8a8", or accept that with allow_fallback=True.'
+        for node in kernels
+        if not has_weights_only_op(node)
+    }
 
 
 def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, str]:

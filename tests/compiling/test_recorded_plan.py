@@ -39,7 +39,7 @@ class Gain(keras.Layer):
 @pytest.mark.parametrize("target", ["tensorrt", "litert", "onnxruntime"])
 def test_a_model_of_quantized_weights_keeps_its_target(target, tmp_path):
     with pytest.warns(qat.QATWarning, match="export will refuse") if target == "litert" else contextlib.nullcontext():
-        qmodel = qat.quantize(dense_net(), "w8", target=target)
+        qmodel = qat.quantize(chain((4, 3), layers.Conv1D(4, 3), layers.Dense(2)), "w8", target=target)
     assert qat.summary(reloaded(qmodel, tmp_path)).target == target
     assert qat.summary(reloaded(qat.freeze(qmodel), tmp_path)).target == target
 

@@ -13,7 +13,7 @@ from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.flatbuffer import unstored
-from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter, has_an_op
+from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import Run
@@ -22,7 +22,7 @@ from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Recurrent
 from qat_plugin.ir.program import Instruction
-from qat_plugin.planning.refusals import floats_in_the_middle
+from qat_plugin.planning.refusals import floats_in_the_middle, has_weights_only_op
 
 Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
 _NEEDS = (
@@ -44,12 +44,7 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     if job.int8_io or job.int8_weights:
         raise QATError("A file of weights alone has float inputs, and is packed. Leave out int8_io and int8_weights.")
     kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
-    left = [node.name for node in kernels if not has_an_op(node)]
-    if left and not (job.allow_fallback or any(node.op.format.block_size for node in kernels)):
-        raise QATError(
-            f"This model quantizes only weights, and a litert file would store those of {some(left)} in float. "
-            'Quantize strip(qmodel) with a scheme such as "w8a8", or accept that with allow_fallback=True.'
-        )
+    left = [node.name for node in kernels if not has_weights_only_op(node)]
     writer = WeightsOnlyWriter(job)
     content = writer.builder.finish(writer.inputs, writer.outputs)
     run = OpenFile(worker, runtime.Runner, content)

@@ -18,6 +18,7 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Shape, Value
 from qat_plugin.numerics.formats import rearranged
+from qat_plugin.planning.refusals import has_weights_only_op
 
 _NO_TENSOR = Tensor(-1, (), "float32")
 
@@ -25,7 +26,7 @@ _NO_TENSOR = Tensor(-1, (), "float32")
 class WeightsOnlyWriter:
     def __init__(self, job: Job) -> None:
         self.builder, program = Builder(), job.program
-        self.written = [node for node in program.nodes if has_an_op(node)]
+        self.written = [node for node in program.nodes if has_weights_only_op(node)]
         self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}
         self._leftovers: list[Leftover] = []
         for node in program.nodes:
@@ -99,17 +100,6 @@ class WeightsOnlyWriter:
             details=schema.BlockwiseQuantizationT(builder.constant(steps, "float16").index, _NO_TENSOR.index, size),
         )
         return builder.name(codes, f"{node.name}/kernel")
-
-
-def has_an_op(node: Instruction) -> bool:
-    op = node.op
-    if not (isinstance(op, ops.MatMul | ops.Einsum | ops.Lookup) and op.format and op.exact):
-        return False
-    if not isinstance(op, ops.Einsum):
-        return True
-    given, own, result = op.axes
-    summed, columns = ("".join(axis for axis in own if (axis in given) == is_summed) for is_summed in (True, False))
-    return given.endswith(summed) and result == given.removesuffix(summed) + columns
 
 
 def _reshaped(x: Any, like: Any, kept: int, sizes: Sequence[int | None]) -> Any:
