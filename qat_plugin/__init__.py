@@ -5,6 +5,7 @@ from qat_plugin.analysis.allocation import allocate_bits
 from qat_plugin.analysis.comparison import compare
 from qat_plugin.analysis.reporting import report
 from qat_plugin.analysis.summary import summary
+from qat_plugin.analysis.tuning.search import tune
 from qat_plugin.compiling.freezing import freeze
 from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError, QATWarning
@@ -40,4 +41,5 @@ __all__ = [
     "report",
     "strip",
     "summary",
+    "tune",
 ]

@@ -19,7 +19,6 @@ from qat_plugin.frontend.importing import Imported, role_of
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.tasks import preprocessing_of
 from qat_plugin.frontend.tracing import functional_of
-from qat_plugin.guard.damage import held_back
 from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
@@ -69,14 +68,15 @@ def allocate_bits(
     outer = [node.name for node in free if weight_bits(structure, imported.instruction[node], plain) != narrow]
 
     batches = list(Batches(data, source, "The data", max_samples))
-    with held_back():
-        smallest = quantize_keras3(
-            model,
-            dataclasses.replace(settings.scheme, activation_bits=None),
-            rules=[*settings.rules, *_rules(outer, narrow)],
-            calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
-            keep_class=False,
-        )
+    smallest = quantize_keras3(
+        model,
+        dataclasses.replace(settings.scheme, activation_bits=None),
+        rules=[*settings.rules, *_rules(outer, narrow)],
+        calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
+        keep_class=False,
+        apart=True,
+        guarded=False,
+    )
     least = summary(smallest).size_bytes
     if max_bytes < least:
         raise QATError(f"max_bytes is {max_bytes:,}, but the weights take {least:,} even at {narrow} bits. Raise it.")
@@ -84,7 +84,7 @@ def allocate_bits(
     graph = graph.with_ops(lambda node: None if isinstance(node.op, Quantizer) else node.op)
     by_name = {node.name: node.op for node in graph.layers()}
     wrappers = [by_name[node.name] for node in free]
-    errors = Switchboard(graph, batches).errors([{wrapper} for wrapper in wrappers])
+    errors = Switchboard(graph, batches, by_divergence=True).errors([{wrapper} for wrapper in wrappers])
     sizes = [math.prod(wrapper.kernel.shape) for wrapper in wrappers]
     costs = [size - math.ceil(size * narrow / _WIDE) for size in sizes]
     # Rounding errors of different layers are close to independent, so their squares add up.

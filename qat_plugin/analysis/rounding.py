@@ -8,8 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.guard.parts import squashing
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
@@ -51,9 +52,13 @@ def rounded_kernel(wrapper: KernelWrapper) -> Any:
 
 
 class Switchboard:
-    """Measures the model's output with any set of its wrappers and quantizers rounding, all on one trace."""
+    """Measures the model's output with any set of its wrappers and quantizers rounding, all on one trace.
 
-    def __init__(self, graph: Graph, batches: Sequence[Batch]) -> None:
+    With `by_divergence`, probabilities are compared by their roots, whose squared error follows the KL divergence.
+    """
+
+    def __init__(self, graph: Graph, batches: Sequence[Batch], by_divergence: bool = False) -> None:
+        self._by_divergence = by_divergence
         self.rounders = [node.op for node in graph.layers() if isinstance(node.op, KernelWrapper | Quantizer)]
         self._graph, self._batches = graph, batches
         self._run = compiled(graph, self._switched)
@@ -87,4 +92,10 @@ class Switchboard:
                 return node.op.call_with_kernel(kernel, *args, **kwargs)
             return infer(node, args, kwargs)
 
-        return self._graph.run(inputs, visit)
+        outputs = self._graph.run(inputs, visit)
+        return list(map(self._as_compared, self._graph.outputs, outputs)) if self._by_divergence else outputs
+
+    def _as_compared(self, output: Tensor, values: Any) -> Any:
+        if self._graph.gives_logits:
+            return ops.sqrt(ops.softmax(values))
+        return ops.sqrt(values) if squashing(self._graph, output) == "softmax" else values

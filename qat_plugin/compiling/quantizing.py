@@ -51,7 +51,10 @@ def quantize_keras3(
     target: str = "tensorrt",
     dtype_policy: str | None = None,
     keep_class: bool | None = None,
+    apart: bool = False,
+    guarded: bool = True,
 ) -> keras.Model:
+    """`apart` is `set_ranges`'s. Without `guarded`, nothing looks for damage."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example, keep_class = None, is_task(model) if keep_class is None else keep_class
@@ -83,10 +86,12 @@ def quantize_keras3(
     _warn_of_refusals(graph, runtime)
     if move:
         move.copy_kernel_steps(graph)
-    calibrated = None if calibration_data is None else set_ranges(_taker_of(qmodel, example), calibration_data)
+    calibrated = None
+    if calibration_data is not None:
+        calibrated = set_ranges(_taker_of(qmodel, example), calibration_data, apart=apart)
     if move:
         move.copy_learned_ranges(graph)
-    if calibrated:
+    if calibrated and guarded:
         warn_of(find_damage(*calibrated))
     return qmodel
 

@@ -146,11 +146,14 @@ class Graph(Dataflow[Node, Tensor]):
     def run(self, inputs: Sequence[Any], visit: Visit) -> list[Any]:
         """Push flat `inputs`, symbolic or not, through the graph; `visit` computes each node."""
         values = dict(zip(self.inputs, inputs, strict=True))
-        returned = set(self.outputs)
         for node in self.nodes:
-            result = visit(node, *substitute((node.args, node.kwargs), values))
-            values.update(zip(node.outputs, tree.flatten(result), strict=True))
-            for tensor in set(node.inputs) - returned:
-                if self.consumers[tensor][-1] is node:
-                    del values[tensor]
+            self.compute(node, values, visit)
         return [values[tensor] for tensor in self.outputs]
+
+    def compute(self, node: Node, values: dict[Tensor, Any], visit: Visit) -> None:
+        """Add the node's results to `values`, and drop those that no later node reads."""
+        result = visit(node, *substitute((node.args, node.kwargs), values))
+        values.update(zip(node.outputs, tree.flatten(result), strict=True))
+        for tensor in set(node.inputs).difference(self.outputs):
+            if self.consumers[tensor][-1] is node:
+                del values[tensor]

@@ -4,13 +4,13 @@ Raw features of unlike sizes share one range there, and so do pixel coordinates 
 end stand idle. They keep their ranges, for a file with int8 inputs and outputs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.parts import Parts
-from qat_plugin.guard.trials import Trials
+from qat_plugin.guard.trials import Rounder, Trials
 from qat_plugin.ir.ops import Quantize, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 from qat_plugin.layers.activation import Quantizer
@@ -20,8 +20,8 @@ from qat_plugin.planning.structure import Structure
 _NOTICEABLE, _LEFT = 0.04, 0.6
 
 
-def harmful_at_the_ends(graph: Graph, examples: Examples) -> set[Quantizer]:
-    """`graph` is a quantized model in float32, with no idle quantizer."""
+def harmful_at_the_ends(graph: Graph, examples: Examples, unrounded: Set[Rounder]) -> set[Quantizer]:
+    """`graph` is a quantized model in float32, with no idle quantizer. It is judged without the `unrounded`."""
     head, tail = _quantizers_at_the_ends(graph)
     if not head | tail:
         return set()
@@ -29,11 +29,11 @@ def harmful_at_the_ends(graph: Graph, examples: Examples) -> set[Quantizer]:
     def find() -> set[Quantizer]:
         trials = Trials(graph, examples.for_a_close_look())
         parts = Parts(graph, trials.floats())
-        if not (parts.errors(trials.without(())) > _NOTICEABLE).any():
+        if not (parts.errors(trials.without(unrounded)) > _NOTICEABLE).any():
             return set()
-        best, harmful = parts.errors(trials.without(head | tail)), set()
+        best, harmful = parts.errors(trials.without({*unrounded, *head, *tail})), set()
         for end, other in (head, tail), (tail, head):
-            errors = parts.errors(trials.without(other)) if end else best
+            errors = parts.errors(trials.without({*unrounded, *other})) if end else best
             harmful |= end if ((errors > _NOTICEABLE) & (best < _LEFT * errors)).any() else set()
         return harmful
 

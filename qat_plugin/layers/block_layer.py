@@ -11,6 +11,7 @@ from keras import ops
 from qat_plugin.layers.learned_step import learner, with_gain
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.adaptive_rounding import Moments
 from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_steps, storable
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
@@ -84,9 +85,9 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.base_step.assign(least_error_steps(self._in_blocks(self.exact_kernel()), self.grid, importance))
         self.gain.assign(np.zeros(self.gain.shape))
 
-    def choose_codes(self, moments: np.ndarray, rows: int, sweeps: int = 2) -> None:
-        self.fit_steps(np.diagonal(moments[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
-        super().choose_codes(moments, rows, sweeps)
+    def choose_codes(self, moments: Moments) -> None:
+        self.fit_steps(np.diagonal(moments.squares[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
+        super().choose_codes(moments)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         if training and not self.phase.quantize:

@@ -19,7 +19,7 @@ from qat_plugin.layers.phase import Phase
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.adaptive_rounding import adaptive_codes
+from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
@@ -30,6 +30,7 @@ from qat_plugin.versioning import serializable
 _NORM_IN_KERNEL = "norm_in_kernel"
 # Smaller gammas count as this one, which keeps their channels' steps finite.
 _SMALLEST_GAMMA = 1e-12
+_SWEEPS = 2
 
 
 @serializable
@@ -154,12 +155,17 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             ops.convert_to_numpy(v).any() for v in (self.offset, self.gain) if v is not None
         )
 
-    def choose_codes(self, moments: np.ndarray, rows: int, sweeps: int = 0) -> None:
+    def choose_codes(self, moments: Moments) -> None:
         """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
         columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
         steps = ops.convert_to_numpy(self.steps(columns))
-        shifts = adaptive_codes(columns, steps, self.grid, moments, rows, sweeps, self.is_pruned) * steps - columns
-        self.offset.assign(map_columns(lambda _: shifts, self.kernel, self.channel_axes))
+        rounding = AdaptiveRounding(columns, self.grid, moments, self.is_pruned)
+        if self.learned and self.per_channel and not self.block_size:
+            codes, steps = rounding.codes_and_steps(steps, _SWEEPS)
+            self.base_step.assign(steps)
+        else:
+            codes = rounding.codes(steps, _SWEEPS if self.grid.has_few_bits else 0)
+        self.offset.assign(map_columns(lambda _: codes * steps - columns, self.kernel, self.channel_axes))
 
     def fit_steps(self) -> None:
         """Start learned steps at the least squared error for the present kernel, and let fixed ones cover it."""

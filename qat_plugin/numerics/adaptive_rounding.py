@@ -1,64 +1,115 @@
 """Choose a kernel's codes for the least error in the layer's output, not in each weight (Frantar et al. 2023)."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from qat_plugin.numerics.grid import Grid
 
 _BLOCK = 128
+# Times the step that suits the nearest codes. Chosen codes can make up for rounding, but little for clipping.
+_STEP_FACTORS = 0.85, 1.0, 1.12, 1.25, 1.4
 
 
-def adaptive_codes(
-    columns: np.ndarray,
-    steps: np.ndarray,
-    grid: Grid,
-    moments: np.ndarray,
-    rows: int,
-    sweeps: int = 0,
-    keeps_zeros: bool = False,
-) -> np.ndarray:
-    """Round one input's weights at a time, and let those still to come make up for the error.
+@dataclass
+class Moments:
+    """Sums over `rows` input vectors of a layer, for each group of its channels."""
 
-    `columns` is (inputs, channels), and `moments` is (groups, inputs, inputs): the sum of each group's outer products
-    over `rows` input vectors. `steps` broadcast against `columns`. Each of `sweeps` goes over the codes again.
-    """
-    groups, size, _ = moments.shape
-    exact, steps = (
-        np.broadcast_to(each, columns.shape).reshape(size, groups, -1).transpose(1, 0, 2) for each in (columns, steps)
-    )
-    power = np.einsum("gii->gi", moments)
-    # The strongest inputs go first, while the most weights are left to absorb their errors.
-    order = np.argsort(-power.sum(axis=0), kind="stable")
-    # Few rows make weak directions look free. The ridge then leans towards plain rounding.
-    scale = power.mean(axis=1)[:, None, None]
-    ridged = moments[:, order[:, None], order] / np.where(scale > 0, scale, 1) + (0.01 + size / rows / 4) * np.eye(size)
-    # The upper factor of `ridged`. Each column tells how much of the earlier weights' errors one weight makes up for.
-    factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
-    shares = np.ascontiguousarray((factor / np.einsum("gii->gi", factor)[:, None]).transpose(0, 2, 1), np.float32)
-    exact, steps = (np.ascontiguousarray(each[:, order], np.float32) for each in (exact, steps))
-    free = (exact != 0) | (not keeps_zeros)
-    codes, errors = np.empty_like(exact), np.empty_like(exact)
-    for start in range(0, size, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        wanted = exact[:, block] + shares[:, block, :start] @ errors[:, :start]
-        for done, index in enumerate(range(size)[block]):
-            recent = (shares[:, None, index, start:index] @ errors[:, start:index])[:, 0]
-            codes[:, index] = grid.nearest((wanted[:, done] + recent) / steps[:, index]) * free[:, index]
-            errors[:, index] = exact[:, index] - codes[:, index] * steps[:, index]
-    for _ in range(sweeps):
-        _sweep(codes, errors, steps, grid, ridged, free)
-    return codes[:, np.argsort(order)].transpose(1, 0, 2).reshape(columns.shape)
+    # Of each vector's outer product with itself: (groups, inputs, inputs).
+    squares: Any = 0.0
+    rows: int = 0
+    # Of its product with what the output lacks because of earlier rounding: (groups, inputs, channels).
+    shortfall: Any = None
 
 
-def _sweep(
-    codes: np.ndarray, errors: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray, free: np.ndarray
-) -> None:
-    """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
-    shares = (moments / np.einsum("gii->gi", moments)[:, :, None]).astype(np.float32)
-    for start in range(0, codes.shape[1], _BLOCK):
-        block = slice(start, start + _BLOCK)
-        pulls, moves = shares[:, block] @ errors, np.zeros_like(errors[:, block])
-        for done, index in enumerate(range(codes.shape[1])[block]):
-            pull = pulls[:, done] - (shares[:, None, index, start:index] @ moves[:, :done])[:, 0]
-            best = grid.nearest(codes[:, index] + pull / steps[:, index]) * free[:, index]
-            moves[:, done], codes[:, index] = (best - codes[:, index]) * steps[:, index], best
-        errors[:, block] -= moves
+def in_groups(columns: np.ndarray, groups: int) -> np.ndarray:
+    """From (inputs, channels) to (groups, inputs, channels of a group)."""
+    return columns.reshape(len(columns), groups, -1).transpose(1, 0, 2)
+
+
+class AdaptiveRounding:
+    """Rounds one input's weights at a time, and lets those still to come make up for the error."""
+
+    def __init__(self, columns: np.ndarray, grid: Grid, moments: Moments, keeps_zeros: bool = False) -> None:
+        self._grid, self._shape = grid, columns.shape
+        self._groups, size, _ = moments.squares.shape
+        power = np.einsum("gii->gi", moments.squares)
+        # The strongest inputs go first, while the most weights are left to absorb their errors.
+        self._order = order = np.argsort(-power.sum(axis=0), kind="stable")
+        scale = power.mean(axis=1)[:, None, None]
+        scale = np.where(scale > 0, scale, 1)
+        # Few rows make weak directions look free. The ridge then leans towards plain rounding.
+        ridged = moments.squares[:, order[:, None], order] / scale + (0.01 + size / moments.rows / 4) * np.eye(size)
+        self._wanted = self._arranged(columns)
+        self._free = (self._wanted != 0) | (not keeps_zeros)
+        if moments.shortfall is not None:
+            # The float weights that come nearest to the float model's output, given the inputs as they now are.
+            self._wanted += np.linalg.solve(ridged, moments.shortfall[:, order] / scale)
+        # The upper factor. Each column tells how much of the earlier weights' errors one weight makes up for.
+        factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
+        factor /= np.einsum("gii->gi", factor)[:, None].copy()
+        self._shares = np.ascontiguousarray(factor.transpose(0, 2, 1), np.float32)
+        self._squares = ridged.astype(np.float32)
+
+    def codes(self, steps: np.ndarray, sweeps: int = 0) -> np.ndarray:
+        """`steps` broadcast against the columns. Each of `sweeps` goes over the codes again."""
+        steps = self._arranged(steps)
+        codes = self._in_one_pass(steps)
+        for _ in range(sweeps):
+            self._sweep(codes, steps)
+        return self._as_columns(codes)
+
+    def codes_and_steps(self, steps: np.ndarray, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Also chooses each channel's step, near the given one."""
+        given = steps.astype(np.float32).reshape(self._groups, 1, -1)
+        codes, best, least = np.zeros_like(self._wanted), given, np.full(given.shape, np.inf)
+        for factor in _STEP_FACTORS:
+            tried = self._in_one_pass(np.broadcast_to(factor * given, codes.shape))
+            fitted, error = self._fitted(tried, factor * given)
+            codes, best = np.where(error < least, tried, codes), np.where(error < least, fitted, best)
+            least = np.minimum(error, least)
+        for _ in range(sweeps):
+            self._sweep(codes, np.broadcast_to(best, codes.shape))
+            best, _ = self._fitted(codes, best)
+        return self._as_columns(codes), best.ravel()
+
+    def _arranged(self, values: np.ndarray) -> np.ndarray:
+        grouped = in_groups(np.broadcast_to(values, self._shape), self._groups)
+        return np.ascontiguousarray(grouped[:, self._order], np.float32)
+
+    def _as_columns(self, codes: np.ndarray) -> np.ndarray:
+        return codes[:, np.argsort(self._order)].transpose(1, 0, 2).reshape(self._shape)
+
+    def _fitted(self, codes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's best step for these codes, and its squared error then, less that of codes of zero."""
+        outputs = self._squares @ codes
+        own, shared = ((outputs * x).sum(axis=1, keepdims=True, dtype=float) for x in (codes, self._wanted))
+        best = np.clip(np.divide(shared, own, out=steps.astype(float), where=own > 0), steps / 2, steps * 2)
+        return best.astype(np.float32), best * (best * own - 2 * shared)
+
+    def _in_one_pass(self, steps: np.ndarray) -> np.ndarray:
+        exact, shares, free, size = self._wanted, self._shares, self._free, self._shape[0]
+        codes, errors = np.empty_like(exact), np.empty_like(exact)
+        for start in range(0, size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            wanted = exact[:, block] + shares[:, block, :start] @ errors[:, :start]
+            for done, index in enumerate(range(size)[block]):
+                recent = (shares[:, None, index, start:index] @ errors[:, start:index])[:, 0]
+                codes[:, index] = self._grid.nearest((wanted[:, done] + recent) / steps[:, index]) * free[:, index]
+                errors[:, index] = exact[:, index] - codes[:, index] * steps[:, index]
+        return codes
+
+    def _sweep(self, codes: np.ndarray, steps: np.ndarray) -> None:
+        """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
+        errors, size = self._wanted - codes * steps, self._shape[0]
+        power = np.einsum("gii->gi", self._squares)[:, :, None]
+        for start in range(0, size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            shares = self._squares[:, block] / power[:, block]
+            pulls, moves = shares @ errors, np.zeros_like(errors[:, block])
+            for done, index in enumerate(range(size)[block]):
+                pull = pulls[:, done] - (shares[:, None, done, start:index] @ moves[:, :done])[:, 0]
+                best = self._grid.nearest(codes[:, index] + pull / steps[:, index]) * self._free[:, index]
+                moves[:, done], codes[:, index] = (best - codes[:, index]) * steps[:, index], best
+            errors[:, block] -= moves

@@ -78,6 +78,11 @@ class Grid:
         return self.bits > BYTE_BITS
 
     @property
+    def needs_every_code(self) -> bool:
+        """Whether narrow range would give up one code in eight, or more."""
+        return self.bits < 4
+
+    @property
     def steps_in_a_byte_step(self) -> int:
         """How many of its steps make one of 8 bits on the same range, and at least one."""
         return 2 ** max(self.bits - BYTE_BITS, 0)

@@ -13,9 +13,10 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.blocks import summed_axes
 from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, NVFP4, Grid
-from qat_plugin.planning.schemes import Choice, FloatScheme, Scheme
+from qat_plugin.planning.schemes import Choice, FewBitScheme, FloatScheme, Scheme
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.support import Target
+from qat_plugin.planning.widths import weight_bits
 
 Choices = Mapping[Instruction, Choice]
 
@@ -25,6 +26,8 @@ _INTEGER_BLOCKS = 128, 64, 32
 
 def fitted(program: Program, choices: Choices, target: Target) -> tuple[Choices, Target]:
     """Afterwards, a choice has a `block_size` only if its kernel gets those blocks."""
+    if any(isinstance(choice.scheme, FewBitScheme) for choice in choices.values()):
+        choices = _with_full_ranges(Structure(program), choices)
     if has_floats := any(isinstance(choice.scheme, FloatScheme) for choice in choices.values()):
         if target.with_floats is None:
             raise QATError(
@@ -48,6 +51,17 @@ def fitted(program: Program, choices: Choices, target: Target) -> tuple[Choices,
             + (f'{NVFP4.dynamic_block}. Use "fp8".' if has_floats else f'{_INTEGER_BLOCKS[-1]}. Use "w4" or "w4a8".')
         )
     return found, target
+
+
+def _with_full_ranges(structure: Structure, choices: Choices) -> Choices:
+    full = {
+        node: replace(choice, scheme=replace(choice.scheme, narrow_range=False))
+        for node, choice in choices.items()
+        if isinstance(node.op, ops.Weighted)
+        and Grid(weight_bits(structure, node, choice)).needs_every_code
+        and not choice.sets("narrow_range")
+    }
+    return {**choices, **full}
 
 
 def _check_integers(node: Instruction, scheme: Scheme) -> None:

@@ -53,6 +53,11 @@ class FloatScheme(Scheme):
     """Here 8 bits are FP8, and 4 bits are NVFP4."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class FewBitScheme(Scheme):
+    """Here kernels of 2 or 3 bits have the full range, unless a rule says otherwise."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """Settings for the layers that `pattern`, a glob on the layer's path or a layer class, matches.
@@ -124,11 +129,15 @@ def _check(name: str, value: Any) -> None:
 
 _OF_KERNELS = {"weight_bits", "narrow_range", "per_channel", "block_size"}
 _FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
+_FEWER = FewBitScheme(weight_bits=2, first_last_bits=8, adaptive_rounding=True)
 SCHEMES = {
     "w8a8": Scheme(),
     "w8a16": Scheme(activation_bits=WORD_BITS),
     "w4a8": _FOUR,
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
+    "w3a3": dataclasses.replace(_FEWER, weight_bits=3, activation_bits=3, residual_bits=8),
+    "w2a8": _FEWER,
+    "w2a2": dataclasses.replace(_FEWER, activation_bits=2, residual_bits=8),
     "w8": Scheme(activation_bits=None),
     "w4": dataclasses.replace(_FOUR, activation_bits=None),
     "w4-block": dataclasses.replace(_FOUR, activation_bits=None, narrow_range=False, block_size=64),

@@ -23,7 +23,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
 from qat_plugin.training.data import Batches
-from qat_plugin.training.input_moments import InputMoments, has_moments, worth_reading
+from qat_plugin.training.reconstruction import Reconstruction, not_finite
 from qat_plugin.training.smoothing import sites_of, smooth
 
 _COUNTED_PER_EXAMPLE = 8192
@@ -56,9 +56,18 @@ def calibrate(
 
 
 def set_ranges(
-    qmodel: keras.Model, data: Any, method: str = "mse", percentile: float = 100.0, max_samples: int | None = _SAMPLES
+    qmodel: keras.Model,
+    data: Any,
+    method: str = "mse",
+    percentile: float = 100.0,
+    max_samples: int | None = _SAMPLES,
+    *,
+    apart: bool = False,
 ) -> tuple[Graph, Examples]:
-    """Returns what the guard needs: the model in float32, and some of the examples."""
+    """Returns what the guard needs: the model in float32, and some of the examples.
+
+    With `apart`, no kernel's codes make up for earlier rounding, so that each can be judged alone.
+    """
     require_trainable(qmodel, "calibrate")
     dormant = list(filter(is_dormant, layers_of(qmodel, MayBeDormant)))
     for layer in dormant:
@@ -67,7 +76,7 @@ def set_ranges(
         if isinstance(layer, QuantizedLayer):
             layer.fit_steps()
     try:
-        return _set_ranges(qmodel, data, method, percentile, max_samples)
+        return _set_ranges(qmodel, data, method, percentile, max_samples, apart)
     except BaseException:
         for layer in dormant:
             layer.set_dormant(True)
@@ -75,7 +84,7 @@ def set_ranges(
 
 
 def _set_ranges(
-    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None
+    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None, apart: bool
 ) -> tuple[Graph, Examples]:
     source = trace_quantized(qmodel, "calibrate")
     graph = in_precision(source, "float32")
@@ -86,54 +95,45 @@ def _set_ranges(
         stream = itertools.chain(first, stream)
     # These layers share their variables with those of `qmodel`.
     histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
-    products = [x for x in graph.nodes if isinstance(x.op, QuantizedLayer) and has_moments(x) and x.op.awaits_codes()]
-    moments = {node.op: InputMoments(node.op, batches.count) for node in products}
-    watched = [node for node in graph.nodes if node.op in histograms or node in products]
-    if not watched:
+    watched = [node for node in graph.nodes if node.op in histograms]
+    reconstruction = Reconstruction(graph)
+    if not (watched or reconstruction.calls):
         return graph, Examples.of_the_start(graph, (batch.inputs for batch in stream))
+    awaiting = {node.op for node in reconstruction.calls}
 
     def observe(inputs: list[Any]) -> list[Any]:
         found = []
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if node.op not in histograms and node not in products:
-                return infer(replace(node, op=node.op.layer) if node.op in moments else node, args, kwargs)
+            if node.op not in histograms:
+                # Once its codes are chosen, a layer is nearer to the float one than to itself as it is now.
+                return infer(replace(node, op=node.op.layer) if node.op in awaiting else node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
-            ends = _ends(x)
-            if node.op in histograms:
-                found.append((sample(x, _COUNTED_PER_EXAMPLE), ends))
-                return x
-            found.append((worth_reading(node, x), ends))
-            # Once its codes are chosen, the layer is nearer to the float one than to itself as it is now.
-            return infer(replace(node, op=node.op.layer), args, kwargs)
+            found.append((sample(x, _COUNTED_PER_EXAMPLE), _ends(x)))
+            return x
 
         graph.run(inputs, visit)
         return found
 
     run, examples = compiled(graph, observe), Examples(graph)
-    progress = keras.utils.Progbar(batches.count, interval=1, unit_name="batch")
+    progress = keras.utils.Progbar(batches.count, verbose=int(bool(watched)), interval=1, unit_name="batch")
     for batch in stream:
         examples.add(batch.inputs)
+        reconstruction.add(batch.inputs)
         progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
-        for node, (values, ends) in zip(watched, run(batch.inputs), strict=True):
+        for node, (values, ends) in zip(watched, run(batch.inputs) if watched else (), strict=True):
             if not (np.isfinite(ends).all() and np.isfinite(values).all()):
-                raise QATError(
-                    f"The model computes NaN or infinity at {node.name!r} on the calibration data. "
-                    "Preprocess the data as for training."
-                )
-            if node.op in histograms:
-                # Under a strategy, each replica gives the same four rows.
-                histograms[node.op].add(values, ends[0], ends[1], ends[2:4])
-            else:
-                moments[node.op].add(values)
+                raise not_finite(node)
+            # Under a strategy, each replica gives the same four rows.
+            histograms[node.op].add(values, ends[0], ends[1], ends[2:4])
         progress.add(1)
     finish(progress)
     for quantizer, histogram in histograms.items():
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
-    for wrapper, seen in moments.items():
-        wrapper.choose_codes(seen.sums, seen.rows)
     if target_of_grids(graph).integer_only:
-        _settle_ends(qmodel, source, graph, examples)
+        _settle_ends(qmodel, source, graph, examples, awaiting)
+    # Last, so that no kernel makes up for rounding at the ends that will not happen.
+    reconstruction.choose_codes(apart or any(wrapper.block_size for wrapper in awaiting))
     return graph, examples
 
 
@@ -145,12 +145,12 @@ def _is_untouched(graph: Graph) -> bool:
     return bool(waiting) and all(waiting)
 
 
-def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples) -> None:
+def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples, awaiting: set[Any]) -> None:
     """`graph` has copies of the layers of `source`, which are the model's own."""
     pairs = [(a.op, b.op) for a, b in zip(source.nodes, graph.nodes, strict=True) if isinstance(a.op, Quantizer)]
     for _, copy in pairs:
         copy.set_idle(False)
-    harmful = harmful_at_the_ends(graph, examples)
+    harmful = harmful_at_the_ends(graph, examples, awaiting)
     for own, copy in pairs:
         if own.idle != (copy in harmful):
             qmodel.train_function = qmodel.test_function = qmodel.predict_function = None

@@ -1,16 +1,18 @@
 """The second moments of the vectors that a layer multiplies its kernel with."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.ir.ops import Conv, Einsum, MatMul
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.numerics.adaptive_rounding import Moments, in_groups
 from qat_plugin.numerics.blocks import summed_axes
+from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.padding import same_padding
 
 _CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.DepthwiseConv1D | layers.DepthwiseConv2D
@@ -18,7 +20,9 @@ _CONVOLUTIONS = layers.Conv1D | layers.Conv2D | layers.Conv3D | layers.Depthwise
 _MAX_INPUTS = 4608
 _ROWS = 16384
 _LEAST_ROWS_PER_BATCH = 128
-_IMAGES_PER_BATCH = 16
+
+# Chooses among so many vectors.
+_Pick = Callable[[int], np.ndarray]
 
 
 def has_moments(node: Node) -> bool:
@@ -35,33 +39,42 @@ def _size(wrapper: QuantizedLayer) -> int:
     return math.prod(wrapper.kernel.shape[axis] for axis in summed_axes(wrapper.kernel.ndim, wrapper.channel_axes))
 
 
-def worth_reading(node: Node, inputs: Any) -> Any:
-    """A few images hold more vectors than are needed."""
-    return inputs[:_IMAGES_PER_BATCH] if len(inputs.shape) > 3 and not isinstance(op_of(node), Einsum) else inputs
-
-
 class InputMoments:
-    def __init__(self, wrapper: QuantizedLayer, batches: int | None) -> None:
+    """Gathers `sums` from about the same number of vectors of each batch."""
+
+    def __init__(self, wrapper: QuantizedLayer) -> None:
         self._wrapper = wrapper
-        self._count = max(_ROWS // (batches or 32), _LEAST_ROWS_PER_BATCH)
         self._random = np.random.default_rng(0)
-        self.sums: Any = 0.0
-        self.rows = 0
+        self.sums = Moments()
 
-    def add(self, inputs: np.ndarray) -> None:
-        if isinstance(self._wrapper.layer, _CONVOLUTIONS):
-            vectors = self._patches(inputs)
-        else:
-            vectors = inputs.reshape(1, -1, _size(self._wrapper))
-            vectors = vectors[:, self._pick(vectors.shape[1])]
-        self.sums += vectors.transpose(0, 2, 1) @ vectors
-        self.rows += vectors.shape[1]
+    def add(self, inputs: np.ndarray, batches: int, exact: np.ndarray | None = None) -> None:
+        """`exact` is what the float model has in place of `inputs`."""
+        seed, count = self._random.integers(2**31), max(_ROWS // batches, _LEAST_ROWS_PER_BATCH)
 
-    def _pick(self, total: int) -> np.ndarray:
-        return self._random.choice(total, min(total, self._count), replace=False)
+        def pick(total: int) -> np.ndarray:
+            return np.random.default_rng(seed).choice(total, min(total, count), replace=False)
 
-    def _patches(self, inputs: np.ndarray) -> np.ndarray:
+        vectors = self._vectors(inputs, pick)
+        transposed = vectors.transpose(0, 2, 1)
+        self.sums.squares += transposed @ vectors
+        self.sums.rows += vectors.shape[1]
+        if exact is not None:
+            lost = self._vectors(exact, pick) - vectors
+            columns = ops.convert_to_numpy(as_columns(self._wrapper.exact_kernel(), self._wrapper.channel_axes))
+            kernel = in_groups(columns, len(vectors))
+            # In the order that is cheaper.
+            is_wide = kernel.shape[2] > kernel.shape[1]
+            shortfall = (transposed @ lost) @ kernel if is_wide else transposed @ (lost @ kernel)
+            self.sums.shortfall = shortfall if self.sums.shortfall is None else self.sums.shortfall + shortfall
+
+    def _vectors(self, inputs: np.ndarray, pick: _Pick) -> np.ndarray:
         """(groups, rows, inputs), in the kernel's order."""
+        if isinstance(self._wrapper.layer, _CONVOLUTIONS):
+            return self._patches(inputs, pick)
+        vectors = inputs.reshape(1, -1, _size(self._wrapper))
+        return vectors[:, pick(vectors.shape[1])]
+
+    def _patches(self, inputs: np.ndarray, pick: _Pick) -> np.ndarray:
         layer = self._wrapper.layer
         x = np.moveaxis(inputs, 1, -1) if layer.data_format == "channels_first" else inputs
         spans = [(size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
@@ -74,7 +87,7 @@ class InputMoments:
         every = [slice(None, None, step) for step in (1, *layer.strides, 1, *layer.dilation_rate)]
         windows = windows[tuple(every)]
         places = windows.shape[: x.ndim - 1]
-        patches = windows[np.unravel_index(self._pick(math.prod(places)), places)]
+        patches = windows[np.unravel_index(pick(math.prod(places)), places)]
         taps = math.prod(layer.kernel_size)
         grouped = patches.reshape(len(patches), -1, _size(self._wrapper) // taps, taps)
-        return grouped.transpose(1, 0, 3, 2).reshape(grouped.shape[1], len(patches), -1)
+        return np.ascontiguousarray(grouped.transpose(1, 0, 3, 2)).reshape(grouped.shape[1], len(patches), -1)

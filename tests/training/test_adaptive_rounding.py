@@ -4,7 +4,10 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
+from qat_plugin.compiling.quantizing import quantize_keras3
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
+from qat_plugin.training import reconstruction
 from qat_plugin.training.input_moments import InputMoments
 from tests.shapes import chain
 from tests.support import assert_same, error, outputs, reloaded, wrappers
@@ -32,12 +35,15 @@ def test_the_moments_are_those_of_what_the_kernel_meets(name):
     shape, make = LAYERS[name]
     model = chain(shape, make())
     (wrapper,) = wrappers(qat.quantize(model, ADAPTIVE)).values()
-    x, moments = alike(shape, 4, 0) - 0.3, InputMoments(wrapper, 1)
-    moments.add(x)
+    x, moments = alike(shape, 4, 0) - 0.3, InputMoments(wrapper)
+    moments.add(x, 1, exact := alike(shape, 4, 1))
     columns = np.asarray(as_columns(wrapper.kernel, wrapper.channel_axes))
-    grouped = columns.reshape(len(columns), len(moments.sums), -1)
-    squares = np.square(outputs(model, x)[0]).reshape(-1, columns.shape[1]).sum(0)
-    np.testing.assert_allclose(np.einsum("igc,gij,jgc->gc", grouped, moments.sums, grouped).ravel(), squares, rtol=1e-3)
+    grouped = columns.reshape(len(columns), len(moments.sums.squares), -1)
+    own, wanted = (outputs(model, inputs)[0].reshape(-1, columns.shape[1]) for inputs in (x, exact))
+    squares = np.einsum("igc,gij,jgc->gc", grouped, moments.sums.squares, grouped).ravel()
+    np.testing.assert_allclose(squares, np.square(own).sum(0), rtol=1e-3)
+    shortfall = np.einsum("igc,gic->gc", grouped, moments.sums.shortfall).ravel()
+    np.testing.assert_allclose(shortfall, (own * (wanted - own)).sum(0), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.once
@@ -91,3 +97,25 @@ def test_strip_moves_the_float_weights_only_as_far_as_their_codes_moved(scheme):
     expected = model.get_layer("a").kernel + (end - start) if scheme is ADAPTIVE else end
     np.testing.assert_allclose(stripped.get_layer("a").kernel, expected, atol=1e-5)
     assert error(outputs(qmodel, x), outputs(stripped, x)) < 0.25
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("target", ["tensorrt", "litert"])
+def test_later_kernels_make_up_for_the_rounding_before_them(target):
+    model = chain((8,), *(layers.Dense(32, "relu") for _ in range(4)), layers.Dense(8))
+    x, new = np.random.default_rng(0).normal(size=(2, 1024, 8)).astype("float32")
+    apart, together = (
+        quantize_keras3(model, "w2a8", calibration_data=x, target=target, apart=a) for a in (True, False)
+    )
+    assert error(outputs(model, new), outputs(together, new)) < 0.9 * error(outputs(model, new), outputs(apart, new))
+
+
+@pytest.mark.once
+def test_few_batches_wait_while_tensors_are_large_and_all_once_they_are_small(monkeypatch):
+    monkeypatch.setattr(reconstruction, "_JOINED_EXAMPLES", 0)
+    monkeypatch.setattr(reconstruction, "_WAITING_VALUES", 3 * 4 * 64)
+    choose, rows = QuantizedLayer.choose_codes, []
+    monkeypatch.setattr(QuantizedLayer, "choose_codes", lambda *args: (rows.append(args[1].rows), choose(*args)))
+    model = chain((8,), *(layers.Dense(units) for units in (64, 32, 4, 4)))
+    qat.quantize(model, ADAPTIVE, calibration_data=iter(np.split(alike((8,), 40, 0), 10)))
+    assert rows == [12, 12, 24, 40]

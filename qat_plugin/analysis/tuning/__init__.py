@@ -1,0 +1,1 @@
+"""`tune`: the smallest model that keeps the user's own score."""

@@ -1,0 +1,45 @@
+"""What `tune` gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import keras
+from rich.filesize import decimal
+
+from qat_plugin.planning.schemes import Rule
+from qat_plugin.tables import Tabular
+
+
+@dataclass(frozen=True)
+class Trial:
+    rules: list[Rule]
+    score: float
+    # Of the weights, as `summary` counts them.
+    size_bytes: int
+    meets_limit: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning(Tabular):
+    """`model`, `rules`, `score` and `meets_limit` are those of the chosen trial."""
+
+    model: keras.Model
+    rules: list[Rule]
+    score: float
+    meets_limit: bool
+    float_score: float
+    trials: tuple[Trial, ...]
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
+        rows = [
+            [
+                str(number),
+                str(len(trial.rules)),
+                decimal(trial.size_bytes),
+                f"{trial.score:.5g}",
+                ("yes" if trial.meets_limit else "no") + ", chosen" * (trial.rules is self.rules),
+            ]
+            for number, trial in enumerate(self.trials, 1)
+        ]
+        notes = [f"The float model scores {self.float_score:.5g}.", f"rules={self.rules!r}"]
+        return ["Trial", "Rules", "Weights", "Score", "Within the limit"], rows, notes
