@@ -1,8 +1,8 @@
 """Top-1 accuracy of a classifier before fine-tuning, after it, and as exported, beside a float control and tfmot.
 
-Fine-tuning takes batches of 64 with random left-right flips, and Adam with a cosine decay from 1e-4, or from 5e-4
-at four bits. A contender is "float" or a scheme, then any options, each after a colon: w4a4:distill, w4a8:tfmot.
-The score before fine-tuning and those of the exports are taken on the first seed alone.
+Fine-tuning takes batches of 64 with random left-right flips, and Adam with a cosine decay from the rate of
+`qat-plugin train`. A contender is "float" or a scheme, then any options, each after a colon: w4a4:distill, w4a8:tfmot.
+The exports are scored on the first seed alone.
 """
 
 import argparse
@@ -17,6 +17,8 @@ import tensorflow as tf
 from contenders import OPTIONS, Contender, prepare
 
 import qat_plugin as qat
+from qat_plugin.cli.training.start import default_rate
+from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.tables import text_table
 
 BATCH = 64
@@ -51,11 +53,11 @@ def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argpars
     train, scored = data[0].shuffle(4096, seed=seed).repeat().batch(BATCH), data[1]
     job = prepare(contender, options, train.take(CALIBRATION_BATCHES))
     result, first = {}, seed == options.seeds[0]
-    if options.steps and first and not options.holdout:
+    if options.steps and job.ours and not options.holdout:
         result["before"] = score(job.model, scored, options)[0]
     if options.steps:
         library = job.library
-        rate = options.rate or (5e-4 if "4" in contender.scheme else 1e-4)
+        rate = options.rate or default_rate(SCHEMES.get(contender.scheme, qat.Scheme()).weight_bits)
         optimizer = library.optimizers.Adam(library.optimizers.schedules.CosineDecay(rate, options.steps))
         loss = library.losses.SparseCategoricalCrossentropy(from_logits=options.logits)
         job.model.compile(optimizer, loss if job.labels else None, jit_compile=options.xla)
@@ -93,7 +95,7 @@ def row(contender: Contender, results: list[dict[str, float]], start: float, for
     each = ", ".join(f"{value:.1f}" for value in after)
     exports = [mean(column, digits) for name in formats for column, digits in ((name, 2), (f"{name} agrees", 2))]
     lost = f"{start - np.mean(after):.2f}"
-    return [str(contender), mean("before", 1), mean("after", 2), each, lost, mean("loss", 3), *exports]
+    return [str(contender), mean("before", 2), mean("after", 2), each, lost, mean("loss", 3), *exports]
 
 
 def parse() -> argparse.Namespace:

@@ -1,32 +1,38 @@
 """The models that accuracy.py fine-tunes: float, ours with any method switched off or on, and tfmot's."""
 
 import argparse
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from oscillation import Dampening, Freezing
 
 import qat_plugin as qat
 from qat_plugin.files.tfmot.original import import_tfmot
+from qat_plugin.layers import quantized_layer
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.numerics import adaptive_rounding
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.kernel_steps import covering_steps
 from qat_plugin.planning.schemes import Settings
+from qat_plugin.training.calibration import set_ranges
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")
 OPTIONS = {
-    "tfmot": "tfmot as shipped, with every layer at the scheme's widths",
+    "tfmot": "tfmot at the scheme's widths, with its first and last layers at 8 bits as ours are",
     **dict.fromkeys(POLICIES, "train under this policy"),
     "distill": "distil from the float model; distill=W,T sets the weight and the temperature",
     "unlabelled": "distil with no labels",
-    "budget": "budget=F allocates bits within F times the size of the scheme's weights",
-    "smallest": "with budget: widen the smallest kernels instead, as a control",
     "nearest": "no adaptive rounding",
+    "apart": "no kernel's codes make up for the rounding before it",
+    "first-steps": "no search for the steps of chosen codes",
+    "narrow-range": "narrow range at 2 and 3 bits too",
+    "moving-steps": "the steps of chosen codes are learned",
+    "no-margin": "no gradient for weights beyond the middle of the outermost codes",
     "narrow-ends": "first and last layers at the scheme's widths",
     "narrow-skips": "residual skips at the scheme's width",
     "fixed-steps": "steps are not learned",
@@ -38,6 +44,13 @@ OPTIONS = {
     "dampen": "oscillation dampening; dampen=L sets its last weight",
     "freeze-codes": "iterative freezing of oscillating weights",
 }
+# The methods that have no switch, with the constant and the value that undoes each.
+_CONSTANTS = {
+    "first-steps": (adaptive_rounding, "_STEP_FACTORS", (1.0,)),
+    "moving-steps": (quantized_layer, "_TRACE", 1.0),
+    "no-margin": (quantized_layer, "_MARGIN", 0.0),
+}
+_DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +100,30 @@ def _tfmot(scheme: qat.Scheme, arguments: argparse.Namespace) -> Job:
     model = quantization.quantize_apply(
         model, quantization.experimental.default_n_bit.DefaultNBitQuantizeScheme(**widths)
     )
+    _widen_the_ends(model)
     return Job(model, lambda: model, tf_keras)
+
+
+def _widen_the_ends(model: Any) -> None:
+    """The first and last kernels, and all activations before the first and after the last but one.
+
+    A config of one's own would switch off tfmot's fusion of that layer, so this changes the built quantizers.
+    """
+
+    def widened(quantizer: Any) -> Any:
+        quantizer = copy.copy(quantizer)
+        quantizer.num_bits = 8
+        return quantizer
+
+    kernels = [index for index, layer in enumerate(model.layers) if getattr(layer, "_weight_vars", None)]
+    for layer in model.layers[kernels[0]], model.layers[kernels[-1]]:
+        layer._weight_vars = [(kernel, widened(quantizer), ranges) for kernel, quantizer, ranges in layer._weight_vars]
+    for layer in model.layers[: kernels[0]] + model.layers[kernels[-2] :]:
+        for owner in layer, *getattr(layer, "_quantize_activations", ()):
+            if getattr(owner, "quantizer", None):
+                owner.quantizer = widened(owner.quantizer)
+        if getattr(layer, "_output_quantizers", None):
+            layer._output_quantizers = list(map(widened, layer._output_quantizers))
 
 
 def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
@@ -96,15 +132,17 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
     scheme = Settings(contender.scheme, ()).scheme
     scheme = dataclasses.replace(scheme, **{field: None for name, field in narrowed.items() if name in options})
     scheme = dataclasses.replace(scheme, adaptive_rounding=False) if "nearest" in options else scheme
-    rules = _allocated(model, scheme, options, calibration) if "budget" in options else []
+    scheme = qat.Scheme(**dataclasses.asdict(scheme)) if "narrow-range" in options else scheme
+    for name, (module, constant, value) in _CONSTANTS.items():
+        setattr(module, constant, value if name in options else _DEFAULTS[name])
     policy = next((name for name in POLICIES if name in options), None)
-    qmodel = qat.quantize(model, scheme, rules=rules, dtype_policy=policy)
+    qmodel = qat.quantize(model, scheme, dtype_policy=policy)
     for quantizer in layers_of(qmodel, ActivationQuantizer) if "signed" in options else ():
         quantizer.grid = dataclasses.replace(quantizer.grid, unsigned=False)
     for layer in layers_of(qmodel, QuantizedLayer) if "max-start" in options else ():
         if layer.learned:
             layer.base_step.assign(covering_steps(as_columns(layer.kernel, layer.channel_axes), layer.grid, True))
-    qat.calibrate(qmodel, calibration, "max" if "max-start" in options else "mse")
+    set_ranges(qmodel, calibration, "max" if "max-start" in options else "mse", apart="apart" in options)
 
     phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}
     schedule = qat.callbacks.QuantizationSchedule(**dict(phases[name] for name in phases.keys() & options))
@@ -122,14 +160,3 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
         return qat.freeze(qmodel)
 
     return Job(qmodel, finish, callbacks=callbacks, labels="unlabelled" not in options, ours=True)
-
-
-def _allocated(model: keras.Model, scheme: qat.Scheme, options: dict[str, Any], data: Any) -> list[qat.Rule]:
-    plain = qat.quantize(model, scheme)
-    size = qat.summary(plain).size_bytes
-    if "smallest" not in options:
-        return qat.allocate_bits(model, data, max_bytes=options["budget"][0] * size, scheme=scheme)
-    narrow = [layer for layer in layers_of(plain, QuantizedLayer) if layer.grid.bits < 8]
-    narrow.sort(key=lambda layer: np.prod(layer.kernel.shape))
-    sizes = size + np.cumsum([np.prod(layer.kernel.shape) * (8 - layer.grid.bits) / 8 for layer in narrow])
-    return [qat.Rule(layer.name, weight_bits=8) for layer in narrow[: np.sum(sizes <= options["budget"][0] * size)]]

@@ -20,9 +20,11 @@ from qat_plugin.cli.exports import FILE_NAMES, export_each, require_fitting_targ
 from qat_plugin.cli.model_file import add_code_argument, open_model
 from qat_plugin.cli.options import add_options
 from qat_plugin.cli.training import start
+from qat_plugin.cli.training.choices import better_of_start_and_end, require_limit, tuned
 from qat_plugin.cli.training.examples import Examples
 from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives_logits, score
 from qat_plugin.cli.training.folder import RunFolder, save_model
+from qat_plugin.cli.training.judging import Judge, check_metric
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.exporting.rehearsal import try_on_device
@@ -34,9 +36,11 @@ from qat_plugin.tables import text_table
 EXAMPLES = """
 qat-plugin train model.keras photos --preprocessing tf --scheme w4a8 --distill
 qat-plugin train MobileNetV2 flowers --new-head --formats litert
+qat-plugin train model.keras photos --preprocessing tf --scheme w4a8 --max-drop 0.005
 qat-plugin train ResNet50 imagenet --augment crop --batch-size 256 --dtype-policy mixed_float16
 qat-plugin train --settings qat-run/settings.json --seed 1 --output second-run
 """
+_OTHERWISE = "Try a lower --learning-rate, --distill, or --epochs 0."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +60,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
     keras.utils.set_random_seed(settings.seed)
+    check_metric(settings)
     model = start.open_start(settings, allow_code)
     settings = start.completed(settings, model)
     resuming = folder.resumes(settings)
@@ -76,6 +81,7 @@ def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
             print("\nFine-tuning")
             teacher, batches = model if settings.distill else None, examples.batches_from(folder.epochs_done)
             fine_tune(qmodel, teacher, batches, examples.steps, examples.validation, settings, folder)
+        qmodel = better_of_start_and_end(qmodel, settings, examples, folder, allow_code)
         _deliver(None if is_quantized(model) else model, qmodel, settings, examples, folder)
     except KeyboardInterrupt:
         saved = f"{folder.epochs_done} of {settings.epochs} epochs are saved in {folder.path}"
@@ -94,14 +100,16 @@ def _float_model(model: keras.Model, settings: RunSettings, examples: Examples, 
 
 def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder) -> keras.Model:
     """The compiled model before any training, which is the first checkpoint."""
+    qmodel, figures, rules = model, dict[str, Any](), [qat.Rule(**rule) for rule in settings.rules]
+    if settings.max_drop is not None:
+        rules, figures["tuning"] = tuned(model, rules, settings, examples)
     print("\nCalibrating")
-    qmodel, figures = model, {}
     if not is_quantized(model) or target_of_files(model).name != settings.target:
         qmodel = qat.quantize(
             model,
             settings.scheme or "w8a8",
             calibration_data=examples.calibration,
-            rules=[qat.Rule(**rule) for rule in settings.rules],
+            rules=rules,
             target=str(settings.target),
             dtype_policy=settings.dtype_policy,
         )
@@ -120,19 +128,23 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
     rate = keras.optimizers.schedules.CosineDecay(settings.learning_rate, max(settings.epochs, 1) * examples.steps)
     compile_classifier(qmodel, keras.optimizers.Adam(rate), logits)
     qmodel.optimizer.build(qmodel.trainable_variables)
-    folder.record_with(qmodel, **figures, calibrated=score(qmodel, examples.validation))
+    figures["calibrated"] = score(qmodel, examples.validation)
+    judged = Judge(settings.metric, examples.validation, logits).of_stage(figures["calibrated"], qmodel)
+    save_model(_bare(qmodel), folder.calibrated_model)
+    folder.record_with(qmodel, **figures, logits=logits, scores={"calibrated": judged})
     return qmodel
+
+
+def _bare(qmodel: keras.Model) -> keras.Model:
+    """Without the optimizer, which is twice the model's size."""
+    return type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
 
 
 def _deliver(
     model: keras.Model | None, qmodel: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder
 ) -> None:
-    # Without the optimizer, which is twice the model's size and whose rate has decayed to zero.
-    bare = type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
-    save_model(bare, folder.path / "model.keras")
+    save_model(_bare(qmodel), folder.path / "model.keras")
     metrics = folder.metrics
-    last = {key: metrics["epochs"][-1][f"val_{key}"] for key in ("accuracy", "loss")} if folder.epochs_done else None
-    folder.record(trained=last or metrics["calibrated"])
     # The report tells of any damage, once.
     with held_back():
         exports, failures = export_each(
@@ -146,10 +158,13 @@ def _deliver(
     page.save(folder.path / "report.html")
     stages = [stage for stage in ("float", "calibrated", "trained") if stage in metrics]
     rows = [[stage, f"{metrics[stage]['accuracy']:.2%}", f"{metrics[stage]['loss']:.4f}"] for stage in stages]
-    print(f"\n{page}\n\n{text_table(['Model', 'Accuracy', 'Loss'], rows if last else rows[:-1])}")
-    if metrics["trained"]["loss"] > metrics["calibrated"]["loss"]:
-        print("Fine-tuning raised the loss. Try a lower --learning-rate, --distill, or --epochs 0.")
+    print(f"\n{page}\n\n{text_table(['Model', 'Accuracy', 'Loss'], rows if folder.epochs_done else rows[:-1])}")
+    if folder.epochs_done and metrics["delivered"] == "calibrated":
+        print(f"Fine-tuning made the {settings.metric} worse, so the files hold the calibrated model. {_OTHERWISE}")
+    elif metrics["trained"]["loss"] > metrics["calibrated"]["loss"]:
+        print(f"Fine-tuning raised the loss. {_OTHERWISE}")
     print(
         f"These are on {examples.description['validation']:,} validation examples. Open {folder.path / 'report.html'}."
     )
     require_no_failures(failures)
+    require_limit(settings, metrics)

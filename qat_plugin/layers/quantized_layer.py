@@ -31,6 +31,10 @@ _NORM_IN_KERNEL = "norm_in_kernel"
 # Smaller gammas count as this one, which keeps their channels' steps finite.
 _SMALLEST_GAMMA = 1e-12
 _SWEEPS = 2
+# A weight in an outermost code starts on the bound, where half of all moves would end its training.
+_MARGIN = 0.5
+# Of the gradient of steps that were chosen with their codes. What is left only marks them as trained.
+_TRACE = 1e-9
 
 
 @serializable
@@ -211,13 +215,19 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             if in_float:
                 # Multiplied in so that the optimizer meets the same variables in every phase.
                 return columns if self.gain is None else columns + self.gain * 0
-            steps, log_step = self.steps(columns), learner(self.gain)
+            steps, log_step = self.steps(columns), self._log_steps()
             if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_step = ops.broadcast_to(log_step, steps.shape)
-            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step, margin=_MARGIN)
 
         kernel = self.exact_kernel() if in_float else self.latent_kernel()
         return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
+
+    def _log_steps(self) -> Any:
+        """Chosen codes keep their steps: a drift of a few percent would flip all of a channel's large codes."""
+        if self.gain is None or not self.adaptive:
+            return learner(self.gain)
+        return learner(self.gain) * ops.where(ops.any(self.offset != 0), _TRACE, 1.0)
 
     def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
         """`which` are their places, unless they are the whole table."""
@@ -234,7 +244,9 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             rows += ops.cast(ops.take(self.offset, which, axis=0), "float32")
         log_step = None if self.gain is None else ops.take(learner(self.gain), which)
         steps = self._steps_of_rows(rows, which)
-        columns = fake_quantize(ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step)
+        columns = fake_quantize(
+            ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step, margin=_MARGIN
+        )
         rows = ops.reshape(ops.transpose(columns), (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)
 

@@ -93,7 +93,7 @@ def test_an_input_with_an_outlier_gets_the_widest_that_the_target_has(target, bi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("scheme", "max_drop"), [("w4-block", 0.02), ("nvfp4", 0.08)])
+@pytest.mark.parametrize(("scheme", "max_drop"), [("w4-block", 0.01), ("nvfp4", 0.08)])
 def test_blocks_give_way_to_eight_bits(scheme, max_drop):
     result = tuned(chain((8,), *(layers.Dense(128) for _ in range(3))), max_drop, scheme=scheme)
     assert result.meets_limit

@@ -62,10 +62,10 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     assert [layer.grid.bits for layer in wrappers(whole).values()] == [6, 4, 8]
     assert metrics["data"].items() >= {"classes": ["blå", "green", "red"], "training": 18, "validation": 6}.items()
     x, y = examples(2, 50)
-    for stage, model in (("float", qat.load_model("float.keras")), ("trained", whole)):
+    for stage, model in (("float", qat.load_model("float.keras")), (metrics["delivered"], whole)):
         loss = keras.losses.sparse_categorical_crossentropy(y, model.predict(x / 255))
         assert metrics[stage]["loss"] == pytest.approx(np.mean(loss), rel=1e-3)
-    assert metrics["exports"]["onnx"]["accuracy"] == pytest.approx(metrics["trained"]["accuracy"])
+    assert metrics["exports"]["onnx"]["accuracy"] == pytest.approx(metrics[metrics["delivered"]]["accuracy"])
     assert "model.onnx" in Path("qat-run/report.html").read_text(encoding="utf-8")
     assert [path.name for path in Path("qat-run/checkpoints").iterdir()] == ["epoch-4.keras"]
 
@@ -86,7 +86,8 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     capsys.readouterr()
     assert run(again) == 0
     assert "Epoch 3/4" not in capsys.readouterr().out
-    assert_same(whole.get_weights(), qat.load_model("broken/model.keras").get_weights())
+    for file in "model.keras", "checkpoints/epoch-4.keras":
+        assert_same(*(qat.load_model(f"{folder}/{file}").get_weights() for folder in ("qat-run", "broken")))
 
     settings = read("broken/settings.json")
     Path("broken/settings.json").write_text(json.dumps(settings | {"epochs": 5}))
@@ -95,6 +96,25 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     Path("photos/train/red/12.png").write_bytes(Path("photos/train/red/13.png").read_bytes())
     assert run(again) == 1
     assert "did not begin with this data" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_limit_chooses_the_widths_and_training_that_does_harm_is_not_delivered(capsys):
+    flags = "--scheme w2a2 --max-drop 0.002 --metric SparseCategoricalCrossentropy --epochs 1 --learning-rate 3"
+    assert run(f"{COMMAND} {flags}") == 0
+    assert "so the files hold the calibrated model" in capsys.readouterr().out
+    metrics, delivered = read("qat-run/metrics.json"), qat.load_model("qat-run/model.keras")
+    x, y = examples(2, 50)
+    loss = np.mean(keras.losses.sparse_categorical_crossentropy(y, delivered.predict(x / 255)))
+    assert loss == pytest.approx(metrics["calibrated"]["loss"], rel=1e-4)
+    assert loss <= metrics["float"]["loss"] + 0.002 < metrics["trained"]["loss"]
+    assert "mid" in [qat.Rule(**rule).pattern for rule in metrics["tuning"]["rules"]]
+
+    Path("s.json").write_text(json.dumps({"rules": [{"pattern": "*", "activation_bits": 2}]}))
+    assert run(f"{COMMAND} --settings s.json --max-drop 0 --metric loss --epochs 0 --output other") == 1
+    assert "worse than the float model's" in capsys.readouterr().err
+    assert Path("other/model.keras").exists()
 
 
 def contents(folder):
@@ -238,6 +258,8 @@ def test_every_application_has_a_known_preprocessing():
         ("train MobilNetV2 photos", "Did you mean 'MobileNetV2'"),
         ("train MobileNet photos --weights none --image-size 32", "1000 classes apart, .*has 3: .*--new-head"),
         ("train MobileNet photos --weights absent.h5", "absent.h5"),
+        (f"{COMMAND} --max-drop 1", "for 1%, pass a hundredth"),
+        (f"{COMMAND} --metric f2", "Unknown metric 'f2'"),
         (f"{COMMAND} --new-head", "for a keras.applications name"),
         (f"{COMMAND} --image-size 9", "cannot change"),
         ("train MobileNet photos --image-size 22400", "past the limit"),

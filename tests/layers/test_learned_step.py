@@ -1,9 +1,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, optimizers
 
 import qat_plugin as qat
+from qat_plugin.guard.trials import is_trained
 from tests.shapes import chain
 from tests.support import outputs, quantizers, steps, throughout, wrappers
 
@@ -41,3 +43,25 @@ def test_no_optimizer_can_make_a_step_zero_or_infinite(gain):
         layer.gain.assign(keras.ops.full(layer.gain.shape, gain))
     every = np.append(steps(qmodel), wrappers(qmodel)["a"].codes_and_steps()[1])
     assert np.isfinite([*np.log(every), *outputs(qmodel, X)[0].ravel()]).all()
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_chosen_codes_keep_their_steps_and_other_kernels_learn_theirs(calibrated):
+    scheme = qat.Scheme(weight_bits=4, activation_bits=None, adaptive_rounding=True)
+    model = chain((4,), layers.Dense(4, name="a"))
+    qmodel = qat.quantize(model, scheme, calibration_data=X if calibrated else None)
+    before = wrappers(qmodel)["a"].codes_and_steps()[1]
+    qmodel.compile(optimizers.Adam(5e-3), "mse")
+    qmodel.fit(X, X, verbose=0)
+    drift = np.abs(wrappers(qmodel)["a"].codes_and_steps()[1] / before - 1).max()
+    assert drift < 0.005 if calibrated else drift > 0.05
+    assert is_trained(wrappers(qmodel)["a"])
+
+
+def test_a_weight_in_an_outermost_code_can_still_be_trained():
+    qmodel = qat.quantize(chain((4,), layers.Dense(1, name="a")), qat.Scheme(weight_bits=4, activation_bits=None))
+    layer = wrappers(qmodel)["a"]
+    layer.kernel.assign(np.array([[7.4], [-7.4], [7.6], [-7.6]]) * layer.base_step.numpy())
+    with tf.GradientTape() as tape:
+        y = qmodel(np.ones((1, 4)))
+    assert tape.gradient(y, layer.kernel).numpy().ravel().tolist() == [1, 1, 0, 0]

@@ -105,12 +105,12 @@ class Ladders:
         for reader in readers:
             if keeps_grid(reader):
                 yield from self._askers(reader.outputs[0], quantizer)
-            elif (
-                isinstance(reader.op, KernelWrapper)
-                or asks_for_codes(reader)
-                or (rounds_results and not isinstance(reader.op, Quantizer))
-            ):
+            elif not isinstance(reader.op, Quantizer) and (rounds_results or _reads_codes(reader)):
                 yield reader
+
+
+def _reads_codes(node: Node) -> bool:
+    return isinstance(node.op, KernelWrapper) or asks_for_codes(node)
 
 
 def _rungs(op: Rounder, widths: list[int], values: int, names: list[str], setting: str) -> Iterator[Rung]:

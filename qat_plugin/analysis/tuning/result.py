@@ -9,6 +9,13 @@ from rich.filesize import decimal
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.tables import Tabular
 
+# Scores such as 0.93 and 0.92 are not exactly 0.01 apart.
+_ROUNDING = 1e-6
+
+
+def is_within(score: float, float_score: float, max_drop: float) -> bool:
+    return float_score - score <= max_drop + _ROUNDING * abs(float_score)
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -15,7 +15,7 @@ from qat_plugin.analysis.rounding import Switchboard, for_measuring
 from qat_plugin.analysis.summary import summary
 from qat_plugin.analysis.tuning.frontier import frontier
 from qat_plugin.analysis.tuning.ladders import Ladders
-from qat_plugin.analysis.tuning.result import Trial, Tuning
+from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within
 from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.compiling.unfusing import unfuse
@@ -30,8 +30,6 @@ from qat_plugin.training.data import Batches
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 128, 2**22
 # Bisecting so many choices for each kernel or quantizer takes two trials more than one for each would.
 _CHOICES_PER_LADDER = 4
-# Scores such as 0.93 and 0.92 are not exactly 0.01 apart.
-_ROUNDING = 1e-6
 
 
 def tune(
@@ -153,7 +151,7 @@ class Search:
             warnings.simplefilter("always", QATWarning)
             qmodel = self._quantized(rules)
         score = self._score(qmodel)
-        meets = self._float_score - score <= self._max_drop + _ROUNDING * abs(self._float_score)
+        meets = is_within(score, self._float_score, self._max_drop)
         self._trials.append(trial := Trial(rules, score, summary(qmodel).size_bytes, meets))
         _say(
             f"Trial {len(self._trials)} scores {score:.5g} with {decimal(trial.size_bytes)} of weights, which is "

@@ -39,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.float_model = self.path / "float.keras"
+        self.calibrated_model = self.path / "calibrated.keras"
         self._metrics = self.path / "metrics.json"
         self.metrics: dict[str, Any] = {}
         self._lock = FolderLock(self.path)

@@ -41,6 +41,14 @@ class RunSettings(ImageOptions):
         "for a keras.applications name: first fit a new last layer to DATA's classes", False, action="store_true"
     )
     scheme: str | None = option("bits of the weights and the activations (default: w8a8)", choices=list(SCHEMES))
+    max_drop: float | None = option(
+        "widen the fewest bytes of the scheme that keep the metric within this of the float model's; 0.01 is a point",
+        type=number(float, least=0),
+        metavar="X",
+    )
+    metric: str = option(
+        "what judges the result on the validation data: loss, or a Keras metric such as AUC", "accuracy", metavar="NAME"
+    )
     target: str | None = option("the runtime to train for (default: that of --formats)", choices=list(TARGETS))
     formats: list[str] | None = option(
         f"what to export, of {', '.join(FORMATS)} (default: onnx and tensorrt, or the target's own)",

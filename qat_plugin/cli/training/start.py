@@ -17,6 +17,8 @@ from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.rehearsal import target_for_device
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.grid import Grid
+from qat_plugin.planning.schemes import SCHEMES
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
 
@@ -54,6 +56,12 @@ def _digest(file: Path) -> str:
     return f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
 
 
+def default_rate(weight_bits: int) -> float:
+    """The fewer the bits, the further a weight has to go to its next code."""
+    grid = Grid(weight_bits)
+    return 2e-3 if grid.needs_every_code else 5e-4 if grid.has_few_bits else 1e-4
+
+
 def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
     """With each default filled in, so that the saved settings mean the same to a later release."""
     defaults: dict[str, Any] = {
@@ -61,23 +69,25 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         "scheme": "w8a8",
         "target": target_for(settings.formats or [], settings.device),
     }
-    narrow = "4" in (settings.scheme or "")
+    rate = default_rate(SCHEMES[settings.scheme or "w8a8"].weight_bits)
     if model is None:
         defaults |= {"weights": "imagenet", "resize": "crop"}
         own = applications.own_preprocessing(applications.application_named(settings.model))
         defaults["preprocessing"] = None if settings.states_scaling else own
     elif is_quantized(model):
         require_trainable(model, "train")
-        if given := [name for name in ("scheme", "rules", "dtype_policy", "distill") if getattr(settings, name)]:
+        given = [name for name in ("scheme", "rules", "dtype_policy", "distill") if getattr(settings, name)]
+        if given := given + ["max_drop"] * (settings.max_drop is not None):
             raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
         defaults |= {"scheme": None, "target": target_of_files(model).name}
-        narrow = any(wrapper.grid.has_few_bits for wrapper in layers_of(model, KernelWrapper))
+        # No higher than for four bits, so that a stopped run of an earlier release goes on with its own rate.
+        rate = default_rate(max(min((x.grid.bits for x in layers_of(model, KernelWrapper)), default=8), 4))
     target = settings.target or defaults["target"]
     if settings.device:
         # A quantized model moves to the device's target unless its own suits it.
         suits = any(target in FORMATS[name].targets for name in DEVICES[settings.device].formats)
         defaults["target"] = target = target_for_device(settings.device, target if suits else settings.target)
-    defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": 5e-4 if narrow else 1e-4}
+    defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": rate}
     settings = dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
     for name in settings.formats or []:
         if target not in FORMATS[name].targets:
