@@ -32,7 +32,6 @@ OPTIONS = {
     "first-steps": "no search for the steps of chosen codes",
     "narrow-range": "narrow range at 2 and 3 bits too",
     "moving-steps": "the steps of chosen codes are learned",
-    "no-margin": "no gradient for weights beyond the middle of the outermost codes",
     "narrow-ends": "first and last layers at the scheme's widths",
     "narrow-skips": "residual skips at the scheme's width",
     "fixed-steps": "steps are not learned",
@@ -48,7 +47,6 @@ OPTIONS = {
 _CONSTANTS = {
     "first-steps": (adaptive_rounding, "_STEP_FACTORS", (1.0,)),
     "moving-steps": (quantized_layer, "_TRACE", 1.0),
-    "no-margin": (quantized_layer, "_MARGIN", 0.0),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("images", type=Path, help="holds train/, with one folder a class")
     parser.add_argument("--scheme", default="w4")
-    parser.add_argument("--max-drop", type=float, required=True)
+    parser.add_argument("--share", type=float, default=0.5, help="the limit, as a share of the scheme's own divergence")
     parser.add_argument("--scale", type=float, default=1.0, help="pixels 0..255 are multiplied by this")
     parser.add_argument("--offset", type=float, default=0.0, help="and then shifted by this")
     parser.set_defaults(holdout=0.04, logits=False)
@@ -44,9 +44,10 @@ def main() -> None:
     def evaluate(candidate: keras.Model) -> float:
         return -float(np.mean(keras.losses.kl_divergence(exact, candidate.predict(held_out, verbose=0))))
 
-    ours = qat.tune(model, data, evaluate=evaluate, max_drop=options.max_drop, scheme=options.scheme)
+    max_drop = -options.share * evaluate(qat.quantize(model, options.scheme, calibration_data=data))
+    ours = qat.tune(model, data, evaluate=evaluate, max_drop=max_drop, scheme=options.scheme)
     candidates = Candidates(model, data, Settings(options.scheme, ()), "tensorrt", None)
-    control = Search(candidates.quantized, evaluate, model, options.max_drop)
+    control = Search(candidates.quantized, evaluate, model, max_drop)
     control.bisect(smallest_first(model, options.scheme))
     rows = [
         [

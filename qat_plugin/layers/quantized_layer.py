@@ -31,8 +31,6 @@ _NORM_IN_KERNEL = "norm_in_kernel"
 # Smaller gammas count as this one, which keeps their channels' steps finite.
 _SMALLEST_GAMMA = 1e-12
 _SWEEPS = 2
-# A weight in an outermost code starts on the bound, where half of all moves would end its training.
-_MARGIN = 0.5
 # Of the gradient of steps that were chosen with their codes. What is left only marks them as trained.
 _TRACE = 1e-9
 
@@ -218,7 +216,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             steps, log_step = self.steps(columns), self._log_steps()
             if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_step = ops.broadcast_to(log_step, steps.shape)
-            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step, margin=_MARGIN)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
 
         kernel = self.exact_kernel() if in_float else self.latent_kernel()
         return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
@@ -244,9 +242,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             rows += ops.cast(ops.take(self.offset, which, axis=0), "float32")
         log_step = None if self.gain is None else ops.take(learner(self.gain), which)
         steps = self._steps_of_rows(rows, which)
-        columns = fake_quantize(
-            ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step, margin=_MARGIN
-        )
+        columns = fake_quantize(ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step)
         rows = ops.reshape(ops.transpose(columns), (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)
 

@@ -60,13 +60,12 @@ def _is_on_gpu_without_xla() -> bool:
 
 
 def fake_quantize(
-    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, zero_point: Any = 0, margin: float = 0.0
+    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, zero_point: Any = 0
 ) -> Any:
     """`snap`, with the straight-through gradient for `x`.
 
     `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm. `clips=False` promises
-    that the range covers `x`, which makes the backward pass free. The gradient passes up to `margin` steps beyond the
-    last codes.
+    that the range covers `x`, which makes the backward pass free.
     """
     fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
     learned = [] if log_step is None else [log_step]
@@ -80,8 +79,7 @@ def fake_quantize(
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
-                lowest, highest = step * (grid.low - margin - zero), step * (grid.high + margin - zero)
-                passed = ops.where((x >= lowest) & (x <= highest), upstream, 0.0)
+                passed = ops.where((x >= step * (grid.low - zero)) & (x <= step * (grid.high - zero)), upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
             by_log_step = [_dot(upstream, snapped, step) - _dot(passed, x, step)] if learned else []
             return passed, ops.zeros_like(step), *map(ops.zeros_like, fixed), *by_log_step

@@ -101,6 +101,11 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_limit_chooses_the_widths_and_training_that_does_harm_is_not_delivered(capsys):
+    model, (x, y) = classifier(), examples()
+    model.layers[1].momentum = 0.5
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+    model.fit(x / 255, y, epochs=15, verbose=0)
+    model.save("float.keras")
     flags = "--scheme w2a2 --max-drop 0.002 --metric SparseCategoricalCrossentropy --epochs 1 --learning-rate 3"
     assert run(f"{COMMAND} {flags}") == 0
     assert "so the files hold the calibrated model" in capsys.readouterr().out

@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, optimizers
 
 import qat_plugin as qat
@@ -56,12 +55,3 @@ def test_chosen_codes_keep_their_steps_and_other_kernels_learn_theirs(calibrated
     drift = np.abs(wrappers(qmodel)["a"].codes_and_steps()[1] / before - 1).max()
     assert drift < 0.005 if calibrated else drift > 0.05
     assert is_trained(wrappers(qmodel)["a"])
-
-
-def test_a_weight_in_an_outermost_code_can_still_be_trained():
-    qmodel = qat.quantize(chain((4,), layers.Dense(1, name="a")), qat.Scheme(weight_bits=4, activation_bits=None))
-    layer = wrappers(qmodel)["a"]
-    layer.kernel.assign(np.array([[7.4], [-7.4], [7.6], [-7.6]]) * layer.base_step.numpy())
-    with tf.GradientTape() as tape:
-        y = qmodel(np.ones((1, 4)))
-    assert tape.gradient(y, layer.kernel).numpy().ravel().tolist() == [1, 1, 0, 0]

@@ -55,7 +55,7 @@ def test_floats_do_not_move_to_a_target_without_them():
 
 @pytest.mark.parametrize(("scheme", "codes"), [("w3a3", "-4..3"), ("w2a8", "-2..1"), ("w2a2", "-2..1")])
 def test_three_and_two_bits_use_every_code_and_wider_kernels_stay_narrow(scheme, codes):
-    model = keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4, name=name) for name in "abcde")])
+    model = chain((4,), *(layers.Dense(4, name=name) for name in "abcde"))
     rules = [qat.Rule("c", weight_bits=4), qat.Rule("d", weight_bits=2, narrow_range=True)]
     grids = [str(layer.grid) for layer in wrappers(qat.quantize(model, scheme, rules=rules, target="litert")).values()]
     assert grids == ["-127..127", codes, "-7..7", "-1..1", "-127..127"]

@@ -17,7 +17,7 @@ from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.rehearsal import target_for_device
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.grid import BYTE_BITS, Grid
 from qat_plugin.planning.schemes import SCHEMES
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
@@ -57,9 +57,7 @@ def _digest(file: Path) -> str:
 
 
 def default_rate(weight_bits: int) -> float:
-    """The fewer the bits, the further a weight has to go to its next code."""
-    grid = Grid(weight_bits)
-    return 2e-3 if grid.needs_every_code else 5e-4 if grid.has_few_bits else 1e-4
+    return 5e-4 if Grid(weight_bits).has_few_bits else 1e-4
 
 
 def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
@@ -80,8 +78,7 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         if given := given + ["max_drop"] * (settings.max_drop is not None):
             raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
         defaults |= {"scheme": None, "target": target_of_files(model).name}
-        # No higher than for four bits, so that a stopped run of an earlier release goes on with its own rate.
-        rate = default_rate(max(min((x.grid.bits for x in layers_of(model, KernelWrapper)), default=8), 4))
+        rate = default_rate(min((wrapper.grid.bits for wrapper in layers_of(model, KernelWrapper)), default=BYTE_BITS))
     target = settings.target or defaults["target"]
     if settings.device:
         # A quantized model moves to the device's target unless its own suits it.
