@@ -11,8 +11,8 @@ from oscillation import Dampening, Freezing
 
 import qat_plugin as qat
 from qat_plugin.files.tfmot.original import import_tfmot
-from qat_plugin.layers import quantized_layer
 from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.learned_step import learner
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics import adaptive_rounding
@@ -43,10 +43,10 @@ OPTIONS = {
     "dampen": "oscillation dampening; dampen=L sets its last weight",
     "freeze-codes": "iterative freezing of oscillating weights",
 }
-# The methods that have no switch, with the constant and the value that undoes each.
+# The methods that have no switch, with the attribute and the value that undoes each.
 _CONSTANTS = {
     "first-steps": (adaptive_rounding, "_STEP_FACTORS", (1.0,)),
-    "moving-steps": (quantized_layer, "_TRACE", 1.0),
+    "moving-steps": (QuantizedLayer, "_log_steps", lambda layer: learner(layer.gain)),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 

@@ -10,6 +10,7 @@ from keras import ops
 
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.inference import compiled, in_precision, infer
+from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.guard.parts import squashing
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
@@ -86,7 +87,7 @@ class Switchboard:
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if isinstance(node.op, Quantizer):
-                return ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0])
+                return in_place_of(args[0], ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0]))
             if isinstance(node.op, KernelWrapper):
                 kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), _exact_kernel(node.op))
                 return node.op.call_with_kernel(kernel, *args, **kwargs)

@@ -24,7 +24,7 @@ from qat_plugin.cli.training.choices import better_of_start_and_end, require_lim
 from qat_plugin.cli.training.examples import Examples
 from qat_plugin.cli.training.fitting import compile_classifier, fine_tune, gives_logits, score
 from qat_plugin.cli.training.folder import RunFolder, save_model
-from qat_plugin.cli.training.judging import Judge, check_metric
+from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.exporting.rehearsal import try_on_device
@@ -60,7 +60,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _run(settings: RunSettings, folder: RunFolder, allow_code: bool) -> None:
     keras.utils.set_random_seed(settings.seed)
-    check_metric(settings)
     model = start.open_start(settings, allow_code)
     settings = start.completed(settings, model)
     resuming = folder.resumes(settings)

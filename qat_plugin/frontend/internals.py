@@ -68,8 +68,3 @@ def application_layer(module: str, class_name: str, config: dict[str, Any]) -> k
 def forget_compiled_metrics(model: keras.Model) -> None:
     """Compiled again without metrics, a model would keep its earlier ones."""
     model._compile_metrics = None
-
-
-def is_better_when_lower(metric: keras.Metric) -> bool:
-    """As `ModelCheckpoint` tells."""
-    return getattr(metric, "_direction", None) == "down"

@@ -21,6 +21,7 @@ from qat_plugin.guard.starving import Starved, starved_shares, starved_values, s
 from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.program import Instruction
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.elementwise import snap_elementwise
@@ -50,9 +51,11 @@ class Suspect:
 
 
 def is_trained(op: Any) -> bool:
-    """Whether gradient descent has moved its step, and so fitted the weights to its grid."""
+    """Whether gradient descent has fitted the weights to its grid, which moves its step unless codes were chosen."""
     gain = getattr(op, "gain", None)
-    return gain is not None and bool(ops.convert_to_numpy(gain).any())
+    if gain is not None and ops.convert_to_numpy(gain).any():
+        return True
+    return isinstance(op, QuantizedLayer) and op.has_left_its_chosen_codes()
 
 
 def _quantizers_of_attention(graph: Graph) -> set[Node]:

@@ -31,8 +31,8 @@ _NORM_IN_KERNEL = "norm_in_kernel"
 # Smaller gammas count as this one, which keeps their channels' steps finite.
 _SMALLEST_GAMMA = 1e-12
 _SWEEPS = 2
-# Of the gradient of steps that were chosen with their codes. What is left only marks them as trained.
-_TRACE = 1e-9
+# In steps: a weight that is no further than this from the middle of its code has not moved.
+_STILL = 1e-4
 
 
 @serializable
@@ -146,10 +146,18 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             steps = self.steps(columns)
             error = snap(columns, steps, self.grid) - columns
             # A weight that is still in the middle of its code stays as it is, to the last bit.
-            return ops.where(ops.abs(error) > 1e-4 * steps, error, 0.0)
+            return ops.where(ops.abs(error) > _STILL * steps, error, 0.0)
 
         begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
         return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes), kernel)
+
+    def has_left_its_chosen_codes(self) -> bool:
+        """Whether training has moved weights from the middle of the codes that calibration gave them."""
+        if not (self.adaptive and self.learned) or self.block_size or not ops.any(self.offset != 0):
+            return False
+        columns = as_columns(self.latent_kernel(), self.channel_axes)
+        exact = columns / self.steps(columns)
+        return bool(ops.any(ops.abs(exact - ops.round(exact)) > _STILL))
 
     def awaits_codes(self) -> bool:
         """Whether its codes are neither chosen nor trained yet."""
@@ -225,7 +233,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         """Chosen codes keep their steps: a drift of a few percent would flip all of a channel's large codes."""
         if self.gain is None or not self.adaptive:
             return learner(self.gain)
-        return learner(self.gain) * ops.where(ops.any(self.offset != 0), _TRACE, 1.0)
+        return learner(self.gain) * ops.cast(ops.all(self.offset == 0), "float32")
 
     def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
         """`which` are their places, unless they are the whole table."""

@@ -72,6 +72,16 @@ def _as_tensor(array: np.ndarray) -> Any:
     return array if array.dtype.kind in "OSU" else ops.convert_to_tensor(array)
 
 
+def _fit_together(batches: list[Inputs]) -> bool:
+    shapes = {tuple(array.shape[1:] for array in batch) for batch in batches}
+    examples, values = sum(len(batch[0]) for batch in batches), sum(map(_size, batches))
+    return len(shapes) == 1 and examples <= _JOINED_EXAMPLES and values <= _JOINED_VALUES
+
+
+def _concatenated(batches: list[Inputs]) -> Inputs:
+    return [np.concatenate(arrays) for arrays in zip(*batches, strict=True)]
+
+
 class Reconstruction:
     """Keeps evenly spread batches of a stream, and then chooses the codes of the kernels that await them."""
 
@@ -117,17 +127,25 @@ class Reconstruction:
 
     def _joined(self) -> list[Inputs]:
         """In an order whose every start is spread over the stream."""
-        # A model that states its batch size may rely on it.
-        most = 0 if self._graph.inputs[0].shape[0] else _JOINED_EXAMPLES
-        joined: list[Inputs] = []
-        for index in np.random.default_rng(0).permutation(len(self._batches)):
-            batch, last = self._batches[index], joined[-1] if joined else []
-            is_alike = [x.shape[1:] for x in last] == [x.shape[1:] for x in batch]
-            if is_alike and len(last[0]) + len(batch[0]) <= most and _size(last + batch) <= _JOINED_VALUES:
-                joined[-1] = [np.concatenate(pair) for pair in zip(last, batch, strict=True)]
+        batches = [self._batches[index] for index in np.random.default_rng(0).permutation(len(self._batches))]
+        groups = [batches[:1]]
+        for batch in batches[1:]:
+            if _fit_together([*groups[-1], batch]):
+                groups[-1].append(batch)
             else:
-                joined.append(batch)
-        return joined
+                groups.append([batch])
+        pair = next((group[:2] for group in groups if len(group) > 1), None)
+        return list(map(_concatenated, groups)) if pair and self._may_be_joined(pair) else batches
+
+    def _may_be_joined(self, pair: list[Inputs]) -> bool:
+        """Not for a model whose examples are a graph's nodes, or that relies on its batch size."""
+        *own, joined = (_Walk(self._graph, batch, _in_float) for batch in (*pair, _concatenated(pair)))
+        try:
+            expected = np.concatenate([walk.input_of(self.calls[-1]) for walk in own])
+            actual = joined.input_of(self.calls[-1])
+        except Exception:  # Each back end has its own, and any other cause raises again.
+            return False
+        return actual.shape == expected.shape and np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max())
 
     def _counts(self, batches: list[Inputs]) -> list[int]:
         """How many batches each call reads. More set out as the tensors shrink, which is where rows get scarce."""

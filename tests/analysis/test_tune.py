@@ -10,7 +10,12 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin import Rule
+from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.tuning.frontier import frontier
+from qat_plugin.analysis.tuning.search import Candidates
+from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.planning.schemes import Settings
+from qat_plugin.training.data import Batch
 from tests.shapes import chain
 from tests.support import assert_same, error, inputs_for, outputs, randomize, residual_net, throughout, wrappers
 
@@ -99,6 +104,33 @@ def test_blocks_give_way_to_eight_bits(scheme, max_drop):
     assert result.meets_limit
     assert not result.trials[0].meets_limit
     assert not any(wrapper.block_size for wrapper in wrappers(result.model).values())
+
+
+def masked_sequences():
+    ids = keras.Input((6,), dtype="int32")
+    x = layers.Dense(16, "swish")(layers.Embedding(5, 16, mask_zero=True)(ids))
+    x = layers.GRU(16, return_sequences=True, name="gru")(layers.MultiHeadAttention(1, 16)(x, x))
+    return keras.Model(ids, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime", "litert"])
+def test_rules_on_the_parts_of_layers_are_ones_that_quantize_takes(target):
+    model = masked_sequences()
+    choices = Candidates(model, inputs_for(model), Settings("w4a4", ()), target, None).cheapest_first()
+    sizes = [
+        qat.summary(qat.quantize(model, "w4a4", rules=rules, target=target)).size_bytes
+        for rules in choices[:: -max(len(choices) // 5, 1)]
+    ]
+    assert sizes[0] == max(sizes) > min(sizes)
+
+
+def test_effects_are_measured_with_the_models_masks():
+    model = chain((6, 4), layers.Masking(), layers.Dense(4, bias_initializer="ones"), layers.GlobalAveragePooling1D())
+    x = inputs_for(model) * (np.arange(6) < 2)[:, None]
+    graph = trace_quantized(qat.quantize(model, calibration_data=x), "test")
+    unrounded = Switchboard(graph, [])._outputs(Batch([x.astype("float32")], None), ())
+    assert error(outputs(model, x), unrounded) < 1e-5
 
 
 def test_the_users_rules_lead_and_a_limit_that_they_put_out_of_reach_is_told():

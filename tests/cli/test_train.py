@@ -17,6 +17,7 @@ import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.cli.training import applications
 from qat_plugin.cli.training.folder import RunFolder
+from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.cli.training.start import fingerprint
 from tests.images import examples, write_folder, write_shards
@@ -106,7 +107,7 @@ def test_a_limit_chooses_the_widths_and_training_that_does_harm_is_not_delivered
     model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
     model.fit(x / 255, y, epochs=15, verbose=0)
     model.save("float.keras")
-    flags = "--scheme w2a2 --max-drop 0.002 --metric SparseCategoricalCrossentropy --epochs 1 --learning-rate 3"
+    flags = "--scheme w2a2 --max-drop 0.002 --metric loss --epochs 1 --learning-rate 3"
     assert run(f"{COMMAND} {flags}") == 0
     assert "so the files hold the calibrated model" in capsys.readouterr().out
     metrics, delivered = read("qat-run/metrics.json"), qat.load_model("qat-run/model.keras")
@@ -120,6 +121,20 @@ def test_a_limit_chooses_the_widths_and_training_that_does_harm_is_not_delivered
     assert run(f"{COMMAND} --settings s.json --max-drop 0 --metric loss --epochs 0 --output other") == 1
     assert "worse than the float model's" in capsys.readouterr().err
     assert Path("other/model.keras").exists()
+
+
+@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("accuracy", 0.75), ("f1", (0.8 + 2 / 3) / 2), ("auc", 1.0), ("loss", np.log([0.9, 0.4, 0.7, 0.8]).mean())],
+)
+def test_each_metric_against_figures_worked_out_by_hand(name, expected, columns, logits):
+    scores = np.array([[0.9, 0.1], [0.4, 0.6], [0.3, 0.7], [0.2, 0.8]], "float32")
+    scores = (np.log(scores / scores[:, :1]) if logits else scores)[:, -columns:]
+    model = keras.Sequential([keras.Input((columns,)), layers.Identity(activity_regularizer="l2")])
+    judge = Judge(name, [(scores, np.array([0, 0, 1, 1]))], logits)
+    assert judge.of_stage({"accuracy": judge(model), "loss": 9.0}, model) == pytest.approx(expected, rel=1e-4)
 
 
 def contents(folder):
@@ -263,8 +278,7 @@ def test_every_application_has_a_known_preprocessing():
         ("train MobilNetV2 photos", "Did you mean 'MobileNetV2'"),
         ("train MobileNet photos --weights none --image-size 32", "1000 classes apart, .*has 3: .*--new-head"),
         ("train MobileNet photos --weights absent.h5", "absent.h5"),
-        (f"{COMMAND} --max-drop 1", "for 1%, pass a hundredth"),
-        (f"{COMMAND} --metric f2", "Unknown metric 'f2'"),
+        (f"{COMMAND} --max-drop 1", "For 1%, pass a hundredth"),
         (f"{COMMAND} --new-head", "for a keras.applications name"),
         (f"{COMMAND} --image-size 9", "cannot change"),
         ("train MobileNet photos --image-size 22400", "past the limit"),

@@ -50,8 +50,9 @@ def test_chosen_codes_keep_their_steps_and_other_kernels_learn_theirs(calibrated
     model = chain((4,), layers.Dense(4, name="a"))
     qmodel = qat.quantize(model, scheme, calibration_data=X if calibrated else None)
     before = wrappers(qmodel)["a"].codes_and_steps()[1]
-    qmodel.compile(optimizers.Adam(5e-3), "mse")
+    assert not is_trained(wrappers(qmodel)["a"])
+    qmodel.compile(optimizers.Lion(5e-3), "mse")
     qmodel.fit(X, X, verbose=0)
     drift = np.abs(wrappers(qmodel)["a"].codes_and_steps()[1] / before - 1).max()
-    assert drift < 0.005 if calibrated else drift > 0.05
+    assert drift == 0 if calibrated else drift > 0.05
     assert is_trained(wrappers(qmodel)["a"])

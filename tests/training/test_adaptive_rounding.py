@@ -119,3 +119,14 @@ def test_few_batches_wait_while_tensors_are_large_and_all_once_they_are_small(mo
     model = chain((8,), *(layers.Dense(units) for units in (64, 32, 4, 4)))
     qat.quantize(model, ADAPTIVE, calibration_data=iter(np.split(alike((8,), 40, 0), 10)))
     assert rows == [12, 12, 24, 40]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "mix", [lambda x: keras.ops.reshape(x, (2, 4, 8)), lambda x: keras.ops.cumsum(x, 0)], ids=["fails", "differs"]
+)
+def test_a_model_whose_examples_belong_together_gets_its_batches_as_they_are(mix, monkeypatch):
+    model, x = chain((8,), layers.Dense(8), layers.Lambda(mix), layers.Dense(8)), np.split(alike((8,), 32, 0), 4)
+    free = qat.quantize(model, ADAPTIVE, calibration_data=iter(x))
+    monkeypatch.setattr(reconstruction, "_JOINED_EXAMPLES", 0)
+    assert_same(qat.quantize(model, ADAPTIVE, calibration_data=iter(x)).get_weights(), free.get_weights())

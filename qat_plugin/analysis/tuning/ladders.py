@@ -47,7 +47,12 @@ class Ladders:
             for (name, setting), bits in rung.widths.items():
                 own = widths.setdefault(name, {})
                 own[setting] = max(own.get(setting, 0), bits)
-        if all(widths.get(node.name, {}).get("weight_bits") == _FLOAT_BITS for node in self._kernels):
+        for whole, own in list(widths.items()):
+            # A layer that goes float is not taken apart, so no rule could name its parts. Its own covers them.
+            if own.get("weight_bits") == _FLOAT_BITS or (_FLOAT_BITS in own.values() and not self._within(whole)):
+                widths = {name: each for name, each in widths.items() if not name.startswith(f"{whole}.")}
+        in_float = [name for name, own in widths.items() if own.get("weight_bits") == _FLOAT_BITS]
+        if {node for name in in_float for node in self._within(name)}.issuperset(self._kernels):
             return None
         rules = [self._rule(node.name, widths.pop(node.name)) for node in self._graph.nodes if node.name in widths]
         had_blocks = [node.name for node in self._kernels if node.op.block_size]
@@ -61,6 +66,10 @@ class Ladders:
         if not self._target.integer_only:
             return None
         return [*self._settings.rules, Rule("*", weight_bits=BYTE_BITS, activation_bits=WORD_BITS, narrow_range=True)]
+
+    def _within(self, name: str) -> list[Node]:
+        """The kernels that a rule of this name reaches. A loop's takes its input's along."""
+        return [node for node in self._kernels if node.name == name or node.name.startswith(f"{name}.")]
 
     def _without_blocks(self) -> dict[str, Any]:
         scheme = self._settings.scheme
@@ -82,7 +91,8 @@ class Ladders:
         wrapper = node.op
         widths = [_HALF_BYTE] * (not wrapper.block_size) + [BYTE_BITS] + [_FLOAT_BITS] * (not self._target.integer_only)
         if node.name not in self._named:
-            yield from _rungs(wrapper, widths, math.prod(wrapper.kernel.shape), [node.name], "weight_bits")
+            values = sum(math.prod(each.op.kernel.shape) for each in self._within(node.name))
+            yield from _rungs(wrapper, widths, values, [node.name], "weight_bits")
 
     def _of_quantizer(self, node: Node) -> Iterator[Rung]:
         """Its bytes are those of one example's tensor."""

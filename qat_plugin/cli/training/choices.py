@@ -60,5 +60,5 @@ def require_limit(settings: RunSettings, metrics: dict[str, Any]) -> None:
     if not is_within(own, float_score, settings.max_drop):
         raise QATError(
             f"The {settings.metric} is {float_score - own:.4g} worse than the float model's, and max_drop is "
-            f"{settings.max_drop:g}. All files are written. Train for longer, or allow a larger drop."
+            f"{settings.max_drop:g}. All files are written. In another --output, train longer or allow more."
         )

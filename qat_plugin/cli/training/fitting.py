@@ -24,18 +24,13 @@ def gives_logits(model: keras.Model, data: Any) -> bool:
     return bool(scores.min() < 0 or scores.max() > 1)
 
 
-def accuracy_and_loss(model: keras.Model, logits: bool) -> tuple[keras.Metric, keras.Loss]:
-    if model.outputs[0].shape[-1] > 1:
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=logits)
-        return keras.metrics.SparseCategoricalAccuracy("accuracy"), loss
-    # Keras refuses a threshold of zero.
-    accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=1e-30 if logits else 0.5)
-    return accuracy, keras.losses.BinaryCrossentropy(from_logits=logits)
-
-
 def compile_classifier(model: keras.Model, optimizer: Any, logits: bool) -> None:
-    accuracy, loss = accuracy_and_loss(model, logits)
-    model.compile(optimizer, loss, metrics=[accuracy])
+    if model.outputs[0].shape[-1] > 1:
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=logits), metrics=["accuracy"])
+    else:
+        # Keras refuses a threshold of zero.
+        accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=1e-30 if logits else 0.5)
+        model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=logits), metrics=[accuracy])
 
 
 def score(model: keras.Model, data: Any) -> dict[str, float]:

@@ -10,6 +10,7 @@ from typing import Any
 from qat_plugin.cli.exports import DEVICE_HELP
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, option, require_known
+from qat_plugin.cli.training.judging import METRICS
 from qat_plugin.compiling.quantizing import POLICIES
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
@@ -46,9 +47,7 @@ class RunSettings(ImageOptions):
         type=number(float, least=0),
         metavar="X",
     )
-    metric: str = option(
-        "what judges the result on the validation data: loss, or a Keras metric such as AUC", "accuracy", metavar="NAME"
-    )
+    metric: str = option("what the run chooses by, on the validation data", "accuracy", choices=list(METRICS))
     target: str | None = option("the runtime to train for (default: that of --formats)", choices=list(TARGETS))
     formats: list[str] | None = option(
         f"what to export, of {', '.join(FORMATS)} (default: onnx and tensorrt, or the target's own)",
@@ -87,7 +86,10 @@ def settings_from(options: argparse.Namespace) -> RunSettings:
     values |= flags
     if missing := [name for name in ("model", "data") if name not in values]:
         raise argparse.ArgumentError(None, f"give {' and '.join(missing)}, here or in the file of --settings")
-    return RunSettings(**values)
+    settings = RunSettings(**values)
+    if settings.metric != "loss" and (settings.max_drop or 0) >= 1:
+        raise QATError(f"The {settings.metric} runs from 0 to 1. For {settings.max_drop:g}%, pass a hundredth of that.")
+    return settings
 
 
 def read_settings(path: Path) -> dict[str, Any]:
