@@ -104,8 +104,9 @@ def test_a_model_that_was_trained_on_narrow_grids_is_no_damage_unless_it_got_wor
     model, x = dense_net(16), normal(256, 6)
     y = x[:, :3].argmax(-1)
     qmodel = qat.quantize(model, dataclasses.replace(throughout("w4a4"), weight_bits=2, activation_bits=3))
-    qmodel.compile(keras.optimizers.Adam(0.02), crossentropy())
-    qmodel.fit(x, y, epochs=12, verbose=0)
+    # At a constant rate, the last flips of two-bit codes would decide the accuracy.
+    qmodel.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 240)), crossentropy())
+    qmodel.fit(x, y, epochs=30, verbose=0)
     file, alarm = exported(qmodel, tmp_path / "m", (x, y), "saved_model")
     assert alarm is None
     assert file.accuracy > 0.8
