@@ -34,15 +34,15 @@ def labels_for(name, model, x):
     [
         ("bert", "w8a8", "tensorrt"),
         ("distilbert", "w8a8", "litert"),
-        ("gpt2", "w8a8", "litert"),
+        pytest.param("gpt2", "w8a8", "litert", marks=pytest.mark.exhaustive),
         ("llama", "w4-block", "onnxruntime"),
         ("untied_llama", "w4-block", "litert"),
         ("vit", "fp8", "tensorrt"),
-        ("dinov2", "w8a8", "litert"),
-        ("resnet", "w8a8", "onnxruntime"),
+        pytest.param("dinov2", "w8a8", "litert", marks=pytest.mark.exhaustive),
+        pytest.param("resnet", "w8a8", "onnxruntime", marks=pytest.mark.exhaustive),
         ("retinanet", "w8a8", "onnxruntime"),
-        ("deeplab", "w8a8", "litert"),
-        ("segformer", "w8a8", "onnxruntime"),
+        pytest.param("deeplab", "w8a8", "litert", marks=pytest.mark.exhaustive),
+        pytest.param("segformer", "w8a8", "onnxruntime", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monkeypatch):

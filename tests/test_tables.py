@@ -131,9 +131,15 @@ def test_state_at_inference_is_told_before_training(target, format, tmp_path):
         assert is_refused(keras.Model(x, layers.Dense(2)(result)), target, format, tmp_path)
 
 
+def routes_in_turn():
+    """CI takes each example down one route."""
+    for turn, start in enumerate(range(0, len(EXAMPLES), PER_FILE)):
+        for index, route in enumerate(FULL_ROUTES):
+            yield pytest.param(*route, start, marks=[pytest.mark.exhaustive] * (index != turn % len(FULL_ROUTES)))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_FILE))
-@pytest.mark.parametrize(("target", "format"), FULL_ROUTES)
+@pytest.mark.parametrize(("target", "format", "start"), list(routes_in_turn()))
 def test_every_example(target, format, start, tmp_path, monkeypatch):
     check(EXAMPLES[start : start + PER_FILE], target, format, tmp_path, monkeypatch)
 

@@ -83,7 +83,9 @@ def test_no_convolution_or_dense_layer_is_left_in_float(build, scheme, tmp_path,
     assert report.relative_error < 0.01
     assert set(wrappers(qmodel)) <= set(report.integer_layers)
     ops = optimized_ops(report.path)
-    assert not {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul"} & set(ops)
+    assert not {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm"} & set(ops)
+    # Attention's own two products have no kernel, and are float for this target.
+    assert ops["MatMul"] + ops["FusedMatMul"] == 2 * (build is masked_attention)
     if build is integer_models.hard_swish:
         assert (ops["QuantizeLinear"], ops["DequantizeLinear"]) == (1, 0)
 

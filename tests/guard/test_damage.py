@@ -113,9 +113,10 @@ def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words, tmp_p
 def test_outlier_channels_in_a_quantized_residual_stream(target):
     model, x = pre_norm_transformer()
     stream = [qat.Rule(layers.Add, quantize_output=True), qat.Rule("embedding", quantize_output=True)]
-    _, alarm = quantized(model, x, target=target, rules=stream)
+    qmodel, alarm = quantized(model, x, target=target, rules=stream)
     assert "leaves almost no codes" in alarm
-    assert_healthy(model, x, target=target, limit=0.15, rules=[*arguments_in(alarm)["rules"], *stream])
+    rules = qat.report(qmodel, x).rules if "report(qmodel, data).rules" in alarm else arguments_in(alarm)["rules"]
+    assert_healthy(model, x, target=target, limit=0.15, rules=[*rules, *stream])
 
 
 @pytest.mark.once
