@@ -100,8 +100,9 @@ def _verify(text: str) -> None:
     serialize = getattr(stablehlo, "serialize_portable_artifact_str", None) or stablehlo.serialize_portable_artifact
     try:
         serialize(text, stablehlo.get_current_version())
-    except ValueError as error:
-        raise QATError(f'The verifier of StableHLO refuses the file: {error}. Use format="litert".') from error
+    except (ValueError, SystemError) as error:  # TensorFlow 2.17 wraps the first in the second.
+        reason = error.__cause__ or error
+        raise QATError(f'The verifier of StableHLO refuses the file: {reason}. Use format="litert".') from error
 
 
 def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:

@@ -261,3 +261,8 @@ class Converter:
         equation = op.get_attr("equation").decode()
         letters = dict(zip(sorted(filter(str.isalpha, set(equation))), string.ascii_lowercase, strict=False))
         return self.net.add_einsum([self.tensor(a), self.tensor(b)], equation.translate(str.maketrans(letters)))
+
+    def BatchMatMulV2(self, op, a, b):
+        rank, kinds = max(len(a.shape), len(b.shape)), self.trt.MatrixOperation
+        left, right = (kinds.TRANSPOSE if op.get_attr(name) else kinds.NONE for name in ("adj_x", "adj_y"))
+        return self.net.add_matrix_multiply(self.tensor(a, rank), left, self.tensor(b, rank), right)
