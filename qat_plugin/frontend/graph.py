@@ -154,6 +154,6 @@ class Graph(Dataflow[Node, Tensor]):
         """Add the node's results to `values`, and drop those that no later node reads."""
         result = visit(node, *substitute((node.args, node.kwargs), values))
         values.update(zip(node.outputs, tree.flatten(result), strict=True))
-        for tensor in set(node.inputs).difference(self.outputs):
-            if self.consumers[tensor][-1] is node:
+        for tensor in set(node.inputs):
+            if self.consumers[tensor][-1] is node and not self.returns(tensor):
                 del values[tensor]
