@@ -1,12 +1,16 @@
 """Entry point of `qat-plugin`.
 
-It lives outside the package because importing `qat_plugin` loads TensorFlow, which reads these settings once.
+It lives outside the package because importing `qat_plugin` loads TensorFlow, which takes seconds and reads its
+settings only once.
 """
 
+import contextlib
+import gc
 import importlib.util
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 
 def import_without_keras() -> None:
@@ -15,18 +19,33 @@ def import_without_keras() -> None:
         sys.modules["qat_plugin"] = importlib.util.module_from_spec(spec)
 
 
+@contextlib.contextmanager
+def _loaded_for(command: str) -> Iterator[None]:
+    from qat_plugin.cli.activity import doing, never_silent
+
+    with never_silent():
+        # A machine that only builds engines need not have TensorFlow.
+        if command != "build":
+            doing("Loading TensorFlow")
+            package = sys.modules["qat_plugin"]
+            package.__loader__.exec_module(package)  # type: ignore[union-attr]
+        doing(f"Running {command}")
+        yield
+
+
 def main() -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # The engine builders need GPU memory, all of which TensorFlow would take.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # TensorFlow counts the first traces of different models as one function's repeated ones.
     logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
-    if sys.argv[1:2] == ["build"]:
-        import_without_keras()
+    # Tracing makes millions of objects, which the collector would otherwise go over again and again.
+    gc.set_threshold(100_000, 50, 50)
+    import_without_keras()
     try:
         from qat_plugin.cli.main import main as run
 
-        return run()
+        return run(around=_loaded_for)
     except KeyboardInterrupt:
         return 130
     except ModuleNotFoundError as error:

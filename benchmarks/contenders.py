@@ -18,7 +18,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics import adaptive_rounding
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.kernel_steps import covering_steps
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 from qat_plugin.training.calibration import set_ranges
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")

@@ -15,7 +15,7 @@ import qat_plugin as qat
 from qat_plugin.analysis.tuning.search import Candidates, Search
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 from qat_plugin.tables import text_table
 
 

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Collection, Sequence
 from types import ModuleType
 
+MOST_NAMED = 8
+
 
 # No __init__ and no second base: AutoGraph keeps an exception's type only if it is this plain.
 class QATError(Exception):
@@ -25,9 +27,10 @@ def warn(message: str) -> None:
     warnings.warn(message, QATWarning, stacklevel=level)
 
 
-def some(names: Sequence[str]) -> str:
-    """The start of a list, for a message."""
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+def some(names: Sequence[str], count: int | None = None) -> str:
+    """The start of a list, for a message. `count` is its length, if `names` are only its start."""
+    more = (count or len(names)) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def suggestion(wrong: str, known: Collection[str]) -> str:

@@ -10,7 +10,8 @@ from qat_plugin.compiling.quantizing import check_policy, quantize_keras3
 from qat_plugin.exporting.rehearsal import target_for_device, try_on_device
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import Rule, Scheme
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
 
 
@@ -27,8 +28,8 @@ def quantize(
 ) -> keras.Model:
     """A new, uncompiled model that trains with fake quantization. `model` is left as it is.
 
-    `scheme` is `"w8a8"`, `"w8a16"`, `"w4a8"`, `"w4a4"`, `"w3a3"`, `"w2a8"`, `"w2a2"`, `"w8"`, `"w4"`, `"w4-block"`,
-    `"fp8"`, `"nvfp4"` or a `Scheme`; `rules` make exceptions to it.
+    `scheme` is `"w8a8"`, `"w8a16"`, `"w7a8"`, `"w4a8"`, `"w4a4"`, `"w3a3"`, `"w2a8"`, `"w2a2"`, `"w8"`, `"w4"`,
+    `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`; `rules` make exceptions to it.
     Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
     if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
     between preprocessing and the last one.

@@ -12,7 +12,7 @@ import qat_plugin as qat
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 
 
 def skip_unless_channels_first_runs():

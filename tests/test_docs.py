@@ -85,10 +85,10 @@ def test_shell_samples_run(page, model):
 
 
 def test_every_command_in_the_manual_and_the_help_parses():
-    modules = [importlib.import_module(f"qat_plugin.cli.{name}") for name in command_line._COMMANDS]
+    modules = [importlib.import_module(f"qat_plugin.cli.arguments.{name}") for name in command_line.COMMANDS]
     texts = [text for page in PAGES for text in blocks(page, "sh")] + [module.EXAMPLES for module in modules]
-    parsed = [command_line._parser().parse_args(line) for line in commands("\n".join(texts))]
-    assert {options.run for options in parsed} == {module.run for module in modules}
+    parsed = [command_line.parser().parse_args(line) for line in commands("\n".join(texts))]
+    assert {options.command for options in parsed} == set(command_line.COMMANDS)
 
 
 def test_the_reference_has_every_public_name_as_it_is_called():

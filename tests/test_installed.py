@@ -25,7 +25,8 @@ def test_the_demo_runs_quietly_from_a_wheel_outside_the_checkout(tmp_path):
         command, cwd=tmp_path, env={**environment, "PYTHONPATH": str(site)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert len(done.stderr.splitlines()) < 5, done.stderr
+    others = [line for line in done.stderr.splitlines() if line and not line.endswith(" s)")]
+    assert len(others) < 5, done.stderr
     table = {cells[0].strip(): cells[1].strip() for line in done.stdout.splitlines() if (cells := line.split("|"))[1:]}
     accuracy = {name: float(table[name].rstrip("%")) for name in ("float", "w4a8, after QAT", "exported onnx")}
     assert min(accuracy.values()) > 65

@@ -23,7 +23,8 @@ from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.numerics.grid import Grid
-from qat_plugin.planning.schemes import Choice, Rule, Scheme, Settings, exactly
+from qat_plugin.planning.schemes import Rule, Scheme, exactly
+from qat_plugin.planning.settings import Choice, Settings
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.planning.widths import weight_bits

@@ -20,7 +20,8 @@ from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_grids, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.error import relative
-from qat_plugin.planning.schemes import Rule, Settings, exactly
+from qat_plugin.planning.schemes import Rule, exactly
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.tables import Tabular
 from qat_plugin.training.data import Batch, Batches

@@ -1,4 +1,4 @@
-"""Try training and both engine routes on this machine's hardware, and print a table for a bug report."""
+"""Run `qat-plugin confirm`."""
 
 import argparse
 import tempfile
@@ -11,39 +11,19 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.cli.confirming.checklist import Checklist
-from qat_plugin.cli.data_files import DATA_HELP, read_examples
-from qat_plugin.cli.image_options import ImageOptions, add_image_arguments
-from qat_plugin.cli.model_file import add_code_argument, open_model
-from qat_plugin.cli.options import given, number
+from qat_plugin.cli.data_files import read_examples
+from qat_plugin.cli.image_options import ImageOptions
+from qat_plugin.cli.model_file import open_model
+from qat_plugin.cli.options import given
 from qat_plugin.cli.training.applications import application_named
 from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.signature import resized
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.lookup import is_quantized
-from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.training.data import Batches
 
-EXAMPLES = """
-qat-plugin confirm
-qat-plugin confirm model.keras --data photos --preprocessing tf
-"""
 _DATA_EXAMPLES, _RANDOM_EXAMPLES = 256, 16
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        nargs="*",
-        default=["MobileNetV2", "ResNet50"],
-        metavar="MODEL",
-        help="a model file, or a name of keras.applications, which gets random weights (default: MobileNetV2 ResNet50)",
-    )
-    add_code_argument(parser)
-    parser.add_argument("--data", type=Path, help=f"in place of random inputs; {DATA_HELP}")
-    parser.add_argument("--scheme", choices=list(SCHEMES), default="w8a8", help="default: w8a8")
-    parser.add_argument("--batch-size", type=number(int, least=1), default=8, metavar="N", help="default: 8")
-    add_image_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -20,7 +20,6 @@ from qat_plugin.data.splits import open_split
 from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.layers.lookup import has_ranges
 
-DATA_HELP = "a folder of images or TFRecords, or an .npz file of inputs x (or one array an input) and optional labels y"
 _BATCH_SIZE = 32
 
 

@@ -1,8 +1,7 @@
-"""Train, quantize and export a small MobileNet-style net on a sample of Fashion-MNIST. Needs no download."""
+"""Run `qat-plugin demo`."""
 
 import argparse
 import importlib.util
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,18 +9,12 @@ from keras import layers
 from rich.filesize import decimal
 
 import qat_plugin as qat
+from qat_plugin.cli.activity import doing, stage
 from qat_plugin.cli.exports import FILE_NAMES
 from qat_plugin.data.sample import Split, load_sample
 from qat_plugin.tables import text_table
 
-EXAMPLES = "qat-plugin demo --scheme w4a4"
 _BATCH_SIZE = 64
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, default=Path("qat-demo"), help="where files go (default: qat-demo)")
-    parser.add_argument("--scheme", default="w4a8", choices=["w8a8", "w4a8", "w4a4"], help="default: w4a8")
-    parser.add_argument("--epochs", type=int, default=8, help="of float training; fine-tuning takes a quarter as many")
 
 
 def small_mobilenet() -> keras.Model:
@@ -53,16 +46,14 @@ def _accuracy(model: keras.Model, data: Split) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.epochs < 1:
-        raise qat.QATError("--epochs must be at least 1.")
     keras.utils.set_random_seed(0)
     train, test = load_sample()
 
-    print(f"Training a float model on {len(train[0]):,} images")
+    stage(f"Training a float model on {len(train[0]):,} images")
     model = small_mobilenet()
     _train(model, train, options.epochs, 5e-3, [])
 
-    print(f"\nQuantizing to {options.scheme}")
+    stage(f"Quantizing to {options.scheme}")
     qmodel = qat.quantize(model, options.scheme, calibration_data=train[0][:512])
     sizes = qat.summary(qmodel)
     packed = f"{decimal(sizes.size_bytes)} of weights"
@@ -71,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
         [f"{options.scheme}, calibrated", _accuracy(qmodel, test), packed],
     ]
 
-    print("\nFine-tuning")
+    stage("Fine-tuning")
     _train(qmodel, train, max(options.epochs // 4, 1), 1e-3, [qat.callbacks.QuantizationSchedule()])
     rows.append([f"{options.scheme}, after QAT", _accuracy(qmodel, test), packed])
 
@@ -80,6 +71,7 @@ def run(options: argparse.Namespace) -> None:
         if packages and not any(map(importlib.util.find_spec, packages)):
             notes.append(f"No {format} export: install the extra qat-plugin[all] for it.")
             continue
+        doing(f"Exporting {format}")
         report = qat.export(qmodel, options.output / FILE_NAMES[format], format=format, validation_data=test)
         print(f"\n{report}")
         accuracy = "not run: no GPU for it" if report.not_checked else f"{report.accuracy:.1%}"

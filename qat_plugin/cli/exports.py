@@ -6,18 +6,19 @@ from typing import Any
 
 import keras
 
+from qat_plugin.cli.activity import stage
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.report import ExportReport
-from qat_plugin.exporting.request import check_target
+from qat_plugin.exporting.request import check_request, check_target
+from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 
 FILE_NAMES = {name: f"model{SUFFIXES[name]}" if name in SUFFIXES else name for name in FORMATS}
-DEVICE_HELP = "write for micro, openvino or an Ethos-U such as ethos-u55-128, and let its tool judge the file"
 
 
 def target_for(formats: Sequence[str], device: str | None = None) -> str:
@@ -39,6 +40,23 @@ def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
         check_target(qmodel, name, {})
 
 
+def _options_for(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key == "batch_size" or key in FORMATS[name].options}
+
+
+def check_exports(folder: Path, formats: Sequence[str], options: dict[str, Any]) -> None:
+    """Each option goes to the formats that take it, and at least one must."""
+    for name in formats:
+        check_request(folder / FILE_NAMES[name], name, _options_for(name, options))
+    for key, value in options.items():
+        takers = [name for name in FORMATS if key in _options_for(name, options)]
+        if value and formats and not set(takers) & set(formats):
+            flag = f"--{key.replace('_', '-')}"
+            raise QATError(f"{flag} is for the formats {', '.join(takers)}. Add one to --formats, or leave it out.")
+    if options["batch_size"]:
+        BatchSizes.parse(options["batch_size"])
+
+
 def export_each(
     qmodel: keras.Model,
     folder: Path,
@@ -46,18 +64,18 @@ def export_each(
     data: Any,
     input_shape: Sequence[int] | None,
     device: str | None = None,
+    options: dict[str, Any] | None = None,
 ) -> tuple[list[ExportReport], dict[str, str]]:
     """The reports, and the reason for each format that failed. A failure does not cost the others."""
     reports, failures = [], {}
     for name in formats:
-        print(f"\nExporting {name}")
+        stage(f"Exporting {name}")
         try:
             path = folder / FILE_NAMES[name]
             batches = _with_progress(data) if hasattr(data, "cardinality") else data
             own = device if device and name in DEVICES[device].formats else None
-            reports.append(
-                export(qmodel, path, format=name, device=own, validation_data=batches, input_shape=input_shape)
-            )
+            given: dict[str, Any] = _options_for(name, options or {}) | {"input_shape": input_shape}
+            reports.append(export(qmodel, path, format=name, device=own, validation_data=batches, **given))
             print(reports[-1])
         except QATError as error:
             failures[name] = str(error)

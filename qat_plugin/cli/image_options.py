@@ -3,8 +3,7 @@
 import argparse
 import dataclasses
 from dataclasses import dataclass
-
-import keras
+from typing import Any
 
 from qat_plugin.cli.options import add_options, number, option
 from qat_plugin.data.decoding import require_input_size
@@ -73,7 +72,7 @@ class ImageOptions:
         require_input_size(size := (self.image_size[0], self.image_size[-1]))
         return size
 
-    def shape_for(self, model: keras.Model) -> tuple[int, ...]:
+    def shape_for(self, model: Any) -> tuple[int, ...]:
         if len(getattr(model, "inputs", ())) != 1:
             raise QATError("Images fit a Functional or Sequential model with one input. For this one, give arrays.")
         own, size = tuple(model.inputs[0].shape[1:]), self.height_and_width()

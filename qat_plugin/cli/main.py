@@ -1,23 +1,29 @@
 """Parse the command line and run one command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from qat_plugin.cli.training.signals import Stopped
 from qat_plugin.errors import QATError, QATWarning
 
-_COMMANDS = ("demo", "train", "summary", "report", "export", "build", "confirm")
-_EXIT_CODES = "exit codes: 0 done, 1 an error or a failed check, 2 wrong arguments, 130 Ctrl-C"
+COMMANDS = ("demo", "train", "summary", "report", "export", "build", "confirm")
+_EXIT_CODES = "exit codes: 0 done, 1 an error or a failed check, 2 wrong arguments, 130 Ctrl-C, 143 SIGTERM"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(
+    arguments: Sequence[str] | None = None,
+    around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> int:
+    """`around` gets the command's name once its arguments are known to be right, and the command runs within it."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    # The others import TensorFlow, which a machine that only builds engines need not have.
-    options = _parser(["build"] if arguments[:1] == ["build"] else _COMMANDS).parse_args(arguments)
+    # The others' arguments need Pillow, which a machine that only builds engines need not have.
+    options = parser(["build"] if arguments[:1] == ["build"] else COMMANDS).parse_args(arguments)
     usual = warnings.formatwarning
 
     def plain(message: Any, category: type[Warning], *where: Any) -> str:
@@ -25,27 +31,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     warnings.formatwarning = plain  # type: ignore[assignment]
     try:
-        options.run(options)
+        if options.check:
+            options.check(options)
+        with around(options.command):
+            importlib.import_module(f"qat_plugin.cli.{options.command}").run(options)
     except (QATError, OSError) as error:
         print(f"qat-plugin: {error}", file=sys.stderr)
         return 1
     except argparse.ArgumentError as error:
         options.parser.error(str(error))
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        return 128 + stop.signal if isinstance(stop, Stopped) else 130
     finally:
         warnings.formatwarning = usual
     return 0
 
 
-def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(
         "qat-plugin", description="Quantization-aware training for Keras.", epilog=_EXIT_CODES
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("qat-plugin"))
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    whole.add_argument("--version", action="version", version=importlib.metadata.version("qat-plugin"))
+    commands = whole.add_subparsers(title="commands", required=True, metavar="COMMAND", dest="command")
     for name in names:
-        module = importlib.import_module(f"qat_plugin.cli.{name}")
+        module = importlib.import_module(f"qat_plugin.cli.arguments.{name}")
         command = commands.add_parser(
             name,
             help=str(module.__doc__).partition("\n")[0],
@@ -54,5 +63,5 @@ def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run, parser=command)
-    return parser
+        command.set_defaults(parser=command, check=getattr(module, "check", None))
+    return whole

@@ -1,4 +1,4 @@
-"""The arguments of every command that opens a model file."""
+"""Open the model file that a command is given."""
 
 import argparse
 import warnings
@@ -10,29 +10,8 @@ from qat_plugin.errors import QATError, QATWarning
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, is_quantized, layers_of, target_of
-from qat_plugin.planning.schemes import SCHEMES
-from qat_plugin.planning.targets import TARGETS
 from qat_plugin.quantization import quantize
 from qat_plugin.training.calibration import calibrate
-
-
-def add_code_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--allow-code", action="store_true", help="run the Python code of Lambda layers; only for files you trust"
-    )
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .keras or .h5 file of Keras 3 or Keras 2, float or quantized")
-    add_code_argument(parser)
-    parser.add_argument(
-        "--scheme", help=f"for a float model, applied without training: {', '.join(SCHEMES)} (default: w8a8)"
-    )
-    parser.add_argument(
-        "--target",
-        choices=list(TARGETS),
-        help="the runtime to quantize a float model for, or to move a quantized one to",
-    )
 
 
 def open_model(path: Path, allow_code: bool, compile: bool = False) -> keras.Model:

@@ -51,7 +51,7 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
 
 def from_json(field: dataclasses.Field, value: Any) -> Any:
     """`value`, held to what its flag would accept."""
-    if field.metadata.get("action") == "store_true":
+    if "action" in field.metadata:
         if not isinstance(value, bool):
             raise QATError(f"{field.name} must be true or false, without quotes, but is {value!r}.")
         return value

@@ -19,7 +19,7 @@ from qat_plugin.frontend.registry import Recorded, with_reason
 from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 
 

@@ -17,7 +17,8 @@ from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import inlined_model, trace_whole
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of
-from qat_plugin.planning.schemes import Rule, Settings, exactly
+from qat_plugin.planning.schemes import Rule, exactly
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 
 

@@ -28,13 +28,12 @@ from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import Plan
 from qat_plugin.planning.refusals import message_of, refusals
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import POLICIES, Rule, Scheme
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import target_named
 from qat_plugin.training.calibration import set_ranges
 from qat_plugin.training.data import first_inputs, fits
-
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 def check_policy(dtype_policy: str | None) -> None:

@@ -25,7 +25,8 @@ from qat_plugin.layers.lookup import (
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import BYTE_BITS
 from qat_plugin.planning.plan import Plan
-from qat_plugin.planning.schemes import Rule, Scheme, Settings, TrainedRule, exactly
+from qat_plugin.planning.schemes import Rule, Scheme, TrainedRule, exactly
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 
 

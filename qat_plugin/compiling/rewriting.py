@@ -31,7 +31,8 @@ from qat_plugin.numerics.blocks import block_shape
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
-from qat_plugin.planning.schemes import NormScale, Settings
+from qat_plugin.planning.schemes import NormScale
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.training.loss_scaling import Float16Model
 

@@ -17,7 +17,7 @@ from qat_plugin.frontend.spellings import is_attention
 from qat_plugin.frontend.steps import Step
 from qat_plugin.frontend.unknown_calls import OnlyInTraining, with_unknown_calls_opened
 from qat_plugin.ir.ops import Pointwise, Weighted
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.

@@ -2,26 +2,30 @@
 
 import contextlib
 import io
-import itertools
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import keras
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
-from qat_plugin.data.faintness import Tally, judge
-from qat_plugin.errors import QATError, some
+from qat_plugin.data.faintness import judge
+from qat_plugin.errors import QATError
 
+File = str | Path | bytes
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_AT_A_TIME = 256
 # The first is just under the size at which Pillow stops.
 _MAX_FILE_PIXELS, _MAX_INPUT_SIDE = 175_000_000, 8192
 # Larger images are decoded one at a time, so that memory does not grow with the number of cores.
 _LARGE, _DECODING_LARGE = 50_000_000, threading.Lock()
+# From this size on, getting the pixels out of Pillow takes as long as decoding them.
+_PHOTO = 1_000_000
+
+
+def allow_large_photos() -> None:
+    """Pillow calls a 108-megapixel photo an attack. The user's own filters come before this one."""
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 
 def require_image_shape(shape: tuple[int, ...], path: Path) -> None:
@@ -40,17 +44,34 @@ def require_input_size(size: Sequence[int]) -> None:
         )
 
 
-def decode(file: Path | bytes, channels: int) -> np.ndarray:
+def decode(file: File, channels: int) -> np.ndarray:
     """Upright, in 0..255."""
     with _opened(file) as image:
+        if channels == 3 and _is_a_plain_photo(image):
+            return _decode_photo(file)
+        ImageOps.exif_transpose(image, in_place=True)
         # Pillow would clip 16-bit values at 255.
         if image.mode.startswith("I"):
             image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
         return np.asarray(_in_mode(image, _MODES[channels])).reshape(image.height, image.width, channels)
 
 
+def _is_a_plain_photo(image: Image.Image) -> bool:
+    is_large_jpeg = (image.format, image.mode) == ("JPEG", "RGB") and image.width * image.height >= _PHOTO
+    return is_large_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
+def _decode_photo(file: File) -> np.ndarray:
+    """The same pixels as Pillow's, with no copy."""
+    import tensorflow as tf
+
+    content = file if isinstance(file, bytes) else Path(file).read_bytes()
+    with tf.device("CPU"):
+        return np.asarray(memoryview(tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE")))
+
+
 @contextlib.contextmanager
-def _opened(file: Path | bytes, *, coarse: bool = False) -> Iterator[Image.Image]:
+def _opened(file: File, *, coarse: bool = False) -> Iterator[Image.Image]:
     """A `coarse` JPEG is read to its end in a fraction of the time."""
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
         if image.width * image.height > _MAX_FILE_PIXELS:
@@ -60,7 +81,6 @@ def _opened(file: Path | bytes, *, coarse: bool = False) -> Iterator[Image.Image
         if coarse:
             image.draft(None, (1, 1))
         with _DECODING_LARGE if image.width * image.height > _LARGE else contextlib.nullcontext():
-            ImageOps.exif_transpose(image, in_place=True)
             yield image
 
 
@@ -70,9 +90,11 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _judged(name: str, file: Path | bytes, channels: int) -> tuple[str, bool]:
+def judged(name: str, file: File, channels: int) -> tuple[str, bool]:
+    """Decodes the image, and gives its kind and whether it is faint."""
     try:
         with _opened(file, coarse=True) as image:
+            ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):
                 values = np.asarray(image)
                 return judge(np.array([[values.min(), values.max()]]), deep=True, drops_alpha=False)
@@ -82,33 +104,3 @@ def _judged(name: str, file: Path | bytes, channels: int) -> tuple[str, bool]:
     except Image.DecompressionBombError as error:
         limit = min(_MAX_FILE_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or _MAX_FILE_PIXELS))
         raise QATError(f"{name} is past the limit of {limit / 1e6:g} megapixels. Save it smaller.") from error
-
-
-def require_readable(files: Iterable[tuple[str, Path | bytes]], count: int, channels: int) -> None:
-    """Decodes every image, so that a broken or a blank one is named at a run's start. `files` are named."""
-
-    def look(named: tuple[str, Path | bytes]) -> tuple[str, bool] | str:
-        try:
-            return _judged(*named, channels)
-        except QATError:
-            raise
-        except Image.UnidentifiedImageError:
-            return "not in a format that Pillow reads"
-        except Exception as error:  # Each of Pillow's decoders has its own kinds.
-            return str(error)
-
-    # Pillow calls a 108-megapixel photo an attack. The user's own filters come before this one.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
-    faults, tally = [], Tally()
-    files, progress = iter(files), keras.utils.Progbar(count, interval=1, unit_name="image")
-    with ThreadPoolExecutor() as pool:
-        while part := list(itertools.islice(files, _AT_A_TIME)):
-            for (name, _), found in zip(part, pool.map(look, part), strict=True):
-                if isinstance(found, str):
-                    faults.append(f"{name} ({found})")
-                else:
-                    tally.add(name, *found)
-            progress.add(len(part))
-    if faults:
-        raise QATError(f"Cannot decode {some(faults)}. Remove such images, or save them again as JPEG or PNG.")
-    tally.tell()

@@ -1,11 +1,11 @@
 """Find images whose picture is all but lost on the way to 0..255."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qat_plugin.errors import QATError, QATWarning, some
+from qat_plugin.errors import MOST_NAMED, QATError, QATWarning, some
 
 # What 12 bits in 16 come to in 0..255.
 NEARLY_BLACK = 16
@@ -18,6 +18,8 @@ _FAULTS = {
     "8 bits": "come out nearly black: {}. Unless the model was trained so, save them scaled to the whole range: "
     "12 bits in 16 times 16, or 0..1 times 255.",
 }
+# The cache holds their indices.
+KINDS = tuple(_FAULTS)
 
 
 def picture_is_in_alpha(colour_span: float, alpha_span: float) -> bool:
@@ -36,24 +38,18 @@ def judge(ends: np.ndarray, *, deep: bool, drops_alpha: bool) -> tuple[str, bool
     return "8 bits", bool(spans[colours].any() and ends[colours].max() <= NEARLY_BLACK)
 
 
-class Tally:
-    """A dark photo among others is no fault, so a kind counts when most of its images are faint."""
+def tell_of_faint(verdicts: Sequence[tuple[int, bool]], name_of: Callable[[int], str]) -> None:
+    """Each verdict is an index of `KINDS`, and whether that image is faint.
 
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._faint: dict[str, list[str]] = defaultdict(list)
-
-    def add(self, name: str, kind: str, faint: bool) -> None:
-        self._counts[kind] += 1
-        if faint:
-            self._faint[kind].append(name)
-
-    def tell(self) -> None:
-        total = self._counts.total()
-        for kind, names in self._faint.items():
-            message = f"{len(names):,} of {total:,} images {_FAULTS[kind].format(some(names))}"
+    A dark photo among others is no fault, so a kind counts when most of its images are faint.
+    """
+    kinds, faint = np.array(verdicts, int).reshape(-1, 2).T
+    for number, kind in enumerate(KINDS):
+        found = np.flatnonzero((kinds == number) & (faint == 1))
+        if 2 * len(found) > (len(kinds) if kind == "8 bits" else np.count_nonzero(kinds == number)):
+            names = some(list(map(name_of, found[:MOST_NAMED])), len(found))
+            message = f"{len(found):,} of {len(kinds):,} images {_FAULTS[kind].format(names)}"
             # A model may have been trained on dark images, but not on blank ones.
-            if kind == "alpha" and 2 * len(names) > total:
+            if kind == "alpha" and 2 * len(found) > len(kinds):
                 raise QATError(message)
-            if 2 * len(names) > (total if kind == "8 bits" else self._counts[kind]):
-                warnings.warn(message, QATWarning, stacklevel=1)
+            warnings.warn(message, QATWarning, stacklevel=1)

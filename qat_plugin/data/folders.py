@@ -1,11 +1,14 @@
 """A folder of images, with one folder a class."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from qat_plugin.data.decoding import decode, require_image_shape, require_readable
+from qat_plugin.data.cache import stamp
+from qat_plugin.data.checking import require_readable
+from qat_plugin.data.decoding import decode, require_image_shape
 from qat_plugin.data.listing import Walk, entries, is_image, plain_name
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError, some
@@ -13,14 +16,16 @@ from qat_plugin.errors import QATError, some
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Folder(Source):
+    """Its items are paths as text, which take a tenth of the time and memory of `Path` objects."""
+
     # The folders of images that every class has, by name. They could be the real classes.
     inner_names: list[str]
 
-    def read(self, item: Path) -> np.ndarray:
+    def read(self, item: str) -> np.ndarray:
         return decode(item, self.shape[-1])
 
     def check(self) -> None:
-        require_readable(((str(path), path) for path in self.items), len(self), self.shape[-1])
+        require_readable(self.path, list(map(stamp, self.items)), lambda at: (self.items[at],) * 2, self.shape[-1])
 
 
 def subfolders(path: Path) -> list[Path]:
@@ -30,9 +35,9 @@ def subfolders(path: Path) -> list[Path]:
 def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
     """Without class folders, the images are all of one class, which is enough to calibrate on."""
     require_image_shape(shape, path)
-    loose = [entry for entry in entries(path) if not entry.is_dir()]
+    loose = [str(entry) for entry in entries(path) if not entry.is_dir()]
     walk, folders = Walk(path), subfolders(path)
-    classes: dict[str, list[Path]] = {}
+    classes: dict[str, list[str]] = {}
     for folder in folders:
         # Two spellings of an accented letter make two folders of one name.
         classes.setdefault(plain_name(folder.name), []).extend(walk.files(folder))
@@ -43,16 +48,15 @@ def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
         raise QATError(f"There is no image in {some(empty)}. Each folder in {path} is a class: fill or remove it.")
     items = [file for files in images.values() for file in files]
     labels = np.repeat(list(images), list(map(len, images.values())))
-    others = sorted({*loose, *(file for files in classes.values() for file in files)}.difference(items))
+    others = sorted(map(Path, {*loose, *(file for files in classes.values() for file in files)}.difference(items)))
     shared = sorted(set.intersection(*(_inner_names(path, files) for files in images.values())))
     return Folder(path, shape, np.array(items, object), labels, others, inner_names=shared)
 
 
-def _inner_names(path: Path, files: list[Path]) -> set[str]:
+def _inner_names(path: Path, files: list[str]) -> set[str]:
     """Of the folders between a class's own and its files."""
-    return {
-        plain_name(name) for folder in {file.parent for file in files} for name in folder.relative_to(path).parts[1:]
-    }
+    folders = map(Path, set(map(os.path.dirname, files)))
+    return {plain_name(name) for folder in folders for name in folder.relative_to(path).parts[1:]}
 
 
 def _is_a_run(folder: Path) -> bool:

@@ -21,8 +21,8 @@ def plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
-def is_image(file: Path) -> bool:
-    return bool(_IMAGE_SUFFIX.fullmatch(file.suffix))
+def is_image(file: str | Path) -> bool:
+    return bool(_IMAGE_SUFFIX.fullmatch(os.path.splitext(file)[1]))
 
 
 def is_records(path: Path) -> bool:
@@ -32,12 +32,16 @@ def is_records(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in _scan(folder)]
+
+
+def _scan(folder: Path) -> list[os.DirEntry[str]]:
     """In the order of their names, without what systems and editors leave behind."""
     try:
-        names = [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _LITTER]
+        found = [x for x in os.scandir(folder) if not x.name.startswith(".") and x.name.lower() not in _LITTER]
     except OSError as error:
         raise QATError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
-    return [folder / name for name in sorted(names, key=plain_name)]
+    return sorted(found, key=lambda entry: plain_name(entry.name))
 
 
 def check_link(entry: Path) -> None:
@@ -57,7 +61,7 @@ class Walk:
         # The path by which each real folder was reached. Those above the root would lead back to it.
         self._reached = {folder: folder for folder in (root.resolve(), *root.resolve().parents)}
 
-    def files(self, folder: Path) -> Iterator[Path]:
+    def files(self, folder: Path) -> Iterator[str]:
         """Raises at a link that is dead, or that would have images read again."""
         if (earlier := self._reach(folder)) is not None:
             link = next((p for path in (folder, earlier) for p in (path, *path.parents) if p.is_symlink()), folder)
@@ -65,9 +69,12 @@ class Walk:
                 f"{folder} and {earlier} are one folder, so its images would be read more than once. "
                 f"Remove the link {link}."
             )
-        for entry in entries(folder):
-            check_link(entry)
-            yield from self.files(entry) if entry.is_dir() else [entry]
+        # The listing tells each entry's type, so only links cost a call to the disk.
+        for entry in _scan(folder):
+            if entry.is_symlink():
+                check_link(Path(entry))
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            yield from self.files(Path(entry)) if is_folder else [entry.path]
 
     def finds_examples(self, path: Path) -> bool:
         """For what will not be read, where a bad link or a closed folder does no harm."""

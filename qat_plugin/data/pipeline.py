@@ -53,6 +53,9 @@ class Pipeline:
         self.preprocessing(np.zeros((1, *source.shape), np.float32))
         source.check()
 
+    def training_batch_size(self, source: Source) -> int:
+        return min(self.batch_size, len(source))
+
     def steps(self, source: Source) -> int:
         """Of a training epoch. A last, small batch is left out, as it would unsettle batch norm."""
         return max(len(source) // self.batch_size, 1)
@@ -64,22 +67,26 @@ class Pipeline:
         order = np.random.default_rng(0).permutation(len(source))[:limit]
         return self._batches(source, tf.data.Dataset.from_tensor_slices((order, order)), "none", self.batch_size)
 
-    def epochs(self, source: Source, numbers: Any, skip: int = 0) -> Any:
-        """A pass for each element of the dataset `numbers`, which decides its order and crops; less `skip` batches."""
+    def epochs(self, source: Source, numbers: Any, skip: int = 0, share: range | None = None) -> Any:
+        """A pass for each element of the dataset `numbers`, which decides its order and crops; less `skip` batches.
+
+        With `share`, only the examples at those places of each batch are read.
+        """
         import tensorflow as tf
 
-        size = min(self.batch_size, len(source))
-        count = size * self.steps(source)
+        size, steps = self.training_batch_size(source), self.steps(source)
+        count, own = size * steps, share or range(size)
 
-        def draw(number: int) -> tuple[np.ndarray, np.ndarray]:
+        def draw(number: int) -> tuple[np.ndarray, ...]:
             random = np.random.default_rng([self.seed, number])
-            return random.permutation(len(source))[:count], random.integers(2**31, size=count)
+            drawn = random.permutation(len(source))[:count], random.integers(2**31, size=count)
+            return tuple(values.reshape(steps, size)[:, own].ravel() for values in drawn)
 
         def epoch(number: Any) -> Any:
             drawn = tf.numpy_function(draw, [number], [tf.int64, tf.int64])
-            return tf.data.Dataset.from_tensor_slices(tuple(tf.ensure_shape(x, [count]) for x in drawn))
+            return tf.data.Dataset.from_tensor_slices(tuple(tf.ensure_shape(x, [steps * len(own)]) for x in drawn))
 
-        return self._batches(source, numbers.flat_map(epoch).skip(skip * size), self.augment, size)
+        return self._batches(source, numbers.flat_map(epoch).skip(skip * len(own)), self.augment, len(own))
 
     def _batches(self, source: Source, indices_and_seeds: Any, augment: str, size: int) -> Any:
         import tensorflow as tf

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.data.decoding import decode, require_image_shape, require_readable
+from qat_plugin.data import cache
+from qat_plugin.data.checking import require_readable
+from qat_plugin.data.decoding import decode, require_image_shape
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError, QATWarning
 
@@ -19,6 +21,7 @@ _SHARD = re.compile(r".*[-_]\d+-of-(\d+)(\.tfrec\w*)?", re.IGNORECASE)
 _IMAGE, _LABEL, _NAME = "image/encoded", "image/class/label", "image/filename"
 # Each record has its length and a checksum before it, and another checksum after it.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
+_WORTH_AN_INDEX = 100
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,13 @@ class Records(Source):
         return decode(item.features()[_IMAGE].bytes_list.value[0], self.shape[-1])
 
     def check(self) -> None:
-        def named(record: _Record) -> tuple[str, bytes]:
-            features = record.features()
+        def named(index: int) -> tuple[str, bytes]:
+            features = (record := self.items[index]).features()
             name = b"".join(features[_NAME].bytes_list.value).decode(errors="replace") or "the image"
             return f"{name} at byte {record.start:,} of {record.file}", features[_IMAGE].bytes_list.value[0]
 
-        require_readable(map(named, self.items), len(self), self.shape[-1])
+        files = {file: cache.stamp(file) for file in {record.file for record in self.items}}
+        require_readable(self.path, [files[record.file] ^ record.start for record in self.items], named, self.shape[-1])
 
 
 def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> Records:
@@ -56,15 +60,26 @@ def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> R
         warnings.warn(f"Only {len(files)} of {int(shard[1])} shards are in {path}.", QATWarning, stacklevel=1)
     records, labels = [], []
     for file in files:
-        try:
-            for record in _records_in(file):
-                labels.append(_label(record))
-                records.append(record)
-        except QATError:
-            raise
-        except Exception as error:  # struct and protobuf each have their own.
-            raise QATError(_why_unreadable(file, error)) from error
+        for start, length, label in _index(file).tolist():
+            records.append(_Record(file, start, length))
+            labels.append(label)
     return Records(path, shape, np.array(records, object), np.array(labels, int))
+
+
+def _index(file: Path) -> np.ndarray:
+    """Each record's start, length and label. To find the labels, the whole file has to be read."""
+    key = "records", cache.stamp(file.resolve())
+    if (rows := cache.recall(*key)) is not None:
+        return rows
+    try:
+        rows = np.array([(record.start, record.length, _label(record)) for record in _records_in(file)], np.int64)
+    except QATError:
+        raise
+    except Exception as error:  # struct and protobuf each have their own.
+        raise QATError(_why_unreadable(file, error)) from error
+    if len(rows) >= _WORTH_AN_INDEX:
+        cache.remember(rows, *key)
+    return rows
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:

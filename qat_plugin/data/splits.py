@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qat_plugin.data.arrays import open_arrays, read_npz, splits_in
+from qat_plugin.data.decoding import allow_large_photos
 from qat_plugin.data.folders import open_folder
 from qat_plugin.data.layout import IF_CLASSES, Part, layout_of, warn_of_unread
 from qat_plugin.data.listing import check_link, is_records
@@ -46,6 +47,7 @@ def open_splits(
 
 
 def _opened(opener: Opener, shape: Shape) -> Source:
+    allow_large_photos()
     if not len(source := opener(shape)):
         raise QATError(f"{source.path} holds no examples. Check the path.")
     return source

@@ -24,7 +24,8 @@ from qat_plugin.files.keras2.layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.layers.model import equip
-from qat_plugin.planning.schemes import Scheme, Settings
+from qat_plugin.planning.schemes import Scheme
+from qat_plugin.planning.settings import Settings
 from qat_plugin.recursion import deep_recursion
 
 _SAVE_AGAIN = 'Save the whole model with model.save("model.keras") and open that file.'

@@ -14,7 +14,7 @@ from qat_plugin.frontend.state import check, peek, read
 from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
-from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
@@ -158,10 +158,11 @@ class ActivationQuantizer(Widenable, Quantizer):
         """`observe=False` is for a second tensor on the same grid, which has no say in the range."""
         if self.dormant:
             return self._unrounded(inputs)
-        if training and self.trainable and self.phase.move_ranges:
+        moves = self.phase.switch("move_ranges") if training and self.trainable else False
+        if moves is not False:
             self._known_to_have_range = True
             if observe:
-                self._observe(ops.stop_gradient(ops.cast(inputs, "float32")))
+                self._observe(ops.stop_gradient(ops.cast(inputs, "float32")), moves)
         else:
             self.require_range()
         if training and self.measuring and observe:
@@ -170,8 +171,12 @@ class ActivationQuantizer(Widenable, Quantizer):
             values = values if self.grid.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
             measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
             self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
-        if self.idle or (training and not self.phase.quantize):
+        if self.idle:
             return self._unrounded(inputs)
+        rounds = self.phase.switch("quantize") if training else True
+        return either(rounds, lambda: self._rounded(inputs), lambda: self._unrounded(inputs))
+
+    def _rounded(self, inputs: Any) -> Any:
         snapped = fake_quantize(
             ops.cast(inputs, "float32"),
             self.step(),
@@ -185,7 +190,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         """The gain is multiplied in so that the optimizer meets the same variables in every phase."""
         return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
-    def _observe(self, x: Any) -> None:
+    def _observe(self, x: Any, moves: Any) -> None:
         state = self.base_step, self.seen, self.outliers
         step, seen, outliers = map(read, state)
         # An asymmetric grid spans what the positive values need plus what the negative ones do.
@@ -205,6 +210,9 @@ class ActivationQuantizer(Widenable, Quantizer):
         if self.learned:
             # A settled range is not too wide as long as some value reaches its end.
             target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
+        if moves is not True:
+            # A target of zero is passed over, as that of an empty batch is.
+            target = ops.where(moves, target, 0.0)
         say = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.say_in_shrinking(x), "float32")
         *updated, weight = tracking.follow(step, seen, outliers, target, say, settles=self.learned)
         if self.offset is not None:

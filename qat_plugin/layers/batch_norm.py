@@ -7,10 +7,13 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.frontend.call import Call, OwnLayer
+from qat_plugin.frontend.call_time import is_traced_for_xla
+from qat_plugin.frontend.internals import batch_moments
 from qat_plugin.frontend.state import read
 from qat_plugin.ir.ops import Affine, Op, Role
 from qat_plugin.layers.phase import Phase
-from qat_plugin.numerics.tracking import contain
+from qat_plugin.numerics import fused_norm
+from qat_plugin.numerics.tracking import averaged, contain
 from qat_plugin.versioning import Versioned, serializable
 
 
@@ -24,41 +27,54 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
     phase = Phase()
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if not (training and self.trainable and self.phase.move_statistics):
+        moves = self.phase.switch("move_statistics") if training and self.trainable else False
+        if moves is False:
             return super().call(inputs, training=False, mask=mask)
-        mean, variance = read(self.moving_mean), read(self.moving_variance)
-        if self._can_fuse(inputs, mask):
-            outputs, batch_mean, batch_variance = self._fused(inputs)
-            new_mean = mean * self.momentum + batch_mean * (1 - self.momentum)
-            new_variance = variance * self.momentum + batch_variance * (1 - self.momentum)
-        else:
+        old: tuple[Any, ...] = read(self.moving_mean), read(self.moving_variance)
+        if has_renorm(self):
             outputs = super().call(inputs, training=True, mask=mask)
-            new_mean, new_variance = read(self.moving_mean), read(self.moving_variance)
+            new: tuple[Any, ...] = read(self.moving_mean), read(self.moving_variance)
+        else:
+            outputs, *batch = self._normalized(inputs, mask, old, moves)
+            new = averaged(old, tuple(batch), self.momentum)
         # At momentum 0 the user asks for one batch's statistics, however far off the old ones are.
-        rate = ops.convert_to_tensor(max(1 - self.momentum, 1e-9) if self.momentum else np.inf, mean.dtype)
-        epsilon = ops.convert_to_tensor(self.epsilon, mean.dtype)
-        mean, variance = contain((mean, variance), (new_mean, new_variance), rate, epsilon)
+        rate = ops.convert_to_tensor(max(1 - self.momentum, 1e-9) if self.momentum else np.inf, old[0].dtype)
+        epsilon = ops.convert_to_tensor(self.epsilon, old[0].dtype)
+        mean, variance = contain(old, new, rate, epsilon, moves)
         self.moving_mean.assign(mean)
         self.moving_variance.assign(variance)
         return outputs
 
+    def _normalized(self, inputs: Any, mask: Any, old: tuple[Any, ...], by_batch: Any) -> tuple[Any, Any, Any]:
+        """The result, and the batch's mean and variance."""
+        dtype = keras.backend.result_type(self.compute_dtype, "float32")
+        gamma = ops.cast(self.gamma, dtype) if self.scale else ops.ones(old[0].shape, dtype)
+        beta = ops.cast(self.beta, dtype) if self.center else ops.zeros(old[0].shape, dtype)
+        # XLA fuses by itself, but not across a branch.
+        if self._can_fuse(inputs, mask) and (by_batch is True or not is_traced_for_xla()):
+            return fused_norm.normalize(inputs, gamma, beta, old, self.epsilon, by_batch)
+        if mask is not None and len(mask.shape) != len(inputs.shape) - 1:
+            # For Keras's own error.
+            super().call(inputs, training=False, mask=mask)
+        inputs = ops.cast(inputs, dtype)
+        batch = used = batch_moments(self, inputs, mask)
+        if by_batch is not True:
+            used = tuple(
+                ops.where(by_batch, ours, ops.cast(kept, dtype)) for ours, kept in zip(batch, old, strict=True)
+            )
+        outputs = ops.batch_normalization(inputs, *used, self.axis, beta, gamma, self.epsilon)
+        return ops.cast(outputs, self.compute_dtype), *(ops.cast(ops.stop_gradient(x), old[0].dtype) for x in batch)
+
     def _can_fuse(self, inputs: Any, mask: Any) -> bool:
-        plain = mask is None and not self.synchronized and not getattr(self, "renorm", False)
+        plain = mask is None and not self.synchronized and keras.backend.backend() == "tensorflow"
         images = len(inputs.shape) == 4 and self.axis in (-1, 3) and self.compute_dtype != "float64"
         # cuDNN raises a smaller epsilon to this.
-        return plain and images and self.epsilon >= 1.001e-5 and keras.backend.backend() == "tensorflow"
+        return plain and images and self.epsilon >= 1.001e-5
 
-    def _fused(self, inputs: Any) -> tuple[Any, Any, Any]:
-        """One op each way where Keras uses a dozen. The time and memory that this saves pay for the quantizers."""
-        import tensorflow as tf
 
-        channels = self.moving_mean.shape
-        gamma = tf.ones(channels) if self.gamma is None else ops.cast(self.gamma, "float32")
-        beta = tf.zeros(channels) if self.beta is None else ops.cast(self.beta, "float32")
-        outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(inputs, gamma, beta, epsilon=self.epsilon)
-        # The op reports the unbiased variance, and Keras tracks the biased one.
-        count = tf.cast(tf.reduce_prod(tf.shape(inputs, tf.int64)[:3]), tf.float32)
-        return outputs, tf.stop_gradient(mean), tf.stop_gradient(variance) * (count - 1) / count
+def has_renorm(norm: keras.layers.BatchNormalization) -> bool:
+    """Keras's own code then moves the statistics, which no tensor can switch off."""
+    return getattr(norm, "renorm", False)
 
 
 @serializable

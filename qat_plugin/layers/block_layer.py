@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.layers.learned_step import learner, with_gain
+from qat_plugin.layers.phase import either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import Moments
@@ -90,12 +91,12 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         super().choose_codes(moments)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        if training and not self.phase.quantize:
-            # Multiplied in so that the optimizer meets the same variables in every phase.
-            blocks = self._in_blocks(self.exact_kernel()) + self.gain * 0
-        else:
+        def rounded() -> Any:
             steps = self.base_step, self.block_steps()
-            blocks = fake_quantize_blocks(self._on_base_steps(), *steps, self.grid, learner(self.gain))
+            return fake_quantize_blocks(self._on_base_steps(), *steps, self.grid, learner(self.gain))
+
+        rounds = self.phase.switch("quantize") if training else True
+        blocks = either(rounds, rounded, lambda: self._in_blocks(self._unrounded_kernel()))
         return self.call_with_kernel(ops.reshape(blocks, self.kernel.shape), *args, **kwargs)
 
     def frozen(self, layer: keras.Layer) -> "FrozenBlockLayer":

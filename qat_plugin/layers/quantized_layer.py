@@ -15,7 +15,7 @@ from qat_plugin.frontend.history import has_history
 from qat_plugin.layers import neighbours
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
-from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -207,27 +207,32 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return ops.stop_gradient(scales / ops.mean(scales))
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        in_float = self.dormant or (training and not self.phase.quantize)
-        if self.per_channel and not in_float:
+        rounds = not self.dormant and (self.phase.switch("quantize") if training else True)
+        if self.per_channel and rounds is not False:
             if (ids := ids_of_a_plain_lookup(self.layer, args, kwargs)) is not None:
-                return self._looked_up(ids)
+                return self._looked_up(ids, rounds)
             if isinstance(self.layer, keras.layers.ReversibleEmbedding) and not self.learned:
                 # Row by row, as two transposes of so large a table would cost more than the rounding.
-                table = self.latent_kernel()
-                steps = self._steps_of_rows(table)[:, None]
-                return self.call_with_kernel(fake_quantize(table, steps, self.grid, clips=False), *args, **kwargs)
+                table = either(rounds, self._rounded_rows, self.exact_kernel)
+                return self.call_with_kernel(table, *args, **kwargs)
+        return self.call_with_kernel(either(rounds, self._rounded_kernel, self._unrounded_kernel), *args, **kwargs)
 
+    def _unrounded_kernel(self) -> Any:
+        """The gain is multiplied in so that the optimizer meets the same variables in every phase."""
+        return self.exact_kernel() if self.gain is None else self.exact_kernel() + ops.sum(self.gain) * 0
+
+    def _rounded_kernel(self) -> Any:
         def quantize(columns: Any) -> Any:
-            if in_float:
-                # Multiplied in so that the optimizer meets the same variables in every phase.
-                return columns if self.gain is None else columns + self.gain * 0
             steps, log_step = self.steps(columns), self._log_steps()
             if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_step = ops.broadcast_to(log_step, steps.shape)
             return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
 
-        kernel = self.exact_kernel() if in_float else self.latent_kernel()
-        return self.call_with_kernel(map_columns(quantize, kernel, self.channel_axes), *args, **kwargs)
+        return map_columns(quantize, self.latent_kernel(), self.channel_axes)
+
+    def _rounded_rows(self) -> Any:
+        table = self.latent_kernel()
+        return fake_quantize(table, self._steps_of_rows(table)[:, None], self.grid, clips=False)
 
     def _log_steps(self) -> Any:
         """Chosen codes keep their steps: a drift of a few percent would flip all of a channel's large codes."""
@@ -242,16 +247,17 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         steps = with_gain(self.base_step, self.gain)
         return steps if which is None else ops.take(steps, which)
 
-    def _looked_up(self, ids: Any) -> Any:
+    def _looked_up(self, ids: Any, rounds: Any) -> Any:
         """Rounds only the rows that are read, which also keeps the table's gradient sparse."""
         which = ops.reshape(ops.cast(ids, "int32"), (-1,))
-        rows = ops.take(self.exact_kernel(), which, axis=0)
+        rows = exact = ops.take(self.exact_kernel(), which, axis=0)
         if self.adaptive:
-            rows += ops.cast(ops.take(self.offset, which, axis=0), "float32")
-        log_step = None if self.gain is None else ops.take(learner(self.gain), which)
+            rows = exact + ops.cast(ops.take(self.offset, which, axis=0), "float32")
+        log_step = None if self.gain is None else ops.take(self._log_steps(), which)
         steps = self._steps_of_rows(rows, which)
         columns = fake_quantize(ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step)
-        rows = ops.reshape(ops.transpose(columns), (*ops.shape(ids), self.kernel.shape[1]))
+        rows = either(rounds, lambda: ops.transpose(columns), lambda: exact)
+        rows = ops.reshape(rows, (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:

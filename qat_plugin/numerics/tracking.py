@@ -121,15 +121,19 @@ def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, grid
     return ops.where(weight > 0, zero_point + (grid.covering(-below, above)[1] - zero_point) * weight, zero_point)
 
 
+def averaged(old: tuple[Any, ...], batch: tuple[Any, ...], momentum: float) -> tuple[Any, ...]:
+    return tuple(kept * momentum + own * (1 - momentum) for kept, own in zip(old, batch, strict=True))
+
+
 @traced_once
-def contain(old: tuple[Any, Any], new: tuple[Any, Any], rate: Any, epsilon: Any) -> tuple[Any, Any]:
-    """A `new` moving mean and variance, held to what one sane batch could have made of the `old` ones."""
+def contain(old: tuple[Any, ...], new: tuple[Any, ...], rate: Any, epsilon: Any, moves: Any) -> tuple[Any, Any]:
+    """If it `moves`, a `new` mean and variance, held to what one sane batch could have made of the `old` ones."""
     mean, variance = old
     # Statistics that are still at their initial values say nothing about what is sane.
     untouched = ops.logical_and(ops.equal(mean, 0.0), ops.equal(variance, 1.0))
     ceiling = ops.where(untouched, math.inf, (variance + epsilon) * _MAX_VARIANCE_RATIO)
     reach = ops.sqrt(ceiling + mean * mean * _MAX_VARIANCE_RATIO) * rate
-    finite = ops.isfinite(new[0] + new[1])
+    finite = ops.logical_and(ops.isfinite(new[0] + new[1]), moves)
     return (
         ops.where(finite, ops.clip(new[0], mean - reach, mean + reach), mean),
         ops.where(finite, ops.minimum(new[1], variance + ceiling * rate), variance),

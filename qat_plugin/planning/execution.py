@@ -11,7 +11,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.patterns import norm_after, only_returned, positions
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.planning.schemes import Choice
+from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.support import Operands, Result, Support, Target

@@ -13,7 +13,8 @@ from qat_plugin.ir.patterns import norm_after
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.formats import NumberFormat
 from qat_plugin.planning.plan import KernelPlan
-from qat_plugin.planning.schemes import Choice, NormScale, TrainedRule
+from qat_plugin.planning.schemes import NormScale, TrainedRule
+from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.widths import weight_bits

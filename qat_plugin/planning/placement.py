@@ -18,7 +18,7 @@ from qat_plugin.planning.execution import Execution
 from qat_plugin.planning.formats import fitted
 from qat_plugin.planning.kernels import KernelPlanner
 from qat_plugin.planning.plan import Plan, Site
-from qat_plugin.planning.schemes import Choice
+from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.support import Operands, Result, Target

@@ -1,26 +1,13 @@
-"""How to quantize: a scheme for the whole model, and rules for parts of it.
-
-The first rule that matches a call, or a model or block around it, changes the scheme for that call. The result is the
-call's `Choice`, which is all that the planner sees of names and classes.
-"""
+"""How to quantize: a scheme for the whole model, and rules for parts of it. Importing this loads no Keras."""
 
 import dataclasses
-import difflib
 import enum
-import fnmatch
 import glob
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import EllipsisType
 from typing import Any
 
-import keras
-
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.importing import Imported
-from qat_plugin.ir.ops import Weighted
-from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.grid import BYTE_BITS, NVFP4, WORD_BITS
 
 
@@ -77,8 +64,7 @@ class Rule:
     skip: bool = False
 
     def __post_init__(self) -> None:
-        is_class = isinstance(self.pattern, type) and issubclass(self.pattern, keras.Layer)
-        if not (is_class or isinstance(self.pattern, str)):
+        if not (isinstance(self.pattern, str) or (isinstance(self.pattern, type) and _is_a_layer(self.pattern))):
             raise QATError(f"A rule's pattern is a glob such as 'block_1*' or a layer class, not {self.pattern!r}.")
         _check("skip", self.skip)
         for name, value in overrides(self).items():
@@ -90,6 +76,12 @@ class Rule:
         pattern = repr(self.pattern) if isinstance(self.pattern, str) else self.pattern.__name__
         settings = {"skip": True} if self.skip else overrides(self)
         return f"Rule({', '.join([pattern, *(f'{name}={value}' for name, value in settings.items())])})"
+
+
+def _is_a_layer(cls: type) -> bool:
+    import keras
+
+    return issubclass(cls, keras.Layer)
 
 
 class NormScale(enum.Enum):
@@ -127,12 +119,13 @@ def _check(name: str, value: Any) -> None:
         )
 
 
-_OF_KERNELS = {"weight_bits", "narrow_range", "per_channel", "block_size"}
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 _FOUR = Scheme(weight_bits=4, first_last_bits=8, adaptive_rounding=True)
 _FEWER = FewBitScheme(weight_bits=2, first_last_bits=8, adaptive_rounding=True)
 SCHEMES = {
     "w8a8": Scheme(),
     "w8a16": Scheme(activation_bits=WORD_BITS),
+    "w7a8": Scheme(weight_bits=7),
     "w4a8": _FOUR,
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
     "w3a3": dataclasses.replace(_FEWER, weight_bits=3, activation_bits=3, residual_bits=8),
@@ -156,74 +149,3 @@ def overrides(rule: Rule) -> dict[str, Any]:
 def exactly(name: str) -> str:
     """The pattern that matches this name alone."""
     return glob.escape(name)
-
-
-def matches(rule: Rule, node: Node) -> bool:
-    if isinstance(rule.pattern, type):
-        return any(isinstance(call.op, rule.pattern) for call in (node, *node.parents))
-    # A layer's name cannot hold "/", so paths are joined with dots. A pattern may use either.
-    pattern = rule.pattern.replace("/", ".")
-    return any(call.name == pattern or fnmatch.fnmatchcase(call.name, pattern) for call in (node, *node.parents))
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The scheme of one call, and the rule that it comes from."""
-
-    scheme: Scheme
-    rule: Rule | None
-
-    def sets(self, setting: str) -> bool:
-        """Whether a rule gives it, and not the model's scheme."""
-        return self.rule is not None and setting in overrides(self.rule)
-
-
-class Settings:
-    """A scheme together with its rules."""
-
-    def __init__(self, scheme: str | Scheme, rules: Sequence[Rule] | Rule) -> None:
-        if isinstance(scheme, str) and scheme.lower() in SCHEMES:
-            scheme = SCHEMES[scheme.lower()]
-        if not isinstance(scheme, Scheme):
-            raise QATError(f"Unknown scheme {scheme!r}. Choose from {', '.join(SCHEMES)}, or pass a Scheme.")
-        self.scheme = scheme
-        self.rules = list(rules) if isinstance(rules, Sequence) and not isinstance(rules, str) else [rules]
-        for rule in self.rules:
-            if not isinstance(rule, Rule):
-                raise QATError(f"rules must hold Rule objects, such as Rule('conv1', skip=True), not {rule!r}.")
-
-    def rule_for(self, node: Node) -> Rule | None:
-        return next((rule for rule in self.rules if matches(rule, node)), None)
-
-    def scheme_for(self, node: Node) -> Scheme | None:
-        """None if the node is to stay in float."""
-        rule = self.rule_for(node)
-        if rule is None:
-            return self.scheme
-        return None if rule.skip else dataclasses.replace(self.scheme, **overrides(rule))
-
-    def choices(self, imported: Imported) -> dict[Instruction, Choice]:
-        """For the instructions that no rule skips. Raises if a rule would do nothing."""
-        self._check_all_match(list(imported.instruction))
-        kernels = [node for node, instruction in imported.instruction.items() if isinstance(instruction.op, Weighted)]
-        for rule in self.rules:
-            is_for_kernels = _OF_KERNELS.issuperset(overrides(rule) or {"skip"})
-            if is_for_kernels and not any(matches(rule, node) for node in kernels):
-                raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
-        return {
-            instruction: Choice(scheme, self.rule_for(node))
-            for node, instruction in imported.instruction.items()
-            if (scheme := self.scheme_for(node))
-        }
-
-    def _check_all_match(self, nodes: Sequence[Node]) -> None:
-        for rule in self.rules:
-            if any(matches(rule, node) for node in nodes):
-                continue
-            calls = [call for node in nodes for call in (*node.parents, node)]
-            if isinstance(rule.pattern, str):
-                wanted, names = rule.pattern, {call.name for call in calls}
-            else:
-                wanted, names = rule.pattern.__name__, {type(call.op).__name__ for call in calls}
-            near = difflib.get_close_matches(wanted, sorted(names), n=5, cutoff=0)
-            raise QATError(f"{rule!r} matches no layer. The nearest names are {', '.join(map(repr, near))}.")

@@ -6,7 +6,7 @@ give them a least width. A rule that sets a width has the last word.
 
 from qat_plugin.ir.ops import Role
 from qat_plugin.ir.program import Instruction, Value
-from qat_plugin.planning.schemes import Choice
+from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.structure import Structure
 
 

@@ -13,23 +13,27 @@ import keras
 
 @dataclass(frozen=True)
 class Change:
-    """Attributes to set on `targets` while the step runs. The step is traced again when they differ."""
+    """Attributes to set on `targets` while the step runs. The step is traced again when they differ.
+
+    It reads those in `turning` anew at each call, so they need no new trace.
+    """
 
     targets: Sequence[Any] = field(compare=False)
     owner: object
     attributes: dict[str, Any]
+    turning: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        spaces = [vars(target) for target in self.targets]
-        before = [{name: space[name] for name in self.attributes if name in space} for space in spaces]
+        spaces, values = [vars(target) for target in self.targets], self.attributes | self.turning
+        before = [{name: space[name] for name in values if name in space} for space in spaces]
         try:
             for space in spaces:
-                space.update(self.attributes)
+                space.update(values)
             yield
         finally:
             for space, own in zip(spaces, before, strict=True):
-                for name in self.attributes:
+                for name in values:
                     space.pop(name, None)
                 space.update(own)
 

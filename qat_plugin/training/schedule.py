@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError, QATWarning
+from qat_plugin.frontend.call_time import at_each_call
 from qat_plugin.frontend.internals import model_as_it_is, spare_from_weight_decay, was_resumed
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm, has_renorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
-from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
@@ -27,10 +28,18 @@ class _Hold(keras.constraints.Constraint):
     """While ranges are frozen, undoes whatever momentum or weight decay does to a variable."""
 
     def __init__(self, variable: keras.Variable, live: Phase) -> None:
-        self.value, self.live = keras.ops.convert_to_numpy(variable), live
+        self.variable, self.live = variable, live
+        self.take_value()
+
+    def take_value(self) -> None:
+        self.value = keras.ops.convert_to_numpy(self.variable).copy()
 
     def __call__(self, updated: Any) -> Any:
-        return updated if self.live.move_ranges else keras.ops.convert_to_tensor(self.value)
+        def held() -> Any:
+            turns = "move_ranges" in self.live.turning
+            return keras.ops.convert_to_tensor(at_each_call(lambda: self.value, id(self)) if turns else self.value)
+
+        return either(self.live.switch("move_ranges"), lambda: updated, held)
 
 
 @dataclass(frozen=True)
@@ -74,18 +83,30 @@ class QuantizationSchedule(keras.callbacks.Callback):
         require_trainable(model, "QuantizationSchedule")
         check_loss_scaling(model)
         layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._live, self._phase, self._run = Phase(), Phase(), object()
+        self._live, self._run, self._moved_ranges = Phase(), object(), True
         for layer in layers:
             layer.phase = self._live
-        self._gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
-        _spare_from_weight_decay(model, self._gains)
+        gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
+        _spare_from_weight_decay(model, gains)
         narrow = any(layer.grid.is_coarse for layer in layers if hasattr(layer, "grid"))
         self._freeze_ranges, self._freeze_batch_norm = (
             None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
         )
         self._reestimation = self._shorter_memory() if narrow and self._asked[1] is _DEFAULT_FREEZE else None
+        self._turning = self._switches_that_turn()
+        self._holds = [_Hold(gain, self._live) for gain in gains] if self._freeze_ranges else []
+        for hold in self._holds:
+            hold.variable.constraint = hold
         self._first_epoch = True
         self._batch = 0
+
+    def _switches_that_turn(self) -> tuple[str, ...]:
+        """JAX compiles the step again at each change, and torch traces nothing."""
+        moments = {"quantize": self._start, "move_ranges": self._freeze_ranges}
+        if not any(map(has_renorm, layers_of(self.model, ScheduledBatchNorm))):
+            moments["move_statistics"] = self._freeze_batch_norm
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        return tuple(name for name, moment in moments.items() if is_tensorflow and moment and moment.value > 0)
 
     def _shorter_memory(self) -> Change | None:
         """Codes flip as they train, and the statistics jump with them: a long moving average would lag behind."""
@@ -125,6 +146,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
                 quantize=self._reached(self._start, batch),
                 move_ranges=not (self._has_ranges and self._reached(self._freeze_ranges, batch)),
                 move_statistics=not self._reached(self._freeze_batch_norm, batch),
+                turning=self._turning,
             )
         )
         if self._reestimation:
@@ -145,13 +167,16 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return self._epoch >= round(epochs)
 
     def _enter(self, phase: Phase) -> None:
-        if phase != self._phase:
+        if self._holds and self._moved_ranges and not phase.move_ranges:
             # On JAX, asking for `self.model` brings its variables up to date.
-            self._phase, _ = phase, self.model
-            for gain in self._gains:
-                gain.constraint = _Hold(gain, self._live)
+            _ = self.model
+            for hold in self._holds:
+                hold.take_value()
+        self._moved_ranges = phase.move_ranges
         if phase != Phase():
-            announce(model_as_it_is(self), Change([self._live], self._run, vars(phase)))
+            fixed = dict(vars(phase))
+            turning = {name: fixed.pop(name) for name in phase.turning}
+            announce(model_as_it_is(self), Change([self._live], self._run, fixed, turning))
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:

@@ -14,7 +14,7 @@ from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.tuning.frontier import frontier
 from qat_plugin.analysis.tuning.search import Candidates
 from qat_plugin.layers.lookup import trace_quantized
-from qat_plugin.planning.schemes import Settings
+from qat_plugin.planning.settings import Settings
 from qat_plugin.training.data import Batch
 from tests.shapes import chain
 from tests.support import assert_same, error, inputs_for, outputs, randomize, residual_net, throughout, wrappers

@@ -241,3 +241,26 @@ def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
 def test_an_initial_epoch_past_the_default_freeze_is_warned_of():
     with pytest.warns(qat.QATWarning, match="initial_epoch=10"):
         fit(compiled(), QuantizationSchedule(), epochs=11, initial_epoch=10)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("scheme", "xla"), [("w4a4", False), once("w8a8", True)])
+def test_one_trace_serves_all_phases_and_gives_what_a_trace_for_each_does(scheme, xla, monkeypatch):
+    images = np.random.default_rng(0).normal(size=(40, 4, 4, 3)).astype("float32")
+    stack = [layers.Conv2D(4, 3, use_bias=False), layers.BatchNormalization(), layers.ReLU(), layers.Flatten()]
+    model = keras.Sequential([keras.Input((4, 4, 3)), *stack, layers.Dense(2)])
+
+    def run():
+        qmodel, traces = qat.quantize(model, throughout(scheme), calibration_data=images), []
+        qmodel.compile(keras.optimizers.SGD(1e-2, momentum=0.5), "mse", jit_compile=xla)
+        qmodel.train_step = lambda data: (traces.append(1), type(qmodel).train_step(qmodel, data))[1]
+        schedule = QuantizationSchedule(start=0.2, freeze_ranges=0.4, freeze_batch_norm=0.6)
+        qmodel.fit(images, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[schedule])
+        return len(traces), [steps(qmodel), *(w.numpy() for w in qat.strip(qmodel).weights)]
+
+    traces, ours = run()
+    monkeypatch.setattr(QuantizationSchedule, "_switches_that_turn", lambda self: ())
+    more, expected = run()
+    assert more == traces + 3
+    for own, other in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-5)

@@ -13,7 +13,8 @@ from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
-from qat_plugin.planning.schemes import FloatScheme, Rule, Settings, exactly
+from qat_plugin.planning.schemes import FloatScheme, Rule, exactly
+from qat_plugin.planning.settings import Settings
 
 _FLOAT_BITS, _HALF_BYTE = 32, 4
 # For a size that the model leaves free.

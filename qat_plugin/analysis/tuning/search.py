@@ -23,7 +23,8 @@ from qat_plugin.errors import QATError, QATWarning, warn
 from qat_plugin.frontend.bodies import has_no_call
 from qat_plugin.frontend.tasks import is_task
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import Rule, Scheme
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
 from qat_plugin.training.data import Batches
 

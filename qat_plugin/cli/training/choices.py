@@ -6,11 +6,12 @@ import keras
 
 import qat_plugin as qat
 from qat_plugin.analysis.tuning.result import is_within
+from qat_plugin.cli.activity import stage
 from qat_plugin.cli.model_file import open_model
 from qat_plugin.cli.training.examples import Examples
-from qat_plugin.cli.training.fitting import gives_logits
 from qat_plugin.cli.training.folder import RunFolder
 from qat_plugin.cli.training.judging import Judge
+from qat_plugin.cli.training.scoring import gives_logits
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.planning.schemes import overrides
@@ -20,7 +21,7 @@ def tuned(
     model: keras.Model, rules: list[qat.Rule], settings: RunSettings, examples: Examples
 ) -> tuple[list[qat.Rule], dict[str, Any]]:
     """The rules, and their record."""
-    print("\nChoosing widths")
+    stage("Choosing widths")
     assert settings.max_drop is not None
     result = qat.tune(
         model,

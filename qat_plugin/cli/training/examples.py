@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from qat_plugin.cli.activity import doing
 from qat_plugin.cli.data_files import class_count
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.data.classes import numbered
@@ -36,7 +37,9 @@ def _fingerprint(sources: list[Source]) -> str:
 
 
 class Examples:
-    def __init__(self, settings: RunSettings, model: keras.Model) -> None:
+    def __init__(self, settings: RunSettings, model: keras.Model, *, checked: bool = False) -> None:
+        """`checked` is for a run that has begun, and has decoded each image then."""
+        doing("Listing the examples")
         keyed = any(isinstance(getattr(model, end, None), dict) for end in ("input", "output"))
         if class_count(model) is None or keyed or len(model.inputs) > 1:
             raise QATError(
@@ -55,12 +58,13 @@ class Examples:
         self.description = {"classes": self.classes, "training": len(self._train), "validation": len(validation)}
 
         print(f"{len(self.classes)} classes: {some(self.classes)}")
-        print(f"Checking {len(self._train):,} training examples in {plain_name(str(self._train.path))},")
+        print(f"{len(self._train):,} training examples in {plain_name(str(self._train.path))},")
         print(f"and {len(validation):,} for validation in {plain_name(str(validation.path))}")
         if ignored := sorted({*self._train.ignored, *validation.ignored}):
             print(f"Passing over what is no image of a class: {some([plain_name(path.name) for path in ignored])}")
-        self._pipeline.check(self._train)
-        self._pipeline.check(validation)
+        doing("Checking the examples")
+        for source in () if checked else (self._train, validation):
+            self._pipeline.check(source)
         self.description["fingerprint"] = _fingerprint([self._train, validation])
         self.validation = self._pipeline.plain(validation)
         self.calibration = self.plain(CALIBRATION_SAMPLES)
@@ -69,14 +73,15 @@ class Examples:
         self.for_exports = small.plain(validation, MAX_VALIDATION_SAMPLES)
         # The report runs the model once a layer.
         self.for_report = small.plain(validation, 128 if math.prod(self.shape) <= 96 * 96 * 3 else 32)
+        self.batch_size = self._pipeline.training_batch_size(self._train)
         self.steps = settings.steps_per_epoch or self._pipeline.steps(self._train)
 
     def plain(self, limit: int | None = None) -> Any:
         return self._pipeline.plain(self._train, limit)
 
-    def batches_from(self, epoch: int) -> Any:
-        """Endless, and the same batches that a run which never stopped would get from that epoch on."""
+    def batches_from(self, step: int, share: range | None = None) -> Any:
+        """Endless, and the same batches that a run which never stopped would get from that step on."""
         import tensorflow as tf
 
-        passes, into = divmod(epoch * self.steps, self._pipeline.steps(self._train))
-        return self._pipeline.epochs(self._train, tf.data.Dataset.counter(passes), skip=into)
+        passes, into = divmod(step, self._pipeline.steps(self._train))
+        return self._pipeline.epochs(self._train, tf.data.Dataset.counter(passes), into, share)

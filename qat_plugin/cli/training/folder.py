@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from qat_plugin.cli.training.lock import FolderLock
-from qat_plugin.cli.training.settings import FORMAT_VERSION, PATH_KEYS, RunSettings
+from qat_plugin.cli.training.settings import FORMAT_VERSION, FREE_KEYS, PATH_KEYS, RunSettings
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.staging import staged
 
@@ -36,7 +36,8 @@ class RunFolder:
     From the moment that the folder holds a run until `close`, no other process can use it.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, as_guest: bool = False) -> None:
+        """A guest is a worker that reads the chief's run, and takes no lock."""
         self.path = path.expanduser()
         self.float_model = self.path / "float.keras"
         self.calibrated_model = self.path / "calibrated.keras"
@@ -45,7 +46,9 @@ class RunFolder:
         self._lock = FolderLock(self.path)
         if self.path.is_file():
             raise QATError(f"{self.path} is a file, but a run needs a folder. Choose another --output.")
-        if self._metrics.exists():
+        if as_guest:
+            self.metrics = self._read_metrics() if self._metrics.exists() else {}
+        elif self._metrics.exists():
             self._read_metrics()  # A folder that is no run's gets no lock file.
             self._lock.acquire()
             self.metrics = self._read_metrics()
@@ -69,8 +72,20 @@ class RunFolder:
         return len(self.metrics.get("epochs", []))
 
     @property
+    def under_way(self) -> dict[str, Any]:
+        """Of an epoch that is saved in part: the `steps` that are done, `of` how many, their `logs` and the `seeds`."""
+        return self.metrics.get("under_way") or {"steps": 0}
+
+    @property
     def checkpoint(self) -> Path:
-        return self.path / "checkpoints" / f"epoch-{self.epochs_done}.keras"
+        return self._checkpoint_of(self.metrics)
+
+    def _checkpoint_of(self, metrics: dict[str, Any]) -> Path:
+        epochs, steps = len(metrics.get("epochs", [])), 0
+        if part := metrics.get("under_way"):
+            whole, steps = divmod(part["steps"], part["of"])
+            epochs += whole
+        return self.path / "checkpoints" / f"epoch-{epochs}{f'-step-{steps}' if steps else ''}.keras"
 
     def resumes(self, settings: RunSettings) -> bool:
         """Whether there is work to go on from. Raises if it is that of other settings, and worth keeping."""
@@ -78,8 +93,8 @@ class RunFolder:
             return False
         # Not from settings.json, which is there to be edited.
         before, now = (dataclasses.asdict(s) for s in (RunSettings(**self.metrics["settings"]), settings))
-        changed = [key for key in now if key not in ("formats", "device") and now[key] != before[key]]
-        if not (self.epochs_done or "trained" in self.metrics):
+        changed = [key for key in now if key not in FREE_KEYS and now[key] != before[key]]
+        if not (self.epochs_done or self.under_way["steps"] or "trained" in self.metrics):
             return not changed
         # Files may have moved. `begin` tells by their content whether they are the same.
         if changes := [f"{key} was {before[key]!r}" for key in changed if key not in PATH_KEYS]:
@@ -114,8 +129,7 @@ class RunFolder:
 
     def record_with(self, qmodel: keras.Model, **figures: Any) -> None:
         """The figures, with the model and optimizer that they belong to."""
-        count = len(figures.get("epochs", self.metrics["epochs"]))
-        save_model(qmodel, self.checkpoint.with_name(f"epoch-{count}.keras"))
+        save_model(qmodel, self._checkpoint_of(self.metrics | figures))
         self.record(**figures)
         for earlier in set(self.checkpoint.parent.glob("epoch-*.keras")) - {self.checkpoint}:
             earlier.unlink()

@@ -1,21 +1,12 @@
 """The metric that a run's choices go by."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 from keras import metrics, ops
 
-# Each takes one-hot labels and probabilities.
-METRICS: dict[str, Callable[[], keras.Metric]] = {
-    "accuracy": metrics.CategoricalAccuracy,
-    "top5": metrics.TopKCategoricalAccuracy,
-    "f1": partial(metrics.F1Score, average="macro"),
-    "auc": partial(metrics.AUC, multi_label=True),
-    "loss": metrics.CategoricalCrossentropy,
-}
+from qat_plugin.cli.training.settings import METRICS
 
 
 class Judge:
@@ -25,7 +16,8 @@ class Judge:
         self._name, self._validation, self._logits = name, validation, logits
 
     def __call__(self, model: keras.Model) -> float:
-        metric = METRICS[self._name]()
+        kind, arguments = METRICS[self._name]
+        metric = getattr(metrics, kind)(**arguments)
         for x, y in self._validation:
             scores = model.predict_on_batch(x).astype(np.float32)
             if scores.shape[-1] == 1:

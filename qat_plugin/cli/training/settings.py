@@ -7,20 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qat_plugin.cli.exports import DEVICE_HELP
+from qat_plugin.cli.arguments.common import DEVICE_HELP, EXPORT_HELP
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, option, require_known
-from qat_plugin.cli.training.judging import METRICS
-from qat_plugin.compiling.quantizing import POLICIES
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS
-from qat_plugin.planning.schemes import SCHEMES, Rule
+from qat_plugin.planning.schemes import POLICIES, SCHEMES, Rule
 from qat_plugin.planning.targets import TARGETS
 
 FORMAT_VERSION = 1
 PATH_KEYS = ("model", "weights", "data", "validation_data")
+_EXPORT_OPTIONS = ("float16", "allow_fallback", "int8_io", "int8_weights")
+# These have no bearing on the weights, so a run may go on with others.
+FREE_KEYS = ("formats", "device", *_EXPORT_OPTIONS, "export_batch_size", "no_report", "save_minutes")
+# Keras's class and its arguments. Each takes one-hot labels and probabilities.
+METRICS: dict[str, tuple[str, dict[str, Any]]] = {
+    "accuracy": ("CategoricalAccuracy", {}),
+    "top5": ("TopKCategoricalAccuracy", {}),
+    "f1": ("F1Score", {"average": "macro"}),
+    "auc": ("AUC", {"multi_label": True}),
+    "loss": ("CategoricalCrossentropy", {}),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +65,20 @@ class RunSettings(ImageOptions):
         metavar="FORMAT",
     )
     device: str | None = option(DEVICE_HELP, choices=list(DEVICES), metavar="DEVICE")
+    export_batch_size: list[int] | None = option(
+        "of the exports: one size, or MIN OPT MAX", type=number(int, least=1), nargs="+", metavar="N"
+    )
+    float16: bool = option(EXPORT_HELP["float16"], False, action="store_true")
+    allow_fallback: bool = option(EXPORT_HELP["allow_fallback"], False, action="store_true")
+    int8_io: bool | None = option(EXPORT_HELP["int8_io"], action=argparse.BooleanOptionalAction)
+    int8_weights: bool = option(EXPORT_HELP["int8_weights"], False, action="store_true")
+    no_report: bool = option("leave out report.html", False, action="store_true")
+    save_minutes: float = option("how often to save within an epoch", 10, type=number(float, least=0), metavar="X")
     epochs: int = option("of fine-tuning; 0 only calibrates", 3, type=number(int, least=0), metavar="N")
     steps_per_epoch: int | None = option("batches in an epoch (default: all)", type=number(int, least=1), metavar="N")
-    batch_size: int = option("examples in a batch", 32, type=number(int, least=1), metavar="N")
+    batch_size: int = option(
+        "examples in a batch, over all GPUs and workers", 32, type=number(int, least=1), metavar="N"
+    )
     learning_rate: float | None = option(
         "where Adam's cosine decay starts (default: 1e-4, or 5e-4 below 8 bits)",
         type=number(float, above=0),
@@ -71,6 +91,11 @@ class RunSettings(ImageOptions):
     )
     # The arguments of each `Rule`. Only a file can give them.
     rules: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def export_options(self) -> dict[str, Any]:
+        sizes = self.export_batch_size
+        options = {name: getattr(self, name) for name in _EXPORT_OPTIONS}
+        return options | {"batch_size": sizes[0] if sizes and len(sizes) == 1 else sizes}
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

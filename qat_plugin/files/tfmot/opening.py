@@ -18,7 +18,8 @@ from qat_plugin.files.tfmot.original import open_with_tfmot, with_agreement
 from qat_plugin.files.tfmot.report import TfmotReport
 from qat_plugin.files.tfmot.transfer import transfer
 from qat_plugin.frontend.tracing import trace
-from qat_plugin.planning.schemes import Rule, Scheme, Settings
+from qat_plugin.planning.schemes import Rule, Scheme
+from qat_plugin.planning.settings import Settings
 from qat_plugin.training.data import Batches
 
 _MAX_SAMPLES = 4096

@@ -19,7 +19,8 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.grid import BYTE_BITS, MIN_STEP
 from qat_plugin.numerics.kernel_steps import covering_steps
-from qat_plugin.planning.schemes import NormScale, Rule, Scheme, Settings, TrainedRule, exactly
+from qat_plugin.planning.schemes import NormScale, Rule, Scheme, TrainedRule, exactly
+from qat_plugin.planning.settings import Settings
 
 
 def transfer(

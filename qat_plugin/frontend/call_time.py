@@ -1,0 +1,24 @@
+"""Feed a Python value to a traced TensorFlow function anew at each of its calls."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+def at_each_call(value: Callable[[], Any], key: Hashable) -> Any:
+    """A tensor for what `value` gives when the function is called. Its shape and dtype must stay.
+
+    It is an argument of the function. A variable would have to lie on the host for a branch, and on the GPU for XLA.
+    """
+    import tensorflow as tf
+
+    if tf.executing_eagerly():
+        return value()
+    with tf.init_scope():
+        spec = tf.TensorSpec.from_tensor(tf.convert_to_tensor(value()))
+    return tf.compat.v1.get_default_graph().capture_call_time_value(lambda: tf.convert_to_tensor(value()), spec, key)
+
+
+def is_traced_for_xla() -> bool:
+    import tensorflow as tf
+
+    return tf.__internal__.get_enclosing_xla_context() is not None
