@@ -21,7 +21,7 @@ TRANSFORMERS = {"ViT": (8,), "DistilBERT": (32, 64), "distilgpt2": (8, 128)}
 FOR_TRANSFORMERS = ["fp8", "nvfp4", "w4-block", "float with LoRA", "w4-block with LoRA"]
 
 
-def application(name: str, batch: int, contender: str) -> tuple[Any, ...]:
+def application(name: str, batch: int, contender: str, xla: bool) -> tuple[Any, ...]:
     import keras
 
     import qat_plugin as qat
@@ -40,11 +40,11 @@ def application(name: str, batch: int, contender: str) -> tuple[Any, ...]:
                 layer.__class__ = ScheduledBatchNorm
     elif not contender.startswith("float"):
         model = qat.quantize(model, contender)
-    model.compile(library.optimizers.Adam(1e-4), "sparse_categorical_crossentropy", jit_compile=False)
+    model.compile(library.optimizers.Adam(1e-4), "sparse_categorical_crossentropy", jit_compile=xla)
     return model, rng.normal(size=(batch, size, size, 3)).astype("float32"), rng.integers(0, 1000, batch)
 
 
-def transformer(name: str, contender: str) -> tuple[Any, ...]:
+def transformer(name: str, contender: str, xla: bool) -> tuple[Any, ...]:
     import keras
     import pretrained
 
@@ -63,13 +63,13 @@ def transformer(name: str, contender: str) -> tuple[Any, ...]:
         model = qat.quantize(model, contender.split()[0])
     # The float model is no longer needed.
     gc.collect()
-    model.compile(keras.optimizers.Adam(1e-5), jit_compile=False)
+    model.compile(keras.optimizers.Adam(1e-5), jit_compile=xla)
     return model, x, y
 
 
-def serve(name: str, batch: int, contender: str, pipe: Connection) -> None:
+def serve(name: str, batch: int, contender: str, xla: bool, pipe: Connection) -> None:
     """Answers each request with the seconds of one step and the peak of memory so far."""
-    model, x, y = application(name, batch, contender) if name in CASES else transformer(name, contender)
+    model, x, y = application(name, batch, contender, xla) if name in CASES else transformer(name, contender, xla)
     while pipe.recv():
         start = time.perf_counter()
         model.train_on_batch(x, y)
@@ -80,7 +80,7 @@ def race(name: str, options: argparse.Namespace) -> list[list[str]]:
     context, pipes = multiprocessing.get_context("spawn"), {}
     for contender in options.contenders:
         pipes[contender], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, options.batch, contender, theirs), daemon=True).start()
+        context.Process(target=serve, args=(name, options.batch, contender, options.xla, theirs), daemon=True).start()
         theirs.close()
 
     def step(pipe: Connection) -> tuple[float, float]:
@@ -112,6 +112,7 @@ def main() -> None:
         "--contenders", nargs="+", choices=CONTENDERS + FOR_TRANSFORMERS, default=CONTENDERS, help="must include float"
     )
     parser.add_argument("--batch", type=int, default=32, help="of the applications")
+    parser.add_argument("--xla", action="store_true", help="compile each step with XLA")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     rows = [row for name in options.models for row in race(name, options)]

@@ -29,7 +29,7 @@ def stages(path: Path, scheme: str, x: np.ndarray, y: np.ndarray) -> dict[str, f
         return result
 
     def fit(trained: keras.Model, *callbacks: keras.callbacks.Callback) -> None:
-        trained.compile(keras.optimizers.Adam(1e-5), "sparse_categorical_crossentropy")
+        trained.compile(keras.optimizers.Adam(1e-5), "sparse_categorical_crossentropy", metrics=["accuracy"])
         trained.fit(x, y, batch_size=BATCH, callbacks=list(callbacks), verbose=0)
 
     if scheme == "float":

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from collections import Counter
 
@@ -7,8 +8,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
 import keras
+import platformdirs
 import pytest
 
+TESTS = itertools.count()
 keras.config.disable_interactive_logging()
 # Tracing makes millions of objects, which the collector would otherwise go over again and again.
 gc.set_threshold(100_000, 50, 50)
@@ -59,3 +62,11 @@ def fresh_keras():
     # TensorFlow keeps much of each test alive. Frozen, that is not scanned during the later ones.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test has its own, which is made on first use."""
+    folder = tmp_path_factory.getbasetemp() / f"cache-{next(TESTS)}"
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: folder)
+    return folder

@@ -1,5 +1,6 @@
 """`compare`: where a quantized model's error comes from."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -150,42 +151,61 @@ def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Ten
     return twins | dict(zip(graph.outputs, reference.outputs, strict=True))
 
 
+class _Follower:
+    """Runs the float model only as far as it is asked to."""
+
+    def __init__(self, reference: Graph, inputs: list[Any], twins: dict[Tensor, Tensor]) -> None:
+        self._reference, self._nodes, self._twins = reference, iter(reference.nodes), twins
+        self._values, self._wanted = dict(zip(reference.inputs, inputs, strict=True)), Counter(twins.values())
+        self._kept = dict(self._values)
+
+    def twin_of(self, tensor: Tensor) -> Any:
+        twin = self._twins[tensor]
+        while twin not in self._kept:
+            self._reference.compute(node := next(self._nodes), self._values, infer)
+            self._kept |= {result: self._values[result] for result in node.outputs if self._wanted[result]}
+        self._wanted[twin] -= 1
+        return self._kept[twin] if self._wanted[twin] else self._kept.pop(twin)
+
+
 def _layer_errors(
     reference: Graph | None, graph: Graph, units: list[Unit], batches: list[Batch]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's error alone and accumulated, and each output's."""
     twins = _counterparts(reference, graph, units) if reference else {}
 
-    def recorded(source: Graph, inputs: list[Any], compute: Any) -> tuple[dict[Tensor, Any], dict[Node, Any]]:
-        values, arguments = dict(zip(source.inputs, inputs, strict=True)), {}
-
-        def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            arguments[node] = args, kwargs
-            values.update(zip(node.outputs, tree.flatten(result := compute(node, args, kwargs)), strict=True))
-            return result
-
-        source.run(inputs, visit)
-        return values, arguments
+    by_node, by_output = {unit.node: unit for unit in units}, {unit.output: unit for unit in units}
 
     def measure(inputs: list[Any]) -> Any:
-        rounded, (exact, arguments) = recorded(graph, inputs, infer)[0], recorded(graph, inputs, unrounded)
-        expected = exact
-        if reference:
-            floats = recorded(reference, inputs, infer)[0]
-            expected = {ours: floats[theirs] for ours, theirs in twins.items()}
+        """The three runs keep step, so that none holds more than its live tensors."""
+        rounded, exact = (dict(zip(graph.inputs, inputs, strict=True)) for _ in range(2))
+        in_float = _Follower(reference, inputs, twins) if reference else None
+        alone, sums, accumulated = {}, {}, {}
 
-        def alone(unit: Unit) -> Any:
-            (x, *args), kwargs = arguments[unit.node]
-            x = unit.quantizer(x) if unit.quantizer and unit.wrapper else x
-            x = infer(unit.node, (x, *args), kwargs)
-            return infer(unit.norm, (x,), {}) if unit.norm else x
+        def exactly_fed(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if unit := by_node.get(node):
+                x = unit.quantizer(args[0]) if unit.quantizer and unit.wrapper else args[0]
+                x = infer(node, (x, *args[1:]), kwargs)
+                alone[unit.output] = infer(unit.norm, (x,), {}) if unit.norm else x
+            return unrounded(node, args, kwargs)
 
-        def accumulated(tensor: Tensor) -> Any:
-            return _squares(expected[tensor], rounded[tensor]) if tensor in expected else ops.zeros(2)
+        def compare_at(tensor: Tensor) -> None:
+            if tensor in by_output:
+                sums[tensor] = _squares(exact[tensor], alone.pop(tensor))
+            if tensor in twins if in_float else tensor in by_output or graph.returns(tensor):
+                expected = in_float.twin_of(tensor) if in_float else exact[tensor]
+                accumulated[tensor] = _squares(expected, rounded[tensor])
 
-        layers = [ops.stack([_squares(exact[unit.output], alone(unit)), accumulated(unit.output)]) for unit in units]
-        return ops.stack(layers), ops.stack([accumulated(tensor) for tensor in graph.outputs])
+        for tensor in graph.inputs:
+            compare_at(tensor)
+        for node in graph.nodes:
+            graph.compute(node, rounded, infer)
+            graph.compute(node, exact, exactly_fed)
+            for tensor in node.outputs:
+                compare_at(tensor)
+        layers = [ops.stack([sums[unit.output], accumulated.get(unit.output, ops.zeros(2))]) for unit in units]
+        return ops.stack(layers), ops.stack([accumulated[tensor] for tensor in graph.outputs])
 
-    run = compiled(graph, measure)
+    run = compiled(graph, measure, len(batches))
     layers, outputs = zip(*(run(batch.inputs) for batch in batches), strict=True)
     return relative(np.sum(layers, axis=0, dtype=float)), relative(np.sum(outputs, axis=0, dtype=float))

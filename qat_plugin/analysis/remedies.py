@@ -9,8 +9,7 @@ from keras import ops
 
 from qat_plugin.analysis.units import Rounder, Unit
 from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before
+from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before, readers_of
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
@@ -111,17 +110,10 @@ class Remedies:
         return Remedy({name: {"activation_bits": None} for name in names}, "float inputs", goes_float=True)
 
     def _askers(self, tensor: Tensor, quantizer: Quantizer) -> list[Node]:
-        askers = []
-        for reader in self._graph.consumers[tensor]:
-            if isinstance(reader.op, KernelWrapper):
-                askers.append(reader)
-            elif keeps_grid(reader):
-                askers += self._askers(reader.outputs[0], quantizer)
-            elif asks_for_codes(reader):
-                # There, these read whatever codes they get, and ask only through a rule for fewer bits.
-                asks = not self._target.quantizes_results or quantizer.grid.is_coarse
-                askers += [reader] if asks else []
-        return askers
+        # Where ops hand each other codes, those without a kernel ask only through a rule for fewer bits.
+        others_ask = not self._target.quantizes_results or quantizer.grid.is_coarse
+        readers = readers_of(self._graph, tensor)
+        return [x for x in readers if isinstance(x.op, KernelWrapper) or (others_ask and asks_for_codes(x))]
 
 
 def _peaks(wrapper: KernelWrapper) -> np.ndarray:

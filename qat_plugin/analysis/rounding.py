@@ -62,7 +62,9 @@ class Switchboard:
         self._by_divergence = by_divergence
         self.rounders = [node.op for node in graph.layers() if isinstance(node.op, KernelWrapper | Quantizer)]
         self._graph, self._batches = graph, batches
-        self._run = compiled(graph, self._switched)
+        # Rounded once, and not in each pass.
+        self._kernels = {op: rounded_kernel(op) for op in self.rounders if isinstance(op, KernelWrapper)}
+        self._run = compiled(graph, self._switched, len(self.rounders) * len(batches))
 
     def errors(self, groups: Sequence[Collection[Any]], verbose: bool = True) -> np.ndarray:
         """For each group of rounders, the relative error of the worst output when they alone round."""
@@ -89,7 +91,7 @@ class Switchboard:
             if isinstance(node.op, Quantizer):
                 return in_place_of(args[0], ops.where(switches[position[node.op]], infer(node, args, kwargs), args[0]))
             if isinstance(node.op, KernelWrapper):
-                kernel = ops.where(switches[position[node.op]], rounded_kernel(node.op), _exact_kernel(node.op))
+                kernel = ops.where(switches[position[node.op]], self._kernels[node.op], _exact_kernel(node.op))
                 return node.op.call_with_kernel(kernel, *args, **kwargs)
             return infer(node, args, kwargs)
 

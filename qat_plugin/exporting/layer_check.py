@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -56,9 +55,6 @@ def check_layers(
     zeroed: set[Tensor] = set()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(node.op, keras.layers.Resizing):
-            # In a graph it makes floats of integer pixels, but when run eagerly it rounds its result.
-            args = tuple(ops.cast(x, "float32") for x in args)
         rounded = infer(node, args, kwargs)
         if not isinstance(node.op, Quantizer):
             op = op_of(node)

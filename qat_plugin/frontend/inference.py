@@ -1,17 +1,26 @@
 """Run a graph in inference mode, with a say in how each node is computed."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.modes import heeds_mode
+from qat_plugin.frontend.replicas import replica_count
+
+# Tracing and optimizing a graph takes about as long as so many eager runs lose.
+_RUNS_IN_A_TRACE = 8
 
 
 def infer(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(node.op, keras.layers.Resizing):
+        # In a graph it makes floats of integer pixels, but when run eagerly it rounds its result.
+        args = tuple(x if keras.backend.is_float_dtype(x.dtype) else keras.ops.cast(x, "float32") for x in args)
     mode = {"training": bool(node.training)} if heeds_mode(node.op) else {}
     return node.op(*args, **kwargs, **mode)
 
@@ -43,8 +52,15 @@ def true_float32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
-    """`function` of the graph's flat inputs, compiled as `predict` would be, in true float32, from and to NumPy."""
+def as_tensor(array: np.ndarray) -> Any:
+    return array if array.dtype.kind in "OSU" else keras.ops.convert_to_tensor(array)
+
+
+def compiled(graph: Graph, function: Callable[[list[Any]], Any], calls: int = 0) -> Callable[[Sequence[Any]], Any]:
+    """`function` of the graph's flat inputs, in true float32, from and to NumPy.
+
+    It is compiled as `predict` would be, once it has run so often that a trace pays. `calls` are those sure to come.
+    """
 
     class Program(keras.Model):
         def __init__(self) -> None:
@@ -55,5 +71,20 @@ def compiled(graph: Graph, function: Callable[[list[Any]], Any]) -> Callable[[Se
         def call(self, inputs: Any) -> Any:
             return function(list(inputs))
 
-    program = Program()
-    return true_float32()(lambda inputs: program.predict_on_batch(tuple(inputs)))
+    program, seen = Program(), Counter[Any]()
+    # JAX compiles each op that runs alone, replicas need the strategy's own way in, and text is no tensor until traced.
+    is_plain = keras.backend.backend() == "tensorflow" and replica_count() == 1
+    may_wait = is_plain and calls <= _RUNS_IN_A_TRACE and all(x.dtype != "string" for x in graph.inputs)
+
+    @true_float32()
+    def run(inputs: Sequence[Any]) -> Any:
+        seen[shapes := tuple(map(np.shape, inputs))] += 1
+        if may_wait and seen[shapes] <= _RUNS_IN_A_TRACE and seen.total() <= 4 * _RUNS_IN_A_TRACE:
+            return keras.tree.map_structure(keras.ops.convert_to_numpy, function(list(map(_as_fed, inputs))))
+        return program.predict_on_batch(tuple(inputs))
+
+    return run
+
+
+def _as_fed(array: np.ndarray) -> Any:
+    return keras.ops.convert_to_tensor(array, "float32" if array.dtype == np.float64 else None)

@@ -3,6 +3,7 @@
 Its private modules are imported only on use, so that a release which moves one cannot break `import qat_plugin`.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,3 +69,15 @@ def application_layer(module: str, class_name: str, config: dict[str, Any]) -> k
 def forget_compiled_metrics(model: keras.Model) -> None:
     """Compiled again without metrics, a model would keep its earlier ones."""
     model._compile_metrics = None
+
+
+def build_for_training(model: keras.Model, batches: Any) -> None:
+    """Make the optimizer's and the metrics' variables. TensorFlow traces a step twice if that has to make them."""
+    is_stock = all(
+        getattr(getattr(model, name), "__func__", None) is getattr(keras.Model, name)
+        for name in ("train_step", "compute_loss", "compute_metrics")
+    )
+    if is_stock and (spec := getattr(batches, "element_spec", None)) is not None:
+        # What fails here is left to the trace, whose error says more.
+        with contextlib.suppress(Exception):
+            model._symbolic_build(data_batch=spec)

@@ -9,7 +9,11 @@ import numpy as np
 
 def read(variable: keras.Variable) -> Any:
     """The present value as a tensor. On TensorFlow, `convert_to_tensor` hands back the live variable."""
-    return variable + 0.0
+    if keras.backend.backend() != "tensorflow":
+        return variable + 0.0
+    import tensorflow as tf
+
+    return tf.convert_to_tensor(variable.value)
 
 
 def peek(variable: keras.Variable) -> np.ndarray | None:

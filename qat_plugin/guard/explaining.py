@@ -168,7 +168,7 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
             else:
                 skipped.append(node)
             continue
-        for reader in _readers(graph, node.outputs[0]):
+        for reader in readers_of(graph, node.outputs[0]):
             is_kernel = isinstance(reader.op, KernelWrapper)
             if is_kernel and target.quantizes_results:
                 # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
@@ -204,9 +204,10 @@ def layer_before(graph: Graph, quantizer: Node) -> Node:
     return node if isinstance(node.op, KernelWrapper) else nearest
 
 
-def _readers(graph: Graph, tensor: Tensor) -> Iterator[Node]:
+def readers_of(graph: Graph, tensor: Tensor) -> Iterator[Node]:
+    """Past the layers that hand on its codes as they are."""
     for reader in graph.consumers[tensor]:
-        yield from _readers(graph, reader.outputs[0]) if keeps_grid(reader) else [reader]
+        yield from readers_of(graph, reader.outputs[0]) if keeps_grid(reader) else [reader]
 
 
 def _upstream_kernel(graph: Graph, tensor: Tensor) -> Node | None:

@@ -13,7 +13,7 @@ from keras import ops
 
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported
-from qat_plugin.frontend.inference import infer, true_float32
+from qat_plugin.frontend.inference import as_tensor, infer, true_float32
 from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.guard.parts import in_three_axes
@@ -129,7 +129,7 @@ class Trials:
         self.graph = graph = graph.with_ops(
             lambda node: None if isinstance(node.op, Quantizer) and node.op.idle else node.op
         )
-        self._inputs = [array if array.dtype.kind in "OSU" else ops.convert_to_tensor(array) for array in inputs]
+        self._inputs = list(map(as_tensor, inputs))
         every = [node.op for node in graph.layers() if isinstance(node.op, Rounder)]
         self._trained = set(filter(is_trained, every))
         # Those that the float function does without.

@@ -68,6 +68,8 @@ def fake_quantize(
     that the range covers `x`, which makes the backward pass free.
     """
     fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
+    # Every range holds zero, so what a ReLU gives can pass only its upper end.
+    is_rectified = _comes_from_a_relu(x)
     learned = [] if log_step is None else [log_step]
 
     @ops.custom_gradient
@@ -79,7 +81,9 @@ def fake_quantize(
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
-                passed = ops.where((x >= step * (grid.low - zero)) & (x <= step * (grid.high - zero)), upstream, 0.0)
+                inside = x <= step * (grid.high - zero)
+                inside = inside if is_rectified else inside & (x >= step * (grid.low - zero))
+                passed = ops.where(inside, upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
             by_log_step = [_dot(upstream, snapped, step) - _dot(passed, x, step)] if learned else []
             return passed, ops.zeros_like(step), *map(ops.zeros_like, fixed), *by_log_step
@@ -87,6 +91,13 @@ def fake_quantize(
         return snapped, gradient
 
     return quantize(x, ops.stop_gradient(step), *fixed, *learned)
+
+
+def _comes_from_a_relu(x: Any) -> bool:
+    """Known only in a TensorFlow graph."""
+    while (op := getattr(x, "op", None)) is not None and getattr(op, "type", None) in ("Cast", "Identity"):
+        x = op.inputs[0]
+    return getattr(op, "type", None) in ("Relu", "Relu6")
 
 
 def _dot(a: Any, b: Any, step: Any) -> Any:

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from qat_plugin.numerics.shared_trace import NOT_INLINED
+
 
 def normalize(x: Any, gamma: Any, beta: Any, moving: tuple[Any, ...], epsilon: float, by_batch: Any) -> Any:
     """The result, and the batch's mean and variance. Unless `by_batch`, which may be a tensor, they are `moving`."""
@@ -47,7 +49,7 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
 
     flag, images, vector = tf.TensorSpec((), tf.bool), tf.TensorSpec([None] * 4, dtype), tf.TensorSpec([None])
 
-    @tf.function(input_signature=[flag, images, *[vector] * 4], autograph=False)
+    @tf.function(input_signature=[flag, images, *[vector] * 4], autograph=False, experimental_attributes=NOT_INLINED)
     def forward(by_batch: Any, x: Any, gamma: Any, beta: Any, mean: Any, variance: Any) -> Any:
         def run(is_training: bool) -> Any:
             given = ([], []) if is_training else (mean, variance)
@@ -66,7 +68,11 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
 
         return tf.cond(by_batch, lambda: run(True), lambda: run(False))
 
-    @tf.function(input_signature=[flag, images, images, vector, *[tf.TensorSpec(None)] * 3], autograph=False)
+    @tf.function(
+        input_signature=[flag, images, images, vector, *[tf.TensorSpec(None)] * 3],
+        autograph=False,
+        experimental_attributes=NOT_INLINED,
+    )
     def backward(by_batch: Any, upstream: Any, x: Any, gamma: Any, first: Any, second: Any, third: Any) -> Any:
         def of_the_batch() -> Any:
             kept = {"reserve_space_1": first, "reserve_space_2": second, "reserve_space_3": third}

@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+NOT_INLINED = {"_noinline": True}
+
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """For dozens of tiny ops per layer, which otherwise dominate the time and memory of tracing a step."""
@@ -16,6 +18,7 @@ def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
             return function
         import tensorflow as tf
 
-        return tf.function(function, autograph=False, reduce_retracing=True)
+        # Inlined, each call's ops would be optimized again, which takes longer than tracing them did.
+        return tf.function(function, autograph=False, reduce_retracing=True, experimental_attributes=NOT_INLINED)
 
     return functools.wraps(function)(lambda *args, **kwargs: shared()(*args, **kwargs))

@@ -121,6 +121,7 @@ def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, grid
     return ops.where(weight > 0, zero_point + (grid.covering(-below, above)[1] - zero_point) * weight, zero_point)
 
 
+@traced_once
 def averaged(old: tuple[Any, ...], batch: tuple[Any, ...], momentum: float) -> tuple[Any, ...]:
     return tuple(kept * momentum + own * (1 - momentum) for kept, own in zip(old, batch, strict=True))
 

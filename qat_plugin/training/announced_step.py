@@ -10,6 +10,8 @@ from typing import Any
 
 import keras
 
+from qat_plugin.frontend.internals import build_for_training
+
 
 @dataclass(frozen=True)
 class Change:
@@ -68,6 +70,8 @@ class _AnnouncedStep:
     def __call__(self, *args: Any) -> Any:
         changes, self.announced = self.announced, {}
         if changes != self.traced_with:
+            if self.kind == "train":
+                build_for_training(self.model, args[0])
             self.step, self.traced_with = _fresh_step(self.model, self.kind), changes
             if changes:
                 setattr(self.model, f"{self.kind}_function", self)

@@ -115,7 +115,7 @@ def _set_ranges(
         graph.run(inputs, visit)
         return found
 
-    run, examples = compiled(graph, observe), Examples(graph)
+    run, examples = compiled(graph, observe, batches.count or 0), Examples(graph)
     progress = keras.utils.Progbar(batches.count, verbose=int(bool(watched)), interval=1, unit_name="batch")
     for batch in stream:
         examples.add(batch.inputs)

@@ -15,7 +15,7 @@ from keras import ops
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node, Visit
-from qat_plugin.frontend.inference import infer, true_float32
+from qat_plugin.frontend.inference import as_tensor, infer, true_float32
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
@@ -51,7 +51,7 @@ class _Walk:
 
     def __init__(self, graph: Graph, inputs: Inputs, visit: Visit) -> None:
         self._graph, self._visit, self._next = graph, visit, 0
-        self.values = dict(zip(graph.inputs, map(_as_tensor, inputs), strict=True))
+        self.values = dict(zip(graph.inputs, map(as_tensor, inputs), strict=True))
 
     def go_to(self, stop: Node) -> None:
         # The scope keeps the walks from changing each other's state.
@@ -66,10 +66,6 @@ class _Walk:
         if not np.isfinite(inputs).all():
             raise not_finite(stop)
         return inputs
-
-
-def _as_tensor(array: np.ndarray) -> Any:
-    return array if array.dtype.kind in "OSU" else ops.convert_to_tensor(array)
 
 
 def _fit_together(batches: list[Inputs]) -> bool:

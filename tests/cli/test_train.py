@@ -20,8 +20,10 @@ from qat_plugin.cli.training.folder import RunFolder
 from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.cli.training.start import fingerprint
+from qat_plugin.exporting.litert.runtime import Runner
 from tests.images import examples, write_folder, write_shards
 from tests.support import assert_same, wrappers
+from tests.training.test_distribution import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 COMMAND = "train float.keras photos --preprocessing unit --batch-size 4 --formats"
@@ -46,6 +48,12 @@ def read(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
+def stopped_run(arguments, step=0, sent=0, devices=1, **environment):
+    command = [sys.executable, Path(__file__).with_name("stopped_run.py"), *map(str, (step, int(sent), devices))]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*command, *arguments], env=os.environ | environment, **pipes)
+
+
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -56,7 +64,7 @@ def files(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
+def test_a_run_that_is_stopped_three_times_ends_as_an_unbroken_one(capsys):
     Path("rules.json").write_text(json.dumps({"rules": [{"pattern": "stem", "weight_bits": 6}], "steps_per_epoch": 3}))
     assert run(f"{COMMAND} onnx --scheme w4a4 --augment crop --distill --epochs 4 --seed 3 --settings rules.json") == 0
     whole, metrics = qat.load_model("qat-run/model.keras"), read("qat-run/metrics.json")
@@ -70,23 +78,23 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     assert "model.onnx" in Path("qat-run/report.html").read_text(encoding="utf-8")
     assert [path.name for path in Path("qat-run/checkpoints").iterdir()] == ["epoch-4.keras"]
 
-    # The process signals itself in the middle of an epoch, so that the moment does not depend on timing.
-    program = (
-        "import os, sys, keras; from qat_plugin.cli.main import main; from qat_plugin.cli.training import fitting\n"
-        "def stop(self, batch, logs=None):\n"
-        "    if (self.folder.epochs_done, batch) == (int(sys.argv[1]), 1): os.kill(os.getpid(), int(sys.argv[2]))\n"
-        "fitting._Resumable.on_train_batch_begin = stop; sys.exit(main(sys.argv[3:]))"
-    )
-    again = "train --settings qat-run/settings.json --output broken --formats"
-    for epoch, sent, code in ((1, signal.SIGINT, 130), (3, signal.SIGKILL, -signal.SIGKILL)):
-        arguments = [sys.executable, "-c", program, str(epoch), str(int(sent)), *again.split()]
-        done = subprocess.run(arguments, capture_output=True, text=True, preexec_fn=default_interrupt)
-        assert done.returncode == code, done.stderr
-        assert ("1 of 4 epochs are saved" in done.stderr) == (sent == signal.SIGINT)
-        assert read("broken/metrics.json")["epochs"] == metrics["epochs"][:epoch]
+    again = "train --settings qat-run/settings.json --output broken --no-report --formats"
+    # Each run begins where the one before was saved: within an epoch, after its last step, and by the timer.
+    stops = (5, signal.SIGINT, 130, 5), (9, signal.SIGTERM, 143, 9), (11, signal.SIGKILL, -signal.SIGKILL, 10)
+    for step, sent, code, saved in stops:
+        timer = ["--save-minutes=0"] * (sent == signal.SIGKILL)
+        with stopped_run(again.split() + timer, step, sent) as process:
+            errors = process.communicate(timeout=240)[1]
+        assert process.returncode == code, errors
+        assert (f"{saved} of 12 steps are saved" in errors) == (sent != signal.SIGKILL)
+        record = read("broken/metrics.json")
+        assert 3 * len(record["epochs"]) + record["under_way"]["steps"] == saved
     capsys.readouterr()
     assert run(again) == 0
     assert "Epoch 3/4" not in capsys.readouterr().out
+    assert not Path("broken/report.html").exists()
+    for ours, unbroken in zip(read("broken/metrics.json")["epochs"], metrics["epochs"], strict=True):
+        assert ours == pytest.approx(unbroken, rel=1e-5)
     for file in "model.keras", "checkpoints/epoch-4.keras":
         assert_same(*(qat.load_model(f"{folder}/{file}").get_weights() for folder in ("qat-run", "broken")))
 
@@ -97,6 +105,36 @@ def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(capsys):
     Path("photos/train/red/12.png").write_bytes(Path("photos/train/red/13.png").read_bytes())
     assert run(again) == 1
     assert "did not begin with this data" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_two_workers_share_each_batch_and_stop_together_and_two_devices_end_the_run():
+    flags = "--batch-size 5 --epochs 2 --distill --no-report --dtype-policy mixed_float16"
+    command, cluster = f"{COMMAND} {flags}".split(), {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    tasks = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)]
+    # Only the second gets the signal.
+    with (
+        stopped_run(command, TF_CONFIG=tasks[0]) as chief,
+        stopped_run(command, 4, signal.SIGTERM, TF_CONFIG=tasks[1]) as worker,
+    ):
+        try:
+            logs = [process.communicate(timeout=240) for process in (chief, worker)]
+        finally:
+            chief.kill(), worker.kill()
+    assert [chief.returncode, worker.returncode] == [143, 143], [errors[-2000:] for _, errors in logs]
+    assert "4 of 6 steps are saved" in logs[0][1]
+    assert [re.findall(r"reads (range.*)", out) for out, _ in logs] == [["range(0, 3)"], ["range(3, 5)"]]
+
+    with stopped_run(command, devices=2) as both:
+        out, errors = both.communicate(timeout=240)
+    assert both.returncode == 0, errors
+    assert "Fine-tuning on 2 devices" in out
+    trained, metrics = qat.load_model("qat-run/checkpoints/epoch-2.keras"), read("qat-run/metrics.json")
+    assert int(trained.optimizer.inner_optimizer.iterations) + sum(e["skipped_steps"] for e in metrics["epochs"]) == 6
+    x, y = examples(2, 50)
+    assert metrics["trained"]["loss"] == pytest.approx(trained.evaluate(x / 255, y)[0], rel=1e-3)
+    assert metrics["trained"]["loss"] != metrics["calibrated"]["loss"]
 
 
 @pytest.mark.slow
@@ -186,11 +224,6 @@ def test_a_run_that_gives_way_leaves_its_float_model_only_to_a_run_that_starts_f
     assert folder.float_model.exists() == kept
 
 
-def default_interrupt():
-    """A background job inherits that Ctrl-C is ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 @pytest.mark.slow
 @pytest.mark.once
 def test_two_classes_on_one_logit_from_arrays_in_float16():
@@ -202,12 +235,14 @@ def test_two_classes_on_one_logit_from_arrays_in_float16():
     model.save("float.keras")
     np.savez("d.npz", x=x, y=y)
     flags = "--mean 128 --std 64 --image-size 8 --epochs 1 --dtype-policy mixed_float16 --formats litert"
+    flags += " --int8-io --export-batch-size 2"
     assert run(f"train float.keras d.npz {flags}") == 0
     metrics = read("qat-run/metrics.json")
     assert metrics["float"]["accuracy"] == metrics["trained"]["accuracy"] == 1
     assert metrics["epochs"][0]["loss_scale"] > 1
     assert read("qat-run/settings.json")["target"] == "litert"
-    assert Path("qat-run/model.tflite").exists()
+    (given,) = Runner(Path("qat-run/model.tflite").read_bytes()).inputs
+    assert (given["dtype"], list(given["shape_signature"])) == (np.int8, [2, 8, 8, 3])
 
 
 @pytest.mark.slow
@@ -282,6 +317,7 @@ def test_every_application_has_a_known_preprocessing():
         (f"{COMMAND} --new-head", "for a keras.applications name"),
         (f"{COMMAND} --image-size 9", "cannot change"),
         ("train MobileNet photos --image-size 22400", "past the limit"),
+        (f"{COMMAND} onnx --int8-io", "--int8-io is for the formats litert"),
         (f"{COMMAND} onnx litert", "No one target"),
         (f"{COMMAND} litert --target tensorrt", "Pass --target litert"),
         (f"{COMMAND} --output .", "holds float.keras"),

@@ -176,3 +176,17 @@ def test_a_dense_layer_on_a_float_input_is_checked_without_the_runtimes_own_roun
     report = qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
     assert report.relative_error < 0.002
     assert "qdq_matmulnbits_accuracy_level" in report.details["Float inputs"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("scheme", ["w8a8", "w7a8"])
+def test_the_session_option_is_advised_for_this_cpu_exactly_if_results_need_it(scheme, tmp_path, recwarn):
+    dense = keras.layers.Dense(16, kernel_initializer="ones")
+    x = np.random.default_rng(0).uniform(0.8, 1, (16, 64)).astype("float32")
+    qmodel = qat.quantize(
+        keras.Sequential([keras.Input((64,)), dense]), scheme, calibration_data=x, target="onnxruntime"
+    )
+    report = export(qmodel, tmp_path, validation_data=x)
+    is_wrong = not np.allclose(run(report.path, x, precise=False)[0], qmodel.predict(x), rtol=0.02)
+    assert report.details.get("Session option", "").endswith("is one") == is_wrong
+    assert any("VNNI" in str(warning.message) for warning in recwarn) == (scheme == "w8a8")

@@ -252,8 +252,9 @@ def test_one_trace_serves_all_phases_and_gives_what_a_trace_for_each_does(scheme
 
     def run():
         qmodel, traces = qat.quantize(model, throughout(scheme), calibration_data=images), []
-        qmodel.compile(keras.optimizers.SGD(1e-2, momentum=0.5), "mse", jit_compile=xla)
-        qmodel.train_step = lambda data: (traces.append(1), type(qmodel).train_step(qmodel, data))[1]
+        qmodel.compile(keras.optimizers.SGD(1e-2, momentum=0.5), "mse", metrics=["mae"], jit_compile=xla)
+        apply = qmodel.optimizer.apply
+        qmodel.optimizer.apply = lambda *args: (traces.append(1), apply(*args))[1]
         schedule = QuantizationSchedule(start=0.2, freeze_ranges=0.4, freeze_batch_norm=0.6)
         qmodel.fit(images, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[schedule])
         return len(traces), [steps(qmodel), *(w.numpy() for w in qat.strip(qmodel).weights)]
@@ -261,6 +262,6 @@ def test_one_trace_serves_all_phases_and_gives_what_a_trace_for_each_does(scheme
     traces, ours = run()
     monkeypatch.setattr(QuantizationSchedule, "_switches_that_turn", lambda self: ())
     more, expected = run()
-    assert more == traces + 3
+    assert (traces, more >= 4) == (1, True)
     for own, other in zip(ours, expected, strict=True):
         np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-5)

@@ -1,12 +1,15 @@
 """The plots, as SVG in data URLs. They number the layers, so no name passes through matplotlib's text markup."""
 
 import base64
+import functools
+import importlib.resources
 import io
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jinja2
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,6 +20,8 @@ from qat_plugin.analysis.findings import Layer
 
 _BLUE, _PALE, _RED, _INK, _GREY = "#3b6fb6", "#a9c1e3", "#c8442d", "#1c2430", "#667085"
 _MOST_CODES_DRAWN = 32
+# Of a histogram's axes, in points.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 28, 369, 3, 87
 _STYLE = {
     # Text stays text, which is a fraction of the size of its outlines.
     "svg.fonttype": "none",
@@ -61,36 +66,51 @@ def error_chart(layers: Sequence[Layer], worst: Sequence[Layer]) -> str:
 
 
 def histogram(distribution: Distribution) -> str:
+    """From a template: matplotlib takes 50 ms for each, and a page has hundreds."""
     grid, edges, counts = distribution.grid, distribution.edges, distribution.counts
-    # A layout engine or a log axis would each take longer than all the rest, and a page has hundreds of these.
-    figure = Figure(figsize=(5.2, 1.45))
-    axes = figure.add_axes((0.075, 0.17, 0.91, 0.8))
     heights = np.log10(counts, where=counts > 0, out=np.full(len(counts), -0.5))
-    third = len(counts) // 3
-    for start, colour in (0, _RED), (third, _BLUE), (2 * third, _RED):
-        if counts[start : start + third].any():
-            section = heights[start : start + third], edges[start : start + third + 1]
-            axes.stairs(*section, baseline=-0.5, fill=True, color=colour, linewidth=0)
     ceiling, ends = max(heights.max(), 1) * 1.08, (grid.low - 0.5, grid.high + 0.5)
-    if grid.high - grid.low < _MOST_CODES_DRAWN:
-        # One broken line, where `vlines` would write an element for each.
-        borders = np.arange(grid.low, grid.high) + 0.5
-        axes.plot(borders.repeat(3), [-0.5, ceiling, np.nan] * len(borders), color="white", linewidth=0.8)
-    axes.vlines(ends, -0.5, ceiling, color=_INK, linewidth=0.9, linestyles="dashed")
     used, margin = np.flatnonzero(counts), (ends[1] - ends[0]) * 0.04
     reach = [*ends, *edges[used], *edges[used + 1]]
-    axes.set(xlim=(min(reach) - margin, max(reach) + margin), ylim=(-0.5, ceiling))
+
+    def x(value: Any) -> Any:
+        return np.interp(value, (min(reach) - margin, max(reach) + margin), (_LEFT, _RIGHT)).round(1)
+
+    def y(height: Any) -> Any:
+        return np.interp(height, (-0.5, ceiling), (_BOTTOM, _TOP)).round(1)
+
+    third, areas = len(counts) // 3, []
+    for start, colour in (0, _RED), (third, _BLUE), (2 * third, _RED):
+        if counts[start : start + third].any():
+            stairs = zip(y(heights[start : start + third]), x(edges[start + 1 : start + third + 1]), strict=True)
+            areas.append((colour, x(edges[start]), "".join(f"V{top}H{right}" for top, right in stairs)))
     # The code of zero is named only where it has room.
     zero = [distribution.zero_point] * (ends[0] + 3 * margin < distribution.zero_point < ends[1] - 3 * margin)
-    axes.set_xticks([grid.low, *zero, grid.high])
     powers = range(0, int(ceiling) + 1, 1 if ceiling < 3 else 3)
-    axes.set_yticks(powers, [f"{10 ** (power % 3)}{' kMGT'[power // 3]}".strip() for power in powers])
-    return _data_url(figure)
+    svg = _histogram_template().render(
+        areas=areas,
+        borders=x(np.arange(grid.low, grid.high) + 0.5) if grid.high - grid.low < _MOST_CODES_DRAWN else [],
+        ends=x(ends),
+        x_ticks=[(x(code), f"{code:g}") for code in (grid.low, *zero, grid.high)],
+        y_ticks=[(y(power), f"{10 ** (power % 3)}{' kMGT'[power // 3]}".strip()) for power in powers],
+        frame=(_LEFT, _RIGHT, _TOP, _BOTTOM),
+        ink=_INK,
+        grey=_GREY,
+    )
+    return _as_url(" ".join(svg.split()).encode())
+
+
+@functools.cache
+def _histogram_template() -> jinja2.Template:
+    return jinja2.Template(importlib.resources.files(__package__).joinpath("histogram.svg").read_text("utf-8"))
+
+
+def _as_url(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
 
 def _data_url(figure: Figure) -> str:
     svg, metadata = io.BytesIO(), dict[str, Any].fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(svg, format="svg", metadata=metadata)
-    # A path's points need no more than a hundredth of a pixel, and are most of the page.
-    compact = re.sub(rb"(\.\d\d)\d+ ", rb"\1 ", b" ".join(svg.getvalue().split()))
-    return "data:image/svg+xml;base64," + base64.b64encode(compact).decode()
+    # A path's points need no more than a hundredth of a pixel.
+    return _as_url(re.sub(rb"(\.\d\d)\d+ ", rb"\1 ", b" ".join(svg.getvalue().split())))

@@ -50,3 +50,9 @@ class Tuning(Tabular):
         ]
         notes = [f"The float model scores {self.float_score:.5g}.", f"rules={self.rules!r}"]
         return ["Trial", "Rules", "Weights", "Score", "Within the limit"], rows, notes
+
+
+def say(line: str) -> None:
+    """Beside Keras's progress bars, and silenced with them."""
+    if keras.config.is_interactive_logging_enabled():
+        print(line, flush=True)

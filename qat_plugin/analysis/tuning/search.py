@@ -1,36 +1,22 @@
-"""Measure each rounding's share of the error once, and then bisect the cheapest ways to lessen it."""
+"""`tune`: bisect the candidates by the user's own score."""
 
-import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from rich.filesize import decimal
 
-from qat_plugin.analysis.rounding import Switchboard, for_measuring
 from qat_plugin.analysis.summary import summary
-from qat_plugin.analysis.tuning.frontier import frontier
-from qat_plugin.analysis.tuning.ladders import Ladders
-from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within
-from qat_plugin.compiling.intake import trace_for_quantizing
-from qat_plugin.compiling.quantizing import quantize_keras3
-from qat_plugin.compiling.unfusing import unfuse
+from qat_plugin.analysis.tuning.candidates import Candidates
+from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within, say
 from qat_plugin.errors import QATError, QATWarning, warn
 from qat_plugin.frontend.bodies import has_no_call
-from qat_plugin.frontend.tasks import is_task
-from qat_plugin.layers.lookup import is_quantized, trace_quantized
+from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.planning.settings import Settings
-from qat_plugin.planning.targets import target_named
-from qat_plugin.training.data import Batches
-
-_MEASURED_EXAMPLES, _MEASURED_VALUES = 128, 2**22
-# Bisecting so many choices for each kernel or quantizer takes two trials more than one for each would.
-_CHOICES_PER_LADDER = 4
 
 
 def tune(
@@ -64,65 +50,6 @@ def tune(
     return search.result()
 
 
-class Candidates:
-    def __init__(self, model: keras.Model, data: Any, settings: Settings, target: str, keep_class: bool | None) -> None:
-        self.settings = settings
-        self._model, self._data, self._target = model, data, target_named(target)
-        self._keep_class = is_task(model) if keep_class is None else keep_class
-
-    def _fresh_data(self) -> Any:
-        if not isinstance(self._data, Iterator):
-            return self._data
-        self._data, copy = itertools.tee(self._data)
-        return copy
-
-    def quantized(self, rules: Sequence[Rule], apart: bool = False) -> keras.Model:
-        """The user's score is the judge here, and not the guard."""
-        return quantize_keras3(
-            self._model,
-            self.settings.scheme,
-            calibration_data=self._fresh_data(),
-            rules=rules,
-            target=self._target.name,
-            keep_class=self._keep_class,
-            apart=apart,
-            guarded=False,
-        )
-
-    def cheapest_first(self) -> list[list[Rule]]:
-        """Sets of rules, each expected to leave less error than the one before."""
-        _say("Measuring the effect of each kernel and quantizer")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", QATWarning)
-            graph = for_measuring(trace_quantized(self.quantized(self.settings.rules, apart=True), "tune"))
-            source = trace_for_quantizing(
-                self._model, self.settings, self._target, graph.input_structure, self._keep_class
-            )
-        calls = unfuse(source, self.settings, self._target).nodes
-        ladders = Ladders(graph, self.settings, {node.name for node in calls if self.settings.rule_for(node)})
-        if not ladders.rungs:
-            return []
-        batches, values = [], 0
-        for batch in Batches(self._fresh_data(), graph, "The data", _MEASURED_EXAMPLES):
-            batches.append(batch)
-            if (values := values + sum(array.size for array in batch.inputs)) >= _MEASURED_VALUES:
-                break
-        errors = Switchboard(graph, batches, by_divergence=True).errors([{op} for op in ladders.rungs])
-        # The errors of different roundings are close to independent, so their squares add up.
-        squares, all_rungs = np.square(np.nan_to_num(errors, nan=1.0, posinf=1.0)), list(ladders.rungs.values())
-        choices = frontier(
-            [
-                [(rung.added_bytes, rung.remaining * square) for rung in rungs]
-                for rungs, square in zip(all_rungs, squares, strict=True)
-            ]
-        )[1:]
-        chosen = ([rungs[index] for rungs, index in zip(all_rungs, choice, strict=True)] for choice in choices)
-        found = list({repr(rules): rules for rules in map(ladders.rules, chosen) if rules}.values())
-        places = np.linspace(0, len(found) - 1, min(len(found), _CHOICES_PER_LADDER * len(all_rungs)))
-        widest = ladders.widest()
-        return [found[round(place)] for place in places] + ([widest] if widest else [])
-
-
 class Search:
     """Keeps only the model of the trial that it would choose."""
 
@@ -137,7 +64,7 @@ class Search:
         self._float_score = self._score(model)
         if not math.isfinite(self._float_score):
             raise QATError(f"evaluate gives {self._float_score} for the float model. Check it and its data.")
-        _say(f"The float model scores {self._float_score:.5g}, so the limit is {self._float_score - max_drop:.5g}.")
+        say(f"The float model scores {self._float_score:.5g}, so the limit is {self._float_score - max_drop:.5g}.")
         self._trials: list[Trial] = []
         self._best: tuple[Trial, keras.Model, list[warnings.WarningMessage]] | None = None
 
@@ -154,7 +81,7 @@ class Search:
         score = self._score(qmodel)
         meets = is_within(score, self._float_score, self._max_drop)
         self._trials.append(trial := Trial(rules, score, summary(qmodel).size_bytes, meets))
-        _say(
+        say(
             f"Trial {len(self._trials)} scores {score:.5g} with {decimal(trial.size_bytes)} of weights, which is "
             f"{'within' if meets else 'outside'} the limit."
         )
@@ -164,7 +91,7 @@ class Search:
         return meets
 
     def bisect(self, choices: Sequence[list[Rule]]) -> None:
-        _say(f"At most {len(choices).bit_length()} more trials follow.")
+        say(f"At most {len(choices).bit_length()} more trials follow.")
         low, high = 0, len(choices)
         while low < high:
             middle = (low + high) // 2
@@ -183,9 +110,3 @@ class Search:
                 "fewer layers to your own rules."
             )
         return Tuning(qmodel, trial.rules, trial.score, trial.meets_limit, self._float_score, tuple(self._trials))
-
-
-def _say(line: str) -> None:
-    """Beside Keras's progress bars, and silenced with them."""
-    if keras.config.is_interactive_logging_enabled():
-        print(line, flush=True)

@@ -1,5 +1,6 @@
 """Run an ONNX model in ONNX Runtime, which is for a worker only: it aborts on some graphs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import onnxruntime
 
 from qat_plugin.exporting.worker import Worker
 
-# Without it, the integer kernels for x86 CPUs without VNNI saturate.
+# Without it, the integer kernels for x86 CPUs without VNNI saturate. On other x86 CPUs it only halves their speed.
 PRECISE_KERNELS = ("session.x64quantprecision", "1")
 # Without it, a dense layer that has only its kernel quantized gets its input rounded too.
 UNROUNDED_INPUTS = ("session.qdq_matmulnbits_accuracy_level", "1")
@@ -24,6 +25,20 @@ def start_worker() -> Worker:
     return Worker(NAME, _REMEDY, __name__, {"ORT_DISABLE_TELEMETRY": "1"})
 
 
+@functools.cache
+def saturates() -> bool:
+    """Whether this CPU's default kernels overflow on the largest products."""
+    import onnx.parser
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 13]> '
+        "probe (uint8[4, 64] a, int8[64, 16] b) => (int32[4, 16] c) {c = MatMulInteger(a, b)}"
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    (sums,) = session.run(None, {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)})
+    return bool((sums != 64 * 255 * 127).any())
+
+
 class Runner:
     """Unless `optimized`, the file's own arithmetic is done in float. Otherwise, in integer kernels on one thread."""
 
@@ -33,7 +48,8 @@ class Runner:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         if optimized:
-            options.add_session_config_entry(*PRECISE_KERNELS)
+            if saturates():
+                options.add_session_config_entry(*PRECISE_KERNELS)
             options.add_session_config_entry(*UNROUNDED_INPUTS)
             options.intra_op_num_threads = 1
         else:

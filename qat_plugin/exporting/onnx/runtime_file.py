@@ -8,7 +8,7 @@ from pathlib import Path
 from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
-from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS
+from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS, saturates
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.writing import Written, write_model
 from qat_plugin.exporting.staging import data_file, size_of
@@ -52,8 +52,13 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
             f"options.add_session_config_entry{UNROUNDED_INPUTS}, as the check's had"
         )
     if any(map(may_saturate, calls)):
-        details["Session option"] = advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
-        warn(f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}.")
+        advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
+        here = "is one" if worker.call(saturates) else "is none"
+        details["Session option"] = f"{advice}, only on x86 CPUs without VNNI. This one {here}"
+        warn(
+            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}. That "
+            'halves the speed, so leave it out on other CPUs. The scheme "w7a8" needs no option anywhere.'
+        )
     integer = {*calls, *in_blocks, *program.self_contained_kernels()}
     return replace(
         artifact_of(worker, job, written, optimized=True),

@@ -1,4 +1,4 @@
-"""Run by test_distribution.py with KERAS_BACKEND=jax."""
+"""Run by test_distribution.py with KERAS_BACKEND=jax or torch."""
 
 import json
 import sys
