@@ -38,17 +38,16 @@ def strategy() -> Any:
     """
     import tensorflow as tf
 
-    if not _cluster()[0]:
-        return tf.distribute.MirroredStrategy()
+    stock: Any = tf.distribute.MultiWorkerMirroredStrategy if _cluster()[0] else tf.distribute.MirroredStrategy
 
-    class Workers(tf.distribute.MultiWorkerMirroredStrategy):
-        """Keras 3's `fit` asks `reduce` for two things that it cannot do: whole batches, and axis 0 of scalars."""
+    class Strategy(stock):
+        """Keras 3's `fit` asks `reduce` for what it cannot always do: a sum of batches, and axis 0 of scalars."""
 
         def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
             if tree.is_nested(value):
-                # The batch only serves to build the model, for which this worker's share will do.
+                # The batch only serves to build the model, for which one replica's share will do.
                 return tree.map_structure(lambda part: self.experimental_local_results(part)[0], value)
             is_scalar = tf.convert_to_tensor(self.experimental_local_results(value)[0]).shape.rank == 0
             return super().reduce(reduce_op, value, None if is_scalar else axis)
 
-    return Workers()
+    return Strategy()

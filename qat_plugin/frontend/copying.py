@@ -15,6 +15,7 @@ import keras
 
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.hosting import GUEST, Holder, guest_of, own_class
+from qat_plugin.frontend.torch_backend import attributes_of
 
 # What a layer inherits from `keras.Layer` and its copy must keep. The rest is wiring, which is made afresh.
 _INHERITED = {
@@ -119,7 +120,7 @@ class Copier:
         self._done[id(model)] = model, twin
         twin.__class__ = self._class_of(model)
         wiring = (set(vars(twin)) - _SIGNATURE - {"_auto_config", "_trainable"}) | self._left_out(model)
-        for key, value in vars(model).items():
+        for key, value in attributes_of(model).items():
             if key not in wiring:
                 setattr(twin, key, self._value(value))
 
@@ -143,7 +144,7 @@ class Copier:
             for store, members in tracked.items():
                 for member in members:
                     twin._tracker.add_to_store(store, self._value(member))
-            for key, value in vars(layer).items():
+            for key, value in attributes_of(layer).items():
                 if key not in wiring:
                     setattr(twin, key, self._value(value))
             if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:

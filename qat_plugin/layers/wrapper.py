@@ -46,8 +46,11 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         self.grid = Grid(**grid) if isinstance(grid, dict) else grid
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OF_A_STATEFUL_LAYER and "layer" in vars(self):
+        if name in _OF_A_STATEFUL_LAYER and hasattr(self, "layer"):
             return getattr(self.layer, name)
+        # On torch, that is how sublayers are found.
+        if inherited := getattr(super(), "__getattr__", None):
+            return inherited(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property

@@ -8,6 +8,8 @@ import numpy as np
 from qat_plugin.numerics.grid import Grid
 
 _BLOCK = 128
+# With no more rows than this, a kernel does not make up for earlier rounding.
+_ROWS_PER_INPUT = 4
 # Times the step that suits the nearest codes. Chosen codes can make up for rounding, but little for clipping.
 _STEP_FACTORS = 0.85, 1.0, 1.12, 1.25, 1.4
 
@@ -43,9 +45,11 @@ class AdaptiveRounding:
         ridged = moments.squares[:, order[:, None], order] / scale + (0.01 + size / moments.rows / 4) * np.eye(size)
         self._wanted = self._arranged(columns)
         self._free = (self._wanted != 0) | (not keeps_zeros)
-        if moments.shortfall is not None:
+        # Fitted to few rows, the correction shrinks the layer's outputs, and that adds up over the layers.
+        trust = 1 - _ROWS_PER_INPUT * size / moments.rows
+        if moments.shortfall is not None and trust > 0:
             # The float weights that come nearest to the float model's output, given the inputs as they now are.
-            self._wanted += np.linalg.solve(ridged, moments.shortfall[:, order] / scale)
+            self._wanted += trust * np.linalg.solve(ridged, moments.shortfall[:, order] / scale)
         # The upper factor. Each column tells how much of the earlier weights' errors one weight makes up for.
         factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
         factor /= np.einsum("gii->gi", factor)[:, None].copy()

@@ -9,7 +9,6 @@ import sys
 
 import tensorflow as tf
 
-from qat_plugin import distribute
 from qat_plugin.cli.main import main
 from qat_plugin.cli.training import fitting
 from qat_plugin.data.pipeline import Pipeline
@@ -20,7 +19,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if devices > 1:
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * devices)
-    distribute.strategy = lambda: tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(devices)])
+
+    class OnCpus(tf.distribute.MirroredStrategy):
+        def __init__(self):
+            super().__init__([f"CPU:{index}" for index in range(devices)])
+
+    tf.distribute.MirroredStrategy = OnCpus
 
 
 def stop(self, batch, logs=None):

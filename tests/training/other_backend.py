@@ -28,6 +28,9 @@ callbacks = [
     qat.callbacks.LossScaleMonitor(),
 ]
 results["history"] = qmodel.fit(x, y, epochs=10, verbose=0, callbacks=callbacks).history
+if results["backend"] == "torch":
+    # Torch clears only the gradients that it knows of.
+    assert {id(variable.value) for variable in qmodel.trainable_variables} <= set(map(id, qmodel.parameters()))
 qat.reestimate_batch_norm(qmodel, x)
 results["compared"] = [row.name for row in qat.compare(model, qmodel, x[:8]).rows if row.effect > 0]
 results["accuracy"] = float((qmodel.predict(x, verbose=0).argmax(-1) == y).mean())

@@ -15,8 +15,8 @@ from tests.support import error, learnable_task, outputs, residual_net, steps
 ROOT = Path(__file__).parents[2]
 
 
-def run_module(name, *arguments, python=sys.executable, **environment):
-    command = [python, "-m", f"tests.training.{name}", *arguments]
+def run_module(name, *arguments, **environment):
+    command = [sys.executable, "-m", f"tests.training.{name}", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -112,13 +112,12 @@ def test_who_is_chief(cluster, task, expected, monkeypatch):
 @pytest.mark.once
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_a_model_trains_on_another_backend_and_exports_from_tensorflow(backend, tmp_path):
-    python = os.environ.get("QAT_TEST_TORCH_PYTHON") if backend == "torch" else None
-    if not (python or importlib.util.find_spec(backend)):
+    if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")
     x, y = learnable_task()
     np.save(tmp_path / "x.npy", x), np.save(tmp_path / "y.npy", y)
     residual_net().save(tmp_path / "float.keras")
-    results = run_module("other_backend", tmp_path, python=python or sys.executable, KERAS_BACKEND=backend)
+    results = run_module("other_backend", tmp_path, KERAS_BACKEND=backend)
     assert results["backend"] == backend
     assert "no range yet" in results["before training"]
     assert results["accuracy"] > 0.95

@@ -130,7 +130,9 @@ def fine_tune(run: Run, qmodel: keras.Model | None, teacher: keras.Model | None)
             helpers.append(callbacks.LossScaleMonitor())
         # The bar ends its line before validation prints.
         helpers += [keras.callbacks.ProgbarLogger(), resumable]
-        listed = _AfterSteps(helpers, model=model, verbose=verbosity(), epochs=settings.epochs, steps=steps)
+        listed = _AfterSteps(
+            helpers, add_history=True, model=model, verbose=verbosity(), epochs=settings.epochs, steps=steps
+        )
         epoch, listed.done = divmod(start, steps)
         model.fit(
             run.team.shared(partial(examples.batches_from, start), examples.batch_size),
