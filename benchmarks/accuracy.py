@@ -57,7 +57,7 @@ def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argpars
         result["before"] = score(job.model, scored, options)[0]
     if options.steps:
         library = job.library
-        rate = options.rate or default_rate(SCHEMES.get(contender.scheme, qat.Scheme()).weight_bits)
+        rate = options.rate or default_rate(SCHEMES.get(contender.scheme, qat.Scheme()))
         optimizer = library.optimizers.Adam(library.optimizers.schedules.CosineDecay(rate, options.steps))
         loss = library.losses.SparseCategoricalCrossentropy(from_logits=options.logits)
         job.model.compile(optimizer, loss if job.labels else None, jit_compile=options.xla)

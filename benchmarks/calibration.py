@@ -22,7 +22,7 @@ from qat_plugin.training.calibration import set_ranges
 CALIBRATED, BATCH = 128, 32
 
 
-def divergences(folder: Path) -> None:
+def divergences(folder: Path, ways: list[bool]) -> None:
     model, (images, labels) = resnet18(), imagenet(folder)
 
     def log_probabilities(candidate: keras.Model) -> np.ndarray:
@@ -34,7 +34,7 @@ def divergences(folder: Path) -> None:
 
     rows = [row("float", exact := log_probabilities(model))]
     for scheme in "w4a8", "w4a4":
-        for apart in True, False:
+        for apart in ways:
             set_ranges(qmodel := qat.quantize(model, scheme), images[:CALIBRATED], apart=apart)
             rows.append(row(scheme + ":apart" * apart, log_probabilities(qmodel)))
     print(text_table(["Contender", "KL", "Agrees", "Top-1"], rows))
@@ -63,8 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["divergence", "memory"])
     parser.add_argument("images", type=Path, help="JPEG files that are named by their ImageNet class")
+    parser.add_argument("--apart", action="store_true", help="also round each kernel against float inputs")
     options = parser.parse_args()
-    (divergences if options.measure == "divergence" else memory)(options.images)
+    if options.measure == "memory":
+        memory(options.images)
+    else:
+        divergences(options.images, [False, True] if options.apart else [False])
 
 
 if __name__ == "__main__":

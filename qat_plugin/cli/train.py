@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
 def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool) -> None:
     doing("Opening the model")
     model = start.open_start(settings, allow_code)
-    settings = start.completed(settings, model)
+    settings = start.completed(folder.with_own_rate(settings), model)
     resuming = folder.resumes(settings)
     check_exports(folder.path, settings.formats or [], settings.export_options())
     if model is None:

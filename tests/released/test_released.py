@@ -161,6 +161,9 @@ def test_an_old_checkpoint_with_more_quantizers_than_the_model_is_refused():
 def test_a_stopped_run_goes_on_in_another_place(tmp_path):
     output = shutil.copytree(Path(__file__).with_name("run_1"), tmp_path / "run") / "output"
     (first,) = json.loads((output / "metrics.json").read_text())["epochs"]
+    # As if the command had left the rate to that release's default.
+    settings = json.loads((output / "settings.json").read_text())
+    (output / "settings.json").write_text(json.dumps(settings | {"learning_rate": None}))
     assert main(["train", "--settings", str(output / "settings.json"), "--output", str(output)]) == 0
     kept, second = json.loads((output / "metrics.json").read_text())["epochs"]
     assert kept == first

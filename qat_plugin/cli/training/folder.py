@@ -87,6 +87,16 @@ class RunFolder:
             epochs += whole
         return self.path / "checkpoints" / f"epoch-{epochs}{f'-step-{steps}' if steps else ''}.keras"
 
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.epochs_done or self.under_way["steps"] or "trained" in self.metrics)
+
+    def with_own_rate(self, settings: RunSettings) -> RunSettings:
+        """Unless one is given. The release that began the run may have had another default."""
+        if settings.learning_rate is None and self.has_trained:
+            return dataclasses.replace(settings, learning_rate=self.metrics["settings"]["learning_rate"])
+        return settings
+
     def resumes(self, settings: RunSettings) -> bool:
         """Whether there is work to go on from. Raises if it is that of other settings, and worth keeping."""
         if "calibrated" not in self.metrics:
@@ -94,7 +104,7 @@ class RunFolder:
         # Not from settings.json, which is there to be edited.
         before, now = (dataclasses.asdict(s) for s in (RunSettings(**self.metrics["settings"]), settings))
         changed = [key for key in now if key not in FREE_KEYS and now[key] != before[key]]
-        if not (self.epochs_done or self.under_way["steps"] or "trained" in self.metrics):
+        if not self.has_trained:
             return not changed
         # Files may have moved. `begin` tells by their content whether they are the same.
         if changes := [f"{key} was {before[key]!r}" for key in changed if key not in PATH_KEYS]:

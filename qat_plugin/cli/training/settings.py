@@ -80,7 +80,7 @@ class RunSettings(ImageOptions):
         "examples in a batch, over all GPUs and workers", 32, type=number(int, least=1), metavar="N"
     )
     learning_rate: float | None = option(
-        "where Adam's cosine decay starts (default: 1e-4, or 5e-4 below 8 bits)",
+        "where Adam's cosine decay starts (default: 1e-4, or 5e-4 for w4a4 and narrower)",
         type=number(float, above=0),
         metavar="X",
     )

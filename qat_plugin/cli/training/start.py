@@ -15,10 +15,11 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.rehearsal import target_for_device
+from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import BYTE_BITS, Grid
-from qat_plugin.planning.schemes import SCHEMES
+from qat_plugin.planning.schemes import SCHEMES, Scheme
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
 
@@ -56,8 +57,15 @@ def _digest(file: Path) -> str:
     return f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
 
 
-def default_rate(weight_bits: int) -> float:
-    return 5e-4 if Grid(weight_bits).has_few_bits else 1e-4
+def default_rate(scheme: Scheme) -> float:
+    """Where calibration leaves little to win back, a higher rate only pulls the model away from the float one."""
+    inputs = Grid(scheme.activation_bits or BYTE_BITS)
+    return 5e-4 if inputs.has_few_bits or Grid(scheme.weight_bits).needs_every_code else 1e-4
+
+
+def _narrowest(qmodel: keras.Model) -> Scheme:
+    weights, inputs = ([x.grid.bits for x in layers_of(qmodel, kind)] for kind in (KernelWrapper, Quantizer))
+    return Scheme(weight_bits=min(weights, default=BYTE_BITS), activation_bits=min(inputs, default=None))
 
 
 def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
@@ -67,7 +75,7 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         "scheme": "w8a8",
         "target": target_for(settings.formats or [], settings.device),
     }
-    rate = default_rate(SCHEMES[settings.scheme or "w8a8"].weight_bits)
+    rate = default_rate(SCHEMES[settings.scheme or "w8a8"])
     if model is None:
         defaults |= {"weights": "imagenet", "resize": "crop"}
         own = applications.own_preprocessing(applications.application_named(settings.model))
@@ -78,7 +86,7 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         if given := given + ["max_drop"] * (settings.max_drop is not None):
             raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
         defaults |= {"scheme": None, "target": target_of_files(model).name}
-        rate = default_rate(min((wrapper.grid.bits for wrapper in layers_of(model, KernelWrapper)), default=BYTE_BITS))
+        rate = default_rate(_narrowest(model))
     target = settings.target or defaults["target"]
     if settings.device:
         # A quantized model moves to the device's target unless its own suits it.
