@@ -1,6 +1,7 @@
 """What a format's writer is given, and what it hands back."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,9 @@ from qat_plugin.ir.ops import Recurrent
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT
+
+# Each activation quantizer's codes, by name and in Keras's layout, and then the file's outputs.
+Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -81,8 +85,7 @@ class Artifact:
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
     runtime: str = ""
-    # Each activation quantizer's codes, by name and in Keras's layout, and then the outputs.
-    run_codes: Callable[[Sequence[np.ndarray]], tuple[dict[str, np.ndarray], list[np.ndarray]]] | None = None
+    run_codes: Callable[[Sequence[np.ndarray]], Codes] | None = None
     # Milliseconds for one batch of these inputs.
     time: Callable[[Sequence[np.ndarray]], float] | None = None
     batch_sizes: BatchSizes | None = None
@@ -99,6 +102,10 @@ class Artifact:
         integer = {*self.integer_layers, *self.integer_steps}
         with_weights = {name: reason for name, reason in job.float_reasons.items() if name not in integer}
         return with_weights | self.float_steps | self.fallbacks
+
+
+def op_counts(ops: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())
 
 
 def packing_note(is_packed: dict[str, bool]) -> dict[str, str]:

@@ -61,9 +61,12 @@ def save_function(
         raise OSError(error.message.rpartition("; ")[2].partition(" [Op:")[0]) from error
 
 
+def graph_def_in(path: Path) -> Any:
+    return SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+
+
 def count_ops(path: Path) -> Counter[str]:
-    graph = SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
-    return Counter(node.op for function in graph.library.function for node in function.node_def)
+    return Counter(node.op for function in graph_def_in(path).library.function for node in function.node_def)
 
 
 def runner(job: Job, path: Path) -> Run:

@@ -1,7 +1,7 @@
 """Have TensorFlow's converter write the instructions that no emitter does, and splice its ops into our file."""
 
 import graphlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,13 +18,14 @@ _OF_CODES = schema.TensorType.INT8, schema.TensorType.INT32
 
 
 def convert(
-    job: Job, builder: Builder, leftovers: Sequence[Leftover], tensors: Mapping[str, Tensor], read: set[int]
+    job: Job, builder: Builder, leftovers: Sequence[Leftover], tensors: Mapping[str, Tensor], exposed: Iterable[Tensor]
 ) -> None:
-    """`tensors` are ours by the leftovers' names, and `read` has the indices of those that our ops or the user read.
+    """`tensors` has our tensor for each name in `leftovers`. `exposed` are those read from outside the file.
 
     The converter sees only floats. Where we feed one of its ops codes, that op only moves or compares them, so its
     results become codes on the same grid.
     """
+    read = {index for op in builder.graph.operators for index in op.inputs} | {tensor.index for tensor in exposed}
     wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
     function, given = function_of(job, leftovers, wanted, any_op=True)
     function = with_axes_added_by_their_own_op(function)

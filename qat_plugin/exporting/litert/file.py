@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.errors import QATError, some
-from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
+from qat_plugin.exporting.job import Artifact, Codes, FloatFile, Job, loops_note, op_counts, packing_note
 from qat_plugin.exporting.litert import runtime
-from qat_plugin.exporting.litert.flatbuffer import unstored
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import Run
+from qat_plugin.exporting.storage import unstored
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.worker import Worker
@@ -24,7 +23,6 @@ from qat_plugin.ir.ops import Recurrent
 from qat_plugin.ir.program import Instruction
 from qat_plugin.planning.refusals import floats_in_the_middle, has_weights_only_op
 
-Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
 _NEEDS = (
     "They need LiteRT 2.4 or later. For TensorFlow 2.17 or tflite-runtime 2.14, pass int8_weights=True, and for LiteRT "
     "Micro or an Ethos-U, pass device"
@@ -50,7 +48,7 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     run = OpenFile(worker, runtime.Runner, content)
     ops, _ = worker.call(runtime.inspect, run.runner, content)
     path.write_bytes(content)
-    details = {"Ops": _counted(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
+    details = {"Ops": op_counts(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
     details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.type.packs})
     return Artifact(
         [node.name for node in writer.written],
@@ -61,10 +59,6 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
         rounds_inputs=True,
         float_file=functools.partial(_float_file, worker, job),
     )
-
-
-def _counted(ops: list[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in Counter(ops).most_common())
 
 
 class IntegerFile:
@@ -108,7 +102,7 @@ class IntegerFile:
         )
 
     def _details(self, weighted: list[Instruction]) -> dict[str, str]:
-        writer, details = self.writer, {"Ops": _counted(self._ops)}
+        writer, details = self.writer, {"Ops": op_counts(self._ops)}
         small = [node.name for node in weighted if node.op.format.type.packs]
         details |= packing_note({name: name in writer.packed for name in small})
         if writer.packed and self._job.device is None:

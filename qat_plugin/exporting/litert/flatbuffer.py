@@ -11,12 +11,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.exporting.litert.naming import layers_of_tensors, name_tensors
 from qat_plugin.exporting.litert.versions import lowest_version
+from qat_plugin.exporting.storage import stored
 from qat_plugin.ir.program import Shape
 from qat_plugin.numerics.formats import packed
 from qat_plugin.numerics.grid import Scale
 
-# Our codes count from 0, and LiteRT's from -128.
-INT8_OFFSET = -128
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Each op's table of options.
 _OPTIONS = {
@@ -48,15 +47,6 @@ _OPTIONS = {
 _NO_SCALE = Scale(0.0, 0)
 # The grid of a tensor of codes, or the name of another type.
 Kind = Scale | str
-
-
-def stored(codes: Any, scale: Scale) -> np.ndarray:
-    """As the file has them."""
-    return np.asarray(codes).astype(np.int16) if scale.is_wide else (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
-
-
-def unstored(codes: np.ndarray) -> np.ndarray:
-    return codes.astype(int) - (INT8_OFFSET if codes.dtype == np.int8 else 0)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import numpy as np
 
 from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Request
-from qat_plugin.exporting.litert.flatbuffer import Tensor, stored
+from qat_plugin.exporting.litert.flatbuffer import Tensor
+from qat_plugin.exporting.storage import stored
 
 _ONE = 2**15
 # Lower than any code by more than any two codes differ.

@@ -14,8 +14,9 @@ import numpy as np
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert import tables
-from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor, stored, unstored
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
+from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Pointwise, Role
 from qat_plugin.numerics.grid import UINT8, Scale
@@ -76,11 +77,11 @@ def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor
     return x if x.scale == scale else apply(worker, builder, x, values_of(x.scale), scale)[0]
 
 
-def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale, fused: int = 0) -> Tensor:
+def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale) -> Tensor:
     """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
     own = Scale(abs(factor) / 127, 0 if scale.is_wide else 128, scale.is_wide)
     constant = builder.codes(own.code(factor), own)
-    return builder.op("MUL", [x, constant], x.shape, scale, fusedActivationFunction=fused)
+    return builder.op("MUL", [x, constant], x.shape, scale)
 
 
 def clip(builder: Builder, x: Tensor, lowest: int, highest: int) -> Tensor:

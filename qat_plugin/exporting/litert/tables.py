@@ -3,7 +3,8 @@
 import numpy as np
 
 from qat_plugin.exporting.litert.emitting import Request
-from qat_plugin.exporting.litert.flatbuffer import INT8_OFFSET, Builder, Tensor, stored
+from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.exporting.storage import INT8_OFFSET, stored
 from qat_plugin.numerics.grid import INT16, Scale
 
 # So many neighbouring wide codes are cut into pieces of one width.

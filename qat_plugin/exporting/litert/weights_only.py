@@ -37,9 +37,8 @@ class WeightsOnlyWriter:
                 (self._lookup if isinstance(node.op, ops.Lookup) else self._dense)(node)
         self.inputs = {value.name: self._tensors[value] for value in program.inputs}
         self.outputs = dict(zip(job.output_names, map(self._tensors.__getitem__, program.outputs), strict=True))
-        read = {index for op in self.builder.graph.operators for index in op.inputs}
-        read |= {tensor.index for tensor in self.outputs.values()}
-        convert(job, self.builder, self._leftovers, {str(x.index): x for x in self._tensors.values()}, read)
+        tensors = {str(x.index): x for x in self._tensors.values()}
+        convert(job, self.builder, self._leftovers, tensors, self.outputs.values())
 
     def _leave(self, node: Instruction) -> None:
         self._tensors |= {value: self.builder.tensor(value.shape, value.dtype) for value in node.outputs}

@@ -67,9 +67,7 @@ class Writer:
             if self.outputs[name] != x:
                 self.builder.copy(x.index, self.outputs[name])
         if self._leftovers:
-            read = {index for op in self.builder.graph.operators for index in op.inputs}
-            read |= {tensor.index for tensor in (*self.outputs.values(), *self.codes.values())}
-            convert(job, self.builder, self._leftovers, self._shared, read)
+            convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.codes.values()])
 
     def _is_int8(self, end: Value) -> bool:
         if not end.is_float or end in self._never_codes:

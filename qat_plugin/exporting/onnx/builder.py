@@ -105,8 +105,7 @@ class Builder:
         array = np.asarray(values, dtype or self.dtype)
         key = array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
         if key not in self._made:
-            name = self._made[key] = self.name("constant")
-            self.initializers[name] = numpy_helper.from_array(array, name)
+            self._made[key] = self.own_constant(array)
         elif self.in_integers and array.dtype == np.int8:
             # With its precise kernels, ONNX Runtime fails on codes that two ops read. So each reader gets a copy,
             # which the runtime makes when it loads the file.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qat_plugin.errors import QATError, warn
-from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, op_counts, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS, saturates
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
@@ -40,7 +40,7 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
 
     details = {
         "Opset": str(written.model.opset_import[0].version),
-        "Ops once optimized": ", ".join(f"{count} {name}" for name, count in counts.most_common()),
+        "Ops once optimized": op_counts(counts.elements()),
         **packing_note(
             {node.name: node in in_blocks or (is_packed and not isinstance(node.op, Recurrent)) for node in small}
         ),

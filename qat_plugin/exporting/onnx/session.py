@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.job import Artifact, Codes, Job
 from qat_plugin.exporting.onnx import runtime
 from qat_plugin.exporting.onnx.large import source_of
 from qat_plugin.exporting.onnx.writing import Written
@@ -45,7 +45,7 @@ def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) 
         opened.graph.output.extend(onnx.ValueInfoProto(name=tensor.name) for tensor in written.codes.values())
         return open_model(worker, job, opened, written.path, optimized=optimized)
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
         results, count = probe()(inputs), len(job.output_names)
         found = zip(written.codes.items(), results[count:], strict=True)
         return {name: codes.transpose(np.argsort(tensor.order)) for (name, tensor), codes in found}, results[:count]

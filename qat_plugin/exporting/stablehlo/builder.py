@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from qat_plugin.exporting.storage import INT8_OFFSET
 from qat_plugin.numerics.formats import QuantizedArray
 from qat_plugin.numerics.grid import Scale
 
 FLOAT = "f32"
-# Our codes of 8 bits count from 0, and int8 from -128.
-INT8_OFFSET = -128
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,9 @@ def plain_type(dtype: Any) -> str:
     return "i1" if kind == "b" else f"{'ui' if kind == 'u' else kind}{bits}"
 
 
-def activation_type(scale: Scale, storage: str = "") -> str:
+def activation_type(scale: Scale) -> str:
     zero_point = scale.zero_point + (0 if scale.is_wide else INT8_OFFSET)
-    return f"!quant.uniform<{storage or ('i16' if scale.is_wide else 'i8')}:f32, {_number(scale.step)}:{zero_point}>"
+    return f"!quant.uniform<{'i16' if scale.is_wide else 'i8'}:f32, {_number(scale.step)}:{zero_point}>"
 
 
 def channel_type(storage: str, steps: np.ndarray, axis: int) -> str:

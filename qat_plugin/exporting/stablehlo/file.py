@@ -8,10 +8,11 @@ import numpy as np
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 
 from qat_plugin.errors import QATError, some
-from qat_plugin.exporting.job import Artifact, Job, packing_note
+from qat_plugin.exporting.job import Artifact, Codes, Job, packing_note
 from qat_plugin.exporting.open_file import OpenFile
-from qat_plugin.exporting.stablehlo.builder import INT8_OFFSET, Builder, Tensor, activation_type, plain_type
+from qat_plugin.exporting.stablehlo.builder import Builder, Tensor, activation_type, plain_type
 from qat_plugin.exporting.stablehlo.table import clamp, emitter_of
+from qat_plugin.exporting.storage import unstored
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.integer import lowered
@@ -113,10 +114,9 @@ def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:
     def run(file: OpenFile, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return file([x.astype(spec.dtype) for x, spec in zip(inputs, job.inputs, strict=True)])
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
         results = run(OpenFile(worker, runtime.Runner, function.text_with_codes()), inputs)
-        codes = (x.astype(int) - INT8_OFFSET * (x.dtype == np.int8) for x in results[count:])
-        return dict(zip(function.codes, codes, strict=True)), results[:count]
+        return dict(zip(function.codes, map(unstored, results[count:]), strict=True)), results[:count]
 
     artifact.run = functools.partial(run, OpenFile(worker, runtime.Runner, text))
     artifact.runtime, artifact.run_codes = runtime.NAME, run_codes

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.saved_model import graph_def_in
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.segmenting import engine_nodes
@@ -76,10 +76,9 @@ def save_static(graph: FlatGraph, engines: dict[str, bytes], manifest: Manifest,
 
 def static_engines(path: Path) -> list[bytes]:
     """The engines in a SavedModel that load as they are, and are never built again."""
-    graph_def = SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
     return sorted(
         node.attr["serialized_segment"].s
-        for node in engine_nodes(graph_def)
+        for node in engine_nodes(graph_def_in(path))
         # Saving drops an attribute that has its default value, and both of these default to true.
         if ("static_engine" not in node.attr or node.attr["static_engine"].b)
         and "_allow_build_at_runtime" in node.attr

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting import saved_model
-from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.job import Artifact, Codes, Job
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.tftrt.lowering import Lowering
 from qat_plugin.exporting.tftrt.manifest import Manifest
@@ -30,7 +30,7 @@ def write(job: Job, path: Path) -> Artifact:
         if scope := lowering.scopes.get(node):
             integer.setdefault(node.name, []).extend(op.name for op in convolutions if op.name.startswith(scope))
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
         taps = [function.graph.get_tensor_by_name(name) for name in lowering.rounded.values()]
         rounded, outputs = function.prune(function.inputs, [taps, function.outputs])(*map(tf.constant, inputs))
         codes = {

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.exporting.tftrt.quantizers import INT8, QDQ, qdq
+from qat_plugin.exporting.tftrt.quantizers import QDQ, qdq
+from qat_plugin.numerics.grid import INT8
 
 _FLOAT16_LIMIT = 60_000
 

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.grid import INT8, Grid
 
 QDQ = "QuantizeAndDequantizeV2"
-INT8 = Grid(8)
 
 
 def qdq(x: Any, step: float) -> Any:
