@@ -37,7 +37,7 @@ _SAVED_EXAMPLES = 32
 @dataclass(frozen=True)
 class Agreement:
     samples: int
-    # The root of the squared difference over the squared output, for the worst output.
+    # The L2 norm of the difference over that of the output, for the worst output.
     relative_error: float
     # These describe the first output, and are None unless it looks like class scores.
     top1_agreement: float | None
@@ -58,9 +58,9 @@ def measure(
     data: Iterable[Batch],
     save_reference: Path | None,
 ) -> Agreement:
-    """`reference` is the trained model in float32, and `shipped` is for an integer runtime.
+    """Compare the file with `reference`, the trained model in float32, and raise if they disagree.
 
-    Raises if the file is not that model.
+    `shipped` is given for an integer runtime, whose file rounds in more places than the model.
     """
     assert artifact.run is not None
     sizes = artifact.batch_sizes or job.batch_sizes
@@ -77,7 +77,7 @@ def measure(
         count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
         few = resized(first[0].inputs, count)
         slack = FLOAT16 if job.float16 else FLOAT32
-        # Where the file's codes were chosen: a GPU's last bit would round a few weights the other way.
+        # On the CPU, as when the file was written: a GPU's last bit would round a few weights the other way.
         with as_without_gpu(reference):
             layer_check = check_layers(
                 on_this_device(graph), few, *artifact.run_codes(few), slack, artifact.code_errors
@@ -106,7 +106,7 @@ def measure(
         named_inputs = {spec.name: array.astype(spec.dtype) for spec, array in zip(job.inputs, inputs, strict=True)}
         named_outputs = dict(zip(job.output_names, model(inputs), strict=True))
         Reference(named_inputs, named_outputs, tolerance.limit).write(save_reference)
-    # To agree with a ruined model means nothing.
+    # Top-1 agreement with a model that rounding has damaged would mislead.
     shares = matches.shares() | ({"top1_agreement": None} if damage else {})
     costs = _costs(artifact, resized(first[0].inputs, sizes.usual if sizes else 1))
     return Agreement(samples, errors.worst, **shares, layer_check=layer_check, **costs)
@@ -129,7 +129,7 @@ def judge(
 
 
 class _Tolerance:
-    """Nothing is traced or run for it unless the file is far from the model."""
+    """How far the file may be from the model. Measured lazily, as a close file needs no measurement."""
 
     def __init__(self, graph: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
         self._graph, self._artifact, self._batches = graph, artifact, batches
@@ -160,7 +160,7 @@ class _Tolerance:
             return
         plain, *nudged = self._nudged.runs(inputs)
         parts = Parts(self._graph, plain)
-        # A part has few values, so chance gets more room.
+        # A part has few values, so its error is noisier and gets a wider limit.
         limits = NEVER_CONFIRMED + 3 * np.max([parts.errors(outputs) for outputs in nudged], axis=0)
         for part, error, limit in zip(parts.parts, parts.errors(actual), limits, strict=True):
             if error > limit:

@@ -21,11 +21,11 @@ _RISING = ("acc", "auc", "precision", "recall", "iou", "f1", "score")
 
 
 class ExportModel(keras.callbacks.Callback):
-    """When training ends, exports the epoch with the best `monitor`, or the model as it then is for None.
+    """When training ends, exports the epoch with the best `monitor`, or the final model if `monitor` is None.
 
-    Left out, `format` is the device's, or else `saved_model`, and `monitor` is `val_loss` where there is one.
+    `format` defaults to the device's, or else to `saved_model`. `monitor` defaults to `val_loss` if that is logged.
     `options` go to `export`, whose report becomes `report`. The model itself keeps its last weights.
-    Before the first step, a trial export finds mistakes in the request.
+    Before training starts, a trial export finds mistakes in the request.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class ExportModel(keras.callbacks.Callback):
         name = "val_loss" if self.monitor == "auto" else self.monitor
         if name in logs and self._sign * logs[name] < self._best:
             self._best, self._weights = self._sign * logs[name], self.model.get_weights()
-        # With validation_freq, some epochs lack the validation figures of a metric that they do have.
+        # With validation_freq, some epochs log a metric but not its val_ counterpart.
         if self.monitor not in ("auto", None) and not {name, str(name).removeprefix("val_")} & logs.keys():
             raise QATError(f"ExportModel cannot find {name!r} in the logs. Choose from {', '.join(logs)}.")
 

@@ -50,7 +50,7 @@ class ClassMatches:
         return {name: float(np.divide(*self._counts[name])) if name in self._counts else None for name in names}
 
     def _looks_like_scores(self, values: np.ndarray, labels: Any) -> bool:
-        """A softmax, or else one vector an example whose labels do not say that it is something else."""
+        """True for a softmax, or for one vector of like-sized values per example unless the labels rule out classes."""
         if values.ndim < 2 or values.shape[-1] < 2 or self._squashing:
             return self._squashing == "softmax" and values.ndim > 1 and values.shape[-1] > 1
         if values.size != len(values) * values.shape[-1] or not (labels is None or tree.is_nested(labels)):

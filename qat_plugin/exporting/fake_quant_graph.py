@@ -1,8 +1,9 @@
 """Compute a program with FakeQuant ops, in forms that the TFLite converter takes.
 
-It takes a step per channel only on the kernel of a 2D convolution, with no reshape in between. So each product is such
-a convolution. It makes an op integer if it knows the ranges on both sides, and a multiplication hides a range from it.
-That keeps in float what it would get wrong: activations of other than 8 bits, and ops whose grid it would pick.
+The converter takes a step per channel only on the kernel of a 2D convolution, with no reshape in between. So each
+product is written as such a convolution. The converter makes an op integer if it knows the ranges on both sides, and
+a multiplication hides a range from it. We use one to keep in float what it would get wrong: activations of other than
+8 bits, and ops whose grid it would pick itself.
 """
 
 import math
@@ -22,7 +23,7 @@ from qat_plugin.numerics.formats import QuantizedArray, Weights
 from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
 
 PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
-# A product with one would be taken out.
+# A multiplication by exactly one would be optimized away.
 _ALMOST_ONE = 1 + 2.0**-23
 # In forms that the converter does not recognize, or it would round them to the grids that LiteRT prescribes.
 _WITHOUT_THEIR_OP = {"sigmoid": lambda x: 1 - 1 / (1 + tf.exp(x)), "tanh": lambda x: 1 - 2 / (1 + tf.exp(2 * x))}
@@ -39,7 +40,7 @@ class FakeQuantGraph:
         self._is_for_litert = job.target.integer_only
 
     def quantizers(self) -> Counter[str]:
-        """The least number of each op that the graph must have."""
+        """How many FakeQuant ops of each type the graph must have at least."""
         formats = [node.op.format for node in self.program.nodes if _is_written_here(node.op) and node.op.format]
         found = Counter(PER_CHANNEL if each.block else PER_TENSOR for each in formats)
         grids = (node.op.grid for node in self.program.nodes if isinstance(node.op, ops.Quantize))

@@ -23,10 +23,11 @@ class _Format:
     targets: tuple[str, ...] = ("tensorrt",)
     # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
     has_builder: bool = False
-    # Whether it is the model's own arithmetic in TensorFlow, whatever the target's runtime can do.
+    # Whether the file simulates the model in TensorFlow, so that the limits of the target's runtime do not apply.
     simulates: bool = False
-    # Whether it has FP8, FP4 and blocks, and whether its writer wants attention in its steps.
+    # Whether it supports FP8, FP4 and weights in blocks.
     has_all_formats: bool = True
+    # Whether its writer needs attention split into single ops.
     spells_attention: bool = False
     has_fixed_batch: bool = False
 

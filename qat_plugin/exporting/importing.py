@@ -1,4 +1,4 @@
-"""From a frozen graph to the job that a writer gets. Behind this, nothing knows Keras."""
+"""From a frozen graph to the job that a writer gets. The writers never see Keras."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -71,7 +71,7 @@ def _nesting(structure: Any) -> Nesting:
 
 
 def _program(graph: Graph, inputs: list[Input]) -> Program:
-    """With the shapes that it has in the file, with weights, and with each op's `call`."""
+    """The graph as a program with the file's shapes, the weights, and each op's `call`."""
     with tracing_errors([spec.shape for spec in inputs]):
         is_plain = all(map(_is_plain, Imported(graph).program.nodes))
         specs, masks = ({}, {}) if is_plain else _traced(graph, inputs)
@@ -84,12 +84,12 @@ def _program(graph: Graph, inputs: list[Input]) -> Program:
 
 
 def _is_plain(node: Instruction) -> bool:
-    """Whether Keras declares its results rightly, and it makes no mask."""
+    """Whether Keras declares the right shapes and types for its results, and it makes no mask."""
     return node.op.exact and node.is_float and not (isinstance(node.op, ops.Lookup) or node.op.masked)
 
 
 def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSpec], dict[Node, Seen]]:
-    """What the calls really return. Keras declares integers as floats, and users' layers need not keep their word."""
+    """What the calls really return. Keras declares integers as floats, and a user's layer may declare wrongly."""
     found, masks, trace = {}, {}, MaskTrace()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +127,7 @@ def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.Tensor
 
 
 def _as_traced(declared: Tensor, traced: tf.TensorSpec) -> Tensor:
-    """Keras fills in the sizes that TensorFlow does not know, but for the batch's."""
+    """The traced shape and type. Sizes that TensorFlow does not know come from Keras, except the batch size."""
     shape = declared.shape if traced.shape.rank is None else tuple(traced.shape)
     if len(shape) == declared.ndim:
         known = (own if size is None else size for size, own in zip(shape[1:], declared.shape[1:], strict=True))

@@ -47,7 +47,7 @@ class Job:
     allow_fallback: bool = False
     int8_io: bool = False
     int8_weights: bool = False
-    # Whether those inputs and outputs are int8 that can be so at no loss.
+    # Whether to make each input and output int8 where that loses nothing.
     prefers_int8_io: bool = False
     halves_kernels: bool = False
     will_be_run: bool = False
@@ -78,7 +78,7 @@ class Artifact:
     integer_layers: list[str]
     # Why the runtime does a fully quantized layer in float all the same, by name.
     fallbacks: dict[str, str] = field(default_factory=dict)
-    # Also of those at the ends of a file that is otherwise all integer, which need no warning.
+    # Why an op runs in float, by name. These give no warning, and include the float ends of an all-integer file.
     float_steps: dict[str, str] = field(default_factory=dict)
     # The layers with weights but no kernel that are integer too.
     integer_steps: list[str] = field(default_factory=list)
@@ -98,7 +98,7 @@ class Artifact:
     float_file: Callable[[], FloatFile] | None = None
 
     def float_layers(self, job: Job) -> dict[str, str]:
-        """The reason, by layer name."""
+        """Why each float layer is in float, by name."""
         integer = {*self.integer_layers, *self.integer_steps}
         with_weights = {name: reason for name, reason in job.float_reasons.items() if name not in integer}
         return with_weights | self.float_steps | self.fallbacks
@@ -110,7 +110,7 @@ def op_counts(ops: Iterable[str]) -> str:
 
 def packing_note(is_packed: dict[str, bool]) -> dict[str, str]:
     """A line of the report, on the layers of at most 4 bits."""
-    note = f"{sum(is_packed.values())} of {len(is_packed)} kernels are stored two codes a byte"
+    note = f"{sum(is_packed.values())} of {len(is_packed)} kernels are stored as two integers per byte"
     if loose := [name for name, done in is_packed.items() if not done]:
         note += f", and the others, such as {loose[0]}, as int8"
     return {"4-bit weights": note} if is_packed else {}

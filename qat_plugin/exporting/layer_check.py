@@ -50,7 +50,7 @@ def check_layers(
     than a tie in the runtime, with its error in steps.
     """
     counts, names = {"all": 0, "ties": 0}, set[str]()
-    # Values that cancel, as in the mean of centred ones, leave float32's own error on a tiny grid.
+    # Where values cancel, as in the mean of centred ones, the grid is so fine that float32's own error shows.
     noise: dict[Tensor, float] = {}
     zeroed: set[Tensor] = set()
 
@@ -69,7 +69,7 @@ def check_layers(
         # As `freeze` names the calls of one quantizer.
         theirs = codes[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
         if node.inputs[0] in zeroed:
-            # A file may put the zeros behind attention's second product.
+            # A file may zero the fully masked rows only after attention's second product.
             theirs = theirs * exact.any(-1, keepdims=True)
         if grid.is_float:
             theirs = theirs / np.float32(step)
@@ -79,8 +79,8 @@ def check_layers(
             allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
         if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / step:
             raise QATError(
-                f"The export computes something else than the model: at {node.name!r} its codes are up to "
-                f"{distance.max():.1f} steps off. Look at the layers just before it; a random or custom op "
+                f"The export computes something else than the model: at {node.name!r} its values are up to "
+                f"{distance.max():.1f} levels off. Look at the layers just before it; a random or custom op "
                 "may not convert."
             )
         counts["all"] += exact.size
@@ -99,11 +99,11 @@ def check_layers(
     cause = "rounding ties" if slack is FLOAT32 else "float16 rounding"
     if code_errors:
         cause += " or in fixed-point arithmetic"
-    return f"{counts['all']:,} codes at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
+    return f"{counts['all']:,} values at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
 
 
 def _past_the_nearest(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, grid: Grid, slack: Slack) -> np.ndarray:
-    """How much further than the model's each float code is from the exact value, in the steps of 8-bit integers."""
+    """For a float format: how much further from `exact` the file's value is than the model's, in 8-bit steps."""
     excess = (np.abs(theirs - exact) - np.abs(ours - exact)) * (INT8.high / grid.high)
     if not grid.dynamic_block:
         return excess

@@ -39,7 +39,7 @@ class MaskTrace:
 
 
 def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: set[Value]) -> list[Instruction]:
-    """The instruction, and those that make its new masks, which go into `made`."""
+    """The instruction, followed by those that compute its new masks. The new masks are added to `made`."""
     op, reads_values = instruction.op, not (instruction.op.exact and any(seen.arriving))
     new = {mask: index for index, mask in enumerate(seen.leaving) if mask and mask not in made}
     made.update(new)
@@ -78,7 +78,7 @@ def _maker(op: ops.Op, index: int) -> ops.Mask:
 
 
 def _given_masks(instruction: Instruction, masks: Sequence[Value | None], reads_values: bool = True) -> Instruction:
-    """With these masks of its inputs as further inputs. Unless it `reads_values`, it does without the float ones."""
+    """The instruction with its inputs' masks as further inputs. Unless `reads_values`, float inputs are dropped."""
     call: Callable[..., list[Any]] = instruction.op.call
     kept = [value for value in instruction.inputs if reads_values or not value.is_float]
     inputs = [*kept, *dict.fromkeys(filter(None, masks))]
@@ -95,7 +95,7 @@ def _given_masks(instruction: Instruction, masks: Sequence[Value | None], reads_
 
 
 def _zeros(value: Value, masks: Sequence[Any]) -> Any:
-    """Its free sizes are those of the first mask that has such an axis, or else one."""
+    """A stand-in for a dropped input. Each free size comes from the first mask with that axis, or is one."""
 
     def size(axis: int) -> Any:
         return next((tf.shape(mask)[axis] for mask in masks if mask.shape.rank > axis), 1)

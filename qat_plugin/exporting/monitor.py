@@ -1,4 +1,4 @@
-"""Tell before training that a figure will never be in the logs."""
+"""Tell before training that a monitored metric will never be in the logs."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _MAKERS_OF_LOGS = ("train_step", "test_step", "compute_metrics", "get_metrics_re
 
 
 def check_monitor(monitor: str, model: keras.Model, reader: keras.callbacks.Callback) -> None:
-    """Raises only where it is certain, which it is not once the user's own code can write to the logs."""
+    """Raises if `monitor` cannot be in the logs. Where the user's own code may write to them, it never raises."""
     if (fit := running_fit(model)) is None or reader not in fit.callbacks:
         return
     if any(map(_may_add_logs, fit.callbacks[: fit.callbacks.index(reader) + 1])):

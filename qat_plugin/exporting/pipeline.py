@@ -39,8 +39,8 @@ from qat_plugin.training.data import Batch, Batches
 
 MAX_VALIDATION_SAMPLES = 10_000
 _ROUNDED_ENDS = (
-    "int8_io rounds the steps before the first kernel or after the last, which calibration found to harm the outputs. "
-    "Leave out int8_io, or take those steps out of the model."
+    "int8_io rounds the ops before the first kernel or after the last, which calibration found to harm the outputs. "
+    "Leave out int8_io, or take those ops out of the model."
 )
 
 
@@ -67,8 +67,8 @@ def export(
     batch axis, fixes free axes, or gives an engine's `(min, opt, max)` for them. `float16` stores and computes the
     parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an engine that does
     some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops between its kernels.
-    `int8_io` gives a `litert` file int8 inputs and outputs. `int8_weights` stores 4-bit codes unpacked, which LiteRT
-    runs faster.
+    `int8_io` gives a `litert` file int8 inputs and outputs. `int8_weights` stores 4-bit integers unpacked, which
+    LiteRT runs faster.
     `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
     `qat-plugin build` checks an engine on a machine without TensorFlow.
 

@@ -77,7 +77,7 @@ def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> 
 
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
-    """The real export gives the warnings, and new layers must not use up the seeds that training would get."""
+    """Mutes warnings, which the real export gives, and restores the random state, so training gets the same seeds."""
     state = random.getstate()
     try:
         with warnings.catch_warnings():
@@ -88,7 +88,7 @@ def _unnoticed() -> Iterator[None]:
 
 
 def _with_ranges(qmodel: keras.Model) -> keras.Model:
-    """Where training is to find the ranges, a copy on which they are 1."""
+    """The model or, if training has yet to find some ranges, a copy with those set to 1."""
     if has_ranges(qmodel):
         return qmodel
     twin = Copier()(qmodel)

@@ -10,7 +10,7 @@ from qat_plugin.tables import Tabular
 
 # The key in `details` of the warning that rounding has damaged the model or its file.
 DAMAGE = "Damage"
-# And those of a device's warnings, which hold whatever the training does.
+# The keys of a device's warnings. Training cannot change these, so a trial export gives them too.
 DEVICE_WARNINGS = ON_THE_CPU, SATURATION = "Left on the CPU", "Saturation"
 
 

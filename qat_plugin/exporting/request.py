@@ -100,7 +100,7 @@ def _check_reference(path: Path, destination: Path, validation_data: Any) -> Non
 
 
 def target_in(name: str, qmodel: keras.Model) -> Target:
-    """Quantized weights alone go into the default target's formats, and into the one format of their own target."""
+    """The target to write for. A weights-only model takes the default one, unless the format is for its own alone."""
     own = target_of(qmodel)
     return own if FORMATS[name].targets == (own.name,) else target_of_files(qmodel)
 
@@ -120,8 +120,8 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
         )
     if target.name not in fitting:
         raise QATError(
-            f'This model was quantized for {target.name}, whose grids format="{name}" cannot hold. To move it and keep '
-            f'its trained weights, call quantize(qmodel, target="{fitting[0]}", calibration_data=...).'
+            f'This model was quantized for {target.name}, and format="{name}" cannot hold its number formats. To '
+            f'move it and keep its trained weights, call quantize(qmodel, target="{fitting[0]}", calibration_data=...).'
         )
     if (options.get("device") or FORMATS[name].has_fixed_batch) and not layers_of(qmodel, Quantizer):
         raise QATError(

@@ -19,8 +19,9 @@ class Shipped(NamedTuple):
 
 
 def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) -> Shipped:
-    """A last softmax, sigmoid or tanh trains unrounded, but an integer op does it. Idle quantizers round only with
-    `int8_io`.
+    """Add a quantizer after a final softmax, sigmoid or tanh, which trains unrounded but is an integer op in the file.
+
+    Idle quantizers are switched on with `int8_io`, and otherwise removed.
     """
     idle = {node.op: node.op.frozen(node.name) for node in graph.nodes if getattr(node.op, "idle", False) is True}
     for twin in idle.values():

@@ -53,7 +53,7 @@ class Input:
         return len(self.ranges) == self.shape[1:].count(None)
 
     def sized(self, batch_size: int, which: int) -> tuple[int, ...]:
-        """`which` picks from each of the ranges."""
+        """The shape with each free axis at its smallest, usual or largest size, for `which` of 0, 1 or 2."""
         ranges = iter(self.ranges)
         return batch_size, *(size or next(ranges)[which] for size in self.shape[1:])
 

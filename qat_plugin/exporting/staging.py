@@ -62,7 +62,7 @@ def data_file(path: Path) -> Path:
 
 
 def _put_in_place(moves: list[tuple[Path, Path]], earlier: Path) -> None:
-    """The last move, if it is of a file, is one step. What comes before can be taken back."""
+    """Make all the moves or none. The last is atomic if it moves a file, and a failure undoes those before it."""
     with contextlib.ExitStack() as undo:
         for index, (draft, path) in enumerate(moves, 1):
             if path.is_dir() or (index < len(moves) and path.exists()):
@@ -80,7 +80,7 @@ def _put_back(earlier: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def trial_place(path: Path) -> Iterator[Path]:
-    """A path as hard to write as `path`, on the same disk. Nothing stays of it, and errors speak of `path`."""
+    """A temporary stand-in for `path`, with the same disk and permissions. Errors name `path` instead of it."""
     path = path.resolve()
     with _writing(path):
         nearest = next(folder for folder in path.parents if folder.exists())

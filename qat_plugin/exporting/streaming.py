@@ -16,7 +16,7 @@ from qat_plugin.training.data import Batch
 
 
 def with_explicit_state(graph: Graph, output_names: list[str]) -> Graph:
-    """The states follow the inputs and the outputs, which have these names."""
+    """The graph with its states as further inputs and outputs. `output_names` names the existing outputs."""
     copier, taken, nodes = Copier(share_weights=True), graph.names(), []
     inputs: dict[str, Tensor] = {}
     # By layer: the names of its states, and the tensors that hold them after its last call.

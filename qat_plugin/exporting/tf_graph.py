@@ -71,7 +71,7 @@ def _refuse_state(function: Any) -> None:
 
 
 def _in_common_ops(function: Any) -> Any:
-    """tf2onnx and TF-TRT lack these functions. TensorFlow computes GELU with the first, where 2.17 used Erf."""
+    """Replace Erfc, Expm1 and Log1p, which tf2onnx and TF-TRT lack. After 2.17, TensorFlow's GELU uses Erfc."""
     if all(op.type not in ("Erfc", "Expm1", "Log1p") for op in function.graph.get_operations()):
         return function
     graph_def = function.graph.as_graph_def()

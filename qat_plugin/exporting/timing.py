@@ -10,12 +10,12 @@ _SECONDS, _ROUNDS = 1.0, range(5, 200)
 
 
 def median_milliseconds(files: Sequence[Any], inputs: Sequence[np.ndarray]) -> list[float]:
-    """The files are of one worker, and so is the clock: the way there and back does not count."""
+    """The files must share a worker. They are timed inside it, so that the transfers to it do not count."""
     return files[0].worker.call(_take_turns, inputs, *(file.runner for file in files))
 
 
 def _take_turns(inputs: Sequence[np.ndarray], *runners: Any) -> list[float]:
-    """So that other work on the machine slows them alike."""
+    """The runners alternate, so that other work on the machine slows them alike."""
     for runner in runners:
         runner.run(inputs)
     rounds: list[list[float]] = []

@@ -2,7 +2,7 @@
 
 A runtime's last bits round a few values the other way, and in a deep network each of those changes all that follows.
 The tolerance is measured by doing just that to the model. So it says how sensitive the model is, not how much rounding
-has cost it: a model whose scores are all zero gets none.
+has cost it: a model whose scores are all zero gets no tolerance.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
 
-# How far a runtime's arithmetic moves a value, in the steps of 8 bits. A narrow grid's are larger, and feel it less.
+# How far a runtime's arithmetic moves a value, in 8-bit steps. With fewer bits, that is a smaller share of a step.
 _FLOAT32_STEPS, _FLOAT16_STEPS = 0.02, 0.25
 
 
@@ -48,7 +48,7 @@ class Nudged:
         self._run = compiled(graph, run)
 
     def runs(self, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
-        """Without nudges, with them, and with their opposites: one of the last two tips any value on a tie."""
+        """The outputs without nudges, with them, and with their opposites, so that any tie flips in one run."""
         return [self._run([*inputs, np.array([sign], np.float32)]) for sign in (0, 1, -1)]
 
 

@@ -36,7 +36,7 @@ serve(replies, module)
 _LOG_LINES = 10
 _scope: ContextVar[contextlib.ExitStack | None] = ContextVar("scope", default=None)
 _keys = itertools.count()
-# Only a worker's own process has any.
+# The objects that `Hosted` stands for, by key. Filled only in a worker's process.
 _hosted: dict[int, Any] = {}
 
 
@@ -104,7 +104,7 @@ class Worker(contextlib.AbstractContextManager):
 
     @contextlib.contextmanager
     def stopped_on_error(self) -> Iterator["Worker"]:
-        """For a block whose result goes on using the worker."""
+        """Stops the worker only if the block raises, since the block's result goes on using it."""
         with contextlib.ExitStack() as stack:
             yield stack.enter_context(self)
             stack.pop_all()

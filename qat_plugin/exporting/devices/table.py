@@ -18,8 +18,9 @@ class Device:
     # It plans all memory ahead and may have no float unit, so it wants one example at a time, and int8 at the ends.
     is_embedded: bool = False
     takes_packed_codes: bool = False
-    # LiteRT's ops for functions of one code that it lacks, and how many steps one that it has may be off.
+    # LiteRT's pointwise ops that the device lacks.
     lacks: tuple[str, ...] = ()
+    # How many steps a builtin pointwise op may be off before a lookup table replaces it.
     function_error: float = 0.5
 
 
@@ -35,7 +36,7 @@ _DEVICES = [
         lacks=("EXP", "GELU", "LOG"),
     ),
     *(
-        # Without its own op, a function leaves the NPU.
+        # A lookup table would run on the CPU, so a builtin op is allowed a larger error.
         Device(
             name=f"ethos-{kind}-{size}",
             module="ethos",

@@ -8,7 +8,7 @@ from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.litert.layout import on_result_grid
 from qat_plugin.numerics.grid import INT16, UINT8, Scale
 
-# How many wide codes the runtime's own table of powers may be off.
+# How many 16-bit codes the runtime's interpolated exp may be off.
 _INTERPOLATED_EXP = 8.0
 
 
@@ -33,7 +33,7 @@ def multiply(request: Request) -> Tensor:
 
 
 def average(request: Request) -> Tensor:
-    """On twice the step, the sum has the codes of the average."""
+    """Add on a grid of twice the step, where the sum has the average's codes, and then halve."""
     doubled = request.scale._replace(step=2 * request.scale.step)
     total = request.builder.op("ADD", request.inputs, request.shape, doubled)
     return pointwise.rescale(request.builder, total, 0.5, request.scale)
@@ -44,7 +44,7 @@ def softmax(request: Request) -> Tensor:
 
 
 def softmax_error(request: Request) -> float:
-    """In 16 bits, each power comes from a table that has nothing below e^-10, and is a code off."""
+    """In 16 bits, each exponential comes from a table that ends at e^-10, and may be one code off."""
     return _INTERPOLATED_EXP + 1.5 * (request.shape[-1] or 0) if request.scale.is_wide else 1.0
 
 

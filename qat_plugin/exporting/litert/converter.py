@@ -85,7 +85,7 @@ def _converted(function: Any, names: list[str]) -> Any:
 
 
 def _hands_on_codes(tensors: list[Any], op: Any) -> bool:
-    """If the op reads codes, gives their grid to its float results."""
+    """Whether the op reads codes. If so, its float results are given their type and grid."""
     codes = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_CODES]
     codes = [tensor for tensor in codes if tensor.quantization and tensor.quantization.scale is not None]
     for tensor in (tensors[index] for index in op.outputs if codes):

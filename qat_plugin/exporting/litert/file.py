@@ -62,7 +62,7 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
 
 
 class IntegerFile:
-    """One whose ops hand codes to each other. It has run once in LiteRT."""
+    """A file whose ops pass codes to each other. It is run once in LiteRT when it is made."""
 
     def __init__(self, job: Job) -> None:
         job.require_fixed_sizes("A litert file")
@@ -113,7 +113,7 @@ class IntegerFile:
             details["16-bit activations"] = f"{count}. Their ops need LiteRT, and run outside XNNPACK, slowly"
         divided = [op.layer for op in writer.builder.ops() if op.name == "FLOOR_MOD"]
         if divided and self._job.device and self._job.device.is_embedded:
-            details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The codes are the same"
+            details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The results are the same"
         ends = {name: tensor.scale for name, tensor in (writer.inputs | writer.outputs).items()}
         return details | {
             name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *grid)
@@ -122,7 +122,7 @@ class IntegerFile:
         }
 
     def _cost_of_packing(self) -> str:
-        """XNNPACK has no packed convolution."""
+        """A measured note on the slowdown from packed convolutions, which XNNPACK lacks."""
         if not any(op.name == "CONV_2D" and op.layer in self.writer.packed for op in self.writer.builder.ops()):
             return ""
         loose = Writer(dataclasses.replace(self._job, int8_weights=True), self._worker)

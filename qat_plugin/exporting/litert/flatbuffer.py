@@ -185,7 +185,7 @@ class Builder:
         return self.op("RESHAPE", [value, sizes], tuple(shape), value.kind)
 
     def subgraph(self, like: Sequence[Tensor], compute: Callable[[list[Tensor]], list[Tensor]]) -> int:
-        """The number of a new one, whose inputs are like these tensors."""
+        """Add a subgraph whose inputs are like these tensors, and return its index."""
         outer, self.graph = self.graph, schema.SubGraphT(tensors=[], operators=[])
         inputs = [self.tensor(x.shape, x.kind) for x in like]
         self.graph.inputs, self.graph.outputs = ([x.index for x in side] for side in (inputs, compute(inputs)))
@@ -194,7 +194,7 @@ class Builder:
         return len(self.subgraphs)
 
     def ops(self) -> list[WrittenOp]:
-        """Those of the file that `finish` gave last."""
+        """The ops, with the tensor names from the last call of `finish`."""
         names, found = [name for name, _ in self._opcodes], []
         for graph in (self.graph, *self.subgraphs):
             layers = layers_of_tensors(graph, self._layers)

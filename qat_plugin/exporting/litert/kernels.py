@@ -20,7 +20,7 @@ _LARGEST_MULTIPLIER = 255.0
 
 
 def can_pack(op: ops.Op) -> bool:
-    """TRANSPOSE_CONV has no int4 kernel. DEPTHWISE_CONV_2D has few weights to save on, and its is very slow."""
+    """TRANSPOSE_CONV has no int4 kernel. That of DEPTHWISE_CONV_2D is very slow, and would save little."""
     has_int4_kernel = isinstance(op, ops.MatMul) or (isinstance(op, ops.Conv) and not op.depthwise)
     return has_int4_kernel and op.format.type.packs  # type: ignore[attr-defined]
 
@@ -30,7 +30,7 @@ def as_image(shape: Shape) -> Shape:
 
 
 def pair(sizes: Sequence[int]) -> tuple[int, ...]:
-    """For height and width."""
+    """As (height, width). A 1D size gets a height of one."""
     return (1, *sizes)[-2:]
 
 
@@ -52,7 +52,7 @@ def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Te
 
 
 def _sum_type(request: Request, bias: np.ndarray) -> type:
-    """The bias's type is that of the sum. On wide codes, int32 is several times as fast, where the op has it."""
+    """The bias's type, which sets the accumulator's. On wide codes, int32 is several times as fast as int64."""
     op = request.node.op
     if not request.x.scale.is_wide:
         return np.int32
@@ -98,7 +98,7 @@ def convolution(request: Request) -> Tensor:
 def transposed(request: Request) -> Tensor:
     builder, op = request.builder, request.node.op
     codes, x = op.kernel.codes, builder.reshape(request.x, as_image(request.x.shape))
-    # It has no dilation, so the gaps become zeros.
+    # TRANSPOSE_CONV has no dilation, so the kernel's gaps are filled with zeros.
     codes = dilated(codes if codes.ndim == 4 else codes[None], pair(op.dilations))
     kernel, bias = _constants(request, codes.transpose(3, 0, 1, 2))
     inputs = [_shape_tensor(builder, x, as_image(request.shape)), kernel, x, bias]
@@ -115,7 +115,7 @@ def rounding_error(request: Request) -> float:
     """Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted."""
     op = request.node.op
     multiplier = request.x.scale.step * float(op.kernel.steps.max()) / request.scale.step
-    # The model has not rounded such a bias.
+    # A bias that is not per channel is rounded in the file but not in the model, which adds error.
     return min(0.5 + multiplier * (1 if op.has_channel_bias else 1.5), 1.0)
 
 

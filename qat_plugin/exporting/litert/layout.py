@@ -15,7 +15,7 @@ def transpose(request: Request) -> Tensor:
 
 
 def on_result_grid(request: Request) -> list[Tensor]:
-    """The inputs of an op that only picks among them."""
+    """The inputs, moved to the result's grid, for an op that only picks among their values."""
     return [pointwise.on_grid(request.worker, request.builder, x, request.scale) for x in request.inputs]
 
 
@@ -61,7 +61,7 @@ def nearest(request: Request) -> Tensor:
 
 
 def roll(request: Request) -> Tensor:
-    """As two slices that change places, which NPUs have."""
+    """As two slices joined in swapped order, since NPUs have those ops."""
     builder, x = request.builder, request.x
     for axis, shift in request.node.op.shifts:
         size = x.shape[axis] or 1

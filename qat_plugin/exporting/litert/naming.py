@@ -16,14 +16,14 @@ def layers_of_tensors(graph: Any, known: Mapping[Any, str]) -> list[str]:
 
 
 def name_tensors(graphs: Sequence[Any], layers: Mapping[Any, str]) -> None:
-    """No two get the same. The file's inputs and outputs keep theirs."""
+    """Give each tensor a unique name. The file's inputs and outputs keep theirs."""
     main = graphs[0]
     ends = {main.tensors[index] for index in (*main.inputs, *main.outputs)}
     taken = {tensor.name for tensor in ends}
     for graph in graphs:
         for tensor, layer in zip(graph.tensors, layers_of_tensors(graph, layers), strict=True):
             if tensor not in ends:
-                # The converter's are bytes, and as long as the paths of all ops that it fused.
+                # The converter's names, which are bytes, are dropped: they list the paths of all fused ops.
                 name = tensor.name if isinstance(tensor.name, str) else None
                 while name is None or name in taken:
                     name = f"{name or layer}/{len(taken)}"

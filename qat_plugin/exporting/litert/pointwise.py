@@ -24,7 +24,7 @@ from qat_plugin.planning.targets import LITERT
 
 Emit = Callable[[Builder, Tensor], Tensor]
 
-# In steps of 8 bits.
+# Results closer than this many 8-bit steps count as equal.
 _SAME = 0.01
 
 
@@ -64,7 +64,7 @@ def apply(
 def leaky_relu(
     worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, scale: Scale, slope: float
 ) -> Tensor | None:
-    """Its own op, which NPUs have, unless that is more than a step off on these grids."""
+    """The builtin op, which NPUs have, or None if it is a step or more off on these grids."""
 
     def emit(builder: Builder, value: Tensor) -> Tensor:
         return builder.op("LEAKY_RELU", [value], value.shape, scale, alpha=slope)
@@ -78,7 +78,7 @@ def on_grid(worker: Worker, builder: Builder, x: Tensor, scale: Scale) -> Tensor
 
 
 def rescale(builder: Builder, x: Tensor, factor: float, scale: Scale) -> Tensor:
-    """Also in place of QUANTIZE, whose int8 kernel in XNNPACK keeps only 8 bits of the ratio of the steps."""
+    """Multiply by a constant. Also replaces QUANTIZE, whose XNNPACK kernel keeps only 8 bits of the steps' ratio."""
     own = Scale(abs(factor) / 127, 0 if scale.is_wide else 128, scale.is_wide)
     constant = builder.codes(own.code(factor), own)
     return builder.op("MUL", [x, constant], x.shape, scale)
@@ -107,7 +107,7 @@ def _candidates(x: np.ndarray, y: np.ndarray, codes: np.ndarray, scale: Scale) -
 
 
 def _builtins(x: np.ndarray, scale: Scale, lacking: Sequence[str]) -> Iterator[tuple[np.ndarray, Emit]]:
-    """Those that take any grids. Each is one op, which NPUs have, where a table is three."""
+    """Candidates whose builtin op takes any grids. Each is one op that NPUs have, while a table is three ops."""
 
     def op(name: str, count: int = 1, **options: Any) -> Emit:
         return lambda builder, value: builder.op(name, [value] * count, value.shape, scale, **options)

@@ -25,7 +25,7 @@ def _kernel(emit: Emitter) -> Row:
 
 
 def _fixed_point(emit: Emitter) -> Row:
-    """It may pick either code beside the exact value."""
+    """A row for an op in fixed-point arithmetic, which may round to either neighbouring code."""
     return Row(emit, error=lambda _: 1.0)
 
 

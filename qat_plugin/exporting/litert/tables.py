@@ -7,7 +7,7 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.storage import INT8_OFFSET, stored
 from qat_plugin.numerics.grid import INT16, Scale
 
-# So many neighbouring wide codes are cut into pieces of one width.
+# The 16-bit range is cut into stretches of this many codes. Within a stretch, all pieces have the same width.
 _STRETCH = 1024
 
 
@@ -22,7 +22,7 @@ def looked_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale, in_f
 def interpolated(
     builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, tolerance: float, in_float: bool
 ) -> Tensor:
-    """`wanted` has an unrounded code for each of 16 bits, which as a table would take 128 kB.
+    """`wanted` has the unrounded result for each 16-bit code, which as a table would take 128 kB.
 
     So the function is cut into straight pieces, which are short only where it bends. LiteRT Micro gathers and divides
     wide numbers only `in_float`.
@@ -59,7 +59,7 @@ def _slopes(pieces: np.ndarray) -> np.ndarray:
 
 
 def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
-    """One in each row."""
+    """`values` as rows, halved until each row is within `tolerance` of a straight line."""
     pieces = values[None]
     while np.abs(pieces[:, :1] + _slopes(pieces)[:, None] * np.arange(pieces.shape[1]) - pieces).max() > tolerance:
         pieces = pieces.reshape(2 * len(pieces), -1)

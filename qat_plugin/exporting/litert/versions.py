@@ -40,7 +40,7 @@ def lowest_version(name: str, inputs: Sequence[Any], result: Any, options: Any) 
 
 
 def _features(name: str, inputs: Sequence[Any], result: Any, options: Any) -> dict[int, Any]:
-    """By the version that brought it, whether the op uses it."""
+    """For each version that added a feature, whether the op uses that feature."""
     x, other = inputs[0], inputs[:2][-1]
     is_packed = other.type == _TYPE.INT4
     has_narrow_sums = x.type == _TYPE.INT16 and inputs[-1].type == _TYPE.INT32

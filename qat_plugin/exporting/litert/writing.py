@@ -31,7 +31,7 @@ from qat_plugin.planning.flow import CodeFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
 _BYTES = Scale(1.0, 0)
-# In its own steps, what rounding adds on the way through an op of 16 bits and back.
+# The error, in 16-bit steps, from widening to 16 bits for one op and narrowing again.
 _WIDE_SLACK = 3
 
 
@@ -58,7 +58,7 @@ class Writer:
         for node in self.program.nodes:
             self._write(node)
         if unused := [value.name for value in self.program.inputs if value not in self._inputs]:
-            raise QATError(f"No layer reads the inputs {unused}, so they have no int8 grid. Leave out int8_io.")
+            raise QATError(f"No layer reads the inputs {unused}, so they have no int8 range. Leave out int8_io.")
         self.inputs = {value.name: self._inputs[value] for value in self.program.inputs}
         self.outputs: dict[str, Tensor] = {}
         for name, x in zip(job.output_names, map(self._output, self.program.outputs), strict=True):
@@ -80,7 +80,7 @@ class Writer:
         return len(scales) == 1 and all(scales)
 
     def _layer_of(self, node: Instruction) -> str:
-        """The ops that a quantizer asks for are those of the layer before it."""
+        """The layer that `node`'s ops belong to. For a quantizer, that is the layer before it."""
         source = self.program.producer.get(node.inputs[0]) if isinstance(node.op, ops.Quantize) else None
         return (source or node).name
 
@@ -103,7 +103,7 @@ class Writer:
             self._codes[node.result] = self._emit(node, self._as_codes(node.inputs[0]).scale)[0]
 
     def _leave(self, node: Instruction, inputs: list[Tensor], scale: Scale | None) -> None:
-        """To the converter. With `scale`, its float results are codes, of the same type as its first input."""
+        """Leave `node` to the converter. With `scale`, its float results are codes of its first input's type."""
         results = [
             self.builder.tensor(x.shape, inputs[0].kind if scale and x.is_float else x.dtype) for x in node.outputs
         ]
@@ -126,7 +126,7 @@ class Writer:
         return self._plain[value]
 
     def _as_codes(self, value: Value) -> Tensor:
-        """A float op that only moved codes has left them on their grid."""
+        """The value as codes. After a float op that only moved values, quantizing on the same grid is exact."""
         if value not in self._codes:
             scale = self._job.program.scale_of(value) or _BYTES
             self._codes[value] = self._quantized(value, scale)
@@ -143,7 +143,7 @@ class Writer:
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
-        # Fewer bits take the lowest codes, where int8 saturates by itself.
+        # A grid of fewer bits uses the lowest codes, so int8's own saturation clips its lower end.
         codes = pointwise.clip(self.builder, self._rounded(node), node.op.grid.low, node.op.grid.high)
         self._codes[node.result] = codes
         if node.op.in_model:
@@ -205,7 +205,7 @@ class Writer:
         return self._wide[x]
 
     def _shares_kernel(self, node: Instruction) -> bool:
-        """With another lookup, or with a tied head."""
+        """Whether `node` is a lookup that shares its table with another lookup or with a tied head."""
         tables = [other.op.kernel.codes for other in self.program.self_contained_kernels() if other is not node]
         tables += [other.op.kernel.codes.T for other in self.program.integer_kernels()]
         return isinstance(node.op, ops.Lookup) and any(np.array_equal(x, node.op.kernel.codes) for x in tables)  # type: ignore[union-attr]
@@ -214,7 +214,9 @@ class Writer:
         if value not in self._inputs:
             self._inputs[value] = self.builder.tensor(value.shape, scale)
         if self._inputs[value].scale != scale:
-            raise QATError(f"The input {value.name!r} is read on two grids, so it has no one. Leave out int8_io.")
+            raise QATError(
+                f"The input {value.name!r} is read with two ranges, but can have only one. Leave out int8_io."
+            )
         return self._inputs[value]
 
     def _output(self, value: Value) -> Tensor:

@@ -1,4 +1,4 @@
-"""Emitters of elementwise ops. They leave their tensors in the order that those have."""
+"""Emitters of elementwise ops. They keep their inputs' order of axes."""
 
 import math
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def affine(builder: Builder, node: Instruction) -> Tensor:
     needed = [(op_type, operand) for op_type, operand, neutral in steps if np.any(operand != neutral)]
     for op_type, operand in needed:
         if len(needed) == np.size(operand) == 1 and np.any(operand) and _is_between_codes(builder, node):
-            # As codes too, so that the runtime does it in integers.
+            # The constant is quantized too, so that the runtime does the op in integers.
             number = float(np.ravel(operand)[0])
             code = builder.constant(1 + np.sign(number), np.uint8)
             constant = builder.node("DequantizeLinear", code, *builder.parameters(Scale(abs(number), 1)))
@@ -100,7 +100,7 @@ def norm(builder: Builder, node: Instruction) -> Tensor:
     if op.centres:
         constants = map(builder.constant, [factor, *([] if op.offset is None else [op.offset])])
         return Tensor(builder.node("LayerNormalization", x, *constants, epsilon=op.epsilon), order)
-    # The form that both runtimes make one kernel of. ONNX's own op would shut out all but their latest releases.
+    # An RMS norm, in the form that both runtimes fuse. ONNX's own op would need their latest releases.
     mean = builder.reduction("ReduceMean", builder.node("Pow", x, builder.constant(2)), [-1], keepdims=True)
     root = builder.node("Sqrt", builder.node("Add", mean, builder.constant(op.epsilon)))
     return Tensor(builder.node("Mul", builder.node("Div", x, root), builder.constant(factor)), order)

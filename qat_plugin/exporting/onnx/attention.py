@@ -8,7 +8,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.attention import passes_on
 from qat_plugin.ir.program import Instruction, Value
 
-# As Keras's softmax has it, and what float16 can still add a score to.
+# In float32, the value that Keras's softmax uses. In float16, one that leaves room to add a score.
 _MASKED_SCORE: dict[type, float] = {np.float32: -1e9, np.float16: -3e4}
 
 

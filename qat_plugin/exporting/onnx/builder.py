@@ -113,7 +113,7 @@ class Builder:
         return self._made[key]
 
     def own_constant(self, array: np.ndarray) -> str:
-        """One that no other node reads."""
+        """A new constant, even if an equal one is stored already."""
         name = self.name("constant")
         self.initializers[name] = numpy_helper.from_array(array, name)
         return name
@@ -166,7 +166,7 @@ class Builder:
         return self.once("DequantizeLinear", self.once("QuantizeLinear", name, *parameters), *parameters)
 
     def _in_dynamic_blocks(self, value: Value, name: str, quantizer: Instruction) -> str:
-        """Only the product that reads it rounds it, as finding the blocks' steps twice would cost time."""
+        """Round in blocks, at the product that reads the value only: finding the steps twice would cost time."""
         grid, unit = quantizer.op.grid, float(unit_of_steps(quantizer.op.scale.step))
         sizes = self.integers(
             [*[0] * (value.rank - 1), (value.shape[-1] or 0) // grid.dynamic_block, grid.dynamic_block]

@@ -54,10 +54,10 @@ def hidden(builder: Builder, name: str) -> str:
 
 
 def keep_in_float(builder: Builder) -> None:
-    """The ops that the runtime must not take for integer ones, whoever wrote them."""
+    """Hide the DQs before ops that the runtime must not run in integers, whether ours or tf2onnx's."""
     producers = {name: node for node in builder.nodes for name in node.output}
     for node in list(builder.nodes):
-        # It aborts when it moves a DQ up to a loop that reads the tensor by name.
+        # The runtime aborts when it moves a DQ up to a loop that reads the tensor by name.
         reads = [(inner, index) for inner in list(walk([node]))[1:] for index in range(len(inner.input))]
         # It would quantize a float kernel. Its integer softmax is a step off, and no faster.
         if node.op_type == "Softmax" or (node.op_type in WEIGHTED_OPS and node.input[1] in builder.initializers):
@@ -68,7 +68,7 @@ def keep_in_float(builder: Builder) -> None:
 
 
 def keep_activations_apart(builder: Builder) -> None:
-    """The runtime would rather fuse one with a float Gemm than run that Gemm in integers."""
+    """Otherwise the runtime fuses an activation with a float Gemm instead of running the Gemm in integers."""
     _hide_products_from(builder, _FUSED_INTO_GEMM)
 
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, external_data_helper
 
 from qat_plugin.exporting.staging import data_file
 
-# It leaves room for the nodes.
+# A little under 2 GB, to leave room for the nodes.
 MOST_BYTES = 2**31 - 2**26
 # Smaller constants stay, since shapes are inferred from them.
 _LEAST_BYTES = 1024
@@ -30,7 +30,7 @@ def moved_out_if_large(constants: list[TensorProto], path: Path) -> list[TensorP
 
 
 def source_of(model: onnx.ModelProto, path: Path) -> bytes | str:
-    """What ONNX's tools open the model from. They look for its weights beside a file, so it then gets one by `path`."""
+    """The model's bytes or, if its weights are external, the path of a copy beside them, where ONNX's tools look."""
     if not any(map(external_data_helper.uses_external_data, model.graph.initializer)):
         return model.SerializeToString()
     copy = path.with_name(f".copy-{next(_numbers)}.onnx")

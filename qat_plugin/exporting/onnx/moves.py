@@ -10,7 +10,7 @@ from qat_plugin.exporting.onnx.fusion import hidden
 from qat_plugin.exporting.onnx.quantized import padding_attributes
 from qat_plugin.ir.program import Instruction
 
-# Of its input's step to its result's. Beyond these, the runtime's integer mean may refuse to run.
+# Outside these ratios of the input's step to the result's, the runtime's integer mean may refuse to run.
 _MEAN_RATIOS = 2.0**-12, 2.0**8
 _FAR = 2**31 - 1
 
@@ -39,7 +39,7 @@ def reshape(builder: Builder, node: Instruction) -> Tensor | None:
     others = [axis for axis in order if value.shape[axis] != 1]
     is_in_order = others == sorted(others) and order[:kept] == tuple(range(kept))
     x = builder.read(value, None if is_in_order else plain_order(value))
-    # A convolution is most likely to read an image of one pixel.
+    # A 1x1 image most likely goes to a convolution, so it gets its channels first.
     is_pixel = len(shape) > 2 and kept <= 1 and set(shape[1:-1]) == {1}
     order = channels_first_order(node.result, not is_pixel)
     sizes = [shape[axis] or (0 if axis < kept else -1) for axis in order]
@@ -119,7 +119,7 @@ def resize(**attributes: str) -> Emitter:
 
 
 def reduction(op_type: str, global_pool: str = "") -> Emitter:
-    """The runtimes have integer kernels only for the pool."""
+    """Uses `global_pool` where it fits, since the runtimes have integer kernels only for that."""
 
     def emit(builder: Builder, node: Instruction) -> Tensor:
         value, axes = node.inputs[0], node.op.axes

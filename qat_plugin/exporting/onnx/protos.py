@@ -35,7 +35,7 @@ def dequantizer_above(producers: Mapping[str, NodeProto], name: str) -> NodeProt
 
 
 def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """Those that the outputs need, each behind the ones that it reads, and otherwise in the order that they have."""
+    """The nodes that the outputs need, sorted topologically and otherwise in their given order."""
     index_of = {name: index for index, node in enumerate(nodes) for name in node.output if name}
 
     def sources(index: int) -> set[int]:

@@ -25,7 +25,7 @@ def quantize(builder: Builder, node: Instruction) -> Tensor:
 
 
 def _float_codes(builder: Builder, node: Instruction) -> Tensor:
-    """NumPy has no type for them, so the check reads the values that they stand for."""
+    """NumPy has no type for FP8 or FP4 codes, so the check reads the values that they stand for."""
     x, order = builder.read(node.inputs[0]), builder.order_of(node.inputs[0])
     if node.op.grid.dynamic_block:
         return Tensor(x, order)
@@ -44,7 +44,7 @@ def _signed_codes(builder: Builder, node: Instruction) -> str:
 
 
 def _wide_codes(builder: Builder, node: Instruction) -> str:
-    """No runtime's kernel writes them, so nothing is lost by a clip in float."""
+    """No runtime's kernel writes 16-bit codes, so nothing is lost by a clip in float."""
     op, x = node.op, builder.read(node.inputs[0])
     scale = op.scale._replace(step=op.scale.step / op.factor)
     if (ends := scale.code(op.bounds, op.grid)).tolist() != [INT16.low, INT16.high]:

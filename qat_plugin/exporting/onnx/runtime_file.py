@@ -63,7 +63,7 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
     return replace(
         artifact_of(worker, job, written, optimized=True),
         integer_layers=[node.name for node in program.nodes if node in integer],
-        float_steps={node.name: "ONNX Runtime computes in float between codes of 16 bits" for node in wide},
+        float_steps={node.name: "ONNX Runtime computes in float between 16-bit integers" for node in wide},
         code_errors=errors_behind_loops(job.program),
         details=details,
         float_file=functools.partial(_float_file, worker, job, path.with_name(f"float-{path.name}")),

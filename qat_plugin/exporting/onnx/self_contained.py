@@ -54,7 +54,7 @@ class _Arithmetic(LoopArithmetic):
         return self._builder.node_with_outputs("Split", [x, sizes], count, axis=1)
 
     def multiplied(self, state: str, kernel: QuantizedArray) -> str:
-        """In integers, the state is two bytes on a step that follows its largest value, and each has a product."""
+        """In integers, the state is scaled by its peak and split into two bytes, which are multiplied one by one."""
         builder = self._builder
         if not builder.in_integers:
             with builder.writing_into(self._outside):

@@ -31,7 +31,7 @@ def has_fp4(program: Program) -> bool:
 
 
 def optimized_graph(worker: Worker, written: Written) -> onnx.GraphProto:
-    """Without its weights."""
+    """The graph as ONNX Runtime optimizes it, without its weights."""
     with tempfile.TemporaryDirectory(dir=written.path.parent) as folder:
         worker.call(runtime.save_optimized, source_of(written.model, written.path), Path(folder, "optimized.onnx"))
         return onnx.load(Path(folder, "optimized.onnx"), load_external_data=False).graph

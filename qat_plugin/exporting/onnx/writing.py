@@ -139,7 +139,7 @@ def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> L
 
 
 def _outputs(builder: Builder, inputs: list[str]) -> list[str]:
-    """Each is a tensor of its own, so that it can take the output's name."""
+    """A separate tensor for each output, so that it can take the output's name."""
     names: list[str] = []
     for value in builder.program.outputs:
         name = builder.read(value, plain_order(value), as_codes=False)

@@ -84,7 +84,7 @@ class Builder:
         return self.op("uniform_quantize", [x if is_quantized else self.as_type(x, FLOAT)], x.shape, element)
 
     def spread(self, x: Tensor, shape: Any, element: str = "") -> Tensor:
-        """By NumPy's rule."""
+        """Broadcast as NumPy does."""
         if x.shape == tuple(shape):
             return x
         axes = integers(range(len(shape) - len(x.shape), len(shape)))

@@ -51,7 +51,7 @@ class _Function:
         return self.builder.finish(self.inputs, self.outputs)
 
     def text_with_codes(self) -> str:
-        """They follow the outputs."""
+        """The function with each quantizer's codes as further outputs."""
         plain = [
             self.builder.op("bitcast_convert", [x], x.shape, "i8" if "<i8" in x.element else "i16")
             for x in self.codes.values()
@@ -68,7 +68,7 @@ def write(job: Job, path: Path) -> Artifact:
     _verify(text)
     path.write_text(text, "ascii")
     kernels = [node for node in job.program.integer_kernels() if not job.program.scale_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
-    wide = {node.name: "it sums 16-bit codes" for node in job.program.integer_kernels() if node not in kernels}
+    wide = {node.name: "it sums 16-bit integers" for node in job.program.integer_kernels() if node not in kernels}
     floats = CodeFlow(job.program, job.target).floats
     names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
     artifact = Artifact(

@@ -25,7 +25,7 @@ class Engine:
     # The quantized convolutions and matrix products that run on their codes, and for the others the reason.
     integer_ops: list[str] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
-    # Those of which TensorRT does not say.
+    # The ops whose precision TensorRT does not report.
     untold_ops: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     # None where this machine cannot run it.

@@ -133,13 +133,13 @@ def build(definition: Any, signature: Signature) -> Built:
 
 
 def _type_of_codes(layer: Any) -> str:
-    """Of those that a layer dequantizes."""
+    """The type of the codes that the layer dequantizes, or "" if it does not."""
     name = layer.get_input(0).dtype.name if layer.type.name == "DEQUANTIZE" else ""
     return name if name in _TYPES else ""
 
 
 def _tag_products(definition: Any) -> list[Product]:
-    """Our ONNX writer tags each one's name. Others get their tag here."""
+    """The quantized products. Our ONNX writer has tagged their names, and any untagged ones get a tag here."""
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
     producers = {layer.get_output(i).name: layer for layer in layers for i in range(layer.num_outputs)}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 # What stands before the name of each convolution and matrix product.
 TAG = re.compile(r"qat/weighted_\d+/")
-# And before those of attention's first product, and of both.
+# The same for attention's first product, and for either of its two products.
 ATTENTION, ATTENTION_PART = re.compile(r"qat/scores_\d+/"), re.compile(r"qat/(scores|attended)_\d+/")
 _FUSED_ATTENTION = re.compile("_gemm_mha")
 _CODES = INT8, INT4, FP8, FP4 = "Int8", "Int4", "FP8", "FP4"
@@ -40,7 +40,7 @@ class _Layer:
 
 
 def from_log(messages: Iterable[str]) -> dict[str, str]:
-    """By tag, the type that each op's kernel reads: one of codes only if all of its kernels do."""
+    """By tag, the type that each op's kernel reads. It is a quantized type only if all of the op's kernels read one."""
     return _types_by_tag(_logged_layers(messages))
 
 

@@ -38,13 +38,13 @@ class LoadedEngine:
             # So that a lack of memory shows now.
             with self._bound([spec.zeros(signature.batch_sizes.largest) for spec in signature.inputs]):
                 pass
-        # A runtime that was not made is a TypeError.
+        # The binding raises TypeError when it cannot make a runtime.
         except (QATError, TypeError) as error:
             raise tools.failure(str(error)) from error
 
     def types(self) -> dict[str, str]:
         inspector = self._engine.create_engine_inspector()
-        # Without the sizes that this has by now, a free batch size leaves the formats open.
+        # The context has concrete sizes. Without them, a free batch size leaves the tensor formats unreported.
         inspector.execution_context = self._context
         return precisions.from_inspector(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON))
 

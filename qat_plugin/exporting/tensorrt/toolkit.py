@@ -29,7 +29,7 @@ class Toolkit:
         self.logger = _recorder(self.trt)
         try:
             self.builder = self.trt.Builder(self.logger)
-        except TypeError as error:  # All that the binding says of a builder that was not made.
+        except TypeError as error:  # The binding raises this when it cannot make a builder.
             raise self.failure("TensorRT does not start") from error
 
     def _package(self) -> ModuleType:
@@ -57,7 +57,7 @@ class Toolkit:
         )
 
     def name_gpus(self, config: Any, least: tuple[int, int]) -> None:
-        """Those that have kernels for the network's types. Unless told, TensorRT-RTX builds for any, without a word."""
+        """Build only for GPUs with kernels for the network's types. By default, TensorRT-RTX silently targets all."""
         if self.is_rtx and any(least):
             config.num_compute_capabilities = len(named := _capabilities_from(least))
             for index, (major, minor) in enumerate(named):

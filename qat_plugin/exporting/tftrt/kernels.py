@@ -32,7 +32,7 @@ class IntegerKernel:
         return IntegerKernel(self.codes[..., chosen], self.steps[chosen], bias, self.input_step)
 
     def requantized(self, x: Any) -> Any:
-        """The same values, but TensorRT need not find their grid through pads, pools and reshapes."""
+        """Quantize `x` again, to the same values, so TensorRT need not trace its grid through earlier ops."""
         source = x.op.inputs[0] if x.op.type == "Transpose" else x
         return x if self.input_step is None or source.op.type == QDQ else qdq(x, self.input_step)
 

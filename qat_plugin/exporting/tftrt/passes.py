@@ -71,7 +71,7 @@ def _described_gpu() -> Any:
 
 
 def _bypass_inverse_transposes(graph_def: Any) -> None:
-    """The layout pass cancels only its own. Left in, they would part a convolution from its activation."""
+    """The layout pass cancels only its own transposes. Ours would separate a convolution from its activation."""
     nodes = {node.name: node for node in graph_def.node}
 
     def order(node: Any) -> Any:
