@@ -21,7 +21,7 @@ from qat_plugin.cli.training.folder import RunFolder, save_model
 from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.scoring import compile_classifier, gives_logits, score
-from qat_plugin.cli.training.settings import PATH_KEYS, RunSettings, settings_from
+from qat_plugin.cli.training.settings import PATH_KEYS, RunSettings
 from qat_plugin.cli.training.team import Team
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.rehearsal import try_on_device
@@ -33,7 +33,7 @@ _OTHERWISE = "Try a lower --learning-rate, --distill, or --epochs 0."
 
 
 def run(options: argparse.Namespace) -> None:
-    settings, team = settings_from(options), Team()
+    settings, team = options.run_settings, Team()
     keras.utils.set_random_seed(settings.seed)
     if not team.is_chief:
         _assist(settings, team, options)
@@ -76,7 +76,7 @@ def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool
 
 
 def _assist(own: RunSettings, team: Team, options: argparse.Namespace) -> None:
-    """A worker takes all settings from the chief's record, but for where its files lie."""
+    """Train as a worker other than the chief. It takes the chief's settings, except for the paths of its files."""
     stage("Waiting for the chief")
     step, folder = team.largest(0), RunFolder(options.output, as_guest=True)
     elsewhere = QATError(f"The chief's run is not in {folder.path}. Give all workers one --output on a shared disk.")

@@ -33,4 +33,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(options: argparse.Namespace) -> None:
-    settings_from(options)
+    # Kept for `run`, since a settings file that is a pipe can be read only once.
+    options.run_settings = settings_from(options)

@@ -31,7 +31,7 @@ class Run:
 
 
 def _seeds(model: keras.Model) -> list[keras.Variable]:
-    """Of dropout and its like. Keras saves none of them."""
+    """The random states of dropout and similar layers, which Keras does not save."""
     return [variable for variable in model.variables if variable.name == "seed_generator_state"]
 
 
@@ -54,7 +54,9 @@ class _Resumable(keras.callbacks.Callback):
         doing(f"Step {steps:,} of {run.examples.steps:,}", goes_on=True)
         if steps == run.examples.steps:
             return
-        # All workers must stop after the same step.
+        # All workers must stop after the same step. Their timers differ, so a NaN cannot wait for the next save.
+        if run.team.replicas > 1:
+            finite(logs, _DIVERGED)
         signal = run.team.largest(self._signals.received)
         if signal or time.monotonic() - self._saved_at >= 60 * run.settings.save_minutes:
             self._save(steps, logs)

@@ -17,7 +17,7 @@ class Team:
 
     def __init__(self) -> None:
         self._strategy: Any = distribute.strategy() if keras.backend.backend() == "tensorflow" else None
-        self.is_chief = distribute.is_chief()
+        self.is_chief = self._strategy is None or distribute.is_chief()
         self.replicas = self._strategy.num_replicas_in_sync if self._strategy else 1
 
     def require_an_example_each(self, batch_size: int) -> None:
@@ -28,7 +28,7 @@ class Team:
             )
 
     def largest(self, number: int) -> int:
-        """Of the workers' own numbers, up to 2**24. It waits until each of them has asked."""
+        """The largest of the workers' numbers, exact up to 2**24. It blocks until every worker has called it."""
         if self.replicas == 1 or self.replicas == len(self._strategy.extended.worker_devices):
             return number
         import tensorflow as tf
@@ -44,7 +44,7 @@ class Team:
             return qmodel
         with self._strategy.scope():
             model = open_model(checkpoint, allow_code, compile=True)
-        # It was compiled for one device. XLA cannot hold the exchanges between several.
+        # It was compiled for one device. XLA cannot compile the all-reduces between several.
         model.jit_compile = False
         return model
 
