@@ -41,7 +41,7 @@ def strategy() -> Any:
     stock: Any = tf.distribute.MultiWorkerMirroredStrategy if _cluster()[0] else tf.distribute.MirroredStrategy
 
     class Strategy(stock):
-        """Keras 3's `fit` asks `reduce` for what it cannot always do: a sum of batches, and axis 0 of scalars."""
+        """Keras 3's `fit` calls `reduce` on whole batches, and on axis 0 of scalars. The stock one can fail on both."""
 
         def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
             if tree.is_nested(value):

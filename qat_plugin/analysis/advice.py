@@ -8,20 +8,21 @@ from typing import Any
 from rich.filesize import decimal
 
 from qat_plugin.analysis.distributions import Distribution
-from qat_plugin.analysis.remedies import Remedies, Remedy
+from qat_plugin.analysis.remedies import Remedies, Remedy, changes_of
 from qat_plugin.analysis.rounding import Switchboard
-from qat_plugin.analysis.units import Rounder, Unit
+from qat_plugin.analysis.units import Unit
 from qat_plugin.guard.damage import Damage
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.schemes import Rule, exactly, overrides
+from qat_plugin.planning.schemes import Rule, exactly
 
 # Relative errors of the output: from all the rounding, and from one kernel or quantizer.
 NEGLIGIBLE = 0.02
 _NEGLIGIBLE_PART = 0.01
-# Against the worst part's error.
+# A part gets a rule only if its error is at least this share of the worst part's.
 _WORTH_A_RULE = 0.25
-# Against the whole error. Float costs speed as well as bytes, so a part must cause a quarter of its square.
+# Float costs speed as well as bytes, so a part goes float only if its error is this share of the whole model's.
 _WORTH_FLOAT = 0.5
 _LEAST_GAIN = 0.05
 
@@ -50,7 +51,7 @@ def advise(
     remedies: Remedies,
     distributions: dict[Rounder, Distribution],
     switchboard: Switchboard,
-    damage: Damage | None = None,
+    damage: Damage | None,
 ) -> Advice:
     parts = list(dict.fromkeys(part for unit in worst for part in unit.rounders))
     whole, *alone = switchboard.errors([switchboard.rounders, *([part] for part in parts)], verbose=False).tolist()
@@ -103,7 +104,7 @@ def _count(rules: Sized) -> str:
 
 def _healing(rule: Rule, remedies: Remedies) -> Suggestion:
     name = next(name for name in remedies.names.values() if exactly(name) == rule.pattern)
-    changes = {"skip": True} if rule.skip else overrides(rule)
+    changes = changes_of(rule)
     return Suggestion(name, remedies.rule(name, changes), "mends the damage", remedies.added_bytes(name, changes))
 
 

@@ -22,7 +22,7 @@ from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.grid import BYTE_BITS, Grid
 from qat_plugin.planning.schemes import Rule, Scheme, exactly
 from qat_plugin.planning.settings import Choice, Settings
 from qat_plugin.planning.structure import Structure
@@ -30,7 +30,6 @@ from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.planning.widths import weight_bits
 from qat_plugin.training.data import Batches, first_inputs
 
-_WIDE = 8
 # Costs are rounded up to this share of the budget, which bounds the knapsack's table.
 _RESOLUTION = 2**-16
 
@@ -46,8 +45,8 @@ def allocate_bits(
 ) -> list[Rule]:
     """Rules for `quantize(model, scheme, rules=...)` that give 8 bits to the kernels that need them most.
 
-    The weights then take at most `max_bytes`, as `summary(qmodel).size_bytes` counts them. `rules` lead the
-    result unchanged, and the layers that they match are left to them.
+    The weights then take at most `max_bytes`, as `summary(qmodel).size_bytes` counts them. Your own `rules` come
+    first in the result, unchanged, and the layers that they match get no other rule.
     """
     settings = Settings(scheme, rules)
     narrow = settings.scheme.weight_bits
@@ -87,10 +86,10 @@ def allocate_bits(
     wrappers = [by_name[node.name] for node in free]
     errors = Switchboard(graph, batches, by_divergence=True).errors([{wrapper} for wrapper in wrappers])
     sizes = [math.prod(wrapper.kernel.shape) for wrapper in wrappers]
-    costs = [size - math.ceil(size * narrow / _WIDE) for size in sizes]
+    costs = [size - math.ceil(size * narrow / BYTE_BITS) for size in sizes]
     # Rounding errors of different layers are close to independent, so their squares add up.
     wide = [free[index].name for index in best_subset(errors**2, costs, math.floor(max_bytes) - least)]
-    return [*settings.rules, *_rules(wide, _WIDE), *_rules([name for name in outer if name not in wide], narrow)]
+    return [*settings.rules, *_rules(wide, BYTE_BITS), *_rules([name for name in outer if name not in wide], narrow)]
 
 
 def _rules(names: Sequence[str], bits: int) -> list[Rule]:

@@ -37,20 +37,20 @@ class LayerError:
     name: str
     weight_bits: int | None
     activation_bits: int | None
-    # Of the rounded kernel.
+    # The error of the rounded kernel.
     weight_error: float | None
-    # Of the layer's output, past its batch norm, when it gets exact inputs and rounds them and its kernel.
+    # The error of the layer's output, after its batch norm, when it gets exact inputs and rounds them and its kernel.
     alone: float
-    # Of that output in the whole quantized model, against the float model's. None for a quantizer.
+    # The error of that output in the whole quantized model, against the float model's. None for a quantizer.
     accumulated: float | None
-    # Of the model's output, when this layer is the only one that rounds.
+    # The error of the model's output, when this layer is the only one that rounds.
     effect: float
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Tabular):
     rows: tuple[LayerError, ...]
-    # Of the whole quantized model's worst output, against the float model's.
+    # The error of the whole quantized model's worst output, against the float model's.
     output_error: float
     samples: int
 
@@ -126,7 +126,7 @@ def _weight_error(wrapper: KernelWrapper) -> float:
 
 
 def float_graph(model: keras.Model, graph: Graph, target: Target, example: Batch) -> Graph:
-    """The float model, opened exactly as far as it was for `graph`."""
+    """The float model's graph, with the same blocks split into their layers as in `graph`."""
     closed = [node for node in graph.layers() if holds_kernels(node) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     inputs = tree.pack_sequence_as(graph.input_structure, example.inputs)
@@ -152,7 +152,7 @@ def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Ten
 
 
 class _Follower:
-    """Runs the float model only as far as it is asked to."""
+    """Runs the float model node by node, only as far as the tensor that is asked for."""
 
     def __init__(self, reference: Graph, inputs: list[Any], twins: dict[Tensor, Tensor]) -> None:
         self._reference, self._nodes, self._twins = reference, iter(reference.nodes), twins
@@ -177,7 +177,7 @@ def _layer_errors(
     by_node, by_output = {unit.node: unit for unit in units}, {unit.output: unit for unit in units}
 
     def measure(inputs: list[Any]) -> Any:
-        """The three runs keep step, so that none holds more than its live tensors."""
+        """The rounded, unrounded and float runs advance together, so that each holds only its live tensors."""
         rounded, exact = (dict(zip(graph.inputs, inputs, strict=True)) for _ in range(2))
         in_float = _Follower(reference, inputs, twins) if reference else None
         alone, sums, accumulated = {}, {}, {}

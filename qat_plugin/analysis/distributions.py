@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from qat_plugin.analysis.units import Rounder
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import infer
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.grid import Grid
@@ -63,7 +63,7 @@ class Distribution:
 
 
 def distributions_of(graph: Graph, batches: Sequence[Batch]) -> dict[Rounder, Distribution]:
-    """Of each float kernel, and of all that reaches each quantizer while the whole model rounds."""
+    """Histograms of each float kernel, and of each quantizer's input while the whole model rounds."""
     found: dict[Rounder, Distribution] = {}
     for node in graph.layers():
         if isinstance(node.op, Quantizer):

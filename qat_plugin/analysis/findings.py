@@ -12,7 +12,8 @@ from qat_plugin.analysis.outputs import Health, health_of
 from qat_plugin.analysis.remedies import Remedies
 from qat_plugin.analysis.rounding import Switchboard
 from qat_plugin.analysis.summary import Row, Summary, summary
-from qat_plugin.analysis.units import Rounder, Unit, units_of
+from qat_plugin.analysis.units import Unit, units_of
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.training.data import Batches
@@ -27,7 +28,7 @@ class Part:
     name: str
     grid: str
     distribution: Distribution
-    # On the output, when it alone rounds. Measured for the worst layers only.
+    # The output's error when only this part rounds. Measured for the worst layers only.
     effect: float | None
 
 

@@ -16,7 +16,7 @@ from qat_plugin.guard.parts import Parts
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.training.data import Batch
 
-# Of a tensor's channels or positions. Every trained network starves a few.
+# A tensor is listed if this share of its channels or positions is starved. Every trained network starves a few.
 _WORTH_LISTING = 0.25
 
 
@@ -33,7 +33,7 @@ class OutputError:
 class Health:
     samples: int
     outputs: list[OutputError]
-    # What gets almost no codes, by the name of the quantizer or the kernel.
+    # What gets almost no levels, by the name of the quantizer or the kernel.
     starved: dict[str, str]
     damage: Damage | None
 
@@ -53,7 +53,7 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
 
     damage = diagnosis.damage() or _damage_in_the_file(graph, inputs)
     moved = [part.described(error) for part, error in errors if not part.words and error > RUINED]
-    # With the model's own weights as the float function, rounding would have been found out.
+    # The diagnosis compares with the model's own unrounded weights. If it found nothing, the weights must differ.
     if reference and moved and not diagnosis.is_suspicious() and not _is_no_worse(graph, reference, batches[0]):
         damage = Damage(
             moved[0],

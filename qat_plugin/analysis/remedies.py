@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from qat_plugin.analysis.units import Rounder, Unit
+from qat_plugin.analysis.units import Unit
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before, readers_of
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.grid import BYTE_BITS
-from qat_plugin.planning.schemes import Rule, exactly
+from qat_plugin.planning.schemes import Rule, exactly, overrides
 from qat_plugin.planning.support import Target
 
 _WIDTHS = "weight_bits", "activation_bits"
@@ -26,6 +27,16 @@ class Remedy:
     changes: dict[str, dict[str, Any]]
     description: str
     goes_float: bool = False
+
+
+def changes_of(rule: Rule) -> dict[str, Any]:
+    """The rule's arguments, apart from its pattern."""
+    return {"skip": True} if rule.skip else overrides(rule)
+
+
+def rule_as_dict(rule: Rule) -> dict[str, Any]:
+    """As a settings file of `qat-plugin train` has it."""
+    return {"pattern": rule.pattern, **changes_of(rule)}
 
 
 class Remedies:
@@ -85,7 +96,7 @@ class Remedies:
             words.append("8-bit weights")
         if not wrapper.per_channel and _is_uneven(wrapper):
             changes["per_channel"] = True
-            words.append("a step per channel")
+            words.append("a scale per channel")
         if changes:
             return Remedy({name: changes}, " with ".join(words))
         if self._target.integer_only:
@@ -103,14 +114,14 @@ class Remedies:
             return Remedy({name: dict.fromkeys(_WIDTHS, BYTE_BITS) for name in names}, "FP8 weights and inputs")
         if names and quantizer.grid.is_coarse:
             return Remedy({name: {"activation_bits": BYTE_BITS} for name in names}, "8-bit inputs")
-        # Where integer ops hand each other codes, the op before rounds its result whatever its readers ask for.
+        # Where ops pass integers to each other, the previous op rounds its result whatever its readers ask for.
         is_result = self._target.quantizes_results and quantizer.reason != "input of an integer op"
         if not names or is_result or self._target.integer_only:
             return None
         return Remedy({name: {"activation_bits": None} for name in names}, "float inputs", goes_float=True)
 
     def _askers(self, tensor: Tensor, quantizer: Quantizer) -> list[Node]:
-        # Where ops hand each other codes, those without a kernel ask only through a rule for fewer bits.
+        # Where ops pass integers to each other, one without a kernel sets the width only through a rule for fewer bits.
         others_ask = not self._target.quantizes_results or quantizer.grid.is_coarse
         readers = readers_of(self._graph, tensor)
         return [x for x in readers if isinstance(x.op, KernelWrapper) or (others_ask and asks_for_codes(x))]
@@ -122,7 +133,7 @@ def _peaks(wrapper: KernelWrapper) -> np.ndarray:
 
 
 def _is_uneven(wrapper: KernelWrapper) -> bool:
-    """Whether steps of their own would be at least twice as fine for the channels, in the root mean square."""
+    """Whether per-channel scales would be at least twice as fine as the shared one, in the root mean square."""
     peaks = _peaks(wrapper)
     alive = peaks[peaks > 0]
     return bool(alive.size and np.mean((alive.max() / alive) ** 2) >= 4)

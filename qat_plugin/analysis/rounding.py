@@ -40,7 +40,10 @@ def unrounded(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _exact_kernel(wrapper: KernelWrapper) -> Any:
-    """The kernel without its rounding error. Trained from the nearest codes, `float_kernel` would have none to lose."""
+    """The kernel without its rounding error.
+
+    `float_kernel` is used only if adaptive rounding set offsets. Otherwise it is already rounded, and shows no error.
+    """
     kernel = wrapper.exact_kernel()
     if not (isinstance(wrapper, QuantizedLayer) and wrapper.adaptive):
         return kernel

@@ -1,4 +1,4 @@
-"""`summary`: what is quantized, on which grid, and what is not."""
+"""`summary`: what is quantized, in which format, and what is not."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Summary(Tabular):
 
     @property
     def size_bytes(self) -> int:
-        """The weights with their codes packed at their own width."""
+        """The size of the weights, with the quantized values packed at their own width."""
         return sum(row.size_bytes for row in self.rows)
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
@@ -62,11 +62,11 @@ class Summary(Tabular):
             f"{sum(row.weight_bits is not None for row in self.rows)} layers quantized for {self.target}. Weights take "
             f"{decimal(self.size_bytes)} packed, and {decimal(self.float_bytes)} in float32."
         )
-        return ["Layer", "Type", "Weight bits", "Input bits", "Grid", "Size", "Note"], rows, [total]
+        return ["Layer", "Type", "Weight bits", "Input bits", "Format", "Size", "Note"], rows, [total]
 
 
 def summary(qmodel: keras.Model) -> Summary:
-    """Each layer's bits, grid and size, and every weight left in float with the reason. Print it."""
+    """Each layer's bits, format and size, and every weight left in float with the reason. Print it."""
     graph = trace_quantized(qmodel, "summary")
     rows, float_bytes, target = [], 0, target_of(qmodel)
     in_blocks = has_blocks(qmodel)

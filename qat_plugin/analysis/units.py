@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.importing import role_of
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-
-Rounder = KernelWrapper | Quantizer
 
 
 @dataclass(frozen=True)
@@ -17,11 +16,11 @@ class Unit:
     """A quantized layer with the quantizers of its input, or a quantizer that no such layer reads."""
 
     node: Node
-    # Of the first call's input.
+    # The quantizer of the first call's input.
     quantizer: Quantizer | None
-    # Of every call's: a shared layer may have several.
+    # The input quantizers of all calls: a shared layer may have several.
     quantizers: tuple[Quantizer, ...]
-    # The batch norm that reads the layer's output: before it, an offset or a scale that training moved would count.
+    # The batch norm after the layer. Errors are measured after it, as it cancels a shift or gain that training added.
     norm: Node | None = None
 
     @property

@@ -17,7 +17,7 @@ def stage(title: str) -> None:
 
 
 def doing(text: str, *, goes_on: bool = False) -> None:
-    """Shown only in a silence. With `goes_on`, it is news of the same stage, whose clock runs on."""
+    """Set the text that is shown when the command has been silent. With `goes_on`, the elapsed time is not reset."""
     global _doing, _since
     _doing, _since = text, _since if goes_on else time.monotonic()
 

@@ -3,13 +3,14 @@
 import argparse
 
 from qat_plugin.cli import build_tensorrt
+from qat_plugin.cli.options import one_or_all
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.signature import BatchSizes
 
 
 def run(options: argparse.Namespace) -> None:
     source, given = options.source.expanduser(), options.batch_size
-    sizes = given and BatchSizes.parse(given[0] if len(given) == 1 else given)
+    sizes = given and BatchSizes.parse(one_or_all(given))
     if source.is_file() or (source.suffix == ".onnx" and not source.exists()):
         if options.check or options.validation_data:
             raise QATError("--check and --validation-data are for a tftrt_graph. An ONNX file takes --reference.")

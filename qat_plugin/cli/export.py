@@ -6,6 +6,7 @@ from qat_plugin.cli.activity import doing
 from qat_plugin.cli.data_files import read_examples
 from qat_plugin.cli.exports import require_fitting_target, target_for
 from qat_plugin.cli.model_file import as_quantized, open_model
+from qat_plugin.cli.options import one_or_all
 from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.errors import QATError
@@ -28,7 +29,6 @@ def run(options: argparse.Namespace) -> None:
     require_fitting_target(qmodel, [format])
     if not has_ranges(qmodel):
         raise QATError(f"{options.model} has no activation ranges yet. Pass --calibration-data.")
-    sizes = options.batch_size
     doing("Exporting and checking the file")
     report = export(
         qmodel,
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         format=format,
         device=options.device,
         validation_data=validation,
-        batch_size=sizes[0] if sizes and len(sizes) == 1 else sizes,
+        batch_size=one_or_all(options.batch_size),
         input_shape=options.input_shape,
         float16=options.float16,
         allow_fallback=options.allow_fallback,

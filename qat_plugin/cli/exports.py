@@ -34,7 +34,7 @@ def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
     for name in formats:
         if (target := target_of(qmodel).name) not in FORMATS[name].targets and is_bound:
             raise QATError(
-                f"The model is quantized for {target}, whose grids the format {name} cannot hold. To move it, pass "
+                f"The model is quantized for {target}, whose ranges the format {name} cannot hold. To move it, pass "
                 f"--target {target_for([name])}, and data to calibrate on."
             )
         check_target(qmodel, name, {})

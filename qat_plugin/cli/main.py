@@ -20,9 +20,9 @@ def main(
     arguments: Sequence[str] | None = None,
     around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> int:
-    """`around` gets the command's name once its arguments are known to be right, and the command runs within it."""
+    """The command runs inside the context `around(its name)`, which is entered only once its arguments are valid."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    # The others' arguments need Pillow, which a machine that only builds engines need not have.
+    # The other commands' arguments need Pillow, which a machine that only builds engines need not have.
     options = parser(["build"] if arguments[:1] == ["build"] else COMMANDS).parse_args(arguments)
     usual = warnings.formatwarning
 

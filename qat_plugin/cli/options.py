@@ -42,6 +42,11 @@ def given(cls: type, options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def one_or_all(sizes: list[int] | None) -> Any:
+    """A batch-size flag's values as `export` takes them: one number, or MIN OPT MAX."""
+    return sizes[0] if sizes and len(sizes) == 1 else sizes
+
+
 def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
     names = list(known)
     for key in keys:
@@ -50,7 +55,7 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
 
 
 def from_json(field: dataclasses.Field, value: Any) -> Any:
-    """`value`, held to what its flag would accept."""
+    """`value` from a JSON file, checked and parsed as its flag would be."""
     if "action" in field.metadata:
         if not isinstance(value, bool):
             raise QATError(f"{field.name} must be true or false, without quotes, but is {value!r}.")

@@ -93,7 +93,7 @@ def _fitted(path: Path, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     rows = x[..., None] if x.ndim == len(shape) else x
     if rows.shape[1:] == shape:
         return rows
-    # (1024, 3) is a flattened colour image, and no gray one that is three pixels wide.
+    # (1024, 3) is a flattened colour image, not a gray one that is three pixels wide.
     flattened = x.ndim == 3 and min(x.shape[1:]) <= 4 < max(x.shape[1:]) and x.shape[1:] != shape[:2]
     are_images = rows.ndim == 4 and len(shape) == 3 and not flattened
     if are_images and (rows.shape[-1], shape[-1]) in ((1, 1), (1, 3), (3, 3), (4, 3), (4, 4)):

@@ -1,4 +1,4 @@
-"""Keep what took a pass over a large data set to find out, in the user's cache folder.
+"""Cache the results of a full pass over a large data set, in the user's cache folder.
 
 A file that is lost, or cannot be written, only costs that pass again.
 """
@@ -31,7 +31,7 @@ def _file(key: tuple[object, ...]) -> Path:
 
 
 def recall(*key: object) -> np.ndarray | None:
-    # The archive's checksum tells of a damaged file.
+    # A damaged file fails the archive's checksum, and counts as missing.
     with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), _file(key).open("rb") as file:
         return np.lib.npyio.NpzFile(file, allow_pickle=False)["rows"]
     return None

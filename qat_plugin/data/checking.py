@@ -29,7 +29,7 @@ def require_readable(
             raise
         except Image.UnidentifiedImageError:
             return f"{name} (not in a format that Pillow reads)"
-        except Exception as error:  # Each of Pillow's decoders has its own kinds.
+        except Exception as error:  # Each of Pillow's decoders has its own error types.
             return f"{name} ({error})"
         return KINDS.index(kind), faint
 

@@ -24,7 +24,7 @@ _PHOTO = 1_000_000
 
 
 def allow_large_photos() -> None:
-    """Pillow calls a 108-megapixel photo an attack. The user's own filters come before this one."""
+    """Silence Pillow's decompression-bomb warning, which a 108-megapixel photo sets off. The user's filters win."""
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 
@@ -45,7 +45,7 @@ def require_input_size(size: Sequence[int]) -> None:
 
 
 def decode(file: File, channels: int) -> np.ndarray:
-    """Upright, in 0..255."""
+    """The pixels in 0..255, rotated as the EXIF orientation says."""
     with _opened(file) as image:
         if channels == 3 and _is_a_plain_photo(image):
             return _decode_photo(file)
@@ -72,7 +72,7 @@ def _decode_photo(file: File) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(file: File, *, coarse: bool = False) -> Iterator[Image.Image]:
-    """A `coarse` JPEG is read to its end in a fraction of the time."""
+    """With `coarse`, a JPEG is decoded at low resolution, which checks the whole file in a fraction of the time."""
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
         if image.width * image.height > _MAX_FILE_PIXELS:
             raise Image.DecompressionBombError

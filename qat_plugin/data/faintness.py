@@ -7,7 +7,7 @@ import numpy as np
 
 from qat_plugin.errors import MOST_NAMED, QATError, QATWarning, some
 
-# What 12 bits in 16 come to in 0..255.
+# The brightest pixel, in 0..255, of a 12-bit image that is stored in 16 bits.
 NEARLY_BLACK = 16
 _FAULTS = {
     "alpha": "have their picture in the alpha channel, which the input lacks, so they come out flat: {}. Save them on "

@@ -18,7 +18,7 @@ from qat_plugin.errors import QATError, some
 class Folder(Source):
     """Its items are paths as text, which take a tenth of the time and memory of `Path` objects."""
 
-    # The folders of images that every class has, by name. They could be the real classes.
+    # The names of the subfolders that every class has. They could be the real classes.
     inner_names: list[str]
 
     def read(self, item: str) -> np.ndarray:
@@ -54,7 +54,7 @@ def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
 
 
 def _inner_names(path: Path, files: list[str]) -> set[str]:
-    """Of the folders between a class's own and its files."""
+    """The names of the folders between a class's folder and its files."""
     folders = map(Path, set(map(os.path.dirname, files)))
     return {plain_name(name) for folder in folders for name in folder.relative_to(path).parts[1:]}
 

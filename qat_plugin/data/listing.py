@@ -11,7 +11,7 @@ from qat_plugin.errors import QATError, QATWarning
 
 # Pillow reads no HEIC. It is listed so that a phone's photos are named in an error, and not passed over.
 _IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gp]m|png|tiff?|webp)", re.IGNORECASE)
-# Compressed records count for the same reason.
+# Compressed TFRecords match too, so that they get an error and are not passed over.
 _RECORDS = re.compile(r"(.*[-_]\d+-of-\d+|.+\.tfrec\w*)(?P<packing>\.(gz|gzip|zlib|zz))?", re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
 
@@ -77,7 +77,7 @@ class Walk:
             yield from self.files(Path(entry)) if is_folder else [entry.path]
 
     def finds_examples(self, path: Path) -> bool:
-        """For what will not be read, where a bad link or a closed folder does no harm."""
+        """Whether `path` holds examples. It will not be read, so a bad link or an unreadable folder is no error."""
         if not os.path.isdir(path):
             return is_image(path) or is_records(path)
         readable = os.access(path, os.R_OK | os.X_OK)

@@ -57,7 +57,7 @@ class Pipeline:
         return min(self.batch_size, len(source))
 
     def steps(self, source: Source) -> int:
-        """Of a training epoch. A last, small batch is left out, as it would unsettle batch norm."""
+        """The batches in a training epoch. A last, small batch is left out, as it would unsettle batch norm."""
         return max(len(source) // self.batch_size, 1)
 
     def plain(self, source: Source, limit: int | None = None) -> Any:
@@ -68,9 +68,9 @@ class Pipeline:
         return self._batches(source, tf.data.Dataset.from_tensor_slices((order, order)), "none", self.batch_size)
 
     def epochs(self, source: Source, numbers: Any, skip: int = 0, share: range | None = None) -> Any:
-        """A pass for each element of the dataset `numbers`, which decides its order and crops; less `skip` batches.
+        """One pass over `source` for each element of the dataset `numbers`, which seeds its order and crops.
 
-        With `share`, only the examples at those places of each batch are read.
+        The first `skip` batches are left out. With `share`, only the examples at those places of each batch are read.
         """
         import tensorflow as tf
 

@@ -26,7 +26,7 @@ _WORTH_AN_INDEX = 100
 
 @dataclass(frozen=True)
 class _Record:
-    """Where one lies. TensorFlow's reader only streams, which would allow no exact shuffle and no held-out part."""
+    """A record's place in its file. TensorFlow's reader only streams, so it allows no exact shuffle or split."""
 
     file: Path
     start: int
@@ -75,7 +75,7 @@ def _index(file: Path) -> np.ndarray:
         rows = np.array([(record.start, record.length, _label(record)) for record in _records_in(file)], np.int64)
     except QATError:
         raise
-    except Exception as error:  # struct and protobuf each have their own.
+    except Exception as error:  # struct and protobuf each have their own error types.
         raise QATError(_why_unreadable(file, error)) from error
     if len(rows) >= _WORTH_AN_INDEX:
         cache.remember(rows, *key)

@@ -19,7 +19,7 @@ class Source:
     shape: tuple[int, ...]
     items: np.ndarray
     labels: np.ndarray
-    # Files beside the images that are none.
+    # Files among the images that are not images of a class.
     ignored: list[Path] = field(default_factory=list)
 
     def __len__(self) -> int:

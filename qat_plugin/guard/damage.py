@@ -17,7 +17,7 @@ class Damage:
     symptom: str
     cause: str
     remedy: str
-    # Those of the remedy, if they are all of it.
+    # The remedy as rules, if rules alone fix the damage.
     rules: tuple[Rule, ...] = ()
     # Whether the cause is a range that was set on other data.
     misfit: bool = False
@@ -33,7 +33,7 @@ def warn_of(damage: Damage | str | None) -> None:
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """For steps whose model is thrown away, or whose damage a report is about to tell."""
+    """Silence the damage warning, where the model is thrown away or a report is about to show the damage."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _OPENING, QATWarning)
         yield

@@ -20,11 +20,12 @@ from qat_plugin.guard.parts import WIDE, Parts
 from qat_plugin.guard.trials import Outputs, Rounder, Suspect, Trials
 from qat_plugin.layers.wrapper import KernelWrapper
 
-# Errors against a part's own spread. From the first on, a part is looked into.
+# Errors relative to a part's own spread. Above `SUSPICIOUS`, the part is investigated.
 SUSPICIOUS, RUINED = 0.1, 0.9
-# Relief must leave no more than this share of a whole output's error. Chance has more say in a part.
+# With the starved and clipped values unrounded, at most this share of the error may remain. A part's error is noisier
+# than a whole output's, so it must fall further.
 _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART = 1 / 2, 1 / 3
-# And what it leaves must be of use.
+# The error that remains must also be below this.
 _USABLE = 0.5
 _ELIMINATIONS = 6
 # If it takes more 8-bit tensors than this to ruin an output, the network amplifies any disturbance.
@@ -44,7 +45,7 @@ def find_damage(graph: Graph, examples: Examples) -> Damage | None:
 
 
 class Diagnosis:
-    """Of all rounding or, with `only`, of what the quantizers of those names add to the rest."""
+    """Examines all rounding or, with `only`, the error that the quantizers of those names add to the rest."""
 
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
         self._trials = Trials(graph, inputs, only)
@@ -54,11 +55,11 @@ class Diagnosis:
         self._ruined = self.parts.is_whole & (self.errors > RUINED)
         left = np.where(self.parts.is_whole, _LEFT_OF_A_WHOLE, _LEFT_OF_A_PART)
         self._bearable = np.minimum(left * self.errors, _USABLE)
-        # A wide output bears twice the error.
+        # An output with many channels tolerates twice the error.
         self._explained = self.errors > np.where(self.parts.widths > WIDE, 2, 1) * SUSPICIOUS
         if self._explained.any():
             self._explained &= (self._relief[0] < self._bearable) & bool(self.suspects)
-        # The small channels of a wide output that is damaged as a whole have nothing to add.
+        # If a wide output is damaged as a whole, its parts are not reported too.
         outputs = np.array([part.output for part in self.parts.parts], int)
         lost = np.isin(outputs, outputs[self._explained & self.parts.is_whole]) & (self.parts.widths > WIDE)
         self._explained &= self.parts.is_whole | ~lost
@@ -91,7 +92,7 @@ class Diagnosis:
         def heal(unrounded: Collection[Rounder]) -> bool:
             return bool((self.parts.errors(self._trials.without(unrounded)) < _USABLE / 2)[self._ruined].all())
 
-        # The 8-bit rounding that would take its place adds little.
+        # No rounding stands in for the 8 bits of the remedy, which would add little error.
         if (narrow := [op for op in self._trials.rounders if op.grid.has_few_bits]) and heal(narrow):
             return too_few_bits(graph, narrow, symptom)
         every = [Suspect(node, None) for node in graph.layers() if node.op in self._trials.rounders]
@@ -125,7 +126,7 @@ class Diagnosis:
 
 
 def _fewest(ranked: Sequence[Suspect], suffice: Callable[[Sequence[Suspect]], bool]) -> Sequence[Suspect]:
-    """Takes twice as many until they suffice, and then drops those that they do without."""
+    """A small subset that suffices: double a prefix of `ranked` until it does, then drop what is not needed."""
     count = 1
     while count < len(ranked) and not suffice(ranked[:count]):
         count *= 2

@@ -14,9 +14,9 @@ T = TypeVar("T")
 
 _MOST_KEPT, _LEAST_KEPT, _KEPT_VALUES = 512, 32, 2**22
 _FIRST_BATCHES = 4
-# So many values of all layers' results take about as long to compute as the layers take to call.
+# Computing this many activations, over all layers, takes about as long as the overhead of calling the layers.
 _FREE_VALUES = 2**21
-# A first look reads one example in so many, and a close one computes so many values.
+# A glance runs one example in `_GLANCE_SHARE`. A close look runs enough to compute `_CLOSE_VALUES` activations.
 _GLANCE_SHARE, _CLOSE_VALUES = 64, 2**27
 _LEAST_FOR_A_GLANCE, _LEAST_FOR_A_CLOSE_LOOK = 2, 8
 
@@ -35,7 +35,7 @@ class Examples:
 
     @classmethod
     def of_the_start(cls, graph: Graph, batches: Iterable[Sequence[np.ndarray]]) -> "Examples":
-        """For a stream that nothing else reads."""
+        """From the first few batches, for a stream that nothing else reads."""
         examples = cls(graph)
         for inputs in itertools.islice(batches, _FIRST_BATCHES):
             examples.add(inputs)
@@ -54,10 +54,10 @@ class Examples:
             self._seen += 1
 
     def tried(self, look: Callable[[], T]) -> T:
-        """A model that groups its examples, as frames into clips, takes only batches like the data's own."""
+        """Run `look`, and if it fails, again on the first batch: a model that groups frames into clips needs that."""
         try:
             return look()
-        except Exception:  # Each back end has its own, and any other cause raises again.
+        except Exception:  # Each back end has its own error type. An unrelated error comes again below.
             self._keeps_to_first_batch = True
         return look()
 

@@ -20,7 +20,7 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.support import Target
 
-# A range is wrong for the data if the values reach so much further than it does, or so much less far.
+# A range does not fit the data if the values exceed it by the first factor, or fall short of it by the second.
 _TOO_NARROW, _TOO_WIDE = 1.1, 4.0
 _MOST_RULES_TO_QUOTE = 8
 _ASK_FOR_QUANTIZERS = (Role.ADD, Role.MULTIPLY, Role.AVERAGE_POOL)
@@ -74,7 +74,7 @@ def starved_parts(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Da
 
 
 def _mildness(culprit: Suspect) -> tuple[bool, float]:
-    """Least for the tensor that is mostly starved, and most thoroughly."""
+    """A sort key. Tensors of which half or more is starved come first, and among them those with the fewest levels."""
     return (culprit.starved.share < 0.5, culprit.starved.steps) if culprit.starved else (True, math.inf)
 
 
@@ -90,16 +90,16 @@ def _cause(graph: Graph, culprit: Suspect) -> str:
     node, starved = culprit.node, culprit.starved
     if function := _prescribed(graph, node):
         step = f"1/{1 / node.op.step():.0f}"
-        return f"The values of {_named(node)} are finer than the steps of {step} that LiteRT gives a {function}."
+        return f"The values of {_named(node)} are finer than the scale of {step} that LiteRT gives a {function}."
     if not (starved or culprit.clipped):
-        return f"The output depends on finer differences than the steps of {_named(node)}."
+        return f"The output depends on finer differences than the scale of {_named(node)}."
     if isinstance(node.op, KernelWrapper) and starved:
-        return f"In {_named(node)}, far larger weights leave almost no codes for those of {starved.words}."
+        return f"In {_named(node)}, far larger weights leave almost no levels for those of {starved.words}."
     lowest, highest = node.op.ends()
     grid = f"One range, {lowest:.3g} to {highest:.3g}, serves all of {_named(node)}"
     if starved is None or culprit.clipped > starved.share:
         return f"{grid}, and clips values that reach from {culprit.reach[0]:.3g} to {culprit.reach[1]:.3g}."
-    return f"{grid}, and leaves almost no codes for {starved.words}."
+    return f"{grid}, and leaves almost no levels for {starved.words}."
 
 
 def _remedy(graph: Graph, culprits: Sequence[Suspect]) -> tuple[str, tuple[Rule, ...]]:
@@ -187,12 +187,12 @@ def _changes(graph: Graph, culprits: Sequence[Suspect], target: Target) -> dict[
 
 
 def asks_for_codes(node: Node) -> bool:
-    """Of the calls without a kernel."""
+    """Whether this call, which has no kernel, makes the planner quantize its inputs."""
     return role_of(node) in _ASK_FOR_QUANTIZERS or isinstance(op_of(node), Product)
 
 
 def has_a_lasting_name(node: Node) -> bool:
-    """That of a `keras.ops` call is made anew on each trace, except in a block that stays."""
+    """Whether a rule can name it. A `keras.ops` call gets a new name on each trace, except in a block kept whole."""
     return isinstance(node.op, keras.Layer) or any(guest_of(parent.op) for parent in node.parents[-1:])
 
 
@@ -205,7 +205,7 @@ def layer_before(graph: Graph, quantizer: Node) -> Node:
 
 
 def readers_of(graph: Graph, tensor: Tensor) -> Iterator[Node]:
-    """Past the layers that hand on its codes as they are."""
+    """The calls that read `tensor`, looking through those that pass its integers on unchanged, such as a reshape."""
     for reader in graph.consumers[tensor]:
         yield from readers_of(graph, reader.outputs[0]) if keeps_grid(reader) else [reader]
 

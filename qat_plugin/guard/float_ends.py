@@ -1,4 +1,4 @@
-"""Leave the steps before the first kernel, or after the last, in float if rounding them does harm.
+"""Leave the ops before the first kernel, or after the last, in float if rounding them does harm.
 
 Raw features of unlike sizes share one range there, and so do pixel coordinates and scores. The quantizers of such an
 end stand idle. They keep their ranges, for a file with int8 inputs and outputs.
@@ -16,7 +16,7 @@ from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.planning.structure import Structure
 
-# Harm is an error of a part of an output above the first figure, of which floats leave less than the second.
+# An end is harmful if a part of an output has an error above `_NOTICEABLE`, and under `_LEFT` of that with it in float.
 _NOTICEABLE, _LEFT = 0.04, 0.6
 
 
@@ -41,7 +41,7 @@ def harmful_at_the_ends(graph: Graph, examples: Examples, unrounded: Set[Rounder
 
 
 def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer]]:
-    """Those that no kernel, and no op between two kernels, depends on for its codes."""
+    """The quantizers of the head and of the tail: those that no kernel, and no op between two kernels, needs."""
     imported = Imported(graph)
     program, structure = imported.program, Structure(imported.program)
     head, tail, needed = set[Quantizer](), set[Quantizer](), set[Quantizer]()
@@ -66,7 +66,7 @@ def _readers(program: Program, value: Value) -> Iterator[Instruction]:
 
 
 def _writers(program: Program, value: Value) -> set[Instruction]:
-    """All since the quantizers before."""
+    """All instructions between the previous quantizers and `value`."""
     found, pending = set(), [value]
     while pending:
         node = program.producer.get(pending.pop())

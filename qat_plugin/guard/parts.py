@@ -14,15 +14,15 @@ from qat_plugin.layers.activation import Quantizer
 
 # The axes that are averaged over, in an array of examples by positions by channels.
 VIEWS = {"channel": (0, 1), "position": (0, 2), "example": (1, 2)}
-# Channels, or positions, within this factor in size are measured together. One by one, chance would damage some.
+# Channels, or positions, within this factor in size are measured together. Singly, some would look damaged by chance.
 _BAND = 4.0
 # From this band on, 64 times smaller than the whole, even one channel or position among hundreds counts.
 _APART = 3
-# An output with more channels is read as a whole, for its largest score or its direction.
+# An output with more channels than this is used as a whole: for its largest score, or as an embedding.
 WIDE = 64
 # Fewer values than this have no spread to speak of, so their size stands in for it.
 _FEW = 8
-# A smaller group is the weak tail of a wide feature map, or the examples that happen to lie near zero.
+# Smaller groups are ignored: they are a wide feature map's weakest channels, or examples that happen to be near zero.
 _LEAST_SHARE = {"channel": 1 / 256, "position": 1 / 256, "example": 1 / 2}
 
 
@@ -65,7 +65,7 @@ class Part:
 
     output: int
     output_name: str
-    # Empty for the whole.
+    # Such as "channels 4 to 6". Empty for a whole output.
     words: str
     view: str
     indices: np.ndarray | slice
@@ -99,7 +99,7 @@ class Parts:
         self.is_whole = np.array([not part.words for part in self.parts], bool)
 
     def _as_read(self, values: np.ndarray) -> np.ndarray:
-        """A language model's logits have an offset at each token, which is far larger than what they say."""
+        """Logits become probabilities: a language model's have an offset per token that dwarfs their differences."""
         values = in_three_axes(values.astype(float))
         if self._are_logits:
             values = np.exp(values - values.max(-1, keepdims=True))
@@ -121,24 +121,24 @@ class Parts:
 
 def _parts(output: int, name: str, values: np.ndarray, probabilities: bool) -> Iterator[Part]:
     values = np.where(np.isfinite(values), values, 0)
-    # Small probabilities are meant to be small: they say no, whatever their digits.
+    # Probabilities are measured only as a whole: a small one means "no", whatever its exact value.
     whole = float(_size_of_probabilities(values) if probabilities else _variance(values, None))
     if whole:
         yield Part(output, name, "", "channel", slice(None), whole)
     for view, axes in VIEWS.items() if whole and not probabilities else ():
         count = np.prod(np.take(values.shape, axes))
         variances = _variance(values, axes) if count >= _FEW else np.square(values).mean(axes)
-        # Behind a ReLU, a channel that seldom fires is small because it has nothing to say. Unless it is one of few,
-        # and far smaller than that explains.
+        # After a ReLU, a channel that is mostly zero is small by nature, and is ignored. It still counts if the
+        # output has few channels and this one is far smaller than its zeros explain.
         firing = np.count_nonzero(values, axes)
         stands_out = (view == "channel" and len(variances) <= WIDE) & (firing >= _FEW) & (variances * _BAND**4 < whole)
         alive = np.flatnonzero(((firing * 2 > count) | stands_out) & (variances > 0))
         bands = np.floor(np.log(whole / variances[alive]) / np.log(_BAND**2)).clip(0)
         for band in np.unique(bands[bands > 0]):
             indices = alive[bands >= band if view == "example" else bands == band]
-            # A weak tail is continuous. What lies far below all else is a quantity of its own, however few it has.
+            # A band far below the rest, with a gap above it, is a separate quantity, so it counts however small it is.
             is_apart = view != "example" and count >= _FEW and band >= _APART and band - 1 not in bands
-            # Among parts of few values each, so many are that small by chance.
+            # With few values per part, some parts are this small by chance, so a band needs more members to count.
             least = max(_LEAST_SHARE[view], 2 / _BAND**band if count < _FEW else 0) * len(variances)
             if is_apart or len(indices) >= (max(least, _FEW) if view == "example" else least):
                 words = listed(view, indices, len(variances))
@@ -146,18 +146,18 @@ def _parts(output: int, name: str, values: np.ndarray, probabilities: bool) -> I
 
 
 def _size_of_probabilities(values: np.ndarray) -> float:
-    """Among few classes, one that is nearly always certain would hide the rare one that the model is for."""
+    """With few classes, measure from the nearer of 0 and 1, or a near-certain class would hide the rare one."""
     squares = np.square(values).mean((0, 1))
     return (np.minimum(squares, np.square(1 - values).mean((0, 1))) if len(squares) <= WIDE else squares).mean()
 
 
 def _is_ranking(values: np.ndarray) -> bool:
-    """Indices, as of the best matches. Their size means nothing, and near ties swap them."""
+    """Whether these are indices, as from top-k. Their size means nothing, and near ties swap them."""
     is_list = values.dtype.kind == "i" and values.ndim > 1 and values.shape[-1] > 1
     return is_list and bool(np.diff(np.sort(values)).all())
 
 
 def _variance(values: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:
-    """For a constant, its square."""
+    """A constant has no variance, so its square is used."""
     variance, square = values.var(axes), np.square(values).mean(axes)
     return np.where(variance > 1e-10 * square, variance, square)

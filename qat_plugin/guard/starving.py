@@ -1,4 +1,4 @@
-"""Find the parts of a tensor or a kernel that get almost no codes."""
+"""Find the parts of a tensor or a kernel that are "starved": they get almost no quantization levels."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ import numpy as np
 from qat_plugin.guard.parts import VIEWS, in_three_axes, listed
 from qat_plugin.numerics.grid import Grid
 
-# A part is starved if it spreads over fewer steps than this. They are the steps that 8 bits would give the same
-# range, so that the ordinary coarseness of a narrow grid does not count.
+# A part is starved if it spreads over fewer levels than this. Levels are counted as if the range had 8 bits, so that
+# the ordinary coarseness of fewer bits does not count.
 _LEAST_STEPS = 1.5
 _UNEVEN_EXAMPLES = 8.0
-# Of a softmax's sum, the share that may round to zero.
+# The share of a softmax's sum that may round to zero.
 _BEARABLE_LOSS = 0.02
 
 
@@ -39,7 +39,7 @@ def starved_values(values: np.ndarray, step: float, grid: Grid) -> Starved | Non
 
 
 def starved_shares(shares: np.ndarray, step: float, grid: Grid) -> Starved | None:
-    """Of a softmax's result. Over many keys, those that round to zero add up."""
+    """For attention's softmax. Over many keys, the small weights that round to zero add up."""
     exact = in_three_axes(shares) / (step * grid.finest_spacing)
     lost = float(exact[exact < 0.5].sum() / max(exact.sum(), 1))
     words = f"the small weights of attention, which are {lost:.0%} of their sum"

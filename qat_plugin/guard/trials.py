@@ -31,7 +31,7 @@ from qat_plugin.numerics.grid import MIN_STEP, Grid
 Rounder = Quantizer | KernelWrapper
 Outputs = list[np.ndarray]
 
-# A narrow grid clips on purpose, but not what lies this many times as far out as its end.
+# Below 8 bits some clipping is intended, so only values this many times beyond the range count as clipped.
 _FAR_BEYOND = 4.0
 
 
@@ -51,7 +51,7 @@ class Suspect:
 
 
 def is_trained(op: Any) -> bool:
-    """Whether gradient descent has fitted the weights to its grid, which moves its step unless codes were chosen."""
+    """Whether training has adapted to this rounding: its learned scale, or the integers from calibration, moved."""
     gain = getattr(op, "gain", None)
     if gain is not None and ops.convert_to_numpy(gain).any():
         return True
@@ -121,8 +121,10 @@ class _Range:
 
 
 class Trials:
-    """After training on a narrow grid, that grid belongs to the float function: the weights are tuned to it, and
-    have drifted within their codes where no loss saw them. So does the clipping of a trained range.
+    """Runs the model with any part of its rounding switched off.
+
+    Trained rounding below 8 bits stays on in the float reference: the weights are tuned to it, and have drifted
+    between levels, where the loss did not see them. The clipping of a trained range stays on too.
     """
 
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
@@ -132,7 +134,7 @@ class Trials:
         self._inputs = list(map(as_tensor, inputs))
         every = [node.op for node in graph.layers() if isinstance(node.op, Rounder)]
         self._trained = set(filter(is_trained, every))
-        # Those that the float function does without.
+        # Those that are switched off in the float reference.
         self.rounders = [op for op in every if op not in self._trained or not op.grid.has_few_bits]
         if only is not None:
             self.rounders = [node.op for node in graph.layers() if node.name in only]
@@ -156,7 +158,7 @@ class Trials:
         return self._run(kernel, values)
 
     def relieved(self) -> tuple[Outputs, list[Suspect]]:
-        """With all rounding, but for the starved parts and the clipped values; and where there were such."""
+        """The outputs with only the starved and clipped values left unrounded, and the layers that had such values."""
         found: list[Suspect] = []
         attending = _quantizers_of_attention(self.graph)
 

@@ -9,10 +9,10 @@ from rich.filesize import decimal
 
 from qat_plugin.analysis.advice import Suggestion
 from qat_plugin.analysis.findings import Findings
+from qat_plugin.analysis.remedies import rule_as_dict
 from qat_plugin.errors import some
 from qat_plugin.exporting.distance import ALWAYS_ACCEPTED
 from qat_plugin.exporting.report import DAMAGE, ExportReport
-from qat_plugin.planning.schemes import overrides
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def damage_in(findings: Findings, exports: Sequence[ExportReport]) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never 0 for a share that is not."""
+    """A share above zero never shows as 0%."""
     if share is None:
         return ""
     if 0 < share < 0.0001:
@@ -51,7 +51,7 @@ def _quantized(findings: Findings) -> Answer:
     summary, rows = findings.summary, [layer.row for layer in findings.layers if layer.kernel]
     widths = Counter(f"W{row.weight_bits}" + f"A{row.activation_bits}" * bool(row.activation_bits) for row in rows)
     mix = ", ".join(f"{count} at {name}" for name, count in widths.most_common()) or "Activations only"
-    # Only activations tell targets apart.
+    # The target matters only if activations are quantized.
     target = f"for {summary.target}" if any(layer.inputs for layer in findings.layers) else "weights only"
     size = f"Weights take {decimal(summary.size_bytes)} packed, and {decimal(summary.float_bytes)} in float32."
     lines = [f"{mix}, {target}.", size]
@@ -113,6 +113,5 @@ def rules_as_python(suggestions: Sequence[Suggestion]) -> str:
 
 
 def rules_as_json(suggestions: Sequence[Suggestion]) -> str:
-    rules = [suggestion.rule for suggestion in suggestions]
-    entries = [{"pattern": rule.pattern, **({"skip": True} if rule.skip else overrides(rule))} for rule in rules]
+    entries = [rule_as_dict(suggestion.rule) for suggestion in suggestions]
     return json.dumps({"rules": entries}, indent=2, ensure_ascii=False)

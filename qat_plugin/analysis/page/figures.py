@@ -20,7 +20,7 @@ from qat_plugin.analysis.findings import Layer
 
 _BLUE, _PALE, _RED, _INK, _GREY = "#3b6fb6", "#a9c1e3", "#c8442d", "#1c2430", "#667085"
 _MOST_CODES_DRAWN = 32
-# Of a histogram's axes, in points.
+# The edges of a histogram's plot area, in points.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 28, 369, 3, 87
 _STYLE = {
     # Text stays text, which is a fraction of the size of its outlines.
@@ -84,7 +84,7 @@ def histogram(distribution: Distribution) -> str:
         if counts[start : start + third].any():
             stairs = zip(y(heights[start : start + third]), x(edges[start + 1 : start + third + 1]), strict=True)
             areas.append((colour, x(edges[start]), "".join(f"V{top}H{right}" for top, right in stairs)))
-    # The code of zero is named only where it has room.
+    # The zero point gets a tick only if there is room for its label.
     zero = [distribution.zero_point] * (ends[0] + 3 * margin < distribution.zero_point < ends[1] - 3 * margin)
     powers = range(0, int(ceiling) + 1, 1 if ceiling < 3 else 3)
     svg = _histogram_template().render(

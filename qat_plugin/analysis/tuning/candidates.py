@@ -24,7 +24,7 @@ from qat_plugin.planning.targets import target_named
 from qat_plugin.training.data import Batches
 
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 128, 2**22
-# Bisecting so many choices for each kernel or quantizer takes two trials more than one for each would.
+# Choices kept per kernel or quantizer. Four times as many choices cost the bisection only two more trials.
 _CHOICES_PER_LADDER = 4
 
 
@@ -41,7 +41,7 @@ class Candidates:
         return copy
 
     def quantized(self, rules: Sequence[Rule], apart: bool = False) -> keras.Model:
-        """The user's score is the judge here, and not the guard."""
+        """The guard is off, since the user's score judges each trial."""
         return quantize_keras3(
             self._model,
             self.settings.scheme,

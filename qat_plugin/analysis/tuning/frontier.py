@@ -9,7 +9,7 @@ _ALIKE = 0.002
 
 
 def frontier(ladders: Sequence[Sequence[tuple[float, float]]]) -> np.ndarray:
-    """Each ladder's rungs are a cost and an error. Gives a row of one rung a ladder for each choice, cheapest first."""
+    """A rung is (cost, error). Gives a row per choice, cheapest first, with its rung's index in each ladder."""
     totals, rungs = np.zeros((1, 2)), np.zeros((1, 0), np.int8)
     for ladder in ladders:
         totals = (totals[:, None] + np.array(ladder, float)).reshape(-1, 2)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qat_plugin.analysis.units import Rounder
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.importing import keeps_grid
 from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before
+from qat_plugin.guard.trials import Rounder
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -42,14 +42,14 @@ class Ladders:
         self.rungs: dict[Rounder, list[Rung]] = {op: [Rung(), *rungs] for op, rungs in wider.items() if rungs}
 
     def rules(self, rungs: Sequence[Rung]) -> list[Rule] | None:
-        """The user's own lead. None if no kernel would be left to quantize."""
+        """The user's own rules, then those for these rungs. None if no kernel would be left to quantize."""
         widths: dict[str, dict[str, int]] = {}
         for rung in rungs:
             for (name, setting), bits in rung.widths.items():
                 own = widths.setdefault(name, {})
                 own[setting] = max(own.get(setting, 0), bits)
         for whole, own in list(widths.items()):
-            # A layer that goes float is not taken apart, so no rule could name its parts. Its own covers them.
+            # A layer that goes float is not taken apart, so no rule could name its parts. Its rule covers them.
             if own.get("weight_bits") == _FLOAT_BITS or (_FLOAT_BITS in own.values() and not self._within(whole)):
                 widths = {name: each for name, each in widths.items() if not name.startswith(f"{whole}.")}
         in_float = [name for name, own in widths.items() if own.get("weight_bits") == _FLOAT_BITS]
@@ -69,7 +69,7 @@ class Ladders:
         return [*self._settings.rules, Rule("*", weight_bits=BYTE_BITS, activation_bits=WORD_BITS, narrow_range=True)]
 
     def _within(self, name: str) -> list[Node]:
-        """The kernels that a rule of this name reaches. A loop's takes its input's along."""
+        """The kernels that a rule of this name reaches. A recurrent layer's rule also reaches its input kernel."""
         return [node for node in self._kernels if node.name == name or node.name.startswith(f"{name}.")]
 
     def _without_blocks(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Ladders:
         if scheme.block_size:
             changes = {"weight_bits": BYTE_BITS, **self._without_blocks(), **changes}
         if changes.get("weight_bits") == BYTE_BITS and not scheme.narrow_range:
-            # LiteRT has no weight code of -128.
+            # LiteRT allows no weight of -128.
             changes["narrow_range"] = True
         return Rule(exactly(name), **changes)
 
@@ -96,11 +96,11 @@ class Ladders:
             yield from _rungs(wrapper, widths, values, [node.name], "weight_bits")
 
     def _of_quantizer(self, node: Node) -> Iterator[Rung]:
-        """Its bytes are those of one example's tensor."""
+        """A quantizer's cost is counted as the bytes of its tensor for one example."""
         calls = [call for call in self._graph.nodes if call.op is node.op]
         askers = [asker for call in calls for asker in self._askers(call.outputs[0], call)]
         names = [asker.name for asker in askers if has_a_lasting_name(asker) and asker.name not in self._named]
-        # A runtime that hands codes from op to op has no float input for an integer kernel.
+        # A runtime that passes integers from op to op has no float input for an integer kernel.
         top = WORD_BITS if self._target.quantizes_results else _FLOAT_BITS
         values = sum(math.prod(size or _ASSUMED_SIZE for size in call.outputs[0].shape[1:]) for call in calls)
         if names:
@@ -127,5 +127,5 @@ def _reads_codes(node: Node) -> bool:
 def _rungs(op: Rounder, widths: list[int], values: int, names: list[str], setting: str) -> Iterator[Rung]:
     for bits in widths:
         if (added := bits - op.grid.bits) > 0:
-            # Each bit halves the step.
+            # Each bit halves the scale, and so quarters the squared error.
             yield Rung({(name, setting): bits for name in names}, values * added / 8, 4.0**-added)

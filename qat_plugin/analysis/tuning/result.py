@@ -21,7 +21,7 @@ def is_within(score: float, float_score: float, max_drop: float) -> bool:
 class Trial:
     rules: list[Rule]
     score: float
-    # Of the weights, as `summary` counts them.
+    # The size of the weights, as `summary` counts them.
     size_bytes: int
     meets_limit: bool
 
@@ -53,6 +53,6 @@ class Tuning(Tabular):
 
 
 def say(line: str) -> None:
-    """Beside Keras's progress bars, and silenced with them."""
+    """Print progress, unless Keras's own progress bars are switched off."""
     if keras.config.is_interactive_logging_enabled():
         print(line, flush=True)

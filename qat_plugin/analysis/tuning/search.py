@@ -33,9 +33,9 @@ def tune(
     """The calibrated model that widens the fewest bytes of `scheme` and scores at most `max_drop` below `model`.
 
     `evaluate(model)` gives a number, higher being better, and `max_drop` is in its unit. `data` is for calibration.
-    The result has `.model`, the `.rules` that give it again, and `.trials`. `rules` lead those unchanged, and the
-    layers that they match are left to them. If no trial is within the limit, the result is the best one,
-    `.meets_limit` is false, and a `QATWarning` says so.
+    The result has `.model`, the `.rules` that give it again, and `.trials`. Your own `rules` come first in
+    `.rules`, unchanged, and the layers that they match get no other rule. If no trial is within the limit, the result
+    is the best one, `.meets_limit` is false, and a `QATWarning` says so.
     """
     if not (isinstance(model, keras.Model) and model.built) or is_quantized(model) or has_no_call(model):
         raise QATError("tune takes the built Keras 3 float model that makes the predictions, from before quantize().")

@@ -40,7 +40,9 @@ def rounding() -> str:
         with tf.device("CPU"):
             expected = snap(x, step, grid)
         differences.append(np.round((snap_on_device(x, step, grid) - expected) / step))
-    found = f"{np.count_nonzero(differences)} of {np.size(differences):,} codes differ from the CPU's FakeQuant"
+    found = (
+        f"{np.count_nonzero(differences)} of {np.size(differences):,} integer values differ from the CPU's FakeQuant"
+    )
     if np.abs(differences).max() > 1 or np.mean(np.abs(differences)) > _MOST_TIES:
         raise QATError(found)
     return found

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 import qat_plugin as qat
+from qat_plugin.analysis.remedies import rule_as_dict
 from qat_plugin.analysis.tuning.result import is_within
 from qat_plugin.cli.activity import stage
 from qat_plugin.cli.model_file import open_model
@@ -14,7 +15,6 @@ from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.scoring import gives_logits
 from qat_plugin.cli.training.settings import RunSettings
 from qat_plugin.errors import QATError
-from qat_plugin.planning.schemes import overrides
 
 
 def tuned(
@@ -33,7 +33,7 @@ def tuned(
         target=str(settings.target),
     )
     print(result)
-    written = [{"pattern": rule.pattern, **({"skip": True} if rule.skip else overrides(rule))} for rule in result.rules]
+    written = [rule_as_dict(rule) for rule in result.rules]
     return result.rules, {"float_score": result.float_score, "rules": written}
 
 
@@ -43,7 +43,7 @@ def better_of_start_and_end(
     metrics = folder.metrics
     last = {key: metrics["epochs"][-1][f"val_{key}"] for key in ("accuracy", "loss")} if folder.epochs_done else None
     folder.record(trained=last or metrics["calibrated"], delivered="trained" if last else "calibrated")
-    # An earlier release kept no start.
+    # A run from an earlier release has no scores and no calibrated model to fall back on.
     if not (last and "scores" in metrics):
         return qmodel
     judged = Judge(settings.metric, examples.validation, metrics["logits"]).of_stage(last, qmodel)

@@ -25,7 +25,7 @@ _FINGERPRINTED, _CHECK_BATCH_SIZE = 16, 32
 
 
 def _fingerprint(sources: list[Source]) -> str:
-    """Of all labels and a few examples, wherever their files lie."""
+    """A hash of all labels and a few examples, which stays the same if the files move."""
     digest = hashlib.sha256()
     for source in sources:
         digest.update(source.labels.astype("<i8").tobytes())
@@ -38,7 +38,7 @@ def _fingerprint(sources: list[Source]) -> str:
 
 class Examples:
     def __init__(self, settings: RunSettings, model: keras.Model, *, checked: bool = False) -> None:
-        """`checked` is for a run that has begun, and has decoded each image then."""
+        """`checked` skips decoding every image, for a run that did so when it began."""
         doing("Listing the examples")
         keyed = any(isinstance(getattr(model, end, None), dict) for end in ("input", "output"))
         if class_count(model) is None or keyed or len(model.inputs) > 1:

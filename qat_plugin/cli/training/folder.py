@@ -1,4 +1,4 @@
-"""A run's folder, which is whole at every moment."""
+"""A run's folder, which is consistent whenever the process stops."""
 
 import dataclasses
 import json
@@ -73,7 +73,7 @@ class RunFolder:
 
     @property
     def under_way(self) -> dict[str, Any]:
-        """Of an epoch that is saved in part: the `steps` that are done, `of` how many, their `logs` and the `seeds`."""
+        """The epoch that is saved in part: the `steps` that are done, `of` how many, their `logs` and the `seeds`."""
         return self.metrics.get("under_way") or {"steps": 0}
 
     @property
@@ -92,13 +92,13 @@ class RunFolder:
         return bool(self.epochs_done or self.under_way["steps"] or "trained" in self.metrics)
 
     def with_own_rate(self, settings: RunSettings) -> RunSettings:
-        """Unless one is given. The release that began the run may have had another default."""
+        """Keep the run's learning rate unless one is given: the release that began it may have had another default."""
         if settings.learning_rate is None and self.has_trained:
             return dataclasses.replace(settings, learning_rate=self.metrics["settings"]["learning_rate"])
         return settings
 
     def resumes(self, settings: RunSettings) -> bool:
-        """Whether there is work to go on from. Raises if it is that of other settings, and worth keeping."""
+        """Whether there is work to go on from. Raises if the folder holds training done with other settings."""
         if "calibrated" not in self.metrics:
             return False
         # Not from settings.json, which is there to be edited.
@@ -128,7 +128,7 @@ class RunFolder:
         _write_json(settings.as_json(), self.path / "settings.json")
 
     def _drop_unused_start(self, settings: RunSettings) -> None:
-        """A run that trained nothing gives way to the next, which its float model must not seem to belong to."""
+        """A new run replaces one that trained nothing. Delete the old float model, which would pass for the new one."""
         from_a_name = self.metrics.get("settings", {}).get("weights")
         if from_a_name and self.float_model.resolve() != Path(settings.model):
             self.float_model.unlink(missing_ok=True)
@@ -138,7 +138,7 @@ class RunFolder:
         self.metrics |= figures
 
     def record_with(self, qmodel: keras.Model, **figures: Any) -> None:
-        """The figures, with the model and optimizer that they belong to."""
+        """Record the figures, and save the model and optimizer that they belong to as the checkpoint."""
         save_model(qmodel, self._checkpoint_of(self.metrics | figures))
         self.record(**figures)
         for earlier in set(self.checkpoint.parent.glob("epoch-*.keras")) - {self.checkpoint}:

@@ -27,5 +27,5 @@ class Judge:
         return float(metric.result()) * (-1 if self._name == "loss" else 1)
 
     def of_stage(self, figures: dict[str, float], model: keras.Model) -> float:
-        """The run has recorded the accuracy. Its loss will not do, as that counts the regularizers."""
+        """Reuses the accuracy in `figures`. Their loss includes the regularizers, so it is measured again."""
         return figures["accuracy"] if self._name == "accuracy" else self(model)

@@ -16,7 +16,7 @@ def verbosity() -> int:
 
 
 def gives_logits(model: keras.Model, data: Any) -> bool:
-    """Its outputs tell, whatever layer makes them."""
+    """Judged by the outputs, since any kind of layer may make them."""
     scores = np.concatenate([model.predict_on_batch(x) for x, _ in data.take(4)]).astype(np.float32)
     return bool(scores.min() < 0 or scores.max() > 1)
 

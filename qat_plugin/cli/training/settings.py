@@ -9,7 +9,7 @@ from typing import Any
 
 from qat_plugin.cli.arguments.common import DEVICE_HELP, EXPORT_HELP
 from qat_plugin.cli.image_options import ImageOptions
-from qat_plugin.cli.options import from_json, given, number, option, require_known
+from qat_plugin.cli.options import from_json, given, number, one_or_all, option, require_known
 from qat_plugin.data.pipeline import AUGMENTATIONS
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
@@ -19,9 +19,8 @@ from qat_plugin.planning.targets import TARGETS
 
 FORMAT_VERSION = 1
 PATH_KEYS = ("model", "weights", "data", "validation_data")
-_EXPORT_OPTIONS = ("float16", "allow_fallback", "int8_io", "int8_weights")
-# These have no bearing on the weights, so a run may go on with others.
-FREE_KEYS = ("formats", "device", *_EXPORT_OPTIONS, "export_batch_size", "no_report", "save_minutes")
+# These have no bearing on the weights, so they may change when a run is resumed.
+FREE_KEYS = ("formats", "device", *EXPORT_HELP, "export_batch_size", "no_report", "save_minutes")
 # Keras's class and its arguments. Each takes one-hot labels and probabilities.
 METRICS: dict[str, tuple[str, dict[str, Any]]] = {
     "accuracy": ("CategoricalAccuracy", {}),
@@ -93,9 +92,8 @@ class RunSettings(ImageOptions):
     rules: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def export_options(self) -> dict[str, Any]:
-        sizes = self.export_batch_size
-        options = {name: getattr(self, name) for name in _EXPORT_OPTIONS}
-        return options | {"batch_size": sizes[0] if sizes and len(sizes) == 1 else sizes}
+        options = {name: getattr(self, name) for name in EXPORT_HELP}
+        return options | {"batch_size": one_or_all(self.export_batch_size)}
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
@@ -154,6 +152,6 @@ def _checked(values: Any) -> dict[str, Any]:
 
 
 def _with_whole_paths(values: dict[str, Any], start: Path) -> dict[str, Any]:
-    """So that they hold from any folder. A model or weights that are no file may be a name."""
+    """Make paths absolute, so that they work from any folder. A model or weights that are no file stay a name."""
     paths = {key: (start / Path(values[key]).expanduser()).resolve() for key in PATH_KEYS if key in values}
     return values | {key: str(path) for key, path in paths.items() if key.endswith("data") or path.is_file()}

@@ -19,7 +19,7 @@ class Signals:
 
     @contextlib.contextmanager
     def put_off(self) -> Iterator[None]:
-        """A second Ctrl-C stops at once. A second SIGTERM does not, as launchers pass on what they get themselves."""
+        """A second Ctrl-C stops at once. A second SIGTERM does not, as launchers often forward a duplicate."""
         with contextlib.ExitStack() as undo:
             for number in signal.SIGINT, signal.SIGTERM:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -28,7 +28,7 @@ class Signals:
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """For while there is nothing to save."""
+        """Stop on a signal without delay, while there is nothing to save."""
         self._waits = False
         try:
             if self.received:

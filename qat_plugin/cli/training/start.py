@@ -25,7 +25,7 @@ _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxrun
 
 
 def is_file(settings: RunSettings) -> bool:
-    """A wrong path counts too, so that the error speaks of the file."""
+    """A path that does not exist counts too, so that the error is about a missing file and not an unknown name."""
     return not settings.model.isidentifier() or Path(settings.model).exists()
 
 
