@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops, tree
 
 from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.graph import Graph, Node, Tensor, is_tensor, mask_of, stand_ins, substitute, tensors_in
 from qat_plugin.frontend.history import recorded_graph
 
 
@@ -63,7 +63,7 @@ def remembered_tensors(block: keras.Layer) -> dict[int, Any]:
     values = list(vars(block).values())
     values += [item for value in values if isinstance(value, list | tuple) for item in value]
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    return {id(value): value for value in values if isinstance(value, Tensor) or ops.is_tensor(value)}
+    return {id(value): value for value in values if is_tensor(value)}
 
 
 def _call_count(copier: Copier) -> int:
@@ -77,8 +77,7 @@ def _record(node: Node, training: bool) -> Graph:
     own_masks = type(block).compute_mask.__qualname__ != "Layer.compute_mask"
     if own_masks or (masked and any(name == "mask" or name.removesuffix("_mask") != name for name in parameters)):
         raise Untraceable("it handles Keras masks itself")
-    # One stand-in per argument, even where two arguments are the same tensor.
-    args, kwargs = tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs))
+    args, kwargs = stand_ins((node.args, node.kwargs))
     inputs = tensors_in((args, kwargs))
     if "training" in parameters:
         kwargs = {**kwargs, "training": training}

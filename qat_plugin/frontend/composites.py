@@ -10,7 +10,7 @@ from keras import layers
 
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, like, mask_of, substitute, tensors_in
+from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, mask_of, stand_ins, substitute, tensors_in
 from qat_plugin.frontend.heads import has_own_head, head_parts, logits
 from qat_plugin.frontend.history import maker, recorded_graph
 from qat_plugin.frontend.parts import take_weights
@@ -87,9 +87,7 @@ class Splitter:
     def __call__(self, node: Node) -> Graph | None:
         if (make := head_parts if has_own_head(node) else _maker_of_parts(node.op)) is None:
             return None
-        args, kwargs = keras.tree.map_structure(
-            lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs)
-        )
+        args, kwargs = stand_ins((node.args, node.kwargs))
         if id(node.op) not in self._parts:
             self._parts[id(node.op)] = make(node)
         parts, named = dict(self._parts[id(node.op)]), None
@@ -103,7 +101,7 @@ class Splitter:
             outputs = recur(node.op, parts, args, kwargs)
             named = maker(outputs[0])
         else:
-            outputs, named = distribute(node, parts, tensors_in((args, kwargs))[0])
+            outputs, named = distribute(parts, tensors_in((args, kwargs))[0])
             parts = {"fold": parts["fold"], "unfold": named}
         body, roles = recorded_graph(tensors_in((args, kwargs)), outputs), {id(op): role for role, op in parts.items()}
         return body.with_nodes(

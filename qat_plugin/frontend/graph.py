@@ -13,6 +13,11 @@ from qat_plugin.frontend.registry import Recorded
 from qat_plugin.ir.dataflow import Dataflow
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether it is a symbolic tensor or one of the back end's."""
+    return isinstance(value, Tensor) or keras.ops.is_tensor(value)
+
+
 def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Tensor)]
 
@@ -35,6 +40,11 @@ def like(tensor: Tensor, masked: bool = False) -> Tensor:
     if masked or mask_of(tensor) is not None:
         twin._keras_mask = StandInMask(tensor.shape[:-1], dtype="bool")
     return twin
+
+
+def stand_ins(structure: Any) -> Any:
+    """The structure with a new tensor in the place of each one, even where the same tensor occurs twice."""
+    return tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, structure)
 
 
 def fresh_name(wanted: str, taken: set[str]) -> str:

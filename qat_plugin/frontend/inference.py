@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -25,15 +25,10 @@ def infer(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return node.op(*args, **kwargs, **mode)
 
 
-def in_precision(graph: Graph, dtype: str, in_float32: Container[str] = ()) -> Graph:
+def in_precision(graph: Graph, dtype: str) -> Graph:
     """A view of the graph, on the same variables, whose layers compute under another dtype policy."""
-    copier = Copier(share_weights=True)
-
-    def copy(node: Node) -> Any:
-        copier.dtype = "float32" if node.name in in_float32 else dtype
-        return copier(node.op)
-
-    return graph.with_ops(copy)
+    copier = Copier(dtype=dtype, share_weights=True)
+    return graph.with_ops(lambda node: copier(node.op))
 
 
 @contextlib.contextmanager

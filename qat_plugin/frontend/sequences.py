@@ -112,7 +112,7 @@ def distributed_parts(node: Node) -> Parts:
     return {"fold": Step("fold_time", {}, name="fold"), "layer": Copier(share_weights=True)(node.op.layer)}
 
 
-def distribute(node: Node, parts: Parts, x: Tensor) -> tuple[Tensor, Step]:
+def distribute(parts: Parts, x: Tensor) -> tuple[Tensor, Step]:
     """The result, and the step that makes it."""
     unfold = Step("unfold_time", {"length": x.shape[1]}, name="unfold")
     needs_source = x.shape[1] is None or (mask_of(x) is not None and unfold.supports_masking)

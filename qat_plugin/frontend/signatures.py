@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import keras
 import numpy as np
 from keras import tree
 
-from qat_plugin.frontend.graph import Node, Tensor, like, tensors_in
+from qat_plugin.frontend.graph import Node, Tensor, is_tensor, stand_ins, tensors_in
 from qat_plugin.frontend.masks import mask_on
 
 
@@ -22,7 +21,7 @@ class Signature:
 
     @classmethod
     def of(cls, node: Node) -> "Signature":
-        args, kwargs = tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs))
+        args, kwargs = stand_ins((node.args, node.kwargs))
         return cls(inspect.signature(node.op.call), args, kwargs)
 
     @property
@@ -40,7 +39,7 @@ class Signature:
     def matched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """The tensors of a call that stand where `tensors` do, if its other arguments are the same."""
         given = self._by_path(args, kwargs)
-        masks = [mask_on(value) for value in given.values() if _is_tensor(value)]
+        masks = [mask_on(value) for value in given.values() if is_tensor(value)]
         extra = (value for path, value in given.items() if path not in self._leaves)
         # Keras fills in the masks that travel with the tensors.
         if not all(any(value is mask for mask in masks) for value in extra):
@@ -65,12 +64,8 @@ class Signature:
         return {path: value for path, value in leaves if value is not None}
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or keras.ops.is_tensor(value)
-
-
 def _is_like(value: Any, own: Any) -> bool:
     if isinstance(own, Tensor):
         return hasattr(value, "shape") and len(value.shape) == own.ndim
     # Keras makes a tensor of an array before `call` gets it.
-    return isinstance(own, np.ndarray) or (not _is_tensor(value) and bool(np.all(value == own)))
+    return isinstance(own, np.ndarray) or (not is_tensor(value) and bool(np.all(value == own)))

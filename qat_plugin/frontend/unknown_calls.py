@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-from keras import layers, tree
+from keras import layers
 
 from qat_plugin.frontend.blocks import Untraceable
 from qat_plugin.frontend.bodies import opened
 from qat_plugin.frontend.call import Call, OwnLayer, as_array
-from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like, mask_of, substitute
+from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like, mask_of, stand_ins, substitute
 from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.frontend.spellings import recipe_for
@@ -111,7 +111,7 @@ def _all_known(body: Graph, rounds_constants: bool, is_of_an_operation: bool) ->
 def _as_a_block(node: Node) -> Node:
     """On stand-ins. An operation goes into a Lambda, whose code only TensorFlow traces."""
     if isinstance(node.op, keras.Layer):
-        args, kwargs = tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, (node.args, node.kwargs))
+        args, kwargs = stand_ins((node.args, node.kwargs))
         return replace(node, args=args, kwargs=kwargs)
 
     def compute(inputs: list[Any]) -> Any:

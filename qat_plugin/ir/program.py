@@ -67,6 +67,11 @@ def keeps_grid(op: Op) -> bool:
     return isinstance(op, Move) and not op.training
 
 
+def multiplies_input(op: Op) -> bool:
+    """Whether it multiplies its first input by a kernel. A lookup and a recurrent loop have a kernel but do not."""
+    return isinstance(op, Weighted) and not isinstance(op, SelfContained)
+
+
 class Program(Dataflow[Instruction, Value]):
     def rewritten(self, pieces_of: Callable[[Instruction], Sequence[Instruction] | None]) -> "Program":
         """`pieces_of` gives the instructions that take one's place and compute its outputs, or None to keep it."""
@@ -88,12 +93,11 @@ class Program(Dataflow[Instruction, Value]):
 
     def is_integer_kernel(self, node: Instruction) -> bool:
         """Whether both its kernel and its input are codes, so that a runtime can do it in integers."""
-        multiplies = isinstance(node.op, Weighted) and not isinstance(node.op, SelfContained)
-        return multiplies and node.op.format is not None and node.inputs[0] in self.quantizer_of
+        return multiplies_input(node.op) and node.op.format is not None and node.inputs[0] in self.quantizer_of
 
     def is_quantized_product(self, node: Instruction) -> bool:
         """Whether a runtime has a kernel of its own for it. Weights in blocks have one on float inputs too."""
-        is_product = isinstance(node.op, Weighted) and not isinstance(node.op, SelfContained)
+        is_product = multiplies_input(node.op)
         return self.is_integer_kernel(node) or bool(is_product and node.op.format and node.op.format.block_size)
 
     def self_contained_kernels(self) -> list[Instruction]:

@@ -8,7 +8,7 @@ past them.
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import norm_after, only_returned
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.planning.support import Result, Support, Target
+from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 
 BETWEEN_FLOATS = "what it reads or writes stays in float"
 
@@ -38,7 +38,7 @@ class CodeFlow:
         if isinstance(op, ops.Quantize) or _vanishes(node) or (reads_bytes and op.exact):
             return ""
         if row is None or not (op.exact or row.by_converter) or op.state:
-            return f"there is no int8 op for this {op.origin}"
+            return no_int8_op(node)
         has_codes = op.format if isinstance(op, ops.SelfContained) else self._program.is_integer_kernel(node)
         is_unquantized = isinstance(op, ops.Weighted) and not has_codes
         return row.limit(node) or ("its scheme or a rule leaves it in float" if is_unquantized else "")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.ops import Role
-from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.ir.program import Instruction, Program, Value, multiplies_input
 from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.execution import Execution
 from qat_plugin.planning.formats import fitted
@@ -168,9 +168,8 @@ class _Planner:
         if choice is None or not choice.scheme.activation_bits:
             return self._stored_bits(self.program.producer.get(value))
         is_named = choice.sets("activation_bits") and node.op.role is not Role.ACTIVATION
-        is_kernel = isinstance(node.op, ops.Weighted) and not isinstance(node.op, ops.SelfContained)
         bits = activation_bits(self.structure, node, value, choice)
-        return bits if is_named or is_kernel else max(bits, BYTE_BITS)
+        return bits if is_named or multiplies_input(node.op) else max(bits, BYTE_BITS)
 
     def _stored_bits(self, writer: Instruction | None) -> int:
         """Of a result that goes on in float."""

@@ -41,6 +41,10 @@ class Result(enum.Enum):
     MOVED = enum.auto()
 
 
+def no_int8_op(node: Instruction) -> str:
+    return f"there is no int8 op for this {node.op.origin}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Support:
     operands: Operands = Operands.ALL

@@ -13,7 +13,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.grid import WORD_BITS, Scale
-from qat_plugin.planning.support import Operands, Result, Support, Target
+from qat_plugin.planning.support import Operands, Result, Support, Target, no_int8_op
 
 _READS_CODES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
 _IN_FLOAT = Support(operands=Operands.NONE, result=Result.FLOAT)
@@ -68,7 +68,7 @@ _ONNXRUNTIME = {
 
 
 def _on_images(node: Instruction) -> str:
-    return f"there is no int8 op for this {node.op.origin}" if node.result.rank > 4 else ""
+    return no_int8_op(node) if node.result.rank > 4 else ""
 
 
 def _within_each_example(node: Instruction) -> str:
@@ -93,7 +93,7 @@ def _litert(cls: type[ops.Op], **changes: object) -> Support:
 
 _LITERT = {
     **_FROM_CODES_TO_CODES,
-    ops.Weighted: replace(_KERNEL, limit=lambda node: f"there is no int8 op for this {node.op.origin}"),
+    ops.Weighted: replace(_KERNEL, limit=no_int8_op),
     ops.MatMul: _KERNEL,
     ops.Einsum: replace(_KERNEL, limit=_one_matrix_and_one_bias),
     ops.Conv: replace(_KERNEL, limit=_on_images),
