@@ -13,12 +13,12 @@ def adapters_of(layer: keras.Layer, name: str) -> list[keras.Variable]:
 
 
 def stored_kernel(layer: keras.Layer, name: str = "kernel") -> keras.Variable:
-    """The variable that the update is added to."""
+    """The kernel's own variable, without the LoRA update."""
     return getattr(layer, f"_{name}" if adapters_of(layer, name) else name)
 
 
 def merged_kernel(layer: keras.Layer, name: str = "kernel") -> Any:
-    """In float32. Keras's own sum is in the layer's precision, which may be too coarse to round again."""
+    """The kernel plus the LoRA update, in float32. Keras sums in the layer's dtype, which may be too coarse."""
     kernel = ops.cast(stored_kernel(layer, name), "float32")
     if adapters := adapters_of(layer, name):
         return kernel + ops.matmul(adapters[0] * (layer.lora_alpha / layer.lora_rank), adapters[1])
@@ -26,7 +26,7 @@ def merged_kernel(layer: keras.Layer, name: str = "kernel") -> Any:
 
 
 def set_kernel(layer: keras.Layer, name: str, values: Any) -> None:
-    """The update is then zero, and the adapters can go on training."""
+    """Assign the kernel and reset the LoRA update to zero, in a way that lets the adapters go on training."""
     stored_kernel(layer, name).assign(values)
     for adapter in adapters_of(layer, name)[1:]:
         adapter.assign(np.zeros(adapter.shape))

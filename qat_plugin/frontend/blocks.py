@@ -59,7 +59,7 @@ def open_block(node: Node, *, with_effects: bool = False) -> Graph:
 
 
 def remembered_tensors(block: keras.Layer) -> dict[int, Any]:
-    """Those in its attributes, by their ids."""
+    """The tensors stored in the block's attributes, by id."""
     values = list(vars(block).values())
     values += [item for value in values if isinstance(value, list | tuple) for item in value]
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
@@ -103,7 +103,7 @@ def _record(node: Node, training: bool) -> Graph:
 
 
 def _compare(node: Node, body: Graph, training: bool) -> None:
-    """Run both on other weights than were traced with, which exposes a weight that was baked in."""
+    """Check the trace against the block. The weights are perturbed, to expose one that was traced as a constant."""
 
     class Replay(keras.Layer):
         def call(self, inputs: Any) -> Any:

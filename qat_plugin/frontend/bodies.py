@@ -32,7 +32,10 @@ def is_glue(key: str) -> bool:
 
 
 def has_no_call(op: Any) -> bool:
-    """As a model that only trains the models inside it. Its body calls each of those on inputs of its own."""
+    """Whether it is a model without a `call`, which only trains the models inside it.
+
+    Its body then calls each of those on inputs of its own.
+    """
     return isinstance(op, keras.Model) and type(op).call is keras.Model.call
 
 
@@ -52,9 +55,10 @@ def build_on(node: Node) -> None:
 
 
 class BodyReader:
-    """Gives each call in a body a key that holds in any process: layers' own names do not, as Keras numbers them.
+    """Gives each call in a body a key that is the same in any process, unlike the layer names that Keras numbers.
 
-    Glue has a key only where a quantizer may stand at it, because running the graph is as good as the block's `call`.
+    Glue gets a key only if a quantizer may be placed on it, which requires that the graph can replace the block's
+    `call`.
     """
 
     def __init__(self) -> None:
@@ -94,7 +98,10 @@ def _is_known(op: Any) -> bool:
 
 
 def opened(node: Node) -> tuple[Graph, bool]:
-    """Keras's own trace comes first, as it sees a GELU where TensorFlow's sees five ops."""
+    """The block's graph, and whether running that graph is all that the block does.
+
+    Keras's own trace is tried first, as it sees a GELU where TensorFlow's sees five ops.
+    """
     if has_no_call(node.op):
         calls = _calls_of_models(node)
         for call in calls:

@@ -45,7 +45,7 @@ class Call:
         return mask is self.node.inputs[-1] and mask.dtype == "bool" and mask.ndim == len(self.shape) - 1
 
     def axes(self, given: Any) -> tuple[int, ...]:
-        """From an axis, several, or None for all. They count from the front."""
+        """Non-negative axes, from one axis, several, or None for all."""
         rank = len(self.shape)
         return tuple(range(rank)) if given is None else tuple(axis % rank for axis in np.ravel(given).tolist())
 

@@ -7,7 +7,7 @@ from typing import Any
 def at_each_call(value: Callable[[], Any], key: Hashable) -> Any:
     """A tensor for what `value` gives when the function is called. Its shape and dtype must stay.
 
-    It is an argument of the function. A variable would have to lie on the host for a branch, and on the GPU for XLA.
+    It becomes an argument of the function. A variable would not do: a branch needs it on the host, and XLA on the GPU.
     """
     import tensorflow as tf
 

@@ -70,7 +70,7 @@ class Unmasked(OwnLayer, Versioned, keras.Layer):
         return None
 
     def as_op(self, call: Call) -> Op:
-        """Not an `Identity`, which `freeze` would drop."""
+        """A reshape that changes nothing, because `freeze` would drop an `Identity`."""
         return Reshape(kept=len(call.shape), is_later=True)
 
 
@@ -172,7 +172,7 @@ def _attend(parts: dict[str, keras.Layer], arguments: dict[str, Any]) -> Any:
 
 
 def consume_masks(graph: Graph) -> Graph:
-    """Keras's attention takes the masks off its inputs for all later readers, and models are trained that way."""
+    """Keras's attention strips its inputs' masks for all later readers. Do the same, as models are trained so."""
     nodes, taken = [], graph.names()
     unmasked: dict[Tensor, Tensor] = {}
     for node in graph.nodes:

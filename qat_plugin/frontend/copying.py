@@ -133,7 +133,8 @@ class Copier:
         wiring = (set(vars(twin)) - _INHERITED) | self._left_out(layer)
         arguments = list(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
         if getattr(layer, "_auto_config", None) is None and arguments == ["self", "kwargs"]:
-            # Made with a policy object, such a layer cannot be saved outside its block. It has nothing else to save.
+            # A layer made with a policy object has no automatic config, so it cannot be saved outside its block.
+            # This one has no arguments of its own, so the copy's fresh config is complete.
             wiring.add("_auto_config")
         dropped = {id(vars(layer).get(key)) for key in self._left_out(layer)}
         tracked = {
@@ -148,7 +149,7 @@ class Copier:
                 if key not in wiring:
                     setattr(twin, key, self._value(value))
             if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
-                # Even beside shared weights, since a run of the copy moves them.
+                # The states are copied even when weights are shared, since running the copy changes them.
                 twin.states = keras.tree.map_structure(self._state, layer.states)
             # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
             for store, members in tracked.items():
@@ -199,7 +200,7 @@ class Copier:
         return self._tf_function(value) if hasattr(value, "python_function") else value
 
     def _tf_function(self, function: Any) -> Any:
-        """Its traces hold the original's variables."""
+        """Clone a `tf.function` that uses copied state, because its traces hold the original's variables."""
         own = self._value(function.python_function)
         return function if own is function.python_function else function._clone(own)
 

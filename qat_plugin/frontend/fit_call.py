@@ -14,7 +14,7 @@ class FitCall:
 
 
 def running_fit(model: keras.Model) -> FitCall | None:
-    """Read from the call's own variables. None under a training loop of the user's."""
+    """Read from the local variables of the running `fit`. None in a custom training loop."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
             names = frame.f_locals

@@ -56,7 +56,7 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
 
 
 class Part(NamedTuple):
-    """The name of the layer that another was split from, and what that other does for it."""
+    """For a layer that was split off another: the name of that whole layer, and the role of this part in it."""
 
     whole: str
     role: str
@@ -80,7 +80,7 @@ class Node:
     declared: Recorded = field(default_factory=dict)
     # For a block or model that is quantized in place, and so stays in the quantized model.
     kept: "Kept | None" = None
-    # For a call that such a one makes: how the block knows it.
+    # For a call inside such a block: the key that identifies it there, from `BodyReader`.
     key: str = ""
 
     def whole_if(self, *roles: str) -> str | None:
@@ -100,7 +100,7 @@ class Node:
 @dataclass
 class Kept:
     body: "Graph"
-    # The calls before it. Its code may read more of their results than its outputs depend on at inference.
+    # The calls before the block. Its `call` may read results of theirs that its outputs do not need at inference.
     before: Sequence[Node] = ()
 
 
@@ -110,7 +110,7 @@ Visit = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
 class Graph(Dataflow[Node, Tensor]):
     # What the model's `fit` and `predict` do to their data first.
     preprocess: Callable[..., Any] | None = None
-    # Whether its one output is known to be scores that only a softmax gives a meaning.
+    # Whether its one output is known to be logits for a softmax.
     gives_logits = False
 
     def __init__(

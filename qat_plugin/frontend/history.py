@@ -73,7 +73,7 @@ def _this_keras_records_defaults() -> bool:
 
 
 def forget_default_mode(op: Any) -> None:
-    """Take a default `training` out of the op's latest call: later versions would obey it, and pass it on."""
+    """Take a default `training` out of the op's latest call: later Keras versions would obey it, and pass it on."""
     op._inbound_nodes[-1].arguments.kwargs.pop("training", None)
 
 
@@ -84,7 +84,7 @@ def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
 def _read(op: Any, call: Any) -> Node:
     kwargs = dict(call.arguments.kwargs)
     training = kwargs.pop("training", None)
-    # Keras 3.12 also records the masks that it fills in. Empty ones, and those of stand-ins, it can fill in again.
+    # Keras 3.12 also records the masks that it fills in. Drop the empty ones and stand-ins: it fills them in again.
     for key in [key for key in kwargs if key.endswith("mask")]:
         if all(mask is None or isinstance(mask, StandInMask) for mask in keras.tree.flatten(kwargs[key])):
             del kwargs[key]

@@ -1,4 +1,4 @@
-"""Let a layer keep its class, its attributes and its weights, and have something of ours answer its calls."""
+"""Let a layer (the host) keep its class, attributes and weights, while one of ours (the guest) handles its calls."""
 
 import functools
 from types import MethodType
@@ -8,7 +8,7 @@ import keras
 
 from qat_plugin.frontend.masks import mask_on, takes_mask, with_mask
 
-# The attribute of such a layer that holds ours. Weights files have it in their paths.
+# The host's attribute that holds the guest. It is part of the paths in weights files.
 GUEST = "qat_in_place"
 
 
@@ -58,7 +58,7 @@ def flat_inputs(model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def build_without_trace(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """On symbolic tensors, and without a record of the call, by which a model around it would lose count."""
+    """Build on symbolic tensors, and leave no inbound node, which would upset the node indices of an outer model."""
 
     def is_built() -> bool:
         return all(part.built for part in layer._flatten_layers())

@@ -98,7 +98,7 @@ def is_unknown(node: Node) -> bool:
 
 
 def was_left_whole(node: Node) -> bool:
-    """Whether what is inside this call stayed in float up to format 2."""
+    """Whether file formats 1 and 2 left the inside of this call in float."""
     if isinstance(node.op, _LEFT_WHOLE):
         return True
     is_stock_and_kept = node.kept is not None and is_from("keras", type(node.op).call)
@@ -110,7 +110,7 @@ def was_left_whole(node: Node) -> bool:
 
 
 def is_stock(node: Node) -> bool:
-    """Whether a row of the table tells its arithmetic."""
+    """Whether a row of the table describes what it computes."""
     return isinstance(_meaning(node.op, node.declared), type)
 
 

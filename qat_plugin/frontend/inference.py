@@ -1,4 +1,4 @@
-"""Run a graph in inference mode, with a say in how each node is computed."""
+"""Run a graph in inference mode, with control over how each node is computed."""
 
 import contextlib
 from collections import Counter
@@ -13,7 +13,7 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.modes import heeds_mode
 from qat_plugin.frontend.replicas import replica_count
 
-# Tracing and optimizing a graph takes about as long as so many eager runs lose.
+# Tracing and optimizing a graph costs about as much time as it saves over this many eager runs.
 _RUNS_IN_A_TRACE = 8
 
 
@@ -52,9 +52,10 @@ def as_tensor(array: np.ndarray) -> Any:
 
 
 def compiled(graph: Graph, function: Callable[[list[Any]], Any], calls: int = 0) -> Callable[[Sequence[Any]], Any]:
-    """`function` of the graph's flat inputs, in true float32, from and to NumPy.
+    """Wrap `function` of the graph's flat inputs to run in true float32, from and to NumPy.
 
-    It is compiled as `predict` would be, once it has run so often that a trace pays. `calls` are those sure to come.
+    It runs eagerly at first, and is compiled like `predict` once it has run often enough to pay for a trace. `calls` is
+    the number of calls that are certain to come.
     """
 
     class Program(keras.Model):
@@ -67,7 +68,8 @@ def compiled(graph: Graph, function: Callable[[list[Any]], Any], calls: int = 0)
             return function(list(inputs))
 
     program, seen = Program(), Counter[Any]()
-    # JAX compiles each op that runs alone, replicas need the strategy's own way in, and text is no tensor until traced.
+    # Never run eagerly on JAX, which compiles each op separately, on replicas, which must be entered through the
+    # strategy, or on strings, which become tensors only in a trace.
     is_plain = keras.backend.backend() == "tensorflow" and replica_count() == 1
     may_wait = is_plain and calls <= _RUNS_IN_A_TRACE and all(x.dtype != "string" for x in graph.inputs)
 

@@ -16,7 +16,7 @@ def sublayers(layer: Any) -> list[Any]:
 
 
 def draws_random_numbers(layer: Any) -> bool:
-    """In training mode, by itself."""
+    """Whether the layer itself, and not one inside it, draws random numbers in training mode."""
     return bool(getattr(layer, "_seed_generators", None)) and not isinstance(layer, keras.layers.RNN)
 
 
@@ -36,7 +36,7 @@ def model_as_it_is(callback: keras.callbacks.Callback) -> keras.Model:
 
 
 def was_resumed(model: keras.Model) -> bool:
-    """By `BackupAndRestore`."""
+    """Whether `BackupAndRestore` has resumed the fit from a backup."""
     return bool(getattr(model, "_initial_epoch", None))
 
 

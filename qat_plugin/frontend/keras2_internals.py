@@ -5,7 +5,7 @@ from typing import Any
 
 
 def network_config(layer: Any, entry_of: Callable[[Any], Any]) -> dict[str, Any] | None:
-    """Of a Functional model, with `entry_of` for each of its layers. None for any other layer."""
+    """The config of a Functional model, with `entry_of` serializing each layer. None for any other layer."""
     from tf_keras.src.engine.functional import Functional, get_network_config
 
     return get_network_config(layer, serialize_layer_fn=entry_of) if isinstance(layer, Functional) else None
@@ -18,5 +18,5 @@ def as_json_type(value: Any) -> Any:
 
 
 def own_weights(layer: Any) -> list[Any]:
-    """Without those of the layers inside it."""
+    """The layer's weights, without those of the layers inside it."""
     return layer._trainable_weights + layer._non_trainable_weights

@@ -6,7 +6,7 @@ import keras
 
 
 def mask_on(tensor: Any) -> Any:
-    """Of a back end's tensor, or None."""
+    """The Keras mask of a back end's tensor, or None."""
     from keras.src.backend.common.masking import get_keras_mask
 
     return get_keras_mask(tensor)
@@ -25,7 +25,7 @@ def with_mask(tensor: Any, mask: Any) -> Any:
 
 
 def takes_mask(layer: Any) -> bool:
-    """As an argument of its `call`."""
+    """Whether its `call` has a `mask` argument."""
     return isinstance(layer, keras.Layer) and layer._call_has_mask_arg
 
 

@@ -25,7 +25,10 @@ def model_mode(training: bool | None, *, is_another_model: bool = False) -> Iter
 
 @contextlib.contextmanager
 def mode_of_this_call() -> Iterator[bool | None]:
-    """Inside a layer's `call`. Keras would pass on to later layers what is said to a layer in here."""
+    """For use inside a layer's `call`: yields the current `training` flag, and restores it afterwards.
+
+    Otherwise Keras would pass a flag that is given to an inner layer on to all later layers.
+    """
     from keras.src.backend.common.global_state import get_global_attribute
 
     context = get_global_attribute("current_call_ctx")
@@ -60,7 +63,7 @@ class LayerWrapper(Versioned, keras.Layer):
         return self.layer.compute_output_spec(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        """Keras takes all positional arguments of our `call` for its first one."""
+        """Our `call` takes `*args`, so Keras passes all positional arguments here as one tuple."""
         if not isinstance(inputs, tuple):
             return self.layer.compute_mask(inputs, previous_mask)
         own = previous_mask[0] if isinstance(previous_mask, tuple) and previous_mask else previous_mask
@@ -69,7 +72,7 @@ class LayerWrapper(Versioned, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         if not self.saves_layer:
             return super().get_config()
-        # Keras gives an object its sharing id on the second sight, too late for a config nested this deep.
+        # Serialize twice: Keras adds a shared object's id only the second time, too late for a config nested so deep.
         keras.saving.serialize_keras_object(self.layer)
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 

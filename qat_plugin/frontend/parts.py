@@ -64,7 +64,7 @@ def read_part(op: Any) -> Part | None:
 
 
 def with_parts_of_old_formats(graph: Graph) -> Graph:
-    """Formats 1 and 2 have no record, so there the names that they gave to the parts stand in for it."""
+    """File formats 1 and 2 do not record parts, so infer them from the layer names that those formats used."""
 
     def model_of(node: Node) -> str:
         return node.parents[-1].name if node.parents else ""
@@ -98,7 +98,7 @@ def take_weights(variables: Sequence[keras.Variable], sources: Sequence[keras.Va
 
 
 def note_sources(variables: Sequence[keras.Variable], sources: Sequence[keras.Variable]) -> None:
-    """Each new variable stands for its source from now on."""
+    """Remember which original variable each new one replaces, for `unsplit`."""
     for variable, source in zip(variables, sources, strict=True):
         variable.split_from = unsplit(source)
 

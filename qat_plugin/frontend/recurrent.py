@@ -40,7 +40,7 @@ class _Arithmetic:
 
 
 class _Gates(keras.Layer):
-    """Goes in front of a stock cell's class, whose settings it keeps, so that `strip` can make that cell again."""
+    """A mixin for a stock cell class. It keeps the cell's settings, so that `strip` can make that cell again."""
 
     # Keras draws the masks of dropout at inference too, which would change a seed.
     is_training = False
@@ -153,7 +153,7 @@ def states_of(layer: Any) -> list[keras.Variable]:
 def make_stateless(rnn: Any, *, keeps_mask: bool) -> None:
     """Changes `rnn`, which must be a copy. It then returns its states, and is to be given the first ones.
 
-    Keras withholds the mask from a call that has more than one tensor, unless `keeps_mask`.
+    Keras passes no mask to a call with more than one tensor. With `keeps_mask`, the layer reads it from the sequence.
     """
 
     def call(sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""What users tell of their own layer classes. A quantized model keeps what it was told."""
+"""What users declare about their own layer classes. A quantized model saves these declarations."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Declaration(NamedTuple):
 
 # By a class's name in saved files: its declaration as a list, or an empty one if it had none.
 Recorded = Mapping[str, Sequence[Any]]
-# The key under which our layers hold that.
+# The key of that mapping in our layers' `record`.
 DECLARED = "declared"
 _WHY_FLOAT = "why float: "
 
@@ -46,7 +46,7 @@ def is_from(package: str, code: Any) -> bool:
 
 
 def declaration_of(cls: type, recorded: Recorded) -> Declaration | None:
-    """The model's own record goes before this process's calls of `register_layer`."""
+    """The model's own record takes precedence over this process's calls of `register_layer`."""
     if recorded and (name := _name_in(recorded, cls)):
         return Declaration(*recorded[name]) if recorded[name] else None
     return _registered.get(cls)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def replica_count() -> int:
-    """Of the strategy in whose scope this runs."""
+    """The number of replicas of the current strategy."""
     if keras.backend.backend() != "tensorflow":
         return 1
     import tensorflow as tf
@@ -35,7 +35,7 @@ def from_all_replicas(vector: Any) -> Any:
 
 
 def outside_any_strategy(function: Callable[P, T]) -> Callable[P, T]:
-    """In a strategy's scope, the function would make distributed variables. A scope binds only its own thread."""
+    """Run the function in another thread, where no strategy's scope applies, so its variables are not distributed."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -24,7 +24,7 @@ def calls_in_two_modes(model: keras.Model) -> bool:
 
 
 def tie_shared_layers(model: keras.Model) -> None:
-    """A layer that is called in two modes is in the config twice, and only a `.keras` file makes one of them again."""
+    """Share again a layer that is called in two modes. The config has it twice, and only `.keras` loading merges it."""
     first: dict[tuple[str, type], keras.Layer] = {}
     for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
         own = without_fixed_mode(layer)
@@ -70,7 +70,7 @@ class WeightsFile:
         return posixpath.join(self._root, path) in self._store.h5_file
 
     def redirect(self, moved: Mapping[str, str], given: Mapping[str, dict[str, Any]]) -> None:
-        """For the rest of this load, look for each path of `moved` at another, and answer those of `given` so."""
+        """For the rest of this load, redirect paths as `moved` says, and serve those in `given` from that mapping."""
         prefix = posixpath.join(self._root, "")
 
         def get(path: str) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class WeightsFile:
 
     @contextlib.contextmanager
     def _undirected(self) -> Iterator[None]:
-        """A sharded store calls its own `get` when it turns to another shard."""
+        """Suspend the redirection, because a sharded store calls its own `get` when it switches shards."""
         redirected, self._store.get = self._store.get, self._get
         try:
             yield

@@ -33,7 +33,7 @@ def _cells(rnn: Any) -> list[Any]:
 
 
 def can_split(whole: Any) -> bool:
-    """Only one part can answer to the name under which a stateful layer is reset."""
+    """A stateful layer can be split only if it has one cell: it is reset by name, and only one part has that name."""
     directions = _directions(whole)
     if not all(type(rnn) in _STOCK.values() for rnn in directions):
         return False

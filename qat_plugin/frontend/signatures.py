@@ -37,7 +37,7 @@ class Signature:
         return given is not None and self.fits(given) and [x.shape for x in given] == [x.shape for x in self.tensors]
 
     def matched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-        """The tensors of a call that stand where `tensors` do, if its other arguments are the same."""
+        """The call's tensors in the order of `tensors`, or None if its other arguments differ from the traced ones."""
         given = self._by_path(args, kwargs)
         masks = [mask_on(value) for value in given.values() if is_tensor(value)]
         extra = (value for path, value in given.items() if path not in self._leaves)

@@ -1,7 +1,6 @@
-"""Spell calls out in steps, so that quantizers fit between those, and put the calls back.
+"""Break calls into steps of one op each, so that quantizers fit between them, and put the calls back together.
 
-The last step has the call's name. It records where among the steps the call's arguments went, and one step holds the
-layer itself.
+The last step has the call's name, and records which steps read the call's arguments. One step holds the original layer.
 """
 
 import json
@@ -102,7 +101,7 @@ def _whole(graph: Graph, last: Node) -> Node:
 
 
 def _role(node: Node) -> str | None:
-    """A stock layer keeps no record."""
+    """The role of a step. Dropout is a stock layer, which cannot record one."""
     return "dropout" if type(node.op) is keras.layers.Dropout else node.part and node.part.role
 
 

@@ -19,16 +19,16 @@ from qat_plugin.frontend.rows.arithmetic import activation_name, softmax_zeroes_
 
 Add = Callable[..., Tensor]
 Recipe = Callable[[Call, Add], list[Tensor] | None]
-# With more keys than these, an even share of attention would have under eight codes of 8 bits.
+# With more keys than this, a uniform attention weight would be under 8 levels at 8 bits, so the softmax gets 16.
 _FEW_KEYS = 32
-# Each factor of a product is an op and a quantizer.
+# The most factors that `ops.prod` is spelled out for, as each costs an op and a quantizer.
 _FEW_FACTORS = 16
-# Of epsilon. A mean square below that gives results of under 0.001.
+# As a fraction of epsilon. A mean square below that gives normalized values of under 0.001.
 _NEGLIGIBLE = 1e-6
 
 
 def _count(shape: Any, axes: list[int]) -> int:
-    """Of the values that a statistic is taken over. Zero if that is free, or reaches across the batch."""
+    """How many values a statistic is taken over. Zero if that is unknown, or if the batch axis is included."""
     return math.prod((shape[axis] or 0) * bool(axis) for axis in axes)
 
 

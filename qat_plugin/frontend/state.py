@@ -29,9 +29,10 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
 
 
 def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:
-    """Show `complain` the variable's value while a step is traced. An assert op would be dropped by XLA.
+    """Call `complain` with the variable's value while a step is traced. XLA would drop an assert op.
 
-    On JAX, `predict` takes the values out of the variables first; `at_run_time` then pays for a host callback.
+    On JAX, `predict` takes the values out of the variables first. `at_run_time` then checks in a host callback, which
+    costs time.
     """
     if (value := peek(variable)) is not None:
         complain(value)

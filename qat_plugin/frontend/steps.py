@@ -17,12 +17,12 @@ from qat_plugin.ir import ops
 from qat_plugin.versioning import Versioned, serializable
 
 _VERY_NEGATIVE = -1e9
-# A root has no gradient at zero.
+# A floor under square roots, whose gradient is infinite at zero.
 _TINY = 1e-30
 
 
 class _Kind(NamedTuple):
-    # Both take the options as keywords. With a step that holds a layer, that is among them.
+    # Both take the step's options as keywords. The "scale" step also gets its `layer` that way.
     compute: Callable[..., Any]
     row: Callable[..., ops.Op]
 
@@ -79,7 +79,7 @@ def _attention_mask(scores: Any, *given: Any, roles: list[str], causal: bool) ->
 
 
 def _inverse_root(x: Any, *, count: int, epsilon: float, least: float) -> Any:
-    """Zero below `least`, where it multiplies zeros anyway. Its true value there would leave the others no codes."""
+    """Zero below `least`, where it multiplies zeros anyway. The true value there would swamp the quantized range."""
     return k.where(x / count > least, k.rsqrt(k.maximum(x / count, least) + epsilon), 0.0)
 
 
@@ -159,9 +159,10 @@ def _time_keeps_masks() -> bool:
 
 @serializable
 class Step(OwnLayer, Versioned, keras.Layer):
-    """One step of a layer holds that `layer`, for its weights and so that `strip` can put it back.
+    """One step of a layer that was taken apart.
 
-    A step that `ends` the layer gives its result in the layer's dtype.
+    One of the steps holds the original `layer`, for its weights and so that `strip` can put it back. The step that
+    `ends` the layer casts its result to the layer's dtype.
     """
 
     def __init__(
@@ -175,7 +176,7 @@ class Step(OwnLayer, Versioned, keras.Layer):
         self.built = True
 
     def _plain_options(self) -> dict[str, Any]:
-        """Keras has put lists of its own in their place."""
+        """The options with plain lists in the place of Keras's tracked ones."""
         return {key: list(value) if isinstance(value, list) else value for key, value in self.options.items()}
 
     def _arguments(self) -> dict[str, Any]:

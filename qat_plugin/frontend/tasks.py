@@ -39,7 +39,10 @@ def compile_like(model: keras.Model, source: keras.Model) -> None:
 
 
 def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:
-    """To the config of a model that holds `models`. KerasHub's Llama omits that its head is tied, and cannot load."""
+    """Add the boolean arguments that KerasHub's `models` omit from their configs, wherever those are in `config`.
+
+    Its Llama omits that its head is tied, and then cannot load.
+    """
     if isinstance(config, dict):
         for inner in config.values():
             add_forgotten_flags(inner, models)

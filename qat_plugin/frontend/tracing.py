@@ -15,7 +15,7 @@ from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_
 from qat_plugin.frontend.registry import DECLARED, is_from
 from qat_plugin.versioning import Versioned
 
-# The calls inside a layer, on stand-ins for the node's inputs. It sets `kept` if the layer is to stay.
+# Gives the calls inside a layer, on stand-ins for the node's inputs. It sets `node.kept` if the layer is to stay.
 Opener = Callable[[Node], Graph | None]
 
 
@@ -71,7 +71,7 @@ class _Tracer:
         self._nodes: list[Node] = []
         self._names: dict[int, tuple[Any, str]] = {}
         self._taken: set[str] = set()
-        # A path such as "block.conv" gives way to a layer or an input that the user named so.
+        # A generated name such as "block.conv" must not take the name of a top-level layer or input.
         self._reserved = top.names()
 
     def inline(self, body: Graph, inputs: Sequence[Tensor], parent: Node | None) -> list[Tensor]:

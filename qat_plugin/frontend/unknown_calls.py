@@ -61,7 +61,7 @@ def _in_place_of(node: Node, body: Graph) -> list[Node]:
 
 
 def _between_kernels(graph: Graph) -> set[Node]:
-    """Outside blocks that are kept, which are opened again without the layers around them."""
+    """The calls between two kernels, less those in kept blocks, which are traced again without their surroundings."""
     behind, ahead = set[Tensor](), set[Tensor]()
     for node in graph.nodes:
         behind.update(node.outputs if holds_kernels(node) or behind.intersection(node.inputs) else ())
@@ -72,9 +72,9 @@ def _between_kernels(graph: Graph) -> set[Node]:
 
 
 def _body(node: Node, rounds_constants: bool, is_traced: bool = False) -> Graph | None:
-    """None unless it can be said in known calls. Without any, it is a layer that works only in training.
+    """The call as a graph of known calls, or None. An empty graph means a layer that acts only in training.
 
-    A call that `is_traced` from an operation would give only itself again.
+    `is_traced` marks a call that came from tracing an operation. Tracing it again would give only itself.
     """
     is_plain = all("float" in x.dtype and mask_of(x) is None for x in (*node.inputs, *node.outputs))
     has_a_loss = getattr(node.op, "activity_regularizer", None) is not None
@@ -109,7 +109,7 @@ def _all_known(body: Graph, rounds_constants: bool, is_of_an_operation: bool) ->
 
 
 def _as_a_block(node: Node) -> Node:
-    """On stand-ins. An operation goes into a Lambda, whose code only TensorFlow traces."""
+    """The call on stand-ins. An operation is wrapped in a Lambda, whose code only TensorFlow traces."""
     if isinstance(node.op, keras.Layer):
         args, kwargs = stand_ins((node.args, node.kwargs))
         return replace(node, args=args, kwargs=kwargs)

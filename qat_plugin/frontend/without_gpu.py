@@ -15,7 +15,7 @@ def _all_layers(graph: Graph) -> list[Any]:
 
 
 def without_cudnn(copies: Graph) -> Graph:
-    """Changes the graph's layers. No converter has cuDNN's recurrent op, and no CPU runs it."""
+    """Turn cuDNN off in these layers, in place. No converter has its recurrent op, and no CPU runs it."""
     for layer in _all_layers(copies):
         if hasattr(layer, "use_cudnn"):
             layer.use_cudnn = False
@@ -23,7 +23,7 @@ def without_cudnn(copies: Graph) -> Graph:
 
 
 def on_this_device(graph: Graph) -> Graph:
-    """The graph with its variables on the device in force. XLA cannot read those of another."""
+    """The graph with its variables on the current device. XLA cannot read those of another."""
     import tensorflow as tf
 
     copier = Copier()

@@ -6,7 +6,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value
 
-# Scaling, a mask, a bias, casts and transposes.
+# Between the first product and the softmax there may be scaling, a mask, a bias, casts and transposes.
 _MOST_STEPS_BETWEEN = 6
 
 

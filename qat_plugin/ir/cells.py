@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from qat_plugin.ir.ops import Cell, Recurrent
 
-# Those that every writer has.
+# The activation functions that every writer supports.
 FUNCTIONS = {"sigmoid", "hard_sigmoid", "tanh", "relu", "linear"}
 
 
@@ -23,10 +23,10 @@ class Arithmetic(Protocol):
     def gate(self, x: Any) -> Any: ...
 
     def with_bias(self, x: Any, row: int) -> Any:
-        """A GRU has a second row, for the product of the state."""
+        """Add this row of the bias. A GRU has a second row, which goes with the product of the state."""
 
     def product(self, state: Any, columns: slice) -> Any:
-        """With these columns of the recurrent kernel."""
+        """Multiply the state by these columns of the recurrent kernel."""
 
 
 class MaskingArithmetic(Arithmetic, Protocol):
@@ -62,7 +62,10 @@ def state_count(op: Recurrent) -> int:
 
 
 def next_carried(op: Recurrent, math: MaskingArithmetic, x: Any, mask: Any, carried: list[Any]) -> list[Any]:
-    """A writer's loop carries the states. With a mask, the output is not the first state, and goes in front of them."""
+    """The values that an exported loop carries to the next step.
+
+    These are the states. With a mask, the output differs from the first state, and is carried in front of them.
+    """
     old = carried[-state_count(op) :]
     new = next_states(op.cell, math, x, old, op.layout.shape[0])
     if not op.masked:

@@ -50,22 +50,22 @@ class Op:
     origin: str = ""
     # Whether the attributes tell all that it computes. If not, only a converter can write it, from `call`.
     exact: bool = True
-    # From its input tensors to a list of results, in TensorFlow. An op has it if it was imported for export.
+    # A TensorFlow function from the input tensors to a list of results. Set only when importing for export.
     call: Callable[..., list[Any]] | None = None
     # Whether the model's author fixed this call to training mode.
     training: bool = False
     never_negative: bool = False
-    # What it does at inference that a frozen graph cannot hold.
+    # A phrase for what it does at inference that a frozen graph cannot hold, such as `CHANGES_STATE`.
     state: str = ""
-    # Whether it may rescale each token by that token's own size, or is the root in a norm that is spelled out.
+    # Whether it may divide each token by its own magnitude, or is the square root in a norm made of several ops.
     may_normalize: bool = False
-    # Whether the call was `Opaque` up to format 2, and so had no say in where quantizers go.
+    # Whether file formats 1 and 2 treated the call as `Opaque`, so that it did not affect where their quantizers go.
     is_later: bool = False
     # Whether its last input is a mask, which is true where a value of the first input counts.
     masked: bool = False
     # Whether its result varies too much in size for 8 bits.
     needs_wide_result: bool = False
-    # The places of the inputs whose values it ignores, as a code of positions or a causal mask does.
+    # The indices of the inputs that are read only for their shapes, as by a position encoding or a causal mask.
     read_for_sizes: frozenset[int] = frozenset()
 
 
@@ -80,7 +80,7 @@ class Opaque(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class InFloat(Op):
-    """An op that a writer has set aside for its converter."""
+    """An op that the writer leaves in float, for a converter to write."""
 
     op: Op
     exact: bool = False
@@ -103,7 +103,7 @@ class Quantize(Op):
     bounds: tuple[float, float] = (-np.inf, np.inf)
     # What the input is multiplied by after the clip.
     factor: float = 1.0
-    # False for one that lowering added, whose codes the model does not have.
+    # False for a quantizer that lowering added, which has no counterpart in the Keras model.
     in_model: bool = True
 
 
@@ -134,7 +134,7 @@ class Weighted(Op):
 
     @property
     def adds_bias(self) -> bool:
-        """Whether a writer gives it to a kernel that can add one."""
+        """Whether it is exported as a runtime op that can add the bias itself."""
         return self.exact
 
 
@@ -162,7 +162,7 @@ class ConvTranspose(Weighted):
 class MatMul(Weighted):
     """Over the last axis. A kernel of three axes is a stack of matrices, one for each index of the first axis."""
 
-    # It is the product in an einsum, whose bias is an op of its own.
+    # Whether it is only the product of an einsum, whose bias is added by a separate op.
     bare: bool = False
 
     @property
@@ -186,22 +186,22 @@ class Einsum(Weighted):
 
     @property
     def stacked_axes(self) -> list[str]:
-        """Those that all three have."""
+        """The axes that the input, the kernel and the result all have."""
         given, own, result = self.axes
         return [axis for axis in own if axis in given and axis in result]
 
     def sizes(self, shape: tuple[int | None, ...]) -> dict[str, int | None]:
-        """By letter, for an input of this shape."""
+        """The size of each axis by its letter, for an input of this shape."""
         return dict(zip(self.axes[0], shape, strict=True)) | dict(zip(self.axes[1], self.layout.shape, strict=True))
 
     def result_shape(self, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        """Keras leaves the length of a sequence free in attention's projections, even where it is known."""
+        """Needed because Keras reports no sequence length for attention's projections, even where it is known."""
         return tuple(map(self.sizes(shape).__getitem__, self.axes[2]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SelfContained(Weighted):
-    """It multiplies no input with its kernel, so it needs no codes to work in integers."""
+    """An op that does not multiply its input by its kernel, so it works in integers without a quantized input."""
 
     is_later: bool = True
 
@@ -363,7 +363,7 @@ class Product(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Position(Op):
-    """Of the largest or the smallest value, which codes tell as well as values do."""
+    """An argmax or argmin, which can work on the quantized integers directly."""
 
     exact: bool = False
 
@@ -403,9 +403,9 @@ class Pool(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Resize(Op):
-    """Of the spatial axes, with pixel centres at the halves."""
+    """Resizes the spatial axes, with half-pixel centres."""
 
-    # For each axis, if the result is a whole multiple of the input whatever that one's size.
+    # The scale factor of each axis, if the layer upsamples by whole factors and not to a fixed size.
     factors: tuple[int, ...] | None = None
     channels_first: bool = False
 
@@ -437,7 +437,7 @@ class Move(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rearrange(Move):
-    """Only its `call` tells how. It does no arithmetic, so the ops that a converter writes for it work on codes too."""
+    """A move that only its `call` describes. It does no arithmetic, so a converter's ops for it work on codes too."""
 
     exact: bool = False
 
@@ -449,7 +449,7 @@ class Identity(Move):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reshape(Move):
-    # So many leading axes have the sizes of the last input's. A second input is there for those sizes alone.
+    # How many leading axes take their sizes from the last input. A second input is read only for those sizes.
     kept: int = 0
 
 
@@ -481,7 +481,7 @@ class Roll(Move):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DepthToSpace(Move):
-    """The channels are blocks of `factors`, whose entries become neighbours."""
+    """Moves blocks of channels into the spatial axes, which grow by `factors`."""
 
     factors: tuple[int, ...]
 

@@ -40,13 +40,13 @@ def positions(program: Program) -> set[Value]:
     found, raw = set[Value](), before_any_kernel(program)
     for node in reversed(program.nodes):
         needed = found.intersection(node.outputs)
-        # Integers that a network computes, as with an argmax, may well come from codes.
+        # Stop at integers that the network itself computes, as with an argmax: their inputs may be quantized.
         if isinstance(node.op, Lookup) or any(value.is_float or node.name in raw for value in needed):
             found.update(node.inputs)
     return {value for value in found if value.is_float}
 
 
 def states(program: Program) -> set[Value]:
-    """Those that a loop starts from, or ends with."""
+    """The initial and final states of all recurrent loops."""
     loops = [node for node in program.nodes if isinstance(node.op, Recurrent)]
     return {value for node in loops for value in (*node.operands[1:], *node.outputs[1:])}

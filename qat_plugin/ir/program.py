@@ -49,7 +49,7 @@ class Instruction:
 
     @property
     def sources(self) -> list[Value]:
-        """The inputs whose values count."""
+        """The inputs, less those that are read only for their shapes."""
         return [value for place, value in enumerate(self.inputs) if place not in self.op.read_for_sizes]
 
     @property
@@ -96,12 +96,12 @@ class Program(Dataflow[Instruction, Value]):
         return multiplies_input(node.op) and node.op.format is not None and node.inputs[0] in self.quantizer_of
 
     def is_quantized_product(self, node: Instruction) -> bool:
-        """Whether a runtime has a kernel of its own for it. Weights in blocks have one on float inputs too."""
+        """Whether a runtime has a quantized kernel for it. Weights in blocks have one even for float inputs."""
         is_product = multiplies_input(node.op)
         return self.is_integer_kernel(node) or bool(is_product and node.op.format and node.op.format.block_size)
 
     def self_contained_kernels(self) -> list[Instruction]:
-        """Those that a writer does on their codes."""
+        """The lookups and recurrent loops that are exported with quantized weights."""
         found = [node for node in self.nodes if isinstance(node.op, SelfContained)]
         return [node for node in found if node.op.format and node.op.exact]
 

@@ -33,7 +33,7 @@ def steps_that_hold(bias: np.ndarray, steps: np.ndarray, input_step: float, all_
 def with_room_for(
     bias: np.ndarray, kernel: QuantizedArray, input_step: float, channel_axes: Sequence[int]
 ) -> QuantizedArray:
-    """The kernel on `steps_that_hold` its bias."""
+    """The kernel with steps so large that its bias fits in int32: see `steps_that_hold`."""
     others = tuple({*range(kernel.codes.ndim)} - {axis % kernel.codes.ndim for axis in channel_axes})
     all_zero = ~np.any(kernel.codes, axis=others).ravel()
     if not kernel.format.block:
@@ -43,7 +43,7 @@ def with_room_for(
 
 
 def integer_biases(program: Program) -> Program:
-    """`freeze` has put those of stock layers on these grids already. A layer without one gets zeros."""
+    """Round each integer kernel's bias to int32, or give it zeros. `freeze` has rounded stock layers' already."""
 
     def rounded(node: Instruction) -> list[Instruction] | None:
         op = node.op

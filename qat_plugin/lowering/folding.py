@@ -12,17 +12,17 @@ from qat_plugin.numerics.grid import MIN_STEP
 def folded(
     kernel: QuantizedArray, scale: np.ndarray, channel_axes: Sequence[int], *, keeps_one_step: bool
 ) -> QuantizedArray:
-    """`keeps_one_step` is for a kernel that was rounded with this scale in it."""
+    """`keeps_one_step` is for a per-tensor kernel that was multiplied by `scale` before it was rounded."""
     scale = spread(scale, kernel.codes.shape, channel_axes)
     codes, steps = kernel.codes * np.sign(scale).astype(np.int8), (kernel.steps * np.abs(scale)).astype(np.float32)
     if keeps_one_step or (scale.size == 1 and not kernel.steps.ndim):
-        # The products are all the same but for rounding, or else belong to codes of zero.
+        # The new steps are equal up to float error, except in channels whose codes are all zero.
         return QuantizedArray(codes, np.asarray(steps.max()), NumberFormat(kernel.grid))
     return QuantizedArray(codes, steps, NumberFormat.per_channel(kernel.grid, codes.ndim, channel_axes))
 
 
 def with_usable_steps(kernel: QuantizedArray) -> QuantizedArray:
-    """A dead channel is all zeros on any step. An ordinary one is safe in float16 and for an int32 bias."""
+    """Give all-zero channels an ordinary step, which is safe in float16 and for an int32 bias."""
     dead = kernel.steps <= MIN_STEP
     steps = np.where(dead, np.float32(1.0) if dead.all() else kernel.steps.max(), kernel.steps)
     return replace(kernel, codes=np.where(dead, np.int8(0), kernel.codes), steps=steps)

@@ -28,7 +28,7 @@ def can_be_halved(program: Program, node: Instruction) -> bool:
 
 
 def halved_kernels(program: Program) -> Program:
-    """The kernels must be plain."""
+    """Must run after `plain_kernels`."""
 
     def halved(node: Instruction) -> list[Instruction] | None:
         if not can_be_halved(program, node):

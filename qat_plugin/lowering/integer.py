@@ -36,7 +36,7 @@ def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
     def set_aside(node: Instruction) -> list[Instruction] | None:
         if node not in floats:
             return None
-        # What it only moves is still on its grid, which the kernels behind it must know.
+        # Values that the op only moves are still quantized. A quantizer tells that to the kernels that follow.
         scales = {x: scale for x in node.outputs if (scale := program.scale_of(x))}
         results = {x: replace(x) if x in scales else x for x in node.outputs}
         return [

@@ -24,7 +24,7 @@ def channels_last(program: Program) -> Program:
 
 
 def plain_broadcasts(program: Program) -> Program:
-    """Give the operands of a merging layer the axes that NumPy's rule would add elsewhere."""
+    """Insert the axes that a merging layer's operands lack after the batch axis. NumPy would put them in front."""
 
     def aligned(node: Instruction) -> list[Instruction] | None:
         op, rank = node.op, node.result.rank
@@ -41,7 +41,7 @@ def plain_broadcasts(program: Program) -> Program:
 
 
 def reductions_keep_axes(program: Program) -> Program:
-    """For a format whose global pools do. A reshape drops the axes afterwards."""
+    """For a format whose global pools keep the reduced axes. A reshape drops those afterwards."""
 
     def keeping(node: Instruction) -> list[Instruction] | None:
         op = node.op

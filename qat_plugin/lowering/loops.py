@@ -8,7 +8,7 @@ from qat_plugin.numerics.formats import QuantizedArray
 
 
 class LoopArithmetic:
-    """For `ir.cells`."""
+    """Implements `ir.cells.MaskingArithmetic`, given a writer's own ops."""
 
     def __init__(self, op: Recurrent) -> None:
         self.op = op

@@ -7,7 +7,7 @@ from qat_plugin.ir.program import Instruction, Shape, Value
 
 
 class Pieces:
-    """Each piece reads the result of the one before, and the first reads the whole's first input."""
+    """Each piece reads the result of the one before. The first reads the first input of the instruction `whole`."""
 
     def __init__(self, whole: Instruction) -> None:
         self._whole = whole
@@ -36,5 +36,5 @@ class Pieces:
             self.add(Reshape(), shape)
 
     def finish(self) -> list[Instruction]:
-        """The last piece computes the whole's result."""
+        """The pieces, with the last one writing the outputs of the original instruction."""
         return [*self.nodes[:-1], replace(self.nodes[-1], outputs=self._whole.outputs)]

@@ -1,8 +1,8 @@
 """How the target's runtime will execute a program.
 
 Going through the program in order, an op runs in integers if the target has a row for it and the row's conditions
-hold. It may take in the batch norm and the clip behind it. What then leaves a kernel, a chain of pointwise ops or a
-concatenation is rounded once, on the targets that round results.
+hold. The batch norm and the clip that follow it may be fused into it. On the targets that round results, the output of
+a kernel, of a chain of pointwise ops or of a concatenation is then rounded once.
 """
 
 from collections.abc import Container, Mapping
@@ -18,7 +18,7 @@ from qat_plugin.planning.support import Operands, Result, Support, Target
 
 
 class Execution:
-    """`apart_from_norm` names the kernels that cannot take in their batch norm."""
+    """`apart_from_norm` names the kernels into which their batch norm cannot be folded."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Execution:
         as_in_format_2: bool,
     ) -> None:
         self._as_in_format_2 = as_in_format_2
-        # The steps after the last kernel may turn out to need floats.
+        # Even in an all-integer file, the ops after the last kernel may end up in float.
         self._ends_may_float = target.integer_only and not as_in_format_2
         fuses = target.fuses_attention
         fused = [each for each in attentions(program) if fuses and fuses(each.head_size, each.keys)]
@@ -41,12 +41,12 @@ class Execution:
         self._program, self._target, self._structure, self._streams = program, target, structure, streams
         # The instructions that run in integers, with their rows.
         self.rows: dict[Instruction, Support] = {}
-        # Those of them that the one before does.
+        # Those of them that are fused into the instruction before.
         self.fused: set[Instruction] = set()
         exact = positions(program)
         for node in program.nodes:
             row, choice = target.support(node), choices.get(node)
-            # Features beside ids in one tensor are rounded only once they have been picked out.
+            # If a tensor holds both ids and features, the features are rounded only after they are sliced out.
             picks_from_ids = row and row.result is Result.MOVED and node.inputs[0] in exact
             if row is None or node.result in exact or picks_from_ids or not self._is_integer(node, row, choice):
                 continue
@@ -59,7 +59,7 @@ class Execution:
                 self.fused.add(norm)
 
     def operands(self, node: Instruction) -> list[Value]:
-        """Those that `node` wants as codes."""
+        """The inputs that `node` needs quantized."""
         kind = self.rows[node].operands
         if kind in (Operands.SKIPS, Operands.GATED):
             wanted = (self._structure.skips if kind is Operands.SKIPS else self._structure.gated)(node)
@@ -81,7 +81,7 @@ class Execution:
         if row.result in (Result.FLOAT, Result.MOVED) or reader in self.fused:
             return False
         next_op = reader.op if reader and reader in self.rows else None
-        # A chain of pointwise ops is one function of a code.
+        # A chain of pointwise ops acts as one lookup table, so only its end is rounded.
         if node not in self.fused and isinstance(node.op, ops.Pointwise) and isinstance(next_op, ops.Pointwise):
             return False
         if self._target.fixed_scale(node.op):
@@ -93,14 +93,17 @@ class Execution:
         may_write_floats = self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED
         if may_write_floats and (goes_into_a_loop or is_unread or not is_needed):
             return False
-        # A kernel cannot write floats, whatever becomes of the concatenation behind it.
+        # An integer kernel cannot write floats, so round its result even before a concatenation, which may be float.
         if self._ends_may_float and not is_needed and isinstance(self._host(node).op, ops.Weighted):
             return True
         # Rounding after a concatenation is rounding each part on one shared grid.
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
 
     def _is_read_as_codes(self, value: Value) -> bool:
-        """By an op that gains from them. No runtime that may write floats has an integer GELU."""
+        """Whether an op that benefits from a quantized input reads `value`.
+
+        A GELU does not count: no runtime whose kernels can write floats has an integer one.
+        """
         for reader in filter(self.rows.get, self._program.consumers[value]):
             if self.rows[reader].result is Result.MOVED:
                 if any(map(self._is_read_as_codes, reader.outputs)):
@@ -120,7 +123,7 @@ class Execution:
         if comes_free or node in self.fused or row.operands is Operands.NONE:
             return True
         if choice is None or not choice.scheme.activation_bits:
-            # Quantized weights on an input that is codes anyway make an integer kernel.
+            # With quantized weights and an input that is already quantized, it is an integer kernel anyway.
             return choice is not None and is_kernel and gets_codes
         if node in self._streams.nodes:
             return False
@@ -136,7 +139,7 @@ class Execution:
         return ops.Clip in self.rows[source].fuses and self._program.sole_consumer(node.inputs[0]) is node
 
     def _host(self, node: Instruction) -> Instruction:
-        """The instruction whose kernel does `node`."""
+        """The instruction that `node` is fused into, or else `node` itself."""
         while node in self.fused:
             node = self._program.producer[node.inputs[0]]
         return node

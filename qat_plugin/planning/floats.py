@@ -27,7 +27,7 @@ def float_by_nature(node: Node) -> bool:
 
 
 def why_float(node: Node) -> str:
-    """For a layer with weights that has no wrapper."""
+    """The reason to show for a layer that has weights but no quantizing wrapper."""
     cls = type(node.op)
     if isinstance(node.op, Glue):
         return "a weight that its block's own code reads"

@@ -1,8 +1,8 @@
 """Which instructions of a quantized program an all-integer runtime has to do in float.
 
-An op runs in integers if the target has a row for it within that row's limit, if codes reach it, and if its result is
-rounded. Moves, concatenations and clips may stand between an op and its quantizer, since lowering takes the quantizer
-past them.
+An op runs in integers if the target has a row for it whose `limit` does not object, if its inputs are quantized, and if
+its result is rounded. Moves, concatenations and clips may stand between an op and its quantizer, since lowering moves
+the quantizer in front of them.
 """
 
 from qat_plugin.ir import ops
@@ -21,7 +21,7 @@ class CodeFlow:
         self._rounded: set[Value] = set()
         for node in reversed(program.nodes):
             self._rounded.update(value for value in node.outputs if self._is_rounded(node, value))
-        # Pointwise functions of codes. The bytes of an image are codes too.
+        # Quantized values and pointwise functions of them, which become lookup tables. uint8 inputs count as quantized.
         self._tables = {*program.quantizer_of, *(value for value in program.inputs if value.dtype == "uint8")}
         # The reason, for each instruction in float.
         self.floats: dict[Instruction, str] = {}
@@ -32,7 +32,7 @@ class CodeFlow:
                 self._tables.add(node.result)
 
     def _limit(self, node: Instruction) -> str:
-        """Why the op is float wherever it stands, or nothing."""
+        """Why the op runs in float whatever its neighbours are, or an empty string."""
         op, row = node.op, self._target.support(node)
         reads_bytes = isinstance(op, ops.Pointwise) and node.inputs[0].dtype == "uint8" and node.result.is_float
         if isinstance(op, ops.Quantize) or _vanishes(node) or (reads_bytes and op.exact):
@@ -76,7 +76,7 @@ class CodeFlow:
         if not (can_read and (node.result in self._rounded or (row and row.result is Result.FLOAT))):
             return BETWEEN_FLOATS
         return (
-            "" if not row or self._can_write(node, row) else "a rule gives its result a grid that the op cannot write"
+            "" if not row or self._can_write(node, row) else "a rule gives its result a range that the op cannot write"
         )
 
     def _can_write(self, node: Instruction, row: Support) -> bool:
@@ -92,5 +92,5 @@ class CodeFlow:
 
 
 def _vanishes(node: Instruction) -> bool:
-    """When the model is frozen."""
+    """Whether `freeze` removes it."""
     return isinstance(node.op, ops.Identity) and not node.op.training

@@ -21,12 +21,12 @@ from qat_plugin.planning.widths import weight_bits
 
 Choices = Mapping[Instruction, Choice]
 
-# Those that all three runtimes have kernels for.
+# The block sizes that all three runtimes have kernels for.
 _INTEGER_BLOCKS = 128, 64, 32
 
 
 def fitted(program: Program, choices: Choices, target: Target) -> tuple[Choices, Target]:
-    """Afterwards, a choice has a `block_size` only if its kernel gets those blocks."""
+    """The choices and the target to plan with. A choice keeps its `block_size` only if its kernel gets blocks."""
     if any(isinstance(choice.scheme, FewBitScheme) for choice in choices.values()):
         choices = _with_full_ranges(Structure(program), choices)
     if has_floats := any(isinstance(choice.scheme, FloatScheme) for choice in choices.values()):
@@ -115,12 +115,12 @@ def _scheme_of(node: Instruction, choice: Choice, is_at_an_end: bool) -> Scheme:
 
 
 def _sizes(asked: int, is_float: bool) -> list[int]:
-    """A kernel that the asked size does not divide gets a smaller one."""
+    """The block sizes to try, largest first. An integer kernel gets a smaller one if `asked` does not divide it."""
     return [asked] if is_float else [size for size in _INTEGER_BLOCKS if size <= asked]
 
 
 def _divides(size: int, count: int) -> bool:
-    """TensorRT takes a single block for a step per channel, and then computes in float."""
+    """At least two blocks are needed: TensorRT mistakes a single one for per-channel, and then computes in float."""
     return count % size == 0 and count > size
 
 

@@ -1,7 +1,7 @@
 """The number format of each kernel, and where the scale of its batch norm goes.
 
-A step per channel takes in a norm's scale when the model is frozen. One step for the whole kernel can do so only if
-the kernel is rounded with that scale in it during training, and only if all of the layer's calls have the same norm.
+`freeze` folds a norm's scale into per-channel steps. A kernel with one step in all can absorb that scale only if
+training multiplies the kernel by it before rounding, and only if all of the layer's calls have the same norm.
 """
 
 from collections.abc import Container, Mapping
@@ -25,14 +25,14 @@ class KernelPlanner:
         self, program: Program, choices: Mapping[Instruction, Choice], target: Target, structure: Structure
     ) -> None:
         self.plans: dict[str, KernelPlan] = {}
-        # For each kernel with one step in all that could take in a norm, the norm after each of its calls.
+        # For each per-tensor kernel that a norm could be folded into, the norm after each of its calls.
         self._norms: dict[str, list[Instruction | None]] = {}
         self._already_trained: set[str] = set()
         for node, choice in choices.items():
             if isinstance(node.op, Weighted):
                 own = _plan(node, choice, weight_bits(structure, node, choice), target)
                 first = self.plans.setdefault(node.name, own)
-                # A table's codes are chosen for its tied head.
+                # An embedding table gets adaptive rounding if its tied head does.
                 self.plans[node.name] = replace(first, adaptive=first.adaptive or own.adaptive)
         for node in program.nodes:
             row = target.support(node)
@@ -42,7 +42,7 @@ class KernelPlanner:
                     self._already_trained.add(node.name)
 
     def take_in_norms(self) -> set[str]:
-        """Gives the names of the kernels that cannot."""
+        """Plan to fold each norm into its per-tensor kernel. Returns the names of the kernels where that cannot be."""
         apart = set()
         for name, norms in self._norms.items():
             if not any(norms):
@@ -54,7 +54,7 @@ class KernelPlanner:
         return apart
 
     def release_norms(self, fused: Container[Instruction | None]) -> None:
-        """Those that the runtime will not fuse after all."""
+        """Undo `take_in_norms` for the norms that the runtime will not fuse after all."""
         for name, norms in self._norms.items():
             if name not in self._already_trained and not all(norm in fused for norm in norms):
                 self.plans[name] = replace(self.plans[name], norm_scale=NormScale.APART)
@@ -65,11 +65,11 @@ def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> Kerne
     grid, asked = (target.kernel_grid(width, scheme.narrow_range) for width in (bits, scheme.weight_bits))
     if grid.low < target.lowest_weight_code and not grid.is_float:
         raise QATError(
-            f"The target {target.name} has no weight code {grid.low}, but {node.name!r} has narrow_range=False. "
-            "Leave narrow_range at True."
+            f"The target {target.name} has no integer weight value {grid.low}, but {node.name!r} has "
+            "narrow_range=False. Leave narrow_range at True."
         )
     per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes, scheme.block_size)
-    # The inputs of a tied head have outliers that no norm's weights can move, so even its 8 bits need the care.
+    # A tied head's inputs have outliers that smoothing cannot move, so it needs adaptive rounding even at 8 bits.
     needs_care = grid.has_few_bits or (layout.attribute == "embeddings" and not grid.is_float)
     return KernelPlan(
         layout,

@@ -28,7 +28,10 @@ from qat_plugin.planning.widths import activation_bits
 def plan(
     program: Program, choices: Mapping[Instruction, Choice], target: Target, *, as_in_format_2: bool = False
 ) -> Plan:
-    """`choices` lacks the instructions that a rule skips. Weights files from up to format 2 need that one's plan."""
+    """`choices` lacks the instructions that a rule skips.
+
+    `as_in_format_2` places quantizers as file formats 1 and 2 did, which is needed to load their weights files.
+    """
     for node, choice in choices.items():
         if (
             bits := max(choice.scheme.activation_bits or 0, choice.scheme.residual_bits or 0)
@@ -52,7 +55,10 @@ def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
 
 
 def _is_widened_by_all(program: Program, add: Instruction) -> bool:
-    """As the sum that a norm reads. It has a transformer's outliers, and 8 bits would save nothing there."""
+    """Whether all readers of this sum have wide results, as the first steps of a norm do.
+
+    Such a sum has a transformer's outliers, and 8 bits would save nothing there.
+    """
     readers = program.consumers[add.result]
     return bool(readers) and all(reader.op.needs_wide_result for reader in readers)
 
@@ -88,7 +94,7 @@ class _Planner:
         for node, choice in self.choices.items():
             self._quantize_output_if_asked(node, choice)
         self._grid_of.update(self.plan.outputs)
-        # Skips come last, to find the narrow quantizers that other readers asked for.
+        # Residual skips come last, so that they can reuse the narrow quantizers that other readers asked for.
         for node in sorted(rows, key=lambda node: rows[node].operands is Operands.SKIPS):
             read = [self._read(node, value) for value in self.execution.operands(node)]
             if node.result not in self._grid_of:
@@ -96,7 +102,7 @@ class _Planner:
         return self.plan
 
     def _quantize_output_if_asked(self, node: Instruction, choice: Choice) -> None:
-        """It goes behind the batch norm and the activation that a runtime fuses with the layer."""
+        """Apply `quantize_output`, after the batch norm and the activation that a runtime fuses with the layer."""
         is_asked = choice.scheme.quantize_output and (
             isinstance(node.op, ops.Weighted) or choice.sets("quantize_output")
         )
@@ -130,7 +136,7 @@ class _Planner:
         return site
 
     def _own_bits(self, reader: Instruction) -> int | None:
-        """Attention gains nothing from fewer bits than are stored."""
+        """The reader's `activation_bits`. Attention's products get 8, as fewer would be stored in a byte anyway."""
         bits = self.choices[reader].scheme.activation_bits
         return BYTE_BITS if bits and isinstance(reader.op, ops.Product) else bits
 
@@ -172,7 +178,7 @@ class _Planner:
         return bits if is_named or multiplies_input(node.op) else max(bits, BYTE_BITS)
 
     def _stored_bits(self, writer: Instruction | None) -> int:
-        """Of a result that goes on in float."""
+        """The width that a result is stored in for a reader that takes it in float."""
         choice = self.choices.get(writer) if writer else None
         return max((choice and choice.scheme.activation_bits) or 0, BYTE_BITS)
 
@@ -184,8 +190,10 @@ class _Planner:
         return Site(value, grid, reason, asked if asked != grid else None)
 
     def _above_reshapes(self, reader: Instruction, value: Value) -> tuple[Instruction, Value]:
-        """Above dropout, so that the range seen in training is the one that ships. Above padding, so that the padding
-        can merge into the convolution.
+        """Move the edge for a quantizer up past identities and reshapes.
+
+        In front of dropout, the range seen in training is the one at inference. In front of padding, the padding can
+        merge into the convolution.
         """
         while (node := self.program.producer.get(value)) and self.program.sole_consumer(value):
             passes = node.op.role in (Role.IDENTITY, Role.RESHAPE) and not node.op.training

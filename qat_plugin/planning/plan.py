@@ -30,9 +30,9 @@ class Site:
     grid: Grid
     reason: str
     widened_from: Grid | None = None
-    # For a skip: the narrow quantizer that it would share, were it not wider.
+    # For a widened residual skip: the narrower quantizer on the same value, which it would otherwise share.
     beside: "Site | None" = None
-    # What the runtime prescribes.
+    # The scale and zero point, if the runtime prescribes them.
     fixed: Scale | None = None
     # The site whose quantizer rounds this value too.
     shares: "Site | None" = None

@@ -14,7 +14,7 @@ from qat_plugin.planning.support import Target
 
 
 def refusals(program: Program, target: Target, *, allow_fallback: bool = False) -> dict[str, str]:
-    """By the name of a layer, the message of the error."""
+    """The error message for each refused layer, by its name."""
     found = {node.name: cannot_be_frozen(node.name, node.op.state) for node in program.nodes if node.op.state}
     if not target.integer_only or not program.quantizer_of:
         for node in program.integer_kernels():
@@ -45,7 +45,10 @@ def has_weights_only_op(node: Instruction) -> bool:
 
 
 def _stored_in_float(program: Program) -> dict[str, str]:
-    """Among kernels in blocks, such a one is only a warning: that scheme is for the dense layers."""
+    """The errors for quantized weights that a weights-only LiteRT file would store in float.
+
+    Under a scheme with blocks this is only a warning, because that scheme is meant for the dense layers.
+    """
     kernels = [node for node in program.nodes if getattr(node.op, "format", None)]
     if any(node.op.format.block_size for node in kernels):
         return {}
@@ -58,7 +61,10 @@ def _stored_in_float(program: Program) -> dict[str, str]:
 
 
 def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, str]:
-    """Those with a kernel, or with kernels on both sides. Causes come before the ops that they drag along."""
+    """The float instructions that have a kernel or lie between two, each with its reason.
+
+    Those that are float only because their neighbours are come last.
+    """
     behind, ahead = set[Value](), set[Value]()
     for node in program.nodes:
         if has_kernel(node.op) or behind.intersection(node.sources):

@@ -16,8 +16,8 @@ class Scheme:
     """Settings for every layer that no rule matches. `activation_bits=None` quantizes weights only.
 
     Unless a rule sets their width, the first and last layers get at least `first_last_bits` for weights and inputs,
-    and the inputs of residual adds at least `residual_bits`. With `adaptive_rounding`, calibration chooses the codes
-    of kernels below 8 bits. With `block_size`, matrices of at most 4 bits get a scale for so many weights.
+    and the inputs of residual adds at least `residual_bits`. With `adaptive_rounding`, calibration chooses the integer
+    values of kernels below 8 bits. With `block_size`, matrices of at most 4 bits get one scale per that many weights.
     """
 
     weight_bits: int = 8
@@ -37,12 +37,12 @@ class Scheme:
 
 @dataclass(frozen=True, kw_only=True)
 class FloatScheme(Scheme):
-    """Here 8 bits are FP8, and 4 bits are NVFP4."""
+    """A scheme in which 8 bits mean FP8, and 4 bits mean NVFP4."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FewBitScheme(Scheme):
-    """Here kernels of 2 or 3 bits have the full range, unless a rule says otherwise."""
+    """A scheme in which kernels of 2 or 3 bits use the full range, unless a rule sets `narrow_range`."""
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,17 @@ def _is_a_layer(cls: type) -> bool:
 class NormScale(enum.Enum):
     """Where a batch norm's scale goes when the kernel before it has one step in all."""
 
-    # It stays an op of its own.
+    # The norm stays an op of its own.
     APART = "apart"
-    # Into the kernel before that is rounded, in training too.
+    # The kernel is multiplied by it before rounding, in training too.
     IN_KERNEL = "in the kernel"
-    # For a runtime that rounds each result, into a step per channel at export. So did tfmot, and formats 1 and 2.
+    # Export folds it into per-channel steps, if the runtime rounds each result. tfmot and formats 1 and 2 did so.
     IN_STEPS = "in the steps"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TrainedRule(Rule):
-    """Restates how a layer was trained, so that it keeps its codes."""
+    """A rule that repeats the settings that a layer was trained with, so that it keeps its integer values."""
 
     norm_scale: NormScale
 

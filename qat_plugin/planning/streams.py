@@ -1,7 +1,7 @@
 """The residual stream of a pre-norm network, which stays in float, or has 16 bits where all is integer.
 
 Each block reads the stream through a normalization and adds its result to it, so nothing bounds the stream. In a
-trained transformer a few of its values grow hundreds of times larger than the rest, and leave those no codes.
+trained transformer a few of its values grow hundreds of times larger than the rest, which 8 bits would round to zero.
 """
 
 from qat_plugin.ir.ops import Role

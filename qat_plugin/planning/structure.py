@@ -1,8 +1,8 @@
 """What the shape of a network says about its values, whatever the target.
 
-A value's depth is the number of kernels on the longest path from an input to it, or from it to an output. That tells
-the first and last layers, and tells a residual skip from a constant. Signs follow ReLUs forward, and scores follow
-softmaxes backward.
+A value's depth is the number of kernels on the longest path from an input to it, or from it to an output. It identifies
+the first and last layers, and distinguishes a residual skip from a constant. `never_negative` is propagated forward
+from ReLUs and the like, and `scores` backward from softmaxes.
 """
 
 from functools import cached_property
@@ -24,7 +24,7 @@ class Structure:
         self.never_negative: set[Value] = set()
         # Values on their way into a softmax. What is added to those may be a mask of -1e9.
         self.scores: set[Value] = set()
-        # Behind a kernel other than a table. Embeddings are summed before that.
+        # Values downstream of a kernel other than an embedding. A sum of embeddings is not a residual add.
         self._multiplied: set[Value] = set()
         for node in program.nodes:
             count = max((self.kernels_before[value] for value in node.sources), default=0)
@@ -46,7 +46,10 @@ class Structure:
         return self.kernels_before[node.result] == 1 or is_last
 
     def for_the_ends(self, node: Instruction) -> "Structure":
-        """The one that tells whether `node` is first or last. A layer that was so up to format 2 stays so."""
+        """The structure by which to decide whether `node` is a first or last layer.
+
+        Ops that file format 2 knew ignore the kernels that it did not, so that its first and last layers stay so.
+        """
         return self if node.op.is_later else self._without_later_kernels
 
     @cached_property
@@ -55,7 +58,7 @@ class Structure:
 
     def skips(self, add: Instruction) -> list[Value]:
         """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""
-        # A broadcast operand is a bias, a position code or a mask, whose scale would swamp a shared grid.
+        # A broadcast operand is a bias, a position encoding or a mask, whose magnitude would swamp a shared range.
         if add.result in self.scores or _broadcasts(add) or self._multiplied.isdisjoint(add.inputs):
             return []
         fused = max(filter(self._comes_from_a_kernel, add.inputs), key=self.kernels_before.__getitem__, default=None)
@@ -67,7 +70,7 @@ class Structure:
         return inputs if len(inputs) == 2 and _broadcasts(product) and all(map(self.kernels_before.get, inputs)) else []
 
     def _comes_from_a_kernel(self, value: Value) -> bool:
-        """Directly, or through ops that are as good as part of it. A multiply of one input is a constant scale."""
+        """Directly, or through ops that fold into the kernel. A multiply with one input is a constant scale."""
         while (node := self._program.producer.get(value)) and self._program.sole_consumer(value):
             if isinstance(node.op, Weighted):
                 return True

@@ -1,8 +1,8 @@
-"""The words in which a target is described.
+"""The types that describe a target.
 
 A target is a table from the classes of ops to `Support`. A row says when the runtime does such an op in integers, which
-of its operands must then be codes, what becomes of its result, which ops behind it it does in the same kernel, and
-which uses its files cannot hold. An op without a row computes in float, which a target may forbid.
+of its operands must then be quantized, what becomes of its result, which following ops are fused into it, and which
+uses its files cannot hold. An op without a row computes in float, which a target may forbid.
 """
 
 import enum
@@ -15,7 +15,7 @@ from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Sc
 
 
 class Operands(enum.Enum):
-    """Those that the op reads as codes."""
+    """Which of its inputs the op needs quantized."""
 
     ALL = enum.auto()
     FIRST = enum.auto()
@@ -53,14 +53,14 @@ class Support:
     applies: Callable[[Instruction], bool] = lambda _: True
     # In integers only where codes arrive and a kernel follows, as nothing is gained elsewhere.
     between_kernels: bool = False
-    # Whether it gains from the scheme's few bits. Otherwise it reads all that are stored, unless a rule names it.
+    # Whether it benefits from inputs of under 8 bits. If not, it reads them as stored, unless a rule sets its width.
     narrow: bool = False
     fuses: tuple[type[Op], ...] = ()
     # Whether a converter writes it. It may then have several results, and tensors that are not float.
     by_converter: bool = False
-    # What a quantizer in front of it says of itself.
+    # The `reason` of the quantizer on its input. It is saved with the model.
     reason: str = "input of an integer op"
-    # Why a file cannot hold this instruction, or nothing.
+    # Why a file cannot hold this instruction, or an empty string.
     limit: Callable[[Instruction], str] = lambda _: ""
 
 
@@ -72,18 +72,18 @@ class Target:
     asymmetric: bool = False
     # Its files are meant to have no float op between two kernels. The ends are float only where rounding does harm.
     integer_only: bool = False
-    # Of the ops that were `Opaque` up to format 2, those that it places quantizers for.
+    # The ops marked `is_later` that this target places quantizers for. The others are planned as `Opaque`.
     later_ops: tuple[type[Op], ...] = ()
     # Quantizers are placed for the scheme's own width and widened afterwards, so that the checkpoints of a model
     # without wider ends still load.
     widens_afterwards: bool = False
     widest_activation_bits: int = BYTE_BITS
     lowest_weight_code: int = Grid(BYTE_BITS).low
-    # What the runtime prescribes for a function's result.
+    # The scales that the runtime prescribes for the results of activation functions, by name.
     fixed_scales: Mapping[str, Scale] = field(default_factory=dict)
     # Given a head's size and the number of keys, whether the runtime fuses attention on codes.
     fuses_attention: Callable[[int | None, int | None], bool] | None = None
-    # The same runtime on FP8 and FP4, and whether this is that.
+    # This target's variant for FP8 and FP4, and whether this one is such a variant.
     with_floats: "Target | None" = None
     has_floats: bool = False
 
@@ -99,7 +99,7 @@ class Target:
         return row if row and has_its_types and row.applies(node) else None
 
     def fixed_scale(self, op: Op, is_wide: bool = False) -> Scale | None:
-        """The functions that have one lie between -1 and 1."""
+        """The scale that the runtime prescribes for the op's result, if any. All such results lie between -1 and 1."""
         scale = self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None
         return Scale(1 / -INT16.low, 0, True) if scale and is_wide else scale
 
@@ -116,6 +116,6 @@ class Target:
             return Grid(bits)
         if self.asymmetric:
             return Grid(bits, unsigned=True, asymmetric=True)
-        # TensorRT has signed 8-bit codes only, and no narrow mode. A smaller grid rides inside them behind a
-        # clip, so it can spend its sign bit on values where none is negative.
+        # TensorRT has signed 8-bit codes only, and no narrow mode. Fewer bits are stored in those after a clip,
+        # so they can be unsigned where no value is negative.
         return Grid(bits, unsigned=never_negative and Grid(bits).is_coarse)

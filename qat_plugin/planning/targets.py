@@ -50,7 +50,8 @@ _FROM_CODES_TO_CODES = {
 
 def _has_steps_for_a_stack(node: Instruction) -> str:
     if node.op.stacked_axes and node.op.format and node.op.format.block:
-        return f"it is a stack of matrices with a step per column. Quantize with Rule({node.name!r}, per_channel=False)"
+        remedy = f"Quantize with Rule({node.name!r}, per_channel=False)"
+        return f"it is a stack of matrices with a scale per column. {remedy}"
     return ""
 
 
@@ -104,7 +105,7 @@ _LITERT = {
     ops.MaxPool: _litert(ops.Move, limit=_on_images),
     ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
     ops.ResizeBilinear: Support(result=Result.ROUNDED_LIKE_INPUT),
-    # Augmentation has no row, so that the quantizer behind it sees what it makes. It vanishes when frozen.
+    # Augmentation is left out, so that the quantizer comes after it and sees its output. `freeze` removes it.
     ops.Identity: _litert(ops.Move, applies=lambda node: not (node.op.training or node.op.is_later)),
     ops.Rearrange: Support(result=Result.MOVED, by_converter=True, applies=lambda node: node.inputs[0].is_float),
     ops.Position: Support(result=Result.FLOAT, by_converter=True, applies=lambda node: node.inputs[0].is_float),
@@ -127,7 +128,7 @@ _ON_FLOATS = Target(
 TENSORRT = replace(
     _ON_FLOATS,
     rows=_TENSORRT,
-    # Apart, two INT8 products are slower than the fused ones in float16.
+    # Unless TensorRT fuses them, two INT8 products are slower than fused attention in float16.
     fuses_attention=lambda size, keys: size in (16, 32, 64) and (keys or 0) <= 512,
     with_floats=_ON_FLOATS,
     has_floats=False,

@@ -1,7 +1,7 @@
 """Where a narrow scheme keeps more bits.
 
 The first and last layers and the inputs of residual adds lose the most to rounding and cost the least. A scheme may
-give them a least width. A rule that sets a width has the last word.
+give them a minimum width. A rule that sets a width overrides that.
 """
 
 from qat_plugin.ir.ops import Role
@@ -17,7 +17,7 @@ def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
 
 
 def activation_bits(structure: Structure, asker: Instruction, value: Value, choice: Choice) -> int:
-    """Of a quantizer that `asker` wants on `value`. A value that an inner layer also needs stays narrow."""
+    """The width of the quantizer that `asker` wants on `value`. It stays narrow if an inner layer needs it too."""
     scheme, structure = choice.scheme, structure.for_the_ends(asker)
     is_outer = structure.kernels_before[value] == 0 or structure.kernels_after.get(value, 0) <= 1
     least = [is_outer and scheme.first_last_bits, asker.op.role is Role.ADD and scheme.residual_bits]

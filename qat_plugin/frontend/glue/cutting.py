@@ -18,9 +18,9 @@ from qat_plugin.recursion import deep_recursion
 
 
 def cut_block(node: Node) -> tuple[Graph, bool]:
-    """What the block does at inference, and whether running that graph is all that it does, in training too.
+    """The block's graph at inference, and whether running that graph is all that the block does, in training too.
 
-    Only then can a quantizer stand inside the glue, so only then is the glue said in ops that the planner knows.
+    Only then can quantizers go inside the glue, so only then is the glue converted to ops that the planner knows.
     """
     if keras.backend.backend() != "tensorflow":
         raise Untraceable("only the TensorFlow back end can follow its call()")
@@ -37,7 +37,7 @@ def cut_block(node: Node) -> tuple[Graph, bool]:
             training, is_complete = inference, False
         if is_complete:
             graph = _Cutter(inference, lifts=True).run()
-    # A layer follows the model's mode unless it is told the same in both.
+    # A layer follows the model's mode unless it gets the same `training` in both traces.
     fixed = {id(a.layer) for a, b in zip(inference.calls, training.calls, strict=False) if b.training is False}
     originals = copier.originals()
     nodes = [
@@ -88,7 +88,7 @@ class _Cutter:
         # By the references of TensorFlow's tensors.
         self._tensors: dict[Any, Tensor] = {}
         self._origins = dict.fromkeys(recording.variables, frozenset({WEIGHTS}))
-        # The mask that Keras hands on with each of ours.
+        # For each tensor of our graph, the traced mask that Keras passes along with it.
         self._masks: dict[Tensor, Any] = {}
         self._lifted: dict[Any, Lifted | None] = {}
 
@@ -116,7 +116,7 @@ class _Cutter:
         return tensor
 
     def _read_masks(self, tensors: list[Tensor]) -> None:
-        """At once, as attention takes the masks off its inputs. Those that nothing reads drop out of the graph."""
+        """Read the masks right away, as attention strips them from its inputs. Unused ones drop out of the graph."""
         for tensor in tensors:
             if (mask := self._masks.get(tensor)) is not None:
                 self._tensors[mask.ref()] = self._call(MaskOf(), tensor, _stand_in(mask))
@@ -177,7 +177,7 @@ class _Cutter:
         operands = [("weight", held.index(key)) if key in held else ("input", read.index(key)) for key in keys]
         stand_in = _stand_in(result)
         layer = Glue(fragment, operands, [variables[key] for key in held], stand_in.shape, list(map(held.index, seeds)))
-        # Every call in a graph has an input.
+        # Every call in a graph needs an input, so glue that reads none gets the block's first.
         return self._call(layer, [self._tensor(key.deref()) for key in read] or self._inputs[:1], stand_in)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.glue.tensorflow_op import definition_of
 
-# Without operands or with state, but unable to reach code or files.
+# Ops that `definition_of` refuses for having state or no inputs, but that cannot reach code or files.
 _HARMLESS = {"Const", "Placeholder", "RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"}
 
 
@@ -71,12 +71,12 @@ class Fragment:
             raise ValueError(error.message) from error
 
     def shape_for(self, specs: Sequence[Any]) -> list[int | None]:
-        """Of the first result."""
+        """The shape of the first result, for inputs of these specs."""
         return self._function.get_concrete_function(*specs).outputs[0].shape.as_list()
 
     @cached_property
     def valued_sources(self) -> set[int]:
-        """The places of those of which it reads more than the sizes."""
+        """The indices of the inputs whose values it reads, and not only their shapes."""
         import tensorflow as tf
 
         nodes = tf.compat.v1.GraphDef.FromString(self.serialized).node

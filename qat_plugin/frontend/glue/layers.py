@@ -52,7 +52,7 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         return ops.Opaque(origin="code of a block", state=state, read_for_sizes=sized)
 
     def save_own_variables(self, store: Any) -> None:
-        """Keras would put the trainable ones first, and freezing changes which those are."""
+        """In a fixed order. Keras would put the trainable variables first, and freezing changes which those are."""
         for index, variable in enumerate(self.held):
             store[str(index)] = variable
 

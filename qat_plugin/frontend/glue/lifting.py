@@ -1,4 +1,4 @@
-"""Say a TensorFlow op between a block's layers as Keras calls, so that the planner knows what it does."""
+"""Convert a TensorFlow op between a block's layers to Keras calls, so that the planner knows what it does."""
 
 import string
 from collections.abc import Mapping
@@ -32,8 +32,8 @@ class Lifted(NamedTuple):
 
 
 def lift(op: Any, origins: Mapping[Any, frozenset[str]], variables: Mapping[Any, keras.Variable]) -> Lifted | None:
-    """`origins` and `variables` go by the references of tensors."""
-    # A custom gradient hands on its function's result, and then its arguments.
+    """None if the op cannot be converted. `origins` and `variables` are keyed by `tensor.ref()`."""
+    # `tf.custom_gradient` leaves an IdentityN of the function's result, followed by its arguments.
     outputs = op.outputs[:1] if op.type == "IdentityN" else op.outputs
     if not all(result.dtype.is_floating and result.shape.rank for result in outputs):
         return None
@@ -65,7 +65,7 @@ def _is_as_traced(result: Any, traced: Any) -> bool:
 
 
 def _constant(tensor: Any) -> np.ndarray | None:
-    """The second way also finds a fixed size in a shape whose batch size is free."""
+    """The tensor's value, if constant. `try_evaluate_constant` also finds a fixed size beside a free batch size."""
     import tensorflow as tf
     from tensorflow.python.framework.tensor_util import try_evaluate_constant
 

@@ -11,7 +11,7 @@ from keras import KerasTensor, ops, tree
 
 from qat_plugin.frontend.glue.functions import BY_FUNCTION, FreeSize, Several
 
-# Given an op's arguments and then its attributes by name. It raises a ValueError if `keras.ops` would differ.
+# Takes an op's arguments, and its attributes as keywords. It raises a ValueError if `keras.ops` would differ.
 Row = Callable[..., Any]
 
 
@@ -67,7 +67,7 @@ def _convolution(function: Any, x: Any, kernel: Any, *, strides: list[int], padd
 
 
 def _einsum(operands: list[Any], *, equation: str, **_: Any) -> Any:
-    """Keras infers shapes for small letters only."""
+    """Rename the axes, as Keras infers shapes only for lowercase letters."""
     letters = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), string.ascii_lowercase, strict=False))
     return ops.einsum("".join(letters.get(sign, sign) for sign in equation), *operands)
 
@@ -84,7 +84,7 @@ def _position(function: Any, x: Any, axis: int, *, output_type: str, **_: Any) -
 
 _UNARY = """Abs Ceil Cos Elu Erf Exp Floor Log Relu Relu6 Round Rsqrt Selu Sigmoid Sign Sin Softmax Softplus Softsign
 Sqrt Square Tanh"""
-# Of floats. Each argument may be a tensor or a constant.
+# Ops on floats, each of whose arguments may be a tensor or a constant.
 _ARITHMETIC: dict[str, Row] = {
     **{op: _like(op.lower()) for op in (*_UNARY.split(), "Add", "Maximum", "Minimum", "Pow")},
     "AddV2": _like("add"),

@@ -15,7 +15,7 @@ from qat_plugin.frontend.graph import Node, Tensor, mask_of
 from qat_plugin.frontend.masks import mask_on, with_mask
 from qat_plugin.inlining import inlined_functions
 
-# They have state, but leave no trace in a run that succeeds.
+# Stateful ops that have no effect in a run that succeeds.
 _WITHOUT_EFFECT = {"Assert", "ReadVariableOp", "CheckNumerics"}
 
 
@@ -99,7 +99,7 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
 
 def _has_an_effect(op: Any) -> bool:
     if "_gradient_op_type" in op.node_def.attr:
-        # The custom gradient of tf.nn.silu is its true one.
+        # A custom gradient counts as an effect, except that of tf.nn.silu, which equals the ordinary gradient.
         return not any(factor.op.type == "Sigmoid" for factor in op.inputs[0].op.inputs)
     return op._is_stateful and op.type not in _WITHOUT_EFFECT
 
@@ -160,7 +160,7 @@ class _Recorder:
         call = LayerCall(layer, (args, given), _marked((args, given)), kwargs.get("training"))
         first, self._is_inside_a_layer = graph.version + 1, True
         try:
-            # What the layer assigns and adds to the loss is its own affair.
+            # A scope of its own, so that the layer's assignments and losses do not count as the block's.
             with keras.StatelessScope():
                 results = tree.map_structure(_fresh, own_call(*args, **kwargs))
         finally:
@@ -176,7 +176,7 @@ def _is_no_mask(key: str, value: Any) -> bool:
 
 
 def _fresh(value: Any) -> Any:
-    """A tensor that nothing else in the graph is, with such a mask."""
+    """A copy of the tensor and of its mask, so that a layer's output is distinct from all other tensors."""
     import tensorflow as tf
 
     if not is_traced(value := _in_graph(value)):

@@ -1,4 +1,7 @@
-"""TensorFlow leaves the -1 of a reshape unknown whenever the batch's size is, and all that follows inherits that."""
+"""Recover the sizes that TensorFlow's shape inference loses at a reshape.
+
+It leaves the -1 of a reshape unknown whenever the batch size is, and all later shapes inherit that.
+"""
 
 import contextlib
 from typing import Any

@@ -12,9 +12,10 @@ from qat_plugin.versioning import serializable
 
 
 def definition_of(op: str) -> Any:
-    """Of an op that only computes numbers from numbers.
+    """TensorFlow's definition of the op. Raises unless the op only computes numbers from numbers.
 
-    Every other way to reach code, files or state is an input of strings or handles, a function, or a free text.
+    An op that is not stateful can reach code, files or state only through a string or handle input, a function
+    attribute or a free-text attribute, so those are refused too.
     """
     import tensorflow as tf
     from tensorflow.python.framework import op_def_registry
@@ -63,7 +64,7 @@ def read_node(node_def: dict[str, Any] | str) -> tuple[str, dict[str, Any]]:
 
 
 def by_argument(op: str, attributes: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    """A graph lists an op's operands in a row. Here those of an argument that takes several are in one list."""
+    """Group a graph node's flat operands by argument: an argument that takes several tensors gets a list."""
     definitions = definition_of(op).input_arg
     for index, argument in enumerate(definitions):
         if argument.number_attr or argument.type_list_attr:

@@ -59,7 +59,7 @@ def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
 
 @functools.lru_cache(maxsize=64)
 def _known_by_its_values(function: Callable[[Any], Any]) -> str:
-    """Models pass Keras's functions on in functions of their own, as for the approximate GELU."""
+    """The name of the GELU that it computes on test values, if any. Models often wrap Keras's in a function."""
     sizes = np.geomspace(1e-3, 1e4, 60)
     values = keras.ops.convert_to_tensor(np.random.default_rng(0).permutation([*sizes, *-sizes]), "float32")
     try:
@@ -80,7 +80,7 @@ def _acts_on_single_values(function: Callable[[Any], Any]) -> bool:
 
 @functools.cache
 def softmax_zeroes_what_is_masked() -> bool:
-    """Keras's layer does in some versions."""
+    """Whether `keras.layers.Softmax` gives zeros for a fully masked row, which depends on Keras's version."""
     one = keras.ops.ones((1, 2))
     return not as_array(keras.layers.Softmax(name="probe")(one, mask=one < 0)).any()
 

@@ -18,7 +18,7 @@ def unit_axes(call: Call) -> ops.Op:
 
 
 def _around(call: Call, margins: Any) -> ops.Margins:
-    """For all axes, from the margins of the spatial ones."""
+    """The margins of all axes, given those of the spatial ones."""
     by_axis = dict(zip(call.spatial_axes, np.reshape(margins, (-1, 2)).tolist(), strict=True))
     return tuple(tuple(by_axis.get(axis, (0, 0))) for axis in range(len(call.shape)))
 
@@ -57,7 +57,7 @@ def cropping(call: Call) -> ops.Op:
 
 
 def centre_crop(call: Call) -> ops.Op:
-    """The layer resizes an image that is too small."""
+    """A slice, unless the image is too small, in which case the layer resizes it."""
     sizes = [(call.shape[axis] or 0, call.result_shape[axis] or 1) for axis in call.spatial_axes]
     if len(call.shape) != 4 or len(call.node.inputs) > 1 or any(size < kept for size, kept in sizes):
         return ops.Opaque()

@@ -6,7 +6,7 @@ import numpy as np
 from qat_plugin.frontend.call import Call, as_array
 from qat_plugin.ir import ops
 
-# Any epsilon is lost beside the square of the first, and swamps that of the second.
+# Test inputs. Beside the first, any epsilon is negligible, which reveals the factor. The second reveals epsilon.
 _LARGE, _SMALL = 2.0**12, 2.0**-30
 
 
@@ -21,7 +21,7 @@ def norm(call: Call) -> ops.Op:
 
 
 def as_rms_norm(call: Call) -> ops.Norm | None:
-    """Language models each have a class of their own for it, so it is known by what it computes."""
+    """Recognize an RMS norm by its results on test inputs, as each language model has its own class for it."""
     shape = (2, *(size or 3 for size in call.shape[1:]))
     others = keras.tree.flatten((call.node.args[1:], call.node.kwargs))
     if others or not call.shape[-1] or [weight.shape for weight in call.layer.weights] != [shape[-1:]]:
