@@ -1,4 +1,4 @@
-"""`quantize` as users call it: on a model of either Keras, and with a device's verdict before any training."""
+"""`quantize` as users call it: it takes Keras 2 models too, and can try the model on a device before training."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -35,8 +35,8 @@ def quantize(
     between preprocessing and the last one.
 
     `target` is `"tensorrt"`, which is the default, `"litert"` or `"onnxruntime"`. A model that was quantized for
-    another target moves to this one, and keeps its weights, their bit widths and their codes. `device` is one of
-    `export`'s. It chooses the target, and a `QATWarning` tells what that device's tool does not take.
+    another target moves to this one, and keeps its weights, their bit widths and their integer values. `device` is
+    one of `export`'s. It chooses the target, and a `QATWarning` tells what that device's tool does not take.
 
     The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
     training step, other methods and attributes such as `.encoder` stay. That is the default for a KerasHub task,

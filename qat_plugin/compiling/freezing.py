@@ -32,9 +32,9 @@ Affine = tuple[np.ndarray, np.ndarray]
 
 
 def freeze(qmodel: keras.Model) -> keras.Model:
-    """The float32 inference model. Its kernels keep their trained codes; batch norm goes into their steps.
+    """The float32 inference model. Kernels keep their trained integer values; batch norm goes into their scales.
 
-    For `litert` and `onnxruntime`, biases are rounded to their int32 grids.
+    For `litert` and `onnxruntime`, biases are rounded to int32 values.
     """
     frozen = rebuild(frozen_graph(qmodel, trace_quantized(qmodel, "freeze")))
     frozen.trainable = False
@@ -77,14 +77,14 @@ class _Freezer:
         described = self.imported.instruction[node].op
         vanishes = isinstance(described, Identity) and not (node.training or isinstance(node.op, Quantizer))
         if vanishes and "float" not in node.inputs[0].dtype and "float" in node.outputs[0].dtype:
-            # Augmentation also makes floats of an image's bytes.
+            # An augmentation layer is dropped, but its cast of integer pixels to float must stay.
             return keras.layers.Rescaling(1.0, name=fresh_name(node.name, self.names), dtype="float32")
         if vanishes or node in self.folded:
             return None
         norm = self._norm_to_fold(node)
         if norm is not None:
             self.folded.add(norm)
-        # Each call has a bias grid, or codes, of its own.
+        # A quantizer is frozen once per call. So is a wrapper with an int32 bias, whose step depends on the input's.
         per_call = isinstance(node.op, KernelWrapper | Quantizer if self.target.quantizes_results else Quantizer)
         key = node.name, norm.name if norm else None, node if per_call else None
         if key not in self.made:
@@ -115,7 +115,8 @@ class _Freezer:
         if norm is None or not isinstance(node.op, KernelWrapper):
             return norm
         wrapper, scale = node.op, _affine(norm.op)[0]
-        # A block's step could not be stored with the scale in it, and the lowest code of a full range has no negative.
+        # A block's step times the norm's scale would not fit the format that it is stored in. And a negative scale
+        # negates the codes, which a full range cannot hold: -128 would become 128.
         if wrapper.block_size or (wrapper.grid.low < -wrapper.grid.high and (scale < 0).any()):
             return None
         if wrapper.per_channel or scale.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
@@ -141,7 +142,7 @@ def _bias(layer: keras.Layer, affine: Affine | None) -> np.ndarray:
 
 
 def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantizer | None) -> FrozenLayer:
-    """With the quantizer of its input as `source`, its bias is rounded."""
+    """If `source`, the quantizer of its input, is given, the bias is rounded to int32."""
     wrapper, axes = node.op, node.op.channel_axes
     kernel = wrapper.quantized_kernel()
     if affine is not None:

@@ -39,7 +39,7 @@ def install(call: Node, record: dict[str, Any]) -> None:
 
 
 def record_of(host: keras.Layer) -> dict[str, Any]:
-    """The record by which `install` makes the host again, as it is now."""
+    """The record from which `install` can restore the present quantization of `host`."""
     quantizers: dict[str, Any] = {}
 
     def entry(guest: InPlace) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class _Installer:
                 raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
 
     def _visit(self, call: Node, entry: dict[str, Any], guest: InPlace | None = None) -> None:
-        """`guest` is given for a step of glue, which is no layer of the block and cannot hold one."""
+        """`guest` is given for glue: an op between the block's layers, which has no layer to attach it to."""
         if (guest := guest or guest_of(call.op)) is None:
             lodge(call.op, guest := self._guest(entry))
         contents = guest.contents

@@ -85,7 +85,7 @@ def _trace_subclass(model: keras.Model, opener: "_Opener", example: Any, keep_cl
 
 
 class _Opener:
-    """A block is taken apart where Keras's own trace is faithful to it. Any other is kept, with all that is in it."""
+    """Inlines a block if Keras's own trace shows what it computes. Otherwise it stays, as do the blocks inside it."""
 
     def __init__(self, settings: Settings, target: Target) -> None:
         self._settings, self._split, self._read = settings, Splitter(), BodyReader()
@@ -112,7 +112,7 @@ class _Opener:
             return None
 
     def _kept_if_that_helps(self, node: Node, wants_integers: bool) -> Graph | None:
-        """An unknown layer with weights. It has kernels inside, or else is made of ops that LiteRT has."""
+        """Keep an unknown layer with weights as a block, if it has kernels inside or only ops that LiteRT has."""
         is_a_part = any(parent.kept for parent in node.parents) and not node.parents[-1].kept
         has_a_loop = any(isinstance(layer, keras.layers.RNN) for layer in sublayers(node.op))
         if is_a_part or has_a_loop or not (node.op.weights and is_unknown(node)):
@@ -149,7 +149,7 @@ def _is_known_or_fixed(step: Node) -> bool:
 
 
 def _own_inputs(model: keras.Model) -> Any:
-    """Of a model inside one without `call`, or None if it does not say."""
+    """Symbolic inputs for a model inside one without `call`, or None if their shapes are unknown."""
     if (functional := functional_of(model)) is not None:
         return tree.map_structure(lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype), functional.input)
     return _inputs_of(model, None) if model.built and "input_shape" in (model.get_build_config() or {}) else None

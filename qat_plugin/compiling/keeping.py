@@ -73,7 +73,7 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
 
 
 def _copier(source: Graph, rewritten: Graph) -> Copier:
-    """One that goes on from the copies that are made, so that what a block shares with other layers stays shared."""
+    """A copier that reuses the copies in `rewritten`, so that what a block shares with other layers stays shared."""
     copier, copies = Copier(), {node.name: unwrapped(node.op) for node in rewritten.nodes}
     inside = {id(call.op) for node in source.nodes if outermost(node) for call in (node, *node.parents)}
     for node in source.layers():

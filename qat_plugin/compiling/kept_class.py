@@ -1,7 +1,7 @@
 """The subclass that a block or model gets when it is quantized in place.
 
 It has the name of the user's class. Its config is that class's own together with the record of the quantization, and
-its `compile` and `train_step` add what the user's cannot know of.
+its `compile` and `train_step` add loss scaling and the quantizers' training mode.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def quantize_in_place(call: Node, record: dict[str, Any]) -> None:
 
 @serializable
 class QuantizedInPlace(KeptClass):
-    """Files name this class, and get the user's back from it."""
+    """The class that saved files name. Its `from_config` rebuilds the user's class and quantizes it again."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A new instance has no quantizers, so it is of the user's own class."""
@@ -91,7 +91,7 @@ class _QuantizedModel(QuantizedInPlace):
         scale_the_loss(self, kwargs.get("auto_scale_loss", True))
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
-        """Keras would take our `compile` for one with other arguments, and leave the model uncompiled."""
+        """Keras skips compiling a loaded model whose class overrides `compile`, as this one does."""
         with _in_their_own_classes(self):
             self.compile_from_config(config)
 
@@ -100,7 +100,7 @@ class _QuantizedModel(QuantizedInPlace):
 
 
 def scale_the_loss(model: Any, is_wanted: bool = True) -> None:
-    """Keras adds loss scaling only by the model's own policy, and here that of the parts counts."""
+    """Add loss scaling if any layer computes in float16. Keras looks only at the model's own dtype policy."""
     if not (isinstance(getattr(model, "optimizer", None), keras.Optimizer) and computes_in_float16(model)):
         return
     # A step that does not scale the loss would have its gradients divided by the scale all the same.
@@ -114,7 +114,7 @@ def scale_the_loss(model: Any, is_wanted: bool = True) -> None:
 def _subclass_of(cls: type) -> type:
     ours = _QuantizedModel if issubclass(cls, keras.Model) else QuantizedInPlace
     subclass = type(cls.__name__, (ours, cls), {"own_class": cls, "__module__": cls.__module__, "__doc__": cls.__doc__})
-    # Both are saved under one name, and the later one answers to it.
+    # Both are saved under one name. Loading finds the one registered last, which must be the base class.
     for each in subclass, QuantizedInPlace:
         keras.saving.register_keras_serializable("qat_plugin", QuantizedInPlace.__name__)(each)
     return subclass

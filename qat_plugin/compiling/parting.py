@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import tree
 
+from qat_plugin.compiling.rewriting import training_class
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.composites import Splitter
@@ -15,7 +16,6 @@ from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.parts import unsplit
 from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import inlined_model, trace_whole
-from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.settings import Settings
@@ -23,7 +23,7 @@ from qat_plugin.planning.support import Target
 
 
 def relative(name: str, whole: str) -> str:
-    """A part's name within the layer that it was split from, less what tells one call's parts from another's."""
+    """A part's name within the layer that it was split from, without the suffixes that mark a repeated call."""
     return name.removeprefix(whole).rstrip("_").removesuffix(".again").removeprefix(".")
 
 
@@ -60,7 +60,7 @@ def _on_the_variables_of(whole: Any, part: Node, policy: str | None) -> Any:
     own = {id(unsplit(variable)): variable for variable in getattr(whole, "weights", ())}
     for variable in getattr(part.op, "weights", ()):
         copier.knows(variable, own.get(id(unsplit(variable)), variable))
-    op = copier(part.op, part.name, ScheduledBatchNorm if type(part.op) is keras.layers.BatchNormalization else None)
+    op = copier(part.op, part.name, training_class(part.op))
     if isinstance(whole, keras.layers.RNN) and whole.stateful:
         # So that resetting the layer resets its loop.
         for loop in layers_of(op, keras.layers.RNN):

@@ -53,7 +53,7 @@ def quantize_keras3(
     apart: bool = False,
     guarded: bool = True,
 ) -> keras.Model:
-    """`apart` is `set_ranges`'s. Without `guarded`, nothing looks for damage."""
+    """`apart` is passed to `set_ranges`. `guarded=False` skips the check for damage after calibration."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example, keep_class = None, is_task(model) if keep_class is None else keep_class
@@ -96,7 +96,10 @@ def quantize_keras3(
 
 
 def _taker_of(qmodel: keras.Model, example: Any) -> keras.Model:
-    """Of a model without `call`, the first model inside it that takes such data. Others get their ranges in `fit`."""
+    """The model to calibrate: `qmodel` or, if it has no `call`, the first model inside it that takes such data.
+
+    The other models inside it get their ranges in `fit`.
+    """
     if not has_no_call(qmodel):
         return qmodel
     shapes = [tuple(x.shape[1:]) for x in keras.tree.flatten(example)]
@@ -130,7 +133,7 @@ def _report_floats(graph: Graph, imported: Imported, decisions: Plan) -> None:
 
 
 def _unreached(graph: Graph) -> list[str]:
-    """The layers with kernels that kept blocks hold, and that the graph lacks."""
+    """The names of the layers with kernels that are inside kept blocks but not in the graph."""
     reached = {id(unsplit(variable)) for node in graph.layers() for variable in node.op.weights}
     blocks = dict.fromkeys(block.op for block in map(outermost, graph.nodes) if block)
     layers = (layer for block in blocks for layer in layers_of(block, keras.Layer) if len(sublayers(layer)) == 1)
@@ -139,6 +142,6 @@ def _unreached(graph: Graph) -> list[str]:
 
 
 def _warn_of_refusals(graph: Graph, target: Target) -> None:
-    """Said now, as export would say it only after the training."""
+    """Warn before training of what export would refuse after it."""
     if found := refusals(Imported(graph).program, target):
         warn(f"export will refuse this model. {message_of(found)}")

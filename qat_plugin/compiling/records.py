@@ -38,7 +38,7 @@ def _path(node: Node) -> list[Node]:
 
 
 def _identity(path: list[Node]) -> tuple[str, ...]:
-    """Of the last call's layer. Glue is made anew for each way in which its block is called."""
+    """A key for the last call's layer. Glue goes by its block and key, as each trace of the block makes it anew."""
     return (path[-2].name, path[-1].key) if is_glue(path[-1].key) else (path[-1].name,)
 
 
@@ -49,9 +49,9 @@ class Recorder:
         self._calls = Counter((node.name, node.parents) for node in graph.nodes)
         self._slots: dict[tuple[str, ...], dict[Slot, tuple[Quantizer, bool]]] = defaultdict(dict)
         self._merged: dict[Quantizer, Quantizer] = {}
-        # The names of the blocks in which each quantizer sees the tensor that sets its range. None is outside all.
+        # Each quantizer with the name of a block in which it observes its range, or None for outside all blocks.
         self._observed: set[tuple[Quantizer, str | None]] = set()
-        # The calls of quantizers that now stand at the layer before them.
+        # The quantizer calls that were moved into a block, to the layer whose result they round.
         self.moved_inside: set[Node] = set()
         # Pools outside the blocks, whose result is on the grid of a quantizer that is inside one.
         self.lacking: dict[Node, Quantizer] = {}
@@ -87,7 +87,10 @@ class Recorder:
             yield from self._graph.consumers[reader.outputs[0]] if isinstance(reader.op, Quantizer) else [reader]
 
     def _at_reader(self, quantizer: Quantizer, reader: Node, tensor: Tensor, observes: bool) -> None:
-        """Where no quantizer can stand before a move, it stands behind it. A dropout often serves several tensors."""
+        """Put the quantizer on the reader's input or, if the reader only moves values and cannot take it, after it.
+
+        One that is called several times, as a dropout often is, cannot: all its tensors would share the quantizer.
+        """
         is_passed = keeps_grid(reader) and self._calls[reader.name, reader.parents] > 1
         for position in (index for index, given in enumerate(reader.inputs) if given is tensor and outermost(reader)):
             if is_passed or (not self._at(quantizer, reader, READS, position, observes) and keeps_grid(reader)):
@@ -114,7 +117,7 @@ class Recorder:
         return self._kept_of(self._merged[quantizer]) if quantizer in self._merged else quantizer
 
     def _round_inputs_of_models(self) -> None:
-        """Codes may reach a model from outside. It rounds them again, to no effect, so that it can ship alone."""
+        """A nested model rounds its inputs even if they are rounded already, so that it can be exported alone."""
         graph, counts = self._graph, Counter(node.name for node in self._graph.nodes)
         for node in (node for node in graph.nodes if counts[node.name] == 1):
             models = {call for call in node.parents if call.kept and isinstance(call.op, keras.Model)}
@@ -155,7 +158,7 @@ class Recorder:
 
 
 def _with_part(entry: dict[str, Any], node: Node, path: list[Node]) -> dict[str, Any]:
-    """Note what was opened to get at the node. Only a layer that does not run as it is has `policies`."""
+    """Record the layers that were split to reach the node. `policies` stays empty if the layer runs unchanged."""
     wholes = node.parents[node.parents.index(path[-2]) + 1 :]
     for field, calls in ("split", wholes), ("blocks", filter(is_users_block, wholes)):
         entry[field] = sorted({*entry[field], *(relative(whole.name, entry["path"]) for whole in calls)})

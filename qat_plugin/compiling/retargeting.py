@@ -1,4 +1,4 @@
-"""What a quantized model takes along to another target."""
+"""Move a quantized model to another target, with its bit widths, kernel steps and learned ranges."""
 
 from dataclasses import replace
 
@@ -79,7 +79,7 @@ class Retargeting:
         )
 
     def keep_kernel_plans(self, plan: Plan) -> None:
-        """A widened layer has learned steps, which its width alone would not give it."""
+        """Copy each kernel's format into the plan. From its bits alone, a widened one would lose its learned steps."""
         for name, wrapper in self._wrappers.items():
             plan.kernels[name] = replace(
                 plan.kernels[name], format=wrapper.format, widened_from=wrapper.widened_from, adaptive=wrapper.adaptive

@@ -48,9 +48,9 @@ def quantized_model(
     settings: Settings,
     assemble: Callable[[Graph], Graph],
 ) -> keras.Model:
-    """On copies of the layers, with the plan's wrappers and quantizers.
+    """A model of copies of the layers, with the plan's wrappers and quantizers.
 
-    `assemble` puts the blocks together again that are quantized in place.
+    `assemble` turns each block that is quantized in place back into one call.
     """
     rewritten, purposes = rewrite(graph, imported, decisions, dtype_policy)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
@@ -65,7 +65,7 @@ def _outline(graph: Graph) -> list[tuple[str, type]]:
 
 
 def _as_in_format_2(graph: Graph) -> Graph:
-    """With the layers whole that were not yet split then."""
+    """The graph with those layers unsplit that format 2 did not split."""
     wholes = (next((x for x in node.parents if was_left_whole(x) or recipe_for(x)), node) for node in graph.nodes)
     return graph.with_nodes(list(dict.fromkeys(wholes)))
 
@@ -73,7 +73,7 @@ def _as_in_format_2(graph: Graph) -> Graph:
 def _former(
     graph: Graph, today: Plan, settings: Settings, purposes: dict[Purpose, Any], outline: list[tuple[str, type]]
 ) -> Former | None:
-    """None if it is the same model, or if that release would have refused the call."""
+    """The model as format 2 planned it. None if that is the same model, or if format 2 refused these settings."""
     imported = Imported(old := _as_in_format_2(graph))
     try:
         decisions = plan(imported.program, settings.choices(imported), today.target, as_in_format_2=True)
@@ -85,7 +85,7 @@ def _former(
         return None
 
     def counterpart(purpose: Purpose) -> Any:
-        """A quantizer may have stood further up, on codes that were only moved since."""
+        """Format 2 may have put the quantizer earlier, before ops that only move values."""
         while purpose not in layers and not isinstance(purpose, str):
             source = graph.producer.get(purpose[0])
             if source is None or not keeps_grid(source):
@@ -130,7 +130,7 @@ def rewrite(
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
     link_skips(graph, {node.op: placed[site.beside].op for site, node in placed.items() if site.beside})
-    # Kept blocks get wrappers of their own, and all steps are started once those are in place.
+    # Kept blocks get new wrappers later, and all steps are initialized then.
     introduce_neighbours(graph, starts_steps=not any(block.kept for node in nodes for block in node.parents))
     purposes: dict[Purpose, Any] = {
         (imported.tensor[site.value], site.grid): node.op for site, node in placed.items() if not site.shares
@@ -139,7 +139,7 @@ def rewrite(
 
 
 def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None) -> dict[str, Any]:
-    """By name, and in their wrappers."""
+    """Copies of the layers by name, wrapped where their kernels are quantized."""
     copier, copies = Copier(), {}
     # A softmax in 16 bits underflows, and a Lambda may hold float32 constants.
     last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
@@ -148,7 +148,7 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
     calls = Counter(node.name for node in graph.nodes)
     for name, node in {node.name: node for node in graph.nodes}.items():
         copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
-        copies[name] = copier(node.op, name, _training_class(node.op))
+        copies[name] = copier(node.op, name, training_class(node.op))
         note_sources(*(getattr(op, "variables", ()) for op in (copies[name], node.op)))
         if kernel := decisions.kernels.get(name):
             # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
@@ -180,7 +180,7 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
 
 
 def introduce_neighbours(graph: Graph, *, starts_steps: bool = True) -> None:
-    """To the wrappers whose arithmetic depends on them. Learned steps can then be started."""
+    """Give wrappers the input quantizer and the batch norm that they depend on, and then initialize their steps."""
     imported = Imported(graph)
     for node in graph.layers():
         if not isinstance(node.op, QuantizedLayer):
@@ -209,5 +209,5 @@ def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
     return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
 
 
-def _training_class(op: Any) -> type | None:
+def training_class(op: Any) -> type | None:
     return ScheduledBatchNorm if type(op) is keras.layers.BatchNormalization else None

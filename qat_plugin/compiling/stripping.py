@@ -18,9 +18,9 @@ from qat_plugin.layers.wrapper import KernelWrapper
 
 
 def strip(qmodel: keras.Model) -> keras.Model:
-    """A float model of stock layers, on copies of the trained weights. Blocks and a class that were kept stay.
+    """A float model of stock layers, on copies of the trained weights. Kept blocks and a kept class stay.
 
-    Below 8 bits those are the float weights that the trained codes stand for.
+    Below 8 bits those are the float weights that the trained integer values stand for.
     """
     copier = Copier(in_float=True)
 

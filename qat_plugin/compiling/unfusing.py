@@ -1,4 +1,4 @@
-"""Calls that an integer runtime does in several steps: split so that quantizers fit between, and joined again."""
+"""Calls that an integer runtime does in several ops: split so that quantizers fit between, and joined again."""
 
 import functools
 from dataclasses import replace
@@ -26,10 +26,10 @@ _GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_silu"}
 
 
 def unfuse(graph: Graph, settings: Settings, target: Target) -> Graph:
-    """Take activations out of their layers and swishes apart, and merge tensors two at a time.
+    """Take activations out of their layers, split swish into a gate and a product, and merge tensors two at a time.
 
-    Where all is to be integer, unknown calls are opened, and normalizations, attention and the like are spelled out.
-    TensorRT needs only attention spelled out, for the quantizers inside it.
+    For an integer-only target, unknown calls, normalizations, attention and the like are split into single ops too.
+    TensorRT needs only attention split, for the quantizers inside it.
     """
 
     def has_codes(node: Node) -> bool:

@@ -136,7 +136,7 @@ def _open_keras3(
         except Exception as error:
             if not compile:
                 raise
-            # A loss that Keras cannot find, even its own "mse" in an .h5 file, need not cost the model.
+            # A loss that Keras cannot find, even its own "mse" in an .h5 file, should not stop the model loading.
             model = load(compile=False)
             warnings.warn(
                 f"The model is not compiled, as its training setup did not load: {_explain(error, callers_error)}",

@@ -52,7 +52,7 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
 
     @property
     def idle(self) -> bool:
-        """Whether it keeps its range but does not round, as the steps at that end of the model stay in float."""
+        """Whether it keeps its range but does not round, because the ops at that end of the model stay in float."""
         return _IDLE in self.record
 
     def set_idle(self, idle: bool) -> None:
@@ -93,7 +93,7 @@ class ActivationQuantizer(Widenable, Quantizer):
     """Its range follows the training batches or, if `learned`, starts from them and is then trained."""
 
     phase = Phase()
-    # Whether training keeps `clipped_and_error` up to date. Like the phase, it is read when the step is traced.
+    # Whether training keeps `clipped_and_error` up to date. It is read when the training step is traced.
     measuring = False
     _known_to_have_range = False
 
@@ -155,7 +155,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         self._known_to_have_range = self.has_range()
 
     def call(self, inputs: Any, training: bool | None = None, observe: bool = True) -> Any:
-        """`observe=False` is for a second tensor on the same grid, which has no say in the range."""
+        """`observe=False` is for a second tensor on the same grid, which must not affect the range."""
         if self.dormant:
             return self._unrounded(inputs)
         moves = self.phase.switch("move_ranges") if training and self.trainable else False
@@ -187,7 +187,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         return ops.cast(snapped, inputs.dtype)
 
     def _unrounded(self, inputs: Any) -> Any:
-        """The gain is multiplied in so that the optimizer meets the same variables in every phase."""
+        """Adding `gain * 0` gives the gain a gradient, so the optimizer gets the same variables in every phase."""
         return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
     def _observe(self, x: Any, moves: Any) -> None:
@@ -211,7 +211,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             # A settled range is not too wide as long as some value reaches its end.
             target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
         if moves is not True:
-            # A target of zero is passed over, as that of an empty batch is.
+            # `follow` leaves the step as it is for a target of zero.
             target = ops.where(moves, target, 0.0)
         say = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.say_in_shrinking(x), "float32")
         *updated, weight = tracking.follow(step, seen, outliers, target, say, settles=self.learned)

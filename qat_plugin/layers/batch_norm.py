@@ -50,11 +50,11 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
         gamma = ops.cast(self.gamma, dtype) if self.scale else ops.ones(old[0].shape, dtype)
         beta = ops.cast(self.beta, dtype) if self.center else ops.zeros(old[0].shape, dtype)
-        # XLA fuses by itself, but not across a branch.
+        # The fused op needs a branch if `by_batch` is a tensor. XLA cannot fuse across one, so it gets plain ops.
         if self._can_fuse(inputs, mask) and (by_batch is True or not is_traced_for_xla()):
             return fused_norm.normalize(inputs, gamma, beta, old, self.epsilon, by_batch)
         if mask is not None and len(mask.shape) != len(inputs.shape) - 1:
-            # For Keras's own error.
+            # Raises Keras's own error about the mask.
             super().call(inputs, training=False, mask=mask)
         inputs = ops.cast(inputs, dtype)
         batch = used = batch_moments(self, inputs, mask)
@@ -73,7 +73,7 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
 
 
 def has_renorm(norm: keras.layers.BatchNormalization) -> bool:
-    """Keras's own code then moves the statistics, which no tensor can switch off."""
+    """With renorm, Keras's own `call` updates the statistics, so freezing them takes a new trace."""
     return getattr(norm, "renorm", False)
 
 

@@ -25,7 +25,7 @@ class _InBlocks(KernelWrapper):
     blocked_shape: tuple[int, ...]
 
     def __init__(self, *args: Any, blocked_shape: Sequence[int], **kwargs: Any) -> None:
-        # Before Keras tracks attributes, as the variables need them.
+        # The base class's `__init__` needs these for its variables, and Keras allows no `setattr` before it.
         self.__dict__.update(block_size=blocked_shape[2], blocked_shape=tuple(blocked_shape))
         super().__init__(*args, **kwargs)
 
@@ -57,7 +57,7 @@ class _InBlocks(KernelWrapper):
 
 @serializable
 class BlockLayer(_InBlocks, QuantizedLayer):
-    """The codes are those on the calibrated steps. Training moves the weights, and scales each block."""
+    """Weights are rounded on the calibrated steps. A trained gain then rescales each block, and changes no code."""
 
     gain: keras.Variable
 
@@ -77,7 +77,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         return ops.reshape(self._on_base_steps() * (self.block_steps() / self.base_step), self.kernel.shape)
 
     def float_kernel(self) -> Any:
-        """The weights that it was given, moved as far as training moved their codes' values."""
+        """The original weights, plus the change that training made to their rounded values."""
         begun = ops.any(self.gain != 0)
         moved = ops.reshape(self._codes() * self.block_steps() - self._on_base_steps(), self.kernel.shape)
         return self.exact_kernel() + ops.where(begun, moved, 0.0)

@@ -1,4 +1,4 @@
-"""The flat graph of a model with layers that are quantized in place, as though they had been taken out."""
+"""The flat graph of a model with layers that are quantized in place, as though their blocks were inlined."""
 
 from dataclasses import replace
 
@@ -17,12 +17,13 @@ from qat_plugin.frontend.tracing import functional_of, trace, trace_whole
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.in_place import InPlace
 
-# In the settings of a subclassed model that is the only layer of a Functional one. Its layers' names get no prefix.
+# A key in the settings. It marks a subclassed model that is the only layer of a Functional one, so that the names of
+# its layers get no prefix.
 IS_THE_MODEL = "is_the_model"
 
 
 def flat_view(model: keras.Layer) -> Graph:
-    """It has the model's own wrappers and quantizers, and other layers on the model's variables."""
+    """The graph holds the model's own wrappers and quantizers. Its other layers share the model's variables."""
     if guest_of(model) is None and functional_of(model) is None:
         raise QATError(
             f"{model.name!r} holds quantized layers, but was not quantized itself. Pass the quantized model, or "
@@ -43,7 +44,7 @@ def kept_model(qmodel: keras.Model) -> keras.Model | None:
 
 
 def first_call(host: keras.Layer) -> Node:
-    """Of a layer that is quantized in place, on new inputs."""
+    """The first recorded call of a layer that is quantized in place, on new symbolic inputs."""
     if (signature := guest_of(host).contents.bodies[0].signature) is None:
         return Node("", host, (functional_of(host).input,), {})  # type: ignore[union-attr]
     inputs: dict[Tensor, Tensor] = {}
@@ -88,7 +89,7 @@ class _Viewer:
 
 
 def _each_rounding_once(graph: Graph) -> Graph:
-    """Layers that share a quantizer each call it, since each may also be called alone."""
+    """Drop repeated roundings. Layers that share a quantizer each call it, since each may also be called alone."""
     nodes: list[Node] = []
     same: dict[Tensor, Tensor] = {}
     results: dict[tuple[Quantizer, Tensor], Tensor] = {}

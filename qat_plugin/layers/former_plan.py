@@ -1,4 +1,4 @@
-"""Read a weights file that the same call wrote when it placed its quantizers otherwise.
+"""Read a weights file of an older release, in which the same `quantize` call placed its quantizers differently.
 
 Keras finds a layer in the file by its number among those of its class, so one quantizer less shifts the rest.
 A layer that has since been split or wrapped gets its values variable by variable.
@@ -25,7 +25,7 @@ from qat_plugin.layers.plans import REMEDY, OtherPlanError
 @dataclass(frozen=True)
 class Former:
     model: keras.Model
-    # For the layers of today's model, its own that do the same.
+    # From each layer of the present model to the layer of `model` that does the same job.
     counterparts: dict[keras.Layer, keras.Layer]
 
 

@@ -48,12 +48,12 @@ def slot_name(part: str, node: Node) -> str:
 class Contents(Holder):
     # The part of the record that never changes.
     settings: dict[str, Any]
-    # Each with whether the tensor has a say in the range.
+    # Each quantizer, and whether the tensor at that slot affects its range.
     quantizers: dict[Slot, tuple[Quantizer, bool]]
     # One for each way in which the layer is called.
     bodies: list[Body] = field(default_factory=list)
     parts: dict[str, Any] = field(default_factory=dict)
-    # Of a block, by their keys: its layers, and what stands for those steps of its glue that are quantized.
+    # For a block, by key: its layers, and an `InPlace` for each quantized op of the glue between them.
     layers: dict[str, keras.Layer] = field(default_factory=dict)
     steps: dict[str, "InPlace"] = field(default_factory=dict)
 
@@ -121,13 +121,13 @@ class InPlace(keras.Layer):
             if is_ours and isinstance(op, keras.Layer) and keras.backend.is_float_dtype(results[index].dtype):
                 results[index] = in_place_of(results[index], ops.cast(results[index], op.compute_dtype))
         if isinstance(op, keras.layers.MultiHeadAttention):
-            # As Keras's own does, and models are trained that way.
+            # Keras's own layer removes the masks from its inputs, and trained models depend on that.
             for tensor in inputs:
                 with_mask(tensor, None)
         return tree.pack_sequence_as(body.graph.output_structure, results)
 
     def body_for(self, args: Any, kwargs: dict[str, Any], *, any_size: bool) -> tuple[Body | None, list[Any]]:
-        """The one that suits a call best, and the call's tensors in the order of its graph's inputs."""
+        """The body that suits a call best, and the call's tensors in the order of its graph's inputs."""
         found: tuple[Body | None, list[Any]] = None, []
         for body in self.contents.bodies:
             if body.signature and (inputs := body.signature.matched(args, kwargs)) is not None:
@@ -162,7 +162,7 @@ class InPlace(keras.Layer):
         return tree.pack_sequence_as(structure, leaves)
 
     def with_quantizers(self, graph: Graph) -> Graph:
-        """`graph` has the parts' calls, under the parts' names."""
+        """Insert the quantizers into `graph`, whose nodes are the parts' calls under the parts' names."""
         nodes: list[Node] = []
         calls: dict[tuple[Quantizer, Tensor], Node] = {}
         replaced: dict[Tensor, Tensor] = {}
@@ -182,7 +182,7 @@ class InPlace(keras.Layer):
         return graph.with_nodes(nodes, replaced)
 
     def _stateful(self, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
-        """By labels that do not depend on the names of layers."""
+        """The quantizers and wrappers to save, under labels that do not depend on the names of layers."""
         for slot, (quantizer, _) in self.contents.quantizers.items():
             yield f"{prefix}{slot.part} {slot.side} {slot.position}", quantizer
         yield from ((prefix + part, op) for part, op in self.contents.parts.items() if isinstance(op, KernelWrapper))

@@ -20,7 +20,7 @@ def _rounding_shift(bias: Any, steps: Any) -> Any:
 
 @serializable
 class IntegerBiasLayer(QuantizedLayer):
-    """At inference, shifts its result as rounding the bias will, with the batch norm after it folded in.
+    """At inference, adds the error that export will make when it folds the batch norm and rounds the bias.
 
     The shift is under half of the input's step times the kernel's. But it flips some codes, and in a deep network
     those change one prediction in fifty.

@@ -1,4 +1,4 @@
-"""Let a quantized model take only the weights of its own plan, and all of a file or none of it."""
+"""Make `load_weights` refuse a file that was quantized differently, and leave the model unchanged on an error."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def guard_weights(model: keras.Model, former: Callable[[], Former | None] | None
 
 def _save_own_variables(model: keras.Model, store: Any) -> None:
     type(model).save_own_variables(model, store)
-    # In a group of its own, which a model without this guard overlooks.
+    # In an HDF5 group of its own, which a model without this guard ignores.
     WeightsFile(store).write(MARK, {"layers": encoded(_plan(model))})
 
 
@@ -95,13 +95,13 @@ def _has_marked_layers(file: WeightsFile, model: keras.Model) -> bool:
 
 
 def _compare_counts(file: WeightsFile, model: keras.Model) -> None:
-    """Keras overlooks the layers of a file that the model lacks, and gives the others the wrong ones' values."""
+    """If a file has more layers of a class than the model, Keras silently loads the wrong layers' values."""
     counts = Counter(map(type, model.layers))
     for cls in ActivationQuantizer, SkipQuantizer, QuantizedLayer, IntegerBiasLayer:
         path = numbered_path(cls, counts[cls])
         if file.read(path) or file.read(f"{path}/layer"):
             raise OtherPlanError(f"The file has more layers of class {cls.__name__} than this model. {REMEDY}")
-    # These have no weights to be missed, and may be all that tells an old file of one target from another's.
+    # Frozen quantizers have no weights for Keras to check, but their count may be all that shows an old file's target.
     count = counts[FrozenQuantizer]
     lacks_one = count and file.has(numbered_path(FrozenQuantizer, count - 1)) is False
     if lacks_one or file.has(numbered_path(FrozenQuantizer, count)):
@@ -126,7 +126,7 @@ def _check_whole_h5_model(path: Any, model: keras.Model) -> None:
 
 @contextlib.contextmanager
 def _undone_on_error(model: keras.Model) -> Iterator[None]:
-    """Keras goes on loading after an error. What the layers then warn of is held back, as it will not be true."""
+    """Keras goes on loading after an error. The layers' warnings wait for success, as an error undoes their cause."""
     variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
     values = [variable.numpy() for variable in variables]
     attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}

@@ -54,7 +54,7 @@ def trace_quantized(model: Any, caller: str) -> Graph:
 
 
 def target_of(model: keras.Model) -> Target:
-    """The one that it was quantized for. Up to format 2, a model of quantized weights alone did not record it."""
+    """The target it was quantized for. Up to format 2, a model of quantized weights alone did not record it."""
     if layers_of(model, Quantizer):
         return target_of_grids(model)
     names = {wrapper.record.get("target", TENSORRT.name) for wrapper in layers_of(model, KernelWrapper)}
@@ -62,7 +62,7 @@ def target_of(model: keras.Model) -> Target:
 
 
 def target_of_files(model: keras.Model) -> Target:
-    """Each runtime wants blocks in its own way, so a model that has them goes into its own target's formats."""
+    """The target whose file formats the model can take. Kernels in blocks tie it to the one it was quantized for."""
     return target_of(model) if has_blocks(model) else target_of_grids(model)
 
 
@@ -71,7 +71,7 @@ def has_blocks(model: keras.Model) -> bool:
 
 
 def target_of_grids(model: keras.Model | Graph) -> Target:
-    """The one whose grids its activations are on. Quantized weights alone go into the default target's formats."""
+    """The target of its activation quantizers. A model that has none counts as one for the default target."""
     layers = [node.op for node in model.nodes] if isinstance(model, Graph) else sublayers(model)
     names = {layer.target for layer in layers if isinstance(layer, Quantizer)}
     if len(names) > 1:

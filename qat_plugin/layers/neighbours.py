@@ -1,7 +1,7 @@
 """A wrapper's neighbours: the quantizer before it and the batch norm after it.
 
-No config can point at another layer in every way of saving, so a wrapper that was made from one finds them in the
-graph that it is called in.
+A reference to another layer does not survive every way of saving. So a wrapper that is built from its config finds
+them in the graph that it is called in.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def given(quantizer: Quantizer | None, norm: keras.Layer | None) -> Neighbours:
 
 
 def around(source: Tensor, result: Tensor, has_quantizer: bool, has_norm: bool) -> Neighbours:
-    """Those of the call from `source` to `result`. A model that was cut there may have lost either."""
+    """The neighbours of the call from `source` to `result`. A model that was cut there may have lost either."""
 
     def find() -> tuple[Any, Any]:
         tensor = source if has_quantizer else None

@@ -15,11 +15,11 @@ class Phase:
     quantize: bool = True
     move_ranges: bool = True
     move_statistics: bool = True
-    # The switches that turn during this run. The others are fixed when the step is traced, and then cost nothing.
+    # The switches that change during this run, and are fed to each step. The others are constants of the trace.
     turning: tuple[str, ...] = ()
 
     def switch(self, name: str) -> Any:
-        """True, False or, if it turns during the run, a boolean tensor."""
+        """True, False or, if it is in `turning`, a boolean tensor."""
         if name in self.turning:
             return at_each_call(lambda: getattr(self, name), (id(self), name))
         return getattr(self, name)

@@ -1,4 +1,4 @@
-"""The plan that a weights file states. It holds no configs, and a step means nothing without its grid."""
+"""The plan stored in a weights file. Such a file has no configs, and a step means nothing without its grid."""
 
 import itertools
 import json

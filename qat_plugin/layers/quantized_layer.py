@@ -39,8 +39,9 @@ _STILL = 1e-4
 class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     """Its steps cover each channel's largest weight or, if `learned`, are trained.
 
-    With `offset_shape`, the kernel's, a fixed `offset` is added to the kernel before it is rounded. Through that,
-    calibration chooses the codes and leaves the float weights as they are. Steps that are not learned are then fixed.
+    With `offset_shape`, which is the kernel's shape, a fixed `offset` is added to the kernel before it is rounded.
+    Calibration sets it to choose the codes without changing the float weights. Steps that are not learned are then
+    fixed.
     """
 
     phase = Phase()
@@ -73,7 +74,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return () if self.channels is None else (self.channels,)
 
     def _offset_dtype(self) -> str:
-        """It only has to put a weight near the middle of its code, and float16 halves a large table's memory."""
+        """The offset need only put a weight near the middle of its code, and float16 halves a large table's memory."""
         return "float32" if self.learned else "float16"
 
     def _add_fixed(self, name: str, shape: Sequence[int], initializer: str, dtype: str = "float32") -> keras.Variable:
@@ -133,10 +134,10 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return self.exact_kernel() + ops.cast(self.offset, "float32") if self.adaptive else self.exact_kernel()
 
     def float_kernel(self) -> Any:
-        """Below 8 bits, the weights that it was given, moved as far as training moved their codes' values.
+        """Below 8 bits: the original weights, plus the change that training made to their rounded values.
 
-        Training pushes all weights the same way until some codes flip. The model never feels that drift, and
-        would be ruined by it. Where no codes were chosen, the starting point is lost, and the codes' values remain.
+        Training pushes all weights the same way until some codes flip. Rounding hides that drift, but it would ruin
+        a float model. If calibration chose no codes, the original weights are lost, and this is the rounded kernel.
         """
         kernel, latent = super().float_kernel(), self.latent_kernel()
         if self.gain is None or not self.grid.has_few_bits:
@@ -188,7 +189,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             self.gain.assign(np.zeros(self.gain.shape))
 
     def steps(self, columns: Any) -> Any:
-        """One step for the kernel times a batch norm's scale is a step per channel for the kernel alone."""
+        """With a batch norm's scale in the kernel, the one step is divided by that scale, giving one per channel."""
         scales = self._norm_scales()
         if not (self.learned or self.adaptive):
             columns = ops.stop_gradient(columns)
@@ -198,7 +199,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return steps if scales is None else steps / scales
 
     def _norm_scales(self) -> Any:
-        """Relative to their mean, so that a learned step need not follow the norm's statistics."""
+        """The batch norm's scales over their mean, so that a learned step need not follow the norm's statistics."""
         norm = self.neighbours()[1] if self.norm_scale is NormScale.IN_KERNEL else None
         if norm is None:
             return None
@@ -218,7 +219,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return self.call_with_kernel(either(rounds, self._rounded_kernel, self._unrounded_kernel), *args, **kwargs)
 
     def _unrounded_kernel(self) -> Any:
-        """The gain is multiplied in so that the optimizer meets the same variables in every phase."""
+        """Adding `gain * 0` gives the gain a gradient, so the optimizer gets the same variables in every phase."""
         return self.exact_kernel() if self.gain is None else self.exact_kernel() + ops.sum(self.gain) * 0
 
     def _rounded_kernel(self) -> Any:
@@ -235,13 +236,13 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return fake_quantize(table, self._steps_of_rows(table)[:, None], self.grid, clips=False)
 
     def _log_steps(self) -> Any:
-        """Chosen codes keep their steps: a drift of a few percent would flip all of a channel's large codes."""
+        """Steps do not train once calibration chose the codes: a drift of a few percent would flip all large codes."""
         if self.gain is None or not self.adaptive:
             return learner(self.gain)
         return learner(self.gain) * ops.cast(ops.all(self.offset == 0), "float32")
 
     def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
-        """`which` are their places, unless they are the whole table."""
+        """`which` holds the rows' indices in the table, or is None if `rows` is the whole table."""
         if not (self.learned or self.adaptive):
             return covering_steps(ops.stop_gradient(rows), self.grid, per_channel=True, axis=1)
         steps = with_gain(self.base_step, self.gain)

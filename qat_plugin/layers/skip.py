@@ -1,4 +1,4 @@
-"""The quantizer of a residual skip, beside the narrower one through which a kernel reads the same tensor."""
+"""The quantizer of a residual skip. A kernel reads the same tensor through another quantizer with fewer bits."""
 
 import weakref
 from collections import Counter
@@ -12,9 +12,9 @@ from qat_plugin.versioning import serializable
 
 @serializable
 class SkipQuantizer(ActivationQuantizer):
-    """A weights file numbers layers by class. With a class of its own, this one shifts no other's number.
+    """A weights file numbers layers by class. Having its own class, this one changes no other layer's number.
 
-    So the file of a model whose skips shared the narrow quantizer still loads, and this one copies that one.
+    So the file of a model whose skips shared the narrow quantizer still loads; the skip then copies that range.
     """
 
     # Weak, or Keras would save that layer inside this one.
@@ -37,7 +37,7 @@ class SkipQuantizer(ActivationQuantizer):
 def link_skips(graph: Graph, narrow_of: dict[SkipQuantizer, ActivationQuantizer]) -> None:
     """Let each skip copy its narrow quantizer, unless splitting the two may have moved that one in the file.
 
-    Keras orders layers by their distance from the outputs, and equally distant ones by the way that it finds them.
+    Keras orders layers by their distance from the outputs, and equally distant ones in the order that it visits them.
     """
     distances: dict[Node, int] = {}
     for node in reversed(graph.nodes):

@@ -17,7 +17,7 @@ _WIDENED = "widened"
 class Widenable:
     """Mixin for layers with a `grid`. A widened layer has the variables that it would have on `widened_from`.
 
-    Each states its part of the plan in a weights file, which guards a model that was cut from a quantized one too.
+    Each saves its own entry of the plan in a weights file, so a model cut from a quantized one is checked too.
     """
 
     name: str

@@ -48,7 +48,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
     def __getattr__(self, name: str) -> Any:
         if name in _OF_A_STATEFUL_LAYER and hasattr(self, "layer"):
             return getattr(self.layer, name)
-        # On torch, that is how sublayers are found.
+        # On torch, sublayers are found through `Module.__getattr__`.
         if inherited := getattr(super(), "__getattr__", None):
             return inherited(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -71,7 +71,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return per_channel if self.per_channel else NumberFormat(self.grid)
 
     def as_op(self, call: Call) -> Op:
-        """Its own config tells the kernel, so a model of format 2 needs no `register_layer` call either."""
+        """The wrapper's config names the kernel, so a model of format 2 needs no `register_layer` call either."""
         op = op_of(dataclasses.replace(call.node, op=self.layer), call.reads_weights)
         layout = KernelLayout(self.kernel_name, tuple(self.kernel.shape), self.channel_axes)
         if not isinstance(op, Weighted):
@@ -80,11 +80,11 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return dataclasses.replace(op, layout=layout, format=self.format, kernel=kernel)
 
     def steps(self, columns: Any) -> Any:
-        """They broadcast against the kernel's matrix."""
+        """The steps, which broadcast against `columns`, the kernel as a matrix."""
         raise NotImplementedError
 
     def exact_kernel(self) -> Any:
-        """The layer's own, in float32 and with the update of its adapters."""
+        """The layer's kernel in float32, with any LoRA update added."""
         return merged_kernel(self.layer, self.kernel_name)
 
     def latent_kernel(self) -> Any:
@@ -109,7 +109,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return QuantizedArray(*self.codes_and_steps(), self.format)
 
     def call_with_kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        # A scope does not see through to the one around it, so it gets all of the layer's variables.
+        # A StatelessScope does not inherit values from an enclosing one, so it gets all of the layer's variables.
         given = {id(v): ops.zeros(v.shape, v.dtype) for v in adapters_of(self.layer, self.kernel_name)}
         given[id(self.kernel)] = kernel
         state = [(v, given.get(id(v), v)) for v in (*self.layer.variables, *states_of(self.layer))]

@@ -8,9 +8,9 @@ import numpy as np
 from qat_plugin.numerics.grid import Grid
 
 _BLOCK = 128
-# With no more rows than this, a kernel does not make up for earlier rounding.
+# A kernel makes up for the rounding of earlier layers only if it has more calibration rows per input than this.
 _ROWS_PER_INPUT = 4
-# Times the step that suits the nearest codes. Chosen codes can make up for rounding, but little for clipping.
+# Factors to try on the step that suits plain rounding. Most enlarge it, as chosen codes make up little for clipping.
 _STEP_FACTORS = 0.85, 1.0, 1.12, 1.25, 1.4
 
 
@@ -18,10 +18,10 @@ _STEP_FACTORS = 0.85, 1.0, 1.12, 1.25, 1.4
 class Moments:
     """Sums over `rows` input vectors of a layer, for each group of its channels."""
 
-    # Of each vector's outer product with itself: (groups, inputs, inputs).
+    # The sum of each vector's outer product with itself: (groups, inputs, inputs).
     squares: Any = 0.0
     rows: int = 0
-    # Of its product with what the output lacks because of earlier rounding: (groups, inputs, channels).
+    # The sum of its outer product with the output error that earlier rounding causes: (groups, inputs, channels).
     shortfall: Any = None
 
 
@@ -41,7 +41,7 @@ class AdaptiveRounding:
         self._order = order = np.argsort(-power.sum(axis=0), kind="stable")
         scale = power.mean(axis=1)[:, None, None]
         scale = np.where(scale > 0, scale, 1)
-        # Few rows make weak directions look free. The ridge then leans towards plain rounding.
+        # With few rows, errors in rarely seen directions seem harmless. A larger ridge then favours plain rounding.
         ridged = moments.squares[:, order[:, None], order] / scale + (0.01 + size / moments.rows / 4) * np.eye(size)
         self._wanted = self._arranged(columns)
         self._free = (self._wanted != 0) | (not keeps_zeros)
@@ -50,7 +50,7 @@ class AdaptiveRounding:
         if moments.shortfall is not None and trust > 0:
             # The float weights that come nearest to the float model's output, given the inputs as they now are.
             self._wanted += trust * np.linalg.solve(ridged, moments.shortfall[:, order] / scale)
-        # The upper factor. Each column tells how much of the earlier weights' errors one weight makes up for.
+        # The upper Cholesky factor. Each column tells how much of the earlier weights' errors one weight makes up for.
         factor = np.linalg.cholesky(ridged[:, ::-1, ::-1])[:, ::-1, ::-1]
         factor /= np.einsum("gii->gi", factor)[:, None].copy()
         self._shares = np.ascontiguousarray(factor.transpose(0, 2, 1), np.float32)
@@ -86,7 +86,7 @@ class AdaptiveRounding:
         return codes[:, np.argsort(self._order)].transpose(1, 0, 2).reshape(self._shape)
 
     def _fitted(self, codes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's best step for these codes, and its squared error then, less that of codes of zero."""
+        """Each channel's best step for these codes, and the squared error with it, minus that of all-zero codes."""
         outputs = self._squares @ codes
         own, shared = ((outputs * x).sum(axis=1, keepdims=True, dtype=float) for x in (codes, self._wanted))
         best = np.clip(np.divide(shared, own, out=steps.astype(float), where=own > 0), steps / 2, steps * 2)

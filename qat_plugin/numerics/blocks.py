@@ -1,4 +1,4 @@
-"""Kernels in blocks: so many weights that one sum runs over share a step.
+"""Kernels in blocks: along the axes that the layer sums over, each run of weights shares a step.
 
 The steps themselves are rounded to what the runtimes store, in training too.
 """
@@ -13,7 +13,7 @@ from keras import ops
 from qat_plugin.numerics.elementwise import fp8_steps, nearest
 from qat_plugin.numerics.grid import Grid
 
-# LiteRT stores steps as float16 and computes with them as bfloat16. From here on, float16 has every bfloat16.
+# LiteRT stores steps as float16 and computes with them as bfloat16. From this value up, both hold a step exactly.
 _LEAST_STEP = 2.0**-17
 _SHRINKS = np.linspace(1.05, 0.65, 11, dtype=np.float32)
 # Adaptive rounding can make up for rounding errors, but little for clipped weights.
@@ -25,7 +25,7 @@ def summed_axes(rank: int, channel_axes: Sequence[int]) -> list[int]:
 
 
 def block_shape(shape: Sequence[int], channel_axes: Sequence[int], size: int) -> tuple[int, int, int, int]:
-    """A kernel in this shape has each block along its third axis, and no weight has moved."""
+    """The shape that puts each block along the third axis by a plain reshape of the kernel."""
     summed = summed_axes(len(shape), channel_axes)
     before, after = math.prod(shape[: summed[0]]), math.prod(shape[summed[-1] + 1 :])
     return before, math.prod(shape) // (before * size * after), size, after
@@ -50,9 +50,9 @@ def least_error_steps(blocks: Any, grid: Grid, importance: Any = None) -> Any:
 
 
 def fake_quantize_blocks(blocks: Any, base: Any, steps: Any, grid: Grid, log_step: Any) -> Any:
-    """The codes on the steps `base`, times `steps`. So a trained step scales its block, and flips no code.
+    """Round on the steps `base`, and multiply the codes by `steps`. So training a step changes no code.
 
-    Gradients pass straight through to `blocks`. They need nothing kept but the result, which the product keeps anyway.
+    Gradients pass straight through to `blocks`. They need only the result, which the layer's matmul keeps anyway.
     """
 
     @ops.custom_gradient

@@ -25,7 +25,7 @@ def nearest(exact: Any, grid: Grid) -> Any:
 
 
 def fp8_steps(steps: Any, largest: Any) -> Any:
-    """As FP8 codes times `unit_of_steps(largest)`."""
+    """`steps`, rounded to FP8 codes times `unit_of_steps(largest)`."""
     unit = _leading_power_of_two(ops.maximum(ops.cast(largest, "float32"), MIN_STEP) * UNIT_FACTOR)
     return nearest(ops.maximum(steps / unit, LEAST_BLOCK_CODE), FP8) * unit
 

@@ -39,8 +39,8 @@ def snap_on_device(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
 
     below, above, levels = grid.low - zero_point, grid.high - zero_point, float(grid.high - grid.low)
     span = step * above - step * below
-    # Each rounding is the op's own, in its order. Left alone, TensorFlow would reorder them: it turns a plain
-    # division by a constant into a product, and merges two additions that no clip stands between.
+    # These are FakeQuant's own float operations, in its order, and written so that TensorFlow cannot change them: it
+    # turns a plain division by a constant into a product, and merges two additions that no clip stands between.
     scale = tf.math.divide_no_nan(span, levels)
     shifted = x - scale * below
     exact = (shifted * (levels / span) if len(step.shape) else shifted / scale) + below
@@ -48,7 +48,7 @@ def snap_on_device(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
 
 
 def _is_on_gpu_without_xla() -> bool:
-    """Of the ops that are made now. XLA fuses the real op into its neighbours."""
+    """Whether ops created here run on a GPU without XLA. With XLA, FakeQuant is fused and needs no replacement."""
     if keras.backend.backend() != "tensorflow":
         return False
     import tensorflow as tf
@@ -68,7 +68,7 @@ def fake_quantize(
     that the range covers `x`, which makes the backward pass free.
     """
     fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
-    # Every range holds zero, so what a ReLU gives can pass only its upper end.
+    # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
     is_rectified = _comes_from_a_relu(x)
     learned = [] if log_step is None else [log_step]
 
@@ -94,7 +94,7 @@ def fake_quantize(
 
 
 def _comes_from_a_relu(x: Any) -> bool:
-    """Known only in a TensorFlow graph."""
+    """Always False outside a TensorFlow graph, where a tensor does not know its op."""
     while (op := getattr(x, "op", None)) is not None and getattr(op, "type", None) in ("Cast", "Identity"):
         x = op.inputs[0]
     return getattr(op, "type", None) in ("Relu", "Relu6")

@@ -15,7 +15,7 @@ from qat_plugin.numerics.grid import Grid
 @dataclass(frozen=True)
 class NumberFormat:
     type: Grid
-    # For each axis, how many neighbours share a step; None is all of them. Empty for one step in all.
+    # For each axis, how many neighbours share a step; None is all of them. Empty if the whole array has one step.
     block: tuple[int | None, ...] = ()
     # If given, each channel is cut into blocks of so many weights, in their order.
     block_size: int | None = None
@@ -28,13 +28,13 @@ class NumberFormat:
         return cls(grid, tuple(1 if axis in channels else None for axis in range(rank)), block_size)
 
     def step_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Of the steps of an array of this shape."""
+        """The shape of the steps for an array of this shape."""
         return tuple(-(-size // (block or size)) for size, block in zip(shape, self.block, strict=False))
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    # Those of a float type are in float32.
+    # For FP8 and FP4, these are held as float32.
     codes: np.ndarray
     # In the format's `step_shape`. With blocks, each weight has its block's step here.
     steps: np.ndarray
@@ -54,7 +54,7 @@ class QuantizedArray:
         return self.codes.astype(dtype) * self.steps
 
     def channel_steps(self) -> np.ndarray:
-        """One for each index of the last axis, along which alone they must vary."""
+        """One step for each index of the last axis. The steps must not vary along any other."""
         return np.broadcast_to(self.steps.ravel(), self.codes.shape[-1])
 
     def with_steps(self, steps: np.ndarray) -> "QuantizedArray":
@@ -88,10 +88,10 @@ def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]
 
 
 def bit_patterns(codes: np.ndarray, grid: Grid) -> np.ndarray:
-    """Of float codes, as bytes."""
+    """The bit patterns of FP8 or FP4 codes, one byte each."""
     size = np.abs(codes)
     spacing = grid.spacing(size)
-    # Each doubling of the spacing has passed so many codes.
+    # Each doubling of the spacing is one more in the exponent, which lies above the mantissa's bits.
     passed = (np.frexp(spacing / grid.finest_spacing)[1] - 1) << grid.mantissa_bits
     return (passed + size / spacing + np.signbit(codes) * 2 ** (grid.bits - 1)).astype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""Batch norm on TensorFlow in one op each way, where Keras uses a dozen. What that saves pays for the quantizers."""
+"""Batch norm on TensorFlow in one op forward and one back. Keras uses a dozen; the saving pays for the quantizers."""
 
 import functools
 from typing import Any
@@ -44,7 +44,10 @@ def _shaped(tensors: Any, like: Any) -> tuple[Any, ...]:
 
 @functools.cache
 def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
-    """Traced once for all layers. TensorFlow's own gradient of a branch would keep each of its inner tensors."""
+    """The forward and the backward function, each with a branch on `by_batch`, and traced once for all layers.
+
+    The gradient is written by hand, as TensorFlow's gradient of `tf.cond` would keep every tensor inside the branch.
+    """
     import tensorflow as tf
 
     flag, images, vector = tf.TensorSpec((), tf.bool), tf.TensorSpec([None] * 4, dtype), tf.TensorSpec([None])

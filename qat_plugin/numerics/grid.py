@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The runtimes compute on codes of this width, and narrower ones ride inside them.
+# The runtimes compute on codes of this width, and store narrower codes in it.
 BYTE_BITS = 8
 # And, more slowly, on codes of this one.
 WORD_BITS = 16
 # A zero range gives NaN under XLA and is refused by TensorRT.
 MIN_STEP = 1e-20
-# Pixels lie on a lattice of their own. On a round range such as ±1 many of them would sit exactly between two
-# codes, where FakeQuant rounds up and the runtimes round to even.
+# Widens each range a little. Pixel values are evenly spaced, so on a round range such as ±1 many would lie exactly
+# between two codes, where FakeQuant rounds up and the runtimes round to even.
 _OFF_LATTICE = 1.00053
 # From this width on, clipping would be most of the error. So one bit goes to values beyond those that were seen.
 _BITS_TO_SPARE = 12
@@ -32,7 +32,7 @@ class Grid:
     unsigned: bool = False
     asymmetric: bool = False
     exponent_bits: int = 0
-    # For activations: so many neighbours on the last axis get a step of their own at run time, up to the given one.
+    # For activations: the size of blocks on the last axis that each get a step at run time, at most the tensor's step.
     dynamic_block: int = 0
 
     @property
@@ -45,7 +45,7 @@ class Grid:
 
     @property
     def finest_spacing(self) -> float:
-        """Between two neighbouring codes."""
+        """The smallest distance between two codes."""
         return 2.0 ** (2 - 2 ** (self.exponent_bits - 1) - self.mantissa_bits) if self.is_float else 1.0
 
     @property
@@ -84,7 +84,7 @@ class Grid:
 
     @property
     def steps_in_a_byte_step(self) -> int:
-        """How many of its steps make one of 8 bits on the same range, and at least one."""
+        """How many of its steps make one step of an 8-bit grid on the same range. At least one."""
         return 2 ** max(self.bits - BYTE_BITS, 0)
 
     @property
@@ -93,14 +93,14 @@ class Grid:
         return 2 * self.bits <= BYTE_BITS
 
     def spacing(self, exact: Any) -> Any:
-        """Between the codes around each of these values, which are in steps."""
+        """The distance between the two codes around each value. `exact` is in units of the step."""
         if not self.is_float:
             return 1.0
         leading = np.ldexp(np.float32(0.5), np.frexp(exact)[1]) * (exact != 0)
         return np.maximum(leading * 2.0**-self.mantissa_bits, self.finest_spacing)
 
     def nearest(self, exact: Any) -> Any:
-        """The nearest codes to values that are in steps. A tie goes to the even one."""
+        """The nearest codes to `exact`, which is in units of the step. A tie goes to the even one."""
         exact = np.clip(exact, self.low, self.high)
         return np.round(exact / (spacing := self.spacing(exact))) * spacing if self.is_float else np.round(exact)
 
@@ -123,9 +123,9 @@ FP8, FP4 = Grid(BYTE_BITS, exponent_bits=4), Grid(4, exponent_bits=2)
 NVFP4 = Grid(4, exponent_bits=2, dynamic_block=16)
 
 
-# The smallest FP8 number that has all of its digits. No block's step is below it.
+# The smallest normal FP8 number. No block's step has a smaller code.
 LEAST_BLOCK_CODE = 2.0**-6
-# Times the largest step, this has its unit as the leading power of two.
+# The largest step times this, rounded down to a power of two, is `unit_of_steps`.
 UNIT_FACTOR = 1.999999 / FP8.high
 
 
@@ -151,5 +151,5 @@ class Scale(NamedTuple):
         return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, grid.low, grid.high)
 
     def widened(self) -> "Scale":
-        """A wide scale that has each of this one's values."""
+        """A 16-bit scale that represents each of this one's values exactly."""
         return self if self.is_wide else Scale(self.step * (UINT8.high + 1) / -INT16.low, 0, True)

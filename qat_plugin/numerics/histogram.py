@@ -9,7 +9,8 @@ from qat_plugin.numerics.grid import MIN_STEP, Grid
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
 _SHRINKS = np.geomspace(1, 2**-8, 257)
-# A peak stands apart if it is so many times this percentile. In convolutional networks it is up to twice that.
+# A peak stands apart if it exceeds `_APART` times the percentile `_BULK`. Convolutional networks reach twice that
+# percentile.
 _APART, _BULK = 4.0, 99.9
 _PEAKS_KEPT = 8
 
@@ -18,7 +19,7 @@ class Histogram:
     """Counts by the upper 16 bits of a float32: bins under 0.8% wide at any magnitude, fixed in advance."""
 
     def __init__(self) -> None:
-        # The examples that reach furthest below zero, and those above: magnitudes in rising order, and their places.
+        # The largest per-example peaks, negative in row 0 and positive in row 1: rising magnitudes, and positions.
         self._reach, self._places = np.zeros((2, _PEAKS_KEPT)), np.zeros((2, _PEAKS_KEPT))
         self._bins = np.zeros(0, np.uint32)
         self._counts = np.zeros(0, np.int64)
@@ -36,7 +37,7 @@ class Histogram:
         return max(self.highest, -self.lowest)
 
     def add(self, values: np.ndarray, lowest: np.ndarray, highest: np.ndarray, places: Any = None) -> None:
-        """Count `values`, a sample of a batch. Its examples reach from `lowest` to `highest`, at `places`."""
+        """Count `values`, a sample of a batch. `lowest` and `highest` are each example's extremes, at `places`."""
         reach = np.hstack([self._reach, [-lowest, highest]])
         places = np.hstack([self._places, np.full((2, len(lowest)), np.nan) if places is None else places])
         furthest = np.argsort(reach)[:, -_PEAKS_KEPT:]
@@ -77,7 +78,7 @@ class Histogram:
     def _reach_apart(self, grid: Grid) -> list[float]:
         """How far below and above zero an 8-bit range must reach for a position that towers over all others.
 
-        Squared error would give it up for a finer step, the more readily the larger the tensor. But peaks that keep
+        Least squared error would clip it for a finer step, above all in a large tensor. But peaks that keep
         to one place are no accident: they are a class token's large channel, or a sparse feature. Peaks that wander
         are a long tail, and covering those doubles the error of a vision transformer.
         """

@@ -19,7 +19,7 @@ def covering_steps(columns: Any, grid: Grid, per_channel: bool, axis: int | None
 
 
 def least_error_steps(columns: np.ndarray, grid: Grid, per_channel: bool) -> np.ndarray:
-    """The steps with the least squared error, searched on a spread of each column's weights."""
+    """The steps with the least squared error, searched on an evenly spaced sample of each column's weights."""
     if not per_channel:
         return least_error_steps(columns.reshape(-1, 1), grid, True)[0]
     peaks = np.abs(columns).max(axis=0)

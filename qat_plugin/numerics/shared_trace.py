@@ -10,7 +10,7 @@ NOT_INLINED = {"_noinline": True}
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For dozens of tiny ops per layer, which otherwise dominate the time and memory of tracing a step."""
+    """For a function of many tiny ops. Traced for each layer, it would dominate the time and memory of tracing."""
 
     @functools.cache
     def shared() -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 _LEAST_SHARE = 0.1
-# Enough to tell a lattice by.
+# Enough channels to see whether the weights are multiples of a step.
 _CHANNELS = 16
 
 

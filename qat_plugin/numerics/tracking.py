@@ -12,14 +12,14 @@ from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches.
 MEMORY = 100.0
-# Factors between a batch's range and the present one. Past the first, the batch has, or lacks, a rare large value.
+# Ratios of a batch's range to the present one. Past the first, the batch has, or lacks, a rare large value.
 # Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
 _RARE_FACTOR, _OUTLIER_FACTOR, _ALIEN_FACTOR = 2.0, 8.0, 128.0
 # At 8 bits, the range with the least error is about the peak of so many values. A batch is taken to have 32 examples.
 _ENOUGH_PER_EXAMPLE = 2**15 / 32
-# So many batches in a row are a lasting change.
+# This many outlying batches in a row count as a lasting change.
 _PATIENCE = 3.0
-# A lasting change still gets through, growing a variance by a third per step at momentum 0.99.
+# Caps a batch's variance relative to the moving one, which can still grow by a third per step at momentum 0.99.
 _MAX_VARIANCE_RATIO = 32.0
 
 
@@ -28,7 +28,10 @@ def _size(x: Any) -> int:
 
 
 def say_in_shrinking(x: Any) -> float:
-    """A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped."""
+    """The weight, up to 1, of a batch that would shrink the range.
+
+    A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped.
+    """
     return min(_size(x) / _ENOUGH_PER_EXAMPLE, 1.0)
 
 
@@ -59,13 +62,13 @@ def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
 
 @traced_once
 def statistics(peak: Any, values: Any) -> Any:
-    """What `clipping_step` needs to know of one share of a batch, from its peak and a sample."""
+    """What `clipping_step` needs to know of one replica's part of a batch, from its peak and a sample."""
     return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(ops.abs(values)))])
 
 
 @traced_once
 def clipping_step(shares: Any, grid: Grid) -> Any:
-    """The step that suits one batch on a coarse grid, from a row of `statistics` per share of it."""
+    """The step that suits one batch on a coarse grid, from one row of `statistics` per replica."""
     spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
     # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
     return grid.step_for(ops.minimum(ops.max(shares[:, 0]), spread * (1.0 + 0.85 * math.log2(grid.high + 1))))
@@ -128,7 +131,7 @@ def averaged(old: tuple[Any, ...], batch: tuple[Any, ...], momentum: float) -> t
 
 @traced_once
 def contain(old: tuple[Any, ...], new: tuple[Any, ...], rate: Any, epsilon: Any, moves: Any) -> tuple[Any, Any]:
-    """If it `moves`, a `new` mean and variance, held to what one sane batch could have made of the `old` ones."""
+    """The `new` mean and variance, limited to what one sane batch could make of `old`. Unless `moves`, `old`."""
     mean, variance = old
     # Statistics that are still at their initial values say nothing about what is sane.
     untouched = ops.logical_and(ops.equal(mean, 0.0), ops.equal(variance, 1.0))

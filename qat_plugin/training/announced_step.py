@@ -17,7 +17,7 @@ from qat_plugin.frontend.internals import build_for_training
 class Change:
     """Attributes to set on `targets` while the step runs. The step is traced again when they differ.
 
-    It reads those in `turning` anew at each call, so they need no new trace.
+    The step reads the attributes in `turning` at each call, so a change in those needs no new trace.
     """
 
     targets: Sequence[Any] = field(compare=False)

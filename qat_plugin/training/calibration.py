@@ -42,10 +42,10 @@ def calibrate(
     """Set every activation range of `qmodel` from `data`, which is whatever `fit` or `predict` takes.
 
     `method` is `"max"` (clip nothing), `"percentile"` (of the non-zero magnitudes) or `"mse"` (the least
-    squared error on the grid). At most `max_samples` examples are read, one batch at a time.
+    squared rounding error). At most `max_samples` examples are read, one batch at a time.
 
-    Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' codes.
-    For `litert`, the steps before the first kernel or after the last stay in float if rounding them does harm.
+    Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' integer
+    values. For `litert`, the ops before the first kernel or after the last stay in float if rounding them does harm.
     A `QATWarning` tells of damage: an output, or a part of one, that rounding takes far from the float model's.
     """
     if method not in METHODS:
@@ -106,7 +106,7 @@ def _set_ranges(
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if node.op not in histograms:
-                # Once its codes are chosen, a layer is nearer to the float one than to itself as it is now.
+                # A layer that awaits its codes runs in float, which is closer to its final result than plain rounding.
                 return infer(replace(node, op=node.op.layer) if node.op in awaiting else node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
             found.append((sample(x, _COUNTED_PER_EXAMPLE), _ends(x)))
@@ -146,7 +146,7 @@ def _is_untouched(graph: Graph) -> bool:
 
 
 def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples, awaiting: set[Any]) -> None:
-    """`graph` has copies of the layers of `source`, which are the model's own."""
+    """Make the harmful quantizers at the model's ends idle, both in `source` and in its copy `graph`."""
     pairs = [(a.op, b.op) for a, b in zip(source.nodes, graph.nodes, strict=True) if isinstance(a.op, Quantizer)]
     for _, copy in pairs:
         copy.set_idle(False)
@@ -162,7 +162,7 @@ def _ends(x: Any) -> Any:
     """Four rows: each example's lowest and highest value, and the pixel, token or feature that has each."""
     lows = highs = ops.cast(x, "float32")
     if len(x.shape) > 2:
-        # The search for a place is slow, so it gets the extremes over the channels.
+        # argmin and argmax are slow, so the channels are reduced first.
         lows, highs = ops.min(lows, axis=-1), ops.max(highs, axis=-1)
     lows, highs = (ops.reshape(side, (ops.shape(x)[0] if len(x.shape) else 1, -1)) for side in (lows, highs))
     places = [ops.cast(place, "float32") for place in (ops.argmin(lows, axis=1), ops.argmax(highs, axis=1))]

@@ -56,7 +56,7 @@ class Batches:
             indices = _spread(data.num_batches, self._limit and math.ceil(self._limit / max(size, 1)))
             self.count = len(indices)
             return (data[int(index)] for index in indices)
-        # A list of arrays is the inputs of a model that has so many, and otherwise a list of batches.
+        # A list of like arrays for a model with one input is a list of batches. Otherwise it has an array per input.
         if _is_arrays(data) and not (isinstance(data, list) and self._lists_batches(data)):
             return self._slices(data)
         if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -90,7 +90,7 @@ class Batches:
         return map(take, range(0, len(indices), size))
 
     def _preprocessed(self, element: Any) -> Any:
-        """As the model's `predict` would. A dict that has the model's own inputs has been through that."""
+        """Apply the model's preprocessor as `predict` would, unless the element already has the model's input keys."""
         x, y, _ = keras.utils.unpack_x_y_sample_weight(element if isinstance(element, tuple) else (element,))
         keys = self._graph.input_structure
         is_done = isinstance(x, dict) and isinstance(keys, dict) and len(keys) > 1 and keys.keys() <= x.keys()

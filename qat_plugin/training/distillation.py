@@ -15,7 +15,7 @@ from qat_plugin.frontend.modes import model_mode
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for
 
-# Of the training step that is being traced. Each replica has its own.
+# The inputs of the training step that is being traced. Each replica has its own.
 _INPUTS: ContextVar[Any] = ContextVar("inputs", default=None)
 
 

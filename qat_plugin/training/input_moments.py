@@ -21,7 +21,7 @@ _MAX_INPUTS = 4608
 _ROWS = 16384
 _LEAST_ROWS_PER_BATCH = 128
 
-# Chooses among so many vectors.
+# Given the number of vectors, returns the indices of those to use.
 _Pick = Callable[[int], np.ndarray]
 
 
@@ -62,7 +62,7 @@ class InputMoments:
             lost = self._vectors(exact, pick) - vectors
             columns = ops.convert_to_numpy(as_columns(self._wrapper.exact_kernel(), self._wrapper.channel_axes))
             kernel = in_groups(columns, len(vectors))
-            # In the order that is cheaper.
+            # Multiply in the cheaper order.
             is_wide = kernel.shape[2] > kernel.shape[1]
             shortfall = (transposed @ lost) @ kernel if is_wide else transposed @ (lost @ kernel)
             self.sums.shortfall = shortfall if self.sums.shortfall is None else self.sums.shortfall + shortfall

@@ -17,7 +17,7 @@ from qat_plugin.layers.lookup import trace_quantized
 
 Distance = Callable[[Any, Any], Any]
 
-# Its reciprocal, which the logarithm's gradient meets, stays finite in float32 under any loss scale.
+# The logarithm's gradient is the reciprocal, which for this value stays finite in float32 under any loss scale.
 _LEAST_PROBABILITY = 1e-20
 
 

@@ -23,7 +23,7 @@ from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.training.input_moments import InputMoments, has_moments
 
 _KEPT_VALUES = 2**25
-# Of all batches together, on one of their two ways.
+# The most activation values held for all batches together, in each of the two passes.
 _WAITING_VALUES = 2**26
 # Small batches are joined up to these, since each call of a layer takes a millisecond.
 _JOINED_EXAMPLES, _JOINED_VALUES = 128, 2**19
@@ -40,7 +40,8 @@ def _size(arrays: Any) -> int:
     return sum(math.prod(getattr(array, "shape", ())) for array in arrays)
 
 
-def _in_float(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def infer_in_float(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`infer`, without any rounding."""
     if isinstance(node.op, Quantizer):
         return keras.tree.flatten((args, kwargs))[0]
     return infer(replace(node, op=unwrapped(node.op)), args, kwargs)
@@ -106,10 +107,10 @@ class Reconstruction:
         last_calls = {call.op: call for call in self.calls}
 
         def as_it_rounds(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # A shared layer that awaits its codes will be nearer to the float one than to itself as it is now.
-            return (_in_float if node.op in moments else infer)(node, args, kwargs)
+            # A shared layer that awaits its codes runs in float, which is closer to its final result.
+            return (infer_in_float if node.op in moments else infer)(node, args, kwargs)
 
-        ways = [_in_float] if apart else [as_it_rounds, _in_float]
+        ways = [infer_in_float] if apart else [as_it_rounds, infer_in_float]
         walks: list[list[_Walk]] = []
         progress = keras.utils.Progbar(len(self.calls), interval=1, unit_name="kernel")
         for call, count in zip(self.calls, self._counts(batches), strict=True):
@@ -122,7 +123,7 @@ class Reconstruction:
             progress.add(1)
 
     def _joined(self) -> list[Inputs]:
-        """In an order whose every start is spread over the stream."""
+        """The batches with small ones joined, and shuffled so that the first few represent the whole stream."""
         batches = [self._batches[index] for index in np.random.default_rng(0).permutation(len(self._batches))]
         groups = [batches[:1]]
         for batch in batches[1:]:
@@ -134,20 +135,20 @@ class Reconstruction:
         return list(map(_concatenated, groups)) if pair and self._may_be_joined(pair) else batches
 
     def _may_be_joined(self, pair: list[Inputs]) -> bool:
-        """Not for a model whose examples are a graph's nodes, or that relies on its batch size."""
-        *own, joined = (_Walk(self._graph, batch, _in_float) for batch in (*pair, _concatenated(pair)))
+        """Whether joining keeps the results. It does not in a graph network, or a model that needs its batch size."""
+        *own, joined = (_Walk(self._graph, batch, infer_in_float) for batch in (*pair, _concatenated(pair)))
         try:
             expected = np.concatenate([walk.input_of(self.calls[-1]) for walk in own])
             actual = joined.input_of(self.calls[-1])
-        except Exception:  # Each back end has its own, and any other cause raises again.
+        except Exception:  # The type varies by back end. An unrelated error will recur without joining.
             return False
         return actual.shape == expected.shape and np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max())
 
     def _counts(self, batches: list[Inputs]) -> list[int]:
-        """How many batches each call reads. More set out as the tensors shrink, which is where rows get scarce."""
+        """How many batches each call reads. Later layers get more: their tensors are smaller, and give fewer rows."""
         if len(batches) == 1:
             return [1] * len(self.calls)
-        trial, waiting = _Walk(self._graph, batches[0], _in_float), []
+        trial, waiting = _Walk(self._graph, batches[0], infer_in_float), []
         for call in self.calls:
             trial.go_to(call)
             waiting.append(_size(trial.values.values()))

@@ -20,7 +20,7 @@ from qat_plugin.training.loss_scaling import check_loss_scaling
 _UNITS = ("fraction", "epoch", "step")
 # A shorter memory than this would be mostly the noise of single batches.
 _LEAST_MOMENTUM = 0.9
-# In an epoch of unknown length.
+# The steps assumed for an epoch of unknown length.
 _ASSUMED_STEPS = 100
 
 
@@ -101,7 +101,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         self._batch = 0
 
     def _switches_that_turn(self) -> tuple[str, ...]:
-        """JAX compiles the step again at each change, and torch traces nothing."""
+        """The switches to feed to one trace at run time. TensorFlow only: JAX recompiles, and torch has no trace."""
         moments = {"quantize": self._start, "move_ranges": self._freeze_ranges}
         if not any(map(has_renorm, layers_of(self.model, ScheduledBatchNorm))):
             moments["move_statistics"] = self._freeze_batch_norm
@@ -109,7 +109,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return tuple(name for name, moment in moments.items() if is_tensorflow and moment and moment.value > 0)
 
     def _shorter_memory(self) -> Change | None:
-        """Codes flip as they train, and the statistics jump with them: a long moving average would lag behind."""
+        """Lower batch norm's momentum. The statistics jump as codes flip, and a long moving average would lag."""
         steps = self.params["epochs"] * (self.params.get("steps") or _ASSUMED_STEPS)
         momentum = max(_LEAST_MOMENTUM, 0.01 ** (10 / max(steps, 1)))
         slow = [norm for norm in layers_of(self.model, ScheduledBatchNorm) if norm.momentum > momentum]

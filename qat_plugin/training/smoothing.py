@@ -7,7 +7,7 @@ powers of two, so the float function stays the same to the last bit.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -24,8 +24,9 @@ from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.training.data import Batch
+from qat_plugin.training.reconstruction import infer_in_float
 
-# A channel is an outlier from so many times the median channel's peak on. Without one, a norm is left alone.
+# A channel is an outlier if its peak exceeds this many times the median peak. A norm without one is left alone.
 _OUTLIER = 4.0
 # The share of an outlier's size, in its logarithm, that goes into the kernels.
 STRENGTH = 0.5
@@ -39,7 +40,7 @@ class Site:
 
 
 def sites_of(graph: Graph) -> list[Site]:
-    """The norms that nothing but quantized matrices read, whose weights nothing else uses."""
+    """The norms whose result only quantized matmuls read, and which share no weights, nor do those readers."""
     uses = Counter(id(weight) for node in graph.nodes for weight in getattr(unwrapped(node.op), "weights", ()))
     sites = []
     for node in graph.layers():
@@ -54,7 +55,7 @@ def sites_of(graph: Graph) -> list[Site]:
 
 
 def _readers(graph: Graph, tensor: Tensor) -> Iterator[tuple[QuantizedLayer, int] | None]:
-    """None stands for one that could not undo the factors."""
+    """Each reader of `tensor` with its kernel's axis, or None for a reader that could not undo the factors."""
     if graph.returns(tensor):
         yield None
     for node in graph.consumers[tensor]:
@@ -73,7 +74,7 @@ def _readers(graph: Graph, tensor: Tensor) -> Iterator[tuple[QuantizedLayer, int
 
 
 def _scales_with_its_weights(node: Node) -> bool:
-    """Not so for a norm that multiplies by one plus its weight."""
+    """Whether scaling the weights scales the result alike. Not so for a norm that multiplies by `1 + weight`."""
     source, random = node.inputs[0], np.random.default_rng(0)
     x = ops.convert_to_tensor(random.normal(size=[size or 2 for size in source.shape]), "float32")
     factors = random.choice([0.5, 2.0], source.shape[-1]).astype(np.float32)
@@ -95,9 +96,7 @@ def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> None:
         found = []
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if isinstance(node.op, Quantizer):
-                return args[0]
-            result = infer(replace(node, op=unwrapped(node.op)), args, kwargs)
+            result = infer_in_float(node, args, kwargs)
             if node in norms:
                 found.append(ops.max(ops.abs(ops.reshape(result, (-1, result.shape[-1]))), 0)[None])
             return result

@@ -22,7 +22,7 @@ _OPERATIONS = (*OP_CLASSES, RAW_OP_CLASS)
 
 @dataclass
 class Converted:
-    """A Keras 3 layer or model, with what Keras 2 knew it by."""
+    """A Keras 3 layer or model, with the name and class that it had in Keras 2."""
 
     name: str
     class_name: str
@@ -143,7 +143,7 @@ class ModelBuilder:
 
 
 def _as_graph(config: dict[str, Any], shape: Any) -> dict[str, Any]:
-    """Of a Sequential model, which in Keras 3 holds only layers."""
+    """A Sequential config as a Functional one, since a Keras 3 Sequential cannot hold raw ops."""
     entries = config["layers"]
     if entries[0]["class_name"] != "InputLayer":
         source = {"name": f"{config['name']}_input", "batch_input_shape": shape}
@@ -207,7 +207,7 @@ def _parse(value: Any, entries: dict[str, Any]) -> Any:
 
 
 def _parse_call(node: Any, entries: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A call's first argument and keywords. Keras 2 repeats the keywords on each tensor of the former."""
+    """A call's first argument and keywords. Keras 2 repeats the keywords on each tensor of that argument."""
     if _is_reference(node, entries):
         return _parse(node, entries), _parse(node[3], entries) if len(node) == 4 else {}
     if not isinstance(node, (list, dict)):

@@ -1,4 +1,4 @@
-"""Replay a `TensorFlowOpLayer`, as which TensorFlow 2.0 to 2.3 recorded each op behind a call such as `x + 3`.
+"""Replay a `TensorFlowOpLayer`: how TensorFlow 2.0 to 2.3 recorded each op of an expression such as `x + 3`.
 
 An op on constants and sizes is worked out now. One that `keras.ops` has becomes that call, so that the planner knows
 it. Any other becomes a layer that runs the op itself.
@@ -13,7 +13,7 @@ from qat_plugin.frontend.glue.raw_ops import unknowns, with_keras
 from qat_plugin.frontend.glue.tensorflow_op import TensorFlowOp, by_argument, read_node, run
 
 RAW_OP_CLASS = "TensorFlowOpLayer"
-# They only rearrange their first argument.
+# Ops that only rearrange their first argument.
 _MOVES = ("Cast", "ConcatV2", "ExpandDims", "GatherV2", "Identity", "Pack", "Slice", "StridedSlice", "Unpack")
 _FIRST_STAND_IN = -(2**30)
 

@@ -115,7 +115,7 @@ def _inside_wrapper(tree: dict[str, Any], node: Converted) -> dict[str, Any]:
 
 
 def _take_ranges(node: Converted, values: list[Any]) -> list[Any]:
-    """Hand a tfmot layer's ranges to its mark, and return the values before them.
+    """Store a tfmot layer's ranges in its `Mark`, and return the other values, which are its weights.
 
     A wrapper's ranges follow its integer step counter; those of a `QuantizeLayer` are all that precedes it.
     """
@@ -128,7 +128,7 @@ def _take_ranges(node: Converted, values: list[Any]) -> list[Any]:
         weights, limits = limits, weights
     if len(limits) % 2 or len(limits) < 2 * sum(not quantizer.fixed for quantizer in node.mark.weights or ()):
         raise QATError(
-            f"The quantizers of {node.name!r} keep other variables than a min and a max, so their grid is unknown. "
+            f"The quantizers of {node.name!r} keep other variables than a min and a max, so their range is unknown. "
             "Copy the weights into the float model and quantize that."
         )
     node.mark.take_ranges([_read(node.name, limit) for limit in limits])

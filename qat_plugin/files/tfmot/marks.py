@@ -133,7 +133,7 @@ def _stored_quantizer(entry: dict[str, Any] | None, layer: str) -> TfmotQuantize
         return None
     if entry["class_name"] not in _QUANTIZERS:
         raise QATError(
-            f"The layer {layer!r} uses the quantizer {entry['class_name']}, whose grid is unknown. Derive it from "
+            f"The layer {layer!r} uses the quantizer {entry['class_name']}, whose format is unknown. Derive it from "
             "one of tfmot's, or copy the weights into the float model and quantize that."
         )
     config = entry["config"]

@@ -16,7 +16,7 @@ _BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 
 @dataclass(frozen=True)
 class Span:
-    """What is known of a tensor's values, and the layers whose tfmot quantizers tell it."""
+    """What is known of a tensor's values, and the layers whose tfmot quantizers it is known from."""
 
     low: float
     high: float
@@ -29,7 +29,7 @@ class Span:
 def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> dict[Tensor, Span]:
     """`graph` is the float model or the quantized one; `marks` go by the names of its nodes.
 
-    `exact` keeps the part of a range that lies below a ReLU's results.
+    With `exact`, a range after a ReLU keeps its negative part. Otherwise it is cut at zero.
     """
     spans: dict[Tensor, Span] = {}
     # Of a layer that was split, the last part gives the output.

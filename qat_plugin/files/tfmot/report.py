@@ -16,14 +16,14 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TfmotReport(Tabular):
-    """A figure that was not measured is None, and `not_measured` says why."""
+    """What became of each quantizer. A figure that was not measured is None, and `not_measured` says why."""
 
     changes: list[Change]
     without_range: list[str]
     notes: list[str]
     not_measured: str | None = None
     samples: int = 0
-    # The root of the squared difference over tfmot's squared output, for the worst output.
+    # The L2 norm of the difference divided by that of tfmot's output, for the worst output.
     relative_error: float | None = None
     # For the first output, if it looks like class scores.
     top1_agreement: float | None = None

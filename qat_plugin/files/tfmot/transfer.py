@@ -53,7 +53,7 @@ def transfer_and_warn(root: Converted, settings: Settings, quantize: Callable[..
         warn(
             " ".join(
                 [
-                    "The tfmot model moved to the target's grids, so its outputs differ.",
+                    "The tfmot model moved to the target's formats and ranges, so its outputs differ.",
                     *report.advice(),
                     "qat_plugin.from_tfmot(model_or_path, validation_data=...) lists the changes and measures them.",
                 ]
@@ -143,23 +143,23 @@ def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
     wrapper, grid = node.op, node.op.grid
     name, new = f"{node.name} kernel", f"{grid.bits} bits, {_steps(wrapper.channels or 1)}"
     if old is None or not old.has_range:
-        return Change(name, _kernel_grid(old) if old else "float", new, "steps from the weights")
+        return Change(name, _kernel_grid(old) if old else "float", new, "scales from the weights")
     same_codes = old.levels == grid.high - grid.low + 1
     same_steps = same_codes and np.size(old.high) == (wrapper.channels or 1)
     step = (old.high - old.low) / (old.levels - 1)
     # Within half a step, the op's nudge makes tfmot's grid the symmetric one.
     symmetric = same_steps and bool(np.all(np.abs(old.low - step * grid.low) <= step / 2))
     if wrapper.learned and same_codes:
-        # tfmot clipped no weight, so the model knows these steps and not those of least error.
+        # tfmot clipped no weight, so the model was trained on steps that cover the peak, not those of least error.
         columns = as_columns(keras.ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
         steps = step if symmetric else keras.ops.convert_to_numpy(covering_steps(columns, grid, wrapper.per_channel))
         wrapper.base_step.assign(np.maximum(steps, MIN_STEP).reshape(wrapper.base_step.shape))
     kept = symmetric and (wrapper.learned or grid.narrow) and not old.fixed
-    return Change(name, _kernel_grid(old), new, "kept" if kept else "symmetric steps from the weights")
+    return Change(name, _kernel_grid(old), new, "kept" if kept else "symmetric scales from the weights")
 
 
 def _steps(count: int) -> str:
-    return "one step" if count == 1 else f"{count} steps"
+    return "one scale" if count == 1 else f"{count} scales"
 
 
 def _kernel_grid(old: TfmotQuantizer) -> str:
@@ -172,7 +172,7 @@ def _grid(old: TfmotQuantizer) -> str:
 
 def _notes(graph: Graph, marks: dict[str, Mark]) -> Iterator[str]:
     nodes = [(node, marks[node.name]) for node in graph.layers() if node.name in marks and marks[node.name].applied]
-    # After a ReLU the true minimum is zero, so all that lies below it is left from the start.
+    # After a ReLU the true minimum is zero, so a negative one is what remains of the initial -6.
     lows = [
         np.min(mark.output.low)
         for node, mark in nodes
