@@ -68,8 +68,8 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
     def _can_fuse(self, inputs: Any, mask: Any) -> bool:
         plain = mask is None and not self.synchronized and keras.backend.backend() == "tensorflow"
         images = len(inputs.shape) == 4 and self.axis in (-1, 3) and self.compute_dtype != "float64"
-        # cuDNN raises a smaller epsilon to this.
-        return plain and images and self.epsilon >= 1.001e-5
+        # The op's statistics are float32, and cuDNN raises a smaller epsilon to this.
+        return plain and images and self.moving_mean.dtype == "float32" and self.epsilon >= 1.001e-5
 
 
 def has_renorm(norm: keras.layers.BatchNormalization) -> bool:

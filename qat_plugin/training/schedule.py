@@ -93,20 +93,27 @@ class QuantizationSchedule(keras.callbacks.Callback):
             None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
         )
         self._reestimation = self._shorter_memory() if narrow and self._asked[1] is _DEFAULT_FREEZE else None
-        self._turning = self._switches_that_turn()
         self._holds = [_Hold(gain, self._live) for gain in gains] if self._freeze_ranges else []
         for hold in self._holds:
             hold.variable.constraint = hold
+        self._turning = self._switches_that_turn()
         self._first_epoch = True
         self._batch = 0
 
     def _switches_that_turn(self) -> tuple[str, ...]:
-        """The switches to feed to one trace at run time. TensorFlow only: JAX recompiles, and torch has no trace."""
-        moments = {"quantize": self._start, "move_ranges": self._freeze_ranges}
+        """The switches to feed to one trace at run time. A change in any other has the step traced again.
+
+        That takes TensorFlow, which cannot feed a value that is asked for inside a `tf.cond`. Keras puts the whole
+        step in one under `steps_per_execution`, and the variables' constraints under loss scaling.
+        """
+        if keras.backend.backend() != "tensorflow" or self.model.steps_per_execution > 1:
+            return ()
+        moments = {"quantize": self._start}
+        if not (self._holds and isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)):
+            moments["move_ranges"] = self._freeze_ranges
         if not any(map(has_renorm, layers_of(self.model, ScheduledBatchNorm))):
             moments["move_statistics"] = self._freeze_batch_norm
-        is_tensorflow = keras.backend.backend() == "tensorflow"
-        return tuple(name for name, moment in moments.items() if is_tensorflow and moment and moment.value > 0)
+        return tuple(name for name, moment in moments.items() if moment and moment.value > 0)
 
     def _shorter_memory(self) -> Change | None:
         """Lower batch norm's momentum. The statistics jump as codes flip, and a long moving average would lag."""
