@@ -20,6 +20,42 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+# By the start of their text. Small random models give these in passing; any other warning of ours fails its test.
+OUR_USUAL_WARNINGS = [
+    "Weights stay in float",
+    "On x86 CPUs without VNNI",
+    "Every quantized layer is a first or a last one",
+    "Quantization damages the model",
+    "export will refuse this model",
+    "These layers run in float",
+    "The model scores .*, and guessing",
+]
+WARNINGS_OF_OTHERS = [
+    "__array__ implementation doesn't accept a copy keyword",
+    "distutils Version classes are deprecated",
+    "non-integer arguments to randrange",
+    r"\s*Warning. tf.lite.Interpreter is deprecated",
+    "Editable installation",
+    "Layer .* was passed an input with a mask",
+    "Layer .* looks like it has unbuilt state",
+    "Layer InputLayer does not have a `quantize` method",
+    r"`build\(\)` was called on layer",
+    r"`compile\(\)` was not called as part of model loading",
+    "`shuffle=True` was passed, but will be ignored",
+    "Skipping (variable loading for optimizer|nested container)",
+    "Gradients do not exist for variables .*mask_token",
+    "You are saving your model as an HDF5 file",
+    "You are using a softmax over axis",
+    "Your input ran out of data",
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::qat_plugin.QATWarning")
+    for start in *OUR_USUAL_WARNINGS, *WARNINGS_OF_OTHERS:
+        config.addinivalue_line("filterwarnings", f"ignore:{start}")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = Counter()

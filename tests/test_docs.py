@@ -1,7 +1,10 @@
 import importlib
 import inspect
+import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -17,7 +20,8 @@ from tests.shapes import chain
 from tests.support import crossentropy, learnable_task
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+SELF_CONTAINED = "README.md", "detector.md", "microcontroller.md", "kerashub.md", "language_model.md"
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 
 
@@ -54,17 +58,20 @@ def write_tfmot_model(data):
 
 @pytest.mark.slow_after(1)
 @pytest.mark.once
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "extending.md"])
 def test_python_samples_run(page, model):
+    """Those of extending.md change the package's tables, so test_extending.py runs them in another process."""
     data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
     if page == "tfmot.md":
         write_tfmot_model(data)
-    if page == "transformers.md":
+    if page in ("transformers.md", "language_model.md", "kerashub.md"):
         hub.keras_hub()
     qmodel = qat.quantize(model, calibration_data=data)
     qmodel.compile("sgd", crossentropy())
     names = {"keras": keras, "qat": qat, "model": model, "qmodel": qmodel, "train": data, "val": data}
     names |= {"loss": crossentropy(), "optimizer": keras.optimizers.SGD()}
+    if page in SELF_CONTAINED:
+        names = {}
     for sample in blocks(page, "python"):
         if 'format="tftrt"' in sample and not tf.__version__.startswith("2.17"):
             with pytest.raises(qat.QATError, match=r"2\.17"):
@@ -75,7 +82,7 @@ def test_python_samples_run(page, model):
 
 @pytest.mark.slow_after(1)
 @pytest.mark.once
-@pytest.mark.parametrize("page", ["README.md", "command_line.md", "report.md"])
+@pytest.mark.parametrize("page", ["tensorrt.md", "command_line.md", "report.md"])
 def test_shell_samples_run(page, model):
     for settings in blocks(page, "json"):
         Path("settings.json").write_text(settings)
@@ -112,3 +119,11 @@ def test_links_between_pages_hold():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.once
+def test_the_manual_builds_into_a_site_that_can_be_searched(tmp_path):
+    assert len(PAGES) == 1 + len(list(ROOT.glob("docs/**/*.md"))), "Two pages have one name."
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    entries = json.loads((tmp_path / "search/search_index.json").read_text(encoding="utf-8"))["docs"]
+    assert any(entry["location"].startswith("concepts") and "Zero point" in entry["text"] for entry in entries)

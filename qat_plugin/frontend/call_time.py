@@ -15,7 +15,12 @@ def at_each_call(value: Callable[[], Any], key: Hashable) -> Any:
         return value()
     with tf.init_scope():
         spec = tf.TensorSpec.from_tensor(tf.convert_to_tensor(value()))
-    return tf.compat.v1.get_default_graph().capture_call_time_value(lambda: tf.convert_to_tensor(value()), spec, key)
+    graph = tf.compat.v1.get_default_graph()
+    # A branch or a loop cannot be fed itself, but it can read a tensor of the function around it.
+    while graph.is_control_flow_graph:
+        graph = graph.outer_graph
+    with graph.as_default():
+        return graph.capture_call_time_value(lambda: tf.convert_to_tensor(value()), spec, key)
 
 
 def is_traced_for_xla() -> bool:

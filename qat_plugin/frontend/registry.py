@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.ir.ops import Role
@@ -37,7 +38,7 @@ def register_layer(
         raise QATError(f"register_layer takes a subclass of keras.Layer, but got {cls!r}.")
     if role not in roles:
         raise QATError(f"Unknown role {role!r}. Choose from {', '.join(roles)}.")
-    axes = [channel_axis] if isinstance(channel_axis, int) else list(channel_axis)
+    axes = np.ravel(channel_axis).tolist()
     _registered[cls] = Declaration(role, kernel, axes)
 
 

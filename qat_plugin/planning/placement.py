@@ -148,7 +148,7 @@ class _Planner:
             return
         grid = self.target.activation_grid(WORD_BITS if value in self._wide else self._widest_wanted(value))
         if fixed := self.target.fixed_scale(node.op, grid.is_wide):
-            site = Site(value, self.target.grid_of(fixed), "on the grid that the runtime prescribes", fixed=fixed)
+            site = Site(value, self.target.grid_of(fixed), "with the range that the runtime prescribes", fixed=fixed)
         elif kind is Result.ROUNDED_LIKE_INPUT and read:
             site = Site(value, read.grid, read.reason, shares=read.shares or read)
         else:

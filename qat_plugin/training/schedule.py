@@ -103,14 +103,12 @@ class QuantizationSchedule(keras.callbacks.Callback):
     def _switches_that_turn(self) -> tuple[str, ...]:
         """The switches to feed to one trace at run time. A change in any other has the step traced again.
 
-        That takes TensorFlow, which cannot feed a value that is asked for inside a `tf.cond`. Keras puts the whole
-        step in one under `steps_per_execution`, and the variables' constraints under loss scaling.
+        That takes TensorFlow, which cannot feed a function that is called inside a `tf.cond`. Keras calls the step so
+        under `steps_per_execution`.
         """
         if keras.backend.backend() != "tensorflow" or self.model.steps_per_execution > 1:
             return ()
-        moments = {"quantize": self._start}
-        if not (self._holds and isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)):
-            moments["move_ranges"] = self._freeze_ranges
+        moments = {"quantize": self._start, "move_ranges": self._freeze_ranges}
         if not any(map(has_renorm, layers_of(self.model, ScheduledBatchNorm))):
             moments["move_statistics"] = self._freeze_batch_norm
         return tuple(name for name, moment in moments.items() if moment and moment.value > 0)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +24,6 @@ from qat_plugin.cli.training.start import fingerprint
 from qat_plugin.exporting.litert.runtime import Runner
 from tests.images import examples, write_folder, write_shards
 from tests.support import assert_same, wrappers
-from tests.training.test_distribution import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 COMMAND = "train float.keras photos --preprocessing unit --batch-size 4 --formats"
@@ -46,6 +46,12 @@ def run(command):
 
 def read(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def stopped_run(arguments, step=0, sent=0, devices=1, **environment):
@@ -109,27 +115,36 @@ def test_a_run_that_is_stopped_three_times_ends_as_an_unbroken_one(capsys):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_two_workers_share_each_batch_and_stop_together_and_two_devices_end_the_run():
-    flags = "--batch-size 5 --epochs 2 --distill --no-report --dtype-policy mixed_float16"
-    command, cluster = f"{COMMAND} {flags}".split(), {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
-    tasks = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)]
-    # Only the second gets the signal.
-    with (
-        stopped_run(command, TF_CONFIG=tasks[0]) as chief,
-        stopped_run(command, 4, signal.SIGTERM, TF_CONFIG=tasks[1]) as worker,
-    ):
-        try:
-            logs = [process.communicate(timeout=240) for process in (chief, worker)]
-        finally:
-            chief.kill(), worker.kill()
-    assert [chief.returncode, worker.returncode] == [143, 143], [errors[-2000:] for _, errors in logs]
-    assert "4 of 6 steps are saved" in logs[0][1]
+def test_two_workers_share_each_batch_and_stop_together_and_two_devices_may_go_on():
+    command = (
+        f"{COMMAND} saved_model --batch-size 5 --epochs 2 --distill --no-report --dtype-policy mixed_float16".split()
+    )
+
+    def on_two_workers(*stop):
+        """Only the second gets the signal."""
+        cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+        tasks = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)]
+        with (
+            stopped_run(command, TF_CONFIG=tasks[0]) as chief,
+            stopped_run(command, *stop, TF_CONFIG=tasks[1]) as other,
+        ):
+            try:
+                logs = [process.communicate(timeout=240) for process in (chief, other)]
+            finally:
+                chief.kill(), other.kill()
+        assert [chief.returncode, other.returncode] == [143 * bool(stop)] * 2, [errors[-2000:] for _, errors in logs]
+        return logs
+
+    logs = on_two_workers(2, signal.SIGTERM)
+    assert "2 of 6 steps are saved" in logs[0][1]
     assert [re.findall(r"reads (range.*)", out) for out, _ in logs] == [["range(0, 3)"], ["range(3, 5)"]]
 
-    with stopped_run(command, devices=2) as both:
+    with stopped_run(command, 3, signal.SIGTERM, devices=2) as both:
         out, errors = both.communicate(timeout=240)
-    assert both.returncode == 0, errors
+    assert both.returncode == 143, errors
     assert "Fine-tuning on 2 devices" in out
+    on_two_workers()
+    assert Path("qat-run/saved_model").is_dir()
     trained, metrics = qat.load_model("qat-run/checkpoints/epoch-2.keras"), read("qat-run/metrics.json")
     assert int(trained.optimizer.inner_optimizer.iterations) + sum(e["skipped_steps"] for e in metrics["epochs"]) == 6
     x, y = examples(2, 50)

@@ -150,7 +150,7 @@ def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_codes(tmp
 def test_a_wrong_op_fails_the_layer_check_and_writes_nothing(tmp_path, monkeypatch):
     qmodel, x = for_litert()
     monkeypatch.setitem(table._ROWS, ops.Add, table._ROWS[ops.Subtract])
-    with pytest.raises(qat.QATError, match=r"at 'relu\.quant' its codes"):
+    with pytest.raises(qat.QATError, match=r"at 'relu\.quant' its values"):
         export(qmodel, tmp_path, validation_data=x)
     assert not list(tmp_path.iterdir())
 

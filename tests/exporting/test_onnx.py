@@ -138,7 +138,7 @@ def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
         return weights(builder, name, kernel, order)
 
     monkeypatch.setattr(quantized, "weights", faulty)
-    with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its codes are"):
+    with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its values are"):
         File(qmodel, tmp_path, validation_data=x)
 
 

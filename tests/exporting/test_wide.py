@@ -6,7 +6,8 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.exporting.litert import pointwise, runtime, tables
-from qat_plugin.exporting.litert.flatbuffer import Builder, stored, unstored
+from qat_plugin.exporting.litert.flatbuffer import Builder
+from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.numerics.grid import Scale
 from tests.exporting.shipping import shipped
 from tests.shapes import chain

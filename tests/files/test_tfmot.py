@@ -197,7 +197,7 @@ def test_a_users_config_is_read_live_and_refused_in_a_file(tmp_path):
         model = with_ranges(tfmot.quantize_apply(annotated), ROWS)
     qmodel, report = qat.from_tfmot(model)
     assert (kernels(qmodel), widths(qmodel)) == ({"a": ("-16..15", 5), "b": ("-127..127", None)}, [8, 6])
-    assert outcomes(report)["a kernel"] == "symmetric steps from the weights"
+    assert outcomes(report)["a kernel"] == "symmetric scales from the weights"
     assert ("c kernel", "float", "float", "kept") in report.changes
     model.save(tmp_path / "model.h5")
     with pytest.raises(qat.QATError, match=r"QuantizeConfig Config.*quantize_scope"):
@@ -278,7 +278,7 @@ def test_bad_input_names_the_remedy(trained):
     class Ternary(quantizers.Quantizer):
         build = __call__ = get_config = None
 
-    with pytest.raises(qat.QATError, match="Ternary, whose grid is unknown"):
+    with pytest.raises(qat.QATError, match="Ternary, whose format is unknown"):
         qat.quantize(stack(annotate(dense("a"), Config(Ternary()))))
 
 

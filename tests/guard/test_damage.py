@@ -39,7 +39,7 @@ def test_scores_beside_pixel_boxes(tmp_path):
     assert off(outputs(joined, x)[0], outputs(qmodel, x)[0]) < 0.08
     alarm = alarm_of_int8_ends(joined, x, tmp_path)
     assert "the output 'detections' is" in alarm
-    assert "the tensor 'detections.quant', and leaves almost no codes for channels 4 to 6" in alarm
+    assert "the tensor 'detections.quant', and leaves almost no levels for channels 4 to 6" in alarm
     assert alarm.endswith("Return the inputs of 'detections' as separate outputs, and join them outside the model.")
     assert_healthy(separate, x, target="litert")
 
@@ -50,7 +50,7 @@ def test_raw_features_before_normalization(scheme, tmp_path):
     model, without_normalization, x = tabular()
     assert_healthy(model, x, scheme, target="litert")
     alarm = alarm_of_int8_ends(model, x, tmp_path, scheme)
-    assert "the tensor 'raw.quant', and leaves almost no codes for channels 1, 2" in alarm
+    assert "the tensor 'raw.quant', and leaves almost no levels for channels 1, 2" in alarm
     assert "move a Normalization layer out of it" in alarm
     assert_healthy(without_normalization, (x - MEANS) / SPREADS, scheme, target="litert")
 
@@ -92,7 +92,7 @@ def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
     [
         ((3,), [100, 100, 0.1], 0, "off in channel 2"),
         ((5, 3), [[100], [100], [0.1], [100], [100]], 0, "off in position 2"),
-        ((1,), 1, 1000, "no codes for all values"),
+        ((1,), 1, 1000, "no levels for all values"),
     ],
 )
 def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words, tmp_path):
@@ -114,7 +114,7 @@ def test_outlier_channels_in_a_quantized_residual_stream(target):
     model, x = pre_norm_transformer()
     stream = [qat.Rule(layers.Add, quantize_output=True), qat.Rule("embedding", quantize_output=True)]
     qmodel, alarm = quantized(model, x, target=target, rules=stream)
-    assert "leaves almost no codes" in alarm
+    assert "leaves almost no levels" in alarm
     rules = qat.report(qmodel, x).rules if "report(qmodel, data).rules" in alarm else arguments_in(alarm)["rules"]
     assert_healthy(model, x, target=target, limit=0.15, rules=[*rules, *stream])
 
@@ -138,7 +138,7 @@ def test_a_small_difference_of_large_values():
     model, x = chain((2,), *stack), normal(256, 2) * [500, 1] @ np.float32([[1, 1], [0, 1]])
     model.get_layer("difference").kernel.assign([[-1.0], [1.0]])
     _, alarm = quantized(model, x)
-    assert "finer differences than the steps of the tensor" in alarm
+    assert "finer differences than the scale of the tensor" in alarm
     assert_healthy(model, x, **arguments_in(alarm))
 
 
@@ -169,7 +169,7 @@ def test_too_few_bits():
 def test_one_faulty_example_in_the_calibration_data():
     model, x = chain((6,), layers.Dense(8, activation="relu"), layers.Dense(2)), normal(64, 6)
     _, alarm = quantized(model, np.concatenate([x, 1000 * x[:1]]))
-    assert "no codes for 64 of 65 examples" in alarm
+    assert "no levels for 64 of 65 examples" in alarm
     assert "are faulty, calibrate without them" in alarm
     assert_healthy(model, x)
 

@@ -45,7 +45,7 @@ def test_damage_leads_the_export_and_the_report(tmp_path):
     assert "Nothing" not in repr(report)
     report.save(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert page.index("almost no codes") < page.index("What is quantized?") < page.index("<td>channels 4 to 6</td>")
+    assert page.index("almost no levels") < page.index("What is quantized?") < page.index("<td>channels 4 to 6</td>")
 
 
 def test_the_command_warns_once(tmp_path):
@@ -65,10 +65,10 @@ def test_probabilities_finer_than_the_files_grid(tmp_path):
     qmodel, alarm = quantized(model, x, target="litert")
     assert alarm is None
     file, alarm = exported(qmodel, tmp_path / "model.tflite", x)
-    assert "the tensor 'probabilities.quant' are finer than the steps of 1/256" in alarm
+    assert "the tensor 'probabilities.quant' are finer than the scale of 1/256" in alarm
     assert alarm.endswith("Take the last softmax out of the model, and apply it to the file's output.")
     assert repr(reported(qmodel, x, exports=file)[0]).startswith(alarm)
-    assert "are finer than the steps of 1/256" in repr(reported(qmodel, x)[0]).splitlines()[0]
+    assert "are finer than the scale of 1/256" in repr(reported(qmodel, x)[0]).splitlines()[0]
 
     assert exported(quantized(logits, x, target="litert")[0], tmp_path / "model.tflite", x)[1] is None
     (scores,) = Runner((tmp_path / "model.tflite").read_bytes()).run([x])

@@ -20,7 +20,7 @@ def test_a_rare_class_is_not_hidden_by_the_certain_one(activation, bias, tmp_pat
     kernel[2, -1] = 1.2
     head.set_weights([kernel, np.float32(bias)])
     alarm = alarm_of_int8_ends(model, normal(512, 3) * SPREADS + MEANS, tmp_path)
-    assert "leaves almost no codes for channels 1, 2" in alarm
+    assert "leaves almost no levels for channels 1, 2" in alarm
 
 
 @pytest.mark.parametrize(

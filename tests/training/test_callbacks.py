@@ -265,3 +265,14 @@ def test_one_trace_serves_all_phases_and_gives_what_a_trace_for_each_does(scheme
     assert (traces, more >= 4) == (1, True)
     for own, other in zip(ours, expected, strict=True):
         np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_loop_starts_in_float_on_the_same_trace():
+    model = keras.Sequential([keras.Input((3, 2)), layers.GRU(4), layers.Dense(2)])
+    x = X.reshape(-1, 3, 2)
+    qmodel = qat.quantize(model, throughout("w4a4"), calibration_data=x)
+    qmodel.compile(keras.optimizers.SGD(0.0), "mse")
+    history = qmodel.fit(x, Y, batch_size=40, epochs=2, verbose=0, callbacks=[QuantizationSchedule(start=0.5)]).history
+    assert history["loss"][0] == pytest.approx(np.mean((model.predict(x) - Y) ** 2), rel=1e-5)
+    assert history["loss"][1] != pytest.approx(history["loss"][0], rel=1e-4)

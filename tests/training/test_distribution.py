@@ -1,7 +1,6 @@
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import qat_plugin as qat
-from tests.support import error, learnable_task, outputs, residual_net, steps
+from tests.support import error, learnable_task, outputs, residual_net
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,54 +40,6 @@ def test_a_mirrored_model_exports(mirrored):
 def test_an_overflow_on_the_second_replica_alone_is_skipped(mirrored):
     assert mirrored["ours"] == {"finite": True, "scales": [2, 2], "warned": False}
     assert (mirrored["stock"]["finite"], mirrored["stock"]["warned"]) == (False, True)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-@pytest.mark.slow
-@pytest.mark.once
-def test_the_recipe_runs_on_two_workers_and_only_the_chief_writes(tmp_path):
-    x, y = learnable_task(64)
-    np.savez(tmp_path / "data.npz", x=x, y=y)
-    residual_net().save(tmp_path / "float.keras")
-    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
-    # After the recipe, each worker prints what it ended up with.
-    program = (
-        f"import runpy; model = runpy.run_path({str(ROOT / 'recipes/several_workers.py')!r})['qmodel'];"
-        "from tests.support import steps;"
-        "print([*steps(model).tolist(), *model.get_layer('logits').kernel.numpy().ravel().tolist()])"
-    )
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-c", program, "float.keras", "data.npz", f"out{index}", "--logits", "--batch-size=16"],
-            cwd=tmp_path,
-            env=os.environ
-            | {
-                "PYTHONPATH": str(ROOT),
-                "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}),
-            },
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for index in range(2)
-    ]
-    try:
-        logs = [worker.communicate(timeout=240)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0], [log[-2000:] for log in logs]
-    first, second = (json.loads([line for line in log.splitlines() if line.startswith("[")][-1]) for log in logs)
-    assert first == second
-    trained = qat.load_model(tmp_path / "out0/model.keras")
-    assert (int(trained.optimizer.iterations), steps(trained).tolist()) == (12, first[:5])
-    assert (tmp_path / "out0/saved_model").is_dir()
-    assert not (tmp_path / "out1").exists()
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ class WeightsOnlyWriter:
         self.inputs = {value.name: self._tensors[value] for value in program.inputs}
         self.outputs = dict(zip(job.output_names, map(self._tensors.__getitem__, program.outputs), strict=True))
         tensors = {str(x.index): x for x in self._tensors.values()}
-        convert(job, self.builder, self._leftovers, tensors, self.outputs.values())
+        if self._leftovers:
+            convert(job, self.builder, self._leftovers, tensors, self.outputs.values())
 
     def _leave(self, node: Instruction) -> None:
         self._tensors |= {value: self.builder.tensor(value.shape, value.dtype) for value in node.outputs}

@@ -15,7 +15,7 @@ from qat_plugin.exporting.tftrt.kernels import IntegerKernel, conv2d
 from qat_plugin.exporting.tftrt.quantizers import reshaped
 from qat_plugin.ir.ops import Margins
 
-# A wider slice multiplies more zeros, and a narrower one launches more kernels. docs/tftrt.md has the figures.
+# A wider slice multiplies more zeros, and a narrower one launches more kernels.
 SLICE_CHANNELS = 64
 
 

@@ -1,0 +1,45 @@
+site_name: qat_plugin
+site_description: Quantization-aware training for Keras
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - reference/install.md
+  - concepts.md
+  - How-tos:
+      - how_to/tensorrt.md
+      - how_to/detector.md
+      - how_to/microcontroller.md
+      - how_to/kerashub.md
+      - how_to/language_model.md
+      - how_to/accuracy.md
+      - how_to/recipes.md
+  - Contributing:
+      - contributing/testing.md
+      - contributing/extending.md
+      - contributing/architecture.md
+  - Reference:
+      - reference/schemes.md
+      - reference/four_bits.md
+      - reference/training.md
+      - reference/models.md
+      - reference/sequences.md
+      - reference/transformers.md
+      - reference/report.md
+      - reference/damage.md
+      - reference/bit_widths.md
+      - reference/targets.md
+      - reference/export.md
+      - reference/devices.md
+      - reference/gpu.md
+      - reference/tftrt.md
+      - reference/command_line.md
+      - reference/data.md
+      - reference/files.md
+      - reference/tfmot.md
+      - reference/upgrading.md
+      - reference/verified.md
+      - reference/benchmarks.md
+      - reference/api.md
