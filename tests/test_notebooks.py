@@ -26,6 +26,16 @@ assert log["skipped_steps"][0] == 5 > sum(log["skipped_steps"][-4:])
 assert np.mean(exponents < -25) > np.mean(exponents + 15 < -25)
 assert len(engine.integer_layers) == 4 and exported.accuracy > scores["float32"] - 0.02
 """,
+    "transformer": """
+quantizers = [row.name for row in summary.rows if row.kind == "quantizer"]
+assert quantizers and not [name for name in quantizers if "_add_" in name]
+assert [(row.weight_bits, row.activation_bits) for row in summary.rows if row.weight_bits] == [(8, 8)] * 14
+assert zeros[1] < 0.1 and zeros[300] > 0.95
+assert sizes["w4-block"] < 0.8 * sizes["w8a8"] and sizes["w8a8"] < 0.35 * sizes["float"]
+assert errors["w8a8"] < errors["w4-block"] < 0.05
+assert scores["float"] > 0.7 and min(scores.values()) > scores["float"] - 0.02
+assert exported.accuracy > scores["float"] - 0.02 and exported.top1_agreement > 0.98
+""",
 }
 
 
