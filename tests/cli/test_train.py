@@ -139,7 +139,7 @@ def test_two_workers_share_each_batch_and_stop_together_and_two_devices_may_go_o
     assert "2 of 6 steps are saved" in logs[0][1]
     assert [re.findall(r"reads (range.*)", out) for out, _ in logs] == [["range(0, 3)"], ["range(3, 5)"]]
 
-    with stopped_run(command, 3, signal.SIGTERM, devices=2) as both:
+    with stopped_run(command, 4, signal.SIGTERM, devices=2) as both:
         out, errors = both.communicate(timeout=240)
     assert both.returncode == 143, errors
     assert "Fine-tuning on 2 devices" in out

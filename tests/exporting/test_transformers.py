@@ -197,3 +197,11 @@ def test_the_sum_before_a_norm_keeps_its_outliers_in_litert(tmp_path):
     qmodel, data = calibrated(keras.Model(x, layers.Dense(4)(layers.LayerNormalization()(total))), target="litert")
     assert quantizers(qmodel)["total.quant"].grid.bits == 16
     assert "match" in export_for("litert", qmodel, tmp_path / "file", validation_data=data).details["Layer by layer"]
+
+
+@pytest.mark.once
+def test_litert_takes_weights_alone_with_nothing_left_for_the_converter(tmp_path):
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(4, use_bias=False, name="only")])
+    x = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
+    report = qat.export(qat.quantize(model, "w8", target="litert"), tmp_path / "m", format="litert", validation_data=x)
+    assert (report.integer_layers, report.relative_error < 0.02) == (["only"], True)

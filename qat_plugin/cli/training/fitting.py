@@ -81,6 +81,11 @@ class _Resumable(keras.callbacks.Callback):
         doing("Saving")
         for name in {"loss", "accuracy"} & self._before.get("logs", {}).keys():
             figures[name] += share * (self._before["logs"][name] - figures[name])
+        if "skipped_steps" in figures:
+            # The monitor has counted only those since a resume.
+            epochs = self._run.folder.metrics["epochs"]
+            taken = len(epochs) * self._run.examples.steps + steps - sum(x.get("skipped_steps", 0) for x in epochs)
+            figures["skipped_steps"] = taken - int(self.model.optimizer.inner_optimizer.iterations.numpy())
         seeds = [variable.numpy().tolist() for variable in _seeds(self.model)]
         part = {"steps": steps, "of": self._run.examples.steps, "logs": figures, "seeds": seeds}
         self._run.folder.record_with(self.model, under_way=part)
