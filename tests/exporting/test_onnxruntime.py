@@ -188,5 +188,5 @@ def test_the_session_option_is_advised_for_this_cpu_exactly_if_results_need_it(s
     )
     report = export(qmodel, tmp_path, validation_data=x)
     is_wrong = not np.allclose(run(report.path, x, precise=False)[0], qmodel.predict(x), rtol=0.02)
-    assert report.details.get("Session option", "").endswith("is one") == is_wrong
+    assert report.details.get("Session option", "").endswith("needs it") == is_wrong
     assert any("VNNI" in str(warning.message) for warning in recwarn) == (scheme == "w8a8")

@@ -53,8 +53,8 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
         )
     if any(map(may_saturate, calls)):
         advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
-        here = "is one" if worker.call(saturates) else "is none"
-        details["Session option"] = f"{advice}, only on x86 CPUs without VNNI. This one {here}"
+        here = "needs it" if worker.call(saturates) else "does not"
+        details["Session option"] = f"{advice}, only on x86 CPUs without VNNI. This CPU {here}"
         warn(
             f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}. That "
             'halves the speed, so leave it out on other CPUs. The scheme "w7a8" needs no option anywhere.'
