@@ -99,7 +99,8 @@ def check_layers(
     cause = "rounding ties" if slack is FLOAT32 else "float16 rounding"
     if code_errors:
         cause += " or in fixed-point arithmetic"
-    return f"{counts['all']:,} values at {len(codes)} quantizers match, but for {counts['ties']:,} on {cause}"
+    ties = f", but for {counts['ties']:,} on {cause}" if counts["ties"] else ""
+    return f"{counts['all']:,} values at {len(codes)} quantizers match{ties}"
 
 
 def _past_the_nearest(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, grid: Grid, slack: Slack) -> np.ndarray:

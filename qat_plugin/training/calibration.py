@@ -21,7 +21,6 @@ from qat_plugin.layers.dormancy import MayBeDormant, is_dormant
 from qat_plugin.layers.lookup import layers_of, require_trainable, target_of_grids, trace_quantized
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
-from qat_plugin.numerics.shared_trace import traced_once
 from qat_plugin.numerics.tracking import sample
 from qat_plugin.training.data import Batches
 from qat_plugin.training.reconstruction import Reconstruction, not_finite
@@ -159,7 +158,6 @@ def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Exa
         copy.set_idle(copy in harmful)
 
 
-@traced_once
 def _ends(x: Any) -> Any:
     """Four rows: each example's lowest and highest value, and the pixel, token or feature that has each."""
     lows = highs = ops.cast(x, "float32")

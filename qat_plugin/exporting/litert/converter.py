@@ -1,6 +1,7 @@
 """Have TensorFlow's converter write the instructions that no emitter does, and splice its ops into our file."""
 
 import graphlib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,13 @@ def convert(
     _put_in_order(ours)
 
 
+def _is_of_use(record: logging.LogRecord) -> bool:
+    """The converter asks for an argument that is ours to give, and that a function of constants does not need."""
+    return "trackable_obj" not in record.getMessage()
+
+
 def _converted(function: Any, names: list[str]) -> Any:
+    logging.getLogger("absl").addFilter(_is_of_use)
     try:
         return schema.ModelT.InitFromPackedBuf(tf.lite.TFLiteConverter.from_concrete_functions([function]).convert())
     except Exception as error:
