@@ -12,7 +12,6 @@ from oscillation import Dampening, Freezing
 import qat_plugin as qat
 from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.learned_step import learner
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics import adaptive_rounding
@@ -46,7 +45,7 @@ OPTIONS = {
 # The methods that have no switch, with the attribute and the value that undoes each.
 _CONSTANTS = {
     "first-steps": (adaptive_rounding, "_STEP_FACTORS", (1.0,)),
-    "moving-steps": (QuantizedLayer, "_log_steps", lambda layer: learner(layer.gain)),
+    "moving-steps": (QuantizedLayer, "_has_chosen_codes", lambda layer: False),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 

@@ -12,6 +12,7 @@ from qat_plugin.errors import QATWarning
 from qat_plugin.frontend.graph import tensors_in
 from qat_plugin.frontend.heads import ids_of_a_plain_lookup
 from qat_plugin.frontend.history import has_history
+from qat_plugin.frontend.state import peek
 from qat_plugin.layers import neighbours
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_step import add_gain, learner, with_gain
@@ -224,10 +225,10 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
     def _rounded_kernel(self) -> Any:
         def quantize(columns: Any) -> Any:
-            steps, log_step = self.steps(columns), self._log_steps()
+            steps, (log_step, learns) = self.steps(columns), self._log_steps()
             if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_step = ops.broadcast_to(log_step, steps.shape)
-            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step)
+            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step, learns=learns)
 
         return map_columns(quantize, self.latent_kernel(), self.channel_axes)
 
@@ -235,11 +236,22 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         table = self.latent_kernel()
         return fake_quantize(table, self._steps_of_rows(table)[:, None], self.grid, clips=False)
 
-    def _log_steps(self) -> Any:
-        """Steps do not train once calibration chose the codes: a drift of a few percent would flip all large codes."""
-        if self.gain is None or not self.adaptive:
-            return learner(self.gain)
-        return learner(self.gain) * ops.cast(ops.all(self.offset == 0), "float32")
+    def _has_chosen_codes(self) -> Any:
+        """A bool where a trace can rely on it, which spares the step some work, and otherwise a tensor."""
+        if not self.adaptive:
+            return False
+        if keras.backend.backend() == "tensorflow" and (offset := peek(self.offset)) is not None and offset.any():
+            return True
+        return ops.any(self.offset != 0)
+
+    def _log_steps(self) -> tuple[Any, bool]:
+        """The `log_step` and `learns` of `fake_quantize`.
+
+        Steps do not train once calibration chose the codes: a drift of a few percent would flip all large codes.
+        """
+        if self.gain is None or isinstance(chosen := self._has_chosen_codes(), bool):
+            return learner(self.gain), self.gain is not None and not chosen
+        return learner(self.gain) * (1 - ops.cast(chosen, "float32")), True
 
     def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
         """`which` holds the rows' indices in the table, or is None if `rows` is the whole table."""
@@ -254,9 +266,12 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         rows = exact = ops.take(self.exact_kernel(), which, axis=0)
         if self.adaptive:
             rows = exact + ops.cast(ops.take(self.offset, which, axis=0), "float32")
-        log_step = None if self.gain is None else ops.take(self._log_steps(), which)
+        log_step, learns = self._log_steps()
+        log_step = None if log_step is None else ops.take(log_step, which)
         steps = self._steps_of_rows(rows, which)
-        columns = fake_quantize(ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step)
+        columns = fake_quantize(
+            ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step, learns=learns
+        )
         rows = either(rounds, lambda: ops.transpose(columns), lambda: exact)
         rows = ops.reshape(rows, (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)

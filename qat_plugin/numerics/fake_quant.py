@@ -60,17 +60,19 @@ def _is_on_gpu_without_xla() -> bool:
 
 
 def fake_quantize(
-    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, zero_point: Any = 0
+    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, learns: bool = True, zero_point: Any = 0
 ) -> Any:
     """`snap`, with the straight-through gradient for `x`.
 
-    `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm. `clips=False` promises
-    that the range covers `x`, which makes the backward pass free.
+    `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm, or zeros unless it `learns`.
+    `clips=False` promises that the range covers `x`, which makes the backward pass free.
     """
     fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
     # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
     is_rectified = _comes_from_a_relu(x)
-    learned = [] if log_step is None else [log_step]
+    learned: list[Any] = []
+    if log_step is not None:
+        (learned if learns else fixed).append(log_step)
 
     @ops.custom_gradient
     def quantize(x: Any, step: Any, *others: Any) -> Any:

@@ -40,20 +40,21 @@ class Change:
                 space.update(own)
 
 
-def announce(model: keras.Model, change: Change, kind: str = "train") -> None:
-    """Put `change` in force for the model's next `"train"` or `"test"` step."""
+def announce(model: keras.Model, change: Change | None, kind: str = "train") -> None:
+    """Put `change` in force for the model's next `"train"` or `"test"` step. None changes nothing."""
     step = getattr(model, f"{kind}_function")
     if not isinstance(step, _AnnouncedStep):
         step = _AnnouncedStep(model, kind, step)
         setattr(model, f"{kind}_function", step)
-    step.announced[change.owner] = change
+    if change:
+        step.announced[change.owner] = change
 
 
 def withdraw(model: keras.Model) -> None:
     """Give the model its plain steps back."""
     for kind in ("train", "test"):
-        if isinstance(getattr(model, f"{kind}_function"), _AnnouncedStep):
-            _fresh_step(model, kind)
+        if isinstance(step := getattr(model, f"{kind}_function"), _AnnouncedStep):
+            setattr(model, f"{kind}_function", _fresh_step(model, kind) if step.traced_with else step.step)
 
 
 def _fresh_step(model: keras.Model, kind: str) -> Callable[..., Any]:
@@ -66,12 +67,14 @@ class _AnnouncedStep:
         self.model, self.kind, self.step = model, kind, step
         self.announced: dict[object, Change] = {}
         self.traced_with: dict[object, Change] = {}
+        self.has_run = False
 
     def __call__(self, *args: Any) -> Any:
         changes, self.announced = self.announced, {}
+        if self.kind == "train" and not self.has_run:
+            build_for_training(self.model, args[0])
+        self.has_run = True
         if changes != self.traced_with:
-            if self.kind == "train":
-                build_for_training(self.model, args[0])
             self.step, self.traced_with = _fresh_step(self.model, self.kind), changes
             if changes:
                 setattr(self.model, f"{self.kind}_function", self)

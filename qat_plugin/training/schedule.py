@@ -178,10 +178,9 @@ class QuantizationSchedule(keras.callbacks.Callback):
             for hold in self._holds:
                 hold.take_value()
         self._moved_ranges = phase.move_ranges
-        if phase != Phase():
-            fixed = dict(vars(phase))
-            turning = {name: fixed.pop(name) for name in phase.turning}
-            announce(model_as_it_is(self), Change([self._live], self._run, fixed, turning))
+        fixed = dict(vars(phase))
+        turning = {name: fixed.pop(name) for name in phase.turning}
+        announce(model_as_it_is(self), None if phase == Phase() else Change([self._live], self._run, fixed, turning))
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:
