@@ -96,7 +96,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
             return fake_quantize_blocks(self._on_base_steps(), *steps, self.grid, learner(self.gain))
 
         rounds = self.phase.switch("quantize") if training else True
-        blocks = either(rounds, rounded, lambda: self._in_blocks(self._unrounded_kernel()))
+        blocks = either(rounds, rounded, lambda: self._in_blocks(self.unrounded_kernel()))
         return self.call_with_kernel(ops.reshape(blocks, self.kernel.shape), *args, **kwargs)
 
     def frozen(self, layer: keras.Layer) -> "FrozenBlockLayer":

@@ -217,9 +217,9 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
                 # Row by row, as two transposes of so large a table would cost more than the rounding.
                 table = either(rounds, self._rounded_rows, self.exact_kernel)
                 return self.call_with_kernel(table, *args, **kwargs)
-        return self.call_with_kernel(either(rounds, self._rounded_kernel, self._unrounded_kernel), *args, **kwargs)
+        return self.call_with_kernel(either(rounds, self._rounded_kernel, self.unrounded_kernel), *args, **kwargs)
 
-    def _unrounded_kernel(self) -> Any:
+    def unrounded_kernel(self) -> Any:
         """Adding `gain * 0` gives the gain a gradient, so the optimizer gets the same variables in every phase."""
         return self.exact_kernel() if self.gain is None else self.exact_kernel() + ops.sum(self.gain) * 0
 
