@@ -12,7 +12,7 @@ from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.report import ExportReport
-from qat_plugin.exporting.request import check_request, check_target
+from qat_plugin.exporting.request import check_request, check_target, wanted_options
 from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
@@ -44,6 +44,20 @@ def _options_for(name: str, options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key == "batch_size" or key in FORMATS[name].options}
 
 
+def _device_for(name: str, device: str | None) -> str | None:
+    return device if device and name in DEVICES[device].formats else None
+
+
+def require_fitting_options(
+    qmodel: keras.Model, formats: Sequence[str], device: str | None, options: dict[str, Any]
+) -> None:
+    """Raises now what `export_each` would refuse after training."""
+    for name in formats:
+        own, given = _device_for(name, device), _options_for(name, options)
+        check_target(qmodel, name, given | {"device": own})
+        wanted_options(name, own, dict.fromkeys(options) | given)
+
+
 def check_exports(folder: Path, formats: Sequence[str], options: dict[str, Any]) -> None:
     """Each option goes to the formats that take it, and at least one must."""
     for name in formats:
@@ -73,7 +87,7 @@ def export_each(
         try:
             path = folder / FILE_NAMES[name]
             batches = _with_progress(data) if hasattr(data, "cardinality") else data
-            own = device if device and name in DEVICES[device].formats else None
+            own = _device_for(name, device)
             given: dict[str, Any] = _options_for(name, options or {}) | {"input_shape": input_shape}
             reports.append(export(qmodel, path, format=name, device=own, validation_data=batches, **given))
             print(reports[-1])

@@ -11,7 +11,13 @@ import keras
 import qat_plugin as qat
 from qat_plugin.cli.activity import doing, stage
 from qat_plugin.cli.data_files import warn_of_guessing
-from qat_plugin.cli.exports import check_exports, export_each, require_fitting_target, require_no_failures
+from qat_plugin.cli.exports import (
+    check_exports,
+    export_each,
+    require_fitting_options,
+    require_fitting_target,
+    require_no_failures,
+)
 from qat_plugin.cli.model_file import open_model
 from qat_plugin.cli.training import start
 from qat_plugin.cli.training.choices import better_of_start_and_end, require_limit, tuned
@@ -122,6 +128,7 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
     elif not has_ranges(model):
         qat.calibrate(model, examples.calibration)
     require_fitting_target(qmodel, settings.formats or [])
+    require_fitting_options(qmodel, settings.formats or [], settings.device, settings.export_options())
     if settings.device:
         try_on_device(qmodel, settings.device, examples.shape)
     logits = gives_logits(qmodel if is_quantized(model) else model, examples.calibration)

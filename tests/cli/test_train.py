@@ -345,6 +345,21 @@ def test_a_mistake_is_named_before_anything_is_written(command, message, capsys)
     assert sorted(os.listdir()) == ["float.keras", "photos"]
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("onnx --target onnxruntime --float16", "Leave out float16"),
+        ("litert --device micro --export-batch-size 1 2 4", "has one batch size"),
+    ],
+)
+def test_an_export_option_that_does_not_suit_the_model_is_refused_before_training(flags, message, capsys):
+    assert run(f"{COMMAND} {flags}") == 1
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert "Fine-tuning" not in printed.out + printed.err
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
