@@ -31,8 +31,8 @@ def main(
 
     warnings.formatwarning = plain  # type: ignore[assignment]
     try:
-        if options.check:
-            options.check(options)
+        if options.check_arguments:
+            options.check_arguments(options)
         with around(options.command):
             importlib.import_module(f"qat_plugin.cli.{options.command}").run(options)
     except (QATError, OSError) as error:
@@ -63,5 +63,5 @@ def parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-        command.set_defaults(parser=command, check=getattr(module, "check", None))
+        command.set_defaults(parser=command, check_arguments=getattr(module, "check", None))
     return whole

@@ -43,8 +43,9 @@ def test_dark_images_are_warned_of_at_each_start(tmp_path):
         (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels(0) // 16).save(folder / f"{index}.png")
     for _ in range(2):
-        with pytest.warns(qat.QATWarning, match="108 of 108 images come out nearly black: .* and 100 more"):
+        with pytest.warns(qat.QATWarning, match="come out nearly black") as caught:
             load(tmp_path / "photos")
+        assert sorted(str(each.message).partition(" images")[0] for each in caught) == ["108 of 108", "12 of 12"]
 
 
 def test_records_are_read_for_their_labels_once_until_they_change(tmp_path, counted):

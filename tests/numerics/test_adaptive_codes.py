@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.grid import Grid
@@ -19,8 +20,10 @@ def test_each_sweep_lowers_the_error_of_the_output_and_so_do_chosen_steps():
     assert squared_error(*rounding.codes_and_steps(STEPS, 2)) < 0.95 * errors[2]
 
 
-def test_codes_make_up_for_inputs_that_rounding_has_shrunk():
-    x = X * np.linspace(0.7, 1, 300)
-    shortfalls = None, (x.T @ (X - x) @ KERNEL)[None]
-    plain, corrected = (AdaptiveRounding(KERNEL, Grid(8), Moments((x.T @ x)[None], len(x), s)) for s in shortfalls)
-    assert squared_error(corrected.codes(0.04), 0.04, x) < 0.05 * squared_error(plain.codes(0.04), 0.04, x)
+@pytest.mark.parametrize(("rows", "least", "most"), [(400_000, 0, 0.05), (4000, 0.05, 0.2), (1000, 1, 1)])
+def test_codes_make_up_for_shrunken_inputs_as_far_as_there_are_rows(rows, least, most):
+    x, share = X * np.linspace(0.7, 1, 300), rows / len(X)
+    shortfalls = None, share * (x.T @ (X - x) @ KERNEL)[None]
+    roundings = (AdaptiveRounding(KERNEL, Grid(8), Moments(share * (x.T @ x)[None], rows, s)) for s in shortfalls)
+    plain, corrected = (squared_error(rounding.codes(0.04), 0.04, x) for rounding in roundings)
+    assert least <= corrected / plain <= most

@@ -37,7 +37,9 @@ def values_of(scale: Scale) -> np.ndarray:
 
 
 def _exact_codes(values: np.ndarray, scale: Scale) -> np.ndarray:
-    return np.clip(values / scale.step + scale.zero_point, scale.storage.low, scale.storage.high)
+    # An exponential can overflow, and infinity clips like any large value.
+    with np.errstate(over="ignore"):
+        return np.clip(values / scale.step + scale.zero_point, scale.storage.low, scale.storage.high)
 
 
 def apply(
