@@ -148,7 +148,9 @@ class Scale(NamedTuple):
 
     def code(self, value: Any, grid: Grid | None = None) -> Any:
         grid = grid or self.storage
-        return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, grid.low, grid.high)
+        # An overflow gives infinity, which clips like any large value.
+        with np.errstate(over="ignore"):
+            return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, grid.low, grid.high)
 
     def widened(self) -> "Scale":
         """A 16-bit scale that represents each of this one's values exactly."""
