@@ -19,7 +19,7 @@ from qat_plugin.tables import text_table
 _CALIBRATION_IMAGES, _CALIBRATION_SENTENCES = 32, 128
 _SCHEMES = {
     # Weights of 7 bits need no session option on any CPU.
-    "onnxruntime": {"w8a8": "w8a8", "w7a8": qat.Scheme(weight_bits=7)},
+    "onnxruntime": {"w8a8": "w8a8", "w7a8": "w7a8"},
     "litert": {"w8a8": "w8a8", "w8": "w8"},
 }
 

@@ -125,7 +125,7 @@ _FEWER = FewBitScheme(weight_bits=2, first_last_bits=8, adaptive_rounding=True)
 SCHEMES = {
     "w8a8": Scheme(),
     "w8a16": Scheme(activation_bits=WORD_BITS),
-    "w7a8": Scheme(weight_bits=7),
+    "w7a8": Scheme(weight_bits=7, adaptive_rounding=True),
     "w4a8": _FOUR,
     "w4a4": dataclasses.replace(_FOUR, activation_bits=4, residual_bits=8),
     "w3a3": dataclasses.replace(_FEWER, weight_bits=3, activation_bits=3, residual_bits=8),
