@@ -18,18 +18,31 @@ def covering_steps(columns: Any, grid: Grid, per_channel: bool, axis: int | None
     return ops.maximum(peak / grid.high, MIN_STEP)
 
 
+def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some weights of each column, and how many each row of them stands for.
+
+    Both ends of a column are kept whole, because clipping a few large weights can cost more than all the rounding.
+    """
+    rows, size = max(_SEARCH_ROWS, 2**18 // columns.shape[1]), len(columns)
+    if size <= rows:
+        return columns, np.ones(size, np.float32)
+    ends = rows // 8
+    middle = np.linspace(ends, size - ends - 1, rows - 2 * ends).astype(int)
+    counts = np.pad(np.full(len(middle), (size - 2 * ends) / len(middle), np.float32), ends, constant_values=1)
+    return np.sort(columns, axis=0)[np.r_[:ends, middle, size - ends : size]], counts
+
+
 def least_error_steps(columns: np.ndarray, grid: Grid, per_channel: bool) -> np.ndarray:
-    """The steps with the least squared error, searched on an evenly spaced sample of each column's weights."""
+    """The steps with the least squared error."""
     if not per_channel:
         return least_error_steps(columns.reshape(-1, 1), grid, True)[0]
     peaks = np.abs(columns).max(axis=0)
     # A channel of zeros may come alive in training, so it starts with a usable step.
     peaks = np.where(peaks > MIN_STEP * grid.high, peaks, peaks.max() or 0.1)
-    rows = max(_SEARCH_ROWS, 2**18 // columns.shape[1])
-    sample = columns[np.linspace(0, len(columns) - 1, min(rows, len(columns))).astype(int)] / peaks
+    sample, counts = _sample_of(columns)
+    sample = sample / peaks
     candidates = (np.geomspace(1, 0.25, 24) / grid.high).astype(np.float32)
     errors = [
-        np.square(np.clip(np.round(sample / step), grid.low, grid.high) * step - sample).sum(axis=0)
-        for step in candidates
+        counts @ np.square(np.clip(np.round(sample / step), grid.low, grid.high) * step - sample) for step in candidates
     ]
     return np.maximum(peaks * candidates[np.argmin(errors, axis=0)], MIN_STEP).astype(np.float32)

@@ -61,6 +61,19 @@ def test_least_error_steps_beat_covering_ones(per_channel):
     assert best < 0.85 * covering
 
 
+@pytest.mark.parametrize("per_channel", [True, False])
+@pytest.mark.parametrize("bits", [2, 4, 7])
+def test_the_search_on_a_sample_does_not_overlook_a_few_large_weights(bits, per_channel):
+    grid, columns = Grid(bits, narrow=True), np.random.default_rng(0).standard_t(4, (2048, 1024)).astype(np.float32)
+
+    def error(steps):
+        return np.square(np.clip(np.round(columns / steps), grid.low, grid.high) * steps - columns).sum()
+
+    covering = np.asarray(covering_steps(columns, grid, per_channel))
+    best = min(error(share * covering) for share in np.geomspace(1, 0.25, 8, dtype=np.float32))
+    assert error(least_error_steps(columns, grid, per_channel)) < 1.02 * best
+
+
 @given(st.sets(st.integers(0, 3), min_size=1, max_size=3))
 def test_columns_are_channels_on_any_axes(axes):
     axes, kernel = sorted(axes), np.ones((2, 3, 4, 5), np.float32)
