@@ -109,7 +109,7 @@ def distilbert(options: argparse.Namespace) -> None:
     for target in options.targets:
         with tempfile.TemporaryDirectory() as folder:
             paths = files_for(model, target, train, Path(folder))
-            runs = {name: side_by_side.opened(path, precise=name.startswith("w8a8")) for name, path in paths.items()}
+            runs = {name: side_by_side.opened(path, precise="w7a8" not in name) for name, path in paths.items()}
             speeds, table = side_by_side.speeds(runs, rows(test, [0])), []
             for name in [*runs][1:]:
                 scores = np.concatenate([runs[name](rows(test, [index])) for index in range(len(labels))])
