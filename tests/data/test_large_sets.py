@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -46,6 +48,7 @@ def test_dark_images_are_warned_of_at_each_start(tmp_path):
         with pytest.warns(qat.QATWarning, match="come out nearly black") as caught:
             load(tmp_path / "photos")
         assert sorted(str(each.message).partition(" images")[0] for each in caught) == ["108 of 108", "12 of 12"]
+        assert any(re.match("108 of 108 .* nearly black: .* and 100 more", str(each.message)) for each in caught)
 
 
 def test_records_are_read_for_their_labels_once_until_they_change(tmp_path, counted):
