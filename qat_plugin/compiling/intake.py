@@ -15,7 +15,7 @@ from qat_plugin.frontend.composites import Splitter, consume_masks
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Kept, Node
 from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.registry import Recorded, with_reason
 from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
 from qat_plugin.layers.lookup import layers_of

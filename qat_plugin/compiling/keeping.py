@@ -14,7 +14,7 @@ from qat_plugin.frontend.composites import Unmasked
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.importing import Imported
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.parts import note_sources, unsplit
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.flat_view import IS_THE_MODEL

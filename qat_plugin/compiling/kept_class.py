@@ -18,7 +18,7 @@ from qat_plugin.frontend.blocks import Untraceable
 from qat_plugin.frontend.bodies import build_on
 from qat_plugin.frontend.graph import Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.frontend.hosting import KeptClass, guest_of, own_class
-from qat_plugin.frontend.internals import forget_compiled_metrics
+from qat_plugin.frontend.keras_private import forget_compiled_metrics
 from qat_plugin.frontend.modes import model_mode
 from qat_plugin.frontend.rebuilding import computes_in_float16
 from qat_plugin.frontend.tasks import add_forgotten_flags

@@ -15,7 +15,7 @@ from qat_plugin.compiling.parting import relative
 from qat_plugin.frontend.bodies import is_glue
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.registry import DECLARED, record_of
 from qat_plugin.layers.activation import FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm

@@ -12,7 +12,7 @@ from qat_plugin.frontend.glue.layers import Glue, MaskOf, Remasked
 from qat_plugin.frontend.graph import Graph, Node, like, tensors_in
 from qat_plugin.frontend.history import recorded_graph
 from qat_plugin.frontend.hosting import Holder, build_without_trace
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import inlined_model
 

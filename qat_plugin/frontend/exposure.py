@@ -3,7 +3,7 @@
 import keras
 
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.own_code import names_in_other_methods
 from qat_plugin.frontend.plain_objects import state_in
 

@@ -8,7 +8,7 @@ from keras import ops
 
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.call_time import is_traced_for_xla
-from qat_plugin.frontend.internals import batch_moments
+from qat_plugin.frontend.keras_private import batch_moments
 from qat_plugin.frontend.state import read
 from qat_plugin.ir.ops import Affine, Op, Role
 from qat_plugin.layers.phase import Phase

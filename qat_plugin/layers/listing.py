@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import keras
 
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.saving import WeightsFile, layer_paths, without_fixed_mode
 from qat_plugin.layers.keys import Names, producer_of, stem_of, translation
 

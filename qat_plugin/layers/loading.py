@@ -14,7 +14,7 @@ import keras
 
 from qat_plugin.errors import QATWarning
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.internals import own_variables, remake
+from qat_plugin.frontend.keras_private import own_variables, remake
 from qat_plugin.frontend.saving import (
     WeightsFile,
     layer_paths,

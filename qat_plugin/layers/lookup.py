@@ -8,7 +8,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import has_guests
 from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.internals import sublayers
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.tasks import gives_logits, preprocessing_of
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer

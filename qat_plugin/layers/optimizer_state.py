@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.internals import unbuilt_twin
+from qat_plugin.frontend.keras_private import unbuilt_twin
 from qat_plugin.frontend.saving import WeightsFile
 from qat_plugin.layers.plans import OtherPlanError
 

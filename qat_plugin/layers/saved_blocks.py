@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from qat_plugin.errors import warn
-from qat_plugin.frontend.internals import remake, unlocked
+from qat_plugin.frontend.keras_private import remake, unlocked
 from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.plans import Entry
 from qat_plugin.layers.quantized_layer import QuantizedLayer

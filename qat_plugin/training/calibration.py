@@ -11,7 +11,7 @@ from keras import ops, tree
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import compiled, in_precision, infer
-from qat_plugin.frontend.internals import finish
+from qat_plugin.frontend.keras_private import finish
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.guard.examples import Examples

@@ -10,7 +10,7 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.internals import added_losses, has_compiled_metrics, model_as_it_is
+from qat_plugin.frontend.keras_private import added_losses, has_compiled_metrics, model_as_it_is
 from qat_plugin.frontend.modes import model_mode
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for

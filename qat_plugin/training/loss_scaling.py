@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from qat_plugin.errors import QATError, warn
-from qat_plugin.frontend.internals import applied_steps
+from qat_plugin.frontend.keras_private import applied_steps
 from qat_plugin.frontend.rebuilding import computes_in_float16
 from qat_plugin.frontend.replicas import from_all_replicas, replica_count
 from qat_plugin.layers.model import Functional

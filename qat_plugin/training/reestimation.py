@@ -10,7 +10,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Node, mask_of
 from qat_plugin.frontend.importing import role_of
 from qat_plugin.frontend.inference import compiled, in_precision, infer
-from qat_plugin.frontend.internals import batch_moments
+from qat_plugin.frontend.keras_private import batch_moments
 from qat_plugin.ir.ops import Role
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
 from qat_plugin.training.data import Batches

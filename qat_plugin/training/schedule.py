@@ -7,7 +7,7 @@ import keras
 
 from qat_plugin.errors import QATError, warn
 from qat_plugin.frontend.call_time import at_each_call
-from qat_plugin.frontend.internals import model_as_it_is, spare_from_weight_decay, was_resumed
+from qat_plugin.frontend.keras_private import model_as_it_is, spare_from_weight_decay, was_resumed
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm, has_renorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
