@@ -67,6 +67,52 @@ class Op:
     needs_wide_result: bool = False
     # The indices of the inputs that are read only for their shapes, as by a position encoding or a causal mask.
     read_for_sizes: frozenset[int] = frozenset()
+    # Whether it is an activation function, as opposed to other arithmetic such as a logarithm or a rescaling.
+    is_activation: bool = False
+    # Whether its weights are those of a normalization, which every runtime keeps in float. Not for `BatchNorm`.
+    is_normalization: bool = False
+
+    def __post_init__(self) -> None:
+        for name, is_so in {
+            "is_activation": self.role is Role.ACTIVATION,
+            "is_normalization": self.role is Role.NORMALIZATION,
+            "is_identity": self.role is Role.IDENTITY,
+            "keeps_every_value": self.role in (Role.IDENTITY, Role.RESHAPE),
+            "is_average_pool": self.role is Role.AVERAGE_POOL,
+            "augments": isinstance(self, Identity) and self.is_later,
+        }.items():
+            if is_so and not getattr(self, name):
+                object.__setattr__(self, name, True)
+
+    @property
+    def is_addition(self) -> bool:
+        """Whether it adds tensors, or a constant to a tensor."""
+        return False
+
+    @property
+    def is_multiplication(self) -> bool:
+        """Whether it multiplies tensors value by value, or a tensor by a constant."""
+        return False
+
+    @property
+    def is_average_pool(self) -> bool:
+        """Whether it averages over the spatial axes, or over windows of them."""
+        return False
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it does nothing at inference, and in training at most adds noise, as dropout does."""
+        return False
+
+    @property
+    def keeps_every_value(self) -> bool:
+        """Whether its result has all values of its input, and besides them at most zeros."""
+        return False
+
+    @property
+    def stays_within_range(self) -> bool:
+        """Whether its result lies within any range that holds its inputs and zero."""
+        return False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -250,11 +296,19 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Affine(Op):
-    """`(x - centre) * factor + offset`, with constants that vary along some axes."""
+    """`(x - centre) * factor + offset`, with constants that vary along some axes. None is a weight not read."""
 
     factor: Any = 1.0
     offset: Any = 0.0
     centre: Any = 0.0
+
+    @property
+    def is_addition(self) -> bool:
+        return not self.is_normalization and bool(np.all(self.factor == 1))
+
+    @property
+    def is_multiplication(self) -> bool:
+        return not self.is_normalization and bool(np.all(self.offset == 0) and np.all(self.centre == 0))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -289,6 +343,14 @@ class Line(Pointwise):
 
     factor: float = 1.0
     offset: float = 0.0
+
+    @property
+    def is_addition(self) -> bool:
+        return self.factor == 1
+
+    @property
+    def is_multiplication(self) -> bool:
+        return self.offset == 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -327,6 +389,7 @@ class Merge(Op):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Add(Merge):
     role: Role = Role.ADD
+    is_addition = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -337,6 +400,7 @@ class Subtract(Merge):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Multiply(Merge):
     role: Role = Role.MULTIPLY
+    is_multiplication = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -378,6 +442,7 @@ class PadWith(Op):
 class Concatenate(Op):
     role: Role = Role.CONCATENATE
     axis: int
+    stays_within_range = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -412,7 +477,8 @@ class Resize(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Mean(Reduction):
-    pass
+    is_average_pool: bool = False
+    stays_within_range = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -423,6 +489,8 @@ class Sum(Reduction):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Pool):
     role: Role = Role.AVERAGE_POOL
+    is_average_pool = True
+    stays_within_range = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -433,6 +501,15 @@ class ResizeBilinear(Resize):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Move(Op):
     """Rearranges, picks or repeats the values of its first input, so what was on a grid stays on it."""
+
+    is_identity: bool = False
+    keeps_every_value: bool = False
+    # Whether it changes the values in training, as an augmentation of images or stochastic depth does.
+    augments: bool = False
+
+    @property
+    def stays_within_range(self) -> bool:
+        return not self.augments
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,11 +1,32 @@
 """Questions about a program that planning, freezing and export must answer alike."""
 
+from collections.abc import Callable
+from typing import Any
+
+from qat_plugin.ir.dataflow import Dataflow, NodeT
 from qat_plugin.ir.ops import BatchNorm, Lookup, Op, Opaque, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 
 
 def has_kernel(op: Op) -> bool:
     return isinstance(op, Weighted) or (isinstance(op, Opaque) and op.holds_kernels)
+
+
+def between_kernels(graph: Dataflow[NodeT, Any], holds_kernel: Callable[[NodeT], bool]) -> set[NodeT]:
+    """The nodes that have a kernel, or both follow one and lead to one. It takes a program or a graph of calls."""
+    following, after_a_kernel = set[NodeT](), set[Any]()
+    for node in graph.nodes:
+        # What is read only for its shape passes on no values.
+        sources = node.sources if isinstance(node, Instruction) else node.inputs
+        if holds_kernel(node) or after_a_kernel.intersection(sources):
+            following.add(node)
+            after_a_kernel.update(node.outputs)
+    leading, before_a_kernel = set[NodeT](), set[Any]()
+    for node in reversed(graph.nodes):
+        if holds_kernel(node) or before_a_kernel.intersection(node.outputs):
+            leading.add(node)
+            before_a_kernel.update(node.inputs)
+    return following & leading
 
 
 def norm_after(program: Program, node: Instruction) -> Instruction | None:

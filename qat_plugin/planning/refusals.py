@@ -7,8 +7,8 @@ float between two kernels is refused too, unless the user allows it. The file's 
 
 from qat_plugin.errors import some
 from qat_plugin.ir import ops
-from qat_plugin.ir.patterns import has_kernel
-from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.ir.patterns import between_kernels, has_kernel
+from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.flow import BETWEEN_FLOATS, CodeFlow
 from qat_plugin.planning.support import Target
 
@@ -65,16 +65,9 @@ def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, 
 
     Those that are float only because their neighbours are come last.
     """
-    behind, ahead = set[Value](), set[Value]()
-    for node in program.nodes:
-        if has_kernel(node.op) or behind.intersection(node.sources):
-            behind.update(node.outputs)
-    for node in reversed(program.nodes):
-        if has_kernel(node.op) or ahead.intersection(node.outputs):
-            ahead.update(node.inputs)
-    floats = {node: reason for node, reason in CodeFlow(program, target).floats.items() if node.touches_floats}
-    inner = [node for node in floats if behind.intersection(node.outputs) and ahead.intersection(node.inputs)]
-    inner = [node for node in inner if has_kernel(node.op) or ahead.intersection(node.outputs)]
+    middle = between_kernels(program, lambda node: has_kernel(node.op))
+    floats = CodeFlow(program, target).floats
+    inner = [node for node in floats if node in middle and node.touches_floats]
     return {node: floats[node] for node in sorted(inner, key=lambda node: floats[node] == BETWEEN_FLOATS)}
 
 
