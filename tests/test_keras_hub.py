@@ -14,7 +14,7 @@ from qat_plugin.guard.parts import Parts
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.planning.schemes import SCHEMES
 from tests import hub
-from tests.support import error, outputs, reloaded, wrappers
+from tests.support import assert_same, error, outputs, reloaded, wrappers
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Weights stay in float")]
 FORMATS = {"onnxruntime": "onnx", "litert": "litert", "tensorrt": "tensorrt"}
@@ -65,8 +65,11 @@ def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monke
         np.mean([(a != b.kernel.numpy()).any() for a, b in zip(kernels, wrappers(qmodel).values(), strict=True)]) > 0.7
     )
     loaded = reloaded(qmodel, tmp_path)
-    # DINOv2 resamples its code of positions when it is saved.
-    assert error(outputs(qmodel, x), outputs(loaded, x)) <= (0.15 if name == "dinov2" else 0)
+    for saved, restored in zip(qmodel.weights, loaded.weights, strict=True):
+        # KerasHub's DINOv2 computes this weight afresh as it loads, in a float model too.
+        if saved.name == "interpolated_position_embeddings":
+            restored.assign(saved)
+    assert_same(outputs(qmodel, x), outputs(loaded, x))
     shape = {"input_shape": (hub.LENGTH,)} if isinstance(x, dict) and "token_ids" in x and scheme == "w8a8" else {}
     report = qat.export(loaded, tmp_path / "file", format=FORMATS[target], validation_data=x, **shape)
     assert report.relative_error < 0.1
