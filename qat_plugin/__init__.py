@@ -13,7 +13,6 @@ from qat_plugin.exporting.pipeline import export
 from qat_plugin.files.loading import load_model
 from qat_plugin.files.tfmot.opening import from_tfmot
 from qat_plugin.frontend.registry import register_layer
-from qat_plugin.frontend.torch_backend import allow_dots_in_names as _allow_dots_in_names
 from qat_plugin.frontend.versions import require_working_versions as _require_working_versions
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.quantization import quantize
@@ -22,7 +21,6 @@ from qat_plugin.training.loss_scaling import LossScaleOptimizer
 from qat_plugin.training.reestimation import reestimate_batch_norm
 
 _require_working_versions()
-_allow_dots_in_names()
 
 __all__ = [
     "LossScaleOptimizer",

@@ -3,7 +3,8 @@
 import contextlib
 import difflib
 import importlib.util
-import inspect
+import os
+import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from types import ModuleType
 from qat_plugin.platforms import why_not_here
 
 MOST_NAMED = 8
+# A context manager that decorates a function puts a call in contextlib.py in between.
+_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.splitext(contextlib.__file__)[0])
 _HOLDERS: ContextVar[tuple[tuple[str, list[str]], ...]] = ContextVar("holders", default=())
 
 
@@ -25,16 +28,16 @@ class QATWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """The warning points at the user's own line, however deep in the package it arises."""
+    """From Python 3.12 on, the warning points at the user's own line, however deep in the package it arises."""
     for start, held in _HOLDERS.get():
         if message.startswith(start):
             held.append(message)
             return
-    frame, level = inspect.currentframe(), 1
-    # A context manager that decorates a function puts a frame of contextlib's in between.
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (__package__, "contextlib"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, QATWarning, stacklevel=level)
+    if sys.version_info >= (3, 12):
+        warnings.warn(message, QATWarning, skip_file_prefixes=_NOT_THE_USERS)
+    else:
+        # With no line to tell two calls apart, Python must not drop the second warning as a repeat.
+        warnings.warn_explicit(message, QATWarning, filename="qat_plugin", lineno=0, registry=None)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.keras_private import paths_for_torch
 
 FORMAT_VERSION = 3
 
@@ -30,11 +31,16 @@ class Versioned:
         """Add to the record. None takes an entry out."""
         self.record = {key: value for key, value in {**self.record, **entries}.items() if value is not None}
 
+    @paths_for_torch()
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        return super().add_weight(*args, **kwargs)  # type: ignore[misc]
+
     def get_config(self) -> dict[str, Any]:
         own = {"format_version": FORMAT_VERSION, "record": dict(self.record)}
         return {**super().get_config(), **own}  # type: ignore[misc]
 
     @classmethod
+    @paths_for_torch()
     def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
         require_known_version(config.pop("format_version"))

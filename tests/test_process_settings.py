@@ -13,9 +13,7 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.errors import held_warnings, warn
-from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import true_float32
-from qat_plugin.frontend.without_gpu import as_without_gpu
 from qat_plugin.process_settings import deep_recursion, logging_left_unconfigured, tracing_functions
 from tests.shapes import chain
 from tests.support import inputs_for
@@ -24,14 +22,12 @@ PATIENCE = 30
 
 
 def settings():
-    backend = [module for name, module in sys.modules.copy().items() if name.startswith("keras.src.backend.tensorflow")]
     return {
         "TensorFloat-32": tf.config.experimental.tensor_float_32_execution_enabled(),
         "recursion": sys.getrecursionlimit(),
         "eager functions": tf.config.functions_run_eagerly(),
         "logging": (list(logging.root.handlers), list(logging.getLogger("absl").filters)),
         "warnings": [each for each in warnings.filters if each[2] is qat.QATWarning],
-        "Keras's look for a GPU": [vars(module).get("_cpu_only") for module in backend],
         "dtype policy": keras.config.dtype_policy().name,
     }
 
@@ -42,10 +38,7 @@ def unconfigured_logging(monkeypatch):
     return lambda: monkeypatch.setattr(logging.root, "handlers", [])
 
 
-@pytest.mark.parametrize(
-    "change",
-    [true_float32, deep_recursion, logging_left_unconfigured, lambda: as_without_gpu(Graph("none", [], [], None, []))],
-)
+@pytest.mark.parametrize("change", [true_float32, deep_recursion, logging_left_unconfigured])
 def test_a_setting_holds_until_the_last_thread_leaves_and_no_longer(change, unconfigured_logging):
     unconfigured_logging()
     before, entered, first_has_left = settings(), threading.Event(), threading.Event()

@@ -13,6 +13,7 @@ from qat_plugin.frontend.adapters import merged_kernel, set_kernel
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, fresh_name
 from qat_plugin.frontend.importing import Imported
+from qat_plugin.frontend.keras_private import paths_for_torch
 from qat_plugin.frontend.rebuilding import rebuild
 from qat_plugin.ir.ops import BatchNorm, Identity
 from qat_plugin.ir.patterns import norm_after
@@ -30,6 +31,7 @@ from qat_plugin.planning.support import Target
 Affine = tuple[np.ndarray, np.ndarray]
 
 
+@paths_for_torch()
 def freeze(qmodel: keras.Model) -> keras.Model:
     """The float32 inference model. Kernels keep their trained integer values; batch norm goes into their scales.
 

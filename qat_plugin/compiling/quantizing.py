@@ -23,7 +23,7 @@ from qat_plugin.errors import QATError, some, warn
 from qat_plugin.frontend.bodies import has_no_call, models_in
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.importing import Imported, holds_kernels
-from qat_plugin.frontend.keras_private import sublayers
+from qat_plugin.frontend.keras_private import paths_for_torch, sublayers
 from qat_plugin.frontend.parts import forget_sources, unsplit
 from qat_plugin.frontend.tasks import compile_like, is_task
 from qat_plugin.frontend.tracing import functional_of
@@ -47,6 +47,7 @@ def check_policy(dtype_policy: str | None) -> None:
         raise QATError(f"Unknown dtype_policy {dtype_policy!r}. Choose from {', '.join(POLICIES)}.")
 
 
+@paths_for_torch()
 def quantize_keras3(
     model: Any,
     scheme: str | Scheme = "w8a8",

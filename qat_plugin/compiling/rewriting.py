@@ -11,8 +11,8 @@ import keras
 
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
-from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.importing import Imported
+from qat_plugin.frontend.keras_private import maker
 from qat_plugin.frontend.parts import note_sources
 from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
 from qat_plugin.ir.patterns import before_any_kernel, norm_after

@@ -9,6 +9,7 @@ from qat_plugin.frontend.adapters import set_kernel
 from qat_plugin.frontend.composites import join
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Node
+from qat_plugin.frontend.keras_private import paths_for_torch
 from qat_plugin.frontend.rebuilding import rebuild
 from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
@@ -17,6 +18,7 @@ from qat_plugin.layers.lookup import trace_quantized, without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper
 
 
+@paths_for_torch()
 def strip(qmodel: keras.Model) -> keras.Model:
     """A float model of stock layers, on copies of the trained weights. Kept blocks and a kept class stay.
 

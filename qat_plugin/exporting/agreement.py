@@ -22,7 +22,7 @@ from qat_plugin.exporting.timing import median_milliseconds
 from qat_plugin.exporting.tolerance import Nudged
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import compiled, infer, true_float32
-from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device
+from qat_plugin.frontend.without_gpu import on_the_cpu, on_this_device
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
@@ -78,7 +78,7 @@ def measure(
         few = resized(first[0].inputs, count)
         slack = FLOAT16 if job.float16 else FLOAT32
         # On the CPU, as when the file was written: a GPU's last bit would round a few weights the other way.
-        with as_without_gpu(reference):
+        with on_the_cpu(reference):
             layer_check = check_layers(
                 on_this_device(graph), few, *artifact.run_codes(few), slack, artifact.code_errors
             )

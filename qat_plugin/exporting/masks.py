@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.masks import heeds_masks, mask_on, takes_mask, with_mask
+from qat_plugin.frontend.keras_private import mask_on, takes_mask, with_mask
+from qat_plugin.frontend.masks import heeds_masks
 from qat_plugin.frontend.recurrent import gets_mask
 from qat_plugin.frontend.steps import Step
 from qat_plugin.ir import ops

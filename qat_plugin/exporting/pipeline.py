@@ -25,7 +25,7 @@ from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.replicas import outside_any_strategy
 from qat_plugin.frontend.spelling import spell_out
 from qat_plugin.frontend.spellings import is_attention
-from qat_plugin.frontend.without_gpu import as_without_gpu, on_this_device, without_cudnn
+from qat_plugin.frontend.without_gpu import in_cpu_form, on_the_cpu, on_this_device
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
 from qat_plugin.layers.activation import Quantizer
@@ -90,8 +90,8 @@ def export(
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
-    with as_without_gpu(graph):
-        frozen = streaming(without_cudnn(frozen_graph(qmodel, graph)))
+    with on_the_cpu(graph):
+        frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
         frozen = spell_out(frozen, is_attention) if FORMATS[format].spells_attention else frozen
         shipped = (
             with_rounded_outputs(frozen, target, bool(int8_io))
@@ -101,11 +101,11 @@ def export(
         job = job_for(shipped.graph if shipped else frozen, input_shape=input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:
-        reference = streaming(without_cudnn(in_precision(graph, "float32")))
+        reference = streaming(in_cpu_form(in_precision(graph, "float32")))
         data = with_states(Batches(validation_data, graph, "validation_data", MAX_VALIDATION_SAMPLES), reference)
     beside = staged(Path(save_reference).expanduser()) if save_reference else contextlib.nullcontext()
     with beside as reference_draft, staged(destination) as draft, ending_workers():
-        with as_without_gpu(graph):
+        with on_the_cpu(graph):
             artifact = FORMATS[format].writer(job.device).write(job, draft)
         beside_bytes = size_of(data_file(draft))
         figures = _verify(reference, shipped, job, artifact, data, reference_draft)

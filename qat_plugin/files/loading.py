@@ -22,6 +22,7 @@ from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.keras2.layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
+from qat_plugin.frontend.keras_private import paths_for_torch
 from qat_plugin.layers.model import equip
 from qat_plugin.planning.schemes import Scheme
 from qat_plugin.planning.settings import Settings
@@ -54,6 +55,7 @@ def load_model(
     return transfer_and_warn(opened, Settings(Scheme(), ()), quantize_keras3) if opened.marked else opened.layer
 
 
+@paths_for_torch()
 def open_file(
     path: str | os.PathLike[str], custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
 ) -> keras.Model | Converted:

@@ -6,6 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from qat_plugin.frontend.keras_private import kernel_without_lora
+
 
 def adapters_of(layer: keras.Layer, name: str) -> list[keras.Variable]:
     has_them = getattr(layer, "lora_enabled", False) and hasattr(layer, f"lora_{name}_a")
@@ -14,7 +16,7 @@ def adapters_of(layer: keras.Layer, name: str) -> list[keras.Variable]:
 
 def stored_kernel(layer: keras.Layer, name: str = "kernel") -> keras.Variable:
     """The kernel's own variable, without the LoRA update."""
-    return getattr(layer, f"_{name}" if adapters_of(layer, name) else name)
+    return kernel_without_lora(layer, name) if adapters_of(layer, name) else getattr(layer, name)
 
 
 def merged_kernel(layer: keras.Layer, name: str = "kernel") -> Any:

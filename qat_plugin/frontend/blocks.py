@@ -11,6 +11,7 @@ from keras import ops, tree
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, is_tensor, mask_of, stand_ins, substitute, tensors_in
 from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.keras_private import calls_of, own_variables
 
 
 class Untraceable(Exception):
@@ -23,7 +24,7 @@ def open_block(node: Node, *, with_effects: bool = False) -> Graph:
     `with_effects` also asks that the block keeps no tensor for later, and calls no layer for its loss alone.
     """
     block = node.op
-    if block._trainable_variables or block._non_trainable_variables:
+    if own_variables(block):
         raise Untraceable("it has weights of its own beside its layers")
     if block.activity_regularizer is not None:
         raise Untraceable("it has an activity regularizer")
@@ -74,7 +75,7 @@ def remembered_tensors(block: keras.Layer) -> dict[int, Any]:
 
 
 def _call_count(copier: Copier) -> int:
-    return sum(len(layer._inbound_nodes) for layer in copier.layers())
+    return sum(len(calls_of(layer)) for layer in copier.layers())
 
 
 def _record(node: Node, training: bool) -> Graph:

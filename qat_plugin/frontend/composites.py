@@ -12,7 +12,8 @@ from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name, mask_of, stand_ins, substitute, tensors_in
 from qat_plugin.frontend.heads import has_own_head, head_parts, logits
-from qat_plugin.frontend.history import maker, recorded_graph
+from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.keras_private import build_without_projections, direct_sublayers, maker
 from qat_plugin.frontend.parts import take_weights
 from qat_plugin.frontend.sequences import (
     Parts,
@@ -48,8 +49,7 @@ class AttentionCore(Versioned, layers.MultiHeadAttention):
     """Attention over queries, keys and values that are already projected."""
 
     def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:
-        self._query_dense = self._key_dense = self._value_dense = self._output_dense = _unchanged
-        self._build_attention(len(query_shape))
+        build_without_projections(self, len(query_shape))
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
@@ -72,10 +72,6 @@ class Unmasked(OwnLayer, Versioned, keras.Layer):
     def as_op(self, call: Call) -> Op:
         """A reshape that changes nothing, because `freeze` would drop an `Identity`."""
         return Reshape(kept=len(call.shape), is_later=True)
-
-
-def _unchanged(x: Any) -> Any:
-    return x
 
 
 class Splitter:
@@ -151,7 +147,9 @@ def _separable_parts(node: Node) -> dict[str, keras.Layer]:
 
 def _attention_parts(node: Node) -> Parts:
     whole, copier = node.op, Copier(share_weights=True)
-    parts = {part.name: copier(part, cls=Projection) for part in whole._layers if type(part) is layers.EinsumDense}
+    parts = {
+        part.name: copier(part, cls=Projection) for part in direct_sublayers(whole) if type(part) is layers.EinsumDense
+    }
     for part in parts.values():
         part.supports_masking = True
     config = {**whole.get_config(), "name": "attention"}
@@ -251,7 +249,7 @@ def _join_attention(core: Node, parts: dict[str, Node], name: str) -> keras.Laye
     del config["format_version"], config["record"]
     whole = layers.MultiHeadAttention.from_config(config)
     whole.build(*(parts[role].inputs[0].shape for role in ("query", "value", "key")))
-    for part in whole._layers:
+    for part in direct_sublayers(whole):
         if part.weights and part.name in parts:
             part.trainable = parts[part.name].op.trainable
             part.set_weights(parts[part.name].op.get_weights())

@@ -7,7 +7,6 @@ trust every custom layer's config to be complete. Copying attributes does none o
 import collections
 import copy
 import functools
-import inspect
 import types
 from typing import Any
 
@@ -15,51 +14,20 @@ import keras
 
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.hosting import GUEST, Holder, guest_of, own_class
+from qat_plugin.frontend.keras_private import (
+    attributes_of,
+    autocasts,
+    fields_never_copied,
+    fresh_fields_of_clone,
+    fresh_fields_of_layer,
+    paths_for_torch,
+    track,
+    tracked_by,
+    uncalled_copy,
+    untrack,
+)
 from qat_plugin.frontend.plain_objects import fields_of, holds_state, is_plain_object, state_in
-from qat_plugin.frontend.torch_backend import attributes_of
-
-# What a layer inherits from `keras.Layer` and its copy must keep. The rest is wiring, which is made afresh.
-_INHERITED = {
-    "_allow_non_tensor_positional_args",
-    "_auto_config",
-    "_build_shapes_dict",
-    "_call_context_args",
-    "_call_has_context_arg",
-    "_convert_input_args",
-    "_input_spec",
-    "_supports_masking",
-    "_trainable",
-    "activity_regularizer",
-    "autocast",
-    "built",
-    "supports_jit",
-}
-# How TensorFlow tracks an object for its checkpoints. A user's own `_self_attention` is none of these.
-_TENSORFLOW_TRACKING = {
-    "_self_name_based_restores",
-    "_self_saveable_object_factories",
-    "_self_setattr_tracking",
-    "_self_unconditional_checkpoint_dependencies",
-    "_self_unconditional_deferred_dependencies",
-    "_self_unconditional_dependency_names",
-    "_self_update_uid",
-}
-# What Keras reads off the `call` of a layer's class when the layer is made.
-_SIGNATURE = {
-    "_call_has_context_arg",
-    "_call_has_mask_arg",
-    "_call_has_training_arg",
-    "_call_signature",
-    "call_signature_parameters",
-}
-_COMPILED = {
-    "optimizer",
-    "history",
-    "_compiled_trainable_state",
-    "_loss_tracker",
-    "_compile_config",
-    "_eval_epoch_iterator",
-}
+from qat_plugin.frontend.saving import StockFunctional
 
 
 class Copier:
@@ -82,9 +50,7 @@ class Copier:
             elif isinstance(op, keras.Layer):
                 self._layer(op, name or op.name, cls or self._class_of(op))
             else:
-                twin = object.__new__(type(op))
-                vars(twin).update(vars(op), _inbound_nodes=[], _outbound_nodes=[])
-                self._done[id(op)] = op, twin
+                self._done[id(op)] = op, uncalled_copy(op)
         twin = self._done[id(op)][1]
         twin.name = name or twin.name
         return twin
@@ -107,20 +73,17 @@ class Copier:
     def _left_out(self, layer: keras.Layer) -> set[str]:
         """The attributes that the copy does not get."""
         quantized = {"call", GUEST} if self._in_float and guest_of(layer) is not None else set()
-        compiled = {*_COMPILED, "_compile_metrics"} if isinstance(layer, keras.Model) else set()
-        return quantized | compiled | _TENSORFLOW_TRACKING
+        return quantized | fields_never_copied(layer)
 
     def _model(self, model: keras.Model) -> None:
         """Keras's clone has the graph, but neither the `call` of a subclass nor the attributes that a user set."""
-        from keras.src.models.functional import Functional
-
         # Keras would compile the clone, and fail on a loss that it cannot serialize. 3.12 would call the subclass.
-        plain = object.__new__(Functional if isinstance(model, Functional) else type(model))
+        plain = object.__new__(StockFunctional if isinstance(model, StockFunctional) else type(model))
         vars(plain).update(vars(model), compiled=False)
         twin = keras.models.clone_model(plain, clone_function=self)
         self._done[id(model)] = model, twin
         twin.__class__ = self._class_of(model)
-        wiring = (set(vars(twin)) - _SIGNATURE - {"_auto_config", "_trainable"}) | self._left_out(model)
+        wiring = fresh_fields_of_clone(twin) | self._left_out(model)
         for key, value in attributes_of(model).items():
             if key not in wiring:
                 setattr(twin, key, self._value(value))
@@ -131,21 +94,17 @@ class Copier:
         retyped = self.dtype is not None and "float" in layer.compute_dtype
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
         base.__init__(twin, name=name, dtype=self.dtype if retyped else layer.dtype_policy)
-        wiring = (set(vars(twin)) - _INHERITED) | self._left_out(layer)
-        arguments = list(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
-        if getattr(layer, "_auto_config", None) is None and arguments == ["self", "kwargs"]:
-            # A layer made with a policy object has no automatic config, so it cannot be saved outside its block.
-            # This one has no arguments of its own, so the copy's fresh config is complete.
-            wiring.add("_auto_config")
+        wiring = fresh_fields_of_layer(twin, layer) | self._left_out(layer)
         dropped = {id(vars(layer).get(key)) for key in self._left_out(layer)}
         tracked = {
-            store: [x for x in members if id(x) not in dropped] for store, (_, members) in layer._tracker.config.items()
+            kind: [member for member in members if id(member) not in dropped]
+            for kind, members in tracked_by(layer).items()
         }
-        with keras.name_scope(name):
+        with paths_for_torch(), keras.name_scope(name):
             # Tracked first and in order, because saved files list a layer's variables by position.
-            for store, members in tracked.items():
+            for kind, members in tracked.items():
                 for member in members:
-                    twin._tracker.add_to_store(store, self._value(member))
+                    track(twin, kind, self._value(member))
             for key, value in attributes_of(layer).items():
                 if key not in wiring:
                     setattr(twin, key, self._value(value))
@@ -153,9 +112,9 @@ class Copier:
                 # The states are copied even when weights are shared, since running the copy changes them.
                 twin.states = keras.tree.map_structure(self._state, layer.states)
             # Setting an attribute tracks what the original may hold untracked, such as an RNN's state.
-            for store, members in tracked.items():
-                for extra in twin._tracker.config[store][1][len(members) :]:
-                    twin._tracker.untrack(extra)
+            for kind, members in tracked.items():
+                for extra in tracked_by(twin)[kind][len(members) :]:
+                    untrack(twin, extra)
         if retyped and isinstance(twin, keras.layers.Normalization):
             twin.finalize_state()
 
@@ -229,7 +188,7 @@ class Copier:
             keras.ops.convert_to_numpy(value),
             dtype="float32" if self.dtype and "float" in value.dtype else value.dtype,
             trainable=value.trainable,
-            autocast=value._autocast,
+            autocast=autocasts(value),
             aggregation=value.aggregation,
             name=value.name,
         )

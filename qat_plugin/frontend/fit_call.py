@@ -1,54 +1,51 @@
-"""What Keras knows about a `fit`, and does not tell its callbacks."""
+"""What `fit` was called with, which Keras does not tell its callbacks."""
 
-import sys
-import traceback
+import inspect
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MethodType
+from typing import Any
 
 import keras
 
 
 @dataclass(frozen=True)
 class FitCall:
+    model: keras.Model
     callbacks: list[keras.callbacks.Callback]
     validates: bool
 
 
+_RUNNING: ContextVar[FitCall | None] = ContextVar("running_fit", default=None)
+
+
 def running_fit(model: keras.Model) -> FitCall | None:
-    """Read from the local variables of the running `fit`. None in a custom training loop."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
-            names = frame.f_locals
-            if names.get("self") is model and {"callbacks", "validation_data"} <= set(names):
-                return FitCall(names["callbacks"].callbacks, names["validation_data"] is not None)
-    return None
+    """None where that is unknown: in a custom training loop, in the user's own `fit`, and in a model around ours."""
+    call = _RUNNING.get()
+    return call if call and call.model is model else None
 
 
-def compiled_metrics(model: keras.Model) -> list[tuple[str, object]]:
-    """Each metric with its name, also those given to `compile`, which Keras builds only in the first step.
+def record_fit_calls(model: keras.Model) -> None:
+    """The method goes on the instance, so the model keeps its class."""
 
-    The averages that Keras keeps of the losses are left out.
-    """
-    from keras.src.utils.naming import get_object_name
+    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        return run_recorded(MethodType(type(model).fit, model), *args, **kwargs)
 
-    held = model._compile_metrics
-    given = keras.tree.flatten([held._user_metrics, held._user_weighted_metrics]) if held is not None else []
-    of_keras = [None, held, model._loss_tracker, *getattr(model._compile_loss, "metrics", ())]
-    named = []
-    for each in (*given, *model.metrics):
-        if not any(each is other for other in of_keras):
-            # Which accuracy "acc" means depends on the labels.
-            metric = keras.metrics.get("accuracy" if str(each).lower() in ("acc", "accuracy") else each)
-            named.append((each if isinstance(each, str) else get_object_name(metric), metric))
-    return named
+    model.fit = MethodType(fit, model)
 
 
-def output_keys(model: keras.Model) -> list[str]:
-    """What may stand before the name of a figure that is of one output."""
-    given = [getattr(model._compile_metrics, "_user_metrics", None), getattr(model._compile_loss, "_user_loss", None)]
-    keys = (key for each in (*given, getattr(model, "_outputs_struct", None)) if isinstance(each, dict) for key in each)
-    return [*getattr(model, "output_names", ()), *map(str, keys)]
-
-
-def declared_mode(metric: keras.Metric) -> str | None:
-    """Whether the metric is best at its `"min"` or its `"max"`, where it says so."""
-    return {"down": "min", "up": "max"}.get(getattr(metric, "_direction", ""))
+def run_recorded(fit: MethodType, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a model's own `fit`, so that `running_fit` knows of it."""
+    # The user's own `fit` may add callbacks or validation data. KerasHub's passes them on.
+    if fit.__module__.partition(".")[0] not in ("keras", "keras_hub"):
+        return fit(*args, **kwargs)
+    given = inspect.signature(fit).bind(*args, **kwargs).arguments | kwargs
+    callbacks = given.get("callbacks") or []
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
+    validates = given.get("validation_data") is not None or bool(given.get("validation_split"))
+    token = _RUNNING.set(FitCall(fit.__self__, keras.tree.flatten(callbacks), validates))
+    try:
+        return fit(*args, **kwargs)
+    finally:
+        _RUNNING.reset(token)

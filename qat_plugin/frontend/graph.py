@@ -9,6 +9,7 @@ import keras
 from keras import KerasTensor as Tensor
 from keras import tree
 
+from qat_plugin.frontend.keras_private import has_history, maker, set_symbolic_mask, symbolic_mask
 from qat_plugin.frontend.registry import Recorded
 from qat_plugin.ir.dataflow import Dataflow
 
@@ -31,14 +32,14 @@ class StandInMask(Tensor):
 
 
 def mask_of(tensor: Tensor) -> Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
+    return symbolic_mask(tensor)
 
 
 def like(tensor: Tensor, masked: bool = False) -> Tensor:
     """A new tensor with the same shape and dtype, which remembers whether it carries a mask."""
     twin = Tensor(tensor.shape, dtype=tensor.dtype, sparse=tensor.sparse)
     if masked or mask_of(tensor) is not None:
-        twin._keras_mask = StandInMask(tensor.shape[:-1], dtype="bool")
+        set_symbolic_mask(twin, StandInMask(tensor.shape[:-1], dtype="bool"))
     return twin
 
 
@@ -149,7 +150,7 @@ class Graph(Dataflow[Node, Tensor]):
 
     def names(self) -> set[str]:
         """The names that a new layer must avoid."""
-        makers = (getattr(tensor, "_keras_history", (None,))[0] for tensor in self.inputs)
+        makers = (maker(tensor) for tensor in self.inputs if has_history(tensor))
         inputs = (layer.name for layer in makers if layer is not None)
         return {*inputs, *(self.output_names or ()), *(node.name for node in self.nodes)}
 

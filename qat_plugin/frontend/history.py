@@ -8,26 +8,17 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.graph import Graph, Node, StandInMask, Tensor
-
-
-def maker(tensor: Tensor) -> Any:
-    """The layer or operation that produced `tensor`."""
-    return tensor._keras_history.operation
-
-
-def has_history(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_keras_history")
+from qat_plugin.frontend.keras_private import calls_after, calls_of, maker, producing_call, takes_training
 
 
 def first_source(tensor: Tensor) -> Tensor | None:
     """The first input of the call that produced `tensor`, or None for an input of the model."""
-    op, index, _ = tensor._keras_history
-    return next(iter(op._inbound_nodes[index].input_tensors), None)
+    return next(iter(producing_call(tensor).input_tensors), None)
 
 
 def readers(tensor: Tensor) -> list[Any]:
     """The layers and operations that were called on `tensor`."""
-    return [call.operation for call in maker(tensor)._outbound_nodes if any(t is tensor for t in call.input_tensors)]
+    return [call.operation for call in calls_after(maker(tensor)) if any(t is tensor for t in call.input_tensors)]
 
 
 def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Node]:
@@ -41,14 +32,14 @@ def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[N
         if tensor in known:
             pending.pop()
             continue
-        op, index, _ = tensor._keras_history
-        call = _read(op, op._inbound_nodes[index])
+        record = producing_call(tensor)
+        call = _read(maker(tensor), record)
         if missing := [source for source in call.inputs if source not in known]:
             pending.extend(reversed(missing))
         else:
             known.update(call.outputs)
             calls.append(call)
-            records.append(op._inbound_nodes[index].arguments.kwargs)
+            records.append(record.arguments.kwargs)
     if _recorded_by_old_keras(calls, records):
         for call in calls:
             if call.training == _filled_in(call.op).get("training"):
@@ -69,12 +60,12 @@ def _recorded_by_old_keras(calls: list[Node], records: list[dict[str, Any]]) -> 
 def _this_keras_records_defaults() -> bool:
     dropout = keras.layers.Dropout(0.0, name="probe", dtype="float32")
     dropout(Tensor((1, 1), dtype="float32"))
-    return "training" in dropout._inbound_nodes[0].arguments.kwargs
+    return "training" in calls_of(dropout)[0].arguments.kwargs
 
 
 def forget_default_mode(op: Any) -> None:
     """Take a default `training` out of the op's latest call: later Keras versions would obey it, and pass it on."""
-    op._inbound_nodes[-1].arguments.kwargs.pop("training", None)
+    calls_of(op)[-1].arguments.kwargs.pop("training", None)
 
 
 def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
@@ -94,7 +85,7 @@ def _read(op: Any, call: Any) -> Node:
 def _filled_in(op: Any) -> dict[str, Any]:
     """The arguments that Keras 3.12 records for every call of `op`."""
     filled: dict[str, Any] = {"mask": None} if isinstance(op, keras.layers.BatchNormalization) else {}
-    if getattr(op, "_call_has_training_arg", False):
+    if takes_training(op):
         default = inspect.signature(op.call).parameters["training"].default
         filled |= {"training": default} if isinstance(default, bool) else {}
     return filled

@@ -6,7 +6,15 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.masks import mask_on, takes_mask, with_mask
+from qat_plugin.frontend.keras_private import (
+    calls_of,
+    mask_on,
+    standardized_inputs,
+    sublayers,
+    takes_mask,
+    unlocked,
+    with_mask,
+)
 
 # The host's attribute that holds the guest. It is part of the paths in weights files.
 GUEST = "qat_in_place"
@@ -31,7 +39,7 @@ def guest_of(op: Any) -> Any:
 
 
 def has_guests(op: Any) -> bool:
-    return isinstance(op, keras.Layer) and any(guest_of(layer) is not None for layer in op._flatten_layers())
+    return isinstance(op, keras.Layer) and any(guest_of(layer) is not None for layer in sublayers(op))
 
 
 def lodge(host: keras.Layer, guest: keras.Layer) -> None:
@@ -41,16 +49,14 @@ def lodge(host: keras.Layer, guest: keras.Layer) -> None:
     def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return guest_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
 
-    was_locked = host._tracker.locked
-    host._tracker.unlock()
-    setattr(host, GUEST, guest)
-    host._tracker.locked = was_locked
+    with unlocked(host):
+        setattr(host, GUEST, guest)
     vars(host)["call"] = MethodType(call, host)
 
 
 def flat_inputs(model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """What a Functional model makes of its arguments before it runs its graph."""
-    inputs = model._standardize_inputs(args[0] if args else kwargs["inputs"])
+    inputs = standardized_inputs(model, args[0] if args else kwargs["inputs"])
     for tensor, mask in zip(inputs, keras.tree.flatten(kwargs.get("mask")), strict=False):
         if mask is not None:
             with_mask(tensor, mask)
@@ -61,11 +67,11 @@ def build_without_trace(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[
     """Build on symbolic tensors, and leave no inbound node, which would upset the node indices of an outer model."""
 
     def is_built() -> bool:
-        return all(part.built for part in layer._flatten_layers())
+        return all(part.built for part in sublayers(layer))
 
     if not is_built():
         layer(*args, **kwargs)
-        layer._inbound_nodes.pop()
+        calls_of(layer).pop()
     if not is_built():
         # Keras has not run the `call` of a layer that states its output's shape.
         masks = {"mask": keras.tree.map_structure(mask_on, args[0])} if args and takes_mask(layer) else {}

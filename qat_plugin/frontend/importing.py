@@ -7,8 +7,7 @@ import keras
 
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.history import maker
-from qat_plugin.frontend.keras_private import draws_random_numbers, sublayers
+from qat_plugin.frontend.keras_private import draws_random_numbers, maker, sublayers
 from qat_plugin.frontend.recurrent import GATES
 from qat_plugin.frontend.registry import Declaration, Recorded, declaration_of, is_from
 from qat_plugin.frontend.rows import kernels

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.frontend.keras_private import call_context, set_own_trainable, sublayers, takes_training
 from qat_plugin.versioning import Versioned, serializable
 
 _MODEL_TRAINS: ContextVar[bool | None] = ContextVar("model_trains", default=None)
@@ -29,9 +30,7 @@ def mode_of_this_call() -> Iterator[bool | None]:
 
     Otherwise Keras would pass a flag that is given to an inner layer on to all later layers.
     """
-    from keras.src.backend.common.global_state import get_global_attribute
-
-    context = get_global_attribute("current_call_ctx")
+    context = call_context()
     training = context and context.get_value("training")
     try:
         yield training
@@ -41,7 +40,7 @@ def mode_of_this_call() -> Iterator[bool | None]:
 
 
 def heeds_mode(op: Any) -> bool:
-    return isinstance(op, keras.Layer) and any(part._call_has_training_arg for part in op._flatten_layers())
+    return isinstance(op, keras.Layer) and any(map(takes_training, sublayers(op)))
 
 
 class LayerWrapper(Versioned, keras.Layer):
@@ -53,7 +52,7 @@ class LayerWrapper(Versioned, keras.Layer):
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         trainable = kwargs.pop("trainable", layer.trainable)
         super().__init__(**{"name": layer.name, **kwargs, "dtype": "float32", "autocast": False})
-        self._trainable = trainable
+        set_own_trainable(self, trainable)
         self.layer = layer
         self.supports_masking = layer.supports_masking
         self.built = True

@@ -7,8 +7,8 @@ from keras import tree
 
 from qat_plugin.frontend.call import OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name
-from qat_plugin.frontend.history import calls_between, forget_default_mode, maker
-from qat_plugin.frontend.keras_private import sublayers
+from qat_plugin.frontend.history import calls_between, forget_default_mode
+from qat_plugin.frontend.keras_private import maker, sublayers
 from qat_plugin.frontend.modes import FixedMode, heeds_mode
 from qat_plugin.frontend.parts import OUTPUT_NAME, write_part
 from qat_plugin.frontend.registry import DECLARED, record_of

@@ -12,7 +12,7 @@ import keras
 from keras import layers, ops, tree
 
 from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.masks import mask_on
+from qat_plugin.frontend.keras_private import mask_on
 from qat_plugin.frontend.rows.arithmetic import function_name
 from qat_plugin.ir import cells
 from qat_plugin.ir.ops import CHANGES_STATE, Cell, KernelLayout, Op, Recurrent

@@ -6,11 +6,11 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import h5py
 import keras
 
+from qat_plugin.frontend.keras_private import class_in_files, current_path_in, switch_shard, unlocked, untrack
 from qat_plugin.frontend.modes import FixedMode
 
 # Keras does not export the class of its Functional models.
@@ -31,9 +31,9 @@ def tie_shared_layers(model: keras.Model) -> None:
     for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
         own = without_fixed_mode(layer)
         if (shared := first.setdefault((own.name, type(own)), own)) is not own:
-            layer._tracker.unlock()
-            layer._tracker.untrack(own)
-            layer.layer = shared
+            with unlocked(layer):
+                untrack(layer, own)
+                layer.layer = shared
 
 
 def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
@@ -46,17 +46,11 @@ def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
     return paths
 
 
-def class_in_files(cls: type) -> str:
-    from keras.src.utils.naming import to_snake_case
-
-    return to_snake_case(cls.__name__)
-
-
 class WeightsFile:
     """The whole file behind the `store` that Keras hands to a model. Paths start at that model."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._root, self._get = store, store._h5_entry_path, store.get
+        self._store, self._root, self._get = store, current_path_in(store), store.get
 
     def write(self, path: str, entries: Mapping[str, Any]) -> None:
         group = self._store.make(posixpath.join(self._root, path))
@@ -108,9 +102,7 @@ class WeightsFile:
             yield store.h5_file
             return
         for name in sorted(set(keras.tree.flatten(list(store.sharding_config["weight_map"].values())))):
-            store._switch_h5_file(name, "r")
-            # `get` goes by this to tell whether it has to switch.
-            store.current_shard_path = store.path.with_name(name)
+            switch_shard(store, name)
             yield store.h5_file
 
     def redirect(self, moved: Mapping[str, str], given: Mapping[str, dict[str, Any]]) -> None:
@@ -144,13 +136,3 @@ class WeightsFile:
             yield
         finally:
             self._store.get = redirected
-
-
-def entries_of(layer: keras.Layer, path: str) -> dict[str, dict[str, Any]]:
-    """What a weights file gets of the layer and of those inside it, by path. Variables stand for their values."""
-    from keras.src.saving.saving_lib import H5IOStore, _save_state
-
-    entries: dict[str, dict[str, Any]] = {}
-    store = mock.Mock(H5IOStore, make=lambda inner, **_: entries.setdefault(inner, {}))
-    _save_state(layer, store, None, path, set())
-    return entries

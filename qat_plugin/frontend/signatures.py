@@ -9,7 +9,7 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.frontend.graph import Node, Tensor, is_tensor, stand_ins, tensors_in
-from qat_plugin.frontend.masks import mask_on
+from qat_plugin.frontend.keras_private import mask_on
 
 
 @dataclass(frozen=True, eq=False)

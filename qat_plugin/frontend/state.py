@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from qat_plugin.frontend.keras_private import infers_shapes, stored_value
+
 
 def read(variable: keras.Variable) -> Any:
     """The present value as a tensor. On TensorFlow, `convert_to_tensor` hands back the live variable."""
@@ -18,14 +20,15 @@ def read(variable: keras.Variable) -> Any:
 
 def peek(variable: keras.Variable) -> np.ndarray | None:
     """The stored value, or None where there is none to read or Keras is only working out shapes."""
-    if _works_out_shapes() or variable._value is None:
+    value = stored_value(variable)
+    if infers_shapes() or value is None:
         return None
     if keras.backend.backend() != "tensorflow":
-        return keras.ops.convert_to_numpy(variable._value)
+        return keras.ops.convert_to_numpy(value)
     import tensorflow as tf
 
     with tf.init_scope():
-        return np.asarray(variable._value.numpy())
+        return np.asarray(value.numpy())
 
 
 def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:
@@ -36,13 +39,7 @@ def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_t
     """
     if (value := peek(variable)) is not None:
         complain(value)
-    elif at_run_time and keras.backend.backend() == "jax" and not _works_out_shapes():
+    elif at_run_time and keras.backend.backend() == "jax" and not infers_shapes():
         import jax
 
         jax.debug.callback(complain, variable.value)
-
-
-def _works_out_shapes() -> bool:
-    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-
-    return in_symbolic_scope()

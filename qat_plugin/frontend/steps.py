@@ -12,7 +12,7 @@ import keras
 from keras import ops as k
 
 from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.masks import mask_on
+from qat_plugin.frontend.keras_private import mask_on, set_own_trainable
 from qat_plugin.ir import ops
 from qat_plugin.versioning import Versioned, serializable
 
@@ -171,7 +171,7 @@ class Step(OwnLayer, Versioned, keras.Layer):
         trainable = kwargs.pop("trainable", getattr(layer, "trainable", True))
         super().__init__(**{**kwargs, "autocast": False})
         self.kind, self.options, self.layer, self.ends = kind, options, layer, ends
-        self._trainable = trainable
+        set_own_trainable(self, trainable)
         self.supports_masking = kind != "unfold_time" or _time_keeps_masks()
         self.built = True
 

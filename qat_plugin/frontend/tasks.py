@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.hosting import own_class
+from qat_plugin.frontend.keras_private import compile_arguments
 from qat_plugin.frontend.registry import is_from
 
 
@@ -35,7 +36,7 @@ def compile_like(model: keras.Model, source: keras.Model) -> None:
         return type(value).from_config(value.get_config()) if has_state else value
 
     if source.compiled:
-        keras.Model.compile(model, **keras.tree.map_structure(fresh, source._compile_config.config))
+        keras.Model.compile(model, **keras.tree.map_structure(fresh, compile_arguments(source)))
 
 
 def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:

@@ -10,6 +10,7 @@ from keras import ops, tree
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.frontend.history import recorded_graph
+from qat_plugin.frontend.keras_private import functional_inside
 from qat_plugin.frontend.modes import FixedMode
 from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
 from qat_plugin.frontend.registry import DECLARED, is_from
@@ -61,7 +62,7 @@ def functional_of(layer: Any) -> keras.Model | None:
     """The Functional model that computes `layer`, if one does."""
     if not isinstance(layer, keras.Model) or not is_from("keras", type(layer).call):
         return None
-    body = layer._functional if isinstance(layer, keras.Sequential) else layer
+    body = functional_inside(layer) if isinstance(layer, keras.Sequential) else layer
     return body if isinstance(body, keras.Function) else None
 
 

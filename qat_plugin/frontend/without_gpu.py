@@ -1,65 +1,66 @@
 """Keras traces other ops where it sees a GPU. An exported file must not depend on that."""
 
 import contextlib
-import sys
-from collections.abc import Iterator
-from contextvars import ContextVar
+from types import MethodType
 from typing import Any
+
+import keras
+from keras import layers, ops
 
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.process_settings import shared_by_threads
+from qat_plugin.frontend.keras_private import sublayers
+from qat_plugin.frontend.registry import is_from
 
-_BACKEND = "keras.src.backend.tensorflow."
-_IS_EXPORTING = ContextVar("is_exporting", default=False)
-
-
-def _all_layers(graph: Graph) -> list[Any]:
-    return [layer for node in graph.layers() for layer in node.op._flatten_layers()]
+# The 1D and 3D forms of each have the same `call`.
+_CONVOLUTION_CALLS = layers.Conv2D.call, layers.DepthwiseConv2D.call, layers.SeparableConv2D.call
 
 
-def without_cudnn(copies: Graph) -> Graph:
-    """Turn cuDNN off in these layers, in place. No converter has its recurrent op, and no CPU runs it."""
+def in_cpu_form(copies: Graph) -> Graph:
+    """Have these layers compute with ops that a CPU and the converters have. It changes them in place."""
     for layer in _all_layers(copies):
         if hasattr(layer, "use_cudnn"):
             layer.use_cudnn = False
+        if _is_channels_first(layer) and type(layer).call in _CONVOLUTION_CALLS:
+            layer.call = MethodType(_convolve_channels_last, layer)
     return copies
+
+
+def on_the_cpu(graph: Graph) -> contextlib.AbstractContextManager[Any]:
+    """A scope that computes on the CPU, unless the graph has channels-first code that `in_cpu_form` cannot reach."""
+    import tensorflow as tf
+
+    for op in (*_all_layers(graph), *(node.op for node in graph.nodes)):
+        is_stock_layer = isinstance(op, keras.Layer) and is_from("keras", type(op).call)
+        if _is_channels_first(op) and not is_stock_layer:
+            return contextlib.nullcontext()
+    return tf.device("CPU")
 
 
 def on_this_device(graph: Graph) -> Graph:
     """The graph with its variables on the current device. XLA cannot read those of another."""
     import tensorflow as tf
 
+    if len(tf.config.list_logical_devices()) == 1:
+        return graph
     copier = Copier()
-    return graph.with_ops(lambda node: copier(node.op)) if len(tf.config.list_logical_devices()) > 1 else graph
+    return graph.with_ops(lambda node: copier(node.op))
 
 
-def _modules_that_look_for_a_gpu() -> list[Any]:
-    # A copy, as another thread may be importing.
-    backend = [module for name, module in sys.modules.copy().items() if name.startswith(_BACKEND)]
-    return [module for module in backend if "_cpu_only" in vars(module)]
+def _all_layers(graph: Graph) -> list[Any]:
+    return [layer for node in graph.layers() for layer in sublayers(node.op)]
 
 
-@shared_by_threads
-def _gpu_hidden_from_this_export() -> Iterator[None]:
-    """Other threads, which may be training, still get the true answer."""
-    answers = {module: module._cpu_only for module in _modules_that_look_for_a_gpu()}
-    for module, answer in answers.items():
-        module._cpu_only = lambda answer=answer: _IS_EXPORTING.get() or answer()
-    yield
-    for module, answer in answers.items():
-        module._cpu_only = answer
+def _is_channels_first(op: Any) -> bool:
+    return getattr(op, "data_format", "") == "channels_first"
 
 
-@contextlib.contextmanager
-def as_without_gpu(graph: Graph) -> Iterator[None]:
-    """Compute on the CPU, and have Keras write channels-first layers in the form that runs there."""
-    import tensorflow as tf
-
-    is_channels_first = any(getattr(layer, "data_format", "") == "channels_first" for layer in _all_layers(graph))
-    with _gpu_hidden_from_this_export(), contextlib.ExitStack() as stack:
-        stack.callback(_IS_EXPORTING.reset, _IS_EXPORTING.set(True))
-        # Keras 3.12 has no such form, so there such a model stays on the GPU.
-        if _modules_that_look_for_a_gpu() or not is_channels_first:
-            stack.enter_context(tf.device("CPU"))
-        yield
+def _convolve_channels_last(layer: keras.Layer, inputs: Any) -> Any:
+    """The layer's own `call`, between two transposes. The activation comes after them, as it may work along an axis."""
+    channels_last = object.__new__(type(layer))
+    vars(channels_last).update(vars(layer), data_format="channels_last", activation=None)
+    rank = len(inputs.shape)
+    inputs = ops.transpose(inputs, (0, *range(2, rank), 1))
+    outputs = type(layer).call(channels_last, inputs)
+    outputs = ops.transpose(outputs, (0, rank - 1, *range(1, rank - 1)))
+    return layer.activation(outputs) if layer.activation else outputs

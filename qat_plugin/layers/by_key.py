@@ -17,11 +17,11 @@ import numpy as np
 
 from qat_plugin.errors import some, warn
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.history import maker
 from qat_plugin.frontend.hosting import GUEST, has_guests
 from qat_plugin.frontend.importing import keeps_grid
+from qat_plugin.frontend.keras_private import class_in_files, entries_of, maker
 from qat_plugin.frontend.parts import unsplit
-from qat_plugin.frontend.saving import WeightsFile, class_in_files, entries_of
+from qat_plugin.frontend.saving import WeightsFile
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
 from qat_plugin.layers.keys import producer_of, stem_of

@@ -11,7 +11,7 @@ from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
 from qat_plugin.frontend.hosting import guest_of, has_guests
 from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.masks import with_mask
+from qat_plugin.frontend.keras_private import with_mask
 from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import functional_of, trace, trace_whole
 from qat_plugin.layers.activation import Quantizer

@@ -22,7 +22,8 @@ from qat_plugin.frontend.bodies import Body, is_glue
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like
 from qat_plugin.frontend.heads import is_reversed
 from qat_plugin.frontend.hosting import Holder, flat_inputs
-from qat_plugin.frontend.masks import in_place_of, with_mask
+from qat_plugin.frontend.keras_private import with_mask
+from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.frontend.modes import mode_of_this_call, model_mode
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.layers.activation import Quantizer

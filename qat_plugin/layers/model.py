@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qat_plugin.frontend.fit_call import record_fit_calls
 from qat_plugin.frontend.hosting import KeptClass
 from qat_plugin.frontend.saving import StockFunctional, calls_in_two_modes, tie_shared_layers, without_fixed_mode
 from qat_plugin.layers.loading import Origin, guard_weights
@@ -32,3 +33,4 @@ def equip(model: Any, origin: Origin | None = None) -> None:
         if type(model) is StockFunctional:
             model.__class__ = Functional
     guard_weights(model, origin)
+    record_fit_calls(model)

@@ -10,7 +10,8 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.graph import Tensor
-from qat_plugin.frontend.history import first_source, maker, readers
+from qat_plugin.frontend.history import first_source, readers
+from qat_plugin.frontend.keras_private import maker
 from qat_plugin.frontend.saving import without_fixed_mode
 from qat_plugin.layers.activation import Quantizer
 

@@ -12,7 +12,7 @@ from keras import tree
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.frontend.history import maker
+from qat_plugin.frontend.keras_private import maker
 
 _BATCH_SIZE = 32
 # How far to look ahead for batches of other sizes. What a generator has given stays in memory until it is used.

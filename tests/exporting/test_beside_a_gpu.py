@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from tensorflow.core.protobuf import saved_model_pb2
 
 import qat_plugin as qat
 from qat_plugin.exporting.saved_model import count_ops
 from tests.shapes import chain
-from tests.support import calibrated, inputs_for
+from tests.support import calibrated
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning"),
@@ -81,15 +82,20 @@ def test_recurrent_layers_export_without_cudnn(monkeypatch, tmp_path):
     assert qmodel.get_layer("gru").use_cudnn is True
 
 
-@pytest.mark.skipif(keras.__version__.startswith("3.12"), reason="this Keras has one form of these layers")
+@pytest.mark.skipif(keras.__version__.startswith("3.12"), reason="it cannot calibrate such a model on a CPU")
 def test_channels_first_layers_export_in_the_form_that_a_cpu_runs(monkeypatch, tmp_path):
     first = {"data_format": "channels_first"}
-    qmodel, _ = calibrated(chain((3, 6, 6), layers.Conv2D(4, 3, **first), layers.DepthwiseConv2D(3, **first)))
+    skipped = layers.SeparableConv2D(4, 1, activation="softmax", name="skipped", **first)
+    model = chain((3, 6, 6), layers.Conv2D(4, 3, **first), layers.DepthwiseConv2D(3, **first), skipped)
+    qmodel, x = calibrated(model, rules=[qat.Rule("skipped", skip=True)])
+    expected = qmodel.predict(x, verbose=0)
     qat.export(qmodel, tmp_path / "alone", format="saved_model")
     see_a_gpu(monkeypatch)
-    qat.export(qmodel, tmp_path / "beside", format="saved_model")
+    qat.export(qmodel, tmp_path / "beside", format="saved_model", validation_data=x)
     assert count_ops(tmp_path / "beside") == count_ops(tmp_path / "alone")
-    assert tf.saved_model.load(str(tmp_path / "beside")).serve(inputs_for(qmodel, 2)).shape == (2, 4, 2, 2)
+    saved = saved_model_pb2.SavedModel.FromString((tmp_path / "beside" / "saved_model.pb").read_bytes())
+    assert "NCHW" not in str(saved.meta_graphs[0].graph_def)
+    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "beside")).serve(x), expected, atol=0.01)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import importlib.util
 import re
 import shutil
 import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -89,7 +90,7 @@ def test_what_micro_lacks_is_told_by_layer_before_training(tmp_path):
     model = chain((6,), layers.Dense(4), layers.RepeatVector(3, name="again"), layers.Dense(2))
     with pytest.warns(qat.QATWarning, match="LiteRT Micro has no TILE, which 'again' needs") as caught:
         qmodel = qat.quantize(model, device="micro")
-    assert caught.pop(qat.QATWarning).filename == __file__
+    assert caught.pop(qat.QATWarning).filename == (__file__ if sys.version_info >= (3, 12) else "qat_plugin")
     qat.calibrate(qmodel, inputs_for(model))
     with pytest.raises(qat.QATError, match="no TILE, which 'again' needs"):
         qat.export(qmodel, tmp_path / "m.tflite", device="micro")

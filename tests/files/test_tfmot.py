@@ -152,7 +152,8 @@ def test_files_open_without_tfmot_and_are_measured_with_it(trained, imported, su
     monkeypatch.setitem(sys.modules, "tensorflow_model_optimization", None)
     with pytest.warns(qat.QATWarning, match="from_tfmot") as caught:
         qmodel = qat.load_model(path)
-    assert [w.filename for w in caught if w.category is qat.QATWarning] == [__file__]
+    place = __file__ if sys.version_info >= (3, 12) else "qat_plugin"
+    assert [w.filename for w in caught if w.category is qat.QATWarning] == [place]
     np.testing.assert_equal(qmodel.get_weights(), imported[0].get_weights())
     assert "qat-plugin[tfmot]" in qat.from_tfmot(path, validation_data=IMAGES)[1].not_measured
 

@@ -6,9 +6,9 @@ import sys
 import keras
 import pytest
 
-from qat_plugin.frontend import copying
+from qat_plugin.frontend import keras_private
 
-# The fields that a copy makes afresh. With `copying._INHERITED` they are all that Keras 3.12 to 3.16 have.
+# The fields that a copy makes afresh. With `keras_private._INHERITED` they are all that Keras 3.12 to 3.16 have.
 OF_A_LAYER = """
     _call_has_mask_arg _call_has_training_arg _call_signature _called _dtype_policy _inbound_nodes _is_quantized _layers
     _lock _loss_ids _losses _losses_override _metrics _non_trainable_variables _outbound_nodes _parent_path _path
@@ -24,8 +24,8 @@ OF_A_MODEL = """
 
 @pytest.mark.parametrize(("cls", "afresh"), [(keras.Layer, OF_A_LAYER), (keras.Model, OF_A_LAYER + OF_A_MODEL)])
 def test_keras_has_no_field_that_the_copier_does_not_know(cls, afresh):
-    unknown = set(vars(cls())) - copying._INHERITED - set(afresh.split())
-    assert not unknown, "If a copy must keep these, add them to copying._INHERITED, and otherwise here."
+    unknown = set(vars(cls())) - keras_private._INHERITED - set(afresh.split())
+    assert not unknown, "If a copy must keep these, add them to keras_private._INHERITED, and otherwise here."
 
 
 @pytest.mark.slow

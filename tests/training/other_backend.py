@@ -39,4 +39,18 @@ results["compared"] = [row.name for row in qat.compare(model, qmodel, x[:8]).row
 results["accuracy"] = float((qmodel.predict(x, verbose=0).argmax(-1) == y).mean())
 qmodel.save(folder / "trained.keras")
 np.save(folder / "frozen.npy", qat.freeze(qmodel).predict(x, verbose=0))
+
+# Layers that are taken out of a block, or split, get names with dots, which torch refuses in a variable's path.
+inputs = keras.Input((4, 8))
+block = keras.Sequential([keras.layers.Dense(8), keras.layers.LayerNormalization()], name="block")
+features = keras.layers.SeparableConv1D(8, 1)(block(inputs))
+features = keras.layers.BatchNormalization()(features)
+sequences = np.random.default_rng(0).normal(size=(16, 4, 8)).astype("float32")
+dotted = keras.Model(inputs, keras.layers.MultiHeadAttention(2, 4)(features, features))
+qmodel = qat.quantize(dotted, calibration_data=sequences)
+qmodel.save(folder / "dotted.keras")
+expected = qmodel.predict(sequences, verbose=0)
+for made in qat.load_model(folder / "dotted.keras"), qat.freeze(qmodel), qat.strip(qmodel):
+    np.testing.assert_allclose(made.predict(sequences, verbose=0), expected, atol=0.1)
+keras.saving.load_model(folder / "trained.keras")
 print(json.dumps(results))

@@ -21,8 +21,8 @@ from qat_plugin.exporting.tensorrt import engine
 from qat_plugin.exporting.tensorrt.building import DOES_NOT_LOAD, UNKNOWN_PRECISION
 from qat_plugin.exporting.tftrt import availability, building, graph_format
 from qat_plugin.exporting.worker import ending_workers
-from qat_plugin.frontend.history import maker
-from qat_plugin.frontend.without_gpu import without_cudnn
+from qat_plugin.frontend.keras_private import maker
+from qat_plugin.frontend.without_gpu import in_cpu_form
 from qat_plugin.layers.lookup import trace_quantized, without_quantization
 from qat_plugin.quantization import quantize
 
@@ -101,7 +101,7 @@ class Routes:
         )
 
     def _float_job(self, **options: Any) -> Job:
-        graph = without_cudnn(frozen_graph(self._qmodel, trace_quantized(self._qmodel, "confirm")))
+        graph = in_cpu_form(frozen_graph(self._qmodel, trace_quantized(self._qmodel, "confirm")))
         return job_for(without_quantization(graph), self._sizes, self._shapes, **options)
 
     def _tensorrt_float16(self) -> float:

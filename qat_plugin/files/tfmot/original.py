@@ -19,8 +19,7 @@ from qat_plugin.errors import QATError, require
 from qat_plugin.files.tfmot.report import TfmotReport
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.inference import compiled, infer
-from qat_plugin.frontend.keras2_internals import own_weights
-from qat_plugin.frontend.keras_private import sublayers
+from qat_plugin.frontend.keras_private import own_weights, sublayers
 from qat_plugin.numerics.error import relative, squares
 from qat_plugin.training.data import Batches
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.glue.tensorflow_op import definition_of
+from qat_plugin.frontend.keras_private import in_safe_mode
 
 # Ops that `definition_of` refuses for having state or no inputs, but that cannot reach code or files.
 _HARMLESS = {"Const", "Placeholder", "RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"}
@@ -101,7 +102,6 @@ class Fragment:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Fragment":
         import tensorflow as tf
-        from keras.src.saving.serialization_lib import in_safe_mode
 
         serialized = base64.b64decode(config["graph"])
         graph_def = tf.compat.v1.GraphDef.FromString(serialized)

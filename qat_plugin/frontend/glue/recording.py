@@ -12,7 +12,7 @@ from keras import tree
 from qat_plugin.frontend.blocks import Untraceable, remembered_tensors
 from qat_plugin.frontend.glue.sizes import graph_that_keeps_sizes
 from qat_plugin.frontend.graph import Node, Tensor, mask_of
-from qat_plugin.frontend.masks import mask_on, with_mask
+from qat_plugin.frontend.keras_private import global_seed_state, mask_on, with_mask
 from qat_plugin.process_settings import tracing_functions
 
 # Stateful ops that have no effect in a run that succeeds.
@@ -53,11 +53,10 @@ class Recording:
 def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
     """The node's block and its `layers` must be scratch copies."""
     import tensorflow as tf
-    from keras.src.random.seed_generator import global_seed_generator
 
     block, recorder = node.op, _Recorder(Recording(graph_that_keeps_sizes()))
     recording, before = recorder.recording, remembered_tensors(block)
-    variables = [*block.variables, global_seed_generator().state]
+    variables = [*block.variables, global_seed_state()]
 
     def placeholder(like: Any) -> Any:
         if not isinstance(like, Tensor | keras.Variable):
