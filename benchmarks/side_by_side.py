@@ -10,12 +10,13 @@ import numpy as np
 import onnxruntime
 
 from qat_plugin.compiling.freezing import frozen_graph
+from qat_plugin.decompose.formulas import is_attention
+from qat_plugin.decompose.splitting import split
+from qat_plugin.decompose.table import Stage
 from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
 from qat_plugin.exporting.onnx.writing import write_model
-from qat_plugin.frontend.spelling import spell_out
-from qat_plugin.frontend.spellings import is_attention
 from qat_plugin.layers.lookup import target_of, trace_quantized
 
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
@@ -23,7 +24,7 @@ Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 def write_float_onnx(qmodel: keras.Model, path: Path, **sizes: Any) -> None:
     """By our writer, as tf2onnx would spell out norms and GELU, which slows the runtime."""
-    frozen = spell_out(frozen_graph(qmodel, trace_quantized(qmodel, "export")), is_attention)
+    frozen = split(frozen_graph(qmodel, trace_quantized(qmodel, "export")), Stage.PRIMITIVES, is_attention)
     job = job_for(frozen, sizes.get("batch_size"), sizes.get("input_shape"), target=target_of(qmodel))
     path.write_bytes(write_model(job.in_float(), path).model.SerializeToString())
 

@@ -16,6 +16,7 @@ ROWS = [
     "numerics",
     "ir",
     "frontend versioning",
+    "decompose",
     "planning",
     "lowering",
     "layers",
@@ -81,7 +82,7 @@ def test_writers_and_the_ir_reach_neither_keras_nor_our_layers():
         reached |= pending
         pending = {other for name in pending for other in ours_imported_by(name)} - reached
     assert "exporting.job" in reached
-    assert not {name for name in reached if name.startswith(("frontend.", "layers."))}
+    assert not {name for name in reached if name.startswith(("frontend.", "decompose.", "layers."))}
     assert not {name for name in reached if any(other.partition(".")[0] == "keras" for other in imported_by(name))}
 
 

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import tree
 
+from qat_plugin.decompose.attention import consume_masks
+from qat_plugin.decompose.splitting import Splitter
 from qat_plugin.errors import QATError, warn
 from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
-from qat_plugin.frontend.composites import Splitter, consume_masks
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Kept, Node
 from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of

@@ -8,9 +8,9 @@ import keras
 from qat_plugin.compiling.kept_class import quantize_in_place
 from qat_plugin.compiling.records import Recorder, outermost
 from qat_plugin.compiling.rewriting import introduce_neighbours
+from qat_plugin.decompose.attention import Unmasked
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.blocks import Untraceable
-from qat_plugin.frontend.composites import Unmasked
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.importing import Imported

@@ -9,8 +9,8 @@ from keras import tree
 
 from qat_plugin.compiling.rewriting import training_class
 from qat_plugin.compiling.unfusing import unfuse
+from qat_plugin.decompose.splitting import Splitter
 from qat_plugin.frontend.blocks import Untraceable, open_block
-from qat_plugin.frontend.composites import Splitter
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.parts import unsplit

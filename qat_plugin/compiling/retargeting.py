@@ -6,7 +6,7 @@ import keras
 
 from qat_plugin.compiling.intake import check_finite, trace_for_quantizing
 from qat_plugin.compiling.stripping import strip
-from qat_plugin.compiling.unfusing import fuse
+from qat_plugin.decompose.joining import join
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import guest_of, has_guests
@@ -58,7 +58,7 @@ class Retargeting:
             example = self._source.input_structure
             self.graph = trace_for_quantizing(strip(qmodel), self.settings, target, example, self.keeps_class)
         else:
-            self.graph = fuse(without_quantization(self._source))
+            self.graph = join(without_quantization(self._source), kernels_too=False)
 
     def _rule(self, node: Node) -> Rule:
         if node.name not in self._wrappers:

@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.unfusing import fuse
+from qat_plugin.decompose.joining import join
+from qat_plugin.decompose.old_formats import with_parts_of_old_formats
 from qat_plugin.frontend.adapters import set_kernel
-from qat_plugin.frontend.composites import join
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.keras_private import paths_for_torch
@@ -30,9 +30,13 @@ def strip(qmodel: keras.Model) -> keras.Model:
         cls = keras.layers.BatchNormalization if type(node.op) is ScheduledBatchNorm else None
         return copier(node.op, node.name, cls)
 
-    wrappers = [node.op for node in trace_quantized(qmodel, "strip").layers() if isinstance(node.op, KernelWrapper)]
-    kept = kept_model(qmodel)
-    stripped = copier(kept) if kept else without_quantization(trace(qmodel)).with_ops(stock)
-    for wrapper in wrappers:
-        set_kernel(copier(wrapper.layer), wrapper.kernel_name, wrapper.float_kernel())
-    return stripped if kept else rebuild(join(fuse(stripped)), stock_only=True)
+    quantized = trace_quantized(qmodel, "strip")
+    if kept := kept_model(qmodel):
+        stripped = copier(kept)
+    else:
+        graph = with_parts_of_old_formats(trace(qmodel))
+        stripped = without_quantization(graph).with_ops(stock)
+    for node in quantized.layers():
+        if isinstance(node.op, KernelWrapper):
+            set_kernel(copier(node.op.layer), node.op.kernel_name, node.op.float_kernel())
+    return stripped if kept else rebuild(join(stripped), stock_only=True)

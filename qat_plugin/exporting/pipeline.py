@@ -9,6 +9,9 @@ from typing import Any
 import keras
 
 from qat_plugin.compiling.freezing import frozen_graph
+from qat_plugin.decompose.formulas import is_attention
+from qat_plugin.decompose.splitting import split
+from qat_plugin.decompose.table import Stage
 from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.agreement import judge, measure
 from qat_plugin.exporting.formats import FORMATS
@@ -23,8 +26,6 @@ from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.replicas import outside_any_strategy
-from qat_plugin.frontend.spelling import spell_out
-from qat_plugin.frontend.spellings import is_attention
 from qat_plugin.frontend.without_gpu import in_cpu_form, on_the_cpu, on_this_device
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
@@ -92,7 +93,7 @@ def export(
         raise QATError(message_of(refused))
     with on_the_cpu(graph):
         frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
-        frozen = spell_out(frozen, is_attention) if FORMATS[format].spells_attention else frozen
+        frozen = split(frozen, Stage.PRIMITIVES, is_attention) if FORMATS[format].spells_attention else frozen
         shipped = (
             with_rounded_outputs(frozen, target, bool(int8_io))
             if is_for_the_target and target.quantizes_results

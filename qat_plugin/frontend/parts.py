@@ -10,12 +10,11 @@ from typing import Any
 import keras
 from keras import layers
 
-from qat_plugin.frontend.graph import Graph, Node, Part
+from qat_plugin.frontend.graph import Graph, Part
 from qat_plugin.versioning import Versioned, serializable
 
 # The role of a layer that only gives an output its name. Its `whole` is the layer that had to give up that name.
 OUTPUT_NAME = "output name"
-_OF_ATTENTION = "query", "key", "value", "gate", "gating", "attention", "attention_output"
 
 
 @serializable
@@ -63,32 +62,18 @@ def read_part(op: Any) -> Part | None:
     return Part(*op.record["part"]) if isinstance(op, Versioned) and "part" in op.record else None
 
 
-def with_parts_of_old_formats(graph: Graph) -> Graph:
-    """File formats 1 and 2 do not record parts, so infer them from the layer names that those formats used."""
-
-    def model_of(node: Node) -> str:
-        return node.parents[-1].name if node.parents else ""
-
-    old = {model_of(n) for n in graph.nodes if isinstance(n.op, Versioned) and "parts_unrecorded" in n.op.record}
-    if not old:
+def without_name_carriers(graph: Graph) -> Graph:
+    """Drop the layers that `rebuild` adds only to carry an output's name, and give that name back."""
+    sources, displaced = {}, {}
+    for tensor, wanted in zip(graph.outputs, graph.output_names or (), strict=False):
+        node = graph.producer.get(tensor)
+        if node and node.name == wanted and (other := node.whole_if(OUTPUT_NAME)) is not None:
+            sources[tensor] = node.inputs[0]
+            displaced[other] = wanted
+    if not sources:
         return graph
-    outputs = set(graph.output_names or ())
-    names = {node.name.removesuffix(".inner") for node in graph.nodes}
-
-    def guess(node: Node) -> Part | None:
-        if type(node.op) is layers.Identity and not node.op.autocast and node.name in outputs:
-            return Part(f"{node.name}.inner", OUTPUT_NAME)
-        whole, _, role = node.name.rpartition(".")
-        if role in ("depthwise", "pointwise"):
-            return Part(whole, role) if {f"{whole}.depthwise", f"{whole}.pointwise"} <= names else None
-        if role in _OF_ATTENTION and f"{whole}.attention" in names:
-            return Part(whole, role)
-        role = "partial" if role.startswith("partial_") else role
-        return Part(whole, role) if role in ("activation", "gate", "partial") and whole in names else None
-
-    return graph.with_nodes(
-        [replace(node, part=node.part or guess(node)) if model_of(node) in old else node for node in graph.nodes]
-    )
+    nodes = [replace(node, name=displaced.get(node.name, node.name)) for node in graph.nodes]
+    return graph.with_nodes(nodes, sources)
 
 
 def take_weights(variables: Sequence[keras.Variable], sources: Sequence[keras.Variable]) -> None:

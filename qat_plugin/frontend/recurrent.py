@@ -1,6 +1,6 @@
 """The loop of a recurrent layer, without the product of its input.
 
-That product is the same at each step, so a dense layer in front does it for the whole sequence, and is quantized like
+That product is the same at each time, so a dense layer in front does it for the whole sequence, and is quantized like
 any other. What is left has one kernel, as every wrapped layer has.
 """
 

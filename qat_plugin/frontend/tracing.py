@@ -12,7 +12,7 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of, tensor
 from qat_plugin.frontend.history import recorded_graph
 from qat_plugin.frontend.keras_private import functional_inside
 from qat_plugin.frontend.modes import FixedMode
-from qat_plugin.frontend.parts import OUTPUT_NAME, read_part, with_parts_of_old_formats
+from qat_plugin.frontend.parts import read_part, without_name_carriers
 from qat_plugin.frontend.registry import DECLARED, is_from
 from qat_plugin.versioning import Versioned
 
@@ -91,17 +91,10 @@ class _Tracer:
         return body.run(inputs, visit)
 
     def finish(self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None) -> Graph:
-        """The graph, less the layers that `rebuild` adds only to carry an output's name."""
-        graph = with_parts_of_old_formats(Graph(name, inputs, outputs, output_names, self._nodes))
-        sources, displaced = {}, {}
-        for tensor, wanted in zip(graph.outputs, output_names or (), strict=False):
-            node = graph.producer.get(tensor)
-            if node and node.name == wanted and (other := node.whole_if(OUTPUT_NAME)) is not None:
-                sources[tensor], displaced[other] = node.inputs[0], wanted
+        graph = Graph(name, inputs, outputs, output_names, self._nodes)
         records = (node.op.record.get(DECLARED, {}) for node in graph.nodes if isinstance(node.op, Versioned))
         declared = {name: entry for record in records for name, entry in record.items()}
-        nodes = [replace(node, name=displaced.get(node.name, node.name), declared=declared) for node in graph.nodes]
-        return graph.with_nodes(nodes, sources)
+        return without_name_carriers(graph.with_nodes([replace(node, declared=declared) for node in graph.nodes]))
 
     def _name(self, op: Any, own: str, parent: Node | None) -> str:
         if parent and not own:

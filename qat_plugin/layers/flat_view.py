@@ -5,8 +5,8 @@ from dataclasses import replace
 import keras
 from keras import tree
 
+from qat_plugin.decompose.attention import consume_masks
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.composites import consume_masks
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
 from qat_plugin.frontend.hosting import guest_of, has_guests

@@ -19,8 +19,8 @@ from keras import ops, tree
 from qat_plugin.errors import QATError, warn
 from qat_plugin.frontend.attributes import Attributes, attributes_read_by, changed_names
 from qat_plugin.frontend.bodies import Body, is_glue
+from qat_plugin.frontend.embeddings import is_reversed
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like
-from qat_plugin.frontend.heads import is_reversed
 from qat_plugin.frontend.hosting import Holder, flat_inputs
 from qat_plugin.frontend.keras_private import with_mask
 from qat_plugin.frontend.masks import in_place_of

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.decompose.old_formats import with_parts_of_old_formats
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import has_guests
@@ -58,7 +59,7 @@ def require_quantized(model: Any, caller: str) -> None:
 
 def trace_quantized(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
-    graph = flat_view(model) if has_guests(model) else trace(model)
+    graph = with_parts_of_old_formats(flat_view(model) if has_guests(model) else trace(model))
     graph.preprocess, graph.gives_logits = preprocessing_of(model), gives_logits(model)
     for node in graph.layers():
         if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):

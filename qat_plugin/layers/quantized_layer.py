@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import warn
+from qat_plugin.frontend.embeddings import ids_of_a_plain_lookup
 from qat_plugin.frontend.graph import tensors_in
-from qat_plugin.frontend.heads import ids_of_a_plain_lookup
 from qat_plugin.frontend.keras_private import has_history
 from qat_plugin.frontend.state import peek
 from qat_plugin.layers import neighbours

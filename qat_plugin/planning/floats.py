@@ -6,7 +6,7 @@ is the same after saving, in any process.
 
 import keras
 
-from qat_plugin.frontend.composites import is_split
+from qat_plugin.decompose.splitting import is_split
 from qat_plugin.frontend.glue.layers import Glue
 from qat_plugin.frontend.graph import Node
 from qat_plugin.frontend.importing import holds_kernels, op_of, role_of
@@ -35,7 +35,7 @@ def why_float(node: Node) -> str:
         return f"{cls.__name__} cannot be opened, because {reason}"
     if float_by_nature(node):
         return "normalization runs in float"
-    if role_of(node) is Role.WEIGHTED or is_split(node.op) or is_users_block(node):
+    if role_of(node) is Role.WEIGHTED or is_split(node) or is_users_block(node):
         return "skipped by a rule"
     if is_from("keras", cls):
         lack = "keeps the layers inside it out of reach" if holds_kernels(node) else "has no integer form"

@@ -8,7 +8,7 @@ import keras
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.adapters import merged_kernel, stored_kernel
 from qat_plugin.frontend.call import Call
-from qat_plugin.frontend.heads import is_reversed
+from qat_plugin.frontend.embeddings import is_reversed
 from qat_plugin.frontend.registry import Declaration, is_from
 from qat_plugin.frontend.rows.arithmetic import activation_of
 from qat_plugin.ir import ops

@@ -1,6 +1,6 @@
 """Put known calls in the place of one that has no row and no weights, such as a Lambda or `ops.glu`.
 
-Its own trace says what it does. It is opened only if every step is known, and if that is all that it does.
+Its own trace says what it does. It is opened only if every call in it is known, and if that is all that it does.
 """
 
 from collections import Counter
@@ -11,14 +11,15 @@ from typing import Any
 import keras
 from keras import layers
 
+from qat_plugin.decompose.formulas import formula_for
 from qat_plugin.frontend.blocks import Untraceable
 from qat_plugin.frontend.bodies import opened
 from qat_plugin.frontend.call import Call, OwnLayer, as_array
-from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like, mask_of, stand_ins, substitute
+from qat_plugin.frontend.graph import Graph, Node, fresh_name, like, mask_of, stand_ins, substitute
 from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.frontend.modes import LayerWrapper
-from qat_plugin.frontend.spellings import recipe_for
 from qat_plugin.ir import ops
+from qat_plugin.ir.patterns import between_kernels
 from qat_plugin.versioning import serializable
 
 
@@ -35,10 +36,14 @@ class OnlyInTraining(OwnLayer, LayerWrapper):
 
 def with_unknown_calls_opened(graph: Graph, is_wanted: Callable[[Node], bool]) -> Graph:
     nodes: list[Node] = []
-    taken, inner = graph.names(), _between_kernels(graph)
+    taken = graph.names()
+    inner = between_kernels(graph, holds_kernels)
     wrapped: dict[str, OnlyInTraining] = {}
     for node in graph.nodes:
-        body, parents = _body(node, node in inner) if is_wanted(node) else None, (*node.parents, node)
+        # A kept block is traced again without its surroundings.
+        rounds_constants = node in inner and not any(parent.kept for parent in node.parents)
+        body = _body(node, rounds_constants) if is_wanted(node) else None
+        parents = (*node.parents, node)
         if body is None:
             nodes.append(node)
         elif not body.nodes:
@@ -47,28 +52,18 @@ def with_unknown_calls_opened(graph: Graph, is_wanted: Callable[[Node], bool]) -
             nodes.append(replace(node, op=wrapped[node.name], parents=parents))
         else:
             counts = Counter[str]()
-            for step in _in_place_of(node, body):
-                counts[kind := type(step.op).__name__.lower()] += 1
-                name = fresh_name(f"{node.name}.{kind}_{counts[kind] - 1}", taken)
-                nodes.append(replace(step, name=name, parents=parents, key=""))
+            for call in _in_place_of(node, body):
+                kind = type(call.op).__name__.lower()
+                name = fresh_name(f"{node.name}.{kind}_{counts[kind]}", taken)
+                counts[kind] += 1
+                nodes.append(replace(call, name=name, parents=parents, key=""))
     return graph.with_nodes(nodes)
 
 
 def _in_place_of(node: Node, body: Graph) -> list[Node]:
     """The body's calls, on the node's own inputs and outputs."""
     same = dict(zip([*body.inputs, *body.outputs], [*node.inputs, *node.outputs], strict=True))
-    return [replace(step.reading(same), outputs=substitute(step.outputs, same)) for step in body.nodes]
-
-
-def _between_kernels(graph: Graph) -> set[Node]:
-    """The calls between two kernels, less those in kept blocks, which are traced again without their surroundings."""
-    behind, ahead = set[Tensor](), set[Tensor]()
-    for node in graph.nodes:
-        behind.update(node.outputs if holds_kernels(node) or behind.intersection(node.inputs) else ())
-    for node in reversed(graph.nodes):
-        ahead.update(node.inputs if holds_kernels(node) or ahead.intersection(node.outputs) else ())
-    inner = (node for node in graph.nodes if behind.intersection(node.inputs) and ahead.intersection(node.outputs))
-    return {node for node in inner if not any(parent.kept for parent in node.parents)}
+    return [replace(call.reading(same), outputs=substitute(call.outputs, same)) for call in body.nodes]
 
 
 def _body(node: Node, rounds_constants: bool, is_traced: bool = False) -> Graph | None:
@@ -83,7 +78,7 @@ def _body(node: Node, rounds_constants: bool, is_traced: bool = False) -> Graph 
     if type(node.op).__name__ in _WITH_A_CONSTANT_KERNEL and (layer := _as_a_layer(node)) is not None:
         call = Node(layer.name, layer, (like(node.inputs[0]),), {}, [like(node.outputs[0])])
         return Graph("", call.inputs, call.outputs, None, [call]) if rounds_constants else None
-    if is_traced or recipe_for(node):
+    if is_traced or formula_for(node):
         return None
     try:
         body, is_complete = opened(_as_a_block(node))
@@ -97,11 +92,11 @@ def _body(node: Node, rounds_constants: bool, is_traced: bool = False) -> Graph 
 
 def _all_known(body: Graph, rounds_constants: bool, is_of_an_operation: bool) -> Graph | None:
     nodes: list[Node] = []
-    for step in body.nodes:
-        if not isinstance(op_of(step), ops.Opaque) or recipe_for(step):
-            nodes.append(step)
-        elif (inner := _body(step, rounds_constants, is_of_an_operation)) and inner.nodes:
-            nodes += _in_place_of(step, inner)
+    for call in body.nodes:
+        if not isinstance(op_of(call), ops.Opaque) or formula_for(call):
+            nodes.append(call)
+        elif (inner := _body(call, rounds_constants, is_of_an_operation)) and inner.nodes:
+            nodes += _in_place_of(call, inner)
         else:
             return None
     computes_each_output = len(set(body.outputs) - set(body.inputs)) == len(body.outputs)

@@ -1,6 +1,6 @@
-"""The steps that layers are taken apart into, where no stock layer does them. Each is one op.
+"""The primitives that layers are split into, where no stock layer does the job. Each is one op.
 
-A step hands on the mask of its first input. It computes in float32, unless it only moves values.
+A primitive hands on the mask of its first input. It computes in float32, unless it only moves values.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ _TINY = 1e-30
 
 
 class _Kind(NamedTuple):
-    # Both take the step's options as keywords. The "scale" step also gets its `layer` that way.
+    # Both take the primitive's options as keywords. The kind "scale" also gets its `layer` that way.
     compute: Callable[..., Any]
     row: Callable[..., ops.Op]
 
@@ -32,7 +32,8 @@ def _fold(x: Any) -> Any:
 
 
 def _unfold(x: Any, like: Any = None, *, length: int | None) -> Any:
-    return k.reshape(x, (*((-1, length) if like is None else k.shape(like)[:2]), *k.shape(x)[1:]))
+    batch_and_time = (-1, length) if like is None else k.shape(like)[:2]
+    return k.reshape(x, (*batch_and_time, *k.shape(x)[1:]))
 
 
 def _scaled(x: Any, *, layer: Any, shape: list[int]) -> Any:
@@ -66,15 +67,23 @@ def _softmax_op(call: Call, *, factor: float, zeros: bool, wide: bool) -> ops.Op
 def _attention_mask(scores: Any, *given: Any, roles: list[str], causal: bool) -> Any:
     """For scores of (batch, ..., queries, keys). A role that ends in "of" is a tensor whose own mask is meant."""
     rows, columns = (k.arange(size) for size in k.shape(scores)[-2:])
-    mask, rank = (rows[:, None] >= columns if causal else k.ones((1, 1), "bool"))[None], len(scores.shape)
-    mask = mask[:, None] if rank == 4 else mask
+    rank = len(scores.shape)
+    pairs = rows[:, None] >= columns if causal else k.ones((1, 1), "bool")
+    mask = pairs[None]
+    if rank == 4:
+        mask = mask[:, None]
     for role, tensor in zip(roles, given, strict=True):
-        if (own := mask_on(tensor) if role.endswith("of") else tensor) is not None:
-            own = k.cast(own, "bool")
-            own = own[..., None] if role.startswith("queries") else own[:, None] if role.startswith("keys") else own
-            while len(own.shape) < rank:
-                own = k.expand_dims(own, -3)
-            mask = k.logical_and(mask, own)
+        own = mask_on(tensor) if role.endswith("of") else tensor
+        if own is None:
+            continue
+        own = k.cast(own, "bool")
+        if role.startswith("queries"):
+            own = own[..., None]
+        elif role.startswith("keys"):
+            own = own[:, None]
+        while len(own.shape) < rank:
+            own = k.expand_dims(own, -3)
+        mask = k.logical_and(mask, own)
     return mask
 
 
@@ -159,10 +168,10 @@ def _time_keeps_masks() -> bool:
 
 @serializable
 class Step(OwnLayer, Versioned, keras.Layer):
-    """One step of a layer that was taken apart.
+    """A primitive of some `kind`. Saved models and weights files have the name of this class in them.
 
-    One of the steps holds the original `layer`, for its weights and so that `strip` can put it back. The step that
-    `ends` the layer casts its result to the layer's dtype.
+    One of a whole's primitives holds the original `layer`, for its weights and so that `strip` can put it back. The one
+    that `ends` the whole casts its result to the whole's dtype.
     """
 
     def __init__(

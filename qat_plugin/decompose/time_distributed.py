@@ -1,0 +1,55 @@
+"""`TimeDistributed` is its layer, on a batch that has time folded into it."""
+
+import keras
+from keras import layers
+
+from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
+from qat_plugin.decompose.primitives import Step
+from qat_plugin.frontend.copying import Copier
+from qat_plugin.frontend.graph import Graph, Node, Tensor, mask_of
+from qat_plugin.frontend.rebuilding import rebuild
+
+
+def applies_to(node: Node) -> bool:
+    return type(node.op) is layers.TimeDistributed
+
+
+def split(parts: PartBuilder) -> Tensor:
+    x = parts.whole.inputs[0]
+    length = x.shape[1]
+    fold = parts.layer("fold", lambda name: Step("fold_time", {}, name=name))
+    # The inner layer is not given a role, so its own parts are joined as if it stood alone.
+    inner = parts.once("inner", lambda: Copier(share_weights=True)(parts.whole.op.layer))
+    unfold = parts.layer("unfold", lambda name: Step("unfold_time", {"length": length}, name=name), variant=length)
+    frames = inner(fold([x]))
+    needs_source = length is None or (mask_of(x) is not None and unfold.supports_masking)
+    return unfold([frames, x] if needs_source else [frames])
+
+
+def join(wholes: WholeBuilder, unfold: Node) -> Node | None:
+    if not _is(unfold, "unfold_time"):
+        return None
+    above = Graph("", [], [unfold.inputs[0]], None, wholes.graph.nodes).nodes
+    start = max((index for index, node in enumerate(above) if _is(node, "fold_time")), default=None)
+    # Another one inside it is joined first.
+    if start is None or any(_is(node, "unfold_time") for node in above[start:]):
+        return None
+    fold, *inner = above[start:]
+    layer = wholes.layer(fold, lambda: _whole(fold, inner, unfold))
+    return Node(layer.name, layer, (fold.inputs[0],), {}, unfold.outputs)
+
+
+def _is(node: Node, kind: str) -> bool:
+    return isinstance(node.op, Step) and node.op.kind == kind
+
+
+def _whole(fold: Node, inner: list[Node], unfold: Node) -> keras.Layer:
+    name = unfold.whole_if("unfold") or unfold.name
+    if len(inner) == 1 and isinstance(inner[0].op, keras.Layer):
+        layer = inner[0].op
+    else:
+        frames = fold.outputs[0]
+        frame = keras.Input(batch_shape=frames.shape, dtype=frames.dtype, name=f"{fold.name}.frame")
+        calls = [node.reading({frames: frame}) for node in inner]
+        layer = rebuild(Graph(f"{name}.model", frame, unfold.inputs[0], None, calls), stock_only=True)
+    return layers.TimeDistributed(layer, name=name, dtype=layer.dtype_policy)
