@@ -1,5 +1,6 @@
 import argparse
 import contextlib
+import errno
 import json
 import os
 import re
@@ -227,6 +228,22 @@ def test_of_two_runs_that_find_the_folder_empty_the_second_is_refused():
     first.close()
     with contextlib.closing(third), pytest.raises(qat.QATError, match="Another run began"):
         third.begin(settings, {}, resuming=False)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_run_goes_on_with_a_warning_where_the_file_system_has_no_locks(code, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with contextlib.closing(RunFolder(Path("qat-run"))) as folder, pytest.warns(qat.QATWarning, match="be locked"):
+        folder.begin(RunSettings(model="float.keras", data="photos"), {}, resuming=False)
+    assert read("qat-run/metrics.json")["epochs"] == []
+
+
+def test_a_folder_that_cannot_be_made_is_named():
+    with pytest.raises(qat.QATError, match=r"Cannot write in float\.keras.run: .*--output"):
+        RunFolder(Path("float.keras/run")).begin(RunSettings(model="float.keras", data="photos"), {}, resuming=False)
 
 
 @pytest.mark.parametrize(("model", "kept"), [("float.keras", False), ("qat-run/float.keras", True)])

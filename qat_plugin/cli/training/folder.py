@@ -1,21 +1,24 @@
 """A run's folder, which is consistent whenever the process stops."""
 
 import dataclasses
+import errno
 import json
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+import filelock
 import keras
 
 from qat_plugin.cli.paths import require_no_input
-from qat_plugin.cli.training.lock import FolderLock
 from qat_plugin.cli.training.settings import FORMAT_VERSION, FREE_KEYS, PATH_KEYS, RunSettings
-from qat_plugin.errors import QATError
+from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.staging import staged
 
 _ELSEWHERE = "To start another run, choose another --output, or delete this folder."
+# What a file system that has no locks answers.
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 _CHECKPOINT = re.compile(r"epoch-\d+(-step-\d+)?\.keras")
 
 
@@ -48,20 +51,33 @@ class RunFolder:
         self.report = self.path / "report.html"
         self._metrics = self.path / "metrics.json"
         self.metrics: dict[str, Any] = {}
-        self._lock = FolderLock(self.path)
+        # The system's lock ends with the process, however that ends. A soft one would outlive a killed run.
+        self._lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
         if self.path.is_file():
             raise QATError(f"{self.path} is a file, but a run needs a folder. Choose another --output.")
         if as_guest:
             self.metrics = self._read_metrics() if self._metrics.exists() else {}
         elif self._metrics.exists():
             self._read_metrics()  # A folder that is no run's gets no lock file.
-            self._lock.acquire()
+            self._acquire_lock()
             self.metrics = self._read_metrics()
         elif foreign := sorted(entry.name for entry in self.path.glob("[!.]*")):
             raise QATError(f"{self.path} holds {foreign[0]}, which is no part of a run. Choose a new --output.")
 
     def close(self) -> None:
         self._lock.release()
+
+    def _acquire_lock(self) -> None:
+        try:
+            self._lock.acquire()
+        except filelock.Timeout as error:
+            raise QATError(
+                f"Another run is going on in {self.path}. Wait for it or stop it, or choose another --output."
+            ) from error
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise QATError(f"Cannot write in {self.path}: {error.strerror}. Choose another --output.") from error
+            warn(f"{self.path} cannot be locked ({error.strerror}). Start no other run in it meanwhile.")
 
     def _read_metrics(self) -> dict[str, Any]:
         try:
@@ -131,7 +147,7 @@ class RunFolder:
     def begin(self, settings: RunSettings, inputs: dict[str, Any], resuming: bool) -> None:
         """`inputs` describe the model and the data, which a resumed run must find as they were."""
         if not self.metrics:
-            self._lock.acquire()
+            self._acquire_lock()
             if self._metrics.exists():
                 raise QATError(f"Another run began in {self.path} while this one read its data. {_ELSEWHERE}")
         if not resuming:
