@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,7 +64,7 @@ def staged(path: Path, *, is_owned: bool = False) -> Iterator[Path]:
                 # Writing takes minutes, in which something else may have been put there.
                 _check_destination(path, draft.is_dir())
             moves = [(data_file(draft), data_file(path))] if data_file(draft).exists() else []
-            had_data = data_file(path).is_file() and mentions(path, os.fsencode(data_file(path).name))
+            had_data = _has_data_file(path)
             if moves and data_file(path).exists() and not had_data:
                 raise _in_the_way(data_file(path))
             _put_in_place([*moves, (draft, path)], Path(folder, "earlier"))
@@ -74,6 +75,22 @@ def staged(path: Path, *, is_owned: bool = False) -> Iterator[Path]:
 def data_file(path: Path) -> Path:
     """Where a file that is too large for its format has its weights."""
     return path.with_name(f"{path.name}.data")
+
+
+def _has_data_file(path: Path) -> bool:
+    return data_file(path).is_file() and mentions(path, os.fsencode(data_file(path).name))
+
+
+def remove_export(path: Path) -> None:
+    """Delete an earlier export, with its `data_file`. Anything else at `path` stays, and so does a link."""
+    if path.is_symlink():
+        return
+    if path.is_dir() and foreign_entry(path) is None:
+        shutil.rmtree(path)
+    elif is_exported_file(path):
+        if _has_data_file(path):
+            data_file(path).unlink()
+        path.unlink()
 
 
 def _put_in_place(moves: list[tuple[Path, Path]], earlier: Path) -> None:

@@ -1,5 +1,6 @@
 import argparse
 import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -24,6 +25,7 @@ from qat_plugin.cli.training.settings import RunSettings, settings_from
 from qat_plugin.cli.training.start import fingerprint
 from qat_plugin.exporting.litert.runtime import Runner
 from tests.images import examples, write_folder, write_shards
+from tests.shapes import chain
 from tests.support import assert_same, wrappers
 
 pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
@@ -254,6 +256,29 @@ def test_a_run_that_gives_way_leaves_its_float_model_only_to_a_run_that_starts_f
         if "weights" in given:
             folder.float_model.touch()
     assert folder.float_model.exists() == kept
+
+
+@pytest.mark.once
+def test_a_run_that_gives_way_takes_its_results_along_and_leaves_the_users_files():
+    settings = RunSettings(model="float.keras", data="photos")
+    qmodel = qat.quantize(chain((4,), layers.Dense(2)), calibration_data=np.ones((4, 4), "float32"))
+    with contextlib.closing(RunFolder(Path("qat-run"))) as folder:
+        folder.begin(settings, {}, resuming=False)
+        folder.record_with(qmodel, calibrated={})
+        qmodel.save(folder.calibrated_model)
+        qat.export(qmodel, "qat-run/model.onnx", format="onnx")
+        qat.export(qmodel, "qat-run/saved_model", format="saved_model")
+        folder.report.write_text("<!DOCTYPE html><title>m: quantization report</title>")
+        Path("qat-run/model.tflite").write_text("The user's own.")
+        results = set(contents("qat-run"))
+        folder.begin(settings, {}, resuming=True)
+        assert set(contents("qat-run")) == results
+
+    with contextlib.closing(RunFolder(Path("qat-run"))) as folder:
+        other = dataclasses.replace(settings, seed=1)
+        folder.begin(other, {}, folder.resumes(other))
+    left = {path.name for path in Path("qat-run").rglob("*")}
+    assert left == {".lock", "checkpoints", "metrics.json", "settings.json", "model.tflite"}
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ from typing import Any
 import filelock
 import keras
 
+from qat_plugin.cli.exports import FILE_NAMES
 from qat_plugin.cli.paths import require_no_input
 from qat_plugin.cli.training.settings import FORMAT_VERSION, FREE_KEYS, PATH_KEYS, RunSettings
 from qat_plugin.errors import QATError, warn
-from qat_plugin.exporting.staging import staged
+from qat_plugin.exporting.staging import remove_export, staged
 
 _ELSEWHERE = "To start another run, choose another --output, or delete this folder."
 # What a file system that has no locks answers.
@@ -157,12 +158,21 @@ class RunFolder:
             raise QATError(f"The run in {self.path} did not begin with this {' and '.join(changed)}. {_ELSEWHERE}")
         self.record(settings=dataclasses.asdict(settings))
         _write_json(settings.as_json(), self.path / "settings.json")
+        if not resuming:
+            self._drop_earlier_results()
 
     def _drop_unused_start(self, settings: RunSettings) -> None:
         """A new run replaces one that trained nothing. Delete the old float model, which would pass for the new one."""
         from_a_name = self.metrics.get("settings", {}).get("weights")
         if from_a_name and self.float_model.resolve() != Path(settings.model):
             self.float_model.unlink(missing_ok=True)
+
+    def _drop_earlier_results(self) -> None:
+        """They are of another model, and would pass for this run's. What qat-plugin did not write stays."""
+        for file in self.model, self.calibrated_model, *self._checkpoints():
+            file.unlink(missing_ok=True)
+        for name in self.report.name, *FILE_NAMES.values():
+            remove_export(self.path / name)
 
     def record(self, **figures: Any) -> None:
         _write_json(self.metrics | figures, self._metrics)
