@@ -16,6 +16,7 @@ from qat_plugin.exporting.rehearsal import rehearse
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.request import format_for
 from qat_plugin.layers.lookup import require_quantized
+from qat_plugin.training.schedule import float_steps
 
 
 class ExportModel(keras.callbacks.Callback):
@@ -23,6 +24,7 @@ class ExportModel(keras.callbacks.Callback):
 
     `format` defaults to the device's, or else to `saved_model`. `monitor` defaults to `val_loss` if that is logged.
     `mode` is `"min"` or `"max"`, and is needed unless the monitored metric declares which is better.
+    A figure from training does not count in an epoch that ran in float, wholly or in part.
     `options` go to `export`, whose report becomes `report`. The model itself keeps its last weights.
     Before training starts, a trial export finds mistakes in the request.
     """
@@ -62,6 +64,9 @@ class ExportModel(keras.callbacks.Callback):
         self._best, self._validated = math.inf, None
         self._weights: list[Any] | None = None
 
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._earlier_float_steps = float_steps(self.model)
+
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Callbacks such as SwapEMAWeights put other weights in place for just the validation.
         if batch == 0 and str(self._figure).startswith("val_"):
@@ -76,11 +81,18 @@ class ExportModel(keras.callbacks.Callback):
         name, validated, self._validated = self._figure, self._validated, None
         if name in logs and np.size(logs[name]) != 1:
             raise not_one_number(str(name))
-        if name in logs and self._sign * logs[name] < self._best:
-            self._best, self._weights = self._sign * logs[name], validated or self.model.get_weights()
+        if name in logs and self._is_of_the_quantized_model(str(name)):
+            score = self._sign * logs[name]
+            if score < self._best:
+                self._best = score
+                self._weights = validated or self.model.get_weights()
         # With validation_freq, some epochs log a metric but not its val_ counterpart.
         if self.monitor not in ("auto", None) and not {name, str(name).removeprefix("val_")} & logs.keys():
             raise QATError(f"ExportModel cannot find {name!r} in the logs. Choose from {', '.join(logs)}.")
+
+    def _is_of_the_quantized_model(self, figure: str) -> bool:
+        """Validation always rounds, but training runs in float until a schedule's `start`."""
+        return figure.startswith("val_") or float_steps(self.model) == self._earlier_float_steps
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._weights is None and self.monitor not in ("auto", None):

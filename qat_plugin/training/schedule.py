@@ -50,6 +50,18 @@ class _Moment:
 _DEFAULT_FREEZE = _Moment(0.8, "fraction")
 
 
+class _RunPhase(Phase):
+    """The phase that the layers share during one run."""
+
+    float_steps = 0
+
+
+def float_steps(model: keras.Model) -> int:
+    """How many steps the model's latest schedule has run in float. One execution counts as one step."""
+    layers = layers_of(model, ActivationQuantizer | QuantizedLayer)
+    return max((layer.phase.float_steps for layer in layers if isinstance(layer.phase, _RunPhase)), default=0)
+
+
 class QuantizationSchedule(keras.callbacks.Callback):
     """Starts quantizing at `start`, then freezes the ranges and batch norm's statistics.
 
@@ -82,7 +94,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         require_trainable(model, "QuantizationSchedule")
         check_loss_scaling(model)
         layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._live, self._run, self._moved_ranges = Phase(), object(), True
+        self._live, self._run, self._moved_ranges = _RunPhase(), object(), True
         for layer in layers:
             layer.phase = self._live
         gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
@@ -175,6 +187,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
             for hold in self._holds:
                 hold.take_value()
         self._moved_ranges = phase.move_ranges
+        if not phase.quantize:
+            self._live.float_steps += 1
         fixed = dict(vars(phase))
         turning = {name: fixed.pop(name) for name in phase.turning}
         announce(model_as_it_is(self), None if phase == Phase() else Change([self._live], self._run, fixed, turning))

@@ -7,9 +7,11 @@ import tensorflow as tf
 from keras import layers, metrics, ops
 
 import qat_plugin as qat
-from qat_plugin.callbacks import ExportModel
+from qat_plugin.callbacks import ExportModel, QuantizationSchedule
+from qat_plugin.exporting import callback
 from qat_plugin.exporting.monitor import mode_of
 from tests.shapes import chain
+from tests.support import assert_same
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(128, 6)).astype("float32")
@@ -149,3 +151,22 @@ def test_with_averaged_weights_the_file_is_the_model_that_was_validated(order, t
     qmodel = compiled(keras.optimizers.SGD(0.2, use_ema=True, ema_momentum=0.9))
     fit = qmodel.fit(X, NOISY, 4, epochs=2, validation_data=(X, Y), verbose=0, callbacks=callbacks)
     assert np.mean((shipped(exporter) - Y) ** 2) == pytest.approx(min(fit.history["val_loss"]), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "start", "is_listed_first", "best"),
+    [("loss", 4, True, 1), ("loss", 5, False, 2), ("val_loss", 5, True, 0)],
+)
+def test_a_figure_from_steps_in_float_chooses_no_epoch(monitor, start, is_listed_first, best, tmp_path, monkeypatch):
+    exported, by_epoch, qmodel = [], [], compiled()
+    monkeypatch.setattr(callback, "export", lambda model, *_, **__: exported.append(model.get_weights()))
+    monkeypatch.setattr(callback, "rehearse", lambda *_: None)
+
+    def worsen(epoch, logs):
+        logs[monitor] = epoch
+        by_epoch.append(qmodel.get_weights())
+
+    pair = [ExportModel(tmp_path / "m", monitor=monitor), QuantizationSchedule(start=start, unit="step")]
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=worsen), *(pair if is_listed_first else reversed(pair))]
+    qmodel.fit(X, Y, batch_size=len(X) // 4, epochs=4, verbose=0, callbacks=callbacks)
+    assert_same(exported[0], by_epoch[best])
