@@ -1,138 +1,122 @@
 """Choose the few rules that would remove the most error, and measure what they could gain."""
 
-from collections import defaultdict
-from collections.abc import Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Any
 
 from rich.filesize import decimal
 
 from qat_plugin.analysis.distributions import Distribution
-from qat_plugin.analysis.remedies import Remedies, Remedy, changes_of
-from qat_plugin.analysis.rounding import Switchboard
-from qat_plugin.analysis.units import Unit
+from qat_plugin.analysis.remedies import Suggestion, mildest_remedy, suggestions_for
+from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.guard.damage import Damage
-from qat_plugin.guard.trials import Rounder
+from qat_plugin.guard.remedies import Remedies, Remedy
+from qat_plugin.guard.simulation import Rounder
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.planning.schemes import Rule, exactly
 
 # Relative errors of the output: from all the rounding, and from one kernel or quantizer.
-NEGLIGIBLE = 0.02
-_NEGLIGIBLE_PART = 0.01
-# A part gets a rule only if its error is at least this share of the worst part's.
+_NEGLIGIBLE, _NEGLIGIBLE_ALONE = 0.02, 0.01
+# A kernel or quantizer gets a rule only if its error is at least this share of the worst one's.
 _WORTH_A_RULE = 0.25
-# Float costs speed as well as bytes, so a part goes float only if its error is this share of the whole model's.
+# Float costs speed as well as bytes, so one goes float only if its error is this share of the whole model's.
 _WORTH_FLOAT = 0.5
-_LEAST_GAIN = 0.05
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    layer: str
-    rule: Rule
-    description: str
-    added_bytes: int
+_MIN_GAIN = 0.05
 
 
 @dataclass(frozen=True)
 class Advice:
     verdict: str
     explanation: str
-    # The output's error from each kernel and quantizer of the worst units alone.
+    # The output's error from each kernel and quantizer of the worst layers alone.
     effects: dict[Rounder, float]
     suggestions: list[Suggestion] = field(default_factory=list)
-    # The layers whose rules relieve each kernel or quantizer.
+    # The layers whose rules give each kernel or quantizer more precision.
     relieved_by: dict[Rounder, list[str]] = field(default_factory=dict)
 
 
 def advise(
-    worst: list[Unit],
+    worst: Sequence[Rounder],
     remedies: Remedies,
-    distributions: dict[Rounder, Distribution],
-    switchboard: Switchboard,
+    distributions: Mapping[Rounder, Distribution],
+    sensitivity: Sensitivity,
     damage: Damage | None,
 ) -> Advice:
-    parts = list(dict.fromkeys(part for unit in worst for part in unit.rounders))
-    whole, *alone = switchboard.errors([switchboard.rounders, *([part] for part in parts)], verbose=False).tolist()
-    effects = dict(zip(parts, alone, strict=True))
+    """`worst` are the kernels and quantizers of the layers with the largest effect on the output."""
+    groups = [sensitivity.rounders, *([layer] for layer in worst)]
+    total, *alone = sensitivity.errors(groups, verbose=False).tolist()
+    effects = dict(zip(worst, alone, strict=True))
+
+    def wrong_range(layers: Sequence[Rounder]) -> str:
+        found = (_wrong_range(layer, remedies.name(layer), distributions[layer]) for layer in layers)
+        return next(filter(None, found), "")
+
     # Until damage is mended, the effects of the layers say little.
-    if damage and damage.rules:
-        return Advice(_count(damage.rules), damage.cause, effects, [_healing(rule, remedies) for rule in damage.rules])
-    if damage and not damage.misfit:
-        return Advice("Mend the damage", damage.remedy, effects)
+    if damage and damage.changes:
+        suggestions = suggestions_for(remedies, [Remedy(damage.changes, "mends the damage")])
+        return Advice(_count(suggestions), damage.cause, effects, suggestions)
+    if damage and damage.needs_calibration:
+        return Advice("Calibrate again", f"{wrong_range(worst) or damage.cause} {damage.remedy}", effects)
     if damage:
-        misfits = (_misfit(part, remedies.names[part], distributions[part]) for part in parts)
-        return Advice("Calibrate again", f"{next(filter(None, misfits), damage.cause)} {damage.remedy}", effects)
-    if whole < NEGLIGIBLE:
-        return Advice("Nothing", f"Rounding moves the output by less than {NEGLIGIBLE:.0%}.", effects)
-    least = max(_NEGLIGIBLE_PART, _WORTH_A_RULE * max(alone))
-    parts = sorted((part for part in parts if effects[part] >= least), key=lambda part: -effects[part])
+        return Advice("Mend the damage", damage.remedy, effects)
+    if total < _NEGLIGIBLE:
+        return Advice("Nothing", f"Rounding moves the output by less than {_NEGLIGIBLE:.0%}.", effects)
+
+    threshold = max(_NEGLIGIBLE_ALONE, _WORTH_A_RULE * max(alone))
+    notable = [layer for layer in worst if effects[layer] >= threshold]
+    notable.sort(key=lambda layer: -effects[layer])
     # Until the ranges fit, their error swamps all else, and a rule would treat the symptom.
-    for part in parts:
-        if misfit := _misfit(part, remedies.names[part], distributions[part]):
-            cure = "If this data is preprocessed as in training, call qat.calibrate(qmodel, data) and report again."
-            return Advice("Calibrate again", f"{misfit} {cure}", effects)
-    offered = {part: remedy for part in parts if (remedy := remedies.for_rounder(part))}
-    chosen = {p: r for p, r in offered.items() if not r.goes_float or effects[p] >= _WORTH_FLOAT * whole}
-    # `quantize` refuses rules that leave it no kernel.
-    kernels = [part for part in switchboard.rounders if isinstance(part, KernelWrapper)]
-    if kernels and all(kernel in chosen and chosen[kernel].goes_float for kernel in kernels):
-        del chosen[min(kernels, key=effects.__getitem__)]
-    remaining = [part for part in switchboard.rounders if part not in chosen]
-    relieved = float(switchboard.errors([remaining], verbose=False)[0]) if chosen else whole
-    if relieved > (1 - _LEAST_GAIN) * whole:
+    if cause := wrong_range(notable):
+        cure = "If this data is preprocessed as in training, call qat.calibrate(qmodel, data) and report again."
+        return Advice("Calibrate again", f"{cause} {cure}", effects)
+    return _advise_rules(notable, effects, total, remedies, sensitivity)
+
+
+def _advise_rules(
+    notable: Sequence[Rounder],
+    effects: dict[Rounder, float],
+    total: float,
+    remedies: Remedies,
+    sensitivity: Sensitivity,
+) -> Advice:
+    """`notable` starts with the worst."""
+    offered = {layer: mildest_remedy(remedies, layer) for layer in notable}
+    chosen: dict[Rounder, Remedy] = {}
+    for layer, remedy in offered.items():
+        if remedy is None or (remedy.goes_float and effects[layer] < _WORTH_FLOAT * total):
+            continue
+        changes = remedies.merged(each.changes for each in (*chosen.values(), remedy))
+        if not (remedies.kernels and remedies.leaves_no_kernel(changes)):
+            chosen[layer] = remedy
+
+    still_rounding = [layer for layer in sensitivity.rounders if layer not in chosen]
+    remaining = float(sensitivity.errors([still_rounding], verbose=False)[0]) if chosen else total
+    gain = 1 - remaining / total
+    if gain < _MIN_GAIN:
         cause = "No few layers stand out, so a rule would gain little."
-        if parts and parts[0] not in offered:
+        if notable and offered[notable[0]] is None:
             cause = "No rule gives the worst layer more than it has, in a form that this target can run."
         return Advice("No rule helps", f"{cause} If accuracy falls short, fine-tune.", effects)
-    suggestions = _suggestions(list(chosen.values()), remedies)
+
+    # The rules that leave something in float come last.
+    suggestions = suggestions_for(remedies, sorted(chosen.values(), key=lambda remedy: remedy.goes_float))
     cost = sum(suggestion.added_bytes for suggestion in suggestions)
     price = f"{decimal(cost)} more" if cost > 0 else "no more bytes"
-    return Advice(
-        _count(suggestions),
-        f"For {price}, this removes an estimated {1 - relieved / whole:.0%} of the error that rounding causes.",
-        effects,
-        suggestions,
-        {part: list(remedy.changes) for part, remedy in chosen.items()},
-    )
+    explanation = f"For {price}, this removes an estimated {gain:.0%} of the error that rounding causes."
+    relieved_by = {layer: list(remedy.changes) for layer, remedy in chosen.items()}
+    return Advice(_count(suggestions), explanation, effects, suggestions, relieved_by)
 
 
 def _count(rules: Sized) -> str:
-    return f"{len(rules)} rule{'s' * (len(rules) > 1)}"
+    return f"{len(rules)} rules" if len(rules) > 1 else f"{len(rules)} rule"
 
 
-def _healing(rule: Rule, remedies: Remedies) -> Suggestion:
-    name = next(name for name in remedies.names.values() if exactly(name) == rule.pattern)
-    changes = changes_of(rule)
-    return Suggestion(name, remedies.rule(name, changes), "mends the damage", remedies.added_bytes(name, changes))
-
-
-def _misfit(part: Rounder, name: str, values: Distribution) -> str:
+def _wrong_range(layer: Rounder, name: str, values: Distribution) -> str:
     """How a quantizer's range is wrong for this data, if it is."""
-    if not isinstance(part, ActivationQuantizer):
+    if not isinstance(layer, ActivationQuantizer):
         return ""
     # A calibrated range clips too, but trades that against rounding. Training may teach one to clip much more.
-    if values.clipped > (0.1 if part.learned else 0.001) and values.error_from_clipping > 0.9:
+    max_clipped = 0.1 if layer.learned else 0.001
+    if values.clipped > max_clipped and values.error_from_clipping > 0.9:
         return f"The range of {name} clips {values.clipped:.1%} of its values."
-    if values.highest - values.lowest < (part.grid.high - part.grid.low) / 8:
+    if values.highest - values.lowest < (layer.grid.high - layer.grid.low) / 8:
         return f"The values of {name} use less than an eighth of its range."
     return ""
-
-
-def _suggestions(chosen: list[Remedy], remedies: Remedies) -> list[Suggestion]:
-    """One for each layer, since only the first rule that matches it counts."""
-    changes: dict[str, dict[str, Any]] = defaultdict(dict)
-    words: dict[str, set[str]] = defaultdict(set)
-    # Float comes last, so that it wins over more bits.
-    for remedy in sorted(chosen, key=lambda remedy: remedy.goes_float):
-        for name, change in remedy.changes.items():
-            if not changes[name].get("skip"):
-                changes[name] |= change
-                words[name] = (set() if change.get("skip") else words[name]) | {remedy.description}
-    return [
-        Suggestion(
-            name, remedies.rule(name, change), " and ".join(sorted(words[name])), remedies.added_bytes(name, change)
-        )
-        for name, change in changes.items()
-    ]

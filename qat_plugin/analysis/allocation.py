@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import tree
 
-from qat_plugin.analysis.rounding import Switchboard
+from qat_plugin.analysis.knapsack import best_choice
+from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.summary import summary
 from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.compiling.subclass_inputs import inputs_like
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.importing import Imported, role_of
+from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.importing import Imported, op_of
 from qat_plugin.frontend.inference import in_precision
 from qat_plugin.frontend.tasks import preprocessing_of
 from qat_plugin.frontend.tracing import functional_of
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir.ops import Weighted
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, trace_quantized
 from qat_plugin.numerics.grid import BYTE_BITS, Grid
@@ -29,10 +30,7 @@ from qat_plugin.planning.settings import Choice, Settings
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.planning.widths import weight_bits
-from qat_plugin.training.data import Batches
-
-# Costs are rounded up to this share of the budget, which bounds the knapsack's table.
-_RESOLUTION = 2**-16
+from qat_plugin.training.data import Batch, Batches
 
 
 def allocate_bits(
@@ -63,10 +61,9 @@ def allocate_bits(
     if functional_of(model) is None:
         example, data = inputs_like(model, data)
     source = trace_for_quantizing(model, settings, TENSORRT, example)
-    free = [node for node in source.layers() if role_of(node) is Role.WEIGHTED and not settings.rule_for(node)]
-    source.preprocess, imported = preprocessing_of(model), Imported(source)
-    structure, plain = Structure(imported.program), Choice(settings.scheme, None)
-    outer = [node.name for node in free if weight_bits(structure, imported.instruction[node], plain) != narrow]
+    source.preprocess = preprocessing_of(model)
+    free = [node for node in source.layers() if isinstance(op_of(node), Weighted) and not settings.rule_for(node)]
+    outer = _widened_by_the_scheme(source, free, settings.scheme)
 
     batches = list(Batches(data, source, "The data", max_samples))
     smallest = quantize_keras3(
@@ -81,37 +78,37 @@ def allocate_bits(
     least = summary(smallest).size_bytes
     if max_bytes < least:
         raise QATError(f"max_bytes is {max_bytes:,}, but the weights take {least:,} even at {narrow} bits. Raise it.")
-    graph = in_precision(trace_quantized(smallest, "allocate_bits"), "float32")
-    graph = graph.with_ops(lambda node: None if isinstance(node.op, Quantizer) else node.op)
-    by_name = {node.name: node.op for node in graph.layers()}
-    wrappers = [by_name[node.name] for node in free]
-    errors = Switchboard(graph, batches, by_divergence=True).errors([{wrapper} for wrapper in wrappers])
-    sizes = [math.prod(wrapper.kernel.shape) for wrapper in wrappers]
-    costs = [size - math.ceil(size * narrow / BYTE_BITS) for size in sizes]
-    # Rounding errors of different layers are close to independent, so their squares add up.
-    wide = [free[index].name for index in best_subset(errors**2, costs, math.floor(max_bytes) - least)]
-    return [*settings.rules, *_rules(wide, BYTE_BITS), *_rules([name for name in outer if name not in wide], narrow)]
+    names = [node.name for node in free]
+    wide = _worth_widening(smallest, names, batches, math.floor(max_bytes) - least)
+    narrowed = [name for name in outer if name not in wide]
+    return [*settings.rules, *_rules(wide, BYTE_BITS), *_rules(narrowed, narrow)]
 
 
 def _rules(names: Sequence[str], bits: int) -> list[Rule]:
     return [Rule(exactly(name), weight_bits=bits) for name in names]
 
 
-def best_subset(gains: Sequence[float] | np.ndarray, costs: Sequence[int], budget: int) -> list[int]:
-    """The indices with the largest total gain whose costs fit the budget: a 0/1 knapsack."""
-    if sum(costs) <= budget:
-        return list(range(len(costs)))
-    unit = max(1, math.ceil(budget * _RESOLUTION))
-    units, room = [math.ceil(cost / unit) for cost in costs], budget // unit
-    best, taken = np.zeros(room + 1), np.zeros((len(costs), room + 1), bool)
-    for index, (gain, cost) in enumerate(zip(gains, units, strict=True)):
-        if cost <= room:
-            with_it = best[: room + 1 - cost] + gain
-            taken[index, cost:] = with_it > best[cost:]
-            best[cost:] = np.maximum(best[cost:], with_it)
-    chosen = []
-    for index in reversed(range(len(costs))):
-        if taken[index, room]:
-            chosen.append(index)
-            room -= units[index]
-    return chosen[::-1]
+def _widened_by_the_scheme(graph: Graph, kernels: Sequence[Node], scheme: Scheme) -> list[str]:
+    """The first and last layers. They compete for the budget like all others."""
+    imported = Imported(graph)
+    structure = Structure(imported.program)
+    without_rule = Choice(scheme, None)
+    widths = {node.name: weight_bits(structure, imported.instruction[node], without_rule) for node in kernels}
+    return [name for name, bits in widths.items() if bits != scheme.weight_bits]
+
+
+def _worth_widening(qmodel: keras.Model, names: Sequence[str], batches: Sequence[Batch], budget: int) -> list[str]:
+    """Those of these kernels on which `budget` more bytes remove the most error."""
+    graph = in_precision(trace_quantized(qmodel, "allocate_bits"), "float32")
+    graph = graph.with_ops(lambda node: None if isinstance(node.op, Quantizer) else node.op)
+    by_name = {node.name: node.op for node in graph.layers()}
+    wrappers = [by_name[name] for name in names]
+    errors = Sensitivity(graph, batches, by_divergence=True).squared_errors(wrappers)
+    items = []
+    for wrapper, error in zip(wrappers, errors, strict=True):
+        weights = math.prod(wrapper.kernel.shape)
+        added_bytes = weights - math.ceil(weights * wrapper.grid.bits / BYTE_BITS)
+        # Beside the error of a narrow kernel, that of 8 bits is none.
+        items.append([(0, error), (added_bytes, 0)])
+    choice = best_choice(items, budget)
+    return [name for name, is_widened in zip(names, choice, strict=True) if is_widened]

@@ -9,16 +9,24 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.analysis.rounding import Switchboard, for_measuring, rounded_kernel, unrounded
-from qat_plugin.analysis.units import Unit, units_of
+from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
 from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import holds_kernels
+from qat_plugin.frontend.importing import holds_kernels, op_of
 from qat_plugin.frontend.inference import compiled, infer
-from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_grids, trace_quantized
+from qat_plugin.guard.simulation import Overrides, Rounder, rounder_nodes, visitor
+from qat_plugin.ir.ops import BatchNorm
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import (
+    input_quantizer,
+    is_quantized,
+    layers_of,
+    require_trainable,
+    target_of_grids,
+    trace_quantized,
+)
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.error import relative
 from qat_plugin.planning.schemes import Rule, exactly
@@ -60,15 +68,11 @@ class Comparison(Tabular):
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
         header = ["Layer", "Weight bits", "Input bits", "Weight error", "Alone", "Accumulated", "Effect on output"]
-        rows = [
-            [
-                row.name,
-                str(row.weight_bits or ""),
-                str(row.activation_bits or "float"),
-                *("" if e is None else f"{e:.2%}" for e in (row.weight_error, row.alone, row.accumulated, row.effect)),
-            ]
-            for row in self.rows
-        ]
+        rows = []
+        for row in self.rows:
+            errors = row.weight_error, row.alone, row.accumulated, row.effect
+            shares = ["" if error is None else f"{error:.2%}" for error in errors]
+            rows.append([row.name, str(row.weight_bits or ""), str(row.activation_bits or "float"), *shares])
         worst = ", ".join(row.name for row in self.worst())
         note = f"The output is {self.output_error:.2%} off on {self.samples:,} examples. Worst: {worst}."
         return header, rows, [note]
@@ -85,34 +89,74 @@ def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: 
     graph = measurable_graph(qmodel, "compare")
     batches = list(Batches(data, graph, "The data", max_samples))
     reference = float_graph(model, graph, target_of_grids(qmodel))
-    return compare_graphs(reference, graph, batches, Switchboard(graph, batches))
+    return compare_graphs(reference, graph, batches, Sensitivity(graph, batches))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What a row is about: a quantized layer with its input's quantizers, or a quantizer that no such layer reads."""
+
+    node: Node
+    # The quantizer of the first call's input.
+    quantizer: Quantizer | None
+    # The input quantizers of all calls: a shared layer may have several.
+    quantizers: tuple[Quantizer, ...]
+    # The batch norm after the layer. Errors are measured after it, as it cancels a shift or gain that training added.
+    norm: Node | None = None
+
+    @property
+    def wrapper(self) -> KernelWrapper | None:
+        return self.node.op if isinstance(self.node.op, KernelWrapper) else None
+
+    @property
+    def rounders(self) -> tuple[Rounder, ...]:
+        return (self.wrapper, *self.quantizers) if self.wrapper else self.quantizers
+
+    @property
+    def output(self) -> Tensor:
+        return (self.norm or self.node).outputs[0]
+
+
+def units_of(graph: Graph) -> list[Unit]:
+    read = {call: input_quantizer(graph, call) for call in graph.nodes if isinstance(call.op, KernelWrapper)}
+    units = []
+    for node in rounder_nodes(graph):
+        if node in read:
+            reader = graph.sole_consumer(node.outputs[0])
+            norm = reader if reader and isinstance(op_of(reader), BatchNorm) else None
+            quantizers = dict.fromkeys(found for call, found in read.items() if found and call.op is node.op)
+            units.append(Unit(node, read[node], tuple(quantizers), norm))
+        elif node.op not in read.values():
+            units.append(Unit(node, node.op, (node.op,)))
+    return units
 
 
 def measurable_graph(qmodel: keras.Model, caller: str) -> Graph:
     require_trainable(qmodel, caller)
     for quantizer in layers_of(qmodel, ActivationQuantizer):
         quantizer.require_range()
-    return for_measuring(trace_quantized(qmodel, caller))
+    return float32_view(trace_quantized(qmodel, caller))
 
 
-def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], switchboard: Switchboard) -> Comparison:
+def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], sensitivity: Sensitivity) -> Comparison:
     """A row for each of `units_of(graph)`. Without a reference, `graph` with no rounding stands in for it."""
     units = units_of(graph)
-    local, outputs = _layer_errors(reference, graph, units, batches)
-    effects = switchboard.errors([unit.rounders for unit in units])
+    local, outputs = _layer_errors(reference, graph, units, batches, sensitivity.unrounded)
+    effects = sensitivity.errors([unit.rounders for unit in units])
     rows = tuple(
         LayerError(
             name=unit.node.name,
             weight_bits=unit.wrapper.grid.bits if unit.wrapper else None,
             activation_bits=unit.quantizer.grid.bits if unit.quantizer else None,
-            weight_error=_weight_error(unit.wrapper) if unit.wrapper else None,
+            weight_error=_weight_error(unit.node, sensitivity) if unit.wrapper else None,
             alone=alone,
             accumulated=accumulated if unit.wrapper else None,
             effect=effect,
         )
         for unit, (alone, accumulated), effect in zip(units, local.tolist(), effects.tolist(), strict=True)
     )
-    return Comparison(rows, float(outputs.max()), sum(len(batch.inputs[0]) for batch in batches))
+    samples = sum(len(batch.inputs[0]) for batch in batches)
+    return Comparison(rows, float(outputs.max()), samples)
 
 
 def _squares(expected: Any, actual: Any) -> Any:
@@ -121,8 +165,11 @@ def _squares(expected: Any, actual: Any) -> Any:
     return ops.stack([ops.sum(ops.square(expected - actual)), ops.sum(ops.square(expected))])
 
 
-def _weight_error(wrapper: KernelWrapper) -> float:
-    return float(relative(ops.convert_to_numpy(_squares(wrapper.exact_kernel(), rounded_kernel(wrapper)))))
+def _weight_error(node: Node, sensitivity: Sensitivity) -> float:
+    unrounded = sensitivity.unrounded[node.op](node)
+    rounded = sensitivity.rounded[node.op](node)
+    sums = ops.convert_to_numpy(_squares(unrounded, rounded))
+    return float(relative(sums))
 
 
 def float_graph(model: keras.Model, graph: Graph, target: Target) -> Graph:
@@ -130,12 +177,13 @@ def float_graph(model: keras.Model, graph: Graph, target: Target) -> Graph:
     closed = [node for node in graph.layers() if holds_kernels(node) and not isinstance(node.op, KernelWrapper)]
     settings = Settings("w8a8", [Rule(exactly(node.name), skip=True) for node in closed])
     traced = trace_for_quantizing(model, settings, target, graph.input_structure)
-    return for_measuring(unfuse(traced, settings, target) if target.quantizes_results else traced)
+    return float32_view(unfuse(traced, settings, target) if target.quantizes_results else traced)
 
 
 def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Tensor, Tensor]:
     """The float model's tensor for each layer's output, and for each of the model's."""
-    calls, twins = {node.name: node for node in reference.layers()}, {}
+    calls = {node.name: node for node in reference.layers()}
+    twins = {}
     for unit in units:
         if unit.wrapper:
             twin = calls.get(unit.node.name)
@@ -150,61 +198,78 @@ def _counterparts(reference: Graph, graph: Graph, units: list[Unit]) -> dict[Ten
     return twins | dict(zip(graph.outputs, reference.outputs, strict=True))
 
 
-class _Follower:
+class _FloatRun:
     """Runs the float model node by node, only as far as the tensor that is asked for."""
 
     def __init__(self, reference: Graph, inputs: list[Any], twins: dict[Tensor, Tensor]) -> None:
-        self._reference, self._nodes, self._twins = reference, iter(reference.nodes), twins
-        self._values, self._wanted = dict(zip(reference.inputs, inputs, strict=True)), Counter(twins.values())
+        self._reference, self._twins = reference, twins
+        self._nodes = iter(reference.nodes)
+        self._values = dict(zip(reference.inputs, inputs, strict=True))
+        # How often each tensor is still to be asked for. It is kept until then.
+        self._wanted = Counter(twins.values())
         self._kept = dict(self._values)
 
     def twin_of(self, tensor: Tensor) -> Any:
         twin = self._twins[tensor]
         while twin not in self._kept:
-            self._reference.compute(node := next(self._nodes), self._values, infer)
+            node = next(self._nodes)
+            self._reference.compute(node, self._values, infer)
             self._kept |= {result: self._values[result] for result in node.outputs if self._wanted[result]}
         self._wanted[twin] -= 1
         return self._kept[twin] if self._wanted[twin] else self._kept.pop(twin)
 
 
 def _layer_errors(
-    reference: Graph | None, graph: Graph, units: list[Unit], batches: list[Batch]
+    reference: Graph | None, graph: Graph, units: list[Unit], batches: list[Batch], unrounded: Overrides
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's error alone and accumulated, and each output's."""
     twins = _counterparts(reference, graph, units) if reference else {}
-
-    by_node, by_output = {unit.node: unit for unit in units}, {unit.output: unit for unit in units}
+    by_node = {unit.node: unit for unit in units}
+    unit_outputs = {unit.output for unit in units}
+    compared = set(twins) if reference else unit_outputs | set(graph.outputs)
+    compute_unrounded = visitor(unrounded)
 
     def measure(inputs: list[Any]) -> Any:
         """The rounded, unrounded and float runs advance together, so that each holds only its live tensors."""
-        rounded, exact = (dict(zip(graph.inputs, inputs, strict=True)) for _ in range(2))
-        in_float = _Follower(reference, inputs, twins) if reference else None
-        alone, sums, accumulated = {}, {}, {}
+        rounded = dict(zip(graph.inputs, inputs, strict=True))
+        exact = dict(rounded)
+        float_run = _FloatRun(reference, inputs, twins) if reference else None
+        # The results of the units that got exact inputs, until the unrounded run has caught up with them.
+        pending: dict[Tensor, Any] = {}
+        alone, accumulated = {}, {}
 
-        def exactly_fed(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def compute_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if unit := by_node.get(node):
-                x = unit.quantizer(args[0]) if unit.quantizer and unit.wrapper else args[0]
-                x = infer(node, (x, *args[1:]), kwargs)
-                alone[unit.output] = infer(unit.norm, (x,), {}) if unit.norm else x
-            return unrounded(node, args, kwargs)
+                pending[unit.output] = _run_unit(unit, args, kwargs)
+            return compute_unrounded(node, args, kwargs)
 
         def compare_at(tensor: Tensor) -> None:
-            if tensor in by_output:
-                sums[tensor] = _squares(exact[tensor], alone.pop(tensor))
-            if tensor in twins if in_float else tensor in by_output or graph.returns(tensor):
-                expected = in_float.twin_of(tensor) if in_float else exact[tensor]
+            if tensor in unit_outputs:
+                alone[tensor] = _squares(exact[tensor], pending.pop(tensor))
+            if tensor in compared:
+                expected = float_run.twin_of(tensor) if float_run else exact[tensor]
                 accumulated[tensor] = _squares(expected, rounded[tensor])
 
         for tensor in graph.inputs:
             compare_at(tensor)
         for node in graph.nodes:
             graph.compute(node, rounded, infer)
-            graph.compute(node, exact, exactly_fed)
+            graph.compute(node, exact, compute_exact)
             for tensor in node.outputs:
                 compare_at(tensor)
-        layers = [ops.stack([sums[unit.output], accumulated.get(unit.output, ops.zeros(2))]) for unit in units]
-        return ops.stack(layers), ops.stack([accumulated[tensor] for tensor in graph.outputs])
+        layers = [ops.stack([alone[unit.output], accumulated.get(unit.output, ops.zeros(2))]) for unit in units]
+        outputs = [accumulated[tensor] for tensor in graph.outputs]
+        return ops.stack(layers), ops.stack(outputs)
 
     run = compiled(graph, measure, len(batches))
     layers, outputs = zip(*(run(batch.inputs) for batch in batches), strict=True)
     return relative(np.sum(layers, axis=0, dtype=float)), relative(np.sum(outputs, axis=0, dtype=float))
+
+
+def _run_unit(unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its output, with its own rounding, on these inputs of its layer."""
+    x, *others = args
+    if unit.wrapper and unit.quantizer:
+        x = unit.quantizer(x)
+    x = infer(unit.node, (x, *others), kwargs)
+    return infer(unit.norm, (x,), {}) if unit.norm else x

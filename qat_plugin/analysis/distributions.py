@@ -9,10 +9,7 @@ from keras import ops
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.inference import infer
-from qat_plugin.guard.trials import Rounder
-from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.guard.simulation import Rounder, kernel_nodes, quantizer_nodes, rounded, run_eagerly
 from qat_plugin.numerics.grid import Grid
 from qat_plugin.training.data import Batch
 
@@ -37,16 +34,19 @@ class Distribution:
         self._clipped, self._clipping_squares, self._error_squares = 0, 0.0, 0.0
 
     def add(self, in_steps: np.ndarray) -> None:
-        start, width = float(self.edges[0]), float(self.edges[1] - self.edges[0])
+        start = float(self.edges[0])
+        width = float(self.edges[1] - self.edges[0])
         # In pieces, since each line below makes a copy of what may be a batch of large feature maps.
         for offset in range(0, in_steps.size, _CHUNK):
             values = in_steps.reshape(-1)[offset : offset + _CHUNK] + self.zero_point
             bins = np.clip((values - start) / width, 0, len(self.counts) - 1).astype(np.intp)
             self.counts += np.bincount(bins, minlength=len(self.counts))
-            self.lowest, self.highest = min(self.lowest, float(values.min())), max(self.highest, float(values.max()))
+            self.lowest = min(self.lowest, float(values.min()))
+            self.highest = max(self.highest, float(values.max()))
             nearest = np.round(values)
             codes = np.clip(nearest, self.grid.low, self.grid.high)
-            clipped, squares = codes != nearest, np.square(codes - values, dtype=float)
+            clipped = codes != nearest
+            squares = np.square(codes - values, dtype=float)
             self._clipped += int(np.count_nonzero(clipped))
             self._clipping_squares += squares[clipped].sum()
             self._error_squares += squares.sum()
@@ -65,22 +65,23 @@ class Distribution:
 def distributions_of(graph: Graph, batches: Sequence[Batch]) -> dict[Rounder, Distribution]:
     """Histograms of each float kernel, and of each quantizer's input while the whole model rounds."""
     found: dict[Rounder, Distribution] = {}
-    for node in graph.layers():
-        if isinstance(node.op, Quantizer):
-            found[node.op] = Distribution(node.op.grid, int(node.op.zero_point()))
-        elif isinstance(node.op, KernelWrapper):
-            kernel = _finite(node.op.exact_kernel(), f"the kernel of {node.name!r}")
-            found[node.op] = Distribution(node.op.grid)
-            found[node.op].add(kernel / node.op.codes_and_steps()[1])
+    for node in kernel_nodes(graph):
+        kernel = _finite(node.op.exact_kernel(), f"the kernel of {node.name!r}")
+        _, scales = node.op.codes_and_steps()
+        found[node.op] = Distribution(node.op.grid)
+        found[node.op].add(kernel / scales)
+    rounding = {}
+    for node in quantizer_nodes(graph):
+        found[node.op] = Distribution(node.op.grid, int(node.op.zero_point()))
+        rounding[node.op] = rounded(node.op)
 
-    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(node.op, Quantizer):
-            found[node.op].add(_finite(args[0], repr(node.name)) / float(node.op.step()))
-        return infer(node, args, kwargs)
+    def observe(node: Node, x: Any) -> Any:
+        found[node.op].add(_finite(x, repr(node.name)) / float(node.op.step()))
+        return rounding[node.op](node, x)
 
     # Not compiled: a few batches take less time than a trace would, and hold only one tensor at a time.
     for batch in batches:
-        for output in graph.run([ops.convert_to_tensor(array) for array in batch.inputs], visit):
+        for output in run_eagerly(graph, batch.inputs, dict.fromkeys(rounding, observe)):
             _finite(output, "its output")
     return found
 

@@ -6,14 +6,21 @@ from typing import Any
 import keras
 
 from qat_plugin.analysis.advice import Advice, advise
-from qat_plugin.analysis.comparison import Comparison, LayerError, compare_graphs, float_graph, measurable_graph
+from qat_plugin.analysis.comparison import (
+    Comparison,
+    LayerError,
+    Unit,
+    compare_graphs,
+    float_graph,
+    measurable_graph,
+    units_of,
+)
 from qat_plugin.analysis.distributions import Distribution, distributions_of
-from qat_plugin.analysis.outputs import Health, health_of
-from qat_plugin.analysis.remedies import Remedies
-from qat_plugin.analysis.rounding import Switchboard
+from qat_plugin.analysis.health import Health, health_of
+from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.summary import Row, Summary, summary
-from qat_plugin.analysis.units import Unit, units_of
-from qat_plugin.guard.trials import Rounder
+from qat_plugin.guard.remedies import Remedies
+from qat_plugin.guard.simulation import Rounder
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.training.data import Batches
@@ -22,24 +29,24 @@ _WORST = 5
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorFindings:
     """A kernel or a quantizer."""
 
     name: str
     grid: str
     distribution: Distribution
-    # The output's error when only this part rounds. Measured for the worst layers only.
+    # The output's error when only this rounds. Measured for the worst layers only.
     effect: float | None
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerFindings:
     # From 1, in the order of execution.
     number: int
     row: Row
     error: LayerError
-    kernel: Part | None
-    inputs: list[Part]
+    kernel: TensorFindings | None
+    inputs: list[TensorFindings]
     rules: list[Rule]
 
 
@@ -49,8 +56,8 @@ class Findings:
     summary: Summary
     comparison: Comparison
     has_float_model: bool
-    layers: list[Layer]
-    worst: list[Layer]
+    layers: list[LayerFindings]
+    worst: list[LayerFindings]
     advice: Advice
     health: Health
 
@@ -60,29 +67,42 @@ class Findings:
 
 
 def examine(qmodel: keras.Model, data: Any, float_model: keras.Model | None, max_samples: int | None) -> Findings:
-    graph, target = measurable_graph(qmodel, "report"), target_of_grids(qmodel)
+    graph = measurable_graph(qmodel, "report")
     batches = list(Batches(data, graph, "The data", max_samples))
-    reference = None if float_model is None else float_graph(float_model, graph, target)
+    reference = None if float_model is None else float_graph(float_model, graph, target_of_grids(qmodel))
     distributions = distributions_of(graph, batches)
-    units, switchboard = units_of(graph), Switchboard(graph, batches)
-    comparison = compare_graphs(reference, graph, batches, switchboard)
+    sensitivity = Sensitivity(graph, batches)
+    comparison = compare_graphs(reference, graph, batches, sensitivity)
+    health = health_of(graph, reference, batches)
+
+    units = units_of(graph)
     worst = [comparison.rows.index(row) for row in comparison.worst(_WORST)]
-    health, remedies = health_of(graph, reference, batches), Remedies(graph, units, target)
-    advice = advise([units[index] for index in worst], remedies, distributions, switchboard, health.damage)
+    worst_rounders = dict.fromkeys(rounder for index in worst for rounder in units[index].rounders)
+    remedies = Remedies(graph)
+    advice = advise(list(worst_rounders), remedies, distributions, sensitivity, health.damage)
 
     overview = summary(qmodel)
-    rows, names = {row.name: row for row in overview.rows}, {node.op: node.name for node in graph.layers()}
+    rows = {row.name: row for row in overview.rows}
 
-    def part(op: Rounder) -> Part:
-        return Part(names[op], rows[names[op]].grid, distributions[op], advice.effects.get(op))
+    def of_tensor(rounder: Rounder) -> TensorFindings:
+        name = remedies.name(rounder)
+        return TensorFindings(name, rows[name].grid, distributions[rounder], advice.effects.get(rounder))
 
-    def layer(number: int, unit: Unit, error: LayerError) -> Layer:
-        relievers = {name for op in unit.rounders for name in advice.relieved_by.get(op, ())}
-        rules = [suggestion.rule for suggestion in advice.suggestions if suggestion.layer in relievers]
-        kernel = part(unit.wrapper) if unit.wrapper else None
-        return Layer(number, rows[error.name], error, kernel, list(map(part, unit.quantizers)), rules)
+    def of_layer(number: int, unit: Unit, error: LayerError) -> LayerFindings:
+        helping = {name for rounder in unit.rounders for name in advice.relieved_by.get(rounder, ())}
+        rules = [suggestion.rule for suggestion in advice.suggestions if suggestion.layer in helping]
+        kernel = of_tensor(unit.wrapper) if unit.wrapper else None
+        inputs = [of_tensor(quantizer) for quantizer in unit.quantizers]
+        return LayerFindings(number, rows[error.name], error, kernel, inputs, rules)
 
-    layers = [layer(number, *pair) for number, pair in enumerate(zip(units, comparison.rows, strict=True), 1)]
+    layers = [of_layer(index + 1, unit, comparison.rows[index]) for index, unit in enumerate(units)]
     return Findings(
-        qmodel.name, overview, comparison, reference is not None, layers, [layers[i] for i in worst], advice, health
+        name=qmodel.name,
+        summary=overview,
+        comparison=comparison,
+        has_float_model=reference is not None,
+        layers=layers,
+        worst=[layers[index] for index in worst],
+        advice=advice,
+        health=health,
     )

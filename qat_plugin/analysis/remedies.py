@@ -1,139 +1,134 @@
-"""Which settings, on which layers of the float model, would relieve a kernel or a quantizer."""
+"""Remedies as the report suggests them: rules that go before the user's own, each with its cost in bytes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from keras import ops
 
-from qat_plugin.analysis.units import Unit
-from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.guard.explaining import asks_for_codes, has_a_lasting_name, layer_before, readers_of
-from qat_plugin.guard.trials import Rounder
+from qat_plugin.frontend.graph import Graph
+from qat_plugin.guard.remedies import Remedies, Remedy
+from qat_plugin.guard.simulation import Rounder, quantizer_nodes
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.lookup import input_quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.grid import BYTE_BITS
 from qat_plugin.planning.schemes import Rule, exactly, overrides
-from qat_plugin.planning.support import Target
-
-_WIDTHS = "weight_bits", "activation_bits"
 
 
 @dataclass(frozen=True)
-class Remedy:
-    # Rule's arguments, by layer name.
-    changes: dict[str, dict[str, Any]]
+class Suggestion:
+    layer: str
+    rule: Rule
     description: str
-    goes_float: bool = False
-
-
-def changes_of(rule: Rule) -> dict[str, Any]:
-    """The rule's arguments, apart from its pattern."""
-    return {"skip": True} if rule.skip else overrides(rule)
+    added_bytes: int
 
 
 def rule_as_dict(rule: Rule) -> dict[str, Any]:
     """As a settings file of `qat-plugin train` has it."""
-    return {"pattern": rule.pattern, **changes_of(rule)}
+    settings = {"skip": True} if rule.skip else overrides(rule)
+    return {"pattern": rule.pattern, **settings}
 
 
-class Remedies:
-    def __init__(self, graph: Graph, units: list[Unit], target: Target) -> None:
-        self._graph, self._target = graph, target
-        self._kernels = {unit.node.name: unit for unit in units if unit.wrapper}
-        self.names = {node.op: node.name for node in graph.layers()}
-        # The layers that round their own output, by that quantizer.
-        self._outputs = {
-            node.op: layer_before(graph, node).name
-            for node in graph.layers()
-            if isinstance(node.op, Quantizer) and node.op.reason == "output"
-        }
-
-    def _has_gated_activation(self, name: str) -> bool:
-        activations = {node.name for node in self._graph.nodes if node.whole_if("activation") == name}
-        return any(node.whole_if("gate") in activations for node in self._graph.nodes)
-
-    def for_rounder(self, rounder: Rounder) -> Remedy | None:
-        return self._for_kernel(rounder) if isinstance(rounder, KernelWrapper) else self._for_quantizer(rounder)
-
-    def rule(self, name: str, changes: dict[str, Any]) -> Rule:
-        """Restates what the layer has now, since the rule takes the place of any other that matched it."""
-        if changes.get("skip"):
-            return Rule(exactly(name), skip=True)
-        kept: dict[str, Any] = {"quantize_output": True} if name in self._outputs.values() else {}
-        if unit := self._kernels.get(name):
-            wrapper, wrappers = unit.node.op, [other.node.op for other in self._kernels.values()]
-            bits = min((quantizer.grid.bits for quantizer in unit.quantizers), default=None)
-            # A rule's width would also narrow the product inside a swish that was taken out of the layer.
-            if bits and self._has_gated_activation(name):
-                bits = BYTE_BITS
-            kept |= {"weight_bits": wrapper.grid.bits, "activation_bits": bits}
-            if not all(other.per_channel for other in wrappers):
-                kept["per_channel"] = wrapper.per_channel
-            if not all(other.grid.narrow for other in wrappers):
-                kept["narrow_range"] = wrapper.grid.narrow
-        return Rule(exactly(name), **kept | changes)
-
-    def added_bytes(self, name: str, changes: dict[str, Any]) -> int:
-        """As `summary` counts them."""
-        if name not in self._kernels:
-            return 0
-        wrapper = self._kernels[name].node.op
-        codes, steps = math.prod(wrapper.kernel.shape), wrapper.channels or 1
-        now = math.ceil(codes * wrapper.grid.bits / 8) + 4 * steps
-        if changes.get("skip"):
-            return 4 * codes - now
-        loses_blocks = wrapper.block_size and "weight_bits" in changes
-        steps = len(_peaks(wrapper)) if changes.get("per_channel") or loses_blocks else steps
-        return math.ceil(codes * changes.get("weight_bits", wrapper.grid.bits) / 8) + 4 * steps - now
-
-    def _for_kernel(self, wrapper: KernelWrapper) -> Remedy | None:
-        name, changes, words = self.names[wrapper], dict[str, Any](), []
-        if wrapper.grid.has_few_bits:
-            changes["weight_bits"] = BYTE_BITS
-            words.append("8-bit weights")
-        if not wrapper.per_channel and _is_uneven(wrapper):
-            changes["per_channel"] = True
-            words.append("a scale per channel")
-        if changes:
-            return Remedy({name: changes}, " with ".join(words))
-        if self._target.integer_only:
-            return None
-        return Remedy({name: {"skip": True}}, "the layer in float", goes_float=True)
-
-    def _for_quantizer(self, quantizer: Quantizer) -> Remedy | None:
-        """A quantizer stays for as long as any layer asks for it, so each of them gets a rule."""
-        calls = [node for node in self._graph.nodes if node.op is quantizer]
-        askers = [asker for call in calls for asker in self._askers(call.outputs[0], quantizer)]
-        if not all(map(has_a_lasting_name, askers)):
-            return None
-        names = [asker.name for asker in askers] + ([self._outputs[quantizer]] if quantizer in self._outputs else [])
-        if names and quantizer.grid.dynamic_block:
-            return Remedy({name: dict.fromkeys(_WIDTHS, BYTE_BITS) for name in names}, "FP8 weights and inputs")
-        if names and quantizer.grid.is_coarse:
-            return Remedy({name: {"activation_bits": BYTE_BITS} for name in names}, "8-bit inputs")
-        # Where ops pass integers to each other, the previous op rounds its result whatever its readers ask for.
-        is_result = self._target.quantizes_results and quantizer.reason != "input of an integer op"
-        if not names or is_result or self._target.integer_only:
-            return None
-        return Remedy({name: {"activation_bits": None} for name in names}, "float inputs", goes_float=True)
-
-    def _askers(self, tensor: Tensor, quantizer: Quantizer) -> list[Node]:
-        # Where ops pass integers to each other, one without a kernel sets the width only through a rule for fewer bits.
-        others_ask = not self._target.quantizes_results or quantizer.grid.is_coarse
-        readers = readers_of(self._graph, tensor)
-        return [x for x in readers if isinstance(x.op, KernelWrapper) or (others_ask and asks_for_codes(x))]
+def mildest_remedy(remedies: Remedies, layer: Rounder) -> Remedy | None:
+    """8 bits and a scale per channel, or else float. None if the target has no more to give."""
+    remedy = _for_kernel(remedies, layer) if isinstance(layer, KernelWrapper) else _for_quantizer(remedies, layer)
+    if remedy is None or remedy.is_partial or not remedy.changes:
+        return None
+    return None if remedy.goes_float and remedies.target.integer_only else remedy
 
 
-def _peaks(wrapper: KernelWrapper) -> np.ndarray:
+def suggestions_for(remedies: Remedies, chosen: Sequence[Remedy]) -> list[Suggestion]:
+    """One for each layer."""
+    kernels = {node.name: node.op for node in remedies.kernels}
+    rounding_outputs = _layers_with_quantized_output(remedies)
+    suggestions = []
+    for name, settings in remedies.merged(remedy.changes for remedy in chosen).items():
+        wrapper = kernels.get(name)
+        own = [remedy for remedy in chosen if name in remedy.changes]
+        # The rule takes the place of any other that matched the layer, so it restates what the layer has now.
+        restated: dict[str, Any] = {}
+        if settings.get("skip"):
+            own = [remedy for remedy in own if remedy.changes[name].get("skip")]
+        else:
+            restated |= {"quantize_output": True} if name in rounding_outputs else {}
+            restated |= _present_settings(remedies, wrapper) if wrapper else {}
+        rule = Rule(exactly(name), **restated | settings)
+        description = " and ".join(sorted({remedy.description for remedy in own}))
+        added_bytes = _added_bytes(wrapper, settings) if wrapper else 0
+        suggestions.append(Suggestion(name, rule, description, added_bytes))
+    return suggestions
+
+
+def _for_kernel(remedies: Remedies, wrapper: KernelWrapper) -> Remedy:
+    mild = []
+    if wrapper.grid.has_few_bits:
+        mild.append(remedies.widened(wrapper, BYTE_BITS))
+    if not wrapper.per_channel and _has_uneven_channels(wrapper):
+        mild.append(remedies.per_channel(wrapper))
+    if not mild:
+        return remedies.in_float(wrapper)
+    changes = remedies.merged(remedy.changes for remedy in mild)
+    return Remedy(changes, " with ".join(remedy.description for remedy in mild))
+
+
+def _for_quantizer(remedies: Remedies, quantizer: Quantizer) -> Remedy | None:
+    if quantizer.grid.has_few_bits:
+        return remedies.widened(quantizer, BYTE_BITS)
+    # The result of an integer op goes float only with the kernels on both sides of it, which is worth it for damage.
+    if remedies.target.quantizes_results and remedies.writer(quantizer):
+        return None
+    return remedies.in_float(quantizer)
+
+
+def _layers_with_quantized_output(remedies: Remedies) -> set[str]:
+    writers = (remedies.writer(node.op) for node in quantizer_nodes(remedies.graph) if node.op.reason == "output")
+    return {writer.name for writer in writers if writer}
+
+
+def _present_settings(remedies: Remedies, wrapper: KernelWrapper) -> dict[str, Any]:
+    quantizers = (input_quantizer(remedies.graph, call) for call in remedies.calls(wrapper))
+    input_bits = min((quantizer.grid.bits for quantizer in quantizers if quantizer), default=None)
+    # A rule's width would also narrow the product inside a swish that was taken out of the layer.
+    if input_bits and _has_gated_activation(remedies.graph, remedies.name(wrapper)):
+        input_bits = BYTE_BITS
+    settings: dict[str, Any] = {"weight_bits": wrapper.grid.bits, "activation_bits": input_bits}
+    if not all(node.op.per_channel for node in remedies.kernels):
+        settings["per_channel"] = wrapper.per_channel
+    if not all(node.op.grid.narrow for node in remedies.kernels):
+        settings["narrow_range"] = wrapper.grid.narrow
+    return settings
+
+
+def _has_gated_activation(graph: Graph, name: str) -> bool:
+    activations = {node.name for node in graph.nodes if node.whole_if("activation") == name}
+    return any(node.whole_if("gate") in activations for node in graph.nodes)
+
+
+def _added_bytes(wrapper: KernelWrapper, settings: dict[str, Any]) -> int:
+    """As `summary` counts them."""
+    weights = math.prod(wrapper.kernel.shape)
+    scales = wrapper.channels or 1
+    before = math.ceil(weights * wrapper.grid.bits / 8) + 4 * scales
+    if settings.get("skip"):
+        return 4 * weights - before
+    loses_blocks = wrapper.block_size and "weight_bits" in settings
+    if settings.get("per_channel") or loses_blocks:
+        scales = len(_channel_peaks(wrapper))
+    bits = settings.get("weight_bits", wrapper.grid.bits)
+    return math.ceil(weights * bits / 8) + 4 * scales - before
+
+
+def _channel_peaks(wrapper: KernelWrapper) -> np.ndarray:
     columns = as_columns(wrapper.exact_kernel(), wrapper.channel_axes)
     return np.abs(ops.convert_to_numpy(columns)).max(axis=0).astype(float)
 
 
-def _is_uneven(wrapper: KernelWrapper) -> bool:
+def _has_uneven_channels(wrapper: KernelWrapper) -> bool:
     """Whether per-channel scales would be at least twice as fine as the shared one, in the root mean square."""
-    peaks = _peaks(wrapper)
+    peaks = _channel_peaks(wrapper)
     alive = peaks[peaks > 0]
     return bool(alive.size and np.mean((alive.max() / alive) ** 2) >= 4)

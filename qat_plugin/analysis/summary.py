@@ -1,21 +1,21 @@
 """`summary`: what is quantized, in which format, and what is not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import keras
-import numpy as np
 from rich.filesize import decimal
 
 from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import op_of, role_of
-from qat_plugin.ir.ops import Opaque, Role, SelfContained
+from qat_plugin.frontend.importing import op_of
+from qat_plugin.ir.ops import BatchNorm, Opaque, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
 from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of, trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
+from qat_plugin.planning.support import Target
 from qat_plugin.tables import Tabular
 
 _DORMANT = "not in the weights file, so float until calibrate or fit"
@@ -68,8 +68,10 @@ class Summary(Tabular):
 def summary(qmodel: keras.Model) -> Summary:
     """Each layer's bits, format and size, and every weight left in float with the reason. Print it."""
     graph = trace_quantized(qmodel, "summary")
-    rows, float_bytes, target = [], 0, target_of(qmodel)
+    target = target_of(qmodel)
     in_blocks = has_blocks(qmodel)
+    rows = []
+    float_bytes = 0
     for node in graph.layers():
         if isinstance(node.op, Quantizer):
             rows.append(_quantizer_row(node))
@@ -77,15 +79,20 @@ def summary(qmodel: keras.Model) -> Summary:
             rows.append(_wrapper_row(graph, node, in_blocks))
             float_bytes += 4 * node.op.layer.count_params()
         elif node.op.weights:
-            size = 4 * node.op.count_params()
-            is_norm = role_of(node) is Role.BATCH_NORM
-            kind = "BatchNormalization" if is_norm else type(node.op).__name__
-            note = "becomes a scale and an offset at freeze" if is_norm else why_float(node)
-            if not is_norm and target.integer_only and _is_rounded(graph, node):
-                note = "an integer op; its constants are rounded at export"
-            rows.append(Row(node.name, kind, None, None, "", size, note))
-            float_bytes += size
+            rows.append(_float_row(graph, node, target))
+            float_bytes += 4 * node.op.count_params()
     return Summary(tuple(rows), float_bytes, target.name)
+
+
+def _float_row(graph: Graph, node: Node, target: Target) -> Row:
+    kind = type(node.op).__name__
+    if isinstance(op_of(node), BatchNorm):
+        kind, note = "BatchNormalization", "becomes a scale and an offset at freeze"
+    elif target.integer_only and _is_rounded(graph, node):
+        note = "an integer op; its constants are rounded at export"
+    else:
+        note = why_float(node)
+    return Row(node.name, kind, None, None, "", 4 * node.op.count_params(), note)
 
 
 def _is_rounded(graph: Graph, node: Node) -> bool:
@@ -109,26 +116,32 @@ def _quantizer_row(node: Node) -> Row:
 
 
 def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
-    wrapper, quantizer = node.op, input_quantizer(graph, node)
+    wrapper = node.op
+    kind = type(wrapper.layer).__name__
+    parameters = wrapper.layer.count_params()
     if is_dormant(wrapper):
-        return Row(node.name, type(wrapper.layer).__name__, None, None, "", 4 * wrapper.layer.count_params(), _DORMANT)
-    codes = int(np.prod(wrapper.kernel.shape))
-    steps = wrapper.channels or 1
-    size = wrapper.block_size
-    notes = [] if quantizer or size or isinstance(op_of(node), SelfContained) else ["weights only: computes in float"]
-    if among_blocks and not size:
-        notes = ["no blocks: a first or last layer, or one that no 4-bit kernel takes"]
+        return Row(node.name, kind, None, None, "", 4 * parameters, _DORMANT)
+    if wrapper.block_size:
+        granularity = f"blocks of {wrapper.block_size}"
+    else:
+        granularity = "per channel" if wrapper.per_channel else "per tensor"
+    weights = math.prod(wrapper.kernel.shape)
+    # The scales, and the layer's other weights.
+    floats = (wrapper.channels or 1) + parameters - weights
+    size_bytes = math.ceil(weights * wrapper.grid.bits / 8) + 4 * floats
+    quantizer = input_quantizer(graph, node)
+    input_bits = quantizer.grid.bits if quantizer else None
+    notes = "; ".join(_wrapper_notes(node, quantizer is not None, among_blocks))
+    return Row(node.name, kind, wrapper.grid.bits, input_bits, f"{wrapper.grid}, {granularity}", size_bytes, notes)
+
+
+def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) -> Iterator[str]:
+    wrapper = node.op
+    if among_blocks and not wrapper.block_size:
+        yield "no blocks: a first or last layer, or one that no 4-bit kernel takes"
+    elif not (has_quantized_input or wrapper.block_size or isinstance(op_of(node), SelfContained)):
+        yield "weights only: computes in float"
     if wrapper.record.get("pruned"):
-        notes.append("pruned: its zeros stay")
+        yield "pruned: its zeros stay"
     if narrow := getattr(wrapper, "widened_from", None):
-        notes.append(f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits")
-    return Row(
-        node.name,
-        type(wrapper.layer).__name__,
-        wrapper.grid.bits,
-        quantizer.grid.bits if quantizer else None,
-        f"{wrapper.grid}, "
-        + (f"blocks of {size}" if size else f"per {'channel' if wrapper.per_channel else 'tensor'}"),
-        math.ceil(codes * wrapper.grid.bits / 8) + 4 * (steps + wrapper.layer.count_params() - codes),
-        "; ".join(notes),
-    )
+        yield f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits"

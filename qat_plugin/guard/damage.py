@@ -1,10 +1,10 @@
 """What the guard finds."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qat_plugin.errors import held_warnings, warn
-from qat_plugin.planning.schemes import Rule
+from qat_plugin.guard.remedies import Changes
 
 _OPENING = "Quantization damages the model"
 
@@ -16,9 +16,9 @@ class Damage:
     cause: str
     remedy: str
     # The remedy as rules, if rules alone fix the damage.
-    rules: tuple[Rule, ...] = ()
+    changes: Changes = field(default_factory=dict)
     # Whether the cause is a range that was set on other data.
-    misfit: bool = False
+    needs_calibration: bool = False
 
     def __str__(self) -> str:
         return f"{_OPENING}: against the float model, {self.symptom}. {self.cause} {self.remedy}"

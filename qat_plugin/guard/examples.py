@@ -12,13 +12,14 @@ from qat_plugin.frontend.graph import Graph
 Inputs = list[np.ndarray]
 T = TypeVar("T")
 
-_MOST_KEPT, _LEAST_KEPT, _KEPT_VALUES = 512, 32, 2**22
+# As many examples are kept as hold `_KEPT_VALUES`, within these bounds.
+_MIN_KEPT, _MAX_KEPT, _KEPT_VALUES = 32, 512, 2**22
 _FIRST_BATCHES = 4
 # Computing this many activations, over all layers, takes about as long as the overhead of calling the layers.
 _FREE_VALUES = 2**21
 # A glance runs one example in `_GLANCE_SHARE`. A close look runs enough to compute `_CLOSE_VALUES` activations.
 _GLANCE_SHARE, _CLOSE_VALUES = 64, 2**27
-_LEAST_FOR_A_GLANCE, _LEAST_FOR_A_CLOSE_LOOK = 2, 8
+_MIN_FOR_A_GLANCE, _MIN_FOR_A_CLOSE_LOOK = 2, 8
 
 
 class Examples:
@@ -27,6 +28,7 @@ class Examples:
     def __init__(self, graph: Graph) -> None:
         self._batch_size = graph.inputs[0].shape[0]
         results = [tensor for node in graph.nodes for tensor in node.outputs]
+        # The activations of one example, over all layers.
         self._work = sum(math.prod(size or 32 for size in tensor.shape[1:]) for tensor in results) or 1
         self._rows: list[Inputs] = []
         self._seen, self._stride = 0, 1
@@ -45,12 +47,14 @@ class Examples:
         self._first_batch = self._first_batch or [array.copy() for array in inputs]
         if self._rows and [array.shape[1:] for array in inputs] != [row.shape[1:] for row in self._rows[0]]:
             return
-        most = np.clip(_KEPT_VALUES // max(sum(array[0].size for array in inputs), 1), _LEAST_KEPT, _MOST_KEPT)
+        values_each = sum(array[0].size for array in inputs) or 1
+        capacity = np.clip(_KEPT_VALUES // values_each, _MIN_KEPT, _MAX_KEPT)
         for index in range(len(inputs[0])):
             if self._seen % self._stride == 0:
                 self._rows.append([array[index : index + 1].copy() for array in inputs])
-            if len(self._rows) > most:
-                self._rows, self._stride = self._rows[::2], 2 * self._stride
+            if len(self._rows) > capacity:
+                self._rows = self._rows[::2]
+                self._stride *= 2
             self._seen += 1
 
     def tried(self, look: Callable[[], T]) -> T:
@@ -63,15 +67,16 @@ class Examples:
 
     def for_a_glance(self) -> Inputs:
         """So few that running them is a small part of the work on the whole stream."""
-        share = min(self._seen // _GLANCE_SHARE, _LEAST_FOR_A_CLOSE_LOOK)
-        return self._spread(max(share, _FREE_VALUES // self._work, _LEAST_FOR_A_GLANCE))
+        share = min(self._seen // _GLANCE_SHARE, _MIN_FOR_A_CLOSE_LOOK)
+        return self._spread(max(share, _FREE_VALUES // self._work, _MIN_FOR_A_GLANCE))
 
     def for_a_close_look(self) -> Inputs:
-        return self._spread(max(_CLOSE_VALUES // self._work, _LEAST_FOR_A_CLOSE_LOOK))
+        return self._spread(max(_CLOSE_VALUES // self._work, _MIN_FOR_A_CLOSE_LOOK))
 
     def _spread(self, count: int) -> Inputs:
         if self._keeps_to_first_batch:
             return self._first_batch
         # A model that states its batch size may rely on it.
-        places = np.linspace(0, len(self._rows) - 1, self._batch_size or min(count, len(self._rows)))
-        return [np.concatenate(rows) for rows in zip(*(self._rows[round(place)] for place in places), strict=True)]
+        count = self._batch_size or min(count, len(self._rows))
+        rows = [self._rows[round(place)] for place in np.linspace(0, len(self._rows) - 1, count)]
+        return [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]

@@ -6,11 +6,14 @@ end stand idle. They keep their ranges, for a file with int8 inputs and outputs.
 
 from collections.abc import Iterator, Set
 
+import numpy as np
+
 from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.parts import Parts
-from qat_plugin.guard.trials import Rounder, Trials
+from qat_plugin.guard.simulation import Rounder
+from qat_plugin.guard.trials import Trials
 from qat_plugin.ir.ops import Quantize, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 from qat_plugin.layers.activation import Quantizer
@@ -29,48 +32,63 @@ def harmful_at_the_ends(graph: Graph, examples: Examples, unrounded: Set[Rounder
     def find() -> set[Quantizer]:
         trials = Trials(graph, examples.for_a_close_look())
         parts = Parts(graph, trials.floats())
-        if not (parts.errors(trials.without(unrounded)) > _NOTICEABLE).any():
-            return set()
-        best, harmful = parts.errors(trials.without({*unrounded, *head, *tail})), set()
+
+        def errors_without(quantizers: Set[Quantizer]) -> np.ndarray:
+            return parts.errors(trials.without({*unrounded, *quantizers}))
+
+        harmful: set[Quantizer] = set()
+        if not (errors_without(set()) > _NOTICEABLE).any():
+            return harmful
+        best = errors_without(head | tail)
         for end, other in (head, tail), (tail, head):
-            errors = parts.errors(trials.without({*unrounded, *other})) if end else best
-            harmful |= end if ((errors > _NOTICEABLE) & (best < _LEFT * errors)).any() else set()
+            errors = errors_without(other) if end else best
+            is_harmed = (errors > _NOTICEABLE) & (best < _LEFT * errors)
+            if is_harmed.any():
+                harmful |= end
         return harmful
 
-    return examples.tried(find) or set()
+    return examples.tried(find)
 
 
 def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer]]:
     """The quantizers of the head and of the tail: those that no kernel, and no op between two kernels, needs."""
     imported = Imported(graph)
-    program, structure = imported.program, Structure(imported.program)
+    program = imported.program
+    structure = Structure(program)
+
+    def is_at_an_end(instruction: Instruction) -> bool:
+        result = instruction.result
+        is_inner = structure.kernels_before[result] and structure.kernels_after.get(result)
+        return not (isinstance(instruction.op, Weighted) or is_inner)
+
     head, tail, needed = set[Quantizer](), set[Quantizer](), set[Quantizer]()
-
-    def is_at_an_end(node: Instruction) -> bool:
-        is_inner = structure.kernels_before[node.result] and structure.kernels_after.get(node.result)
-        return not (isinstance(node.op, Weighted) or is_inner)
-
     for node, instruction in imported.instruction.items():
-        if isinstance(node.op, Quantizer):
-            around = instruction, *_readers(program, instruction.result), *_writers(program, instruction.inputs[0])
-            is_free = all(map(is_at_an_end, around)) and not node.op.grid.is_coarse
-            (needed if not is_free else tail if structure.kernels_before[instruction.result] else head).add(node.op)
+        if not isinstance(node.op, Quantizer):
+            continue
+        around = instruction, *_readers(program, instruction.result), *_writers(program, instruction.inputs[0])
+        if node.op.grid.is_coarse or not all(map(is_at_an_end, around)):
+            needed.add(node.op)
+        elif structure.kernels_before[instruction.result]:
+            tail.add(node.op)
+        else:
+            head.add(node.op)
     return head - needed - tail, tail - needed - head
 
 
 def _readers(program: Program, value: Value) -> Iterator[Instruction]:
-    for node in program.consumers[value]:
-        yield node
-        for output in node.outputs if keeps_grid(node.op) else ():
-            yield from _readers(program, output)
+    for instruction in program.consumers[value]:
+        yield instruction
+        if keeps_grid(instruction.op):
+            for output in instruction.outputs:
+                yield from _readers(program, output)
 
 
 def _writers(program: Program, value: Value) -> set[Instruction]:
     """All instructions between the previous quantizers and `value`."""
     found, pending = set(), [value]
     while pending:
-        node = program.producer.get(pending.pop())
-        if node and node not in found and not isinstance(node.op, Quantize):
-            found.add(node)
-            pending += node.inputs
+        instruction = program.producer.get(pending.pop())
+        if instruction and instruction not in found and not isinstance(instruction.op, Quantize):
+            found.add(instruction)
+            pending += instruction.inputs
     return found

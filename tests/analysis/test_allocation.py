@@ -1,15 +1,10 @@
-import itertools
-
 import keras
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from keras import layers
 
 import qat_plugin as qat
 from qat_plugin import Rule
-from qat_plugin.analysis.allocation import best_subset
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from tests.support import inputs_for, throughout
 
@@ -46,21 +41,6 @@ def test_the_users_rules_lead_and_count():
     rules = qat.allocate_bits(model, inputs_for(model), max_bytes=budget, rules=own)
     assert rules[:2] == own
     assert size_and_bits(model, "w4a8", rules) == (budget, [8, 8, 8, 4])
-
-
-@given(st.lists(st.tuples(st.floats(0, 1), st.integers(1, 50)), max_size=7), st.integers(0, 200))
-def test_the_subset_is_the_best_that_fits(items, budget):
-    def total(subset, column):
-        return sum(items[index][column] for index in subset)
-
-    chosen = best_subset([gain for gain, _ in items], [cost for _, cost in items], budget)
-    subsets = (s for size in range(len(items) + 1) for s in itertools.combinations(range(len(items)), size))
-    assert total(chosen, 1) <= budget
-    assert total(chosen, 0) == pytest.approx(max(total(s, 0) for s in subsets if total(s, 1) <= budget))
-
-
-def test_a_large_budget_is_never_overrun():
-    assert best_subset([1, 1, 1], [5_000_001, 5_000_001, 17], 10_000_001) == [0, 2]
 
 
 @pytest.mark.parametrize(

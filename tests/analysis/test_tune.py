@@ -1,17 +1,13 @@
-import itertools
 import math
 
 import keras
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from keras import layers
 
 import qat_plugin as qat
 from qat_plugin import Rule
-from qat_plugin.analysis.rounding import Switchboard
-from qat_plugin.analysis.tuning.frontier import frontier
+from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.tuning.search import Candidates
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.planning.settings import Settings
@@ -129,7 +125,7 @@ def test_effects_are_measured_with_the_models_masks():
     model = chain((6, 4), layers.Masking(), layers.Dense(4, bias_initializer="ones"), layers.GlobalAveragePooling1D())
     x = inputs_for(model) * (np.arange(6) < 2)[:, None]
     graph = trace_quantized(qat.quantize(model, calibration_data=x), "test")
-    unrounded = Switchboard(graph, [])._outputs(Batch([x.astype("float32")], None), ())
+    unrounded = Sensitivity(graph, []).outputs(Batch([x.astype("float32")], None), ())
     assert error(outputs(model, x), unrounded) < 1e-5
 
 
@@ -158,17 +154,3 @@ def test_mistakes(options, message):
     model = one_is_delicate()
     with pytest.raises(qat.QATError, match=message):
         qat.tune(model, inputs_for(model), **{"evaluate": lambda _: 1.0, "max_drop": 0.1} | options)
-
-
-RUNGS = st.tuples(st.integers(1, 40), st.integers(0, 40))
-
-
-@given(st.lists(st.lists(RUNGS, min_size=1, max_size=3), min_size=1, max_size=4))
-def test_the_frontier_has_every_choice_that_no_other_beats(ladders):
-    def total(rungs):
-        return tuple(map(sum, zip(*rungs, strict=True)))
-
-    every = set(map(total, itertools.product(*ladders)))
-    unbeaten = [a for a in every if not any(b != a and b[0] <= a[0] and b[1] <= a[1] for b in every)]
-    found = [total(ladder[index] for ladder, index in zip(ladders, row, strict=True)) for row in frontier(ladders)]
-    assert found == sorted(unbeaten)

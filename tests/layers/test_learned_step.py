@@ -4,7 +4,7 @@ import pytest
 from keras import layers, optimizers
 
 import qat_plugin as qat
-from qat_plugin.guard.trials import is_trained
+from qat_plugin.guard.simulation import is_trained
 from tests.shapes import chain
 from tests.support import outputs, quantizers, steps, throughout, wrappers
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from qat_plugin.analysis.advice import Suggestion
 from qat_plugin.analysis.findings import Findings
-from qat_plugin.analysis.remedies import rule_as_dict
+from qat_plugin.analysis.remedies import Suggestion, rule_as_dict
+from qat_plugin.analysis.summary import Row
 from qat_plugin.errors import some
 from qat_plugin.exporting.distance import ALWAYS_ACCEPTED
 from qat_plugin.exporting.report import DAMAGE, ExportReport
@@ -44,12 +44,15 @@ def percent(share: float | None) -> str:
         return ""
     if 0 < share < 0.0001:
         return "<0.01%"
-    return f"{share:.{0 if share == 0 else 2 if share < 0.01 else 1}%}"
+    if share == 0:
+        return "0%"
+    return f"{share:.2%}" if share < 0.01 else f"{share:.1%}"
 
 
 def _quantized(findings: Findings) -> Answer:
-    summary, rows = findings.summary, [layer.row for layer in findings.layers if layer.kernel]
-    widths = Counter(f"W{row.weight_bits}" + f"A{row.activation_bits}" * bool(row.activation_bits) for row in rows)
+    summary = findings.summary
+    rows = [layer.row for layer in findings.layers if layer.kernel]
+    widths = Counter(map(_widths, rows))
     mix = ", ".join(f"{count} at {name}" for name, count in widths.most_common()) or "Activations only"
     # The target matters only if activations are quantized.
     target = f"for {summary.target}" if any(layer.inputs for layer in findings.layers) else "weights only"
@@ -58,7 +61,12 @@ def _quantized(findings: Findings) -> Answer:
     # Batch norms are folded away.
     if left := sum(not row.grid and row.kind != "BatchNormalization" for row in summary.rows):
         lines.append(f"Layers whose weights stay in float: {left}.")
-    return Answer("What is quantized?", f"{len(rows)} layer{'s' * (len(rows) != 1)}", lines)
+    count = "1 layer" if len(rows) == 1 else f"{len(rows)} layers"
+    return Answer("What is quantized?", count, lines)
+
+
+def _widths(row: Row) -> str:
+    return f"W{row.weight_bits}A{row.activation_bits}" if row.activation_bits else f"W{row.weight_bits}"
 
 
 def _error(findings: Findings) -> Answer:
@@ -99,7 +107,8 @@ def _agreement(export: ExportReport) -> str:
         return " ".join(gaps) or "Its outputs were not compared with the model's."
     top1 = "" if export.top1_agreement is None else f", with the same top-1 for {export.top1_agreement:.2%}"
     # An engine that could not run is compared through its source, and that must not read as the engine's result.
-    through = f", through {runtime}" if (runtime := export.details.get("Compared through")) else ""
+    runtime = export.details.get("Compared through")
+    through = f", through {runtime}" if runtime else ""
     figures = f"{percent(export.relative_error)} from Keras on {export.samples:,} examples{top1}{through}."
     return " ".join([*gaps, figures])
 

@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from qat_plugin.analysis.distributions import Distribution
-from qat_plugin.analysis.findings import Layer
+from qat_plugin.analysis.findings import LayerFindings
 
 _BLUE, _PALE, _RED, _INK, _GREY = "#3b6fb6", "#a9c1e3", "#c8442d", "#1c2430", "#667085"
-_MOST_CODES_DRAWN = 32
+_MAX_LEVELS_DRAWN = 32
 # The edges of a histogram's plot area, in points.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 28, 369, 3, 87
 _STYLE = {
@@ -42,10 +42,11 @@ def own_style() -> AbstractContextManager[None]:
     return matplotlib.style.context(["default", _STYLE])
 
 
-def error_chart(layers: Sequence[Layer], worst: Sequence[Layer]) -> str:
+def error_chart(layers: Sequence[LayerFindings], worst: Sequence[LayerFindings]) -> str:
     figure = Figure(figsize=(7.6, 3.5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-    numbers, marked = [layer.number for layer in layers], {layer.number for layer in worst}
+    numbers = [layer.number for layer in layers]
+    marked = {layer.number for layer in worst}
     colours = [_RED if number in marked else _PALE for number in numbers]
     bars = top.bar(numbers, [layer.error.effect for layer in layers], color=colours)
     top.bar_label(bars, [str(number) if number in marked else "" for number in numbers], color=_RED, fontsize=8)
@@ -69,8 +70,10 @@ def histogram(distribution: Distribution) -> str:
     """From a template: matplotlib takes 50 ms for each, and a page has hundreds."""
     grid, edges, counts = distribution.grid, distribution.edges, distribution.counts
     heights = np.log10(counts, where=counts > 0, out=np.full(len(counts), -0.5))
-    ceiling, ends = max(heights.max(), 1) * 1.08, (grid.low - 0.5, grid.high + 0.5)
-    used, margin = np.flatnonzero(counts), (ends[1] - ends[0]) * 0.04
+    ceiling = max(heights.max(), 1) * 1.08
+    ends = grid.low - 0.5, grid.high + 0.5
+    margin = (ends[1] - ends[0]) * 0.04
+    used = np.flatnonzero(counts)
     reach = [*ends, *edges[used], *edges[used + 1]]
 
     def x(value: Any) -> Any:
@@ -79,17 +82,19 @@ def histogram(distribution: Distribution) -> str:
     def y(height: Any) -> Any:
         return np.interp(height, (-0.5, ceiling), (_BOTTOM, _TOP)).round(1)
 
-    third, areas = len(counts) // 3, []
+    third = len(counts) // 3
+    areas = []
     for start, colour in (0, _RED), (third, _BLUE), (2 * third, _RED):
         if counts[start : start + third].any():
             stairs = zip(y(heights[start : start + third]), x(edges[start + 1 : start + third + 1]), strict=True)
             areas.append((colour, x(edges[start]), "".join(f"V{top}H{right}" for top, right in stairs)))
     # The zero point gets a tick only if there is room for its label.
-    zero = [distribution.zero_point] * (ends[0] + 3 * margin < distribution.zero_point < ends[1] - 3 * margin)
+    has_room = ends[0] + 3 * margin < distribution.zero_point < ends[1] - 3 * margin
+    zero = [distribution.zero_point] if has_room else []
     powers = range(0, int(ceiling) + 1, 1 if ceiling < 3 else 3)
     svg = _histogram_template().render(
         areas=areas,
-        borders=x(np.arange(grid.low, grid.high) + 0.5) if grid.high - grid.low < _MOST_CODES_DRAWN else [],
+        borders=x(np.arange(grid.low, grid.high) + 0.5) if grid.high - grid.low < _MAX_LEVELS_DRAWN else [],
         ends=x(ends),
         x_ticks=[(x(code), f"{code:g}") for code in (grid.low, *zero, grid.high)],
         y_ticks=[(y(power), f"{10 ** (power % 3)}{' kMGT'[power // 3]}".strip()) for power in powers],
@@ -110,7 +115,8 @@ def _as_url(svg: bytes) -> str:
 
 
 def _data_url(figure: Figure) -> str:
-    svg, metadata = io.BytesIO(), dict[str, Any].fromkeys(["Creator", "Date", "Format", "Type"])
+    svg = io.BytesIO()
+    metadata = dict[str, Any].fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(svg, format="svg", metadata=metadata)
     # A path's points need no more than a hundredth of a pixel.
     return _as_url(re.sub(rb"(\.\d\d)\d+ ", rb"\1 ", b" ".join(svg.getvalue().split())))

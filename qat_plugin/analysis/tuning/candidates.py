@@ -7,24 +7,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from qat_plugin.analysis.rounding import Switchboard, for_measuring
-from qat_plugin.analysis.tuning.frontier import frontier
-from qat_plugin.analysis.tuning.ladders import Ladders
-from qat_plugin.analysis.tuning.result import say
+from qat_plugin.analysis.knapsack import pareto_front
+from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
+from qat_plugin.analysis.tuning.options import Options
+from qat_plugin.analysis.tuning.result import print_progress
 from qat_plugin.compiling.intake import trace_for_quantizing
 from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import held_warnings
+from qat_plugin.frontend.graph import Graph
 from qat_plugin.frontend.tasks import is_task
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
-from qat_plugin.training.data import Batches
+from qat_plugin.training.data import Batch, Batches
 
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 128, 2**22
 # Choices kept per kernel or quantizer. Four times as many choices cost the bisection only two more trials.
-_CHOICES_PER_LADDER = 4
+_CHOICES_PER_LAYER = 4
 
 
 class Candidates:
@@ -54,31 +55,45 @@ class Candidates:
 
     def cheapest_first(self) -> list[list[Rule]]:
         """Sets of rules, each expected to leave less error than the one before."""
-        say("Measuring the effect of each kernel and quantizer")
+        print_progress("Measuring the effect of each kernel and quantizer")
         with held_warnings():
-            graph = for_measuring(trace_quantized(self.quantized(self.settings.rules, apart=True), "tune"))
-            keeps_class = is_task(self._model) if self._keep_class is None else self._keep_class
-            source = trace_for_quantizing(self._model, self.settings, self._target, graph.input_structure, keeps_class)
-        calls = unfuse(source, self.settings, self._target).nodes
-        ladders = Ladders(graph, self.settings, {node.name for node in calls if self.settings.rule_for(node)})
-        if not ladders.rungs:
+            qmodel = self.quantized(self.settings.rules, apart=True)
+            graph = float32_view(trace_quantized(qmodel, "tune"))
+            options = Options(graph, self.settings, self._matched_by_own_rules(graph))
+        if not options.by_layer:
             return []
-        batches, values = [], 0
+        sensitivity = Sensitivity(graph, self._batches(graph), by_divergence=True)
+        errors = sensitivity.squared_errors(list(options.by_layer))
+        by_layer = list(options.by_layer.values())
+        items = [
+            [(option.added_bytes, option.remaining * error) for option in own]
+            for own, error in zip(by_layer, errors, strict=True)
+        ]
+        distinct = {}
+        # The first choice changes nothing, and has had its trial.
+        for choice in pareto_front(items)[1:]:
+            chosen = [own[index] for own, index in zip(by_layer, choice, strict=True)]
+            if rules := options.rules(chosen):
+                distinct[repr(rules)] = rules
+        found = list(distinct.values())
+        count = min(len(found), _CHOICES_PER_LAYER * len(by_layer))
+        spread = [found[round(place)] for place in np.linspace(0, len(found) - 1, count)]
+        widest = options.widest()
+        return [*spread, widest] if widest else spread
+
+    def _matched_by_own_rules(self, graph: Graph) -> set[str]:
+        """The names of the calls that the user's rules match. `graph` is the quantized model."""
+        keeps_class = is_task(self._model) if self._keep_class is None else self._keep_class
+        source = trace_for_quantizing(self._model, self.settings, self._target, graph.input_structure, keeps_class)
+        calls = unfuse(source, self.settings, self._target).nodes
+        return {node.name for node in calls if self.settings.rule_for(node)}
+
+    def _batches(self, graph: Graph) -> list[Batch]:
+        batches = []
+        values = 0
         for batch in Batches(self._fresh_data(), graph, "The data", _MEASURED_EXAMPLES):
             batches.append(batch)
-            if (values := values + sum(array.size for array in batch.inputs)) >= _MEASURED_VALUES:
+            values += sum(array.size for array in batch.inputs)
+            if values >= _MEASURED_VALUES:
                 break
-        errors = Switchboard(graph, batches, by_divergence=True).errors([{op} for op in ladders.rungs])
-        # The errors of different roundings are close to independent, so their squares add up.
-        squares, all_rungs = np.square(np.nan_to_num(errors, nan=1.0, posinf=1.0)), list(ladders.rungs.values())
-        choices = frontier(
-            [
-                [(rung.added_bytes, rung.remaining * square) for rung in rungs]
-                for rungs, square in zip(all_rungs, squares, strict=True)
-            ]
-        )[1:]
-        chosen = ([rungs[index] for rungs, index in zip(all_rungs, choice, strict=True)] for choice in choices)
-        found = list({repr(rules): rules for rules in map(ladders.rules, chosen) if rules}.values())
-        places = np.linspace(0, len(found) - 1, min(len(found), _CHOICES_PER_LADDER * len(all_rungs)))
-        widest = ladders.widest()
-        return [found[round(place)] for place in places] + ([widest] if widest else [])
+        return batches

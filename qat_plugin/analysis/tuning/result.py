@@ -38,21 +38,17 @@ class Tuning(Tabular):
     trials: tuple[Trial, ...]
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
-        rows = [
-            [
-                str(number),
-                str(len(trial.rules)),
-                decimal(trial.size_bytes),
-                f"{trial.score:.5g}",
-                ("yes" if trial.meets_limit else "no") + ", chosen" * (trial.rules is self.rules),
-            ]
-            for number, trial in enumerate(self.trials, 1)
-        ]
+        rows = []
+        for number, trial in enumerate(self.trials, 1):
+            verdict = "yes" if trial.meets_limit else "no"
+            if trial.rules is self.rules:
+                verdict += ", chosen"
+            rows.append([str(number), str(len(trial.rules)), decimal(trial.size_bytes), f"{trial.score:.5g}", verdict])
         notes = [f"The float model scores {self.float_score:.5g}.", f"rules={self.rules!r}"]
         return ["Trial", "Rules", "Weights", "Score", "Within the limit"], rows, notes
 
 
-def say(line: str) -> None:
+def print_progress(line: str) -> None:
     """Print progress, unless Keras's own progress bars are switched off."""
     if keras.config.is_interactive_logging_enabled():
         print(line, flush=True)

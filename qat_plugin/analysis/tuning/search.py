@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from qat_plugin.analysis.summary import summary
 from qat_plugin.analysis.tuning.candidates import Candidates
-from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within, say
+from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within, print_progress
 from qat_plugin.errors import QATError, held_warnings, warn
 from qat_plugin.frontend.bodies import has_no_call
 from qat_plugin.layers.lookup import is_quantized
@@ -63,8 +63,10 @@ class Search:
         self._float_score = self._score(model)
         if not math.isfinite(self._float_score):
             raise QATError(f"evaluate gives {self._float_score} for the float model. Check it and its data.")
-        say(f"The float model scores {self._float_score:.5g}, so the limit is {self._float_score - max_drop:.5g}.")
+        limit = self._float_score - max_drop
+        print_progress(f"The float model scores {self._float_score:.5g}, so the limit is {limit:.5g}.")
         self._trials: list[Trial] = []
+        # The trial that would be chosen now, with its model and the warnings that `quantize` gave.
         self._best: tuple[Trial, keras.Model, list[str]] | None = None
 
     def _score(self, model: keras.Model) -> float:
@@ -78,22 +80,27 @@ class Search:
             qmodel = self._quantized(rules)
         score = self._score(qmodel)
         meets = is_within(score, self._float_score, self._max_drop)
-        self._trials.append(trial := Trial(rules, score, summary(qmodel).size_bytes, meets))
-        say(
+        trial = Trial(rules, score, summary(qmodel).size_bytes, meets)
+        self._trials.append(trial)
+        print_progress(
             f"Trial {len(self._trials)} scores {score:.5g} with {decimal(trial.size_bytes)} of weights, which is "
             f"{'within' if meets else 'outside'} the limit."
         )
+        best_score = self._best[0].score if self._best else math.nan
         # Bisection goes on from a trial that meets the limit only to cheaper ones.
-        if meets or self._best is None or score > self._best[0].score or math.isnan(self._best[0].score):
+        if meets or math.isnan(best_score) or score > best_score:
             self._best = trial, qmodel, caught
         return meets
 
     def bisect(self, choices: Sequence[list[Rule]]) -> None:
-        say(f"At most {len(choices).bit_length()} more trials follow.")
+        print_progress(f"At most {len(choices).bit_length()} more trials follow.")
         low, high = 0, len(choices)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if self.meets_limit(choices[middle]) else (middle + 1, high)
+            if self.meets_limit(choices[middle]):
+                high = middle
+            else:
+                low = middle + 1
 
     def result(self) -> Tuning:
         assert self._best

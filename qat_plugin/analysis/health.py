@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-from keras import ops
 
 from qat_plugin.exporting.classes import class_labels
 from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.inference import infer, true_float32
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import OutputSlice, Parts
+from qat_plugin.guard.simulation import float_reference, run_eagerly
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.training.data import Batch
 
@@ -44,15 +43,17 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
         examples.add(batch.inputs)
     diagnosis = examples.tried(lambda: Diagnosis(graph, examples.for_a_close_look()))
     inputs = examples.for_a_close_look()
-    parts = Parts(graph, _outputs(reference, inputs)) if reference else diagnosis.parts
+    if reference:
+        parts = Parts(graph, run_eagerly(reference, inputs, {}))
+    elif diagnosis.trials.trained:
+        # The diagnosis leaves trained rounding on, but these errors count it, as all others on the page do.
+        parts = Parts(graph, run_eagerly(graph, inputs, float_reference(graph)))
+    else:
+        parts = diagnosis.parts
     errors = list(zip(parts.parts, parts.errors(diagnosis.outputs).tolist(), strict=True))
-    outputs = []
-    for whole, error in (pair for pair in errors if not pair[0].words):
-        small = [(part.words, error) for part, error in errors if part.words and part.output == whole.output]
-        outputs.append(OutputError(whole.output_name, error, *max(small, key=lambda pair: pair[1], default=("", None))))
 
     damage = diagnosis.damage() or _damage_in_the_file(graph, inputs)
-    moved = [part.described(error) for part, error in errors if not part.words and error > RUINED]
+    moved = [part.described(error) for part, error in errors if part.is_whole and error > RUINED]
     # The diagnosis compares with the model's own unrounded weights. If it found nothing, the weights must differ.
     if reference and moved and not diagnosis.is_suspicious() and not _is_no_worse(graph, reference, batches[0]):
         damage = Damage(
@@ -61,11 +62,11 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
             "If this one scores worse, quantize the float model again, and fine-tune at a lower learning rate.",
         )
     starved = {
-        suspect.node.name: suspect.starved.words
+        suspect.node.name: suspect.starved.description
         for suspect in diagnosis.suspects
         if suspect.starved and suspect.starved.share >= _WORTH_LISTING
     }
-    return Health(len(inputs[0]), outputs, starved, damage)
+    return Health(len(inputs[0]), _by_output(errors), starved, damage)
 
 
 def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
@@ -73,14 +74,20 @@ def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
     return Diagnosis(shipped, inputs, added).damage() if added else None
 
 
-def _outputs(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
-    with true_float32():
-        return [ops.convert_to_numpy(output) for output in graph.run(list(map(ops.convert_to_tensor, inputs)), infer)]
+def _by_output(errors: list[tuple[OutputSlice, float]]) -> list[OutputError]:
+    outputs = []
+    for whole, whole_error in errors:
+        if whole.is_whole:
+            small = [(part.words, error) for part, error in errors if part.output == whole.output and not part.is_whole]
+            worst, worst_error = max(small, key=lambda pair: pair[1], default=("", None))
+            outputs.append(OutputError(whole.output_name, whole_error, worst, worst_error))
+    return outputs
 
 
 def _is_no_worse(graph: Graph, reference: Graph, batch: Batch) -> bool:
     """Whether the labels show that training took the model away from the float one for the better."""
-    ours, theirs = (_outputs(side, batch.inputs)[0] for side in (graph, reference))
+    ours = run_eagerly(graph, batch.inputs, {})[0]
+    theirs = run_eagerly(reference, batch.inputs, {})[0]
     if (truth := class_labels(batch.labels, ours)) is not None:
         return bool(np.mean(ours.argmax(-1) == truth) >= np.mean(theirs.argmax(-1) == truth))
     if not (hasattr(batch.labels, "shape") and np.size(batch.labels) == ours.size):

@@ -1,0 +1,134 @@
+"""Run a quantized model with other rounding than its own.
+
+An override takes the place of one layer's rounding. That of a quantizer gets the call and its input, and gives the
+result. That of a kernel wrapper gets the call, and gives the kernel. A layer without an override computes as in the
+model.
+
+`unrounded` defines the float reference, and `rounded` rounds as the layer itself does, ties included. Both read the
+layer when they are made, so make them outside any trace.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.frontend.graph import Graph, Node, Visit
+from qat_plugin.frontend.inference import as_tensor, infer, true_float32
+from qat_plugin.frontend.masks import in_place_of
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.channels import map_columns
+from qat_plugin.numerics.elementwise import snap_elementwise
+from qat_plugin.numerics.fake_quant import snap, snap_on_device
+from qat_plugin.numerics.grid import Grid
+
+# A layer that rounds: activations, or a kernel.
+Rounder = Quantizer | KernelWrapper
+Override = Callable[..., Any]
+Overrides = Mapping[Any, Override]
+Outputs = list[np.ndarray]
+
+
+def run(graph: Graph, inputs: Sequence[Any], overrides: Overrides, compute: Visit = infer) -> list[Any]:
+    """The flat outputs, as tensors. It can be traced. `compute` runs the calls that have no override."""
+    return graph.run(inputs, visitor(overrides, compute))
+
+
+def run_eagerly(graph: Graph, inputs: Sequence[np.ndarray], overrides: Overrides) -> Outputs:
+    """`run` in true float32, from and to NumPy."""
+    tensors = list(map(as_tensor, inputs))
+    # The scope drops what a run assigns, such as a stateful layer's state.
+    with true_float32(), np.errstate(all="ignore"), keras.StatelessScope(initialize_variables=False):
+        return [ops.convert_to_numpy(output) for output in run(graph, tensors, overrides)]
+
+
+def visitor(overrides: Overrides, compute: Visit = infer) -> Visit:
+    """One call of `run`, for a caller that steps through the graph itself."""
+
+    def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(node.op, Rounder) or node.op not in overrides:
+            return compute(node, args, kwargs)
+        override = overrides[node.op]
+        if isinstance(node.op, KernelWrapper):
+            return node.op.call_with_kernel(override(node), *args, **kwargs)
+        x = args[0]
+        if x.dtype == "float32":
+            return in_place_of(x, override(node, x))
+        # A Lambda may hand on another dtype than its policy's.
+        result = override(node, ops.cast(x, "float32"))
+        return in_place_of(x, ops.cast(result, x.dtype))
+
+    return visit
+
+
+def kernel_nodes(graph: Graph) -> list[Node]:
+    """The first call of each kernel wrapper."""
+    return [node for node in graph.layers() if isinstance(node.op, KernelWrapper)]
+
+
+def quantizer_nodes(graph: Graph) -> list[Node]:
+    """The first call of each quantizer."""
+    return [node for node in graph.layers() if isinstance(node.op, Quantizer)]
+
+
+def rounder_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.layers() if isinstance(node.op, Rounder)]
+
+
+def is_trained(layer: Rounder) -> bool:
+    """Whether training has adapted to this rounding: its learned scale, or the integers from calibration, moved."""
+    gain = getattr(layer, "gain", None)
+    if gain is not None and ops.convert_to_numpy(gain).any():
+        return True
+    return isinstance(layer, QuantizedLayer) and layer.has_left_its_chosen_codes()
+
+
+def float_reference(graph: Graph) -> dict[Rounder, Override]:
+    """The overrides with which nothing rounds."""
+    return {node.op: unrounded(node.op) for node in rounder_nodes(graph)}
+
+
+def unrounded(layer: Rounder) -> Override:
+    if isinstance(layer, Quantizer):
+        return _unchanged
+    # Training lets weights drift between levels, where the loss does not see them. `float_kernel` takes that drift
+    # out, but without the offsets of adaptive rounding it is the rounded kernel, which would show no error.
+    has_offsets = isinstance(layer, QuantizedLayer) and layer.adaptive and bool(ops.any(layer.offset != 0))
+    if has_offsets and is_trained(layer):
+        return lambda _: layer.float_kernel()
+    return lambda _: layer.exact_kernel()
+
+
+def rounded(layer: Rounder) -> Override:
+    """Faster than the layer's own call, since a kernel is rounded once for all runs. A bias stays unrounded."""
+    if isinstance(layer, KernelWrapper):
+        kernel = rounded_kernel(layer)
+        return lambda _: kernel
+    if layer.idle:
+        return _unchanged
+    return rounded_to(layer.grid, float(layer.step()), float(layer.zero_point()))
+
+
+def rounded_to(grid: Grid, scale: float, zero_point: float) -> Override:
+    """For a quantizer, with a range other than its own."""
+    return lambda _, x: snap(x, np.asarray(scale, np.float32), grid, np.float32(zero_point))
+
+
+def rounded_kernel(wrapper: KernelWrapper) -> Any:
+    def round_columns(columns: Any) -> Any:
+        scales = wrapper.steps(columns)
+        if wrapper.block_size or wrapper.grid.is_float:
+            return snap_elementwise(columns, scales, wrapper.grid)
+        # The same bits as the real op, which on a CPU takes longer for a large model's kernels than the guard's runs.
+        on_tensorflow = keras.backend.backend() == "tensorflow"
+        return (snap_on_device if on_tensorflow else snap)(columns, scales, wrapper.grid)
+
+    return map_columns(round_columns, wrapper.latent_kernel(), wrapper.channel_axes)
+
+
+def _unchanged(_: Node, x: Any) -> Any:
+    return x
