@@ -20,11 +20,18 @@ class Example(NamedTuple):
     apply: Callable
     has_channels_first: bool = False
 
+    @property
+    def label(self):
+        """Its class, and from the second example of that class on also its number."""
+        number = [example for example in EXAMPLES if example.cls == self.cls].index(self) + 1
+        return self.cls if number == 1 else f"{self.cls} {number}"
+
 
 EXAMPLES = []
-# Python 3.10 gets Keras 3.12, which lacks these or, in the case of Slice, cannot take a free batch size.
-LEFT_OUT = set()
+# Today's `ops.amax` and `ops.amin` make a Max and a Min.
+LEFT_OUT = {"Amax", "Amin"}
 if keras.__version__.startswith("3.12."):
+    # Python 3.10 gets Keras 3.12, which lacks these or, in the case of Slice, cannot take a free batch size.
     LEFT_OUT = {"DepthToSpace", "SpaceToDepth", "Slice", "Mosaic"}
     LEFT_OUT |= {f"Adaptive{kind}Pooling{rank}" for kind in ("Average", "Max") for rank in BY_RANK}
 
@@ -183,6 +190,8 @@ calls("Moveaxis", IMAGE, lambda x: ops.moveaxis(x, 1, 3))
 calls("DepthToSpace", IMAGE, lambda x: ops.depth_to_space(x, 2))
 calls("SpaceToDepth", IMAGE, lambda x: ops.space_to_depth(x[:, 1:], 2))
 calls("Max", IMAGE, lambda x: ops.max(x, 2))
+calls("Amax", IMAGE, lambda x: ops.amax(x, (1, 2)))
+calls("Amin", IMAGE, lambda x: ops.amin(x, 1))
 calls("Min", IMAGE, lambda x: ops.min(x, -1, keepdims=True))
 calls("Slice", SEQUENCE, lambda x: ops.slice(x, (0, 1, 0), (-1, 2, 4)))
 calls("StopGradient", SEQUENCE, ops.stop_gradient)

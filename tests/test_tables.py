@@ -29,6 +29,23 @@ OWN_ROUTES = [("tensorrt", "onnx"), ("onnxruntime", "onnx"), ("litert", "litert"
 # An engine is built from the ONNX file, and is checked through it too.
 FULL_ROUTES = [("tensorrt", "tensorrt"), *OWN_ROUTES[1:]]
 PER_FILE = 24
+# The labels of all examples that each target refuses. "Dropout 2" is fixed to training mode.
+REFUSED = {
+    "tensorrt": {"Dropout 2"},
+    "onnxruntime": {"Dropout 2", "EinsumDense 3"},
+    "litert": {
+        "Dropout 2",
+        # They are no product with one matrix, plus a bias for each column.
+        *("EinsumDense 2", "EinsumDense 3", "EinsumDense 4"),
+        # LiteRT has no integer ops on volumes.
+        *("Conv3D", "Conv3D 2", "Conv3DTranspose", "AveragePooling3D", "MaxPooling3D"),
+        *("AdaptiveAveragePooling3D", "AdaptiveMaxPooling3D"),
+        # No op describes `normalize` as an activation, a bound for each channel, or a flattening with channels first.
+        *("Activation 15", "Minimum 2", "Flatten 2"),
+        # Its positions are cast to floats.
+        "Argmin",
+    },
+}
 
 
 def model_of(examples):
@@ -55,15 +72,23 @@ def runs_in_float(example):
         return False
 
 
+def labels(examples):
+    return {example.label for example in examples}
+
+
 def has_state(model):
     return any(op_of(node).state for node in trace(model).nodes)
 
 
-def is_refused(model, target, format, folder, rules=()):
+def quantized_with_refusals(model, target, rules=()):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         qmodel = qat.quantize(model, target=target, rules=rules)
-    said = [str(warning.message).removeprefix(WARNING) for warning in caught if WARNING in str(warning.message)]
+    return qmodel, [str(each.message).removeprefix(WARNING) for each in caught if WARNING in str(each.message)]
+
+
+def is_refused(model, target, format, folder, rules=()):
+    qmodel, said = quantized_with_refusals(model, target, rules)
     if said:
         with pytest.raises(qat.QATError) as error:
             qat.export(qmodel, folder / "refused", format=format)
@@ -72,7 +97,7 @@ def is_refused(model, target, format, folder, rules=()):
 
 
 def check(examples, target, format, folder, monkeypatch, skipping=False, fallback=False):
-    """Gives the classes of the refused examples."""
+    """Gives the labels of the refused examples."""
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     monkeypatch.setattr(agreement, "judge", lambda *_: None)
     monkeypatch.setattr(quantizing, "find_damage", lambda *_: None)
@@ -89,7 +114,7 @@ def check(examples, target, format, folder, monkeypatch, skipping=False, fallbac
         qmodel = qat.quantize(whole, target=target, calibration_data=x, rules=[r for i in taken for r in rules[i]])
         report = qat.export(qmodel, folder / "file", format=format, validation_data=x, **options)
         assert "match" in report.details["Layer by layer"]
-    return {example.cls for example, is_out in zip(examples, refused, strict=True) if is_out}
+    return {example.label for example, is_out in zip(examples, refused, strict=True) if is_out}
 
 
 def test_the_examples_reach_every_row_of_every_table():
@@ -141,7 +166,15 @@ def routes_in_turn():
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "format", "start"), list(routes_in_turn()))
 def test_every_example(target, format, start, tmp_path, monkeypatch):
-    check(EXAMPLES[start : start + PER_FILE], target, format, tmp_path, monkeypatch)
+    examples = list(filter(runs_in_float, EXAMPLES[start : start + PER_FILE]))
+    assert check(examples, target, format, tmp_path, monkeypatch) == REFUSED[target] & labels(examples)
+
+
+@pytest.mark.slow
+def test_litert_refuses_no_other_example():
+    """It is the target on which a row that stops applying becomes a refusal, so CI asks it about every example."""
+    refused = [example for example in EXAMPLES if quantized_with_refusals(model_of([example]), "litert")[1]]
+    assert labels(refused) == REFUSED["litert"] - LEFT_OUT
 
 
 @pytest.mark.slow

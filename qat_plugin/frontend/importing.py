@@ -8,12 +8,10 @@ import keras
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.keras_private import draws_random_numbers, maker, sublayers
-from qat_plugin.frontend.recurrent import GATES
-from qat_plugin.frontend.registry import Declaration, Recorded, declaration_of, is_from
+from qat_plugin.frontend.registry import OP_OF_ROLE, WEIGHTED, Declaration, Recorded, declaration_of, is_from
 from qat_plugin.frontend.rows import kernels
 from qat_plugin.frontend.rows.norms import as_rms_norm
 from qat_plugin.frontend.table import KERNEL_CLASSES, ROWS
-from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.ir import ops, program
 from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE, Role
 from qat_plugin.ir.program import Instruction, Program, Value
@@ -22,7 +20,6 @@ from qat_plugin.ir.program import Instruction, Program, Value
 _BEHAVIOUR = {"call", "convolution_op", "kernel", "embeddings"}
 # And one that overrides only these, or what every layer has, computes the same.
 _BOOKKEEPING = {"__init__", "get_prunable_weights", *dir(keras.Layer)} - {"__call__"}
-_LEFT_WHOLE = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed, keras.layers.Embedding
 _OF_SEVERAL = ops.Merge, ops.Concatenate, ops.Product
 
 
@@ -51,7 +48,7 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
     if isinstance(node.op, OwnLayer):
         return node.op.as_op(call)
     op = _described(call)
-    if isinstance(op, ops.Identity) and op.is_later and not len(node.inputs) == len(node.outputs) == 1:
+    if isinstance(op, ops.Identity) and op.augments and not len(node.inputs) == len(node.outputs) == 1:
         # An augmentation of images together with their boxes or masks.
         op = ops.Opaque()
     if isinstance(op, ops.Opaque) and isinstance(node.op, keras.Layer):
@@ -68,12 +65,25 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
         training=bool(node.training),
         state=CHANGES_STATE if changes_state else op.state,
         exact=op.exact and (len(node.inputs) - op.masked == len(node.outputs) == 1 or isinstance(op, _OF_SEVERAL)),
-        is_later=op.is_later or (isinstance(op, ops.Weighted) and any(map(was_left_whole, node.parents))),
     )
 
 
 def role_of(node: Node) -> Role:
-    return op_of(node).role
+    op = op_of(node)
+    tests = {
+        Role.WEIGHTED: isinstance(op, ops.Weighted),
+        Role.BATCH_NORM: isinstance(op, ops.BatchNorm),
+        Role.NORMALIZATION: op.is_normalization,
+        Role.ACTIVATION: op.is_activation,
+        Role.ADD: op.is_addition,
+        Role.MULTIPLY: op.is_multiplication,
+        Role.AVERAGE_POOL: op.is_average_pool,
+        Role.CONCATENATE: isinstance(op, ops.Concatenate),
+        Role.IDENTITY: op.is_identity,
+        Role.RESHAPE: op.keeps_every_value,
+        Role.SELECT: isinstance(op, ops.Move),
+    }
+    return next((role for role, holds in tests.items() if holds), Role.OTHER)
 
 
 def keeps_grid(node: Node) -> bool:
@@ -92,20 +102,7 @@ def is_unknown(node: Node) -> bool:
         return False
     if getattr(node.op, "weights", None):
         return meaning is None
-    op = _described(Call(node))
-    return isinstance(op, ops.Opaque) and op.role is Role.OTHER
-
-
-def was_left_whole(node: Node) -> bool:
-    """Whether file formats 1 and 2 left the inside of this call in float."""
-    if isinstance(node.op, _LEFT_WHOLE):
-        return True
-    is_stock_and_kept = node.kept is not None and is_from("keras", type(node.op).call)
-    if is_unknown(node) and (is_stock_and_kept or not holds_kernels(node)):
-        return True
-    inside = sublayers(node.op)[1:] if functional_of(node.op) is None and isinstance(node.op, keras.Layer) else []
-    weighted = [part for part in inside if _is_weighted(part, node.declared)]
-    return bool(weighted) and all(isinstance(part, (keras.layers.Embedding, *GATES)) for part in weighted)
+    return _described(Call(node)).is_unknown
 
 
 def is_stock(node: Node) -> bool:
@@ -134,7 +131,7 @@ def _meaning(layer: Any, recorded: Recorded) -> Declaration | type | None:
 def _is_weighted(layer: keras.Layer, recorded: Recorded) -> bool:
     meaning = _meaning(layer, recorded)
     if isinstance(meaning, Declaration):
-        return meaning.role == Role.WEIGHTED.value
+        return meaning.role == WEIGHTED
     separable = isinstance(layer, keras.layers.SeparableConv1D | keras.layers.SeparableConv2D)
     return separable or (meaning is not None and meaning.__name__ in KERNEL_CLASSES)
 
@@ -147,34 +144,27 @@ def _described(call: Call) -> ops.Op:
         return ops.Opaque()
     op, order = ROWS[meaning.__name__](call), type(call.layer).__mro__
     subclasses = [cls for cls in order[: order.index(meaning)] if not is_from("qat_plugin", cls)]
-    if subclasses and op.role is Role.OTHER:
-        return ops.Opaque()
     overridden = {name for cls in subclasses for name in vars(cls)} - _BOOKKEEPING
+    is_altered = any(callable(getattr(meaning, name, None)) for name in overridden)
     # `freeze` puts something else in the place of these.
-    is_replaced = isinstance(op, ops.Identity | ops.BatchNorm)
-    is_altered = not is_replaced and any(callable(getattr(meaning, name, None)) for name in overridden)
-    return replace(op, exact=False) if is_altered else op
+    is_replaced = op.is_identity or isinstance(op, ops.BatchNorm)
+    if is_replaced or not is_altered:
+        return op
+    # It may compute something else, but its weights are still a kernel or those of a norm.
+    return replace(op, exact=False) if isinstance(op, ops.Weighted) or op.is_normalization else ops.Opaque()
 
 
 def _declared(call: Call, declaration: Declaration) -> ops.Op:
-    role = Role(declaration.role)
-    if role is Role.WEIGHTED:
+    if declaration.role == WEIGHTED:
         return kernels.declared(call, declaration)
-    kinds: dict[Role, ops.Op] = {
-        **dict.fromkeys(ops.MOVING_ROLES, ops.Move()),
-        Role.ADD: ops.Add(),
-        Role.MULTIPLY: ops.Multiply(),
-        Role.AVERAGE_POOL: ops.Mean(axes=()),
-        Role.CONCATENATE: ops.Concatenate(axis=0),
-        Role.NORMALIZATION: ops.Opaque(may_normalize=getattr(call.layer, "groups", 1) == 1),
-    }
-    return replace(kinds.get(role, ops.Opaque()), role=role, exact=False)
+    op = OP_OF_ROLE[declaration.role]
+    return replace(op, may_normalize=op.is_normalization and getattr(call.layer, "groups", 1) == 1)
 
 
 def _with_what_is_inside(op: ops.Opaque, node: Node) -> ops.Opaque:
     parts, kernels_inside = sublayers(node.op), holds_kernels(node)
     # A layer of the user's own that keeps the shape, at the head of a residual branch, is most likely a norm.
-    is_unknown = op.role is Role.OTHER and is_foreign(node.op) and not kernels_inside
+    is_unknown = op.is_unknown and is_foreign(node.op) and not kernels_inside
     may_normalize = op.may_normalize or (is_unknown and node.inputs[0].shape == node.outputs[0].shape)
     # The state of a recurrent layer that the graph shows becomes an input and an output of the file.
     state = CHANGES_STATE if any(isinstance(part, keras.layers.RNN) and part.stateful for part in parts[1:]) else ""

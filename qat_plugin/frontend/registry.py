@@ -7,7 +7,22 @@ import keras
 import numpy as np
 
 from qat_plugin.errors import QATError
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir import ops
+
+WEIGHTED = "weighted"
+# The op that each other role of `register_layer` stands for. None is exact, as a role tells nothing of the arithmetic.
+OP_OF_ROLE: dict[str, ops.Op] = {
+    "normalization": ops.Opaque(is_normalization=True),
+    "activation": ops.Opaque(is_activation=True),
+    "add": ops.Add(exact=False),
+    "multiply": ops.Multiply(exact=False),
+    "average_pool": ops.Mean(axes=(), is_average_pool=True, exact=False),
+    "concatenate": ops.Concatenate(axis=0, exact=False),
+    "identity": ops.DeclaredMove(is_identity=True, keeps_every_value=True),
+    "reshape": ops.DeclaredMove(keeps_every_value=True),
+    "select": ops.DeclaredMove(),
+    "other": ops.Opaque(),
+}
 
 
 class Declaration(NamedTuple):
@@ -33,7 +48,7 @@ def register_layer(
     A `"weighted"` layer feeds its first input and the variable in its attribute `kernel` to one convolution
     or matrix product; `channel_axis` is that variable's output-channel axis, or axes.
     """
-    roles = [known.value for known in Role if known is not Role.BATCH_NORM]
+    roles = [WEIGHTED, *OP_OF_ROLE]
     if not (isinstance(cls, type) and issubclass(cls, keras.Layer)):
         raise QATError(f"register_layer takes a subclass of keras.Layer, but got {cls!r}.")
     if role not in roles:

@@ -13,7 +13,6 @@ from qat_plugin.frontend.call import Call
 from qat_plugin.frontend.rows import arithmetic, kernels, moves, norms, products
 from qat_plugin.frontend.rows.arithmetic import named
 from qat_plugin.ir import ops
-from qat_plugin.ir.ops import Role
 
 Row = Callable[[Call], ops.Op]
 
@@ -26,10 +25,10 @@ def _is_layer(call: Call) -> bool:
     return isinstance(call.layer, keras.Layer)
 
 
-_FUNCTIONS = """Expm1 Log Log1p Log2 Log10 Exp2 Sin Cos Sinh Cosh Arctan Erf Floor Ceil Round Trunc Sign Reciprocal
-Softsign LogSigmoid HardTanh Celu HardShrink SoftShrink TanhShrink Squareplus SparsePlus Threshold"""
-_REARRANGEMENTS = """Split Unstack Tile Repeat RepeatVector Flip Take Swapaxes Moveaxis DepthToSpace SpaceToDepth Max
-Min Slice StopGradient Copy Rot90 TakeAlongAxis TopK CropImages PadImages"""
+_FUNCTIONS = "Expm1 Log Log1p Log2 Log10 Exp2 Sin Cos Sinh Cosh Arctan Erf Floor Ceil Round Trunc Sign Reciprocal"
+_ACTIVATIONS = "Softsign LogSigmoid HardTanh Celu HardShrink SoftShrink TanhShrink Squareplus SparsePlus Threshold"
+_REARRANGEMENTS = """Split Unstack Tile Repeat RepeatVector Flip Take DepthToSpace SpaceToDepth Max Min Amax Amin
+Slice StopGradient Copy Rot90 TakeAlongAxis TopK CropImages"""
 # All of Keras's but RandomCrop, which crops at inference too.
 _AUGMENTATIONS = """AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter
 RandomContrast RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert
@@ -48,17 +47,17 @@ _ROWS: dict[str, Row] = {
     "BatchNormalization": lambda call: ops.BatchNorm(axis=call.axes(call.layer.axis)[0]),
     "Normalization": arithmetic.normalization,
     "LayerNormalization RMSNormalization": norms.norm,
-    "GroupNormalization": lambda call: ops.Opaque(role=Role.NORMALIZATION, may_normalize=call.layer.groups == 1),
+    "GroupNormalization": lambda call: ops.Opaque(is_normalization=True, may_normalize=call.layer.groups == 1),
     "UnitNormalization LayerNorm RMSNorm Normalize Norm": lambda _: ops.Opaque(may_normalize=True),
-    "Rsqrt Sqrt": lambda _: ops.Pointwise(may_normalize=True, is_later=True),
+    "Rsqrt Sqrt": lambda _: ops.Pointwise(may_normalize=True),
     # Activations.
     "Activation": lambda call: arithmetic.activation_of(call.layer.activation, len(call.shape)),
     "ReLU": arithmetic.relu,
     "Relu": lambda _: named("relu"),
     "Relu6": lambda _: named("relu6"),
     "LeakyReLU LeakyRelu": lambda call: ops.LeakyRelu(slope=float(call.layer.negative_slope)),
-    "PReLU": lambda call: ops.PRelu(slopes=call.read(call.layer.alpha), is_later=True),
-    "ELU Elu": lambda call: named("elu" if call.layer.alpha == 1 else ""),
+    "PReLU": lambda call: ops.PRelu(slopes=call.read(call.layer.alpha)),
+    "ELU Elu": arithmetic.elu,
     "Selu": lambda _: named("selu"),
     "Gelu": lambda call: named("gelu_tanh" if call.layer.approximate else "gelu"),
     "Silu": lambda _: named("silu"),
@@ -67,8 +66,9 @@ _ROWS: dict[str, Row] = {
     "HardSigmoid": lambda _: named("hard_sigmoid"),
     "Tanh": lambda _: named("tanh"),
     "Softplus": lambda _: named("softplus"),
+    _ACTIVATIONS: lambda _: ops.Pointwise(is_activation=True),
     "Softmax": arithmetic.softmax,
-    "LogSoftmax": lambda call: ops.Softmax(axes=call.axes(call.layer.axis), function="log_softmax", role=Role.OTHER),
+    "LogSoftmax": lambda call: ops.Softmax(axes=call.axes(call.layer.axis), function="log_softmax"),
     # Arithmetic.
     "Add": arithmetic.merge(ops.Add),
     "Subtract": arithmetic.merge(ops.Subtract),
@@ -81,8 +81,8 @@ _ROWS: dict[str, Row] = {
     "Minimum": lambda call: arithmetic.extreme(call, kind=ops.Minimum),
     "Absolute": lambda _: ops.Pointwise(function="abs"),
     "Square": lambda _: ops.Pointwise(function="square"),
-    "Exp": lambda _: ops.Pointwise(function="exponential"),
-    _FUNCTIONS: lambda _: ops.Pointwise(is_later=True),
+    "Exp": lambda _: named("exponential"),
+    _FUNCTIONS: lambda _: ops.Pointwise(),
     "Power": arithmetic.power,
     "Cast": arithmetic.cast,
     "Average": arithmetic.average,
@@ -91,34 +91,30 @@ _ROWS: dict[str, Row] = {
     "Matmul": products.matmul,
     "Einsum": products.einsum,
     "Dot": products.dot,
-    "Sum": lambda call: ops.Sum(axes=call.axes(call.layer.axis), is_later=True),
-    "Argmax Argmin": lambda _: ops.Position(is_later=True),
+    "Sum": lambda call: ops.Sum(axes=call.axes(call.layer.axis)),
+    "Argmax Argmin": lambda _: ops.Position(),
     # Averages.
     f"AveragePool {_ranks('AveragePooling{}')}": moves.average_pool,
-    _ranks("GlobalAveragePooling{}"): lambda call: ops.Mean(
-        axes=call.spatial_axes, role=Role.AVERAGE_POOL, masked=call.has_given_mask
-    ),
-    "Mean": lambda call: ops.Mean(axes=call.axes(call.layer.axis)),
+    _ranks("GlobalAveragePooling{}"): lambda call: moves.mean(call, call.spatial_axes, masked=call.has_given_mask),
+    "Mean": lambda call: moves.mean(call, call.axes(call.layer.axis)),
     # Moves.
     "Concatenate": lambda call: ops.Concatenate(
         axis=call.axes(call.layer.axis)[0],
         exact=len(keras.tree.flatten((call.node.args, call.node.kwargs))) == len(call.node.inputs),
     ),
-    f"Identity Dropout GaussianNoise GaussianDropout AlphaDropout {_ranks('SpatialDropout{}')}": lambda _: ops.Identity(
-        role=Role.IDENTITY
-    ),
-    _AUGMENTATIONS: lambda _: ops.Identity(is_later=True),
+    "Identity Dropout GaussianNoise GaussianDropout AlphaDropout": lambda _: ops.Identity(),
+    _ranks("SpatialDropout{}"): lambda _: ops.Identity(),
+    _AUGMENTATIONS: lambda _: ops.Identity(augments=True),
     _REARRANGEMENTS: moves.rearrangement,
+    "Swapaxes Moveaxis PadImages": lambda call: moves.rearrangement(call, keeps_every_value=True),
     "Hstack": lambda call: moves.joining(call, 1),
     "Append": lambda call: moves.joining(call, call.layer.axis),
-    "Stack": lambda call: ops.Stack(axis=call.layer.axis % len(call.result_shape), is_later=True),
-    "Reshape": lambda call: ops.Reshape(kept=int(_is_layer(call)), role=Role.RESHAPE),
-    "Flatten": lambda call: ops.Reshape(kept=1, role=Role.RESHAPE, exact=not call.channels_first),
+    "Stack": lambda call: ops.Stack(axis=call.layer.axis % len(call.result_shape)),
+    "Reshape": lambda call: ops.Reshape(kept=int(_is_layer(call))),
+    "Flatten": lambda call: ops.Reshape(kept=1, exact=not call.channels_first),
     "Squeeze ExpandDims": moves.unit_axes,
-    "Permute": lambda call: ops.Transpose(order=(0, *call.layer.dims), role=Role.RESHAPE),
-    "Transpose": lambda call: ops.Transpose(
-        order=call.axes(call.layer.axes or list(range(len(call.shape)))[::-1]), role=Role.RESHAPE
-    ),
+    "Permute": lambda call: ops.Transpose(order=(0, *call.layer.dims)),
+    "Transpose": lambda call: ops.Transpose(order=call.axes(call.layer.axes or list(range(len(call.shape)))[::-1])),
     _ranks("ZeroPadding{}"): moves.zero_padding,
     "Pad": moves.pad,
     _ranks("Cropping{}"): moves.cropping,
@@ -128,7 +124,7 @@ _ROWS: dict[str, Row] = {
     f"MaxPool {_ranks('MaxPooling{}')}": moves.max_pool,
     _ranks("AdaptiveAveragePooling{}"): lambda call: moves.adaptive_pool(call, ops.AveragePool),
     _ranks("AdaptiveMaxPooling{}"): lambda call: moves.adaptive_pool(call, ops.MaxPool),
-    _ranks("GlobalMaxPooling{}"): lambda call: ops.Max(axes=call.spatial_axes, role=Role.SELECT),
+    _ranks("GlobalMaxPooling{}"): lambda call: ops.Max(axes=call.spatial_axes),
     _ranks("UpSampling{}"): lambda call: moves.resize(call, repeats=True),
     "Resizing Resize": lambda call: moves.resize(call, repeats=False),
 }

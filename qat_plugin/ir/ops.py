@@ -59,7 +59,6 @@ class Op:
     state: str = ""
     # Whether it may divide each token by its own magnitude, or is the square root in a norm made of several ops.
     may_normalize: bool = False
-    # Whether a target plans the call as `Opaque`, unless its `later_ops` has this class.
     is_later: bool = False
     # Whether its last input is a mask, which is true where a value of the first input counts.
     masked: bool = False
@@ -73,16 +72,15 @@ class Op:
     is_normalization: bool = False
 
     def __post_init__(self) -> None:
-        for name, is_so in {
-            "is_activation": self.role is Role.ACTIVATION,
-            "is_normalization": self.role is Role.NORMALIZATION,
-            "is_identity": self.role is Role.IDENTITY,
-            "keeps_every_value": self.role in (Role.IDENTITY, Role.RESHAPE),
-            "is_average_pool": self.role is Role.AVERAGE_POOL,
-            "augments": isinstance(self, Identity) and self.is_later,
-        }.items():
-            if is_so and not getattr(self, name):
-                object.__setattr__(self, name, True)
+        if self.role is Role.NORMALIZATION:
+            object.__setattr__(self, "is_normalization", True)
+        if isinstance(self, Identity) and self.is_later:
+            object.__setattr__(self, "augments", True)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether nothing is known of what it does."""
+        return False
 
     @property
     def is_addition(self) -> bool:
@@ -114,6 +112,11 @@ class Op:
         """Whether its result lies within any range that holds its inputs and zero."""
         return False
 
+    @property
+    def commutes_with_rounding(self) -> bool:
+        """Whether a quantizer after it can be applied before it instead, at most with narrower bounds."""
+        return False
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Opaque(Op):
@@ -122,6 +125,10 @@ class Opaque(Op):
     exact: bool = False
     # Whether there are layers inside it that could be quantized.
     holds_kernels: bool = False
+
+    @property
+    def is_unknown(self) -> bool:
+        return not (self.is_activation or self.is_normalization)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -166,7 +173,6 @@ class KernelLayout:
 class Weighted(Op):
     """Feeds its first input and a kernel to one product. Its `call` takes another kernel as `kernel=`."""
 
-    role: Role = Role.WEIGHTED
     layout: KernelLayout
     # None for float.
     format: NumberFormat | None = None
@@ -249,8 +255,6 @@ class Einsum(Weighted):
 class SelfContained(Weighted):
     """An op that does not multiply its input by its kernel, so it works in integers without a quantized input."""
 
-    is_later: bool = True
-
     @property
     def adds_bias(self) -> bool:
         return False
@@ -290,7 +294,6 @@ class Recurrent(SelfContained):
 class BatchNorm(Op):
     """`freeze` folds it into a kernel, or makes it an `Affine`."""
 
-    role: Role = Role.BATCH_NORM
     axis: int
 
 
@@ -315,9 +318,8 @@ class Affine(Op):
 class Norm(Op):
     """Divides by the root mean square along the last axis, after taking off the mean if it `centres`."""
 
-    role: Role = Role.NORMALIZATION
+    is_normalization: bool = True
     may_normalize: bool = True
-    is_later: bool = True
     centres: bool
     epsilon: float
     # These are read only for export.
@@ -335,6 +337,7 @@ class Pointwise(Op):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Clip(Pointwise):
     bounds: tuple[float, float]
+    commutes_with_rounding = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -355,20 +358,20 @@ class Line(Pointwise):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LeakyRelu(Pointwise):
-    role: Role = Role.ACTIVATION
+    is_activation: bool = True
     slope: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PRelu(Op):
-    role: Role = Role.ACTIVATION
+    is_activation: bool = True
     # They broadcast against the input.
     slopes: Any
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Softmax(Op):
-    role: Role = Role.ACTIVATION
+    is_activation: bool = True
     axes: tuple[int, ...]
     # Or "log_softmax".
     function: str = "softmax"
@@ -388,7 +391,6 @@ class Merge(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Add(Merge):
-    role: Role = Role.ADD
     is_addition = True
 
 
@@ -399,7 +401,6 @@ class Subtract(Merge):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Multiply(Merge):
-    role: Role = Role.MULTIPLY
     is_multiplication = True
 
 
@@ -440,16 +441,14 @@ class PadWith(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenate(Op):
-    role: Role = Role.CONCATENATE
     axis: int
     stays_within_range = True
+    commutes_with_rounding = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stack(Concatenate):
     """Along a new axis."""
-
-    role: Role = Role.OTHER
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -488,7 +487,6 @@ class Sum(Reduction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Pool):
-    role: Role = Role.AVERAGE_POOL
     is_average_pool = True
     stays_within_range = True
 
@@ -502,14 +500,20 @@ class ResizeBilinear(Resize):
 class Move(Op):
     """Rearranges, picks or repeats the values of its first input, so what was on a grid stays on it."""
 
-    is_identity: bool = False
-    keeps_every_value: bool = False
-    # Whether it changes the values in training, as an augmentation of images or stochastic depth does.
-    augments: bool = False
+    commutes_with_rounding = True
 
     @property
     def stays_within_range(self) -> bool:
-        return not self.augments
+        return True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeclaredMove(Move):
+    """A layer of the user's own that `register_layer` says only moves values. Its code may not work on integers."""
+
+    exact: bool = False
+    is_identity: bool = False
+    keeps_every_value: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -517,22 +521,40 @@ class Rearrange(Move):
     """A move that only its `call` describes. It does no arithmetic, so a converter's ops for it work on codes too."""
 
     exact: bool = False
+    keeps_every_value: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Identity(Move):
-    pass
+    """Does nothing at inference, so `freeze` removes it."""
+
+    # Whether it changes the values' range in training, as an augmentation of images or stochastic depth does.
+    augments: bool = False
+
+    @property
+    def is_identity(self) -> bool:
+        return not self.augments
+
+    @property
+    def keeps_every_value(self) -> bool:
+        return not self.augments
+
+    @property
+    def stays_within_range(self) -> bool:
+        return not self.augments
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reshape(Move):
     # How many leading axes take their sizes from the last input. A second input is read only for those sizes.
     kept: int = 0
+    keeps_every_value = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transpose(Move):
     order: tuple[int, ...]
+    keeps_every_value = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -540,6 +562,7 @@ class Pad(Move):
     """With zeros."""
 
     widths: Margins
+    keeps_every_value = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -548,6 +571,10 @@ class Slice(Move):
     key: tuple[int | slice, ...]
     # The result's axes of size one that the input does not have.
     new_axes: tuple[int, ...] = ()
+
+    @property
+    def keeps_every_value(self) -> bool:
+        return all(part == slice(None) for part in self.key)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,7 +1,7 @@
 """Questions about a program that planning, freezing and export must answer alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from qat_plugin.ir.dataflow import Dataflow, NodeT
 from qat_plugin.ir.ops import BatchNorm, Lookup, Op, Opaque, Recurrent, Weighted
@@ -12,21 +12,36 @@ def has_kernel(op: Op) -> bool:
     return isinstance(op, Weighted) or (isinstance(op, Opaque) and op.holds_kernels)
 
 
-def between_kernels(graph: Dataflow[NodeT, Any], holds_kernel: Callable[[NodeT], bool]) -> set[NodeT]:
-    """The nodes that have a kernel, or both follow one and lead to one. It takes a program or a graph of calls."""
-    following, after_a_kernel = set[NodeT](), set[Any]()
+class KernelDepths(NamedTuple):
+    """For each tensor, the number of kernels on the longest path from an input to it, and from it to an output."""
+
+    before: dict[Any, int]
+    after: dict[Any, int]
+
+
+def kernel_depths(graph: Dataflow[NodeT, Any], is_kernel: Callable[[NodeT], bool]) -> KernelDepths:
+    """It takes a program, or a graph of Keras calls."""
+    kernels = set(filter(is_kernel, graph.nodes))
+    tensors = [*graph.inputs, *graph.producer]
+    before, after = dict.fromkeys(tensors, 0), dict.fromkeys(tensors, 0)
     for node in graph.nodes:
-        # What is read only for its shape passes on no values.
-        sources = node.sources if isinstance(node, Instruction) else node.inputs
-        if holds_kernel(node) or after_a_kernel.intersection(sources):
-            following.add(node)
-            after_a_kernel.update(node.outputs)
-    leading, before_a_kernel = set[NodeT](), set[Any]()
+        depth = max((before.get(tensor, 0) for tensor in _sources(node)), default=0)
+        before.update(dict.fromkeys(node.outputs, depth + (node in kernels)))
     for node in reversed(graph.nodes):
-        if holds_kernel(node) or before_a_kernel.intersection(node.outputs):
-            leading.add(node)
-            before_a_kernel.update(node.inputs)
-    return following & leading
+        depth = max(after[tensor] for tensor in node.outputs) + (node in kernels)
+        after.update({tensor: max(depth, after.get(tensor, 0)) for tensor in _sources(node)})
+    return KernelDepths(before, after)
+
+
+def _sources(node: Any) -> list[Any]:
+    return node.sources if isinstance(node, Instruction) else node.inputs
+
+
+def between_kernels(graph: Dataflow[NodeT, Any], is_kernel: Callable[[NodeT], bool]) -> set[NodeT]:
+    """The nodes that are a kernel, or both follow one and lead to one."""
+    before, after = kernel_depths(graph, is_kernel)
+    inner = {node for node in graph.nodes if any(before[x] and after[x] for x in node.outputs)}
+    return inner.union(filter(is_kernel, graph.nodes))
 
 
 def norm_after(program: Program, node: Instruction) -> Instruction | None:

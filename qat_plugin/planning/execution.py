@@ -9,8 +9,9 @@ from collections.abc import Container, Mapping
 
 from qat_plugin.ir import ops
 from qat_plugin.ir.attention import attentions
-from qat_plugin.ir.patterns import norm_after, only_returned, positions
+from qat_plugin.ir.patterns import norm_after, positions
 from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.planning.integer_ops import are_one_table, integer_operands, is_rounded_only_in_the_file
 from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.structure import Structure
@@ -57,12 +58,14 @@ class Execution:
     def operands(self, node: Instruction) -> list[Value]:
         """The inputs that `node` needs quantized."""
         kind = self.rows[node].operands
-        if kind in (Operands.SKIPS, Operands.GATED):
-            wanted = (self._structure.skips if kind is Operands.SKIPS else self._structure.gated)(node)
+        if kind is Operands.SKIPS:
+            wanted = self._structure.skips(node)
+        elif kind is Operands.GATED:
+            wanted = self._structure.gated(node)
         elif kind is Operands.ATTENDED:
             wanted = node.inputs if node in self._attending else []
         else:
-            wanted = node.inputs[: {Operands.ALL: None, Operands.FIRST: 1, Operands.NONE: 0}[kind]]
+            wanted = integer_operands(node, self.rows[node])
         return [value for value in wanted if value.is_float]
 
     def is_integer_result(self, value: Value) -> bool:
@@ -77,13 +80,11 @@ class Execution:
         if row.result in (Result.FLOAT, Result.MOVED) or reader in self.fused:
             return False
         next_op = reader.op if reader and reader in self.rows else None
-        # A chain of pointwise ops acts as one lookup table, so only its end is rounded.
-        if node not in self.fused and isinstance(node.op, ops.Pointwise) and isinstance(next_op, ops.Pointwise):
+        if reader and next_op and node not in self.fused and are_one_table(node, reader):
             return False
         if self._target.fixed_scale(node.op):
-            # A loss needs finer probabilities than 1/256, so a model's last softmax is rounded only in the file.
-            return not only_returned(self._program, node.result)
-        is_needed = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
+            return not is_rounded_only_in_the_file(self._program, node, self._target)
+        is_needed = self._leads_to_a_kernel(node.result)
         goes_into_a_loop = isinstance(next_op, ops.Recurrent)
         is_unread = not self._is_read_as_codes(node.result)
         may_write_floats = self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED
@@ -114,7 +115,8 @@ class Execution:
     def _is_integer(self, node: Instruction, row: Support, choice: Choice | None) -> bool:
         if isinstance(node.op, ops.SelfContained):
             return bool(choice and choice.scheme.activation_bits)
-        is_kernel, gets_codes = isinstance(node.op, ops.Weighted), all(map(self.is_integer_result, node.operands))
+        is_kernel = isinstance(node.op, ops.Weighted)
+        gets_codes = all(map(self.is_integer_result, node.operands))
         comes_free = gets_codes and (row.result is Result.MOVED or self._clips_a_result(node))
         if comes_free or node in self.fused or row.operands is Operands.NONE:
             return True
@@ -123,14 +125,17 @@ class Execution:
             return choice is not None and is_kernel and gets_codes
         if node in self._streams.nodes:
             return False
-        leads_to_a_kernel = self._structure.kernels_after.get(node.result) and node.result not in self._streams.values
-        return not row.between_kernels or bool(
-            gets_codes and leads_to_a_kernel and node.result not in self._structure.scores
-        )
+        if not row.between_kernels:
+            return True
+        return gets_codes and self._leads_to_a_kernel(node.result) and node.result not in self._structure.scores
+
+    def _leads_to_a_kernel(self, value: Value) -> bool:
+        """Other than through a stream that stays in float."""
+        return self._structure.kernels_after[value] > 0 and value not in self._streams.values
 
     def _clips_a_result(self, node: Instruction) -> bool:
         source = self._program.producer.get(node.inputs[0])
-        if not (isinstance(node.op, ops.Clip) and node.op.role is ops.Role.ACTIVATION and source in self.rows):
+        if not (isinstance(node.op, ops.Clip) and node.op.is_activation and source in self.rows):
             return False
         return ops.Clip in self.rows[source].fuses and self._program.sole_consumer(node.inputs[0]) is node
 

@@ -9,21 +9,22 @@ import keras
 from qat_plugin.decompose.splitting import is_split
 from qat_plugin.frontend.glue.layers import Glue
 from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.importing import holds_kernels, op_of, role_of
+from qat_plugin.frontend.importing import holds_kernels, op_of
 from qat_plugin.frontend.registry import is_from, reason_in
-from qat_plugin.ir.ops import Norm, Role
+from qat_plugin.ir.ops import BatchNorm, Norm, Weighted
 
 
 def is_users_block(node: Node) -> bool:
     """A layer of the user's own that arranges other layers."""
     own_code = not is_from("keras", type(node.op).call) or isinstance(node.op, keras.Model)
-    return own_code and holds_kernels(node) and role_of(node) is Role.OTHER
+    return own_code and holds_kernels(node) and op_of(node).is_unknown
 
 
 def float_by_nature(node: Node) -> bool:
-    if role_of(node) in (Role.BATCH_NORM, Role.NORMALIZATION):
+    op = op_of(node)
+    if isinstance(op, BatchNorm) or op.is_normalization:
         return True
-    return op_of(node).may_normalize and isinstance(op_of(node, reads_weights=True), Norm)
+    return op.may_normalize and isinstance(op_of(node, reads_weights=True), Norm)
 
 
 def why_float(node: Node) -> str:
@@ -35,7 +36,7 @@ def why_float(node: Node) -> str:
         return f"{cls.__name__} cannot be opened, because {reason}"
     if float_by_nature(node):
         return "normalization runs in float"
-    if role_of(node) is Role.WEIGHTED or is_split(node) or is_users_block(node):
+    if isinstance(op_of(node), Weighted) or is_split(node) or is_users_block(node):
         return "skipped by a rule"
     if is_from("keras", cls):
         lack = "keeps the layers inside it out of reach" if holds_kernels(node) else "has no integer form"

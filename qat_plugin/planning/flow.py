@@ -1,13 +1,12 @@
 """Which instructions of a quantized program an all-integer runtime has to do in float.
 
-An op runs in integers if the target has a row for it whose `limit` does not object, if its inputs are quantized, and if
-its result is rounded. Moves, concatenations and clips may stand between an op and its quantizer, since lowering moves
-the quantizer in front of them.
+It checks the conditions of `integer_ops`, and that the `limit` of the op's row does not object.
 """
 
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import norm_after, only_returned
 from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.planning.integer_ops import integer_operands, is_rounded_only_in_the_file, may_round_after
 from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 
 BETWEEN_FLOATS = "what it reads or writes stays in float"
@@ -44,40 +43,40 @@ class CodeFlow:
         return row.limit(node) or ("its scheme or a rule leaves it in float" if is_unquantized else "")
 
     def _is_rounded(self, source: Instruction, value: Value) -> bool:
-        if self._target.fixed_scale(source.op) and only_returned(self._program, value):
+        if is_rounded_only_in_the_file(self._program, source, self._target):
             return True
 
-        def passes_on(reader: Instruction) -> bool:
-            in_a_chain = isinstance(reader.op, ops.Pointwise) and isinstance(source.op, ops.Pointwise | ops.Identity)
-            is_open = isinstance(reader.op, ops.Move | ops.Concatenate | ops.Clip) or in_a_chain
-            takes_part = (is_open or norm_after(self._program, source) is reader) and not self._limits[reader]
+        def rounds(reader: Instruction) -> bool:
+            if isinstance(reader.op, ops.Quantize):
+                return True
+            takes_part = may_round_after(self._program, source, reader) and not self._limits[reader]
             return takes_part and reader.is_float and reader.result in self._rounded
 
-        readers = self._program.consumers[value]
-        is_read_so = all(isinstance(reader.op, ops.Quantize) or passes_on(reader) for reader in readers)
-        return is_read_so and not self._program.returns(value)
+        return all(map(rounds, self._program.consumers[value])) and not self._program.returns(value)
 
     def _reason(self, node: Instruction) -> str:
-        op, codes, row = node.op, self._program.quantizer_of, self._target.support(node)
-        if isinstance(op, ops.Quantize) or _vanishes(node) or (isinstance(op, ops.Move) and node.inputs[0] in codes):
+        row = self._target.support(node)
+        moves_integers = isinstance(node.op, ops.Move) and node.inputs[0] in self._program.quantizer_of
+        if isinstance(node.op, ops.Quantize) or _vanishes(node) or moves_integers:
             return ""
-        source = self._program.producer.get(node.inputs[0])
-        if isinstance(op, ops.Move | ops.Concatenate | ops.Clip):
-            can_read = node.is_float or node.inputs[0] in self._tables
-        elif isinstance(op, ops.Pointwise):
-            can_read = node.inputs[0] in self._tables
-        else:
-            is_folded = source is not None and norm_after(self._program, source) is node
-            can_read = (
-                is_folded
-                or isinstance(op, ops.SelfContained)
-                or all(value in codes for value in node.inputs if value.is_float)
-            )
-        if not (can_read and (node.result in self._rounded or (row and row.result is Result.FLOAT))):
+        may_write_floats = row is not None and row.result is Result.FLOAT
+        if not (self._can_read(node, row) and (may_write_floats or node.result in self._rounded)):
             return BETWEEN_FLOATS
-        return (
-            "" if not row or self._can_write(node, row) else "a rule gives its result a range that the op cannot write"
-        )
+        if row and not self._can_write(node, row):
+            return "a rule gives its result a range that the op cannot write"
+        return ""
+
+    def _can_read(self, node: Instruction, row: Support | None) -> bool:
+        is_table = node.inputs[0] in self._tables
+        if node.op.commutes_with_rounding:
+            return node.is_float or is_table
+        # Of the ops without a row, only a function of bytes comes this far.
+        if row is None or isinstance(node.op, ops.Pointwise):
+            return is_table
+        source = self._program.producer.get(node.inputs[0])
+        if source is not None and norm_after(self._program, source) is node:
+            return True
+        return all(value in self._program.quantizer_of for value in integer_operands(node, row))
 
     def _can_write(self, node: Instruction, row: Support) -> bool:
         reader, read = self._program.sole_consumer(node.result), self._program.quantizer_of.get(node.inputs[0])

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
-from qat_plugin.ir.ops import Role
 from qat_plugin.ir.program import Instruction, Program, Value, multiplies_input
 from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.execution import Execution
@@ -39,14 +38,6 @@ def plan(program: Program, choices: Mapping[Instruction, Choice], target: Target
     return _Planner(program, choices, target).run()
 
 
-def _as_known_to(node: Instruction, later_ops: tuple[type, ...]) -> Instruction:
-    op = node.op
-    if not op.is_later or isinstance(op, later_ops):
-        return node
-    role = Role.OTHER if op.role is Role.WEIGHTED else op.role
-    return replace(node, op=ops.Opaque(role=role, may_normalize=op.may_normalize, read_for_sizes=op.read_for_sizes))
-
-
 def _is_widened_by_all(program: Program, add: Instruction) -> bool:
     """Whether all readers of this sum have wide results, as the first steps of a norm do.
 
@@ -58,16 +49,12 @@ def _is_widened_by_all(program: Program, add: Instruction) -> bool:
 
 class _Planner:
     def __init__(self, program: Program, choices: Mapping[Instruction, Choice], target: Target) -> None:
-        known = {node: _as_known_to(node, target.later_ops) for node in program.nodes}
-        self._original = {seen: node for node, seen in known.items()}
-        program = program.rewritten(lambda node: [known[node]])
-        choices = {known[node]: choice for node, choice in choices.items()}
         self.program, self.choices, self.target = program, choices, target
         self.structure = Structure(program)
         streams = FloatStreams(program)
         self._wide = {node.result for node in program.nodes if node.op.needs_wide_result}
         if target.integer_only:
-            adds = (node for node in program.nodes if node.op.role is Role.ADD)
+            adds = (node for node in program.nodes if node.op.is_addition)
             self._wide |= {add.result for add in adds if add in streams.nodes or _is_widened_by_all(program, add)}
             streams = FloatStreams(program, wanted=False)
         kernels = KernelPlanner(program, choices, target, self.structure)
@@ -78,7 +65,6 @@ class _Planner:
         # The site whose grid each value lies on.
         self._grid_of: dict[Value, Site] = {}
         self._shared: dict[tuple[Value, int], Site] = {}
-        self._wider: dict[Site, Site] = {}
 
     def run(self) -> Plan:
         rows = self.execution.rows
@@ -100,9 +86,10 @@ class _Planner:
         if not (is_asked and choice.scheme.activation_bits and node.result.is_float):
             return
         last = node
-        for role in (Role.BATCH_NORM, Role.ACTIVATION):
-            reader = self.program.sole_consumer(last.result)
-            last = reader if reader and reader.op.role is role else last
+        if (norm := self.program.sole_consumer(last.result)) and isinstance(norm.op, ops.BatchNorm):
+            last = norm
+        if (activation := self.program.sole_consumer(last.result)) and activation.op.is_activation:
+            last = activation
         if not (last in self.execution.rows and self.target.fixed_scale(last.op)):
             self.plan.outputs.setdefault(last.result, self._widened_site(node, last.result, "output"))
 
@@ -111,19 +98,25 @@ class _Planner:
         row, arriving = self.execution.rows[reader], self._grid_of.get(value)
         if arriving is None and self.execution.is_integer_result(value):
             return None
-        later = self.target.widens_afterwards
-        bits = (later and self._own_bits(reader)) or self._widest_wanted(value, [reader])
-        if arriving and (not row.narrow or ((later and arriving.widened_from) or arriving.grid).bits <= bits):
+        bits = self._widest_wanted(value, [reader])
+        if arriving and (not row.narrow or arriving.grid.bits <= bits):
             return arriving
         # Blocks lie along the last axis of what the kernel reads.
         is_in_blocks = self.target.activation_grid(bits).dynamic_block
         edge = (reader, value) if is_in_blocks else self._above_reshapes(reader, value)
-        plain = Site(edge[1], self.target.activation_grid(bits), row.reason)
-        own = self._widened_site(reader, edge[1], row.reason) if later else plain
-        site = self._shared.setdefault((edge[1], bits), own)
-        if row.operands is Operands.SKIPS and own.grid.bits > site.grid.bits:
-            site = self._wider.setdefault(site, replace(own, beside=site))
-        self.plan.inputs[self._original[edge[0]], edge[1]] = site
+        _, rounded = edge
+        site = self._input_site(reader, rounded, bits)
+        self.plan.inputs[edge] = self._shared.setdefault((rounded, site.grid.bits), site)
+        return self.plan.inputs[edge]
+
+    def _input_site(self, reader: Instruction, value: Value, bits: int) -> Site:
+        row = self.execution.rows[reader]
+        if self.target.quantizes_results:
+            # Here a tensor has a byte unless a kernel asks for less, so none counts as widened.
+            return Site(value, self.target.activation_grid(bits), row.reason)
+        site = self._widened_site(reader, value, row.reason)
+        if row.operands is Operands.SKIPS and site.widened_from:
+            return replace(site, beside=self._shared.get((value, site.widened_from.bits)))
         return site
 
     def _own_bits(self, reader: Instruction) -> int | None:
@@ -149,24 +142,31 @@ class _Planner:
 
     def _widest_wanted(self, value: Value, readers: list[Instruction] | None = None) -> int:
         """The most bits that a reader asks for, looking through the ops that only move codes."""
-        if readers is None and (self.program.returns(value) or not self.program.consumers[value]):
-            return self._stored_bits(self.program.producer.get(value))
-        rows = self.execution.rows
-        return max(
-            max(map(self._widest_wanted, node.outputs))
-            if node in rows and rows[node].result is Result.MOVED
-            else self._wanted(node, value)
-            for node in readers or self.program.consumers[value]
-        )
+        program = self.program
+        if readers is None and (program.returns(value) or not program.consumers[value]):
+            return self._stored_bits(program.producer.get(value))
+        widths = []
+        for node in readers or program.consumers[value]:
+            row = self.execution.rows.get(node)
+            if row and row.result is Result.MOVED:
+                used = [output for output in node.outputs if program.consumers[output] or program.returns(output)]
+                widths += map(self._widest_wanted, used)
+            else:
+                widths.append(self._wanted(node, value))
+        return max(widths)
 
     def _wanted(self, node: Instruction, value: Value) -> int:
-        """Codes are stored in a byte anyway, so only a kernel, or a layer that a rule names, reads fewer bits."""
+        """Integers are stored in a byte, so fewer bits go only to an op that gains by them, or that a rule names."""
         choice = self.choices.get(node)
         if choice is None or not choice.scheme.activation_bits:
             return self._stored_bits(self.program.producer.get(value))
-        is_named = choice.sets("activation_bits") and node.op.role is not Role.ACTIVATION
+        row = self.execution.rows.get(node)
+        if row and row.operands is Operands.ATTENDED:
+            return BYTE_BITS
+        is_named = choice.sets("activation_bits") and not node.op.is_activation
+        gains = row.narrow if row else multiplies_input(node.op)
         bits = activation_bits(self.structure, node, value, choice)
-        return bits if is_named or multiplies_input(node.op) else max(bits, BYTE_BITS)
+        return bits if is_named or gains else max(bits, BYTE_BITS)
 
     def _stored_bits(self, writer: Instruction | None) -> int:
         """The width that a result is stored in for a reader that takes it in float."""
@@ -187,7 +187,7 @@ class _Planner:
         merge into the convolution.
         """
         while (node := self.program.producer.get(value)) and self.program.sole_consumer(value):
-            passes = node.op.role in (Role.IDENTITY, Role.RESHAPE) and not node.op.training
+            passes = node.op.keeps_every_value and not node.op.training
             if not passes or value in self.plan.outputs or not node.inputs[0].is_float:
                 break
             reader, value = node, node.inputs[0]

@@ -4,7 +4,7 @@ Each block reads the stream through a normalization and adds its result to it, s
 trained transformer a few of its values grow hundreds of times larger than the rest, which 8 bits would round to zero.
 """
 
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir.ops import BatchNorm
 from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 
@@ -20,15 +20,12 @@ class FloatStreams:
             return
         stream: set[Value] = set()
         for node in program.nodes:
-            role = node.op.role
-            if role is Role.ADD and (norms := {n for x in node.inputs for n in self._norm_between(x, node)}):
-                self.nodes |= norms
-            elif not stream.intersection(node.inputs) or not (
-                role in (Role.ADD, Role.AVERAGE_POOL) or keeps_grid(node.op)
-            ):
-                continue
-            self.nodes.add(node)
-            stream.update(node.outputs)
+            skips = node.inputs if node.op.is_addition else []
+            norms = {norm for skip in skips for norm in self._norm_between(skip, node)}
+            carries_a_stream = node.op.is_addition or node.op.is_average_pool or keeps_grid(node.op)
+            if norms or (carries_a_stream and stream.intersection(node.inputs)):
+                self.nodes |= {node, *norms}
+                stream.update(node.outputs)
         for node in reversed(program.nodes):
             self.values.update(x for x in node.outputs if program.consumers[x] and self._only_feeds_stream(x))
 
@@ -51,7 +48,7 @@ class FloatStreams:
         reached, head = {skip}, set()
         for node in sorted(branch, key=self._order.__getitem__):
             reads = reached.intersection(node.inputs) if _may_normalize(node) else reached.issuperset(node.inputs)
-            if reads and not _has_kernel(node) and node.op.role is not Role.BATCH_NORM:
+            if reads and not _has_kernel(node) and not isinstance(node.op, BatchNorm):
                 head.add(node)
                 reached.update(node.outputs)
         return head if any(map(_may_normalize, head)) and any(map(_has_kernel, branch)) else set()

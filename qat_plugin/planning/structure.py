@@ -5,61 +5,40 @@ the first and last layers, and distinguishes a residual skip from a constant. `n
 from ReLUs and the like, and `scores` backward from softmaxes.
 """
 
-from functools import cached_property
-
-from qat_plugin.ir.ops import MOVING_ROLES, Lookup, Role, Softmax, Weighted
+from qat_plugin.ir.ops import BatchNorm, Lookup, Move, Softmax, Weighted
+from qat_plugin.ir.patterns import kernel_depths
 from qat_plugin.ir.program import Instruction, Program, Value
-
-_ARITHMETIC = Role.ADD, Role.MULTIPLY
 
 
 class Structure:
-    def __init__(self, program: Program, *, counts_later_kernels: bool = True) -> None:
-        def is_counted(node: Instruction) -> bool:
-            return isinstance(node.op, Weighted) and (counts_later_kernels or not node.op.is_later)
-
+    def __init__(self, program: Program) -> None:
         self._program = program
-        self.kernels_before: dict[Value, int] = dict.fromkeys(program.inputs, 0)
-        self.kernels_after: dict[Value, int] = {}
+        self.kernels_before, self.kernels_after = kernel_depths(program, _is_kernel)
+        # Without the embeddings. What they give is as raw as an input, and a sum of them is not a residual add.
+        self.products_before = kernel_depths(program, _is_product).before
         self.never_negative: set[Value] = set()
-        # Values on their way into a softmax. What is added to those may be a mask of -1e9.
-        self.scores: set[Value] = set()
-        # Values downstream of a kernel other than an embedding. A sum of embeddings is not a residual add.
-        self._multiplied: set[Value] = set()
         for node in program.nodes:
-            count = max((self.kernels_before[value] for value in node.sources), default=0)
-            self.kernels_before.update(dict.fromkeys(node.outputs, count + is_counted(node)))
-            if (is_counted(node) and not isinstance(node.op, Lookup)) or self._multiplied.intersection(node.sources):
-                self._multiplied.update(node.outputs)
             if node.op.never_negative or self._keeps_sign(node):
                 self.never_negative.update(node.outputs)
-        after = self.kernels_after
+        # Values on their way into a softmax. What is added to those may be a mask of -1e9.
+        self.scores: set[Value] = set()
         for node in reversed(program.nodes):
-            count = max(after.get(value, 0) for value in node.outputs) + is_counted(node)
-            after.update({value: max(count, after.get(value, 0)) for value in node.sources})
-            passes_on = node.op.role in (*MOVING_ROLES, *_ARITHMETIC) and self.scores.intersection(node.outputs)
-            if passes_on or isinstance(node.op, Softmax):
+            passes_on = isinstance(node.op, Move) or _is_arithmetic(node)
+            if isinstance(node.op, Softmax) or (passes_on and self.scores.intersection(node.outputs)):
                 self.scores.update(node.inputs)
 
     def is_first_or_last(self, node: Instruction) -> bool:
-        is_last = not any(self.kernels_after.get(value) for value in node.outputs)
+        is_last = not any(self.kernels_after[value] for value in node.outputs)
         return self.kernels_before[node.result] == 1 or is_last
 
-    def for_the_ends(self, node: Instruction) -> "Structure":
-        """The structure by which to decide whether `node` is a first or last layer.
-
-        Ops that file format 2 knew ignore the kernels that it did not, so that its first and last layers stay so.
-        """
-        return self if node.op.is_later else self._without_later_kernels
-
-    @cached_property
-    def _without_later_kernels(self) -> "Structure":
-        return Structure(self._program, counts_later_kernels=False)
+    def is_first_product(self, node: Instruction) -> bool:
+        """Whether it multiplies by a kernel, and no kernel but an embedding comes before it."""
+        return _is_product(node) and self.products_before[node.result] == 1
 
     def skips(self, add: Instruction) -> list[Value]:
         """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""
         # A broadcast operand is a bias, a position encoding or a mask, whose magnitude would swamp a shared range.
-        if add.result in self.scores or _broadcasts(add) or self._multiplied.isdisjoint(add.inputs):
+        if add.result in self.scores or _broadcasts(add) or not self.products_before[add.result]:
             return []
         fused = max(filter(self._comes_from_a_kernel, add.inputs), key=self.kernels_before.__getitem__, default=None)
         return [value for value in add.inputs if value is not fused and len(add.inputs) > 1]
@@ -74,17 +53,29 @@ class Structure:
         while (node := self._program.producer.get(value)) and self._program.sole_consumer(value):
             if isinstance(node.op, Weighted):
                 return True
-            if len(node.inputs) > 1 or node.op.role not in (Role.BATCH_NORM, Role.IDENTITY, Role.MULTIPLY):
+            folds = isinstance(node.op, BatchNorm) or node.op.is_identity or node.op.is_multiplication
+            if len(node.inputs) > 1 or not folds:
                 break
             value = node.inputs[0]
         return False
 
     def _keeps_sign(self, node: Instruction) -> bool:
-        role = node.op.role
-        if role in _ARITHMETIC and len(node.inputs) < 2:
-            return False  # The other operand is a constant of unknown sign.
-        keeps = role in (*MOVING_ROLES, *_ARITHMETIC, Role.AVERAGE_POOL, Role.CONCATENATE)
-        return keeps and self.never_negative.issuperset(node.inputs)
+        # With one input, the other operand is a constant of unknown sign.
+        combines_tensors = _is_arithmetic(node) and len(node.inputs) > 1
+        keeps_sign = combines_tensors or node.op.stays_within_range
+        return keeps_sign and self.never_negative.issuperset(node.inputs)
+
+
+def _is_kernel(node: Instruction) -> bool:
+    return isinstance(node.op, Weighted)
+
+
+def _is_product(node: Instruction) -> bool:
+    return _is_kernel(node) and not isinstance(node.op, Lookup)
+
+
+def _is_arithmetic(node: Instruction) -> bool:
+    return node.op.is_addition or node.op.is_multiplication
 
 
 def _broadcasts(node: Instruction) -> bool:

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from qat_plugin.ir.ops import Op, Role
+from qat_plugin.ir.ops import Op
 from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Scale
 
@@ -72,11 +72,6 @@ class Target:
     asymmetric: bool = False
     # Its files are meant to have no float op between two kernels. The ends are float only where rounding does harm.
     integer_only: bool = False
-    # The ops marked `is_later` that this target places quantizers for. The others are planned as `Opaque`.
-    later_ops: tuple[type[Op], ...] = ()
-    # Quantizers are placed for the scheme's own width and widened afterwards, so that the checkpoints of a model
-    # without wider ends still load.
-    widens_afterwards: bool = False
     widest_activation_bits: int = BYTE_BITS
     lowest_weight_code: int = Grid(BYTE_BITS).low
     # No kernel gets smaller integer blocks, unless `block_size` itself asks for them.
@@ -102,7 +97,7 @@ class Target:
 
     def fixed_scale(self, op: Op, is_wide: bool = False) -> Scale | None:
         """The scale that the runtime prescribes for the op's result, if any. All such results lie between -1 and 1."""
-        scale = self.fixed_scales.get(getattr(op, "function", "")) if op.role is Role.ACTIVATION else None
+        scale = self.fixed_scales.get(getattr(op, "function", "")) if op.is_activation else None
         return Scale(1 / -INT16.low, 0, True) if scale and is_wide else scale
 
     def grid_of(self, fixed: Scale) -> Grid:

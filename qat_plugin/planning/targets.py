@@ -11,15 +11,19 @@ import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
-from qat_plugin.ir.program import Instruction
+from qat_plugin.ir.program import Instruction, keeps_grid
 from qat_plugin.numerics.grid import TENSORRT_BLOCKS, WORD_BITS, Scale
 from qat_plugin.planning.support import Operands, Result, Support, Target, no_int8_op
 
+
+def _hands_on_codes(node: Instruction) -> bool:
+    """An augmentation does not, so that the quantizer comes after it and sees its output in training."""
+    return keeps_grid(node.op) and node.op.stays_within_range
+
+
 _READS_CODES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
 _IN_FLOAT = Support(operands=Operands.NONE, result=Result.FLOAT)
-_POOL = replace(
-    _READS_CODES, applies=lambda node: node.op.role is ops.Role.AVERAGE_POOL, reason="input of an average pool"
-)
+_POOL = replace(_READS_CODES, applies=lambda node: node.op.is_average_pool, reason="input of an average pool")
 _TENSORRT = {
     ops.Weighted: replace(_READS_CODES, reason="input of a weighted layer"),
     ops.SelfContained: _IN_FLOAT,
@@ -28,14 +32,13 @@ _TENSORRT = {
     ops.Add: replace(_READS_CODES, operands=Operands.SKIPS, reason="skip of a residual add"),
     ops.Multiply: replace(_READS_CODES, operands=Operands.GATED, reason="input of a gating multiply"),
     ops.Product: Support(operands=Operands.ATTENDED, result=Result.FLOAT, reason="input of fused attention"),
-    ops.Move: Support(
-        operands=Operands.NONE, result=Result.MOVED, applies=lambda node: node.op.role in ops.MOVING_ROLES
-    ),
+    ops.Move: Support(operands=Operands.NONE, result=Result.MOVED, applies=_hands_on_codes),
 }
 
 _KERNEL = Support(narrow=True, fuses=(ops.BatchNorm, ops.Clip))
 _FROM_CODES_TO_CODES = {
-    ops.Move: Support(result=Result.MOVED, applies=lambda node: not node.op.training),
+    ops.Move: Support(result=Result.MOVED, applies=_hands_on_codes),
+    ops.Rearrange: Support(result=Result.MOVED, by_converter=True, applies=lambda node: node.inputs[0].is_float),
     ops.Concatenate: Support(),
     ops.Pointwise: Support(),
     ops.Affine: Support(fuses=(ops.Clip,)),
@@ -56,11 +59,18 @@ def _has_steps_for_a_stack(node: Instruction) -> str:
 
 
 _DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
+_ONNXRUNTIME_BETWEEN_KERNELS = {
+    **{cls: row for cls, row in _FROM_CODES_TO_CODES.items() if cls is not ops.Merge},
+    # It has no integer op for the maximum, the minimum or the average of tensors.
+    **dict.fromkeys((ops.Add, ops.Subtract, ops.Multiply), _FROM_CODES_TO_CODES[ops.Merge]),
+    # Nor has it one for a function such as a root or a logarithm, whose result 8 bits would spoil.
+    ops.Pointwise: Support(applies=lambda node: node.op.is_activation),
+    ops.Clip: Support(),
+    ops.Line: Support(),
+    ops.Softmax: Support(applies=lambda node: node.op.function == "softmax" and len(node.inputs) == 1),
+}
 _ONNXRUNTIME = {
-    **{cls: replace(row, between_kernels=True) for cls, row in _FROM_CODES_TO_CODES.items()},
-    ops.Softmax: Support(
-        between_kernels=True, applies=lambda node: node.op.function == "softmax" and len(node.inputs) == 1
-    ),
+    **{cls: replace(row, between_kernels=True) for cls, row in _ONNXRUNTIME_BETWEEN_KERNELS.items()},
     ops.Weighted: _KERNEL,
     ops.SelfContained: _IN_FLOAT,
     ops.MatMul: _DENSE,
@@ -105,9 +115,6 @@ _LITERT = {
     ops.MaxPool: _litert(ops.Move, limit=_on_images),
     ops.AveragePool: Support(result=Result.ROUNDED_LIKE_INPUT, limit=_on_images),
     ops.ResizeBilinear: Support(result=Result.ROUNDED_LIKE_INPUT),
-    # Augmentation is left out, so that the quantizer comes after it and sees its output. `freeze` removes it.
-    ops.Identity: _litert(ops.Move, applies=lambda node: not (node.op.training or node.op.is_later)),
-    ops.Rearrange: Support(result=Result.MOVED, by_converter=True, applies=lambda node: node.inputs[0].is_float),
     ops.Position: Support(result=Result.FLOAT, by_converter=True, applies=lambda node: node.inputs[0].is_float),
     ops.Sum: Support(),
     ops.PRelu: Support(),
@@ -120,8 +127,6 @@ _LITERT = {
 _ON_FLOATS = Target(
     name="tensorrt",
     rows={cls: _TENSORRT[cls] for cls in (ops.Weighted, ops.SelfContained, ops.Product)},
-    later_ops=(ops.Weighted, ops.Product, ops.Pointwise),
-    widens_afterwards=True,
     fuses_attention=lambda size, keys: size is not None and size % 16 == 0 and (keys is None or keys >= 32),
     has_floats=True,
 )
@@ -139,14 +144,11 @@ LITERT = Target(
     rows=_LITERT,
     asymmetric=True,
     integer_only=True,
-    later_ops=(ops.Op,),
     widest_activation_bits=WORD_BITS,
     lowest_weight_code=-127,
     fixed_scales={"sigmoid": Scale(1 / 256, 0), "softmax": Scale(1 / 256, 0), "tanh": Scale(1 / 128, 128)},
 )
-ONNXRUNTIME = Target(
-    name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, later_ops=(ops.Weighted,), widest_activation_bits=WORD_BITS
-)
+ONNXRUNTIME = Target(name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, widest_activation_bits=WORD_BITS)
 TARGETS = {target.name: target for target in (TENSORRT, LITERT, ONNXRUNTIME)}
 
 

@@ -8,10 +8,9 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.frontend.importing import role_of
+from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.frontend.rows.arithmetic import activation_name
-from qat_plugin.ir.ops import Role
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import trace_quantized
 
@@ -70,7 +69,7 @@ def _distance(graph: Graph, output: Tensor, loss: Any, temperature: float) -> Di
 
 def _last_op(graph: Graph, tensor: Tensor) -> Any:
     node = graph.producer.get(tensor)
-    while node and (isinstance(node.op, Quantizer) or role_of(node) is Role.IDENTITY):
+    while node and (isinstance(node.op, Quantizer) or op_of(node).is_identity):
         node = graph.producer.get(node.inputs[0])
     return node and (node.op.layer if isinstance(node.op, LayerWrapper) else node.op)
 

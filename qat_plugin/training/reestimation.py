@@ -8,10 +8,10 @@ import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Node, mask_of
-from qat_plugin.frontend.importing import role_of
+from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.inference import compiled, in_precision, infer
 from qat_plugin.frontend.keras_private import batch_moments
-from qat_plugin.ir.ops import Role
+from qat_plugin.ir.ops import BatchNorm
 from qat_plugin.layers.lookup import require_trainable, trace_quantized
 from qat_plugin.training.data import Batches
 
@@ -23,7 +23,8 @@ def reestimate_batch_norm(qmodel: keras.Model, data: Any, *, max_samples: int | 
     """
     require_trainable(qmodel, "reestimate_batch_norm")
     graph = in_precision(trace_quantized(qmodel, "reestimate_batch_norm"), "float32")
-    norms = [n for n in graph.nodes if role_of(n) is Role.BATCH_NORM and n.op.trainable and n.training is not False]
+    norms = [node for node in graph.nodes if isinstance(op_of(node), BatchNorm)]
+    norms = [node for node in norms if node.op.trainable and node.training is not False]
     if not norms:
         raise QATError(
             f"{qmodel.name!r} has no batch norm that trains, so there is nothing to estimate. One that is frozen, "

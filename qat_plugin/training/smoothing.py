@@ -20,7 +20,7 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.ir.attention import passes_on
-from qat_plugin.ir.ops import Einsum, MatMul, Role
+from qat_plugin.ir.ops import Einsum, MatMul
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import unwrapped
@@ -49,7 +49,7 @@ def sites_of(graph: Graph) -> list[Site]:
     sites = []
     for node in graph.layers():
         op, result, weights = op_of(node), node.outputs[0], node.op.weights
-        is_a_norm = (op.may_normalize or op.role is Role.NORMALIZATION) and len(node.inputs) == len(node.outputs) == 1
+        is_a_norm = (op.may_normalize or op.is_normalization) and len(node.inputs) == len(node.outputs) == 1
         if not (is_a_norm and weights and all(weight.shape == result.shape[-1:] for weight in weights)):
             continue
         if not (readers := list(_readers(graph, node, result))):

@@ -18,7 +18,7 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
 from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.ir.ops import Pointwise, Role
+from qat_plugin.ir.ops import Pointwise
 from qat_plugin.numerics.grid import UINT8, Scale
 from qat_plugin.planning.targets import LITERT
 
@@ -153,7 +153,7 @@ def _squashing(x: np.ndarray, scale: Scale, prepare: Emit) -> Iterator[tuple[np.
         return lambda builder, value: builder.each(name, prepare(builder, value), kind=scale)
 
     for function, name, values in ("sigmoid", "LOGISTIC", 0.5 + 0.5 * np.tanh(x / 2)), ("tanh", "TANH", np.tanh(x)):
-        if scale == LITERT.fixed_scale(Pointwise(function=function, role=Role.ACTIVATION), scale.is_wide):
+        if scale == LITERT.fixed_scale(Pointwise(function=function, is_activation=True), scale.is_wide):
             yield values, builtin(name)
 
 

@@ -118,8 +118,20 @@ def _suits_float16(builder: Builder, node: Instruction) -> bool:
         # The squares of an RMS norm would overflow. The runtimes' own op takes them in float32.
         return node.op.centres and builder.dtypes[node.inputs[0]] is np.float16
     # An op without an origin is a piece that lowering made of a kernel or a pool.
-    is_usual = node.op.role is not ops.Role.OTHER or isinstance(node.op, ops.Move) or not node.op.origin
+    is_usual = not node.op.origin or _keeps_to_float16(node.op)
     return is_usual and all(builder.dtypes[value] is np.float16 for value in node.operands)
+
+
+def _keeps_to_float16(op: ops.Op) -> bool:
+    """Whether neither its constants nor, in a usual network, its results leave the range of float16."""
+    if isinstance(op, ops.Line | ops.Affine):
+        limits = np.finfo(np.float16)
+        factor, offset = np.abs(op.factor).max(), np.abs(op.offset).max()
+        return bool(float(limits.tiny) <= factor <= float(limits.max) and offset <= float(limits.max))
+    if op.is_activation:
+        return getattr(op, "function", "") != "exponential"
+    only_moves = isinstance(op, ops.Move | ops.Concatenate)
+    return only_moves or op.is_addition or op.is_multiplication or op.is_average_pool
 
 
 def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> Leftover:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from qat_plugin.files.tfmot.marks import Mark
 from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import is_stock, op_of, role_of
+from qat_plugin.frontend.importing import is_stock, op_of
 from qat_plugin.frontend.rows.arithmetic import activation_name
-from qat_plugin.ir.ops import MOVING_ROLES, Role
+from qat_plugin.ir.ops import Concatenate
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import unwrapped
 
@@ -51,11 +51,8 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
     forward()
     # tfmot quantizes a concatenation instead of its parts, and our quantizers move up past reshapes.
     for node in reversed(graph.nodes):
-        keeps_all = isinstance(node.op, Quantizer) or role_of(node) in (
-            Role.IDENTITY,
-            Role.RESHAPE,
-            Role.CONCATENATE,
-        )
+        op = op_of(node)
+        keeps_all = isinstance(node.op, Quantizer) or op.keeps_every_value or isinstance(op, Concatenate)
         if keeps_all and node.outputs[0] in spans:
             for tensor in node.inputs:
                 spans.setdefault(tensor, spans[node.outputs[0]])
@@ -74,7 +71,7 @@ def _own(node: Node, name: str, marks: dict[str, Mark], *, early: bool) -> Span 
 
 
 def _inherited(node: Node, spans: dict[Tensor, Span]) -> Span | None:
-    stays_within = role_of(node) in (*MOVING_ROLES, Role.AVERAGE_POOL, Role.CONCATENATE)
+    stays_within = op_of(node).stays_within_range
     if not (stays_within or isinstance(node.op, Quantizer)) or not all(tensor in spans for tensor in node.inputs):
         return None
     parts = [spans[tensor] for tensor in node.inputs]

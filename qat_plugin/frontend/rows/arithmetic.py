@@ -1,6 +1,5 @@
 """Activation functions, and arithmetic on tensors and constants."""
 
-import dataclasses
 import functools
 import inspect
 import math
@@ -13,11 +12,11 @@ import numpy as np
 from qat_plugin.frontend.call import Call, as_array
 from qat_plugin.frontend.graph import Tensor
 from qat_plugin.frontend.registry import is_from
+from qat_plugin.frontend.rows.moves import mean
 from qat_plugin.ir import ops
-from qat_plugin.ir.ops import Role
 
 _CLIPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0), "linear": (-math.inf, math.inf)}
-_NEVER_NEGATIVE = {"relu", "relu6", "sigmoid", "hard_sigmoid", "softplus"}
+_NEVER_NEGATIVE = {"sigmoid", "hard_sigmoid", "softplus"}
 # Those of `keras.activations` that look at more than one value, beside the softmaxes.
 _ALONG_AN_AXIS = {"sparsemax", "glu"}
 _GELUS: dict[str, Callable[[Any], Any]] = {
@@ -38,10 +37,24 @@ def function_name(function: Any, any_package: bool = False) -> str:
 
 
 def named(function: str) -> ops.Op:
-    traits: dict[str, Any] = {"role": Role.ACTIVATION, "never_negative": function in _NEVER_NEGATIVE}
+    """The op of one of Keras's pointwise functions, with its defaults."""
     if function in _CLIPS:
-        return ops.Clip(bounds=_CLIPS[function], **traits)
-    return ops.LeakyRelu(slope=0.2) if function == "leaky_relu" else ops.Pointwise(function=function, **traits)
+        return _clip(*_CLIPS[function])
+    if function == "leaky_relu":
+        return ops.LeakyRelu(slope=0.2)
+    function = "exponential" if function == "exp" else function
+    is_activation = function in _GELUS or hasattr(keras.activations, function)
+    return ops.Pointwise(function=function, is_activation=is_activation, never_negative=function in _NEVER_NEGATIVE)
+
+
+def _clip(lowest: float, highest: float) -> ops.Op:
+    is_relu = lowest == 0
+    is_linear = (lowest, highest) == _CLIPS["linear"]
+    return ops.Clip(bounds=(lowest, highest), is_activation=is_relu or is_linear, never_negative=lowest >= 0)
+
+
+def elu(call: Call) -> ops.Op:
+    return named("elu") if call.layer.alpha == 1 else ops.Pointwise(is_activation=True)
 
 
 def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
@@ -49,10 +62,10 @@ def activation_of(function: Callable[[Any], Any], rank: int) -> ops.Op:
     if name in ("softmax", "log_softmax"):
         return ops.Softmax(axes=(rank - 1,), function=name, never_negative=name == "softmax")
     if not name and inspect.isfunction(function) and (known := _known_by_its_values(function)):
-        return dataclasses.replace(named(known), is_later=True)
+        return named(known)
     is_activation = getattr(keras.activations, name, None) is function
     if not name or name in _ALONG_AN_AXIS or not (is_activation or _acts_on_single_values(function)):
-        return ops.Opaque(role=Role.ACTIVATION)
+        return ops.Opaque(is_activation=True)
     # Unlike the activation, keras.ops.gelu approximates by default.
     return named("gelu_tanh" if name == "gelu" and not is_activation else name)
 
@@ -96,49 +109,49 @@ def softmax(call: Call) -> ops.Op:
 def cast(call: Call) -> ops.Op:
     if "float" not in call.layer.dtype:
         return ops.Opaque()
-    return ops.Pointwise(function="cast" if call.layer.dtype == "float32" else "", is_later=True)
+    return ops.Pointwise(function="cast" if call.layer.dtype == "float32" else "")
 
 
 def relu(call: Call) -> ops.Op:
     layer = call.layer
     if layer.negative_slope == layer.threshold == 0:
         top = math.inf if layer.max_value is None else float(layer.max_value)
-        return ops.Clip(bounds=(0.0, top), role=Role.ACTIVATION, never_negative=True)
-    return ops.Pointwise(role=Role.ACTIVATION, never_negative=layer.negative_slope == 0 and layer.threshold >= 0)
+        return _clip(0.0, top)
+    return ops.Pointwise(is_activation=True, never_negative=layer.negative_slope == 0 and layer.threshold >= 0)
 
 
 def merge(kind: type[ops.Merge] | None) -> Callable[[Call], ops.Op]:
     """A row for a sum, a difference or a product, or with None for a quotient."""
 
     def row(call: Call) -> ops.Op:
-        operands, role = call.operands(), kind.role if kind else Role.OTHER
+        operands = call.operands()
         is_layer, constants = isinstance(call.layer, keras.Layer), [x for x in operands if not isinstance(x, Tensor)]
         if kind and len(call.node.inputs) > 1:
             return kind(missing_axes_at=int(is_layer), exact=not constants)
         if (len(operands), len(constants)) != (2, 1) or call.shape != call.result_shape:
-            return ops.Opaque(role=role)
+            return kind(exact=False) if kind in (ops.Add, ops.Multiply) else ops.Opaque()
         constant, comes_first = constants[0].astype(float), not isinstance(operands[0], Tensor)
         if is_layer and constant.ndim:
             constant = np.expand_dims(constant, tuple(range(1, len(call.shape) - constant.ndim + 1)))
         if constant.ndim == len(call.shape) and (constant == constant[:1]).all():
             constant = constant[:1]
         if kind is ops.Add:
-            return _affine(1.0, constant, role)
+            return _affine(1.0, constant)
         if kind is ops.Subtract:
-            return _affine(-1.0, constant, role) if comes_first else _affine(1.0, -constant, role)
+            return _affine(-1.0, constant) if comes_first else _affine(1.0, -constant)
         if kind is ops.Multiply:
-            return _affine(constant, 0.0, role)
+            return _affine(constant, 0.0)
         if comes_first or not constant.all():
             return ops.Pointwise() if constant.size == 1 else ops.Opaque()
-        return _affine(1 / constant, 0.0, role)
+        return _affine(1 / constant, 0.0)
 
     return row
 
 
-def _affine(factor: Any, offset: Any, role: Role = Role.OTHER) -> ops.Op:
+def _affine(factor: Any, offset: Any) -> ops.Op:
     if np.size(factor) == np.size(offset) == 1:
-        return ops.Line(factor=float(np.ravel(factor)[0]), offset=float(np.ravel(offset)[0]), role=role)
-    return ops.Affine(factor=factor, offset=offset, role=role)
+        return ops.Line(factor=float(np.ravel(factor)[0]), offset=float(np.ravel(offset)[0]))
+    return ops.Affine(factor=factor, offset=offset)
 
 
 def rescaling(call: Call) -> ops.Op:
@@ -152,12 +165,12 @@ def rescaling(call: Call) -> ops.Op:
 
 def normalization(call: Call) -> ops.Op:
     if not call.reads_weights:
-        return ops.Affine(role=Role.NORMALIZATION)
-    mean = call.read(call.layer.mean)
+        return ops.Affine(is_normalization=True)
+    centre = call.read(call.layer.mean)
     deviation = np.maximum(np.sqrt(call.read(call.layer.variance)), keras.config.epsilon()).astype(float)
     if call.layer.invert:
-        return ops.Affine(factor=deviation, offset=mean, role=Role.NORMALIZATION)
-    return ops.Affine(centre=mean, factor=1 / deviation, role=Role.NORMALIZATION)
+        return ops.Affine(factor=deviation, offset=centre, is_normalization=True)
+    return ops.Affine(centre=centre, factor=1 / deviation, is_normalization=True)
 
 
 def clip(call: Call, lowest: Any, highest: Any) -> ops.Op:
@@ -165,13 +178,13 @@ def clip(call: Call, lowest: Any, highest: Any) -> ops.Op:
     if len(call.node.inputs) > 1 or any(isinstance(end, Tensor) or as_array(end).size > 1 for end in ends):
         return ops.Opaque()
     lowest, highest = (float(as_array(end).item()) for end in ends)
-    return ops.Clip(bounds=(lowest, highest)) if call.shape == call.result_shape else ops.Opaque()
+    return _clip(lowest, highest) if call.shape == call.result_shape else ops.Opaque()
 
 
 def extreme(call: Call, *, kind: type[ops.Merge]) -> ops.Op:
     constants = [x for x in call.operands() if not isinstance(x, Tensor)]
     if not constants:
-        return kind(missing_axes_at=int(isinstance(call.layer, keras.Layer)), is_later=True)
+        return kind(missing_axes_at=int(isinstance(call.layer, keras.Layer)))
     if len(constants) > 1:
         return ops.Opaque()
     return clip(call, constants[0], None) if kind is ops.Maximum else clip(call, None, constants[0])
@@ -179,15 +192,15 @@ def extreme(call: Call, *, kind: type[ops.Merge]) -> ops.Op:
 
 def power(call: Call) -> ops.Op:
     sizes = [x.size for x in call.operands() if not isinstance(x, Tensor)]
-    return ops.Pointwise(is_later=True) if sizes == [1] and call.shape == call.result_shape else ops.Opaque()
+    return ops.Pointwise() if sizes == [1] and call.shape == call.result_shape else ops.Opaque()
 
 
 def average(call: Call) -> ops.Op:
     """The layer averages tensors, and the operation averages along axes."""
     if isinstance(call.layer, keras.Layer):
-        return ops.Average(missing_axes_at=1, is_later=True)
+        return ops.Average(missing_axes_at=1)
     has_weights = any(x is not None for x in (*call.node.args[1:], call.node.kwargs.get("weights")))
-    return ops.Opaque() if has_weights else ops.Mean(axes=call.axes(call.layer.axis), is_later=True)
+    return ops.Opaque() if has_weights else mean(call, call.axes(call.layer.axis))
 
 
 def triangle(keep: Callable[..., np.ndarray]) -> Callable[[Call], ops.Op]:
@@ -197,6 +210,6 @@ def triangle(keep: Callable[..., np.ndarray]) -> Callable[[Call], ops.Op]:
         sizes: Any = call.shape[-2:]
         if len(call.shape) < 3 or None in sizes:
             return ops.Opaque()
-        return ops.Affine(factor=keep(np.ones(sizes), call.layer.k), is_later=True)
+        return ops.Affine(factor=keep(np.ones(sizes), call.layer.k))
 
     return row

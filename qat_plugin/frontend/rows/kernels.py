@@ -94,7 +94,7 @@ def reversible_embedding(call: Call) -> ops.Op:
         return ops.Opaque()
     rows = "abcdefgh"[: len(call.shape) - 1]
     exact = call.layer.logit_soft_cap is None and call.layer.reverse_dtype in (None, "float32")
-    return ops.Einsum(**_table(call), axes=(f"{rows}y", "zy", f"{rows}z"), exact=exact, is_later=True)
+    return ops.Einsum(**_table(call), axes=(f"{rows}y", "zy", f"{rows}z"), exact=exact)
 
 
 def declared(call: Call, declaration: Declaration) -> ops.Op:

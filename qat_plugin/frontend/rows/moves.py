@@ -8,13 +8,12 @@ import numpy as np
 
 from qat_plugin.frontend.call import Call
 from qat_plugin.ir import ops
-from qat_plugin.ir.ops import Role
 
 
 def unit_axes(call: Call) -> ops.Op:
     """A squeeze or its reverse. The axes before the first that it adds or drops keep their sizes."""
     same = itertools.takewhile(lambda sizes: sizes[0] == sizes[1], zip(call.shape, call.result_shape, strict=False))
-    return ops.Reshape(kept=len(list(same)), role=Role.RESHAPE)
+    return ops.Reshape(kept=len(list(same)))
 
 
 def _around(call: Call, margins: Any) -> ops.Margins:
@@ -24,7 +23,7 @@ def _around(call: Call, margins: Any) -> ops.Margins:
 
 
 def zero_padding(call: Call) -> ops.Op:
-    return ops.Pad(widths=_around(call, call.layer.padding), role=Role.RESHAPE)
+    return ops.Pad(widths=_around(call, call.layer.padding))
 
 
 def pad(call: Call) -> ops.Op:
@@ -34,18 +33,16 @@ def pad(call: Call) -> ops.Op:
     if call.layer.mode != "constant":
         return rearrangement(call)
     widths = tuple(map(tuple, np.broadcast_to(call.layer.pad_width, (len(call.shape), 2)).tolist()))
-    return (
-        ops.PadWith(widths=widths, constant=float(values[0]), is_later=True)
-        if np.any(values)
-        else ops.Pad(widths=widths)
-    )
+    return ops.PadWith(widths=widths, constant=float(values[0])) if np.any(values) else ops.Pad(widths=widths)
 
 
-def rearrangement(call: Call) -> ops.Op:
+def rearrangement(call: Call, *, keeps_every_value: bool = False) -> ops.Op:
     """Its first argument must be the tensor whose values it moves."""
     first, *others = call.node.inputs
     moves_it = bool(call.node.args) and call.node.args[0] is first and getattr(call.layer, "initial", None) is None
-    return ops.Rearrange(is_later=True) if moves_it and not any("float" in x.dtype for x in others) else ops.Opaque()
+    if not moves_it or any("float" in x.dtype for x in others):
+        return ops.Opaque()
+    return ops.Rearrange(keeps_every_value=keeps_every_value)
 
 
 def _inside(margins: ops.Margins) -> tuple[slice, ...]:
@@ -53,7 +50,7 @@ def _inside(margins: ops.Margins) -> tuple[slice, ...]:
 
 
 def cropping(call: Call) -> ops.Op:
-    return ops.Slice(key=_inside(_around(call, call.layer.cropping)), role=Role.SELECT)
+    return ops.Slice(key=_inside(_around(call, call.layer.cropping)))
 
 
 def centre_crop(call: Call) -> ops.Op:
@@ -62,21 +59,21 @@ def centre_crop(call: Call) -> ops.Op:
     if len(call.shape) != 4 or len(call.node.inputs) > 1 or any(size < kept for size, kept in sizes):
         return ops.Opaque()
     margins = _around(call, [((size - kept) // 2, (size - kept + 1) // 2) for size, kept in sizes])
-    return ops.Slice(key=_inside(margins), is_later=True)
+    return ops.Slice(key=_inside(margins))
 
 
 def joining(call: Call, axis: int | None) -> ops.Op:
     """NumPy's other names for a concatenation."""
     operands = keras.tree.flatten(call.node.args)
     is_plain = axis is not None and len(call.shape) > 1 and len(operands) == len(call.node.inputs) > 1
-    return ops.Concatenate(axis=call.axes(axis)[0], role=Role.OTHER, is_later=True) if is_plain else ops.Opaque()
+    return ops.Concatenate(axis=call.axes(axis)[0]) if is_plain else ops.Opaque()
 
 
 def roll(call: Call) -> ops.Op:
     axes, shifts = call.axes(call.layer.axis), keras.tree.flatten(call.layer.shift)
     if 0 in axes or not all(isinstance(shift, int | np.integer) for shift in shifts):
         return ops.Opaque()
-    return ops.Roll(shifts=tuple((int(axis), int(shift)) for axis, shift in np.broadcast(axes, shifts)), is_later=True)
+    return ops.Roll(shifts=tuple((int(axis), int(shift)) for axis, shift in np.broadcast(axes, shifts)))
 
 
 def index(call: Call) -> ops.Op:
@@ -99,14 +96,22 @@ def _pooling(call: Call) -> dict[str, Any]:
 
 
 def max_pool(call: Call) -> ops.Op:
-    return ops.MaxPool(**_pooling(call), role=Role.SELECT)
+    return ops.MaxPool(**_pooling(call))
+
+
+def mean(call: Call, axes: tuple[int, ...], *, masked: bool = False) -> ops.Op:
+    """A mean over all spatial axes is a global pool. One over the last axis alone is more likely a step of a norm."""
+    rank = len(call.shape)
+    channels_last, channels_first = set(range(1, rank - 1)), set(range(2, rank))
+    is_pool = set(axes) in (channels_last, channels_first) and set(axes) not in (set(), {rank - 1})
+    return ops.Mean(axes=axes, is_average_pool=is_pool, masked=masked)
 
 
 def average_pool(call: Call) -> ops.Op:
     pool = ops.AveragePool(**_pooling(call))
     sizes = [(call.shape[axis], call.result_shape[axis]) for axis in call.spatial_axes]
     covers_all = sizes == [(size, 1) for size in pool.window]
-    return ops.Mean(axes=call.spatial_axes, role=Role.AVERAGE_POOL) if covers_all else pool
+    return mean(call, call.spatial_axes) if covers_all else pool
 
 
 def adaptive_pool(call: Call, kind: type[ops.Pool]) -> ops.Op:
@@ -115,8 +120,7 @@ def adaptive_pool(call: Call, kind: type[ops.Pool]) -> ops.Op:
     if not all(size and size % count == 0 for size, count in sizes):
         return ops.Opaque()
     window = tuple(size // count for size, count in sizes)
-    traits: dict[str, Any] = {"channels_first": call.channels_first, "role": Role.OTHER, "is_later": True}
-    return kind(window=window, strides=window, padding="valid", **traits)
+    return kind(window=window, strides=window, padding="valid", channels_first=call.channels_first)
 
 
 def resize(call: Call, *, repeats: bool) -> ops.Op:
@@ -134,4 +138,4 @@ def resize(call: Call, *, repeats: bool) -> ops.Op:
     }
     if interpolation == "bilinear":
         return ops.ResizeBilinear(**traits)
-    return ops.ResizeNearest(**traits, role=Role.SELECT if repeats else Role.OTHER)
+    return ops.ResizeNearest(**traits)

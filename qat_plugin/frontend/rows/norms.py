@@ -14,7 +14,7 @@ def norm(call: Call) -> ops.Op:
     layer, centres = call.layer, isinstance(call.layer, keras.layers.LayerNormalization)
     is_plain = call.axes(layer.axis) == (len(call.shape) - 1,) and not getattr(layer, "rms_scaling", False)
     if not (is_plain and call.shape[-1]):
-        return ops.Opaque(role=ops.Role.NORMALIZATION, may_normalize=True)
+        return ops.Opaque(is_normalization=True, may_normalize=True)
     factor, offset = (layer.gamma, layer.beta) if centres else (layer.scale, None)
     epsilon = layer.epsilon or keras.config.epsilon()
     return ops.Norm(centres=centres, epsilon=float(epsilon), factor=call.read(factor), offset=call.read(offset))

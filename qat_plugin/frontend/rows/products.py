@@ -16,7 +16,7 @@ def _product(call: Call, first: str, second: str, result: str) -> ops.Op:
     sizes = [dict(zip(axes, shape, strict=True)) for axes, shape in zip((first, second), shapes, strict=True)]
     is_plain = all(len(set(axes)) == len(axes) for axes in (first, second)) and set(first) ^ set(second) <= set(result)
     broadcasts = any(1 in (pair := {sizes[0][x], sizes[1][x]}) and len(pair) > 1 for x in set(first[1:]) & set(second))
-    return ops.Product(axes=(first, second, result), is_later=True) if is_plain and not broadcasts else ops.Opaque()
+    return ops.Product(axes=(first, second, result)) if is_plain and not broadcasts else ops.Opaque()
 
 
 def matmul(call: Call) -> ops.Op:
