@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 _PATIENCE = 4.0
-_doing, _since = "Starting", time.monotonic()
+_doing = "Starting"
+_since = time.monotonic()
 
 
 def stage(title: str) -> None:
@@ -19,14 +20,16 @@ def stage(title: str) -> None:
 def doing(text: str, *, goes_on: bool = False) -> None:
     """Set the text that is shown when the command has been silent. With `goes_on`, the elapsed time is not reset."""
     global _doing, _since
-    _doing, _since = text, _since if goes_on else time.monotonic()
+    _doing = text
+    _since = _since if goes_on else time.monotonic()
 
 
 class _Watched:
     """A stream that notes in `last` when it wrote, and whether that ended a line."""
 
     def __init__(self, stream: TextIO, last: dict[str, Any]) -> None:
-        self._stream, self._last = stream, last
+        self._stream = stream
+        self._last = last
 
     def write(self, text: str) -> int:
         if text:
@@ -51,7 +54,8 @@ def never_silent(patience: float = _PATIENCE) -> Iterator[None]:
     def remind() -> None:
         while not over.wait(patience / 8):
             if (now := time.monotonic()) - last["time"] >= patience:
-                errors.write("\n" * (not last["ended"]) + f"  {_doing} ({now - _since:.0f} s)\n")
+                line_break = "" if last["ended"] else "\n"
+                errors.write(f"{line_break}  {_doing} ({now - _since:.0f} s)\n")
 
     thread = threading.Thread(target=remind, daemon=True)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):

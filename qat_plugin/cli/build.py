@@ -9,7 +9,8 @@ from qat_plugin.exporting.signature import BatchSizes
 
 
 def run(options: argparse.Namespace) -> None:
-    source, given = options.source.expanduser(), options.batch_size
+    source = options.source.expanduser()
+    given = options.batch_size
     sizes = given and BatchSizes.parse(one_or_all(given))
     if source.is_file() or (source.suffix == ".onnx" and not source.exists()):
         if options.check or options.validation_data:

@@ -14,7 +14,8 @@ from qat_plugin.exporting.tensorrt.network import Signature
 
 def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> None:
     # A model with its weights in a second file has to be read from its place.
-    path, model = options.output.expanduser(), str(source) if data_file(source).exists() else source.read_bytes()
+    path = options.output.expanduser()
+    model = str(source) if data_file(source).exists() else source.read_bytes()
     require_no_input(path, source, options.reference)
     check_destination(path, is_folder=False)
     reference = options.reference and Reference.read(options.reference.expanduser())
@@ -40,14 +41,17 @@ def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> 
         ),
         "Quantized layers in float": len(engine.float_ops),
     }
-    for name, value in [*(rows | engine.details | figures).items(), *(("Not checked", n) for n in engine.not_checked)]:
+    for name, value in (rows | engine.details | figures).items():
         print(f"{name}: {value}")
+    for check in engine.not_checked:
+        print(f"Not checked: {check}")
 
 
 def _measure(engine: building.Engine, signature: Signature, reference: Reference | None) -> dict[str, str]:
     if engine.run is None or engine.milliseconds is None:
         return {}
-    figures, sizes = {}, signature.batch_sizes
+    figures = {}
+    sizes = signature.batch_sizes
     if reference is None:
         engine.not_checked.append("The engine's outputs. Export with --save-reference, and pass --reference here.")
         inputs = [spec.zeros(sizes.usual) for spec in signature.inputs]

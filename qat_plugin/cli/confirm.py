@@ -23,7 +23,8 @@ from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.training.data import Batches
 
-_DATA_EXAMPLES, _RANDOM_EXAMPLES = 256, 16
+_DATA_EXAMPLES = 256
+_RANDOM_EXAMPLES = 16
 
 
 def run(options: argparse.Namespace) -> None:
@@ -39,7 +40,8 @@ def run(options: argparse.Namespace) -> None:
         checklist.state(name, fact)
     try:
         for name, model, inputs in cases:
-            data, batch = _as_given_to(model, inputs), resized(inputs, options.batch_size)
+            data = _as_given_to(model, inputs)
+            batch = resized(inputs, options.batch_size)
             with tempfile.TemporaryDirectory() as folder:
                 route = routes.Routes(data, batch, Path(folder))
                 if checklist.run(f"{name}: calibration", partial(route.calibrate, model, options.scheme)):

@@ -40,7 +40,8 @@ def read_arrays(path: Path | None, training: bool = False) -> Any:
     if path is None:
         return None
     arrays = read_npz(path.expanduser())
-    if "y" not in arrays and (pair := pair_in(arrays, TRAINING + VALIDATION if training else VALIDATION + TRAINING)):
+    splits = TRAINING + VALIDATION if training else VALIDATION + TRAINING
+    if "y" not in arrays and (pair := pair_in(arrays, splits)):
         return pair
     labels = arrays.pop("y" if "y" in arrays else "labels" if "images" in arrays else "", None)
     inputs = next(iter(arrays.values())) if len(arrays) == 1 else arrays
@@ -54,13 +55,15 @@ def read_examples(
     stated = given(ImageOptions, options)
     if path is None or not (stated or path.expanduser().is_dir()):
         return read_arrays(path, training)
-    images, count = ImageOptions(**stated), class_count(model)
+    images = ImageOptions(**stated)
+    count = class_count(model)
     pipeline = Pipeline(images.scaling(), _BATCH_SIZE, images.resize or "stretch")
     source = open_split(path.expanduser(), images.shape_for(model), images.class_names, training=training)
     try:
         (source,), names = numbered([source], count, images.class_names, images.first_label)
     except QATError as reason:
-        source, names = dataclasses.replace(source, labels=np.zeros(len(source), int)), []
+        source = dataclasses.replace(source, labels=np.zeros(len(source), int))
+        names = []
         if not training:
             print(f"Accuracy is not measured. {reason}")
     source = source.subset(np.random.default_rng(0).permutation(len(source))[:limit])
@@ -68,6 +71,9 @@ def read_examples(
     batches = pipeline.plain(source)
     # Nothing else would show that the preprocessing is wrong.
     if len(names) == count and has_ranges(model):
-        hits = [tree.flatten(model.predict_on_batch(x))[0].argmax(-1) == y for x, y in batches.take(4)]
+        hits = []
+        for images, labels in batches.take(4):
+            scores = tree.flatten(model.predict_on_batch(images))[0]
+            hits.append(scores.argmax(-1) == labels)
         warn_of_guessing(np.concatenate(hits).mean(), len(names))
     return batches if names else batches.map(lambda x, _: x)

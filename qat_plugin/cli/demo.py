@@ -57,8 +57,9 @@ def _accuracy(model: keras.Model, data: Split) -> str:
 def _check_output(folder: Path) -> None:
     for format in _FORMATS:
         check_destination(folder / FILE_NAMES[format], FORMATS[format].is_folder)
+    file = folder / "model.keras"
     # Keras stores a model's config uncompressed.
-    if (file := folder / "model.keras").exists() and not mentions(file, f'"name": "{_NAME}"'.encode()):
+    if file.exists() and not mentions(file, f'"name": "{_NAME}"'.encode()):
         raise QATError(f"{file} exists, and is not known to be the demo's. Choose another --output, or delete it.")
 
 

@@ -53,7 +53,8 @@ def require_fitting_options(
 ) -> None:
     """Raises now what `export_each` would refuse after training."""
     for name in formats:
-        own, given = _device_for(name, device), _options_for(name, options)
+        own = _device_for(name, device)
+        given = _options_for(name, options)
         check_target(qmodel, name, given | {"device": own})
         wanted_options(name, own, dict.fromkeys(options) | given)
 
@@ -81,7 +82,8 @@ def export_each(
     options: dict[str, Any] | None = None,
 ) -> tuple[list[ExportReport], dict[str, str]]:
     """The reports, and the reason for each format that failed. A failure does not cost the others."""
-    reports, failures = [], {}
+    reports = []
+    failures = {}
     for name in formats:
         stage(f"Exporting {name}")
         try:

@@ -75,11 +75,13 @@ class ImageOptions:
     def shape_for(self, model: Any) -> tuple[int, ...]:
         if len(getattr(model, "inputs", ())) != 1:
             raise QATError("Images fit a Functional or Sequential model with one input. For this one, give arrays.")
-        own, size = tuple(model.inputs[0].shape[1:]), self.height_and_width()
+        own = tuple(model.inputs[0].shape[1:])
+        size = self.height_and_width()
         shape = own if size is None else (*size, own[-1])
         if None in shape:
             raise QATError(f"The model's input {own} has free sizes. Choose them with --image-size.")
-        if len(own) != len(shape) or any(ours not in (None, theirs) for ours, theirs in zip(own, shape, strict=True)):
+        changes_a_size = any(fixed not in (None, asked) for fixed, asked in zip(own, shape, strict=False))
+        if len(own) != len(shape) or changes_a_size:
             raise QATError(f"The model takes {own}, which --image-size cannot change. Leave it out.")
         if len(shape) == 3:
             require_input_size(shape)

@@ -25,7 +25,8 @@ def number(kind: type, *, least: float = -math.inf, above: float = -math.inf, be
                 return value
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text} is not a {'whole ' * (kind is int)}number {limits}".strip())
+        noun = "whole number" if kind is int else "number"
+        raise argparse.ArgumentTypeError(f"{text} is not a {noun} {limits}".strip())
 
     return parse
 
@@ -63,7 +64,9 @@ def from_json(field: dataclasses.Field, value: Any) -> Any:
     parse: Callable[[str], Any] = field.metadata.get("type", str)
     count = field.metadata.get("nargs")
     items = value if count and isinstance(value, list) else [value]
-    if any(isinstance(item, dict | list | bool | None) for item in items) or (count == "+" and not items):
+    has_wrong_type = any(isinstance(item, dict | list | bool | None) for item in items)
+    is_too_short = count == "+" and not items
+    if has_wrong_type or is_too_short:
         raise QATError(f"{field.name} cannot be {value!r}. It is {field.metadata.get('help', 'a path')}.")
     try:
         items = [parse(str(item)) for item in items]

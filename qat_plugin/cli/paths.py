@@ -7,5 +7,6 @@ from qat_plugin.errors import QATError
 
 def require_no_input(output: Path, *inputs: Path | None) -> None:
     output = output.expanduser()
-    if output.exists() and any(path and path.expanduser().resolve() == output.resolve() for path in inputs):
+    read = (path.expanduser().resolve() for path in inputs if path)
+    if output.exists() and output.resolve() in read:
         raise QATError(f"The result would replace its own input, {output}. Choose another place for it.")

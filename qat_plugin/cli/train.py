@@ -46,7 +46,8 @@ _BETWEEN_MACHINES = 0.01
 
 
 def run(options: argparse.Namespace) -> None:
-    settings, team = options.run_settings, Team()
+    settings = options.run_settings
+    team = Team()
     keras.utils.set_random_seed(settings.seed)
     if not team.is_chief:
         _assist(settings, team, options)
@@ -83,7 +84,7 @@ def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool
         doing("Waiting for the other workers")
         team.largest(steps_done(run))
         if folder.epochs_done < settings.epochs:
-            stage("Fine-tuning" + f" on {team.replicas} devices" * (team.replicas > 1))
+            stage(f"Fine-tuning on {team.replicas} devices" if team.replicas > 1 else "Fine-tuning")
             fine_tune(run, qmodel, model if settings.distill else None)
         qmodel = better_of_start_and_end(qmodel, settings, examples, folder, allow_code)
         _deliver(None if is_quantized(model) else model, qmodel, settings, examples, folder)
@@ -110,7 +111,8 @@ def _complete_fingerprint(model: keras.Model, examples: Examples, folder: RunFol
 def _assist(own: RunSettings, team: Team, options: argparse.Namespace) -> None:
     """Train as a worker other than the chief. It takes the chief's settings, except for the paths of its files."""
     stage("Waiting for the chief")
-    step, folder = team.largest(0), RunFolder(options.output, as_guest=True)
+    step = team.largest(0)
+    folder = RunFolder(options.output, as_guest=True)
     elsewhere = QATError(f"The chief's run is not in {folder.path}. Give all workers one --output on a shared disk.")
     if "calibrated" not in folder.metrics:
         raise elsewhere
@@ -138,7 +140,9 @@ def _float_model(model: keras.Model, settings: RunSettings, examples: Examples, 
 
 def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, folder: RunFolder) -> keras.Model:
     """The compiled model before any training, which is the first checkpoint."""
-    qmodel, figures, rules = model, dict[str, Any](), [qat.Rule(**rule) for rule in settings.rules]
+    qmodel = model
+    figures = dict[str, Any]()
+    rules = [qat.Rule(**rule) for rule in settings.rules]
     if settings.max_drop is not None:
         rules, figures["tuning"] = tuned(model, rules, settings, examples)
     stage("Calibrating")
@@ -203,7 +207,8 @@ def _deliver(
         )
     examples.require_unchanged()
     done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}
-    folder.record(exports=metrics.get("exports", {}) | done | {name: {"error": why} for name, why in failures.items()})
+    failed = {name: {"error": why} for name, why in failures.items()}
+    folder.record(exports=metrics.get("exports", {}) | done | failed)
 
     if not settings.no_report:
         stage("Writing the report")

@@ -84,10 +84,14 @@ def measure(
             )
 
     tolerance = _Tolerance(graph, job, artifact, first)
-    errors, unexplained, matches, examples = Errors(), Errors(), ClassMatches(reference), Examples(reference)
+    errors = Errors()
+    unexplained = Errors()
+    matches = ClassMatches(reference)
+    examples = Examples(reference)
     samples = 0
     for batch in itertools.chain(first, batches):
-        expected, actual = model(batch.inputs), exported(batch.inputs)
+        expected = model(batch.inputs)
+        actual = exported(batch.inputs)
         errors.add(expected, actual)
         # An integer file also rounds what the model does not: a last softmax, and the biases of shared layers.
         is_far = shipped and not Errors.between(expected, actual) <= ALWAYS_ACCEPTED
@@ -133,7 +137,9 @@ class _Tolerance:
     """How far the file may be from the model. Measured lazily, as a close file needs no measurement."""
 
     def __init__(self, graph: Graph, job: Job, artifact: Artifact, batches: list[Batch]) -> None:
-        self._graph, self._artifact, self._batches = graph, artifact, batches
+        self._graph = graph
+        self._artifact = artifact
+        self._batches = batches
         self._nudged = Nudged(self._graph, job.float16, artifact.code_errors, artifact.rounds_inputs)
         # The function that the file is meant to compute.
         self.shipped = runner(self._graph)

@@ -46,7 +46,10 @@ class ExportModel(keras.callbacks.Callback):
         if unknown := options.keys() - list(inspect.signature(export).parameters)[1:]:
             raise QATError(f"export has no argument {min(unknown)!r}. See help(qat_plugin.export).")
         format = format or (None if options.get("device") else "saved_model")
-        self.path, self.format, self.monitor, self.options = path, format, monitor, options
+        self.path = path
+        self.format = format
+        self.monitor = monitor
+        self.options = options
         self.report: ExportReport | None = None
         self.mode = mode
         self._figure = "val_loss" if monitor == "auto" else monitor
@@ -61,7 +64,8 @@ class ExportModel(keras.callbacks.Callback):
         mode = mode_of(self._figure, self.model, self) if self._figure and self.mode == "auto" else self.mode
         rehearse(self.model, self.path, format_for(self.model, self.format, self.options.get("device")), self.options)
         self._sign = -1 if mode == "max" else 1
-        self._best, self._validated = math.inf, None
+        self._best = math.inf
+        self._validated = None
         self._weights: list[Any] | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -78,7 +82,9 @@ class ExportModel(keras.callbacks.Callback):
             self._validated = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        name, validated, self._validated = self._figure, self._validated, None
+        name = self._figure
+        validated = self._validated
+        self._validated = None
         if name in logs and np.size(logs[name]) != 1:
             raise not_one_number(str(name))
         if name in logs and self._is_of_the_quantized_model(str(name)):
@@ -87,7 +93,8 @@ class ExportModel(keras.callbacks.Callback):
                 self._best = score
                 self._weights = validated or self.model.get_weights()
         # With validation_freq, some epochs log a metric but not its val_ counterpart.
-        if self.monitor not in ("auto", None) and not {name, str(name).removeprefix("val_")} & logs.keys():
+        is_logged = name in logs or str(name).removeprefix("val_") in logs
+        if self.monitor not in ("auto", None) and not is_logged:
             raise QATError(f"ExportModel cannot find {name!r} in the logs. Choose from {', '.join(logs)}.")
 
     def _is_of_the_quantized_model(self, figure: str) -> bool:

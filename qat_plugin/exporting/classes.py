@@ -38,7 +38,8 @@ class ClassMatches:
             self._has_classes = truth is not None or self._looks_like_scores(expected, labels)
         if not self._has_classes:
             return
-        ours, theirs = expected.argmax(-1), actual.argmax(-1)
+        ours = expected.argmax(-1)
+        theirs = actual.argmax(-1)
         matches = {"top1_agreement": ours == theirs}
         if truth is not None:
             matches |= {"accuracy": theirs == truth, "model_accuracy": ours == truth}
@@ -53,8 +54,11 @@ class ClassMatches:
         """True for a softmax, or for one vector of like-sized values per example unless the labels rule out classes."""
         if values.ndim < 2 or values.shape[-1] < 2 or self._squashing:
             return self._squashing == "softmax" and values.ndim > 1 and values.shape[-1] > 1
-        if values.size != len(values) * values.shape[-1] or not (labels is None or tree.is_nested(labels)):
+        is_one_vector_each = values.size == len(values) * values.shape[-1]
+        labels_allow_classes = labels is None or tree.is_nested(labels)
+        if not (is_one_vector_each and labels_allow_classes):
             return False
         sizes = np.abs(values.astype(float)).reshape(len(values), -1).mean(0)
         typical = np.median(sizes)
-        return bool(sizes.max() <= _LIKE_SIZE * (sizes.min() if len(sizes) <= 4 else typical))
+        usual = sizes.min() if len(sizes) <= 4 else typical
+        return bool(sizes.max() <= _LIKE_SIZE * usual)

@@ -66,7 +66,9 @@ def inputs_of(graph: Graph, batch_size: Any, input_shape: Any) -> list[Input]:
 
 
 def _nesting(structure: Any) -> Nesting:
-    is_kept = list(map(id, tree.flatten(structure))) == list(map(id, tf.nest.flatten(structure)))
+    keras_order = [id(tensor) for tensor in tree.flatten(structure)]
+    tensorflow_order = [id(tensor) for tensor in tf.nest.flatten(structure)]
+    is_kept = keras_order == tensorflow_order
     return Nesting(functools.partial(tree.pack_sequence_as, structure), tree.flatten, is_kept)
 
 
@@ -76,7 +78,9 @@ def _program(graph: Graph, inputs: list[Input]) -> Program:
         is_plain = all(map(_is_plain, Imported(graph).program.nodes))
         specs, masks = ({}, {}) if is_plain else _traced(graph, inputs)
         shaped = _on_inputs(graph, inputs, specs)
-    imported, nodes, made = Imported(shaped, reads_weights=True), [], set[Value]()
+    imported = Imported(shaped, reads_weights=True)
+    nodes = []
+    made = set[Value]()
     for node, (call, instruction) in zip(graph.nodes, imported.instruction.items(), strict=True):
         instruction = replace(instruction, op=_with_call(instruction.op, call))
         nodes += with_explicit_masks(node, instruction, masks[node], made) if masks else [instruction]
@@ -90,7 +94,9 @@ def _is_plain(node: Instruction) -> bool:
 
 def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSpec], dict[Node, Seen]]:
     """What the calls really return. Keras declares integers as floats, and a user's layer may declare wrongly."""
-    found, masks, trace = {}, {}, MaskTrace()
+    found = {}
+    masks = {}
+    trace = MaskTrace()
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = zip(tree.flatten((node.args, node.kwargs)), tree.flatten((args, kwargs)), strict=True)
@@ -112,7 +118,8 @@ def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.Tensor
     }
     nodes = []
     for node in graph.nodes:
-        call, results = node.reading(tensors), node.outputs
+        call = node.reading(tensors)
+        results = node.outputs
         specs = [traced[tensor] for tensor in node.outputs if tensor in traced]
         is_told = specs and all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
         if isinstance(op := op_of(call), ops.Einsum):
@@ -160,8 +167,13 @@ def _call_of(node: Node) -> Callable[..., list[Any]]:
 def _padded_symmetrically(op: Any, x: Any) -> Any:
     """tf2onnx writes TensorFlow's op in nodes that TensorRT lacks."""
     for axis, (before, after) in enumerate(np.broadcast_to(op.pad_width, (x.shape.rank, 2)).tolist()):
-        parts = before and slice(before - 1, None, -1), slice(None), after and slice(-1, -after - 1, -1)
-        x = tf.concat([x[(*[slice(None)] * axis, part)] for part in parts if part], axis)
+        parts = [slice(None)]
+        if before:
+            parts.insert(0, slice(before - 1, None, -1))
+        if after:
+            parts.append(slice(-1, -after - 1, -1))
+        earlier_axes = [slice(None)] * axis
+        x = tf.concat([x[(*earlier_axes, part)] for part in parts], axis)
     return x
 
 
@@ -169,7 +181,8 @@ def _position_of_extreme(op: Any, x: Any) -> Any:
     """Keras's argmax and argmin mend negative zeros with bit casts, which ONNX lacks."""
     find = tf.argmax if type(op).__name__ == "Argmax" else tf.argmin
     if op.axis is None:
-        return tf.reshape(find(tf.reshape(x, [-1]), 0, tf.int32), [1] * x.shape.rank * op.keepdims)
+        position = find(tf.reshape(x, [-1]), 0, tf.int32)
+        return tf.reshape(position, [1] * x.shape.rank if op.keepdims else [])
     positions = find(x, op.axis, tf.int32)
     return tf.expand_dims(positions, op.axis) if op.keepdims else positions
 
@@ -186,9 +199,8 @@ def _shapes(graph: Graph, names: list[str], given: Any) -> list[tuple[Any, ...]]
         fits = isinstance(shape, Sequence) and len(shape) == len(shapes[name])
         if not fits or any(own not in (None, size) for own, size in zip(shapes[name], shape, strict=True)):
             raise QATError(f"input_shape {shape} does not fit {name!r}, which is {shapes[name]} less its batch axis.")
-        if any(
-            isinstance(size, Sequence) and not (len(size) == 3 and 1 <= size[0] <= size[1] <= size[2]) for size in shape
-        ):
+        ranges = [size for size in shape if isinstance(size, Sequence)]
+        if not all(len(size) == 3 and 1 <= size[0] <= size[1] <= size[2] for size in ranges):
             raise QATError(f"A range in input_shape is a rising (min, opt, max), but got {shape}.")
         shapes[name] = tuple(shape)
     return list(shapes.values())
@@ -197,7 +209,8 @@ def _shapes(graph: Graph, names: list[str], given: Any) -> list[tuple[Any, ...]]
 def output_names(graph: Graph) -> list[str]:
     """Dict keys where the model returns a dict, and otherwise Keras's output names."""
     paths = [path for path, _ in tree.flatten_with_path(graph.output_structure)]
-    taken, names = [maker(tensor).name for tensor in graph.inputs], list[str]()
+    taken = [maker(tensor).name for tensor in graph.inputs]
+    names = list[str]()
     for index, path in enumerate(paths):
         if any(isinstance(part, str) for part in path):
             stem = "_".join(map(str, path))

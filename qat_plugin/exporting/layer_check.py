@@ -30,7 +30,8 @@ class Slack:
     outputs: float
 
 
-FLOAT32, FLOAT16 = Slack(0.02, 1e-3), Slack(1.5, 3e-2)
+FLOAT32 = Slack(0.02, 1e-3)
+FLOAT16 = Slack(1.5, 3e-2)
 _LAST_BITS = 2.0**-22
 # A tie in a block's step moves all of its values, by up to this share of its peak. It is as rare as any tie.
 _BLOCK_STEP_TIE = 0.25
@@ -49,7 +50,8 @@ def check_layers(
     For a float grid, `codes` has the values that they stand for. `code_errors` has the quantizers whose op is coarser
     than a tie in the runtime, with its error in steps.
     """
-    counts, names = {"all": 0, "ties": 0}, set[str]()
+    counts = {"all": 0, "ties": 0}
+    names = set[str]()
     # Where values cancel, as in the mean of centred ones, the grid is so fine that float32's own error shows.
     noise: dict[Tensor, float] = {}
     zeroed: set[Tensor] = set()
@@ -58,12 +60,15 @@ def check_layers(
         rounded = infer(node, args, kwargs)
         if not isinstance(node.op, Quantizer):
             op = op_of(node)
-            if (isinstance(op, Softmax) and op.zeros_where_masked) or (passes_on(op) and node.inputs[0] in zeroed):
+            makes_zeros = isinstance(op, Softmax) and op.zeros_where_masked
+            if makes_zeros or (passes_on(op) and node.inputs[0] in zeroed):
                 zeroed.add(node.outputs[0])
             if isinstance(op, Mean | Sum) and "float" in node.inputs[0].dtype:
                 noise[node.outputs[0]] = _LAST_BITS * float(ops.max(ops.abs(args[0])))
             return rounded
-        grid, step, zero_point = node.op.grid, float(node.op.step()), int(node.op.zero_point())
+        grid = node.op.grid
+        step = float(node.op.step())
+        zero_point = int(node.op.zero_point())
         exact, ours = (ops.convert_to_numpy(x) / np.float32(step) for x in (args[0], rounded))
         exact = exact if grid.dynamic_block else np.clip(exact, grid.low - zero_point, grid.high - zero_point)
         # As `freeze` names the calls of one quantizer.
@@ -73,7 +78,8 @@ def check_layers(
             theirs = theirs * exact.any(-1, keepdims=True)
         if grid.is_float:
             theirs = theirs / np.float32(step)
-            distance, allowed = _past_the_nearest(theirs, ours, exact, grid, slack), slack.steps
+            distance = _past_the_nearest(theirs, ours, exact, grid, slack)
+            allowed = slack.steps
         else:
             distance = np.abs(theirs - exact)
             allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
@@ -91,7 +97,8 @@ def check_layers(
     expected = graph.run([ops.convert_to_tensor(x) for x in inputs], visit)
     for index, (ours, theirs) in enumerate(zip(map(ops.convert_to_numpy, expected), outputs, strict=True)):
         error = np.linalg.norm((ours * 1.0 - theirs).ravel()) if ours.shape == theirs.shape else np.inf
-        if not error <= slack.outputs * np.linalg.norm(ours.ravel() * 1.0) + 1e-6:
+        allowed = slack.outputs * np.linalg.norm(ours.ravel() * 1.0) + 1e-6
+        if not error <= allowed:
             raise QATError(
                 f"The export computes something else than the model between its last quantizers and output "
                 f"{index}. Look at the last layers; a random or custom op may not convert."
@@ -109,5 +116,6 @@ def _past_the_nearest(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, g
     if not grid.dynamic_block:
         return excess
     excess, peaks = (np.abs(x).reshape(-1, grid.dynamic_block).max(1) for x in (excess, exact))
-    are_few = np.count_nonzero(excess > slack.steps) <= max(slack.steps / 4 * len(excess), 1)
+    most_ties = max(slack.steps / 4 * len(excess), 1)
+    are_few = np.count_nonzero(excess > slack.steps) <= most_ties
     return excess - are_few * _BLOCK_STEP_TIE * peaks * (INT8.high / grid.high)

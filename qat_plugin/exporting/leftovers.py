@@ -38,7 +38,8 @@ def function_of(
     def compute(placeholders: Sequence[Any]) -> list[Any]:
         tensors = dict(zip(specs, placeholders, strict=True))
         for each in leftovers:
-            op, kernel = each.node.op, {}
+            op = each.node.op
+            kernel = {}
             if getattr(op, "format", None):
                 kernel["kernel"] = tensors[each.kernel] if each.kernel else tf.constant(op.kernel.values())
             results = op.call(*(tensors[name] for name, _ in each.inputs), **kernel)

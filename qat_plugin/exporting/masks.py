@@ -41,7 +41,8 @@ class MaskTrace:
 
 def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: set[Value]) -> list[Instruction]:
     """The instruction, followed by those that compute its new masks. The new masks are added to `made`."""
-    op, reads_values = instruction.op, not (instruction.op.exact and any(seen.arriving))
+    op = instruction.op
+    reads_values = not (instruction.op.exact and any(seen.arriving))
     new = {mask: index for index, mask in enumerate(seen.leaving) if mask and mask not in made}
     made.update(new)
     makers = [

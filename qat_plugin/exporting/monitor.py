@@ -113,4 +113,5 @@ def _callbacks_may_add_logs(model: keras.Model, reader: keras.callbacks.Callback
 def _model_may_add_logs(model: keras.Model) -> bool:
     """The user's own step or metric may log under any name."""
     results = [metric.result for _, metric in compiled_metrics(model) if isinstance(metric, keras.Metric)]
-    return not all(map(_is_stock, [*results, *(getattr(model, method) for method in _MAKERS_OF_LOGS)]))
+    methods = [getattr(model, name) for name in _MAKERS_OF_LOGS]
+    return not all(map(_is_stock, [*results, *methods]))

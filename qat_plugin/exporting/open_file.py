@@ -12,7 +12,8 @@ class OpenFile:
     """`runner_class(*args)` opens the file, and has a method `run`. Both happen in the worker."""
 
     def __init__(self, worker: Worker, runner_class: Callable[..., Any], *args: Any) -> None:
-        self.worker, self.runner = worker, Hosted(runner_class, *args)
+        self.worker = worker
+        self.runner = Hosted(runner_class, *args)
         worker.host(self.runner)
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

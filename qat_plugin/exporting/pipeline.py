@@ -87,7 +87,8 @@ def export(
 
     options = wanted_options(format, device, {**options, "batch_size": batch_size})
     options["will_be_run"] = validation_data is not None
-    graph, target = trace_quantized(qmodel, "export"), target_in(format, qmodel)
+    graph = trace_quantized(qmodel, "export")
+    target = target_in(format, qmodel)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))

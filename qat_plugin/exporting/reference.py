@@ -62,7 +62,8 @@ class Reference:
         errors = []
         for name, actual in zip(output_names, found, strict=True):
             expected = self.outputs[name]
-            errors.append(float(relative(squares(expected, actual))) if expected.shape == actual.shape else np.inf)
+            error = relative(squares(expected, actual)) if expected.shape == actual.shape else np.inf
+            errors.append(float(error))
             if not errors[-1] <= self.allowed_error:
                 raise QATError(
                     f"The engine disagrees with the reference: its output {name!r} is {errors[-1]:.1%} off, where "

@@ -66,7 +66,8 @@ def target_for_device(name: str, target: str | None) -> str:
 
 def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> None:
     """Warns of what an export for the device would refuse, or leave to the CPU."""
-    format, options = format_for(qmodel, None, device), {"device": device, "input_shape": input_shape}
+    format = format_for(qmodel, None, device)
+    options = {"device": device, "input_shape": input_shape}
     try:
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
     except QATError as error:
@@ -109,7 +110,8 @@ def _check_data(graph: Graph, options: dict[str, Any]) -> None:
         data, options["validation_data"] = _peeking(data)
     # A source that does not know its length may be fed by a generator, which reading would use up.
     is_stored = int(data.cardinality()) != _UNKNOWN if hasattr(data, "cardinality") else isinstance(data, Sized)
-    plain, graph = Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES), streaming(graph)
+    plain = Batches(data, graph, "validation_data", MAX_VALIDATION_SAMPLES)
+    graph = streaming(graph)
     batches = with_states(plain, graph)
     first = next(batches)
     inputs = inputs_of(graph, options.get("batch_size"), options.get("input_shape"))

@@ -54,7 +54,8 @@ class ExportReport(Tabular):
             rows.append(("Latency", f"{self.latency_ms:.3g} ms a batch"))
         if self.float_size_bytes and self.float_latency_ms and self.latency_ms:
             plain = f"{decimal(self.float_size_bytes)} and {self.float_latency_ms:.3g} ms"
-            size, speed = self.size_bytes / self.float_size_bytes, self.float_latency_ms / self.latency_ms
+            size = self.size_bytes / self.float_size_bytes
+            speed = self.float_latency_ms / self.latency_ms
             rows.append(("Float model", f"{plain}; this file has {size:.2f}x the size and {speed:.2f}x the speed"))
         damage = [self.details[DAMAGE]] if DAMAGE in self.details else []
         return ["Export", self.format], rows, [*damage, *(f"Not checked: {note}" for note in self.not_checked)]

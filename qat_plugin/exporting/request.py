@@ -107,7 +107,8 @@ def target_in(name: str, qmodel: keras.Model) -> Target:
 
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
     require_quantized(qmodel, "export")
-    target, fitting = target_in(name, qmodel), FORMATS[name].targets
+    target = target_in(name, qmodel)
+    fitting = FORMATS[name].targets
     has_floats = any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper))
     if (has_floats or has_blocks(qmodel)) and not FORMATS[name].has_all_formats:
         raise QATError('TF-TRT has no FP8, no FP4 and no weights in blocks. Export format="tensorrt".')

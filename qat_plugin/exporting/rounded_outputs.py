@@ -28,7 +28,8 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
         twin.set_idle(False)
     names = [twin.name for twin in idle.values() if int8_io]
     graph = graph.with_ops(lambda node: (idle[node.op] if int8_io else None) if node.op in idle else node.op)
-    imported, taken = Imported(graph), graph.names()
+    imported = Imported(graph)
+    taken = graph.names()
     floats = CodeFlow(imported.program, target).floats if target.fixed_scales else {}
     nodes: list[Node] = []
     rounded: dict[Tensor, Tensor] = {}

@@ -11,7 +11,9 @@ INT8_OFFSET = -128
 
 def stored(codes: Any, scale: Scale) -> np.ndarray:
     """Our codes as the int8 or int16 values in a file."""
-    return np.asarray(codes).astype(np.int16) if scale.is_wide else (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
+    if scale.is_wide:
+        return np.asarray(codes).astype(np.int16)
+    return (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
 
 
 def unstored(codes: np.ndarray) -> np.ndarray:

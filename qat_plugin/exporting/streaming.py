@@ -17,7 +17,9 @@ from qat_plugin.training.data import Batch
 
 def with_explicit_state(graph: Graph, output_names: list[str]) -> Graph:
     """The graph with its states as further inputs and outputs. `output_names` names the existing outputs."""
-    copier, taken, nodes = Copier(share_weights=True), graph.names(), []
+    copier = Copier(share_weights=True)
+    taken = graph.names()
+    nodes = []
     inputs: dict[str, Tensor] = {}
     # By layer: the names of its states, and the tensors that hold them after its last call.
     carried: dict[Any, dict[str, Tensor]] = {}
@@ -29,7 +31,8 @@ def with_explicit_state(graph: Graph, output_names: list[str]) -> Graph:
                 named = {fresh_name(f"{node.name}_state_{index}", taken): shape for index, shape in enumerate(shapes)}
                 carried[layer] = {name: keras.Input(batch_shape=shape, name=name) for name, shape in named.items()}
                 inputs |= carried[layer]
-            stateless, before = copier(node.op), list(carried[layer].values())
+            stateless = copier(node.op)
+            before = list(carried[layer].values())
             after = node.outputs[1:] or list(map(like, before))
             given = node.args[1] if len(node.args) > 1 else node.kwargs.get("initial_state")
             make_stateless(unwrapped(stateless), keeps_mask=not given)
@@ -41,7 +44,9 @@ def with_explicit_state(graph: Graph, output_names: list[str]) -> Graph:
         return graph
     last = {f"next_{name}": tensor for states in carried.values() for name, tensor in states.items()}
     names = [*output_names, *last]
-    return Graph(graph.name, [*graph.inputs, *inputs.values()], [*graph.outputs, *last.values()], names, nodes)
+    all_inputs = [*graph.inputs, *inputs.values()]
+    all_outputs = [*graph.outputs, *last.values()]
+    return Graph(graph.name, all_inputs, all_outputs, names, nodes)
 
 
 def with_states(batches: Iterable[Batch], graph: Graph) -> Iterator[Batch]:
@@ -49,7 +54,8 @@ def with_states(batches: Iterable[Batch], graph: Graph) -> Iterator[Batch]:
     run = compiled(graph, lambda inputs: graph.run(inputs, infer))
     states: list[np.ndarray] = []
     for batch in batches:
-        count, waiting = len(batch.inputs[0]), graph.inputs[len(batch.inputs) :]
+        count = len(batch.inputs[0])
+        waiting = graph.inputs[len(batch.inputs) :]
         if waiting and not (states and len(states[0]) == count):
             states = [np.zeros((count, *tensor.shape[1:]), np.float32) for tensor in waiting]
         inputs = [*batch.inputs, *states]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-_SECONDS, _ROUNDS = 1.0, range(5, 200)
+_SECONDS = 1.0
+_ROUNDS = range(5, 200)
 
 
 def median_milliseconds(files: Sequence[Any], inputs: Sequence[np.ndarray]) -> list[float]:

@@ -52,7 +52,9 @@ class Hosted:
     """As an argument of `Worker.call`, stands for `make(*args)`, which is made in the worker once and stays there."""
 
     def __init__(self, make: Callable[..., Any], *args: Any) -> None:
-        self.key, self.make, self.args = next(_keys), make, args
+        self.key = next(_keys)
+        self.make = make
+        self.args = args
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, (self.key,)
@@ -74,7 +76,9 @@ class Worker(contextlib.AbstractContextManager):
     """
 
     def __init__(self, runtime: str, remedy: str, module: str, environment: Mapping[str, str] | None = None) -> None:
-        self._runtime, self._remedy, self._module = runtime, remedy, module
+        self._runtime = runtime
+        self._remedy = remedy
+        self._module = module
         self._environment = {**os.environ, **(environment or {})}
         # What the last call logged.
         self.log = ""

@@ -192,7 +192,8 @@ class Copier:
             aggregation=value.aggregation,
             name=value.name,
         )
-        variable.regularizer, variable.constraint = value.regularizer, value.constraint
+        variable.regularizer = value.regularizer
+        variable.constraint = value.constraint
         return variable
 
     def _is_shared(self, value: Any) -> bool:
@@ -209,7 +210,8 @@ class Copier:
             filled = cell != types.CellType()
             return types.CellType(self._value(cell.cell_contents)) if filled and is_state(cell.cell_contents) else cell
 
-        scope, old_cells = function.__globals__, function.__closure__ or ()
+        scope = function.__globals__
+        old_cells = function.__closure__ or ()
         used = {name: self._value(scope[name]) for name in function.__code__.co_names if is_state(scope.get(name))}
         cells = tuple(map(copied, old_cells))
         if not used and all(new is old for new, old in zip(cells, old_cells, strict=True)):

@@ -65,7 +65,8 @@ def compiled(graph: Graph, function: Callable[[list[Any]], Any], calls: int = 0)
         def call(self, inputs: Any) -> Any:
             return function(list(inputs))
 
-    program, seen = Program(), Counter[Any]()
+    program = Program()
+    seen = Counter[Any]()
     # Never run eagerly on JAX, which compiles each op separately, on replicas, which must be entered through the
     # strategy, or on strings, which become tensors only in a trace.
     is_plain = keras.backend.backend() == "tensorflow" and replica_count() == 1

@@ -372,13 +372,13 @@ def build_for_training(model: keras.Model, batches: Any) -> None:
             model._symbolic_build(data_batch=spec)
 
 
-def finish(progress: keras.utils.Progbar) -> None:
+def finish_progress(progress: keras.utils.Progbar) -> None:
     """End the line of a bar whose target was too high, or unknown."""
     if progress._seen_so_far != progress.target:
         progress.update(progress._seen_so_far, finalize=True)
 
 
-def model_as_it_is(callback: keras.callbacks.Callback) -> keras.Model:
+def model_without_sync(callback: keras.callbacks.Callback) -> keras.Model:
     """On JAX, `callback.model` copies the state into the variables, which is too slow for every batch."""
     return callback._model
 

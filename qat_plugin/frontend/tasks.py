@@ -22,7 +22,8 @@ def preprocessing_of(model: Any) -> Callable[..., Any] | None:
 
 def gives_logits(model: Any) -> bool:
     over_classes = keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy
-    if not (is_task(model) and len(model.outputs) == 1 and isinstance(getattr(model, "loss", None), over_classes)):
+    has_class_loss = isinstance(getattr(model, "loss", None), over_classes)
+    if not (has_class_loss and is_task(model) and len(model.outputs) == 1):
         return False
     config = model.loss.get_config()
     return config["from_logits"] and config.get("axis", -1) == -1

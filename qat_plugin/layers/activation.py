@@ -218,8 +218,8 @@ class ActivationQuantizer(Widenable, Quantizer):
         if moves is not True:
             # `follow` leaves the step as it is for a target of zero.
             target = ops.where(moves, target, 0.0)
-        say = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.say_in_shrinking(x), "float32")
-        *updated, weight = tracking.follow(step, seen, outliers, target, say, settles=self.learned)
+        shrink_weight = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.ema_weight(x), "float32")
+        *updated, weight = tracking.follow(step, seen, outliers, target, shrink_weight, settles=self.learned)
         if self.offset is not None:
             self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.grid))
         for variable, value in zip(state, updated, strict=True):

@@ -34,7 +34,8 @@ class AdaptiveRounding:
     """Rounds one input's weights at a time, and lets those still to come make up for the error."""
 
     def __init__(self, columns: np.ndarray, grid: Grid, moments: Moments, keeps_zeros: bool = False) -> None:
-        self._grid, self._shape = grid, columns.shape
+        self._grid = grid
+        self._shape = columns.shape
         self._groups, size, _ = moments.squares.shape
         power = np.einsum("gii->gi", moments.squares)
         # The strongest inputs go first, while the most weights are left to absorb their errors.
@@ -42,7 +43,8 @@ class AdaptiveRounding:
         scale = power.mean(axis=1)[:, None, None]
         scale = np.where(scale > 0, scale, 1)
         # With few rows, errors in rarely seen directions seem harmless. A larger ridge then favours plain rounding.
-        ridged = moments.squares[:, order[:, None], order] / scale + (0.01 + size / moments.rows / 4) * np.eye(size)
+        ridge = 0.01 + size / moments.rows / 4
+        ridged = moments.squares[:, order[:, None], order] / scale + ridge * np.eye(size)
         self._wanted = self._arranged(columns)
         self._free = (self._wanted != 0) | (not keeps_zeros)
         # Fitted to few rows, the correction shrinks the layer's outputs, and that adds up over the layers.
@@ -67,11 +69,14 @@ class AdaptiveRounding:
     def codes_and_steps(self, steps: np.ndarray, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         """Also chooses each channel's step, near the given one."""
         given = steps.astype(np.float32).reshape(self._groups, 1, -1)
-        codes, best, least = np.zeros_like(self._wanted), given, np.full(given.shape, np.inf)
+        codes = np.zeros_like(self._wanted)
+        best = given
+        least = np.full(given.shape, np.inf)
         for factor in _STEP_FACTORS:
             tried = self._in_one_pass(np.broadcast_to(factor * given, codes.shape))
             fitted, error = self._fitted(tried, factor * given)
-            codes, best = np.where(error < least, tried, codes), np.where(error < least, fitted, best)
+            codes = np.where(error < least, tried, codes)
+            best = np.where(error < least, fitted, best)
             least = np.minimum(error, least)
         for _ in range(sweeps):
             self._sweep(codes, np.broadcast_to(best, codes.shape))
@@ -89,12 +94,17 @@ class AdaptiveRounding:
         """Each channel's best step for these codes, and the squared error with it, minus that of all-zero codes."""
         outputs = self._squares @ codes
         own, shared = ((outputs * x).sum(axis=1, keepdims=True, dtype=float) for x in (codes, self._wanted))
-        best = np.clip(np.divide(shared, own, out=steps.astype(float), where=own > 0), steps / 2, steps * 2)
+        best = np.divide(shared, own, out=steps.astype(float), where=own > 0)
+        best = np.clip(best, steps / 2, steps * 2)
         return best.astype(np.float32), best * (best * own - 2 * shared)
 
     def _in_one_pass(self, steps: np.ndarray) -> np.ndarray:
-        exact, shares, free, size = self._wanted, self._shares, self._free, self._shape[0]
-        codes, errors = np.empty_like(exact), np.empty_like(exact)
+        exact = self._wanted
+        shares = self._shares
+        free = self._free
+        size = self._shape[0]
+        codes = np.empty_like(exact)
+        errors = np.empty_like(exact)
         for start in range(0, size, _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = exact[:, block] + shares[:, block, :start] @ errors[:, :start]
@@ -106,14 +116,17 @@ class AdaptiveRounding:
 
     def _sweep(self, codes: np.ndarray, steps: np.ndarray) -> None:
         """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
-        errors, size = self._wanted - codes * steps, self._shape[0]
+        errors = self._wanted - codes * steps
+        size = self._shape[0]
         power = np.einsum("gii->gi", self._squares)[:, :, None]
         for start in range(0, size, _BLOCK):
             block = slice(start, start + _BLOCK)
             shares = self._squares[:, block] / power[:, block]
-            pulls, moves = shares @ errors, np.zeros_like(errors[:, block])
+            pulls = shares @ errors
+            moves = np.zeros_like(errors[:, block])
             for done, index in enumerate(range(size)[block]):
                 pull = pulls[:, done] - (shares[:, None, done, start:index] @ moves[:, :done])[:, 0]
                 best = self._grid.nearest(codes[:, index] + pull / steps[:, index]) * self._free[:, index]
-                moves[:, done], codes[:, index] = (best - codes[:, index]) * steps[:, index], best
+                moves[:, done] = (best - codes[:, index]) * steps[:, index]
+                codes[:, index] = best
             errors[:, block] -= moves

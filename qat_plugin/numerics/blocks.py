@@ -27,7 +27,8 @@ def summed_axes(rank: int, channel_axes: Sequence[int]) -> list[int]:
 def block_shape(shape: Sequence[int], channel_axes: Sequence[int], size: int) -> tuple[int, int, int, int]:
     """The shape that puts each block along the third axis by a plain reshape of the kernel."""
     summed = summed_axes(len(shape), channel_axes)
-    before, after = math.prod(shape[: summed[0]]), math.prod(shape[summed[-1] + 1 :])
+    before = math.prod(shape[: summed[0]])
+    after = math.prod(shape[summed[-1] + 1 :])
     return before, math.prod(shape) // (before * size * after), size, after
 
 
@@ -40,12 +41,14 @@ def storable(steps: Any, grid: Grid) -> Any:
 def least_error_steps(blocks: Any, grid: Grid, importance: Any = None) -> Any:
     """For a kernel in `block_shape`. `importance`, from calibration, weighs each weight's squared error."""
     reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / grid.high, ops.min(blocks, 2, keepdims=True) / grid.low)
-    best, least = reach, math.inf
+    best = reach
+    least = math.inf
     for shrink in _SHRINKS if importance is None or grid.is_float else _SHRINKS_BEFORE_ADAPTING:
         steps = storable(reach * shrink, grid)
         errors = ops.square(nearest(blocks / steps, grid) * steps - blocks)
         errors = ops.sum(errors if importance is None else errors * importance, 2, keepdims=True)
-        best, least = ops.where(errors < least, steps, best), ops.minimum(errors, least)
+        best = ops.where(errors < least, steps, best)
+        least = ops.minimum(errors, least)
     return storable(best, grid)
 
 

@@ -37,13 +37,16 @@ def snap_on_device(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
     """
     import tensorflow as tf
 
-    below, above, levels = grid.low - zero_point, grid.high - zero_point, float(grid.high - grid.low)
+    below = grid.low - zero_point
+    above = grid.high - zero_point
+    levels = float(grid.high - grid.low)
     span = step * above - step * below
     # These are FakeQuant's own float operations, in its order, and written so that TensorFlow cannot change them: it
     # turns a plain division by a constant into a product, and merges two additions that no clip stands between.
     scale = tf.math.divide_no_nan(span, levels)
     shifted = x - scale * below
-    exact = (shifted * (levels / span) if len(step.shape) else shifted / scale) + below
+    scaled = shifted * (levels / span) if len(step.shape) else shifted / scale
+    exact = scaled + below
     return tf.floor(tf.raw_ops.ClipByValue(t=exact, clip_value_min=below, clip_value_max=above) + 0.5) * scale
 
 

@@ -71,7 +71,8 @@ def rearranged(weights: Weights, move: Callable[[np.ndarray], np.ndarray]) -> We
     """`move` must put the channels on the last axis, in their order. It may repeat them there."""
     if isinstance(weights, np.ndarray):
         return move(weights)
-    codes, steps = move(weights.codes), weights.steps
+    codes = move(weights.codes)
+    steps = weights.steps
     if size := weights.format.block_size:
         return QuantizedArray(codes, move(steps), NumberFormat.per_channel(weights.grid, codes.ndim, [-1], size))
     return QuantizedArray.along_last_axis(
@@ -93,10 +94,12 @@ def bit_patterns(codes: np.ndarray, grid: Grid) -> np.ndarray:
     spacing = grid.spacing(size)
     # Each doubling of the spacing is one more in the exponent, which lies above the mantissa's bits.
     passed = (np.frexp(spacing / grid.finest_spacing)[1] - 1) << grid.mantissa_bits
-    return (passed + size / spacing + np.signbit(codes) * 2 ** (grid.bits - 1)).astype(np.uint8)
+    sign = np.signbit(codes) * 2 ** (grid.bits - 1)
+    return (passed + size / spacing + sign).astype(np.uint8)
 
 
 def packed(codes: np.ndarray) -> bytes:
     """Two 4-bit codes a byte, the first in the low half, as both LiteRT and ONNX have them."""
-    halves = np.append(codes.ravel(), np.zeros(codes.size % 2, codes.dtype)).view(np.uint8) & 0x0F
+    padding = np.zeros(codes.size % 2, codes.dtype)
+    halves = np.append(codes.ravel(), padding).view(np.uint8) & 0x0F
     return (halves[0::2] | halves[1::2] << 4).tobytes()

@@ -50,7 +50,9 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
     """
     import tensorflow as tf
 
-    flag, images, vector = tf.TensorSpec((), tf.bool), tf.TensorSpec([None] * 4, dtype), tf.TensorSpec([None])
+    flag = tf.TensorSpec((), tf.bool)
+    images = tf.TensorSpec([None] * 4, dtype)
+    vector = tf.TensorSpec([None])
 
     @tf.function(input_signature=[flag, images, *[vector] * 4], autograph=False, experimental_attributes=NOT_INLINED)
     def forward(by_batch: Any, x: Any, gamma: Any, beta: Any, mean: Any, variance: Any) -> Any:
@@ -83,7 +85,8 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
 
         def of_fixed_moments() -> Any:
             # A GPU's own op for this refuses to run once determinism is enabled.
-            passed, factor = tf.cast(upstream, tf.float32), tf.math.rsqrt(second + epsilon)
+            passed = tf.cast(upstream, tf.float32)
+            factor = tf.math.rsqrt(second + epsilon)
             by_gamma = tf.reduce_sum(passed * (tf.cast(x, tf.float32) - first), (0, 1, 2)) * factor
             return tf.cast(passed * (gamma * factor), dtype), by_gamma, tf.reduce_sum(passed, (0, 1, 2))
 

@@ -48,7 +48,10 @@ class Grid:
     @property
     def finest_spacing(self) -> float:
         """The smallest distance between two codes."""
-        return 2.0 ** (2 - 2 ** (self.exponent_bits - 1) - self.mantissa_bits) if self.is_float else 1.0
+        if not self.is_float:
+            return 1.0
+        lowest_exponent = 2 - 2 ** (self.exponent_bits - 1)
+        return 2.0 ** (lowest_exponent - self.mantissa_bits)
 
     @property
     def low(self) -> int:
@@ -104,7 +107,10 @@ class Grid:
     def nearest(self, exact: Any) -> Any:
         """The nearest codes to `exact`, which is in units of the step. A tie goes to the even one."""
         exact = np.clip(exact, self.low, self.high)
-        return np.round(exact / (spacing := self.spacing(exact))) * spacing if self.is_float else np.round(exact)
+        if not self.is_float:
+            return np.round(exact)
+        spacing = self.spacing(exact)
+        return np.round(exact / spacing) * spacing
 
     def step_for(self, limit: Any) -> Any:
         """The step of activations that reach up to `limit`."""
@@ -118,9 +124,12 @@ class Grid:
         return f"FP{self.bits}" if self.is_float else f"{self.low}..{self.high}"
 
 
-INT8, UINT8 = Grid(BYTE_BITS), Grid(BYTE_BITS, unsigned=True, asymmetric=True)
-INT16, INT32 = Grid(WORD_BITS), Grid(32)
-FP8, FP4 = Grid(BYTE_BITS, exponent_bits=4), Grid(4, exponent_bits=2)
+INT8 = Grid(BYTE_BITS)
+UINT8 = Grid(BYTE_BITS, unsigned=True, asymmetric=True)
+INT16 = Grid(WORD_BITS)
+INT32 = Grid(32)
+FP8 = Grid(BYTE_BITS, exponent_bits=4)
+FP4 = Grid(4, exponent_bits=2)
 # NVIDIA's format of activations: FP4 in blocks whose steps are FP8. Its kernels have blocks of the same size.
 NVFP4 = Grid(4, exponent_bits=2, dynamic_block=16)
 
@@ -133,7 +142,9 @@ UNIT_FACTOR = 1.999999 / FP8.high
 
 def unit_of_steps(largest: float) -> float:
     """What the FP8 codes of steps up to `largest` are multiplied by. As a power of two, it adds no rounding."""
-    return float(np.ldexp(0.5, np.frexp(np.float32(max(largest, MIN_STEP)) * np.float32(UNIT_FACTOR))[1]))
+    unrounded = np.float32(max(largest, MIN_STEP)) * np.float32(UNIT_FACTOR)
+    _, exponent = np.frexp(unrounded)
+    return float(np.ldexp(0.5, exponent))
 
 
 class Scale(NamedTuple):

@@ -11,7 +11,8 @@ _BINS = 2**16
 _SHRINKS = np.geomspace(1, 2**-8, 257)
 # A peak stands apart if it exceeds `_APART` times the percentile `_BULK`. Convolutional networks reach twice that
 # percentile.
-_APART, _BULK = 4.0, 99.9
+_APART = 4.0
+_BULK = 99.9
 _PEAKS_KEPT = 8
 
 
@@ -20,7 +21,8 @@ class Histogram:
 
     def __init__(self) -> None:
         # The largest per-example peaks, negative in row 0 and positive in row 1: rising magnitudes, and positions.
-        self._reach, self._places = np.zeros((2, _PEAKS_KEPT)), np.zeros((2, _PEAKS_KEPT))
+        self._reach = np.zeros((2, _PEAKS_KEPT))
+        self._places = np.zeros((2, _PEAKS_KEPT))
         self._bins = np.zeros(0, np.uint32)
         self._counts = np.zeros(0, np.int64)
 
@@ -42,7 +44,8 @@ class Histogram:
         places = np.hstack([self._places, np.full((2, len(lowest)), np.nan) if places is None else places])
         furthest = np.argsort(reach)[:, -_PEAKS_KEPT:]
         self._reach, self._places = (np.take_along_axis(each, furthest, 1) for each in (reach, places))
-        counts = np.bincount(values.astype(np.float32).ravel().view(np.uint32) >> 16, minlength=_BINS)
+        bits = values.astype(np.float32).ravel().view(np.uint32)
+        counts = np.bincount(bits >> 16, minlength=_BINS)
         counts[self._bins] += self._counts
         # Zero is exact on every grid, so it says nothing about the range.
         counts[[0, _BINS // 2]] = 0
@@ -62,13 +65,17 @@ class Histogram:
     def step_and_zero_point(self, grid: Grid, method: str, percentile: float = 100.0) -> tuple[float, int]:
         if not grid.asymmetric or not self.peak:
             return self.step(grid, method, percentile), 0
-        lowest, highest = self.lowest, self.highest
+        lowest = self.lowest
+        highest = self.highest
         if self._bins.size and method == "mse":
-            (lowest, highest), (below, above) = self._least_error_ends(grid), self._reach_apart(grid)
-            lowest, highest = min(lowest, -below), max(highest, above)
+            lowest, highest = self._least_error_ends(grid)
+            below, above = self._reach_apart(grid)
+            lowest = min(lowest, -below)
+            highest = max(highest, above)
         elif self._bins.size and method == "percentile" and percentile < 100:
             limit = self._percentile(np.abs(self._centres(lowest, highest)), percentile)
-            lowest, highest = max(lowest, -limit), min(highest, limit)
+            lowest = max(lowest, -limit)
+            highest = min(highest, limit)
         step, zero_point = grid.covering(lowest, highest)
         return max(step, MIN_STEP), round(zero_point)
 
@@ -86,19 +93,22 @@ class Histogram:
         ends = []
         for reach, places in zip(self._reach, self._places, strict=True):
             apart = (reach > _APART * bulk) & (not grid.is_coarse)
-            company = ((places[:, None] == places) & apart).sum(1)
-            ends.append(float(reach[apart & (company >= max(2, apart.sum() / 3))].max(initial=0)))
+            at_same_place = ((places[:, None] == places) & apart).sum(1)
+            recurs = at_same_place >= max(2, apart.sum() / 3)
+            ends.append(float(reach[apart & recurs].max(initial=0)))
         return ends
 
     def _least_error_ends(self, grid: Grid) -> tuple[float, float]:
         """Searches one end at a time."""
-        extremes, centres = (self.lowest, self.highest), self._centres(self.lowest, self.highest)
+        extremes = (self.lowest, self.highest)
+        centres = self._centres(self.lowest, self.highest)
         ends = np.array(extremes)
         for side in (1, 0, 1) if all(extremes) else (int(self.highest > 0),):
             candidates = np.tile(ends, (len(_SHRINKS), 1))
             candidates[:, side] = extremes[side] * _SHRINKS
             steps, zeros = grid.covering(candidates[:, :1], candidates[:, 1:])
-            codes = np.clip(np.round(centres / steps), -np.round(zeros), grid.high - np.round(zeros))
+            zeros = np.round(zeros)
+            codes = np.clip(np.round(centres / steps), -zeros, grid.high - zeros)
             ends = candidates[np.argmin((codes * steps - centres) ** 2 @ self._counts)]
         return float(ends[0]), float(ends[1])
 

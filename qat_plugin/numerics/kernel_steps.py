@@ -23,12 +23,15 @@ def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Both ends of a column are kept whole, because clipping a few large weights can cost more than all the rounding.
     """
-    rows, size = max(_SEARCH_ROWS, 2**18 // columns.shape[1]), len(columns)
+    rows = max(_SEARCH_ROWS, 2**18 // columns.shape[1])
+    size = len(columns)
     if size <= rows:
         return columns, np.ones(size, np.float32)
     ends = rows // 8
     middle = np.linspace(ends, size - ends - 1, rows - 2 * ends).astype(int)
-    counts = np.pad(np.full(len(middle), (size - 2 * ends) / len(middle), np.float32), ends, constant_values=1)
+    each_stands_for = (size - 2 * ends) / len(middle)
+    counts = np.full(len(middle), each_stands_for, np.float32)
+    counts = np.pad(counts, ends, constant_values=1)
     return np.sort(columns, axis=0)[np.r_[:ends, middle, size - ends : size]], counts
 
 
@@ -42,7 +45,8 @@ def least_error_steps(columns: np.ndarray, grid: Grid, per_channel: bool) -> np.
     sample, counts = _sample_of(columns)
     sample = sample / peaks
     candidates = (np.geomspace(1, 0.25, 24) / grid.high).astype(np.float32)
-    errors = [
-        counts @ np.square(np.clip(np.round(sample / step), grid.low, grid.high) * step - sample) for step in candidates
-    ]
+    errors = []
+    for step in candidates:
+        rounded = np.clip(np.round(sample / step), grid.low, grid.high) * step
+        errors.append(counts @ np.square(rounded - sample))
     return np.maximum(peaks * candidates[np.argmin(errors, axis=0)], MIN_STEP).astype(np.float32)

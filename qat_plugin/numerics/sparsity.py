@@ -14,4 +14,5 @@ def is_pruned(columns: np.ndarray) -> bool:
     sizes = np.abs(columns[:, columns.any(axis=0)][:, :_CHANNELS].astype(np.float64))
     multiples = sizes / np.where(sizes > 0, sizes, np.inf).min(axis=0)
     # Twelfths, since the smallest code of a short channel may be 2, 3 or 4.
-    return bool(np.any(np.abs(12 * multiples - np.round(12 * multiples)) > 0.01))
+    twelfths = 12 * multiples
+    return bool(np.any(np.abs(twelfths - np.round(twelfths)) > 0.01))

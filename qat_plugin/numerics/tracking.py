@@ -14,7 +14,9 @@ from qat_plugin.numerics.shared_trace import traced_once
 MEMORY = 100.0
 # Ratios of a batch's range to the present one. Past the first, the batch has, or lacks, a rare large value.
 # Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
-_RARE_FACTOR, _OUTLIER_FACTOR, _ALIEN_FACTOR = 2.0, 8.0, 128.0
+_RARE_FACTOR = 2.0
+_OUTLIER_FACTOR = 8.0
+_ALIEN_FACTOR = 128.0
 # At 8 bits, the range with the least error is about the peak of so many values. A batch is taken to have 32 examples.
 _ENOUGH_PER_EXAMPLE = 2**15 / 32
 # This many outlying batches in a row count as a lasting change.
@@ -27,7 +29,7 @@ def _size(x: Any) -> int:
     return math.prod(size or 32 for size in x.shape[1:])
 
 
-def say_in_shrinking(x: Any) -> float:
+def ema_weight(x: Any) -> float:
     """The weight, up to 1, of a batch that would shrink the range.
 
     A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped.
@@ -63,7 +65,9 @@ def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
 @traced_once
 def statistics(peak: Any, values: Any) -> Any:
     """What `clipping_step` needs to know of one replica's part of a batch, from its peak and a sample."""
-    return ops.stack([peak, ops.sum(ops.square(values)), ops.sum(ops.sign(ops.abs(values)))])
+    sum_of_squares = ops.sum(ops.square(values))
+    nonzero_count = ops.sum(ops.sign(ops.abs(values)))
+    return ops.stack([peak, sum_of_squares, nonzero_count])
 
 
 @traced_once
@@ -71,7 +75,9 @@ def clipping_step(shares: Any, grid: Grid) -> Any:
     """The step that suits one batch on a coarse grid, from one row of `statistics` per replica."""
     spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
     # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
-    return grid.step_for(ops.minimum(ops.max(shares[:, 0]), spread * (1.0 + 0.85 * math.log2(grid.high + 1))))
+    limit = spread * (1.0 + 0.85 * math.log2(grid.high + 1))
+    peak = ops.max(shares[:, 0])
+    return grid.step_for(ops.minimum(peak, limit))
 
 
 def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
@@ -82,16 +88,20 @@ def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -
     clipped = ops.mean(ops.cast(codes != nearest, "float32"))
     if grid.is_float:
         codes = snap_elementwise(exact, 1.0, grid)
-    return ops.nan_to_num(ops.stack([clipped, ops.sqrt(ops.sum((codes - exact) ** 2) / ops.sum(exact**2))]))
+    squared_error = ops.sum((codes - exact) ** 2)
+    relative_error = ops.sqrt(squared_error / ops.sum(exact**2))
+    return ops.nan_to_num(ops.stack([clipped, relative_error]))
 
 
 @traced_once
-def follow(step: Any, seen: Any, outliers: Any, target: Any, say: Any, *, settles: bool) -> tuple[Any, Any, Any, Any]:
+def follow(
+    step: Any, seen: Any, outliers: Any, target: Any, shrink_weight: Any, *, settles: bool
+) -> tuple[Any, Any, Any, Any]:
     """The next `(step, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
 
     It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
     without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
-    Without, a later batch that falls short of the range has only `say` times the weight.
+    Without, a later batch that falls short of the range has only `shrink_weight` times the weight.
 
     `outliers` counts the batches in a row that were far above the range or, if negative, far below it. After one
     above, it fades from just under 1, which tells how long ago that was.
@@ -100,28 +110,36 @@ def follow(step: Any, seen: Any, outliers: Any, target: Any, say: Any, *, settle
     target = ops.where(usable, target, step)
     distance = ops.log(target) - ops.log(step)
     far = math.log(_OUTLIER_FACTOR if settles else _RARE_FACTOR)
-    above, below, alien = distance > far, distance < -far, ops.abs(distance) > math.log(_ALIEN_FACTOR)
-    again = above & ~alien & (outliers > 1 / math.e) & (outliers < 1.0) & (not settles)
+    above = distance > far
+    below = distance < -far
+    alien = ops.abs(distance) > math.log(_ALIEN_FACTOR)
+    had_recent_outlier = (outliers > 1 / math.e) & (outliers < 1.0)
+    again = above & ~alien & had_recent_outlier & (not settles)
     faded = ops.clip(outliers, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
-    outliers = ops.where(
-        above, ops.floor(ops.maximum(outliers, 0.0)) + 1.0, ops.where(below, ops.minimum(outliers, 0.0) - 1.0, faded)
-    )
+    run_above = ops.floor(ops.maximum(outliers, 0.0)) + 1.0
+    run_below = ops.minimum(outliers, 0.0) - 1.0
+    outliers = ops.where(above, run_above, ops.where(below, run_below, faded))
     # The longer a range has held, the longer its large values may stay away.
     patience = ops.where(below & ~alien, ops.maximum(seen, _PATIENCE), _PATIENCE)
     restart = (seen < 1.0) | (ops.abs(outliers) >= patience)
     ignored = below | (distance > math.log(_OUTLIER_FACTOR)) | ~usable
-    later = 0.0 if settles else ops.where(distance < 0, say, 1.0) / MEMORY
+    later = 0.0 if settles else ops.where(distance < 0, shrink_weight, 1.0) / MEMORY
     weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), later)
-    weight = ops.where(restart | again, 1.0, ops.where(ignored, 0.0, weight))
-    seen = ops.where(again, MEMORY, ops.where(restart, 1.0, ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)))
-    step = ops.where(restart | again, target, step * ops.exp(distance * weight))
-    return step, seen, ops.where(restart | again, 0.0, outliers), ops.where(usable, weight, 0.0)
+    jumps = restart | again
+    weight = ops.where(jumps, 1.0, ops.where(ignored, 0.0, weight))
+    seen = ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)
+    seen = ops.where(again, MEMORY, ops.where(restart, 1.0, seen))
+    step = ops.where(jumps, target, step * ops.exp(distance * weight))
+    outliers = ops.where(jumps, 0.0, outliers)
+    return step, seen, outliers, ops.where(usable, weight, 0.0)
 
 
 @traced_once
 def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, grid: Grid) -> Any:
     """The next zero point, from the batch's steps for its positive and negative values. `weight` is `follow`'s."""
-    return ops.where(weight > 0, zero_point + (grid.covering(-below, above)[1] - zero_point) * weight, zero_point)
+    _, of_batch = grid.covering(-below, above)
+    moved = zero_point + (of_batch - zero_point) * weight
+    return ops.where(weight > 0, moved, zero_point)
 
 
 @traced_once

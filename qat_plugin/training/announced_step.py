@@ -27,7 +27,8 @@ class Change:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        spaces, values = [vars(target) for target in self.targets], self.attributes | self.turning
+        spaces = [vars(target) for target in self.targets]
+        values = self.attributes | self.turning
         before = [{name: space[name] for name in values if name in space} for space in spaces]
         try:
             for space in spaces:
@@ -64,18 +65,22 @@ def _fresh_step(model: keras.Model, kind: str) -> Callable[..., Any]:
 
 class _AnnouncedStep:
     def __init__(self, model: keras.Model, kind: str, step: Callable[..., Any]) -> None:
-        self.model, self.kind, self.step = model, kind, step
+        self.model = model
+        self.kind = kind
+        self.step = step
         self.announced: dict[object, Change] = {}
         self.traced_with: dict[object, Change] = {}
         self.has_run = False
 
     def __call__(self, *args: Any) -> Any:
-        changes, self.announced = self.announced, {}
+        changes = self.announced
+        self.announced = {}
         if self.kind == "train" and not self.has_run:
             build_for_training(self.model, args[0])
         self.has_run = True
         if changes != self.traced_with:
-            self.step, self.traced_with = _fresh_step(self.model, self.kind), changes
+            self.step = _fresh_step(self.model, self.kind)
+            self.traced_with = changes
             if changes:
                 setattr(self.model, f"{self.kind}_function", self)
         with contextlib.ExitStack() as stack:

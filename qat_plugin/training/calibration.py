@@ -11,7 +11,7 @@ from keras import ops, tree
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.inference import compiled, in_precision, infer
-from qat_plugin.frontend.keras_private import finish
+from qat_plugin.frontend.keras_private import finish_progress
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.guard.examples import Examples
@@ -129,7 +129,7 @@ def _set_ranges(
             # Under a strategy, each replica gives the same four rows.
             histograms[node.op].add(values, ends[0], ends[1], ends[2:4])
         progress.add(1)
-    finish(progress)
+    finish_progress(progress)
     for quantizer, histogram in histograms.items():
         quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
     if target_of_grids(graph).integer_only:

@@ -16,7 +16,9 @@ from qat_plugin.frontend.keras_private import maker
 
 _BATCH_SIZE = 32
 # How far to look ahead for batches of other sizes. What a generator has given stays in memory until it is used.
-_SEEN_BATCHES, _SEEN_VALUES, _SEEN_OF_INDEXED = 128, 2**24, 16
+_SEEN_BATCHES = 128
+_SEEN_VALUES = 2**24
+_SEEN_OF_INDEXED = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class Batches:
     def __init__(self, data: Any, graph: Graph, argument: str, max_samples: int | None, shuffle: bool = False) -> None:
         if max_samples is not None and max_samples < 1:
             raise QATError(f"max_samples must be at least 1, or None for all, but is {max_samples}.")
-        self._graph, self._argument, self._limit, self._shuffle = graph, argument, max_samples, shuffle
+        self._graph = graph
+        self._argument = argument
+        self._limit = max_samples
+        self._shuffle = shuffle
         self.count: int | None = None
         self._length = int(data.cardinality()) if hasattr(data, "cardinality") else -1
         self._elements = self._open(_lists_as_arrays(data))
@@ -50,7 +55,9 @@ class Batches:
 
     def estimate(self, batch_size: int) -> int | None:
         """How many batches a dataset will give, if it knows its length and they are of this size."""
-        return min(self._length, math.ceil((self._limit or 2**62) / batch_size)) if self._length > 0 else None
+        if self._length <= 0:
+            return None
+        return min(self._length, math.ceil(self._limit / batch_size)) if self._limit else self._length
 
     def _open(self, data: Any) -> Iterable[Any]:
         if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:
@@ -61,12 +68,14 @@ class Batches:
         # A list of like arrays for a model with one input is a list of batches. Otherwise it has an array per input.
         if _is_arrays(data) and not (isinstance(data, list) and self._lists_batches(data)):
             return self._slices(data)
-        if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+        if isinstance(data, str | bytes) or not is_iterable:
             raise QATError(
                 f"{self._argument} must be arrays, a tf.data.Dataset, a PyDataset or a generator of batches, "
                 f"but is a {type(data).__name__}."
             )
-        endless = isinstance(data, keras.utils.PyDataset) or (hasattr(data, "cardinality") and data.cardinality() == -1)
+        repeats_forever = hasattr(data, "cardinality") and data.cardinality() == -1
+        endless = isinstance(data, keras.utils.PyDataset) or repeats_forever
         if endless and self._limit is None:
             raise QATError(f"{self._argument} never ends, so max_samples cannot be None.")
         return map(data.__getitem__, itertools.count()) if isinstance(data, keras.utils.PyDataset) else data
@@ -75,7 +84,8 @@ class Batches:
         if len(self._graph.inputs) != 1:
             return False
         shapes = [np.shape(item) for item in data]
-        return len({shape[1:] for shape in shapes}) == 1 or all(fits(x, self._graph.inputs[0].shape) for x in shapes)
+        are_alike = len({shape[1:] for shape in shapes}) == 1
+        return are_alike or all(fits(shape, self._graph.inputs[0].shape) for shape in shapes)
 
     def _slices(self, data: Any) -> Iterator[Any]:
         data = tree.map_structure(lambda x: x if x is None or isinstance(x, np.ndarray) else as_numpy(x), data)
@@ -84,7 +94,8 @@ class Batches:
             raise QATError(f"The arrays in {self._argument} differ in length: {sorted(lengths)}.")
         # A model that states its batch size may rely on it.
         size = self._graph.inputs[0].shape[0] or _BATCH_SIZE
-        indices = _spread(lengths.pop(), self._limit and math.ceil(self._limit / size) * size)
+        in_whole_batches = self._limit and math.ceil(self._limit / size) * size
+        indices = _spread(lengths.pop(), in_whole_batches)
         if self._shuffle:
             indices = np.random.default_rng(0).permutation(indices)
         self.count = math.ceil(len(indices) / size)
@@ -98,7 +109,8 @@ class Batches:
         """Apply the model's preprocessor as `predict` would, unless the element already has the model's input keys."""
         x, y, _ = keras.utils.unpack_x_y_sample_weight(element if isinstance(element, tuple) else (element,))
         keys = self._graph.input_structure
-        is_done = isinstance(x, dict) and isinstance(keys, dict) and len(keys) > 1 and keys.keys() <= x.keys()
+        has_named_inputs = isinstance(keys, dict) and len(keys) > 1
+        is_done = has_named_inputs and isinstance(x, dict) and keys.keys() <= x.keys()
         if self._graph.preprocess is None or is_done:
             return element
         x = tree.map_structure(lambda a: a.tolist() if isinstance(a, np.ndarray) and a.dtype.kind in "OU" else a, x)
@@ -106,11 +118,14 @@ class Batches:
 
     def _checked(self, element: Any) -> Batch:
         expected = self._graph.inputs
-        x, labels = (element := self._preprocessed(element)), None
+        element = self._preprocessed(element)
+        x = element
+        labels = None
         # Two arrays are both inputs if the model has two, and otherwise inputs and labels.
         packed = isinstance(element, tuple | list) and 1 <= len(element) <= 3
         if packed and len(tree.flatten(element)) != len(expected) <= len(tree.flatten(element[0])):
-            x, labels = element[0], element[1] if len(element) > 1 else None
+            x = element[0]
+            labels = element[1] if len(element) > 1 else None
         if isinstance(x, dict):
             structure = self._graph.input_structure
             keys = list(structure) if isinstance(structure, dict) else [maker(tensor).name for tensor in expected]
@@ -125,7 +140,8 @@ class Batches:
     def _fitted(self, value: Any, expected: Tensor) -> np.ndarray:
         array = given = as_numpy(value)
         name = maker(expected).name
-        if array.ndim == expected.ndim - 1 and expected.shape[-1] == 1 and fits((*array.shape, 1), expected.shape):
+        lacks_last_axis = array.ndim == expected.ndim - 1 and expected.shape[-1] == 1
+        if lacks_last_axis and fits((*array.shape, 1), expected.shape):
             array = array[..., None]
         if array.ndim == expected.ndim + 1 and array.shape[-1] == 1:
             array = array[..., 0]
@@ -155,7 +171,8 @@ def first_batches(data: Any, input_count: int | None) -> tuple[list[Any], Any]:
         elements: Iterable[Any] = (data[int(index)] for index in _spread(count, _SEEN_OF_INDEXED))
     else:
         elements = data
-    found, size = [], 0
+    found = []
+    size = 0
     for element in itertools.islice(elements, _SEEN_BATCHES):
         found.append(element)
         size += sum(math.prod(getattr(x, "shape", ())) for x in tree.flatten(element))
@@ -177,8 +194,10 @@ def inputs_in(element: Any, input_count: int | None) -> Any:
 
 
 def _has_fixed_sizes(data: Any) -> bool:
-    specs = tree.flatten(data.element_spec) if hasattr(data, "element_spec") else None
-    return specs is not None and all(spec is None or spec.shape[1:].is_fully_defined() for spec in specs)
+    if not hasattr(data, "element_spec"):
+        return False
+    specs = [spec for spec in tree.flatten(data.element_spec) if spec is not None]
+    return all(spec.shape[1:].is_fully_defined() for spec in specs)
 
 
 def _lists_as_arrays(data: Any) -> Any:
@@ -209,4 +228,6 @@ def _spread(length: int, limit: int | None) -> np.ndarray:
 
 
 def fits(shape: Sequence[int], expected: Sequence[int | None]) -> bool:
-    return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape[1:], expected[1:], strict=True))
+    if len(shape) != len(expected):
+        return False
+    return all(wanted in (None, size) for size, wanted in zip(shape[1:], expected[1:], strict=True))

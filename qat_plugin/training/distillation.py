@@ -10,7 +10,7 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.keras_private import added_losses, has_compiled_metrics, model_as_it_is
+from qat_plugin.frontend.keras_private import added_losses, has_compiled_metrics, model_without_sync
 from qat_plugin.frontend.modes import model_mode
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for
@@ -43,7 +43,9 @@ class Distillation(keras.callbacks.Callback):
         for name, value in (("weight", weight), ("temperature", temperature)):
             if not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise QATError(f"{name} must be a positive number, but is {value!r}.")
-        self.teacher, self.weight, self.temperature = teacher, weight, temperature
+        self.teacher = teacher
+        self.weight = weight
+        self.temperature = temperature
         self._loss = None if loss is None else keras.losses.get(loss)
         self._change: Change | None = None
 
@@ -53,17 +55,18 @@ class Distillation(keras.callbacks.Callback):
             raise QATError("The teacher shares weights with the model in training. Pass the float model instead.")
         self._distances = distances_for(model, self.temperature, self._loss)
         self._own_loss = model.compute_loss
-        self._own_step, self._was_added = model.train_step, False
+        self._own_step = model.train_step
+        self._was_added = False
         # A new owner for each run, so that a step that was traced before an interruption is not used again.
         self._change = Change([model], object(), {"compute_loss": self._compute_loss, "train_step": self._train_step})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         assert self._change
-        announce(model_as_it_is(self), self._change)
+        announce(model_without_sync(self), self._change)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._change:
-            announce(model_as_it_is(self), self._change, "test")
+            announce(model_without_sync(self), self._change, "test")
 
     def on_train_end(self, logs: Any = None) -> None:
         withdraw(self.model)
@@ -77,7 +80,7 @@ class Distillation(keras.callbacks.Callback):
             _INPUTS.reset(token)
         if not self._was_added:
             raise QATError(
-                f"{type(model_as_it_is(self)).__name__}.train_step does not call self.compute_loss, to which "
+                f"{type(model_without_sync(self)).__name__}.train_step does not call self.compute_loss, to which "
                 "Distillation adds its term. Take the loss from there, or add the teacher's term in the step."
             )
         return result
@@ -85,13 +88,15 @@ class Distillation(keras.callbacks.Callback):
     def _compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
     ) -> Any:
-        model, self._was_added = model_as_it_is(self), True
+        model = model_without_sync(self)
+        self._was_added = True
         if y is None and has_compiled_metrics(model):
             raise QATError(
                 "The data has no labels, which the metrics need. Compile a fresh model without metrics, or a KerasHub "
                 "task with metrics=None or weighted_metrics=None."
             )
-        if type(model).compute_loss is keras.Model.compute_loss and (y is None or model.loss is None):
+        has_stock_loss = type(model).compute_loss is keras.Model.compute_loss
+        if has_stock_loss and (y is None or model.loss is None):
             total = added_losses(model)
         else:
             accepted = inspect.signature(self._own_loss).parameters

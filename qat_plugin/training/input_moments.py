@@ -26,7 +26,8 @@ _Pick = Callable[[int], np.ndarray]
 
 
 def has_moments(node: Node) -> bool:
-    op, wrapper = op_of(node), node.op
+    op = op_of(node)
+    wrapper = node.op
     known = isinstance(op, Conv | MatMul)
     if isinstance(op, Einsum):
         given, kernel, _ = op.axes
@@ -49,7 +50,8 @@ class InputMoments:
 
     def add(self, inputs: np.ndarray, batches: int, exact: np.ndarray | None = None) -> None:
         """`exact` is what the float model has in place of `inputs`."""
-        seed, count = self._random.integers(2**31), max(_ROWS // batches, _LEAST_ROWS_PER_BATCH)
+        seed = self._random.integers(2**31)
+        count = max(_ROWS // batches, _LEAST_ROWS_PER_BATCH)
 
         def pick(total: int) -> np.ndarray:
             return np.random.default_rng(seed).choice(total, min(total, count), replace=False)

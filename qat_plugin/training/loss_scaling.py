@@ -49,7 +49,8 @@ keras.saving.get_custom_objects().setdefault(Float16Model.__name__, Float16Model
 
 
 def check_loss_scaling(model: keras.Model) -> None:
-    optimizer, problem = model.optimizer, None
+    optimizer = model.optimizer
+    problem = None
     if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         if computes_in_float16(model) and not optimizer.loss_scale_factor:
             problem = "This model computes in float16 without loss scaling, so small gradients vanish."
@@ -82,8 +83,14 @@ class LossScaleMonitor(keras.callbacks.Callback):
         scale, clean_steps, applied = self._state()
         # Each skip halves the scale; a doubling in between shows in the count of applied steps.
         doublings = (self._clean_steps + applied - self._applied) // self._optimizer.dynamic_growth_steps
-        self._skipped += max(round(math.log2(self._scale / scale)) + doublings, 0) if scale else 1
-        self._scale, self._clean_steps, self._applied = scale, clean_steps, applied
+        if scale:
+            net_halvings = round(math.log2(self._scale / scale))
+            self._skipped += max(net_halvings + doublings, 0)
+        else:
+            self._skipped += 1
+        self._scale = scale
+        self._clean_steps = clean_steps
+        self._applied = applied
         if scale < self.floor:
             raise QATError(
                 f"The loss scale collapsed to {scale:g}: gradients keep being NaN or infinite, so steps are being "

@@ -7,7 +7,7 @@ import keras
 
 from qat_plugin.errors import QATError, warn
 from qat_plugin.frontend.call_time import at_each_call
-from qat_plugin.frontend.keras_private import model_as_it_is, spare_from_weight_decay, was_resumed
+from qat_plugin.frontend.keras_private import model_without_sync, spare_from_weight_decay, was_resumed
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm, has_renorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
@@ -27,7 +27,8 @@ class _Hold(keras.constraints.Constraint):
     """While ranges are frozen, undoes whatever momentum or weight decay does to a variable."""
 
     def __init__(self, variable: keras.Variable, live: Phase) -> None:
-        self.variable, self.live = variable, live
+        self.variable = variable
+        self.live = live
         self.take_value()
 
     def take_value(self) -> None:
@@ -94,7 +95,9 @@ class QuantizationSchedule(keras.callbacks.Callback):
         require_trainable(model, "QuantizationSchedule")
         check_loss_scaling(model)
         layers = layers_of(model, ActivationQuantizer | QuantizedLayer | ScheduledBatchNorm)
-        self._live, self._run, self._moved_ranges = _RunPhase(), object(), True
+        self._live = _RunPhase()
+        self._run = object()
+        self._moved_ranges = True
         for layer in layers:
             layer.phase = self._live
         gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
@@ -164,8 +167,9 @@ class QuantizationSchedule(keras.callbacks.Callback):
             )
         )
         if self._reestimation:
-            announce(model_as_it_is(self), self._reestimation)
-        self._has_ranges, self._batch = True, batch
+            announce(model_without_sync(self), self._reestimation)
+        self._has_ranges = True
+        self._batch = batch
 
     def on_train_end(self, logs: Any = None) -> None:
         withdraw(self.model)
@@ -191,7 +195,8 @@ class QuantizationSchedule(keras.callbacks.Callback):
             self._live.float_steps += 1
         fixed = dict(vars(phase))
         turning = {name: fixed.pop(name) for name in phase.turning}
-        announce(model_as_it_is(self), None if phase == Phase() else Change([self._live], self._run, fixed, turning))
+        change = None if phase == Phase() else Change([self._live], self._run, fixed, turning)
+        announce(model_without_sync(self), change)
 
 
 def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:

@@ -26,11 +26,14 @@ class Checklist(Tabular):
         print(f"{name} ...", file=sys.stderr, flush=True)
         with held_warnings() as caught:
             try:
-                result, text = "pass", check()
+                result = "pass"
+                text = check()
             except Skipped as reason:
-                result, text = "skipped", str(reason)
+                result = "skipped"
+                text = str(reason)
             except Exception as error:  # A bug report wants the other rows as well.
-                result, text = "FAIL", str(error) if isinstance(error, QATError) else f"{type(error).__name__}: {error}"
+                result = "FAIL"
+                text = str(error) if isinstance(error, QATError) else f"{type(error).__name__}: {error}"
         self._warnings |= {f"Warning: {message}": None for message in caught}
         # TensorFlow gives the cause after a long stack.
         text = " ".join(text.split())

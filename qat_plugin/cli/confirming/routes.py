@@ -31,7 +31,9 @@ _BUILD_FACTS = "Builder", "Precisions from", "Engines"
 
 class Routes:
     def __init__(self, data: Any, batch: list[np.ndarray], folder: Path) -> None:
-        self._data, self._batch, self._folder = data, batch, folder
+        self._data = data
+        self._batch = batch
+        self._folder = folder
         # A free batch size, as an export has by default.
         self._sizes = 1, len(batch[0]), len(batch[0])
         self._shapes: dict[str, tuple[int, ...]] = {}

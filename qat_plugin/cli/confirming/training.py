@@ -19,7 +19,8 @@ from qat_plugin.quantization import quantize
 from qat_plugin.training.loss_scaling import LossScaleOptimizer
 
 # Loss scaling skips the first steps, until it has found its scale.
-_STEPS, _TIMED_STEPS = 30, 10
+_STEPS = 30
+_TIMED_STEPS = 10
 # A GPU's division may be off in the last bit, which decides a tie.
 _MOST_TIES = 1e-4
 
@@ -33,7 +34,9 @@ def _require_gpus(count: int) -> None:
 
 def rounding() -> str:
     _require_gpus(1)
-    random, grid, differences = np.random.default_rng(0), Grid(8, narrow=True), []
+    random = np.random.default_rng(0)
+    grid = Grid(8, narrow=True)
+    differences = []
     x = random.normal(size=(16384, 64)).astype(np.float32)
     for shape in (), (64,):
         step = tf.constant(random.uniform(0.01, 0.03, shape), tf.float32)
@@ -43,7 +46,8 @@ def rounding() -> str:
     found = (
         f"{np.count_nonzero(differences)} of {np.size(differences):,} integer values differ from the CPU's FakeQuant"
     )
-    if np.abs(differences).max() > 1 or np.mean(np.abs(differences)) > _MOST_TIES:
+    distances = np.abs(differences)
+    if distances.max() > 1 or distances.mean() > _MOST_TIES:
         raise QATError(found)
     return found
 
@@ -63,7 +67,8 @@ def steps(model: keras.Model, scheme: str, inputs: Any, *, xla: bool = False, al
             each.compile(LossScaleOptimizer(keras.optimizers.Adam(1e-5)), "mse", jit_compile=xla)
     ours, theirs = (_step_milliseconds(each, batch) for each in (qmodel, plain))
     applied = int(qmodel.optimizer.inner_optimizer.iterations.numpy())
-    if applied < _TIMED_STEPS or not all(np.isfinite(weight).all() for weight in qmodel.get_weights()):
+    is_finite = all(np.isfinite(weight).all() for weight in qmodel.get_weights())
+    if applied < _TIMED_STEPS or not is_finite:
         raise QATError(f"float16 overflows: {applied} of {_STEPS} steps were applied, or a weight is not finite.")
     return f"{applied} of {_STEPS} steps applied; {ours:.3g} ms a step, {ours / theirs:.2f}x the float model's"
 

@@ -57,7 +57,8 @@ def better_of_start_and_end(
 def require_limit(settings: RunSettings, metrics: dict[str, Any]) -> None:
     if settings.max_drop is None:
         return
-    float_score, own = metrics["tuning"]["float_score"], metrics["scores"][metrics["delivered"]]
+    float_score = metrics["tuning"]["float_score"]
+    own = metrics["scores"][metrics["delivered"]]
     if not is_within(own, float_score, settings.max_drop):
         raise QATError(
             f"The {settings.metric} is {float_score - own:.4g} worse than the float model's, and max_drop is "

@@ -59,7 +59,8 @@ class Examples:
         small = dataclasses.replace(self._pipeline, batch_size=min(settings.batch_size, _CHECK_BATCH_SIZE))
         self.for_exports = small.plain(validation, MAX_VALIDATION_SAMPLES)
         # The report runs the model once a layer.
-        self.for_report = small.plain(validation, 128 if math.prod(self.shape) <= 96 * 96 * 3 else 32)
+        are_small_images = math.prod(self.shape) <= 96 * 96 * 3
+        self.for_report = small.plain(validation, 128 if are_small_images else 32)
         self.batch_size = self._pipeline.training_batch_size(self._train)
         self.steps = settings.steps_per_epoch or self._pipeline.steps(self._train)
 

@@ -40,8 +40,11 @@ class _Resumable(keras.callbacks.Callback):
 
     def __init__(self, run: Run, qmodel: keras.Model | None, signals: Signals) -> None:
         super().__init__()
-        self._run, self._qmodel, self._signals = run, qmodel, signals
-        self._before, self._saved_at = run.folder.under_way, time.monotonic()
+        self._run = run
+        self._qmodel = qmodel
+        self._signals = signals
+        self._before = run.folder.under_way
+        self._saved_at = time.monotonic()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         random = np.random.default_rng([self._run.settings.seed, epoch, 1])
@@ -50,7 +53,8 @@ class _Resumable(keras.callbacks.Callback):
         doing("Preparing the epoch's first step")
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        run, steps = self._run, batch + 1
+        run = self._run
+        steps = batch + 1
         doing(f"Step {steps:,} of {run.examples.steps:,}", goes_on=True)
         if steps == run.examples.steps:
             return
@@ -75,7 +79,8 @@ class _Resumable(keras.callbacks.Callback):
                 _end_epoch(self._run, self._qmodel)
 
     def _save(self, steps: int, logs: dict[str, Any]) -> None:
-        figures, share = finite(logs, _DIVERGED), self._before["steps"] / steps
+        figures = finite(logs, _DIVERGED)
+        share = self._before["steps"] / steps
         if not self._run.team.is_chief:
             return
         doing("Saving")
@@ -84,8 +89,10 @@ class _Resumable(keras.callbacks.Callback):
         if "skipped_steps" in figures:
             # The monitor has counted only those since a resume.
             epochs = self._run.folder.metrics["epochs"]
-            taken = len(epochs) * self._run.examples.steps + steps - sum(x.get("skipped_steps", 0) for x in epochs)
-            figures["skipped_steps"] = taken - int(self.model.optimizer.inner_optimizer.iterations.numpy())
+            taken = len(epochs) * self._run.examples.steps + steps
+            applied = int(self.model.optimizer.inner_optimizer.iterations.numpy())
+            skipped_earlier = sum(epoch.get("skipped_steps", 0) for epoch in epochs)
+            figures["skipped_steps"] = taken - applied - skipped_earlier
         seeds = [variable.numpy().tolist() for variable in _seeds(self.model)]
         part = {"steps": steps, "of": self._run.examples.steps, "logs": figures, "seeds": seeds}
         self._run.folder.record_with(self.model, under_way=part)
@@ -96,7 +103,8 @@ def _end_epoch(run: Run, qmodel: keras.Model) -> None:
     """The epoch's steps are saved by now, so a stop in here loses only the validation."""
     doing("Validating")
     print("Validation")
-    folder, scores = run.folder, score(qmodel, run.examples.validation, _DIVERGED)
+    folder = run.folder
+    scores = score(qmodel, run.examples.validation, _DIVERGED)
     run.examples.require_unchanged()
     epoch = {"epoch": folder.epochs_done + 1, **folder.under_way["logs"], **{f"val_{k}": v for k, v in scores.items()}}
     folder.record(epochs=[*folder.metrics["epochs"], epoch], under_way=None)
@@ -126,7 +134,10 @@ def settle(run: Run, qmodel: keras.Model) -> None:
 
 def fine_tune(run: Run, qmodel: keras.Model | None, teacher: keras.Model | None) -> None:
     """Take the steps that are left. The chief's `qmodel` ends with the trained weights; other workers have none."""
-    settings, examples, steps, signals = run.settings, run.examples, run.examples.steps, Signals()
+    settings = run.settings
+    examples = run.examples
+    steps = run.examples.steps
+    signals = Signals()
     model = run.team.trainee(qmodel, run.folder.checkpoint, run.allow_code)
     resumable = _Resumable(run, qmodel, signals)
 

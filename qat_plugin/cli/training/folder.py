@@ -103,7 +103,8 @@ class RunFolder:
         return self._checkpoint_of(self.metrics)
 
     def _checkpoint_of(self, metrics: dict[str, Any]) -> Path:
-        epochs, steps = len(metrics.get("epochs", [])), 0
+        epochs = len(metrics.get("epochs", []))
+        steps = 0
         if part := metrics.get("under_way"):
             whole, steps = divmod(part["steps"], part["of"])
             epochs += whole

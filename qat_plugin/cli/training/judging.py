@@ -13,7 +13,9 @@ class Judge:
     """Its scores are higher for the better model, so those of the loss are negative."""
 
     def __init__(self, name: str, validation: Any, logits: bool) -> None:
-        self._name, self._validation, self._logits = name, validation, logits
+        self._name = name
+        self._validation = validation
+        self._logits = logits
 
     def __call__(self, model: keras.Model) -> float:
         kind, arguments = METRICS[self._name]

@@ -5,18 +5,22 @@ from typing import Any
 import keras
 import numpy as np
 
-_STEPS, _BATCH_SIZE, _PRIOR = 1000, 128, 25
+_STEPS = 1000
+_BATCH_SIZE = 128
+_PRIOR = 25
 
 
 def with_new_head(backbone: keras.Model, train: Any, classes: int) -> keras.Model:
     """The backbone is not trained, so each image goes through it only once."""
-    progress, parts = keras.utils.Progbar(len(train)), []
+    progress = keras.utils.Progbar(len(train))
+    parts = []
     for x, y in train.as_numpy_iterator():
         parts.append((backbone.predict_on_batch(x), y))
         progress.add(1)
     features, labels = map(np.concatenate, zip(*parts, strict=True))
     # One rate suits every backbone once its features are of one size. That scaling then goes into the weights.
-    mean, spread = features.mean(axis=0), features.std(axis=0)
+    mean = features.mean(axis=0)
+    spread = features.std(axis=0)
     spread = np.maximum(spread, max(spread.mean(), 1e-3))
     kernel, bias = _fitted((features - mean) / spread, labels, classes)
     head = keras.layers.Dense(classes, "softmax", name="classes")

@@ -153,5 +153,9 @@ def _checked(values: Any) -> dict[str, Any]:
 
 def _with_whole_paths(values: dict[str, Any], start: Path) -> dict[str, Any]:
     """Make paths absolute, so that they work from any folder. A model or weights that are no file stay a name."""
-    paths = {key: (start / Path(values[key]).expanduser()).resolve() for key in PATH_KEYS if key in values}
-    return values | {key: str(path) for key, path in paths.items() if key.endswith("data") or path.is_file()}
+    absolute = {}
+    for key in values.keys() & PATH_KEYS:
+        path = (start / Path(values[key]).expanduser()).resolve()
+        if key.endswith("data") or path.is_file():
+            absolute[key] = str(path)
+    return values | absolute

@@ -83,7 +83,9 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
     elif is_quantized(model):
         require_trainable(model, "train")
         given = [name for name in ("scheme", "rules", "dtype_policy", "distill") if getattr(settings, name)]
-        if given := given + ["max_drop"] * (settings.max_drop is not None):
+        if settings.max_drop is not None:
+            given.append("max_drop")
+        if given:
             raise QATError(f"{settings.model} is already quantized, so leave out {given[0]}, or give the float model.")
         defaults |= {"scheme": None, "target": target_of_files(model).name}
         rate = default_rate(_narrowest(model))
@@ -97,7 +99,8 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
     for name in settings.formats or []:
         if target not in FORMATS[name].targets:
             raise QATError(f"The format {name} cannot hold a model for {target}. Pass --target {target_for([name])}.")
-    if settings.device and not set(settings.formats or []) & set(wanted := DEVICES[settings.device].formats):
+    wanted = DEVICES[settings.device].formats if settings.device else ()
+    if wanted and set(wanted).isdisjoint(settings.formats or []):
         raise QATError(
             f"The device {settings.device} takes the format {' or '.join(wanted)}. Pass --formats {wanted[0]}."
         )

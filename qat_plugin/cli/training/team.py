@@ -57,6 +57,7 @@ class Team:
         def of_a_worker(context: Any) -> Any:
             count = self.replicas // context.num_input_pipelines
             own = parts[context.input_pipeline_id * count :][:count]
-            return batches(range(own[0][0], own[-1][-1] + 1)).rebatch([len(part) for part in own])
+            positions = range(own[0][0], own[-1][-1] + 1)
+            return batches(positions).rebatch([len(part) for part in own])
 
         return self._strategy.distribute_datasets_from_function(of_a_worker)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-HEADERS, SOURCES = (".h", ".hpp"), (".c", ".cc", ".cpp")
+HEADERS = (".h", ".hpp")
+SOURCES = (".c", ".cc", ".cpp")
 _PER_LINE = 20
 
 
@@ -19,9 +20,12 @@ def symbol_for(path: Path) -> str:
 
 def source_of(content: bytes, path: Path, arena_bytes: int, notes: Sequence[str]) -> str:
     """It compiles as C11 and as C++11. A header can be included anywhere, and a source file exports its names."""
-    name, is_header = symbol_for(path), path.suffix.lower() in HEADERS
-    rows = (",".join(map(str, content[start : start + _PER_LINE])) for start in range(0, len(content), _PER_LINE))
-    data, size = f"const unsigned char {name}_data[]", f"const unsigned int {name}_size"
+    name = symbol_for(path)
+    is_header = path.suffix.lower() in HEADERS
+    chunks = (content[start : start + _PER_LINE] for start in range(0, len(content), _PER_LINE))
+    rows = (",".join(map(str, chunk)) for chunk in chunks)
+    data = f"const unsigned char {name}_data[]"
+    size = f"const unsigned int {name}_size"
     own = "static " if is_header else ""
     lines = [
         *(f"// {note}" for note in notes),

@@ -16,7 +16,8 @@ def write(job: Job, path: Path) -> Artifact:
         file = IntegerFile(job)
         compiled = vela.compile_for(worker, file.content, job.device.name)
     path.write_bytes(file.content)
-    artifact, count = file.artifact(), compiled.npu_ops + compiled.cpu_ops
+    artifact = file.artifact()
+    count = compiled.npu_ops + compiled.cpu_ops
     details = {
         "Compiled by": f"{vela.NAME}, for {compiled.system}. Compile the file for your own board's memory",
         "Ops on the NPU": f"{compiled.npu_ops / count:.1%} ({compiled.npu_ops} of {count})",

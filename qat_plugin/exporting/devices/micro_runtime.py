@@ -11,7 +11,8 @@ from qat_plugin.exporting.litert.runtime import decoded, encoded
 from qat_plugin.exporting.worker import Worker
 
 NAME = f"LiteRT Micro {version('tflite-micro')}"
-_SPARE_BYTES, _MOST_BYTES = 2**20, 2**31 - 1
+_SPARE_BYTES = 2**20
+_MOST_BYTES = 2**31 - 1
 
 
 def start_worker() -> Worker:
@@ -24,7 +25,8 @@ class Runner:
 
         graphs = schema.ModelT.InitFromPackedBuf(content).subgraphs
         # Room for every tensor at once, and for a kernel's sums in int64. Pages that are not used cost nothing.
-        room = sum(8 * int(np.prod(x.shape)) + 256 for graph in graphs for x in graph.tensors) + _SPARE_BYTES
+        sizes = [int(np.prod(tensor.shape)) for graph in graphs for tensor in graph.tensors]
+        room = sum(8 * size + 256 for size in sizes) + _SPARE_BYTES
         self._interpreter = Interpreter.from_bytes(content, arena_size=min(room, _MOST_BYTES))
         self._inputs = [_details(self._interpreter.get_input_details(i)) for i in range(len(graphs[0].inputs))]
         self._outputs = [_details(self._interpreter.get_output_details(i)) for i in range(len(graphs[0].outputs))]

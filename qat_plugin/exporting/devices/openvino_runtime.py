@@ -37,12 +37,18 @@ def _openvino() -> Any:
 
 def saturates() -> bool:
     """Whether a convolution of the largest codes comes out too small on this CPU."""
-    openvino, shape = _openvino(), [1, 16, 1, 1]
-    opset, zero, most = openvino.opset13, np.float32(0), np.float32(255)
+    openvino = _openvino()
+    shape = [1, 16, 1, 1]
+    opset = openvino.opset13
+    zero = np.float32(0)
+    most = np.float32(255)
     x = opset.parameter(shape, np.float32)
-    kernel = opset.multiply(opset.convert(opset.constant(np.full(shape, 127, np.int8)), "f32"), np.float32(1 / 127))
-    y = opset.convolution(opset.fake_quantize(x, zero, most, zero, most, 256), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
-    result = openvino.Core().compile_model(openvino.Model(y, [x]), "CPU", PRECISION)(np.full(shape, most))[0]
+    integers = opset.constant(np.full(shape, 127, np.int8))
+    kernel = opset.multiply(opset.convert(integers, "f32"), np.float32(1 / 127))
+    rounded = opset.fake_quantize(x, zero, most, zero, most, 256)
+    y = opset.convolution(rounded, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+    compiled = openvino.Core().compile_model(openvino.Model(y, [x]), "CPU", PRECISION)
+    result = compiled(np.full(shape, most))[0]
     return bool(result.item() < 0.9 * most * np.prod(shape))
 
 

@@ -43,7 +43,8 @@ def compile_for(worker: Worker, content: bytes, accelerator: str) -> Compiled:
         worker.call(
             _run, str(Path(folder, "model.tflite")), "--accelerator-config", accelerator, "--output-dir", folder
         )
-        (summary,) = csv.DictReader(next(Path(folder).glob("*_summary_*.csv")).read_text().splitlines())
+        summary_file = next(Path(folder).glob("*_summary_*.csv"))
+        (summary,) = csv.DictReader(summary_file.read_text().splitlines())
         model = schema.ModelT.InitFromPackedBuf(Path(folder, "model_vela.tflite").read_bytes())
     counts = dict(re.findall(r"^(CPU|NPU) operators = (\d+)", worker.log, re.MULTILINE))
     reasons = dict(re.findall(r"operator: \w+, ofm: '(.*)'\nReason: (.*)", worker.log))

@@ -54,7 +54,8 @@ class Builder:
     def __init__(
         self, worker: Worker, model: bytes | str, batch_sizes: BatchSizes | None, ranges: Ranges | None = None
     ) -> None:
-        self._worker, self._network = worker, Hosted(Network, model, batch_sizes, ranges)
+        self._worker = worker
+        self._network = Hosted(Network, model, batch_sizes, ranges)
         self.signature = worker.call(Network.signature, self._network)
 
     def build(self, allow_fallback: bool) -> Engine:
@@ -64,14 +65,18 @@ class Builder:
             warn(f"TensorRT could not try all of its kernels. {built.handicap}")
         details = worker.call(Toolkit.details, _TOOLKIT, built.least_capability)
         details |= {"Batch size": str(self.signature.batch_sizes)} | _attention_note(built)
-        engine, is_rtx = Engine(built.content, details), details["Builder"].startswith("tensorrt_rtx")
-        types, source, lists_every_op = built.types, "the builder's log", is_rtx
+        engine = Engine(built.content, details)
+        is_rtx = details["Builder"].startswith("tensorrt_rtx")
+        types = built.types
+        source = "the builder's log"
+        lists_every_op = is_rtx
         if loaded := self._load(engine, built):
             engine.run = functools.partial(worker.call, LoadedEngine.run, loaded)
             engine.milliseconds = functools.partial(worker.call, LoadedEngine.milliseconds, loaded)
             if not is_rtx and (inspected := self._inspect(loaded, engine)) is not None:
                 types = inspected | {tag: types[tag] for tag in types if inspected.get(tag, UNTOLD) == UNTOLD}
-                source, lists_every_op = "the engine inspector", True
+                source = "the engine inspector"
+                lists_every_op = True
         details["Precisions from"] = source
         _sort_ops(engine, built, types, missing=None if lists_every_op else UNTOLD)
         _require_int8(engine, built, is_rtx, allow_fallback)

@@ -51,7 +51,8 @@ def first_gpu() -> Gpu:
         raise NoGpu("the driver sees none. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     if int(status):
         raise NoGpu(f"the driver does not start ({status!r}). After an upgrade, reboot. {_DRIVER_REMEDY}")
-    device, names = checked(cuda.cuDeviceGet(0)), cuda.CUdevice_attribute
+    device = checked(cuda.cuDeviceGet(0))
+    names = cuda.CUdevice_attribute
     major = checked(cuda.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
     minor = checked(cuda.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
     name = checked(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()

@@ -37,6 +37,8 @@ def write(job: Job, path: Path) -> Artifact:
         worker.stop()
         artifact.runtime = f"the engine's ONNX source in {artifact.runtime}"
     else:
-        artifact.run, artifact.time, artifact.runtime = engine.run, engine.milliseconds, "the engine on the GPU"
+        artifact.run = engine.run
+        artifact.time = engine.milliseconds
+        artifact.runtime = "the engine on the GPU"
         artifact.batch_sizes = builder.signature.batch_sizes
     return artifact

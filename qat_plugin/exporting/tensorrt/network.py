@@ -68,7 +68,8 @@ class Network:
         # First, since such blocks may be why the parser stopped.
         tools.require_block_sizes(_block_sizes(self._definition))
         if not is_read:
-            reasons = "; ".join(str(self._parser.get_error(i)) for i in range(min(self._parser.num_errors, 3)))
+            shown = range(min(self._parser.num_errors, 3))
+            reasons = "; ".join(str(self._parser.get_error(index)) for index in shown)
             raise QATError(
                 f'TensorRT cannot read this ONNX model: {reasons}. It takes the whole file of format="onnx", from a '
                 'model that was quantized with target="tensorrt".'
@@ -111,7 +112,8 @@ def signature_of(definition: Any, given: BatchSizes | None, ranges: Ranges | Non
 
 
 def build(definition: Any, signature: Signature) -> Built:
-    tools, sizes = toolkit(), signature.batch_sizes
+    tools = toolkit()
+    sizes = signature.batch_sizes
     products = _tag_products(definition)
     config = tools.builder.create_builder_config()
     # Only then do the log and the inspector tell each layer's types.
@@ -179,7 +181,8 @@ def _tag_products(definition: Any) -> list[Product]:
     products = []
     for layer in layers:
         operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
-        kinds = list(map(codes_in, operands)) if layer.type.name in _PRODUCTS and len(operands) == 2 else [""]
+        is_product = layer.type.name in _PRODUCTS and len(operands) == 2
+        kinds = list(map(codes_in, operands)) if is_product else [""]
         if (all(kinds) or kinds[-1] == "INT4") and not precisions.ATTENTION_PART.match(layer.name):
             if not precisions.TAG.match(layer.name):
                 layer.name = layer.metadata = next(fresh) + layer.name

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 # What stands before the name of each convolution and matrix product.
 TAG = re.compile(r"qat/weighted_\d+/")
 # The same for attention's first product, and for either of its two products.
-ATTENTION, ATTENTION_PART = re.compile(r"qat/scores_\d+/"), re.compile(r"qat/(scores|attended)_\d+/")
+ATTENTION = re.compile(r"qat/scores_\d+/")
+ATTENTION_PART = re.compile(r"qat/(scores|attended)_\d+/")
 _FUSED_ATTENTION = re.compile("_gemm_mha")
 _CODES = INT8, INT4, FP8, FP4 = "Int8", "Int4", "FP8", "FP4"
 # Of an op that is in the engine, but whose kernel is not described.

@@ -14,7 +14,8 @@ from qat_plugin.exporting.tensorrt.cuda import checked, driver
 from qat_plugin.exporting.tensorrt.network import Signature
 from qat_plugin.exporting.tensorrt.toolkit import toolkit
 
-_WARM_UP_RUNS, _TIMED_RUNS = 10, 50
+_WARM_UP_RUNS = 10
+_TIMED_RUNS = 50
 
 
 def median_on_gpu(run: Callable[[], object]) -> float:
@@ -26,7 +27,9 @@ class LoadedEngine:
     def __init__(self, content: bytes, signature: Signature) -> None:
         tools = toolkit()
         tools.logger.clear()
-        self._trt, self._signature, self._cuda = tools.trt, signature, driver()
+        self._trt = tools.trt
+        self._signature = signature
+        self._cuda = driver()
         try:
             device = checked(self._cuda.cuDeviceGet(0))
             checked(self._cuda.cuCtxSetCurrent(checked(self._cuda.cuDevicePrimaryCtxRetain(device))))
@@ -62,7 +65,8 @@ class LoadedEngine:
 
     @contextlib.contextmanager
     def _bound(self, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Callable[[], None], list[Any]]]:
-        cuda, context = self._cuda, self._context
+        cuda = self._cuda
+        context = self._context
         with contextlib.ExitStack() as cleanup:
             stream = checked(cuda.cuStreamCreate(0))
             cleanup.callback(cuda.cuStreamDestroy, stream)
