@@ -10,17 +10,17 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.fake_quant_graph import FakeQuantGraph
+from qat_plugin.exporting.fake_quant_emitter import FakeQuantEmitter
 from qat_plugin.exporting.job import Artifact, Job, Nesting
 from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.tf_graph import program_function
 
 
 def write(job: Job, path: Path) -> Artifact:
-    graph = FakeQuantGraph(job)
+    emitter = FakeQuantEmitter(job)
     # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions in 3D.
-    save(job, program_function(job, graph.program, graph.compute, inline=False, any_op=True), path)
-    if missing := graph.quantizers() - count_ops(path):
+    save(job, program_function(job, emitter.program, emitter.compute, inline=False, any_op=True), path)
+    if missing := emitter.quantizers() - count_ops(path):
         raise QATError(f"The SavedModel lacks quantizers that the model has: {dict(missing)}.")
     return Artifact(
         [node.name for node in job.program.integer_kernels()],

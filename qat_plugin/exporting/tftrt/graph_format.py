@@ -10,7 +10,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.exporting import saved_model
 from qat_plugin.exporting.job import Artifact, Codes, Job
 from qat_plugin.exporting.tf_graph import program_function
-from qat_plugin.exporting.tftrt.lowering import Lowering
+from qat_plugin.exporting.tftrt.emitter import QdqEmitter
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
 
@@ -21,21 +21,21 @@ def write(job: Job, path: Path) -> Artifact:
     job.require_fixed_sizes()
     if not (job.input_nesting.has_tensorflows_order and job.output_nesting.has_tensorflows_order):
         raise QATError("A SavedModel forgets the order of an OrderedDict. Use plain dicts for inputs and outputs.")
-    lowering = Lowering(job)
-    function = program_function(job, lowering.program, lowering.compute)
+    emitter = QdqEmitter(job)
+    function = program_function(job, emitter.program, emitter.compute)
     saved_model.save(job, function, path)
     convolutions = [op for op in function.graph.get_operations() if op.type in _CONVOLUTIONS]
     integer: dict[str, list[str]] = {}
-    for node in lowering.program.integer_kernels():
-        if scope := lowering.scopes.get(node):
+    for node in emitter.program.integer_kernels():
+        if scope := emitter.scopes.get(node):
             integer.setdefault(node.name, []).extend(op.name for op in convolutions if op.name.startswith(scope))
 
     def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
-        taps = [function.graph.get_tensor_by_name(name) for name in lowering.rounded.values()]
+        taps = [function.graph.get_tensor_by_name(name) for name in emitter.rounded.values()]
         rounded, outputs = function.prune(function.inputs, [taps, function.outputs])(*map(tf.constant, inputs))
         codes = {
             node.name: np.round(values.numpy() / np.float32(node.op.scale.step))
-            for node, values in zip(lowering.rounded, rounded, strict=True)
+            for node, values in zip(emitter.rounded, rounded, strict=True)
         }
         return codes, [output.numpy() for output in outputs]
 
