@@ -56,7 +56,7 @@ class Unmasked(OwnLayer, Versioned, keras.Layer):
 
     def as_op(self, call: Call) -> Op:
         """A reshape that changes nothing, because `freeze` would drop an `Identity`."""
-        return Reshape(kept=len(call.shape), is_later=True)
+        return Reshape(kept=len(call.shape))
 
 
 def applies_to(node: Node) -> bool:

@@ -45,7 +45,7 @@ def _scaled(x: Any, *, layer: Any, shape: list[int]) -> Any:
 def _scaled_op(call: Call, *, layer: Any, shape: list[int]) -> ops.Op:
     constants = zip(("factor", "offset"), map(call.read, _factor_and_offset(layer)), strict=True)
     given = {name: array.reshape(shape) for name, array in constants if array is not None}
-    return ops.Affine(role=ops.Role.NORMALIZATION, **given)
+    return ops.Affine(is_normalization=True, **given)
 
 
 def _factor_and_offset(norm: Any) -> tuple[Any, Any]:
@@ -120,12 +120,10 @@ def _one_along(axis: int, index: int) -> tuple[slice, ...]:
 _MOVES = {
     "pick": _Kind(
         lambda x, **place: x[_one_along(**place)],
-        lambda _, **place: ops.Slice(key=_one_along(**place), role=ops.Role.SELECT),
+        lambda _, **place: ops.Slice(key=_one_along(**place)),
     ),
-    "fold_time": _Kind(_fold, lambda _: ops.Reshape(role=ops.Role.RESHAPE)),
-    "unfold_time": _Kind(
-        _unfold, lambda call, **_: ops.Reshape(kept=2 * (len(call.node.inputs) - 1), role=ops.Role.RESHAPE)
-    ),
+    "fold_time": _Kind(_fold, lambda _: ops.Reshape()),
+    "unfold_time": _Kind(_unfold, lambda call, **_: ops.Reshape(kept=2 * (len(call.node.inputs) - 1))),
     "last_axes": _Kind(
         lambda x, *, kept, sizes: k.reshape(x, (*k.shape(x)[:kept], *sizes)),
         lambda _, *, kept, sizes: ops.Reshape(kept=kept),

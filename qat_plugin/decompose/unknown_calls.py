@@ -31,7 +31,7 @@ class OnlyInTraining(OwnLayer, LayerWrapper):
         return self.layer(*args, training=training, **kwargs)
 
     def as_op(self, call: Call) -> ops.Op:
-        return ops.Identity(origin=type(self.layer).__name__, is_later=True)
+        return ops.Identity(origin=type(self.layer).__name__, augments=True)
 
 
 def with_unknown_calls_opened(graph: Graph, is_wanted: Callable[[Node], bool]) -> Graph:

@@ -13,7 +13,7 @@ from qat_plugin.frontend.rows import kernels
 from qat_plugin.frontend.rows.norms import as_rms_norm
 from qat_plugin.frontend.table import KERNEL_CLASSES, ROWS
 from qat_plugin.ir import ops, program
-from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE, Role
+from qat_plugin.ir.ops import CHANGES_STATE, READS_A_TABLE
 from qat_plugin.ir.program import Instruction, Program, Value
 
 # A subclass that overrides one of these computes something else than its parent.
@@ -66,24 +66,6 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
         state=CHANGES_STATE if changes_state else op.state,
         exact=op.exact and (len(node.inputs) - op.masked == len(node.outputs) == 1 or isinstance(op, _OF_SEVERAL)),
     )
-
-
-def role_of(node: Node) -> Role:
-    op = op_of(node)
-    tests = {
-        Role.WEIGHTED: isinstance(op, ops.Weighted),
-        Role.BATCH_NORM: isinstance(op, ops.BatchNorm),
-        Role.NORMALIZATION: op.is_normalization,
-        Role.ACTIVATION: op.is_activation,
-        Role.ADD: op.is_addition,
-        Role.MULTIPLY: op.is_multiplication,
-        Role.AVERAGE_POOL: op.is_average_pool,
-        Role.CONCATENATE: isinstance(op, ops.Concatenate),
-        Role.IDENTITY: op.is_identity,
-        Role.RESHAPE: op.keeps_every_value,
-        Role.SELECT: isinstance(op, ops.Move),
-    }
-    return next((role for role, holds in tests.items() if holds), Role.OTHER)
 
 
 def keeps_grid(node: Node) -> bool:

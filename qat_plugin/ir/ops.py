@@ -2,6 +2,9 @@
 
 Tensors have Keras's layout: the batch first, and the channels last unless an op says `channels_first`. An op does not
 repeat what the shapes of its tensors tell, such as the size of a reshape or whether a reduction keeps its axes.
+
+Calls that compute the same become ops with the same properties, whether they are layers or operations. The planner
+asks only for those and for the op's class, so it treats the calls alike.
 """
 
 import enum
@@ -19,33 +22,8 @@ Margins = tuple[tuple[int, int], ...]
 CHANGES_STATE, READS_A_TABLE = "changes a seed, a state or a metric", "reads a vocabulary table"
 
 
-class Role(enum.Enum):
-    """The part that a call plays in a network's structure. It is all that `register_layer` tells of a class."""
-
-    WEIGHTED = "weighted"
-    BATCH_NORM = "batch_norm"
-    # Has weights that every runtime keeps in float.
-    NORMALIZATION = "normalization"
-    ACTIVATION = "activation"
-    ADD = "add"
-    MULTIPLY = "multiply"
-    AVERAGE_POOL = "average_pool"
-    CONCATENATE = "concatenate"
-    # Does nothing at inference.
-    IDENTITY = "identity"
-    # Keeps every value, and may add zeros.
-    RESHAPE = "reshape"
-    # Picks or repeats values.
-    SELECT = "select"
-    OTHER = "other"
-
-
-MOVING_ROLES = (Role.IDENTITY, Role.RESHAPE, Role.SELECT)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
-    role: Role = Role.OTHER
     # The name of the class that it was imported from, for messages.
     origin: str = ""
     # Whether the attributes tell all that it computes. If not, only a converter can write it, from `call`.
@@ -59,7 +37,6 @@ class Op:
     state: str = ""
     # Whether it may divide each token by its own magnitude, or is the square root in a norm made of several ops.
     may_normalize: bool = False
-    is_later: bool = False
     # Whether its last input is a mask, which is true where a value of the first input counts.
     masked: bool = False
     # Whether its result varies too much in size for 8 bits.
@@ -70,12 +47,6 @@ class Op:
     is_activation: bool = False
     # Whether its weights are those of a normalization, which every runtime keeps in float. Not for `BatchNorm`.
     is_normalization: bool = False
-
-    def __post_init__(self) -> None:
-        if self.role is Role.NORMALIZATION:
-            object.__setattr__(self, "is_normalization", True)
-        if isinstance(self, Identity) and self.is_later:
-            object.__setattr__(self, "augments", True)
 
     @property
     def is_unknown(self) -> bool:

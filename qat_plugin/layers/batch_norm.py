@@ -10,7 +10,7 @@ from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.call_time import is_traced_for_xla
 from qat_plugin.frontend.keras_private import batch_moments
 from qat_plugin.frontend.state import read
-from qat_plugin.ir.ops import Affine, Op, Role
+from qat_plugin.ir.ops import Affine, Op
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import fused_norm
 from qat_plugin.numerics.tracking import averaged, contain
@@ -94,7 +94,7 @@ class ChannelAffine(OwnLayer, Versioned, keras.Layer):
 
     def as_op(self, call: Call) -> Op:
         factor, offset = self._constants(len(call.shape))
-        return Affine(factor=factor, offset=offset, role=Role.BATCH_NORM, exact=len(call.node.inputs) == 1)
+        return Affine(factor=factor, offset=offset, exact=len(call.node.inputs) == 1)
 
     def _constants(self, rank: int) -> list[np.ndarray]:
         shape = [1] * rank

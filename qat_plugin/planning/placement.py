@@ -145,7 +145,7 @@ class _Planner:
         program = self.program
         if readers is None and (program.returns(value) or not program.consumers[value]):
             return self._stored_bits(program.producer.get(value))
-        widths = []
+        widths: list[int] = []
         for node in readers or program.consumers[value]:
             row = self.execution.rows.get(node)
             if row and row.result is Result.MOVED:

@@ -59,7 +59,7 @@ def _has_steps_for_a_stack(node: Instruction) -> str:
 
 
 _DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
-_ONNXRUNTIME_BETWEEN_KERNELS = {
+_ONNXRUNTIME_BETWEEN_KERNELS: dict[type[ops.Op], Support] = {
     **{cls: row for cls, row in _FROM_CODES_TO_CODES.items() if cls is not ops.Merge},
     # It has no integer op for the maximum, the minimum or the average of tensors.
     **dict.fromkeys((ops.Add, ops.Subtract, ops.Multiply), _FROM_CODES_TO_CODES[ops.Merge]),

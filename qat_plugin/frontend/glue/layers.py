@@ -9,7 +9,7 @@ from keras import ops as k
 from qat_plugin.frontend.call import Call, OwnLayer
 from qat_plugin.frontend.glue.fragments import Fragment
 from qat_plugin.ir import ops
-from qat_plugin.ir.ops import CHANGES_STATE, Role
+from qat_plugin.ir.ops import CHANGES_STATE
 from qat_plugin.versioning import Versioned, serializable
 
 
@@ -82,8 +82,8 @@ class PlusWeight(Glue):
         return inputs + k.cast(super().call([]), inputs.dtype)
 
     def as_op(self, call: Call) -> ops.Op:
-        offset = {"offset": call.read(Glue.call(self, []))} if call.reads_weights else {}
-        return ops.Affine(origin="sum with a weight", role=Role.ADD, **offset)
+        offset = call.read(Glue.call(self, [])) if call.reads_weights else None
+        return ops.Affine(origin="sum with a weight", offset=offset)
 
 
 @serializable
@@ -94,8 +94,8 @@ class TimesWeight(Glue):
         return inputs * k.cast(super().call([]), inputs.dtype)
 
     def as_op(self, call: Call) -> ops.Op:
-        factor = {"factor": call.read(Glue.call(self, []))} if call.reads_weights else {}
-        return ops.Affine(origin="product with a weight", role=Role.MULTIPLY, **factor)
+        factor = call.read(Glue.call(self, [])) if call.reads_weights else None
+        return ops.Affine(origin="product with a weight", factor=factor)
 
 
 class _OnMasks(OwnLayer, Versioned, keras.Layer):
@@ -132,4 +132,4 @@ class Remasked(_OnMasks):
         return inputs[1] if len(inputs) > 1 else None
 
     def as_op(self, call: Call) -> ops.Op:
-        return ops.Reshape(kept=len(call.shape), masked=len(call.node.inputs) > 1, is_later=True)
+        return ops.Reshape(kept=len(call.shape), masked=len(call.node.inputs) > 1)
