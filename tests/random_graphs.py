@@ -40,9 +40,9 @@ def rounded(values):
 
 
 class RandomGraph:
-    """`integer_only` leaves out the layers that have no integer form."""
+    """`integer_only` leaves out the layers that have no integer form. `then` names the last steps."""
 
-    def __init__(self, seed, *, integer_only, steps=6):
+    def __init__(self, seed, *, integer_only, steps=6, then=()):
         keras.utils.set_random_seed(seed)
         self.rng = np.random.default_rng(seed)
         shape = (*self.sizes(5, 12), self.size(1, 5))
@@ -53,6 +53,8 @@ class RandomGraph:
         self.grow(self.step_convolution)
         for _ in range(steps):
             self.grow(self.pick(*kinds))
+        for name in then:
+            self.grow(getattr(self, name))
         self.grow(self.head)
         self.outputs = [self.values[-1], self.values[len(self.values) // 2]]
         self.model = keras.Model(self.values[0].tensor, [value.tensor for value in self.outputs])

@@ -22,7 +22,8 @@ from qat_plugin.frontend.signatures import Signature
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.flat_view import flat_view
-from qat_plugin.layers.in_place import Contents, InPlace, Slot
+from qat_plugin.layers.in_place import Contents, InPlace
+from qat_plugin.layers.slots import Slot, Slots, Use
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.targets import target_named
 
@@ -39,17 +40,21 @@ def record_of(host: keras.Layer) -> dict[str, Any]:
 
     def entry(guest: InPlace) -> dict[str, Any]:
         contents = guest.contents
-        quantizers.update({quantizer.name: saved(quantizer) for quantizer, _ in contents.quantizers.values()})
-        slots = [[*slot, quantizer.name, observes] for slot, (quantizer, observes) in contents.quantizers.items()]
+        quantizers.update({use.quantizer.name: saved(use.quantizer) for use in contents.slots.uses.values()})
         wrappers = {part: saved(op) for part, op in contents.parts.items() if isinstance(op, KernelWrapper)}
         if not contents.is_block:
-            return {**contents.settings, "slots": slots, "wrappers": wrappers}
+            return {**contents.settings, **saved_slots(contents.slots), "wrappers": wrappers}
         guests = {key: contents.steps.get(key) or guest_of(contents.layers[key]) for key in contents.settings["inside"]}
         names = {key: layer.name for key, layer in contents.layers.items()}
         return {**contents.settings, "inside": {key: entry(inner) for key, inner in guests.items()}, "names": names}
 
     guest = guest_of(host)
     return {"target": guest.contents.settings["target"], "layer": entry(guest), "quantizers": quantizers}
+
+
+def saved_slots(slots: Slots) -> dict[str, Any]:
+    uses = [[*slot, use.quantizer.name, use.observes] for slot, use in slots.uses.items()]
+    return {"slots": uses, "calls": slots.calls}
 
 
 def saved(layer: KernelWrapper | Quantizer) -> dict[str, Any]:
@@ -96,11 +101,11 @@ class _Installer:
         guest.track_contents()
 
     def _guest(self, entry: dict[str, Any]) -> InPlace:
-        slots = entry.get("slots", ())
-        quantizers = {Slot(*slot): (self._quantizer(name), observes) for *slot, name, observes in slots}
-        settings = {key: value for key, value in entry.items() if key not in ("slots", "wrappers", "names")}
+        uses = {Slot(*slot): Use(self._quantizer(name), observes) for *slot, name, observes in entry.get("slots", ())}
+        slots = Slots(uses, entry.get("calls", []))
+        settings = {key: value for key, value in entry.items() if key not in ("slots", "calls", "wrappers", "names")}
         settings |= {"inside": sorted(entry["inside"])} if "inside" in entry else {}
-        self._made.append(InPlace(Contents({**settings, "target": self._target.name}, quantizers)))
+        self._made.append(InPlace(Contents({**settings, "target": self._target.name}, slots)))
         return self._made[-1]
 
     def _visit_inside(self, call: Node, entry: dict[str, Any], contents: Contents) -> None:
@@ -108,7 +113,7 @@ class _Installer:
         for node in (node for node in body.graph.nodes if node.key and not is_glue(node.key)):
             contents.layers[node.key], node.op.name = node.op, entry.get("names", {}).get(node.key, node.op.name)
         nodes = [replace(node, name=node.op.name) if node.key in contents.layers else node for node in body.graph.nodes]
-        contents.bodies.append(Body(body.signature, body.graph.with_nodes(nodes)))
+        contents.bodies.append(replace(body, graph=body.graph.with_nodes(nodes)))
         for node in (node for node in nodes if node.key in entry["inside"]):
             if is_glue(node.key) and node.key not in contents.steps:
                 contents.steps[node.key] = self._guest(entry["inside"][node.key])
@@ -126,4 +131,4 @@ class _Installer:
             # Other parts may depend on the shapes of the call.
             return first if isinstance(first, KernelWrapper | ScheduledBatchNorm) else node.op
 
-        guest.contents.bodies.append(Body(signature, guest.with_quantizers(graph.with_ops(op_for))))
+        guest.contents.bodies.append(Body(signature, graph.with_ops(op_for)))

@@ -1,5 +1,6 @@
 """Put a rewritten flat graph back together: each kept block becomes one call again, of a copy quantized in place."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
     """`source` is the float graph. With `keep_class`, the result is one call: that of the quantized model."""
     if not any(map(outermost, rewritten.nodes)):
         return rewritten
+    _number_calls_of_blocks(rewritten)
     rounded_for_all, target = {imported.tensor[value] for value in decisions.outputs}, decisions.target
     recorder, copier = Recorder(rewritten, rounded_for_all, keep_class), _copier(source, rewritten)
     nodes: list[Node] = []
@@ -47,7 +49,10 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
             if idle.outputs[0] not in available:
                 add(replace(idle.reading({x: current(x) for x in idle.inputs}), op=copier(idle.op, idle.name)))
         op, record = copier(block.op, block.name or None), recorder.record_of(block, target)
-        note_sources(op.weights, block.op.weights)
+        # A block that is called again, or shares a layer with another, has quantizers already.
+        originals = copier.originals()
+        copies = [variable for variable in op.weights if id(variable) in originals]
+        note_sources(copies, [originals[id(variable)] for variable in copies])
         record["layer"][IS_THE_MODEL] = not (block.name or keep_class)
         call = block.reading({tensor: current(tensor) for tensor in block.inputs})
         try:
@@ -78,6 +83,15 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
     graph = rewritten.with_nodes(nodes, unrounded)
     introduce_neighbours(graph)
     return graph
+
+
+def _number_calls_of_blocks(graph: Graph) -> None:
+    calls_of = defaultdict(list)
+    for block in dict.fromkeys(filter(None, map(outermost, graph.nodes))):
+        calls_of[block.name].append(block)
+    for calls in calls_of.values():
+        for number, block in enumerate(calls):
+            block.call_number = number if len(calls) > 1 else None
 
 
 def _copier(source: Graph, rewritten: Graph) -> Copier:

@@ -17,14 +17,10 @@ from qat_plugin.frontend.parts import unsplit
 from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import inlined_model, trace_whole
 from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.slots import relative
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
-
-
-def relative(name: str, whole: str) -> str:
-    """A part's name within the layer that it was split from, without the suffixes that mark a repeated call."""
-    return name.removeprefix(whole).rstrip("_").removesuffix(".again").removeprefix(".")
 
 
 def parts_of(op: Any, signature: Signature, record: dict[str, Any], target: Target) -> Graph:

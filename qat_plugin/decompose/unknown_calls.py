@@ -81,7 +81,7 @@ def _body(node: Node, rounds_constants: bool, is_traced: bool = False) -> Graph 
     if is_traced or formula_for(node):
         return None
     try:
-        body, is_complete = opened(_as_a_block(node))
+        body, is_complete, _ = opened(_as_a_block(node))
     except Untraceable:
         return None
     if not body.nodes:

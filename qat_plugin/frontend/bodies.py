@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from qat_plugin.frontend.blocks import Untraceable, open_block
-from qat_plugin.frontend.glue.cutting import cut_block
+from qat_plugin.frontend.glue.cutting import Opened, cut_block
 from qat_plugin.frontend.glue.layers import Glue, MaskOf, Remasked
 from qat_plugin.frontend.graph import Graph, Node, like, tensors_in
 from qat_plugin.frontend.history import recorded_graph
@@ -25,6 +25,14 @@ class Body(Holder):
 
     signature: Signature | None
     graph: Graph
+    # Whether running the graph can take the place of the block's `call`.
+    is_complete: bool = True
+    # The keys of the layers that the block calls more or less often in training.
+    irregular: frozenset[str] = frozenset()
+
+    @property
+    def repeats_a_layer(self) -> bool:
+        return any(node.call_number for node in self.graph.nodes)
 
 
 def is_glue(key: str) -> bool:
@@ -70,22 +78,25 @@ class BodyReader:
             if body.signature is None or body.signature.is_that_of(node):
                 return body
         if (model := inlined_model(node)) is not None:
-            signature, is_complete = None, True
-            graph = recorded_graph(model.inputs, model.output)
+            signature, found = None, Opened(recorded_graph(model.inputs, model.output), True)
         else:
             signature = Signature.of(node)
-            graph, is_complete = opened(replace(node, args=signature.args, kwargs=signature.kwargs))
-        self._bodies[id(node.op)].append(Body(signature, self._with_keys(node.op, graph, is_complete)))
+            found = opened(replace(node, args=signature.args, kwargs=signature.kwargs))
+        graph = self._with_keys(node.op, found.graph, found.is_complete)
+        irregular = frozenset(call.key for call in graph.nodes if call.op in found.irregular)
+        self._bodies[id(node.op)].append(Body(signature, graph, found.is_complete, irregular))
         return self._bodies[id(node.op)][-1]
 
     def _with_keys(self, block: keras.Layer, graph: Graph, is_complete: bool) -> Graph:
         own, keys, counts = set(map(id, sublayers(block))), self._keys[id(block)], Counter[str]()
-        nodes = []
+        nodes, calls = [], Counter[str]()
         for node in graph.nodes:
             kind = type(node.op).__name__
             if id(node.op) in own:
                 number = sum(key.rpartition("_")[0] == kind for key in keys.values())
-                nodes.append(replace(node, name=node.op.name, key=keys.setdefault(id(node.op), f"{kind}_{number}")))
+                key = keys.setdefault(id(node.op), f"{kind}_{number}")
+                nodes.append(replace(node, name=node.op.name, key=key, call_number=node.call_number or calls[key]))
+                calls[key] += 1
             else:
                 name = f"{kind.lower()}_{counts[kind]}"
                 counts[kind] += 1
@@ -97,17 +108,15 @@ def _is_known(op: Any) -> bool:
     return type(op) not in (Glue, MaskOf, Remasked)
 
 
-def opened(node: Node) -> tuple[Graph, bool]:
-    """The block's graph, and whether running that graph is all that the block does.
-
-    Keras's own trace is tried first, as it sees a GELU where TensorFlow's sees five ops.
-    """
+def opened(node: Node) -> Opened:
+    """Keras's own trace is tried first, as it sees a GELU where TensorFlow's sees five ops."""
     if has_no_call(node.op):
         calls = _calls_of_models(node)
         for call in calls:
             call.outputs = list(map(like, tensors_in(call.op.compute_output_spec(*call.args))))
-        return Graph("", node.inputs, [tensor for call in calls for tensor in call.outputs], None, calls), False
+        outputs = [tensor for call in calls for tensor in call.outputs]
+        return Opened(Graph("", node.inputs, outputs, None, calls), False)
     try:
-        return open_block(node, with_effects=True), True
+        return Opened(open_block(node, with_effects=True), True)
     except Untraceable:
         return cut_block(node)

@@ -83,6 +83,8 @@ class Node:
     kept: "Kept | None" = None
     # For a call inside such a block: the key that identifies it there, from `BodyReader`.
     key: str = ""
+    # There, how many calls of the same layer come before it. A kept block that is called several times has one too.
+    call_number: int | None = None
 
     def whole_if(self, *roles: str) -> str | None:
         """The layer that this one was split from, if it has one of these roles in it."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.frontend.call_paths import giving_paths, outermost_path
 from qat_plugin.frontend.keras_private import call_context, set_own_trainable, sublayers, takes_training
 from qat_plugin.versioning import Versioned, serializable
 
@@ -78,19 +79,21 @@ class LayerWrapper(Versioned, keras.Layer):
 
 @serializable
 class FixedMode(LayerWrapper):
-    """Calls `layer` in one mode, whatever the model's.
+    """Calls `layer` in one mode whatever the model's, or with the quantizers of one of its calls, or both.
 
     A plain `layer(x, training=False)` in a graph would not do: Keras 3.12 overrides it, and 3.16 passes it on
     to every later layer.
     """
 
-    def __init__(self, layer: keras.Layer, mode: bool, **kwargs: Any) -> None:
+    def __init__(self, layer: keras.Layer, mode: bool | None, call_number: int | None = None, **kwargs: Any) -> None:
         super().__init__(layer, **kwargs)
         self.mode = mode
+        self.call_number = call_number
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        with mode_of_this_call(), model_mode(training):
-            return self.layer(*args, training=self.mode, **kwargs)
+        mode = training if self.mode is None else self.mode
+        with mode_of_this_call(), model_mode(training), giving_paths(lambda _: outermost_path(self.call_number)):
+            return self.layer(*args, training=mode, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mode": self.mode}
+        return {**super().get_config(), "mode": self.mode, "call_number": self.call_number}

@@ -8,6 +8,7 @@ from keras import tree
 from qat_plugin.frontend.call import OwnLayer
 from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name
 from qat_plugin.frontend.history import calls_between, forget_default_mode
+from qat_plugin.frontend.hosting import guest_of
 from qat_plugin.frontend.keras_private import maker, sublayers
 from qat_plugin.frontend.modes import FixedMode, heeds_mode
 from qat_plugin.frontend.parts import OUTPUT_NAME, write_part
@@ -21,8 +22,9 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
 
     Inputs and outputs keep their structure and names. `stock_only` adds none of our own layers.
     """
-    fixed: dict[tuple[int, bool], FixedMode] = {}
-    free = {id(node.op) for node in graph.nodes if node.training is None}
+    fixed: dict[tuple[int, bool | None, int | None], FixedMode] = {}
+    # The layers whose name stands for one of their calls already.
+    named = {id(node.op) for node in graph.nodes if node.training is None and _call_number(node) is None}
     taken = graph.names()
     declared: dict[str, Any] = {}
     for node in graph.layers():
@@ -33,17 +35,19 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
         write_part(op, None if stock_only else node.part)
         if isinstance(op, OwnLayer) and isinstance(op, Versioned):
             op.note(**{DECLARED: declared or None})
-        if node.training is None or not heeds_mode(op):
+        mode, number = node.training if heeds_mode(op) else None, _call_number(node)
+        if mode is None and number is None:
             outputs = op(*args, **kwargs)
             forget_default_mode(op)
             return outputs
         if stock_only:
             return op(*args, training=node.training, **kwargs)
-        key = id(op), node.training
+        key = id(op), mode, number
         if key not in fixed:
-            also_called_otherwise = id(op) in free or (id(op), not node.training) in fixed
-            name = fresh_name(f"{op.name}.training_{node.training}", taken) if also_called_otherwise else op.name
-            fixed[key] = FixedMode(op, node.training, name=name)
+            suffix = f"training_{mode}" if number is None else f"call_{number}"
+            name = fresh_name(f"{op.name}.{suffix}", taken) if id(op) in named else op.name
+            fixed[key] = FixedMode(op, mode, number, name=name)
+            named.add(id(op))
         return fixed[key](*args, **kwargs)
 
     inputs = [keras.layers.InputLayer.from_config(maker(t).get_config()).output for t in graph.inputs]
@@ -57,6 +61,10 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
     # `compile` adds loss scaling by the model's own policy, which would otherwise be the global one.
     model.dtype_policy = "mixed_float16" if computes_in_float16(model) else "float32"
     return model
+
+
+def _call_number(node: Node) -> int | None:
+    return node.call_number if guest_of(node.op) is not None else None
 
 
 def computes_in_float16(op: Any) -> bool:

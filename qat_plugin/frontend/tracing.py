@@ -77,8 +77,11 @@ class _Tracer:
 
     def inline(self, body: Graph, inputs: Sequence[Tensor], parent: Node | None) -> list[Tensor]:
         def visit(call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-            op, training = (call.op.layer, call.op.mode) if type(call.op) is FixedMode else (call.op, call.training)
-            node = Node(self._name(op, call.name, parent), op, args, kwargs, training=training, key=call.key)
+            op, training, number = call.op, call.training, call.call_number
+            if type(op) is FixedMode:
+                op, training, number = op.layer, op.mode, op.call_number
+            name = self._name(op, call.name, parent)
+            node = Node(name, op, args, kwargs, training=training, key=call.key, call_number=number)
             node.part = call.part or read_part(op)
             if parent is not None:
                 if node.part is not None:

@@ -45,6 +45,9 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         """The code of the value zero."""
         return 0
 
+    def has_range(self) -> bool:
+        return True
+
     def ends(self) -> tuple[float, float]:
         """The values of the lowest and the highest code."""
         step, zero_point = float(self.step()), float(self.zero_point())

@@ -7,6 +7,7 @@ from keras import tree
 
 from qat_plugin.decompose.attention import consume_masks
 from qat_plugin.errors import QATError
+from qat_plugin.frontend.call_paths import path_of
 from qat_plugin.frontend.copying import Copier
 from qat_plugin.frontend.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
 from qat_plugin.frontend.hosting import guest_of, has_guests
@@ -16,6 +17,7 @@ from qat_plugin.frontend.signatures import Signature
 from qat_plugin.frontend.tracing import functional_of, trace, trace_whole
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.in_place import InPlace
+from qat_plugin.layers.slots import widest_quantizer_call
 
 # A key in the settings. It marks a subclassed model that is the only layer of a Functional one, so that the names of
 # its layers get no prefix.
@@ -69,10 +71,13 @@ class _Viewer:
             return None
         guest.follow_attributes(node.op)
         call, contents = Signature.of(node), guest.contents
+        calls = [*(parent for parent in node.parents if parent.kept), node]
+        path = path_of(calls, lambda block: guest_of(block.op).contents.name)
         if not (contents.is_block or contents.parts):
             outputs = node.op.compute_output_spec(*call.args, **call.kwargs)
             own = Node("", self.in_float(node.op), call.args, call.kwargs, list(map(like, tree.flatten(outputs))))
-            return guest.with_quantizers(Graph("", call.tensors, own.outputs, None, [own]))
+            graph = Graph("", call.tensors, own.outputs, None, [own])
+            return contents.slots.inserted(path, graph, widest_quantizer_call)
         graph = contents.bodies[0].graph
         if contents.bodies[0].signature is not None:
             body, inputs = guest.body_for(call.args, call.kwargs, any_size=True)
@@ -82,8 +87,9 @@ class _Viewer:
                 )
             known = dict(zip(inputs, body.graph.inputs, strict=True))
             graph = Graph("", substitute(call.tensors, known), body.graph.output_structure, None, body.graph.nodes)
-        if contents.is_block:
-            node.kept = Kept(graph)
+        if not contents.is_block:
+            return contents.slots.inserted(path, graph, widest_quantizer_call)
+        node.kept = Kept(graph)
         if contents.settings.get(IS_THE_MODEL) and not node.parents:
             node.name = ""
         return graph

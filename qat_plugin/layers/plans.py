@@ -11,6 +11,8 @@ from qat_plugin.errors import QATError
 # What one layer with weights is: its class, and for ours, how it rounds.
 Entry = dict[str, Any]
 MARK = "plan"
+# The key of the scheme and the rules that a kept class was quantized with.
+SETTINGS = "settings"
 REMEDY = "Load it into quantize(model, Scheme(...), rules=..., target=...) with the settings that it was saved under."
 
 

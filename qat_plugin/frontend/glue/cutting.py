@@ -1,7 +1,9 @@
 """From the TensorFlow graph of a block to a graph of Keras calls: its layers, and glue between them."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,14 +16,22 @@ from qat_plugin.frontend.glue.layers import Glue, MaskOf, Remasked
 from qat_plugin.frontend.glue.lifting import SIZES, VALUES, WEIGHTS, Lifted, lift
 from qat_plugin.frontend.glue.recording import Marked, Recording, is_traced, record
 from qat_plugin.frontend.graph import Graph, Node, Tensor, like
+from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.process_settings import deep_recursion
 
 
-def cut_block(node: Node) -> tuple[Graph, bool]:
-    """The block's graph at inference, and whether running that graph is all that the block does, in training too.
+class Opened(NamedTuple):
+    """A block's graph at inference."""
 
-    Only then can quantizers go inside the glue, so only then is the glue converted to ops that the planner knows.
-    """
+    graph: Graph
+    # Whether running that graph is all that the block does, in training too.
+    is_complete: bool
+    # The layers that it calls more or less often in training.
+    irregular: Collection[keras.Layer] = ()
+
+
+def cut_block(node: Node) -> Opened:
+    """Quantizers can go inside the glue only if the graph is complete, so only then is it said in known ops."""
     if keras.backend.backend() != "tensorflow":
         raise Untraceable("only the TensorFlow back end can follow its call()")
     copier = Copier(dtype="float32", share_weights=True, in_float=True)
@@ -48,7 +58,13 @@ def cut_block(node: Node) -> tuple[Graph, bool]:
         )
         for call in graph.nodes
     ]
-    return graph.with_nodes(nodes), is_complete
+    counts = _call_counts(inference), _call_counts(training)
+    irregular = [originals[id(layer)] for layer in layers if counts[0][layer] != counts[1][layer]]
+    return Opened(graph.with_nodes(nodes), is_complete, irregular)
+
+
+def _call_counts(recording: Recording) -> Counter[keras.Layer]:
+    return Counter(layer for call in recording.calls for layer in sublayers(call.layer))
 
 
 def _is_all_it_does(graph: Graph, inference: Recording, training: Recording) -> bool:
@@ -95,13 +111,17 @@ class _Cutter:
     def run(self) -> Graph:
         self._inputs = list(map(self._source, self._recording.inputs))
         self._read_masks(self._inputs)
+        counts = Counter[keras.Layer]()
         for call in self._recording.calls:
             given = iter(list(map(self._with_its_mask, call.inputs)))
             args, kwargs = tree.map_structure(lambda x, given=given: next(given) if is_traced(x) else x, call.arguments)
             if not call.inputs:
                 raise Untraceable(f"it calls {call.layer.name!r} without a tensor")
             outputs = list(map(self._source, call.outputs))
-            self._nodes.append(Node(call.layer.name, call.layer, tuple(args), dict(kwargs), outputs, call.training))
+            node = Node(call.layer.name, call.layer, tuple(args), dict(kwargs), outputs, call.training)
+            # A call whose result nothing reads drops out of the graph, but the running block counts it.
+            self._nodes.append(replace(node, call_number=counts[call.layer]))
+            counts[call.layer] += 1
             self._read_masks(outputs)
         outputs = list(map(self._with_its_mask, self._recording.outputs))
         structure = tree.pack_sequence_as(self._recording.output_structure, outputs)
