@@ -41,8 +41,9 @@ def quantize(
     one of `export`'s. It chooses the target, and a `QATWarning` tells what that device's tool does not take.
 
     The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
-    training step, other methods and attributes such as `.encoder` stay. That is the default for a KerasHub task,
-    which also stays compiled, and whose preprocessor is applied to `calibration_data`.
+    training step, other methods and attributes such as `.encoder` stay. That is the default for a model with its own
+    loss, step or outputs in training, and for a KerasHub task. A task also stays compiled, and its preprocessor is
+    applied to `calibration_data`.
     """
     if device is not None:
         target = target_for_device(device, target)

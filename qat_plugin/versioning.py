@@ -8,7 +8,7 @@ import keras
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.keras_private import paths_for_torch
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 

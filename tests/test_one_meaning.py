@@ -9,6 +9,7 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
+from qat_plugin.frontend.parts import stock_class
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -30,7 +31,11 @@ def roundings(qmodel):
     calls = defaultdict(set)
     for node in graph.nodes:
         op = node.op
-        described = (type(op).__name__, getattr(op, "grid", None), op.ends() if isinstance(op, Quantizer) else None)
+        described = (
+            stock_class(op).__name__,
+            getattr(op, "grid", None),
+            op.ends() if isinstance(op, Quantizer) else None,
+        )
         key = hash((described, *(keys[tensor] for tensor in node.inputs)))
         keys |= {tensor: hash((key, index)) for index, tensor in enumerate(node.outputs)}
         if isinstance(op, Quantizer | KernelWrapper):

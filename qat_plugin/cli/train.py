@@ -185,7 +185,9 @@ def _bare(qmodel: keras.Model) -> keras.Model:
     if guest_of(qmodel) is not None:
         # It keeps its class, and holds the record of its quantizers itself.
         return Copier(share_weights=True)(qmodel)
-    return type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
+    bare = type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
+    bare.remember(groups=qmodel.groups)
+    return bare
 
 
 def _deliver(

@@ -10,7 +10,7 @@ from keras import tree
 
 from qat_plugin.decompose.attention import consume_masks
 from qat_plugin.decompose.splitting import Splitter
-from qat_plugin.errors import QATError, warn
+from qat_plugin.errors import QATError
 from qat_plugin.frontend.blocks import Untraceable, open_block
 from qat_plugin.frontend.bodies import BodyReader, has_no_call, models_in
 from qat_plugin.frontend.copying import Copier
@@ -18,6 +18,7 @@ from qat_plugin.frontend.graph import Graph, Kept, Node
 from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.frontend.keras_private import sublayers
 from qat_plugin.frontend.registry import Recorded, with_reason
+from qat_plugin.frontend.tasks import is_task
 from qat_plugin.frontend.tracing import functional_of, inlined_model, trace, trace_call, trace_whole
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.floats import is_users_block
@@ -25,16 +26,16 @@ from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 
 
-def check_model(model: Any, keep_class: bool = False) -> None:
+def check_model(model: Any, keep_class: bool | None = None) -> None:
     if not isinstance(model, keras.Model):
         raise QATError(
             f"quantize takes a Keras model, but got a {type(model).__name__}. Open a file with "
             "qat_plugin.load_model(path); put a single layer in a keras.Sequential."
         )
-    if has_no_call(model) and not keep_class:
+    if has_no_call(model) and keep_class is False:
         raise QATError(
-            f"The model {model.name!r} has no call(), so there is no Functional model to make of it. Pass "
-            "keep_class=True, which quantizes the models inside it."
+            f"The model {model.name!r} has no call(), so there is no Functional model to make of it. Leave out "
+            "keep_class=False, and the models inside it are quantized."
         )
     if not (model.built or has_no_call(model)):
         raise QATError(
@@ -172,31 +173,21 @@ def _inputs_of(model: keras.Model, example: Any) -> Any:
     return inputs
 
 
-def require_same_outputs_in_training(model: keras.Model, example: Any) -> None:
-    """A Functional model has one set of outputs, so it would train on the wrong one."""
+def keeps_class_by_default(model: keras.Model, example: Any) -> bool:
+    """Whether a Functional model would lose its loss, a step, outputs that it has in training, or a task's methods."""
+    steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+    has_own_steps = any(getattr(type(model), name) is not getattr(keras.Model, name) for name in steps)
+    if has_own_steps or has_no_call(model) or is_task(model):
+        return True
     if functional_of(model) is not None:
-        return
+        return False
     inputs, scratch = _inputs_of(model, example), Copier(share_weights=True)(model)
 
     def outputs(training: bool) -> list[Any]:
         found = tree.flatten_with_path(scratch(inputs, training=training))
         return [(path, getattr(output, "shape", None)) for path, output in found]
 
-    differ = False
     # What does not run here is left to the trace, whose error says more.
     with contextlib.suppress(Exception):
-        differ = outputs(True) != outputs(False)
-    if differ:
-        raise QATError(
-            f"The model {model.name!r} returns other outputs in training than at inference, which a Functional model "
-            "cannot do. Pass keep_class=True or, for a model that will not be trained, keep_class=False."
-        )
-
-
-def warn_of_a_lost_class(model: keras.Model) -> None:
-    steps = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
-    if own := [name for name in steps if getattr(type(model), name) is not getattr(keras.Model, name)]:
-        warn(
-            f"The quantized model is a plain Functional model, without {type(model).__name__}'s {', '.join(own)}. "
-            "Pass keep_class=True to keep that."
-        )
+        return outputs(True) != outputs(False)
+    return False

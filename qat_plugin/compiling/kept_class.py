@@ -12,10 +12,12 @@ from typing import Any
 import keras
 from keras import tree
 
+from qat_plugin.compiling.flat_weights import load_flat_weights
 from qat_plugin.compiling.installing import install, record_of
 from qat_plugin.errors import QATError
 from qat_plugin.frontend.blocks import Untraceable
 from qat_plugin.frontend.bodies import build_on
+from qat_plugin.frontend.fit_call import run_recorded
 from qat_plugin.frontend.graph import Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.frontend.hosting import KeptClass, guest_of, own_class
 from qat_plugin.frontend.keras_private import forget_compiled_metrics
@@ -24,8 +26,9 @@ from qat_plugin.frontend.rebuilding import computes_in_float16
 from qat_plugin.frontend.tasks import add_forgotten_flags
 from qat_plugin.layers.flat_view import first_call
 from qat_plugin.layers.in_place import InPlace
-from qat_plugin.layers.loading import guard_loading
-from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.loading import NOT_OF_A_KEPT_CLASS, find_quantizers, guard_loading
+from qat_plugin.layers.lookup import layers_of, wake_for_training
+from qat_plugin.layers.plans import OtherPlanError
 from qat_plugin.training.loss_scaling import LossScaleOptimizer, check_loss_scaling
 from qat_plugin.versioning import FORMAT_VERSION, require_known_version, serializable
 
@@ -103,8 +106,25 @@ class _QuantizedModel(QuantizedInPlace):
         with _in_their_own_classes(self):
             self.compile_from_config(config)
 
-    def load_weights(self: Any, *args: Any, **kwargs: Any) -> None:
-        guard_loading(self, super().load_weights, *args, **kwargs)  # type: ignore[misc]
+    def load_weights(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            guard_loading(self, super().load_weights, filepath, *args, **kwargs)  # type: ignore[misc]
+        except OtherPlanError as error:
+            flatten = guest_of(self).contents.flatten
+            if flatten is None or NOT_OF_A_KEPT_CLASS not in str(error):
+                raise
+            load_flat_weights(self, flatten, filepath)
+
+    def load_own_variables(self: Any, store: Any) -> None:
+        super().load_own_variables(store)  # type: ignore[misc]
+        find_quantizers(store, self)
+
+    def make_train_function(self: Any, force: bool = False) -> Any:
+        wake_for_training(self, force)
+        return super().make_train_function(force)  # type: ignore[misc]
+
+    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return run_recorded(super().fit, *args, **kwargs)  # type: ignore[misc]
 
 
 def scale_the_loss(model: Any, is_wanted: bool = True) -> None:

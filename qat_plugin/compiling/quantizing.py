@@ -1,35 +1,40 @@
 """The work of `quantize`: trace, plan, and rewrite onto copies of the layers."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from qat_plugin.compiling.intake import (
     check_model,
-    require_same_outputs_in_training,
+    keeps_class_by_default,
     trace_for_quantizing,
-    warn_of_a_lost_class,
 )
 from qat_plugin.compiling.keeping import with_blocks_whole
 from qat_plugin.compiling.kept_class import scale_the_loss
 from qat_plugin.compiling.records import outermost
 from qat_plugin.compiling.retargeting import Retargeting
-from qat_plugin.compiling.rewriting import quantized_model, rewrite
+from qat_plugin.compiling.rewriting import rewrite
 from qat_plugin.compiling.subclass_inputs import inputs_like
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import QATError, some, warn
 from qat_plugin.frontend.bodies import has_no_call, models_in
 from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.frontend.hosting import guest_of
 from qat_plugin.frontend.importing import Imported, holds_kernels
 from qat_plugin.frontend.keras_private import paths_for_torch, sublayers
 from qat_plugin.frontend.parts import forget_sources, unsplit
+from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
 from qat_plugin.frontend.tasks import compile_like, is_task
 from qat_plugin.frontend.tracing import functional_of
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
+from qat_plugin.layers.groups import groups_in
+from qat_plugin.layers.loading import Origin
 from qat_plugin.layers.lookup import is_quantized, layers_of, trace_quantized
+from qat_plugin.layers.model import Functional
+from qat_plugin.layers.plans import SETTINGS
 from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import Plan
@@ -40,6 +45,7 @@ from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import target_named
 from qat_plugin.training.calibration import set_ranges
 from qat_plugin.training.data import fits
+from qat_plugin.training.loss_scaling import Float16Model
 
 
 def check_policy(dtype_policy: str | None) -> None:
@@ -63,46 +69,36 @@ def quantize_keras3(
     """`apart` is passed to `set_ranges`. `guarded=False` skips the check for damage after calibration."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
-    is_default = keep_class is None
-    example, keep_class = None, is_task(model) if keep_class is None else keep_class
+    example = None
     if move:
         graph, settings, keep_class = move.graph, move.settings, move.keeps_class
     else:
         check_model(model, keep_class)
         if calibration_data is not None and functional_of(model) is None:
-            example, calibration_data = inputs_like(model, calibration_data, as_given=keep_class)
-        if not keep_class:
-            if is_default:
-                require_same_outputs_in_training(model, example)
-            warn_of_a_lost_class(model)
+            example, calibration_data = inputs_like(model, calibration_data)
+        if keep_class is None:
+            keep_class = keeps_class_by_default(model, example)
         graph = trace_for_quantizing(model, settings, runtime, example, keep_class)
-        if example is not None and not keep_class and any(map(outermost, graph.nodes)):
-            # Other inputs could move quantizers inside a block that stays, whose weights files would then not load.
-            as_given, calibration_data = inputs_like(model, calibration_data, as_given=True)
-            if _types_and_shapes(as_given) != _types_and_shapes(example):
-                graph = trace_for_quantizing(model, settings, runtime, example := as_given, keep_class)
-    graph = unfuse(graph, settings, runtime)
-    imported = Imported(graph)
-    decisions = plan(imported.program, settings.choices(imported), runtime)
+    graph, imported, decisions = _planned(graph, settings, runtime)
     _report_floats(graph, imported, decisions)
     if move:
         move.keep_kernel_plans(decisions)
-    assemble = partial(with_blocks_whole, source=graph, imported=imported, decisions=decisions, keep_class=keep_class)
     if keep_class:
-        qmodel = assemble(rewrite(graph, imported, decisions, dtype_policy)).nodes[0].op
-        forget_sources(qmodel)
+        qmodel = _in_its_own_class(graph, imported, decisions, dtype_policy, settings, example)
         if is_task(model):
             compile_like(qmodel, model)
             scale_the_loss(qmodel)
     else:
-        qmodel = quantized_model(graph, imported, decisions, dtype_policy, settings, assemble)
+        qmodel = _flattened(graph, imported, decisions, dtype_policy, settings)
+        if move:
+            move.keep_groups(qmodel)
     graph = trace_quantized(qmodel, "quantize")
     _warn_of_refusals(graph, runtime)
     if move:
         move.copy_kernel_steps(graph)
     calibrated = None
     if calibration_data is not None:
-        calibrated = set_ranges(_taker_of(qmodel, example), calibration_data, apart=apart)
+        calibrated = set_ranges(_model_to_calibrate(qmodel, example), calibration_data, apart=apart)
     if move:
         move.copy_learned_ranges(graph)
     if calibrated and guarded:
@@ -110,12 +106,50 @@ def quantize_keras3(
     return qmodel
 
 
-def _types_and_shapes(inputs: Any) -> list[tuple[str, Any]]:
-    return [(tensor.dtype, tensor.shape) for tensor in keras.tree.flatten(inputs)]
+def _planned(graph: Graph, settings: Settings, target: Target) -> tuple[Graph, Imported, Plan]:
+    graph = unfuse(graph, settings, target)
+    imported = Imported(graph)
+    return graph, imported, plan(imported.program, settings.choices(imported), target)
 
 
-def _taker_of(qmodel: keras.Model, example: Any) -> keras.Model:
-    """The model to calibrate: `qmodel` or, if it has no `call`, the first model inside it that takes such data.
+def _flattened(
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings
+) -> keras.Model:
+    rewritten = rewrite(graph, imported, decisions, dtype_policy)
+    needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
+    assembled = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=False)
+    qmodel = rebuild(assembled, cls=Float16Model if needs_loss_scaling else Functional)
+    qmodel.remember(origin=Origin(graph, settings.described()), groups=groups_in(graph))
+    return qmodel
+
+
+def _in_its_own_class(
+    graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings, example: Any
+) -> keras.Model:
+    rewritten = rewrite(graph, imported, decisions, dtype_policy)
+    qmodel = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=True).nodes[0].op
+    forget_sources(qmodel)
+    contents = guest_of(qmodel).contents
+    contents.settings[SETTINGS] = settings.described()
+    if not has_no_call(qmodel):
+        contents.flatten = _Flattener(settings, decisions.target, dtype_policy, example)
+    return qmodel
+
+
+@dataclass(frozen=True)
+class _Flattener:
+    settings: Settings
+    target: Target
+    dtype_policy: str | None
+    example: Any
+
+    def __call__(self, model: keras.Model) -> keras.Model:
+        graph = trace_for_quantizing(model, self.settings, self.target, self.example)
+        return _flattened(*_planned(graph, self.settings, self.target), self.dtype_policy, self.settings)
+
+
+def _model_to_calibrate(qmodel: keras.Model, example: Any) -> keras.Model:
+    """`qmodel` or, if it has no `call`, the first model inside it that takes such data.
 
     The other models inside it get their ranges in `fit`.
     """

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,42 +13,18 @@ from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.frontend.importing import Imported
 from qat_plugin.frontend.keras_private import maker
 from qat_plugin.frontend.parts import note_sources
-from qat_plugin.frontend.rebuilding import computes_in_float16, rebuild
 from qat_plugin.ir.patterns import before_any_kernel, norm_after
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
-from qat_plugin.layers.loading import Origin
 from qat_plugin.layers.lookup import input_quantizer
-from qat_plugin.layers.model import equip
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.skip import SkipQuantizer
 from qat_plugin.numerics.blocks import block_shape
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
 from qat_plugin.planning.schemes import NormScale
-from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
-from qat_plugin.training.loss_scaling import Float16Model
-
-
-def quantized_model(
-    graph: Graph,
-    imported: Imported,
-    decisions: Plan,
-    dtype_policy: str | None,
-    settings: Settings,
-    assemble: Callable[[Graph], Graph],
-) -> keras.Model:
-    """A model of copies of the layers, with the plan's wrappers and quantizers.
-
-    `assemble` turns each block that is quantized in place back into one call.
-    """
-    rewritten = rewrite(graph, imported, decisions, dtype_policy)
-    needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
-    qmodel = rebuild(assemble(rewritten), cls=Float16Model if needs_loss_scaling else keras.Model)
-    equip(qmodel, Origin(graph, settings.described()))
-    return qmodel
 
 
 def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None) -> Graph:

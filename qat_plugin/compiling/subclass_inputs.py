@@ -19,11 +19,8 @@ _PROBED_EXAMPLES = 2
 _BRIGHT = 128
 
 
-def inputs_like(model: keras.Model, data: Any, *, as_given: bool = False) -> tuple[Any, Any]:
-    """Symbolic inputs for the model, and data that still begins with its first batch.
-
-    `as_given` takes the data's own types, and frees only the axes in which its batches differ.
-    """
+def inputs_like(model: keras.Model, data: Any) -> tuple[Any, Any]:
+    """Symbolic inputs for the model, and data that still begins with its first batch."""
     count = _input_count(model)
     elements, data = first_batches(data, count)
     batches = [inputs_in(element, count) for element in elements]
@@ -31,7 +28,7 @@ def inputs_like(model: keras.Model, data: Any, *, as_given: bool = False) -> tup
     arrays = list(map(as_numpy, tree.flatten(example)))
     dtypes = list(map(_dtype_of, arrays))
     shapes = _common_shapes(batches)
-    if not (as_given or has_no_call(model)):
+    if not has_no_call(model):
         probe = _Probe(model, example)
         dtypes = _widest_types(probe, arrays, dtypes)
         arrays = [x[:_PROBED_EXAMPLES] for x in arrays]

@@ -23,7 +23,7 @@ from qat_plugin.files.keras2.layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.frontend.keras_private import paths_for_torch
-from qat_plugin.layers.model import equip
+from qat_plugin.layers.model import adopt
 from qat_plugin.planning.schemes import Scheme
 from qat_plugin.planning.settings import Settings
 from qat_plugin.process_settings import deep_recursion
@@ -66,7 +66,7 @@ def open_file(
         with deep_recursion():
             reader = _open_archive if _suffix_by_content(path) == ".keras" else _open_h5
             opened = reader(path, custom_objects, compile, safe_mode)
-            equip(opened)
+            adopt(opened)
             return opened
     except Exception as error:  # Keras, h5py and zipfile report a bad file with any exception type.
         raise QATError(f"Cannot open {path}: {_explain(error, callers_error)}") from error

@@ -25,15 +25,6 @@ def running_fit(model: keras.Model) -> FitCall | None:
     return call if call and call.model is model else None
 
 
-def record_fit_calls(model: keras.Model) -> None:
-    """The method goes on the instance, so the model keeps its class."""
-
-    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        return run_recorded(MethodType(type(model).fit, model), *args, **kwargs)
-
-    model.fit = MethodType(fit, model)
-
-
 def run_recorded(fit: MethodType, /, *args: Any, **kwargs: Any) -> Any:
     """Call a model's own `fit`, so that `running_fit` knows of it."""
     # The user's own `fit` may add callbacks or validation data. KerasHub's passes them on.

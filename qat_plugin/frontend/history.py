@@ -18,7 +18,11 @@ def first_source(tensor: Tensor) -> Tensor | None:
 
 def readers(tensor: Tensor) -> list[Any]:
     """The layers and operations that were called on `tensor`."""
-    return [call.operation for call in calls_after(maker(tensor)) if any(t is tensor for t in call.input_tensors)]
+    return [call.operation for call in calls_reading(tensor)]
+
+
+def calls_reading(tensor: Tensor) -> list[Any]:
+    return [call for call in calls_after(maker(tensor)) if any(given is tensor for given in call.input_tensors)]
 
 
 def calls_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Node]:

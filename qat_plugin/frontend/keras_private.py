@@ -421,9 +421,21 @@ def class_in_files(cls: type) -> str:
 
 def entries_of(layer: keras.Layer, path: str) -> dict[str, dict[str, Any]]:
     """What a weights file gets of the layer and of those inside it, by path. Variables stand for their values."""
+    return _saved_in_memory(layer, path)[0]
+
+
+def layers_in_files(layer: keras.Layer) -> dict[str, keras.Layer]:
+    """The layer and those inside it, by their paths in its weights file."""
+    by_id = {id(inner): inner for inner in sublayers(layer)}
+    return {path: by_id[saved] for path, saved in _saved_in_memory(layer, "")[1].items() if saved in by_id}
+
+
+def _saved_in_memory(layer: keras.Layer, path: str) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
+    """By path: the entries, and the id of what they are of."""
     from keras.src.saving.saving_lib import H5IOStore, _save_state
 
     entries: dict[str, dict[str, Any]] = {}
+    ids: dict[str, int] = {}
 
     class StoreInMemory(H5IOStore):
         def __init__(self) -> None:
@@ -435,8 +447,14 @@ def entries_of(layer: keras.Layer, path: str) -> dict[str, dict[str, Any]]:
         def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
             return entries.setdefault(path, {})
 
-    _save_state(layer, StoreInMemory(), None, path, set())
-    return entries
+    class Visited(set[int]):
+        def add(self, saved: int) -> None:
+            """Keras notes an object as soon as it has saved its entries."""
+            ids.setdefault(next(reversed(entries)), saved)
+            super().add(saved)
+
+    _save_state(layer, StoreInMemory(), None, path, Visited())
+    return entries, ids
 
 
 def current_path_in(store: Any) -> str:

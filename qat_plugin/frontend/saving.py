@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -21,12 +21,8 @@ def without_fixed_mode(layer: Any) -> Any:
     return layer.layer if type(layer) is FixedMode else layer
 
 
-def calls_in_two_modes(model: keras.Model) -> bool:
-    return len({(own.name, type(own)) for own in map(without_fixed_mode, model.layers)}) < len(model.layers)
-
-
 def tie_shared_layers(model: keras.Model) -> None:
-    """Share again a layer that is called in two modes. The config has it twice, and only `.keras` loading merges it."""
+    """Share again a layer that a `FixedMode` holds. The config has it twice, and only `.keras` loading merges it."""
     first: dict[tuple[str, type], keras.Layer] = {}
     for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
         own = without_fixed_mode(layer)
@@ -46,6 +42,16 @@ def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
     return paths
 
 
+def moved_path(path: str, moved: Mapping[str, str]) -> str | None:
+    """Where a file has a path of a Functional model, given where it has the model's layers."""
+    parts = path.split("/")
+    starts = ("/".join(parts[:count]) for count in range(len(parts), 1, -1))
+    if layer := next((start for start in starts if start in moved), None):
+        return moved[layer] + path.removeprefix(layer)
+    # Whatever the file has at a layer's own number is of another layer.
+    return None if parts[0] == "layers" else path
+
+
 class WeightsFile:
     """The whole file behind the `store` that Keras hands to a model. Paths start at that model."""
 
@@ -59,6 +65,10 @@ class WeightsFile:
 
     def read(self, path: str) -> dict[str, Any]:
         return self._read(posixpath.join(self._root, path))
+
+    def entry(self, path: str, key: str) -> Any:
+        with self._undirected():
+            return self._get(posixpath.join(self._root, path))[key][()]
 
     def keys(self, path: str) -> list[str]:
         """Those of `read`, without reading the values."""
@@ -105,21 +115,18 @@ class WeightsFile:
             switch_shard(store, name)
             yield store.h5_file
 
-    def redirect(self, moved: Mapping[str, str], given: Mapping[str, dict[str, Any]]) -> None:
-        """For the rest of this load, redirect paths as `moved` says, and serve those in `given` from that mapping."""
+    def serve(self, given: Mapping[str, dict[str, Any]], place_of: Callable[[str], str | None] = str) -> None:
+        """For the rest of this load, Keras gets `given` by path, and any other path from its place in the file."""
         prefix = posixpath.join(self._root, "")
 
         def get(path: str) -> dict[str, Any]:
             if not path.startswith(prefix):
                 return self._read(path)
-            if (path := path.removeprefix(prefix)) in given:
+            path = path.removeprefix(prefix)
+            if path in given:
                 return given[path]
-            parts = path.split("/")
-            starts = ("/".join(parts[:count]) for count in range(len(parts), 1, -1))
-            if layer := next((start for start in starts if start in moved), None):
-                return self.read(moved[layer] + path.removeprefix(layer))
-            # Whatever the file has at a layer's own number is of another layer.
-            return {} if parts[0] == "layers" else self.read(path)
+            place = place_of(path)
+            return {} if place is None else self.read(place)
 
         self._store.get = get
 

@@ -70,10 +70,6 @@ class BlocksByKey:
         self.dormant: list[str] = []
 
     @property
-    def is_in_the_file(self) -> bool:
-        return bool(self._saved_plans)
-
-    @property
     def differs(self) -> bool:
         return self._saved_plans != {layer: guest.plan() for layer, guest in self._guests.items()}
 

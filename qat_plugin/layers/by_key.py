@@ -19,10 +19,11 @@ from qat_plugin.errors import some, warn
 from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.frontend.hosting import GUEST, has_guests
 from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.keras_private import class_in_files, entries_of, maker
+from qat_plugin.frontend.keras_private import class_in_files, entries_of, maker, own_variables
 from qat_plugin.frontend.parts import unsplit
-from qat_plugin.frontend.saving import WeightsFile
+from qat_plugin.frontend.saving import WeightsFile, moved_path
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer
+from qat_plugin.layers.blocks_by_key import BlocksByKey
 from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
 from qat_plugin.layers.keys import producer_of, stem_of
 from qat_plugin.layers.learned_step import with_gain
@@ -51,8 +52,8 @@ class _Sources:
 class KeyedLoad:
     """`source` is the float graph that the model was made from, if that is still known."""
 
-    def __init__(self, file: WeightsFile, model: keras.Model, source: Graph | None) -> None:
-        self._file, self._model = file, model
+    def __init__(self, file: WeightsFile, model: keras.Model, source: Graph | None, has_same_settings: bool) -> None:
+        self._file, self._model, self._has_same_settings = file, model, has_same_settings
         self._names = file.layer_names()
         self._saved, self._own = listing(self._names), own_listing(model)
         nodes = source.nodes if source else []
@@ -77,7 +78,7 @@ class KeyedLoad:
                     self._find_layer(saved)
         is_any_gone = self._find_quantizers()
         moved, dormant = {}, []
-        for own, layer in own_listing(self._model).items():
+        for own, layer in self._own.items():
             if layer in self._sources.layers:
                 moved[own.path] = self._sources.layers[layer]
             elif own.path not in self._given:
@@ -87,21 +88,29 @@ class KeyedLoad:
                     self._given |= entries_of(layer, own.path)
                 if isinstance(layer, KernelWrapper) and layer.layer in self._sources.layers:
                     moved[f"{own.path}/layer"] = self._sources.layers[layer.layer]
+        if has_guests(self._model):
+            with self._going_on():
+                blocks = self._find_in_blocks(moved)
+                is_any_gone, dormant = is_any_gone or blocks.is_any_gone, dormant + blocks.dormant
         if (optimizer := getattr(self._model, "optimizer", None)) is not None:
             with self._going_on():
                 self._given |= optimizer_entries(self._file, self._model, self._saved_variables(order))
             if self._errors:
                 self._given |= entries_of(optimizer, "optimizer")
-        self._file.redirect(moved, self._given)
+        self._file.serve(self._given, lambda path: moved_path(path, moved))
         if self._errors:
             raise self._errors[0]
-        if is_any_gone or dormant:
-            told = ["Another release, or other rules, placed this model's quantizers otherwise in the file."]
-            if is_any_gone:
-                told.append("Some of its quantizers are gone, so the results differ.")
-            if dormant:
-                told.append(f"{some(dormant)} will not round, as in the file, until you call calibrate or fit.")
-            warn(" ".join(told))
+        warn_of_other_places(is_any_gone, dormant)
+
+    def _find_in_blocks(self, moved: dict[str, str]) -> BlocksByKey:
+        blocks = BlocksByKey(self._file, self._model, lambda path: moved_path(path, moved))
+        if blocks.differs:
+            self._given |= blocks.entries(has_same_settings=self._has_same_settings)
+            saved_at = {saved.path: saved for saved in self._saved}
+            for layer, path in self._sources.layers.items():
+                if has_guests(layer):
+                    self._sources.trained[saved_at[path]] = blocks.trained_variables(layer)
+        return blocks
 
     @contextlib.contextmanager
     def _going_on(self) -> Iterator[None]:
@@ -194,7 +203,7 @@ class KeyedLoad:
             # Its kernel is a constant of the model's code.
             return
         for part in layers_of(layer, keras.Layer):
-            for variable in () if isinstance(part, MayBeDormant) else _own_weights(part):
+            for variable in () if isinstance(part, MayBeDormant) else own_variables(part):
                 if id(unsplit(variable)) not in self._sources.variables:
                     raise OtherPlanError(f"The file has no value for {variable.path!r}. {REMEDY}")
 
@@ -212,7 +221,7 @@ class KeyedLoad:
         for saved in sorted((each for each in self._saved if each.is_quantizer), key=lambda each: each.name):
             saved_on[self._producer_today(saved)].append(saved)
             left.add(saved)
-        own = [(each, layer) for each, layer in own_listing(self._model).items() if each.is_quantizer]
+        own = [(each, layer) for each, layer in self._own.items() if each.is_quantizer]
         own.sort(key=lambda pair: pair[0].name)
 
         def take(layer: Any, candidates: Iterable[Listed]) -> None:
@@ -301,9 +310,15 @@ class KeyedLoad:
             yield SavedVariables(saved.cls, saved.number, self._sources.trained[saved])
 
 
-def _own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    inner = {id(variable) for part in layers_of(layer, keras.Layer)[1:] for variable in part.weights}
-    return [variable for variable in layer.weights if id(variable) not in inner]
+def warn_of_other_places(is_any_gone: bool, dormant: list[str]) -> None:
+    if not (is_any_gone or dormant):
+        return
+    told = ["Another release, or other rules, placed this model's quantizers otherwise in the file."]
+    if is_any_gone:
+        told.append("Some of its quantizers are gone, so the results differ.")
+    if dormant:
+        told.append(f"{some(dormant)} will not round, as in the file, until you call calibrate or fit.")
+    warn(" ".join(told))
 
 
 def _class_of(layer: keras.Layer) -> str:

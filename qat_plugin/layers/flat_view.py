@@ -92,6 +92,9 @@ class _Viewer:
         node.kept = Kept(graph)
         if contents.settings.get(IS_THE_MODEL) and not node.parents:
             node.name = ""
+        elif node.name == f"{contents.name}.inner":
+            # It gave up its name to an output, but the layers inside it have not.
+            node.name = contents.name
         return graph
 
 

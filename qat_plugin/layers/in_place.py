@@ -48,6 +48,8 @@ class Contents(Holder):
     steps: dict[str, "InPlace"] = field(default_factory=dict)
     # What the layer's attributes were when the bodies were made. None for glue, which has no layer.
     attributes: Attributes | None = None
+    # For a model that `quantize` has just returned in its own class: makes the flattened one from its float model.
+    flatten: Callable[[keras.Model], keras.Model] | None = None
 
     @property
     def is_block(self) -> bool:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import h5py
@@ -14,19 +13,23 @@ import keras
 
 from qat_plugin.errors import QATWarning
 from qat_plugin.frontend.graph import Graph
+from qat_plugin.frontend.hosting import GUEST, guest_of, has_guests
 from qat_plugin.frontend.keras_private import own_variables, remake
 from qat_plugin.frontend.saving import (
     WeightsFile,
     layer_paths,
     without_fixed_mode,
 )
-from qat_plugin.layers.by_key import KeyedLoad
+from qat_plugin.layers.blocks_by_key import BlocksByKey
+from qat_plugin.layers.by_key import KeyedLoad, warn_of_other_places
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.listing import has_same_layout
-from qat_plugin.layers.lookup import dormant_layers, layers_of, wake
+from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.layers.plans import (
     MARK,
     REMEDY,
+    SETTINGS,
     Entry,
     OtherPlanError,
     decoded,
@@ -38,6 +41,8 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.widening import Widenable
 
+NOT_OF_A_KEPT_CLASS = "The file is of a float model, or of a flattened one."
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -48,34 +53,20 @@ class Origin:
     settings: Entry
 
 
-def guard_weights(model: keras.Model, origin: Origin | None) -> None:
-    """The methods go on the instance, so the model keeps Keras's own class, in its files too."""
-
-    def load_own_variables(model: keras.Model, store: Any) -> None:
-        type(model).load_own_variables(model, store)
-        _find_layers(WeightsFile(store), model, origin)
-
-    def save_own_variables(model: keras.Model, store: Any) -> None:
-        type(model).save_own_variables(model, store)
-        keys = {"order": list(layer_paths(model).values()), "settings": origin and origin.settings}
-        # In an HDF5 group of its own, which a model without this guard ignores.
-        WeightsFile(store).write(MARK, {"layers": encoded(_plan(model)), "keys": encoded([keys])})
-
-    def make_train_function(model: keras.Model, force: bool = False) -> Any:
-        # Only a run that is under way forces a new step, and it may have frozen the ranges already.
-        if not force:
-            wake(model, [layer for layer in dormant_layers(model) if layer.trainable])
-        return type(model).make_train_function(model, force)
-
-    model.make_train_function = MethodType(make_train_function, model)
-    model.load_own_variables = MethodType(load_own_variables, model)
-    model.save_own_variables = MethodType(save_own_variables, model)
-    model.load_weights = MethodType(_load_weights, model)
+def write_keys(store: Any, model: keras.Model, origin: Origin | None) -> None:
+    if _is_in_memory(store):
+        return
+    keys = {"order": list(layer_paths(model).values()), "settings": origin and origin.settings}
+    # In an HDF5 group of its own, which a model of Keras's class ignores.
+    WeightsFile(store).write(MARK, {"layers": encoded(_plan(model)), "keys": encoded([keys])})
 
 
-def _find_layers(file: WeightsFile, model: keras.Model, origin: Origin | None) -> None:
-    """Runs before Keras loads any layer."""
-    entries, layers = file.read(MARK), _layers_with_weights(model)
+def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
+    """For a flat model. It runs before Keras loads any layer."""
+    if _is_in_memory(store):
+        return
+    file, layers = WeightsFile(store), _layers_with_weights(model)
+    entries = file.read(MARK)
     saved = decoded(entries["layers"]) if entries else []
     (keys,) = decoded(entries["keys"]) if "keys" in entries else [{}]
     if len(saved) == len(layers):
@@ -83,23 +74,48 @@ def _find_layers(file: WeightsFile, model: keras.Model, origin: Origin | None) -
             adopt_saved_blocks(layer, entry)
     require_same_target(saved, _plan(model))
     is_same = has_same_layout(file, model)
-    has_other_settings = origin and keys.get("settings") not in (None, origin.settings)
-    if saved and (is_same or has_other_settings):
+    has_same_settings = _compared(keys.get("settings"), origin and origin.settings)
+    if saved and (is_same or has_same_settings is False):
         require_same(saved, _plan(model), [layer.name for layer in layers])
+    if is_same and has_guests(model) and has_same_settings is not False:
+        is_same = not BlocksByKey(file, model, lambda path: path).differs
     if not is_same:
-        KeyedLoad(file, model, origin.graph if origin else None).redirect(keys.get("order"))
+        KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings)).redirect(keys.get("order"))
 
 
-def _load_weights(model: keras.Model, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
-    if not (skip_mismatch or kwargs.get("by_name")):
-        _check_whole_h5_model(filepath, model)
-    guard_loading(model, MethodType(type(model).load_weights, model), filepath, skip_mismatch=skip_mismatch, **kwargs)
+def find_quantizers(store: Any, model: keras.Model) -> None:
+    """For a model that keeps its class. It runs before Keras loads any layer."""
+    if _is_in_memory(store):
+        return
+    file = WeightsFile(store)
+    if MARK not in file.keys(GUEST):
+        raise OtherPlanError(f"{NOT_OF_A_KEPT_CLASS} {REMEDY}")
+    saved = decoded(file.entry(GUEST, SETTINGS))[0] if SETTINGS in file.keys(GUEST) else None
+    has_same_settings = _compared(saved, guest_of(model).contents.settings.get(SETTINGS))
+    blocks = BlocksByKey(file, model, lambda path: path)
+    # Where it is of other settings, each layer refuses what it cannot take.
+    if has_same_settings is False or not blocks.differs:
+        return
+    given = blocks.entries(has_same_settings=bool(has_same_settings))
+    given |= optimizer_entries(file, model, [SavedVariables("", 0, blocks.trained_variables(model))])
+    file.serve(given)
+    warn_of_other_places(blocks.is_any_gone, blocks.dormant)
+
+
+def _is_in_memory(store: Any) -> bool:
+    """Then our own loader has it. In a load, a model around this one has found everything already."""
+    return isinstance(store, dict)
+
+
+def _compared(saved: Entry | None, own: Entry | None) -> bool | None:
+    """None if one of them does not say."""
+    return None if saved is None or own is None else saved == own
 
 
 def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
     """`load` is the model's own `load_weights`."""
     try:
-        with _undone_on_error(model) as held:
+        with undone_on_error(model) as held:
             _load_with_new_variables(model, lambda: load(filepath, *args, **kwargs), held)
     except ValueError as error:
         # Keras puts the first layer's complaint between a heading and a list of all the others.
@@ -142,7 +158,7 @@ def _plan(model: keras.Model) -> list[Entry]:
     return [layer.planned() if isinstance(layer, Widenable) else {"class": type(layer).__name__} for layer in layers]
 
 
-def _check_whole_h5_model(path: Any, model: keras.Model) -> None:
+def check_whole_h5_model(path: Any, model: keras.Model) -> None:
     """Keras assigns the weights of such a file without asking any layer, but the file has the layers' configs."""
 
     def grids(config: dict[str, Any]) -> list[Any]:
@@ -159,7 +175,7 @@ def _check_whole_h5_model(path: Any, model: keras.Model) -> None:
 
 
 @contextlib.contextmanager
-def _undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage]]:
+def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage]]:
     """Keras goes on loading after an error. The layers' warnings wait for success, as an error undoes their cause."""
     optimizer = getattr(model, "optimizer", None)
     variables = [*model.variables, *getattr(optimizer, "variables", ())]

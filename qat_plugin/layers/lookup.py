@@ -52,6 +52,12 @@ def wake(qmodel: keras.Model, dormant: list[Any]) -> None:
             layer.fit_steps()
 
 
+def wake_for_training(qmodel: keras.Model, is_forced: bool) -> None:
+    """Only a run that is under way forces a new training step, and it may have frozen the ranges already."""
+    if not is_forced:
+        wake(qmodel, [layer for layer in dormant_layers(qmodel) if layer.trainable])
+
+
 def require_quantized(model: Any, caller: str) -> None:
     if not (isinstance(model, keras.Model) and is_quantized(model)):
         raise QATError(f"{caller} takes a model returned by qat_plugin.quantize(), but {model!r} is not quantized.")

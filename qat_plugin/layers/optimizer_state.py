@@ -36,7 +36,11 @@ def optimizer_entries(file: WeightsFile, model: keras.Model, layers: Iterable[Sa
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None or not optimizer.built or not (saved := file.read("optimizer")):
         return {}
-    layers = list(layers)
+    return moved_optimizer_entries(saved, model, list(layers))
+
+
+def moved_optimizer_entries(saved: dict[str, Any], model: keras.Model, layers: list[SavedVariables]) -> dict[str, Any]:
+    optimizer = model.optimizer
     slots = _slots(optimizer, _flat(layers))
     if len(slots) != len(saved):
         # It is another optimizer, of which Keras warns.

@@ -10,8 +10,11 @@ from keras import ops
 
 from qat_plugin.frontend.adapters import adapters_of, merged_kernel, stored_kernel
 from qat_plugin.frontend.call import Call, OwnLayer
+from qat_plugin.frontend.graph import Part
+from qat_plugin.frontend.history import calls_reading
 from qat_plugin.frontend.importing import op_of
 from qat_plugin.frontend.modes import LayerWrapper
+from qat_plugin.frontend.parts import read_part
 from qat_plugin.frontend.recurrent import states_of
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
 from qat_plugin.numerics.channels import as_columns, map_columns
@@ -52,6 +55,11 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         if inherited := getattr(super(), "__getattr__", None):
             return inherited(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    @property
+    def output(self) -> Any:
+        """What the float layer gave. Its activation may have been split off."""
+        return _with_activation(super().output, self.name.removesuffix(".inner"))
 
     @property
     def kernel(self) -> keras.Variable:
@@ -131,6 +139,19 @@ class KernelWrapper(OwnLayer, LayerWrapper):
             "channel_axes": self.channel_axes,
             "grid": dataclasses.asdict(self.grid),
         }
+
+
+def _with_activation(result: Any, name: str) -> Any:
+    """The result of the layer's activation, if only quantizers and that activation's parts lie between."""
+    pending = [result] if isinstance(result, keras.KerasTensor) else []
+    while pending:
+        for call in calls_reading(pending.pop()):
+            op, (output, *_) = call.operation, call.outputs
+            if read_part(op) == Part(name, "activation"):
+                return output
+            if read_part(op) or (isinstance(op, OwnLayer) and not isinstance(op, KernelWrapper)):
+                pending.append(output)
+    return result
 
 
 def unwrapped(op: Any) -> Any:

@@ -92,9 +92,9 @@ def test_a_tensorflow_variable_is_copied(model):
     assert model.counter.numpy() == 1
 
 
-def test_without_it_the_warning_names_it(model):
-    with pytest.warns(qat.QATWarning, match="train_step, compute_loss. Pass keep_class=True"):
-        qmodel = qat.quantize(model, calibration_data=X)
+def test_it_is_the_default_for_a_model_with_its_own_step(model):
+    assert isinstance(qat.quantize(model, "w8"), Autoencoder)
+    qmodel = qat.quantize(model, calibration_data=X, keep_class=False)
     assert not isinstance(qmodel, Autoencoder)
     assert error(outputs(model, X), outputs(qmodel, X)) < 0.05
 
@@ -116,7 +116,7 @@ class Task(keras.Model):
 
 
 def test_a_functional_model_of_its_own_class_at_four_bits(tmp_path):
-    qmodel = qat.quantize(Task(), qat.Scheme(weight_bits=4), calibration_data=X, keep_class=True)
+    qmodel = qat.quantize(Task(), qat.Scheme(weight_bits=4), calibration_data=X)
     qmodel.compile("adam")
     qmodel.fit(X, Y, epochs=2, callbacks=[qat.callbacks.QuantizationSchedule()])
     assert len(wrappers(qmodel.backbone)) == 1
@@ -133,8 +133,8 @@ def test_a_model_without_a_call_has_the_models_inside_it_quantized():
             self.judge = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
 
     model, x = Pair(), X[:, 0, 0, :2]
-    with pytest.raises(qat.QATError, match="keep_class=True"):
-        qat.quantize(model)
-    qmodel = qat.quantize(model, calibration_data=x, keep_class=True)
+    with pytest.raises(qat.QATError, match="keep_class=False"):
+        qat.quantize(model, keep_class=False)
+    qmodel = qat.quantize(model, calibration_data=x)
     assert [len(wrappers(part)) for part in (qmodel.maker, qmodel.judge)] == [2, 1]
     assert 0 < error(outputs(model.maker, x), outputs(qmodel.maker, x)) < 0.05

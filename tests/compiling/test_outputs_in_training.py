@@ -1,4 +1,4 @@
-"""A model that returns other outputs in training keeps them, or is refused."""
+"""A model that returns other outputs in training keeps them."""
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ IN_TRAINING = {
 
 @pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
 @pytest.mark.parametrize("case", IN_TRAINING)
-def test_it_needs_its_class(case):
+def test_it_keeps_its_class(case):
     class Net(keras.Model):
         def __init__(self):
             super().__init__()
@@ -29,13 +29,9 @@ def test_it_needs_its_class(case):
             return IN_TRAINING[case](self, features, scores) if training else scores
 
     (model := Net())(X, training=True)
-    with pytest.raises(qat.QATError, match="other outputs in training"):
-        qat.quantize(model, calibration_data=X)
-    with pytest.raises(qat.QATError, match="other outputs in training"):
-        qat.tune(model, X, evaluate=lambda _: 1.0, max_drop=0.1)
     flat = qat.quantize(model, calibration_data=X, keep_class=False)
     assert error(outputs(model, X), outputs(flat, X)) < 0.05
-    qmodel = qat.quantize(model, calibration_data=X, keep_class=True)
+    qmodel = qat.quantize(model, calibration_data=X)
     for training in False, True:
         keras.tree.assert_same_structure(model(X, training=training), qmodel(X, training=training))
         assert error(outputs(model, X, training), outputs(qmodel, X, training)) < 0.05

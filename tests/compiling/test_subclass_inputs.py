@@ -67,11 +67,11 @@ def test_a_type_that_the_model_gives_a_meaning_stays():
     assert inputs_of(qat.quantize(model, calibration_data=x)) == [("uint8", (5,))]
 
 
-def test_a_kept_class_takes_any_type_and_keeps_its_plan():
+def test_a_kept_class_takes_floats_too():
     x = COUNTS.astype("float32") * 0.7
     model = Net(plain, x)
     qmodel = qat.quantize(model, calibration_data=COUNTS, keep_class=True)
-    assert inputs_of(qmodel) == [("int64", (5,))]
+    assert inputs_of(qmodel) == [("float32", (5,))]
     assert error(outputs(model, x), outputs(qmodel, x)) < 0.03
 
 
@@ -102,10 +102,8 @@ SOURCES = {
 }
 
 
-# A model in its own class goes by the batches alone.
-@pytest.mark.parametrize(
-    ("source", "keep_class"), [*((x, False) for x in SOURCES), *((x, True) for x in SOURCES if "so far" not in x)]
-)
+@pytest.mark.parametrize("keep_class", [False, True])
+@pytest.mark.parametrize("source", SOURCES)
 def test_a_length_that_varies_is_free(source, keep_class):
     model, x = Net(pooled, PADDED[0]), COUNTS.astype("int32") % 5 + 1
     qmodel = qat.quantize(model, calibration_data=SOURCES[source](), keep_class=keep_class)

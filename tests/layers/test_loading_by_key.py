@@ -230,3 +230,69 @@ def test_a_file_of_the_same_layout_loads_under_other_names(tmp_path):
 )
 def test_automatic_names_are_matched(saved, own, expected):
     assert translation(saved, own) == expected
+
+
+def in_its_own_class(target, scheme="w4a4", **options):
+    qmodel = qat.quantize(branching(), scheme, target=target, keep_class=True, **options)
+    qmodel.compile(scaled_adam(), "mse")
+    qmodel.optimizer.build(qmodel.trainable_variables)
+    return qmodel
+
+
+def with_optimizer_state(qmodel):
+    """The values of each trainable variable, together with what the optimizer keeps for it."""
+    inner = qmodel.optimizer.inner_optimizer
+    rows = zip(qmodel.trainable_variables, inner._momentums, inner._velocities, strict=True)
+    return {tuple(variable.numpy().tobytes() for variable in row) for row in rows}
+
+
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("change", "target", "name"),
+    [
+        (move_quantizers, "tensorrt", "q.weights.json"),
+        once(add_a_row, "litert", "q.weights.h5"),
+        once(drop_quantizers, "tensorrt", "q.weights.h5"),
+    ],
+)
+def test_a_kept_class_gets_every_range_that_has_a_place(change, target, name, tmp_path, monkeypatch):
+    saved = in_its_own_class(target)
+    for variable in (*saved.weights, *saved.optimizer.variables):
+        variable.assign(np.random.uniform(1, 2, variable.shape))
+    saved.save_weights(tmp_path / name, **({"max_shard_size": 1e-5} if name.endswith("json") else {}))
+    change(monkeypatch)
+    qmodel = in_its_own_class(target)
+    qmodel.load_weights(tmp_path / name)
+    old, new = map(with_optimizer_state, (saved, qmodel))
+    assert new <= old
+    assert len(new) == len(qmodel.trainable_variables)
+    if change is move_quantizers:
+        assert new == old
+        assert error(outputs(saved, X), outputs(qmodel, X)) < 1e-5
+
+
+@pytest.mark.once
+def test_a_kept_class_wakes_the_quantizers_that_its_file_lacks(tmp_path, monkeypatch):
+    drop_quantizers(monkeypatch)
+    without = in_its_own_class("tensorrt", calibration_data=X)
+    without.save_weights(path := tmp_path / "q.weights.h5")
+    monkeypatch.undo()
+    qmodel = in_its_own_class("tensorrt", calibration_data=50 * X)
+    with pytest.warns(qat.QATWarning, match="will not round"):
+        qmodel.load_weights(path)
+    assert error(outputs(without, X), outputs(qmodel, X)) < 1e-5
+    qmodel.fit(X, X)
+    assert not any(quantizer.dormant for quantizer in quantizers(qmodel).values())
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.parametrize("other", [{"scheme": "w4"}, {"target": "litert"}, {"keep_class": False, "scheme": "w8a8"}])
+def test_a_kept_class_refuses_a_file_of_other_settings(other, tmp_path):
+    qat.quantize(branching(), **{"scheme": "w4a4", "keep_class": True} | other).save_weights(tmp_path / "q.weights.h5")
+    qmodel = in_its_own_class("tensorrt")
+    before = qmodel.get_weights()
+    with pytest.raises(qat.QATError):
+        qmodel.load_weights(tmp_path / "q.weights.h5")
+    assert_same(before, qmodel.get_weights())

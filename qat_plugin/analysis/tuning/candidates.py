@@ -11,12 +11,11 @@ from qat_plugin.analysis.knapsack import pareto_front
 from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
 from qat_plugin.analysis.tuning.options import Options
 from qat_plugin.analysis.tuning.result import print_progress
-from qat_plugin.compiling.intake import trace_for_quantizing
+from qat_plugin.compiling.intake import keeps_class_by_default, trace_for_quantizing
 from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.compiling.unfusing import unfuse
 from qat_plugin.errors import held_warnings
 from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.tasks import is_task
 from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.planning.settings import Settings
@@ -83,7 +82,9 @@ class Candidates:
 
     def _matched_by_own_rules(self, graph: Graph) -> set[str]:
         """The names of the calls that the user's rules match. `graph` is the quantized model."""
-        keeps_class = is_task(self._model) if self._keep_class is None else self._keep_class
+        keeps_class = self._keep_class
+        if keeps_class is None:
+            keeps_class = keeps_class_by_default(self._model, graph.input_structure)
         source = trace_for_quantizing(self._model, self.settings, self._target, graph.input_structure, keeps_class)
         calls = unfuse(source, self.settings, self._target).nodes
         return {node.name for node in calls if self.settings.rule_for(node)}
