@@ -113,8 +113,8 @@ class Parts:
         means = {}
         for index, expected in self._expected.items():
             squares = _squared_errors(expected, self._as_compared(actual[index]))
-            for view, axes in VIEWS.items():
-                means[index, view] = squares.mean(axes)
+            for view in {part.view for part in self.parts if part.output == index}:
+                means[index, view] = squares.mean(VIEWS[view])
         return np.sqrt([means[part.output, part.view][part.indices].mean() / part.variance for part in self.parts])
 
     def _as_compared(self, values: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ layer when they are made, so make them outside any trace.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -106,28 +107,45 @@ def unrounded(layer: Rounder) -> Override:
 def rounded(layer: Rounder) -> Override:
     """Faster than the layer's own call, since a kernel is rounded once for all runs. A bias stays unrounded."""
     if isinstance(layer, KernelWrapper):
-        kernel = rounded_kernel(layer)
-        return lambda _: kernel
-    if layer.idle:
-        return _unchanged
-    return rounded_to(layer.grid, float(layer.step()), float(layer.zero_point()))
+        return RoundedKernel(layer)
+    return _unchanged if layer.idle else RoundedValues.of(layer)
 
 
-def rounded_to(grid: Grid, scale: float, zero_point: float) -> Override:
-    """For a quantizer, with a range other than its own."""
-    return lambda _, x: snap(x, np.asarray(scale, np.float32), grid, np.float32(zero_point))
+class RoundedKernel:
+    """The override that gives a wrapper its own rounded kernel."""
+
+    def __init__(self, wrapper: KernelWrapper) -> None:
+        self._wrapper = wrapper
+        self.kernel = map_columns(self._round, wrapper.latent_kernel(), wrapper.channel_axes)
+
+    def _round(self, columns: Any) -> Any:
+        grid = self._wrapper.grid
+        self.scales = ops.convert_to_numpy(self._wrapper.steps(columns))
+        if self._wrapper.block_size or grid.is_float:
+            return snap_elementwise(columns, self.scales, grid)
+        if keras.backend.backend() == "tensorflow":
+            # The same bits as the real op, which on a CPU takes longer for large kernels than all of the guard's runs.
+            return snap_on_device(columns, self.scales, grid)
+        return snap(columns, self.scales, grid)
+
+    def __call__(self, _: Node) -> Any:
+        return self.kernel
 
 
-def rounded_kernel(wrapper: KernelWrapper) -> Any:
-    def round_columns(columns: Any) -> Any:
-        scales = wrapper.steps(columns)
-        if wrapper.block_size or wrapper.grid.is_float:
-            return snap_elementwise(columns, scales, wrapper.grid)
-        # The same bits as the real op, which on a CPU takes longer for a large model's kernels than the guard's runs.
-        on_tensorflow = keras.backend.backend() == "tensorflow"
-        return (snap_on_device if on_tensorflow else snap)(columns, scales, wrapper.grid)
+@dataclass(frozen=True)
+class RoundedValues:
+    """The override that gives a quantizer this range."""
 
-    return map_columns(round_columns, wrapper.latent_kernel(), wrapper.channel_axes)
+    grid: Grid
+    scale: float
+    zero_point: float
+
+    @classmethod
+    def of(cls, quantizer: Quantizer) -> "RoundedValues":
+        return cls(quantizer.grid, float(quantizer.step()), float(quantizer.zero_point()))
+
+    def __call__(self, _: Node, x: Any) -> Any:
+        return snap(x, np.asarray(self.scale, np.float32), self.grid, np.float32(self.zero_point))
 
 
 def _unchanged(_: Node, x: Any) -> Any:

@@ -19,11 +19,12 @@ from qat_plugin.guard.simulation import (
     Outputs,
     Override,
     Overrides,
+    RoundedKernel,
+    RoundedValues,
     Rounder,
     is_trained,
+    kernel_nodes,
     quantizer_nodes,
-    rounded,
-    rounded_to,
     rounder_nodes,
     run_eagerly,
     unrounded,
@@ -65,14 +66,15 @@ class Trials:
 
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
         idle = {node.op for node in quantizer_nodes(graph) if node.op.idle}
-        self.graph = graph.with_ops(lambda node: None if node.op in idle else node.op)
+        self.graph = graph.with_ops(lambda node: None if node.op in idle else node.op) if idle else graph
         self._inputs = inputs
         nodes = rounder_nodes(self.graph)
         self.trained = {node.op for node in nodes if is_trained(node.op)}
         adapted = {layer for layer in self.trained if layer.grid.has_few_bits}
         # Those that can be switched off.
         self.rounders = [node.op for node in nodes if (node.op not in adapted if only is None else node.name in only)]
-        self._on = {node.op: rounded(node.op) for node in nodes}
+        self._kernels = {node.op: RoundedKernel(node.op) for node in kernel_nodes(self.graph)}
+        self._ranges = {node.op: RoundedValues.of(node.op) for node in quantizer_nodes(self.graph)}
         self._off = {layer: self._switched_off(layer) for layer in self.rounders}
 
     def floats(self) -> Outputs:
@@ -103,21 +105,23 @@ class Trials:
         return outputs, [suspect for suspect in suspects if suspect.share]
 
     def _run(self, overrides: Overrides) -> Outputs:
-        return run_eagerly(self.graph, self._inputs, {**self._on, **overrides})
+        return run_eagerly(self.graph, self._inputs, {**self._kernels, **self._ranges, **overrides})
 
     def _switched_off(self, layer: Rounder) -> Override:
         if isinstance(layer, Quantizer) and layer in self.trained:
             ends = layer.ends()
             return lambda _, x: ops.clip(x, *ends)
-        return unrounded(layer)
+        if isinstance(layer, Quantizer):
+            return unrounded(layer)
+        # Computed once for all runs.
+        return functools.cache(unrounded(layer))
 
     def _spare_weights(self, node: Node) -> tuple[Any, Suspect]:
         wrapper: KernelWrapper = node.op
         axes = wrapper.channel_axes
-        kernel = self._on[wrapper](node)
+        kernel, scales = self._kernels[wrapper].kernel, self._kernels[wrapper].scales
         exact = as_columns(self._off[wrapper](node), axes)
-        scales = wrapper.steps(as_columns(wrapper.latent_kernel(), axes))
-        starved = starved_weights(ops.convert_to_numpy(exact), ops.convert_to_numpy(scales), wrapper.grid)
+        starved = starved_weights(ops.convert_to_numpy(exact), scales, wrapper.grid)
         if starved:
             kernel = map_columns(functools.partial(ops.where, starved.mask, exact), kernel, axes)
         return kernel, Suspect(node, starved)
@@ -128,20 +132,20 @@ class Trials:
         values = ops.convert_to_numpy(x)
         if not values.size:
             return x, Suspect(node, None)
-        scale = float(quantizer.step())
+        rounding = self._ranges[quantizer]
         find_starved = starved_attention if is_attention else starved_values
-        starved = find_starved(values, scale, quantizer.grid)
+        starved = find_starved(values, rounding.scale, rounding.grid)
         spared = starved.mask if starved else np.False_
 
         least, largest = float(values.min()), float(values.max())
-        low, high = _clipping_bounds(quantizer, scale)
+        low, high = _clipping_bounds(rounding)
         clipped_share = 0.0
         if least < low or largest > high:
             clipped = in_three_axes((values < low) | (values > high))
             clipped_share = np.count_nonzero(clipped) / clipped.size
             spared = spared | clipped
 
-        result = self._on[quantizer](node, x)
+        result = rounding(node, x)
         if starved or clipped_share:
             spared = np.broadcast_to(spared, in_three_axes(values).shape).reshape(values.shape)
             mixed = np.where(spared, values, ops.convert_to_numpy(result))
@@ -149,9 +153,9 @@ class Trials:
         return result, Suspect(node, starved, (least, largest), clipped_share)
 
 
-def _clipping_bounds(quantizer: Quantizer, scale: float) -> tuple[float, float]:
+def _clipping_bounds(rounding: RoundedValues) -> tuple[float, float]:
     """Values beyond these count as clipped."""
-    grid, zero_point = quantizer.grid, float(quantizer.zero_point())
+    grid, scale, zero_point = rounding.grid, rounding.scale, rounding.zero_point
     margin = _FAR_BEYOND if grid.is_coarse else 1.0
     low = scale * (grid.low - 1 - zero_point)
     high = scale * (grid.high + 1 - zero_point)
@@ -166,7 +170,7 @@ def _rounded_to_own_range(node: Node, x: Any) -> Any:
         scale, zero_point = grid.covering(least, largest)
     else:
         scale, zero_point = grid.step_for(max(largest, -least)), 0
-    return rounded_to(grid, scale, round(zero_point))(node, x)
+    return RoundedValues(grid, scale, round(zero_point))(node, x)
 
 
 def _calls_in_attention(graph: Graph) -> set[Node]:
