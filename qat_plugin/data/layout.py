@@ -14,7 +14,7 @@ IF_CLASSES = "If the folders in {} are the classes, list them all in class_names
 
 
 @dataclass(frozen=True)
-class Part:
+class Location:
     """The TFRecords of one split in `folder` or, with none, its class folders."""
 
     folder: Path
@@ -23,8 +23,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    training: Part | None
-    validation: Part | None
+    training: Location | None
+    validation: Location | None
     # What lies beside the two.
     unread: list[Path]
 
@@ -33,24 +33,24 @@ def layout_of(path: Path, class_names: Sequence[str] | None) -> Layout:
     """Data without splits is all for training. `class_names` settle that the folders in `path` are no splits."""
     inside, folders = _checked_entries(path), subfolders(path)
     if class_names and {plain_name(str(name)) for name in class_names} == {plain_name(f.name) for f in folders}:
-        return Layout(Part(path), None, [])
+        return Layout(Location(path), None, [])
     splits = [_split_in(path, folders, names) for names in (TRAINING, VALIDATION)]
     if not any(splits):
-        part, unread = _whole(path)
-        return Layout(part, None, unread)
+        location, unread = _whole(path)
+        return Layout(location, None, unread)
     taken = {entry for split in splits for entry in split}
     # Beside a validation split, a test split is kept apart on purpose.
     spare = TEST if splits[1] and not is_named(splits[1][0], TEST) else ()
     unread = [entry for entry in inside if entry not in taken and not is_named(entry, spare)]
-    parts: list[Part | None] = []
+    locations: list[Location | None] = []
     for split in splits:
         if split and split[0].is_dir():
-            part, beside = _whole(split[0])
-            parts.append(part)
+            location, beside = _whole(split[0])
+            locations.append(location)
             unread += beside
         else:
-            parts.append(Part(path, split) if split else None)
-    return Layout(parts[0], parts[1], unread)
+            locations.append(Location(path, split) if split else None)
+    return Layout(locations[0], locations[1], unread)
 
 
 def warn_of_unread(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> None:
@@ -99,12 +99,12 @@ def _split_in(path: Path, folders: list[Path], names: tuple[str, ...]) -> list[P
     return []
 
 
-def _whole(folder: Path) -> tuple[Part, list[Path]]:
+def _whole(folder: Path) -> tuple[Location, list[Path]]:
     """All of `folder` as one split, and what that leaves unread."""
     inside, inner = _checked_entries(folder), folder / folder.name
     # An archive often unpacks into a second folder of its own name.
     if [entry for entry in inside if entry.is_dir()] == [inner] and inner.resolve() != folder.resolve():
-        part, unread = _whole(inner)
-        return part, unread + [entry for entry in inside if entry != inner]
+        location, unread = _whole(inner)
+        return location, unread + [entry for entry in inside if entry != inner]
     records = list(filter(is_records, inside))
-    return Part(folder, records), sorted(set(inside).difference(records)) if records else []
+    return Location(folder, records), sorted(set(inside).difference(records)) if records else []

@@ -9,7 +9,7 @@ import numpy as np
 from qat_plugin.data.arrays import open_arrays, read_npz, splits_in
 from qat_plugin.data.decoding import allow_large_photos
 from qat_plugin.data.folders import open_folder
-from qat_plugin.data.layout import IF_CLASSES, Part, layout_of, warn_of_unread
+from qat_plugin.data.layout import IF_CLASSES, Location, layout_of, warn_of_unread
 from qat_plugin.data.listing import check_link, is_records
 from qat_plugin.data.records import open_records
 from qat_plugin.data.source import Source
@@ -60,15 +60,19 @@ def _find(path: Path, class_names: Sequence[str] | None) -> tuple[list[Opener | 
         raise QATError(f"There is no {path}. Give a folder of class folders, an .npz file or TFRecord files.")
     if path.is_dir():
         layout = layout_of(path, class_names)
-        parts = layout.training, layout.validation
-        return [partial(_open_part, part) if part else None for part in parts], layout.unread
+        locations = layout.training, layout.validation
+        return [partial(_open_location, location) if location else None for location in locations], layout.unread
     if is_records(path):
         return [partial(open_records, path, [path]), None], []
     return [pair and partial(open_arrays, path, *pair) for pair in splits_in(path, read_npz(path))], []
 
 
-def _open_part(part: Part, shape: Shape) -> Source:
-    return open_records(part.folder, part.records, shape) if part.records else open_folder(part.folder, shape)
+def _open_location(location: Location, shape: Shape) -> Source:
+    return (
+        open_records(location.folder, location.records, shape)
+        if location.records
+        else open_folder(location.folder, shape)
+    )
 
 
 def _held_out(source: Source, share: float) -> tuple[Source, Source]:

@@ -9,9 +9,9 @@ from keras import layers, tree
 
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
 from qat_plugin.decompose.primitives import Step
+from qat_plugin.decompose.recurrence import GATES, Recurrence, settings_of
 from qat_plugin.frontend.graph import Node, Tensor, like
 from qat_plugin.frontend.parts import take_weights
-from qat_plugin.frontend.recurrent import GATES, Recurrence, settings_of
 
 _STOCK = {cls.__name__: cls for cls in (layers.RNN, layers.SimpleRNN, layers.LSTM, layers.GRU)}
 _STOCK_CELLS = {gates: cell for cell, gates in GATES.items()}
