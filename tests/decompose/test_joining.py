@@ -41,7 +41,7 @@ def frames_within_frames(x):
 
 def scores_before_the_result(x):
     result, scores = layers.MultiHeadAttention(1, 2)(x, x, return_attention_scores=True)
-    return [layers.Dense(2)(scores), result]
+    return [layers.Flatten()(scores), result]
 
 
 def a_call_for_its_scores_alone(x):
