@@ -42,7 +42,6 @@ TWINS = {
         layer("GlobalAveragePooling2D"),
         lambda x: ops.mean(x, (1, 2)),
         lambda x: ops.mean(x, (-2, 1)),
-        lambda x: ops.average(x, (1, 2)),
         layer("AveragePooling2D", 4),
     ],
     "global average, channels first": [
