@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 from collections import Counter
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -11,6 +12,21 @@ import keras
 import platformdirs
 import pytest
 
+FOLDER = Path(__file__).parent
+# These take long although they have few tests.
+LONG_FILES = {
+    "test_notebooks.py",
+    "test_recipes.py",
+    "test_installed.py",
+    "test_extending.py",
+    "cli/test_train.py",
+    "cli/test_confirm.py",
+    "exporting/test_tensorrt.py",
+    "exporting/tftrt/test_building.py",
+    "exporting/tftrt/test_cross.py",
+    "exporting/tftrt/test_graph_format.py",
+    "training/test_distribution.py",
+}
 TESTS = itertools.count()
 keras.config.disable_interactive_logging()
 # Tracing makes millions of objects, which the collector would otherwise go over again and again.
@@ -51,13 +67,35 @@ WARNINGS_OF_OTHERS = [
 
 
 def pytest_configure(config):
+    # xdist would otherwise undo `put_long_files_first`.
+    config.option.loadscopereorder = False
     config.addinivalue_line("filterwarnings", "error::qat_plugin.QATWarning")
     for start in *OUR_USUAL_WARNINGS, *WARNINGS_OF_OTHERS:
         config.addinivalue_line("filterwarnings", f"ignore:{start}")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    mark_later_cases_as_slow(items)
+    # This is where the marks select the tests.
+    yield
+    if hasattr(config, "workerinput"):
+        put_long_files_first(items)
+
+
+def put_long_files_first(items):
+    """Each worker takes a whole file at a time. If a long one came last, the other worker would be idle."""
+    counts = Counter(item.path for item in items)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+
+    def order(item):
+        is_long = item.path.relative_to(FOLDER).as_posix() in LONG_FILES
+        return not is_long, -slow[item.path], -counts[item.path], item.path
+
+    items.sort(key=order)
+
+
+def mark_later_cases_as_slow(items):
     seen = Counter()
     for item in items:
         if mark := item.get_closest_marker("slow_after"):
