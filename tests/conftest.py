@@ -41,11 +41,11 @@ OUR_USUAL_WARNINGS = [
     "Weights stay in float",
     "On x86 CPUs without VNNI",
     "Every quantized layer is a first or a last one",
-    "Quantization damages the model",
-    "export will refuse this model",
     "These layers run in float",
     "The model scores .*, and guessing",
 ]
+# These say that a model is ruined or cannot ship. A test that expects one has to name it.
+GRAVE_WARNINGS = "Quantization damages the model|export will refuse this model|A trial of export"
 WARNINGS_OF_OTHERS = [
     "__array__ implementation doesn't accept a copy keyword",
     "distutils Version classes are deprecated",
@@ -69,6 +69,7 @@ WARNINGS_OF_OTHERS = [
 def pytest_configure(config):
     # xdist would otherwise undo `put_long_files_first`.
     config.option.loadscopereorder = False
+    config.addinivalue_line("markers", "allow_minor_warnings: ignores our warnings, but for damage and refusals")
     config.addinivalue_line("filterwarnings", "error::qat_plugin.QATWarning")
     for start in *OUR_USUAL_WARNINGS, *WARNINGS_OF_OTHERS:
         config.addinivalue_line("filterwarnings", f"ignore:{start}")
@@ -77,6 +78,9 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     mark_later_cases_as_slow(items)
+    for item in items:
+        if item.get_closest_marker("allow_minor_warnings"):
+            item.add_marker(pytest.mark.filterwarnings(f"ignore:(?!{GRAVE_WARNINGS}):qat_plugin.QATWarning"))
     # This is where the marks select the tests.
     yield
     if hasattr(config, "workerinput"):

@@ -10,7 +10,7 @@ from qat_plugin.frontend.keras_private import maker
 from tests.shapes import SHAPES, detector
 from tests.support import assert_same, error, inputs_for, once, outputs, randomize, reloaded, wrappers
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def assert_near(expected, actual, tolerance):

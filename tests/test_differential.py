@@ -8,7 +8,7 @@ from qat_plugin.exporting import agreement
 from tests.exporting.runtimes import export_for, run_every_way
 from tests.random_graphs import RandomGraph
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+pytestmark = [pytest.mark.once, pytest.mark.allow_minor_warnings]
 # Any seed will do. Most of those for ONNX meet a fault of tf2onnx or the runtime.
 SEEDS = {"tensorrt": [12, 45, 57, 93], "onnxruntime": [31, 34, 37, 106, 115], "litert": [2, 5, 8, 11, 14, 17]}
 

@@ -22,7 +22,7 @@ from tests.support import crossentropy, learnable_task
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 SELF_CONTAINED = "README.md", "detector.md", "microcontroller.md", "kerashub.md", "language_model.md"
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def blocks(page, language):

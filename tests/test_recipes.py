@@ -78,7 +78,7 @@ def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet, capsys):
 
 @pytest.mark.once
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_transfer_learning_trains_the_backbone_but_not_its_statistics(run, tmp_path):
     photos = write_folder(tmp_path / "photos", each=4, size=40)
     names = run("transfer_learning.py", keras.applications.MobileNet, photos, include_top=False)

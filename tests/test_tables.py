@@ -23,7 +23,7 @@ from qat_plugin.planning.targets import TARGETS
 from tests.op_examples import EXAMPLES, LEFT_OUT
 from tests.support import inputs_for, randomize
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+pytestmark = [pytest.mark.once, pytest.mark.allow_minor_warnings]
 WARNING = "export will refuse this model. "
 OWN_ROUTES = [("tensorrt", "onnx"), ("onnxruntime", "onnx"), ("litert", "litert")]
 # An engine is built from the ONNX file, and is checked through it too.

@@ -11,7 +11,7 @@ from qat_plugin.analysis.findings import examine
 from tests.shapes import chain
 from tests.support import dense_net, error, inputs_for, outputs, throughout
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+pytestmark = [pytest.mark.once, pytest.mark.allow_minor_warnings]
 
 
 def three_layers():
@@ -51,6 +51,7 @@ def test_a_rule_keeps_what_the_users_own_gave_the_layer():
     assert rules == [Rule("a", weight_bits=8, activation_bits=None, narrow_range=False)]
 
 
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_uneven_channels_get_steps_of_their_own():
     model, factors = three_layers(), np.geomspace(1, 300, 8)
     scaled(model, "m", factors)
@@ -76,6 +77,7 @@ def test_float_is_the_remedy_at_eight_bits_where_the_target_has_it(target, expec
     assert advice_for(model, "w8a8", x, target=target) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_an_input_that_eight_bits_cannot_hold_goes_float_and_keeps_its_weights():
     model, spread = three_layers(), np.float32([200, 1, 1, 1, 1, 1, 1, 1])
     scaled(model, "a", np.where(spread > 1, 0, 1)[:, None])

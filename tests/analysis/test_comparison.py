@@ -68,7 +68,7 @@ def test_what_batch_norm_undoes_is_no_error(target):
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize(
     "name", ["siamese", "dicts_in_and_out", "masked_attention", "subclassed_blocks", "tied_autoencoder"]
 )

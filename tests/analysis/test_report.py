@@ -152,7 +152,7 @@ def test_a_loaded_mixed_precision_model_with_a_dead_and_a_skipped_layer(tmp_path
 
 @pytest.mark.slow_after(1)
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize(
     ("name", "scheme", "target"),
     [

@@ -17,7 +17,7 @@ from qat_plugin.data import cache
 from qat_plugin.data.splits import open_splits
 from tests.images import encoded, examples, write_folder, write_records
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 COMMAND = ["train", "float.keras", "photos", "--preprocessing", "unit", "--no-report", "--formats", "--epochs"]
 
 

@@ -28,7 +28,7 @@ from tests.images import examples, write_folder, write_shards
 from tests.shapes import chain
 from tests.support import assert_same, wrappers
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 COMMAND = "train float.keras photos --preprocessing unit --batch-size 4 --formats"
 
 

@@ -16,7 +16,7 @@ IN_TRAINING = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("case", IN_TRAINING)
 def test_it_keeps_its_class(case):
     class Net(keras.Model):

@@ -8,7 +8,7 @@ import qat_plugin as qat
 from tests.shapes import chain
 from tests.support import calibrated, error, once, outputs, randomize, reloaded
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def like_a_separable(x):

@@ -17,7 +17,7 @@ from tests.shapes import chain
 from tests.support import calibrated
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning"),
+    pytest.mark.allow_minor_warnings,
     pytest.mark.usefixtures("without_float_file"),
 ]
 TF32 = tf.config.experimental

@@ -57,7 +57,7 @@ def noise():
         once(lambda: compiled(layers.Activation(ops.erfinv), target="tensorrt"), {"format": "onnx"}, "Erfinv"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_a_mistake_is_found_before_the_first_step(model, options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").touch()

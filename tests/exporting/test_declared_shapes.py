@@ -11,7 +11,7 @@ from tests.exporting.runtimes import export_for, run_every_way
 from tests.shapes import chain
 from tests.support import error, outputs
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+pytestmark = [pytest.mark.once, pytest.mark.allow_minor_warnings]
 
 
 class EveryOther(keras.Layer):

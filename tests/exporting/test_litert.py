@@ -194,7 +194,7 @@ def test_a_format_that_does_not_fit_the_target_is_refused_with_the_remedy(tmp_pa
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_a_kernel_behind_a_move_in_float_keeps_its_integer_bias(tmp_path, without_float_file):
     x = keras.Input((5, 6, 4))
     moved = keras.ops.image.resize(layers.Dense(4)(x), (3, 9), "nearest", crop_to_aspect_ratio=True)

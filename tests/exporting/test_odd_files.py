@@ -20,7 +20,7 @@ from tests.shapes import chain
 from tests.support import calibrated, dense_net, error, inputs_for, outputs, randomize
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning"),
+    pytest.mark.allow_minor_warnings,
     pytest.mark.usefixtures("without_float_file"),
 ]
 
@@ -85,6 +85,7 @@ def test_a_softmax_in_the_middle_and_a_sum_behind_the_last_bias(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_a_mean_on_a_far_coarser_grid_than_its_input(tmp_path):
     model = side_by_side((4, 4, 3), layers.GlobalAveragePooling2D())
     qmodel, x = calibrated(model, target="onnxruntime")

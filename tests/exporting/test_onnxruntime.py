@@ -154,6 +154,7 @@ def test_a_layer_of_quantized_weights_that_is_fed_codes_runs_in_integers(tmp_pat
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatch):
     stacked = chain((3, 4), layers.EinsumDense("abc,bcd->abd", (3, 2), name="stack"))
     with pytest.raises(qat.QATError, match=r"Rule\('stack', per_channel=False\)"):

@@ -116,7 +116,8 @@ def test_unusual_names_are_kept(format, tmp_path):
     assert qat.export(qmodel, tmp_path / "m", format=format, validation_data=x).integer_layers == ["Out-1.b"]
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_a_vocabulary_is_named_with_a_way_that_works(tmp_path):
     lookup = layers.IntegerLookup(vocabulary=[1, 2], output_mode="multi_hot", name="words")
     qmodel, x = calibrated(chain((3,), lookup, layers.Dense(2), dtype="int64"))

@@ -42,7 +42,7 @@ def others():
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("build", "scheme"),

@@ -167,7 +167,7 @@ def test_build_reads_the_precisions_of_another_tools_file(build, files, tmp_path
 
 
 @pytest.mark.usefixtures("without_float_file")
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_build_refuses_the_wrong_files(build, files, model, tmp_path):
     def exported(name, scheme="w8a8", target="tensorrt", **options):
         qmodel = qat.quantize(dense_net(), scheme, calibration_data=model[1], target=target)

@@ -57,7 +57,7 @@ def test_an_unknown_loss_costs_only_the_training_setup(tmp_path):
     np.testing.assert_array_equal(model(X), original(X))
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.errors.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_an_h5_file_compiled_with_mse(tmp_path):
     original = tiny(keras)
     original.compile("sgd", "mse")

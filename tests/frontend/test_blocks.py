@@ -41,6 +41,7 @@ UNFAITHFUL = {
 
 
 @pytest.mark.parametrize("case", UNFAITHFUL)
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_a_block_that_cannot_be_taken_apart_computes_what_it_did(case):
     model = chain((4,), Block(UNFAITHFUL[case], own_weight=case == "own weight"), layers.Dense(2, name="head"))
     x, state = inputs_for(model, 2000), [variable.numpy() for variable in model.variables]

@@ -10,7 +10,7 @@ import qat_plugin as qat
 from tests.shapes import backbone, chain, masked_attention, tied_autoencoder, two_dimensional
 from tests.support import assert_same, calibrated, error, inputs_for, outputs, reloaded, residual_net, steps, wrappers
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def test_the_callers_model_is_untouched():

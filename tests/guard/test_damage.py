@@ -67,7 +67,7 @@ def test_a_regressor_that_was_trained_on_raw_features(target):
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime", "litert"])
 def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
     inputs = keras.Input((6,))
@@ -108,7 +108,7 @@ def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words, tmp_p
 
 @pytest.mark.slow_after(1)
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 def test_outlier_channels_in_a_quantized_residual_stream(target):
     model, x = pre_norm_transformer()

@@ -8,7 +8,7 @@ import qat_plugin as qat
 from tests.shapes import chain, nested_twice_and_frozen, one_dimensional
 from tests.support import assert_same, calibrated, error, once, outputs, randomize, reloaded, residual_net
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 # On these coarse grids, a bias that is not rounded flips many codes.
 COARSE = qat.Scheme(weight_bits=3, activation_bits=3)

@@ -67,7 +67,7 @@ def scaled_adam():
     return qat.LossScaleOptimizer(keras.optimizers.Adam(use_ema=True))
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("change", "target", "optimizer", "name"),
@@ -77,6 +77,7 @@ def scaled_adam():
         once(drop_quantizers, "tensorrt", keras.optimizers.Adafactor, "q.keras"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_each_layer_gets_its_own_weights_and_optimizer_state(change, target, optimizer, name, tmp_path, monkeypatch):
     saved, saved_layers = built(target, optimizer)
     for variable in (*saved.weights, *saved.optimizer.variables):
@@ -128,7 +129,7 @@ def model_of_format_3():
     return keras.Model(inputs, layers.Dense(2)(layers.Dense(4)(layers.AveragePooling1D(2)(y))))
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_released_files_load_once_the_planner_has_changed(monkeypatch):
     (as_today := make_checkpoint.compiled()).optimizer.build(as_today.trainable_variables)
     as_today.load_weights(f"{make_checkpoint.STEM}.weights.h5")
@@ -170,7 +171,7 @@ def in_a_row(names, outputs=4):
     return keras.Sequential([keras.Input((3, 4)), first, Holder(norm), layers.Dropout(0.1), *inner, norm, last])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("moves", [False, True])
 @pytest.mark.parametrize(
     ("names", "width"),

@@ -20,7 +20,7 @@ from tests.support import (
     wrappers,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 EIGHT = qat.Scheme(per_channel=False)
 FOUR = qat.Scheme(weight_bits=4, per_channel=False, adaptive_rounding=True)

@@ -8,7 +8,7 @@ import qat_plugin as qat
 from tests.shapes import chain
 from tests.support import assert_same, calibrated, once, outputs, randomize, residual_net
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def alike():

@@ -10,7 +10,7 @@ from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import Quantizer
 from tests.support import error, inputs_for, once, outputs
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 class OwnNorm(keras.Layer):

@@ -59,7 +59,7 @@ def test_a_w4a4_checkpoint_from_before_the_wider_ends_and_skips_loads_into_today
     assert np.isfinite(qmodel.train_on_batch(X, X)).all()
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("again", [False, once(True)], ids=["as saved", "saved again"])
 def test_a_format_2_model_whose_parts_have_only_names_strips_and_retargets(again, tmp_path):
     model, qmodel = make_plans.composite(), qat.load_model(make_plans.FOLDER / "composite.keras")
@@ -75,7 +75,7 @@ def momenta(model, layer):
     return [model.optimizer._momentums[model.optimizer._get_variable_index(v)] for v in layer.trainable_weights]
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("name", ["stream_tensorrt", once("stream_onnxruntime")])
 def test_a_checkpoint_from_when_the_stream_was_quantized_loads_with_its_ranges_and_optimizer(name, tmp_path):
     saved, qmodel = qat.load_model(make_plans.FOLDER / f"{name}.keras"), make_plans.compiled(name)
@@ -208,7 +208,7 @@ def test_an_old_checkpoint_with_more_quantizers_than_the_model_is_refused():
         qat.quantize(make_plans.pre_norm(), "w8").load_weights(make_plans.FOLDER / "stream_tensorrt.weights.h5")
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 def test_a_stopped_run_goes_on_in_another_place(tmp_path):
     output = shutil.copytree(Path(__file__).with_name("run_1"), tmp_path / "run") / "output"
     (first,) = json.loads((output / "metrics.json").read_text())["epochs"]
