@@ -19,7 +19,7 @@ from tests.random_graphs import RandomGraph
 from tests.support import inputs_for, outputs, randomize
 from tests.test_tables import model_of, runs_in_float
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")]
+pytestmark = [pytest.mark.once, pytest.mark.allow_minor_warnings]
 PER_MODEL = 40
 WIDTH = 6
 

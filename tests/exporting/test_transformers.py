@@ -182,6 +182,7 @@ def test_litert_takes_weights_alone(scheme, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_convolutions_among_weights_alone_need_consent_in_litert(tmp_path):
     qmodel = qat.quantize(residual_net(), "w8", target="litert")
     with pytest.raises(qat.QATError, match="allow_fallback=True"):

@@ -110,6 +110,7 @@ def test_an_output_whose_parts_differ_in_size(shape, scale, offset, words, tmp_p
 @pytest.mark.once
 @pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_outlier_channels_in_a_quantized_residual_stream(target):
     model, x = pre_norm_transformer()
     stream = [qat.Rule(layers.Add, quantize_output=True), qat.Rule("embedding", quantize_output=True)]

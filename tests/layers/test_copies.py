@@ -39,6 +39,7 @@ def copies_of(qmodel, folder):
         once(one_dimensional, "w4", {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_a_copy_computes_freezes_and_strips_the_same(build, scheme, options, tmp_path):
     qmodel, x = calibrated(randomize(build()), scheme, **options)
     expected, stripped = outputs(qmodel, x), sorted(layer.name for layer in qat.strip(qmodel).layers)

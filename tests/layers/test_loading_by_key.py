@@ -247,7 +247,7 @@ def with_optimizer_state(qmodel):
     return {tuple(variable.numpy().tobytes() for variable in row) for row in rows}
 
 
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("change", "target", "name"),
@@ -288,8 +288,9 @@ def test_a_kept_class_wakes_the_quantizers_that_its_file_lacks(tmp_path, monkeyp
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+@pytest.mark.allow_minor_warnings
 @pytest.mark.parametrize("other", [{"scheme": "w4"}, {"target": "litert"}, {"keep_class": False, "scheme": "w8a8"}])
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_a_kept_class_refuses_a_file_of_other_settings(other, tmp_path):
     qat.quantize(branching(), **{"scheme": "w4a4", "keep_class": True} | other).save_weights(tmp_path / "q.weights.h5")
     qmodel = in_its_own_class("tensorrt")

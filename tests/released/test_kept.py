@@ -9,7 +9,7 @@ from qat_plugin.layers.lookup import layers_of
 from tests.released.make_kept import CASES, FOLDER, Tower, X, Y, compiled
 from tests.support import error, once, outputs
 
-pytestmark = pytest.mark.filterwarnings("ignore::qat_plugin.QATWarning")
+pytestmark = pytest.mark.allow_minor_warnings
 
 
 def expected(name):

@@ -60,6 +60,7 @@ def test_every_source_is_read_to_its_end(qmodel, source):
     assert input_range(qmodel) == pytest.approx(12, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_methods_clip_differently(qmodel):
     qat.calibrate(qmodel, X, "percentile", percentile=90)
     assert input_range(qmodel) == pytest.approx(np.percentile(np.abs(X), 90), rel=0.02)

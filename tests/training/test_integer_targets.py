@@ -73,6 +73,7 @@ def test_it_learns_without_calibration(target, scheme, policy):
 
 @pytest.mark.once
 @pytest.mark.parametrize("build", [residual_net, nested_twice_and_frozen])
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_the_model_rounds_its_biases_as_the_frozen_one_does_also_once_reloaded(build, tmp_path):
     """On these coarse grids, unrounded biases would flip many codes."""
     qmodel, x = calibrated(randomize(build()), qat.Scheme(weight_bits=3, activation_bits=3), target="litert")

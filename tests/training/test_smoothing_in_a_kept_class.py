@@ -8,7 +8,6 @@ from keras import layers, ops
 import qat_plugin as qat
 from tests.support import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:Quantization damages")
 X = np.random.default_rng(0).normal(size=(32, 6)).astype("float32")
 
 
