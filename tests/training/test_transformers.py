@@ -46,7 +46,12 @@ def test_a_format_trains_and_is_the_same_when_saved_and_frozen(scheme, policy, x
     assert_same(trained, outputs(reloaded(qmodel, tmp_path), x))
     frozen = qat.freeze(qmodel)
     assert_same(outputs(frozen, x), outputs(reloaded(frozen, tmp_path), x))
-    assert error(trained, outputs(frozen, x)) < (0.1 if policy else 1e-5)
+    in_float32, _ = calibrated(model, scheme)
+    in_float32.set_weights(qmodel.get_weights())
+    assert error(outputs(in_float32, x), outputs(frozen, x)) < 1e-5
+    # In 16 bits some values round the other way, and on few examples their effect varies with the CPU.
+    many = inputs_for(model, 256)
+    assert error(outputs(qmodel, many), outputs(frozen, many)) < (0.1 if policy else 1e-5)
     assert error(outputs(model, x), outputs(qat.strip(qmodel), x)) < 1.5 * before
 
 
