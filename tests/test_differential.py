@@ -29,6 +29,7 @@ def errors_over_noise(seed, target, path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "seed"), [(target, seed) for target in SEEDS for seed in SEEDS[target]])
+@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_the_file_is_as_near_to_the_float_model_as_8_bits_allow(target, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     assert max(errors_over_noise(seed, target, tmp_path / "file")) < 3

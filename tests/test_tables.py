@@ -178,5 +178,6 @@ def test_litert_refuses_no_other_example():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_each_op_that_a_rule_skips(tmp_path, monkeypatch):
     check(one_of_each_op(), "litert", "litert", tmp_path, monkeypatch, skipping=True, fallback=True)
