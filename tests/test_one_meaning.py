@@ -62,6 +62,7 @@ def no_check_for_damage(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_MODEL))
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_every_example_of_every_op(start, target):
     model = model_of(list(filter(runs_in_float, EXAMPLES[start : start + PER_MODEL])))
     assert_one_meaning(model, inputs_for(model, 4), target=target)

@@ -46,6 +46,7 @@ def test_a_block_trains_saves_and_strips(case, tmp_path):
 @pytest.mark.once
 @pytest.mark.parametrize("target", ["litert", "onnxruntime", "tensorrt"])
 @pytest.mark.parametrize("case", blocks.MODELS)
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_a_block_ships(case, target, tmp_path):
     _, kernels, is_all_integer = blocks.MODELS[case]
     options = {"allow_fallback": True} if target == "litert" and not is_all_integer else {}
