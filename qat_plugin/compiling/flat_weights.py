@@ -29,7 +29,7 @@ def load_flat_weights(qmodel: keras.Model, flatten: Callable[[keras.Model], kera
         twin.optimizer.build(twin.trainable_variables)
     twin.load_weights(filepath)
     with undone_on_error(qmodel):
-        own_variable = {}
+        own_variable: dict[int, keras.Variable] = {}
         for theirs, ours in _same_calls(flat_view(twin), flat_view(qmodel)):
             _hand_over(theirs.op, ours.op)
             own_variable |= dict(zip(map(id, theirs.op.variables), ours.op.variables, strict=True))

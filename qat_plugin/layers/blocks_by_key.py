@@ -203,7 +203,7 @@ class BlocksByKey:
     @cached_property
     def _slots(self) -> dict[Place, list[Tensor]]:
         """The tensors at each slot that a layer could have, in the order of the calls."""
-        tensors = defaultdict(list)
+        tensors: dict[Place, list[Tensor]] = defaultdict(list)
         for node, number in numbered_calls(self._graph).items():
             *blocks, call = calls = kept_calls(node)
             layer, prefix = (blocks[-1].op, f"{call.key} ") if is_glue(call.key) else (call.op, "")

@@ -74,7 +74,7 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
             adopt_saved_blocks(layer, entry)
     require_same_target(saved, _plan(model))
     is_same = has_same_layout(file, model)
-    has_same_settings = _compared(keys.get("settings"), origin and origin.settings)
+    has_same_settings = _compared(keys.get("settings"), origin.settings if origin else None)
     if saved and (is_same or has_same_settings is False):
         require_same(saved, _plan(model), [layer.name for layer in layers])
     if is_same and has_guests(model) and has_same_settings is not False:

@@ -31,7 +31,7 @@ class Functional(StockFunctional):
 
     def remember(self, **facts: Any) -> None:
         """Past Keras's tracking, which would look for layers in them."""
-        vars(self).update(facts)
+        self.__dict__.update(facts)
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         """Every layer and nested model of the float model is found by its name, and gives the same `output`."""
