@@ -16,8 +16,8 @@ from resnet18 import resnet18
 from scale import peak_megabytes
 
 import qat_plugin as qat
+from qat_plugin.calibration.ranges import set_ranges
 from qat_plugin.tables import text_table
-from qat_plugin.training.calibration import set_ranges
 
 CALIBRATED, BATCH = 128, 32
 

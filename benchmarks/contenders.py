@@ -10,15 +10,15 @@ import keras
 from oscillation import Dampening, Freezing
 
 import qat_plugin as qat
+from qat_plugin.calibration.ranges import set_ranges
 from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics import adaptive_rounding
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.numerics.kernel_steps import covering_steps
+from qat_plugin.numerics.kernel_scales import covering_steps
 from qat_plugin.planning.settings import Settings
-from qat_plugin.training.calibration import set_ranges
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")
 OPTIONS = {

@@ -16,9 +16,9 @@ import numpy as np
 from zoo import MODELS, smooth_images, stand_in_for_trained
 
 import qat_plugin as qat
+from qat_plugin.calibration.ranges import set_ranges
 from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.tables import text_table
-from qat_plugin.training.calibration import set_ranges
 
 HEADER = ["Model", "Scheme", "Target", "Calibration", "Guard", "Share", "Alarm"]
 

@@ -32,7 +32,7 @@ from zoo import MODELS as APPLICATIONS
 from zoo import smooth_images, stand_in_for_trained
 
 import qat_plugin as qat
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 
 TARGETS = ["tensorrt", "litert", "onnxruntime"]
 SCHEMES = ["w8a8", "w4a4"]

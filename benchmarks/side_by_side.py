@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import onnxruntime
 
-from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.decompose.formulas import is_attention
 from qat_plugin.decompose.splitting import split
 from qat_plugin.decompose.table import Stage
@@ -17,7 +16,9 @@ from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
 from qat_plugin.exporting.onnx.writing import write_model
-from qat_plugin.layers.lookup import target_of, trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.layers.lookup import target_of
+from qat_plugin.quantizing.freezing import frozen_graph
 
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 

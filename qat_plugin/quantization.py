@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.quantizing import check_policy, quantize_keras3
 from qat_plugin.exporting.rehearsal import target_for_device, try_on_device
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
@@ -14,6 +13,7 @@ from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
 from qat_plugin.process_settings import logging_left_unconfigured
+from qat_plugin.quantizing.pipeline import check_policy, quantize_keras3
 
 
 @logging_left_unconfigured()

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.keras_private import paths_for_torch
+from qat_plugin.tracing.keras_private import paths_for_torch
 
 FORMAT_VERSION = 4
 

@@ -10,8 +10,8 @@ unset PYTHONDONTWRITEBYTECODE
 TEST_EXTRAS=test,lint,micro,ethos,openvino,stablehlo
 TEST_PACKAGES=(jax 'keras-hub; python_version >= "3.11"' "tokenizers<1" safetensors)
 QUICK_TESTS=(
-    -m "not slow" tests/{numerics,frontend,decompose,planning} tests/test_{architecture,tables}.py
-    tests/compiling/test_freezing.py tests/layers/test_wrappers.py
+    -m "not slow" tests/{numerics,tracing,decompose,planning} tests/test_{architecture,tables}.py
+    tests/quantizing/test_freezing.py tests/layers/test_wrappers.py
     tests/exporting/test_onnx.py::test_the_trained_codes_feed_each_op_directly
 )
 

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, tree
 
 import qat_plugin as qat
-from qat_plugin.frontend.keras_private import maker
+from qat_plugin.tracing.keras_private import maker
 from tests.shapes import SHAPES, detector
 from tests.support import assert_same, error, inputs_for, once, outputs, randomize, reloaded, wrappers
 

@@ -15,14 +15,18 @@ ROWS = [
     "errors platforms process_settings tables distribute",
     "numerics",
     "ir",
-    "frontend versioning",
+    "tracing versioning",
     "decompose",
     "planning",
     "lowering",
     "layers",
+    "in_place",
+    "checkpoints",
+    "models",
     "guard",
+    "calibration",
     "training",
-    "compiling",
+    "quantizing",
     "files",
     "exporting",
     "quantization",
@@ -82,7 +86,7 @@ def test_writers_and_the_ir_reach_neither_keras_nor_our_layers():
         reached |= pending
         pending = {other for name in pending for other in ours_imported_by(name)} - reached
     assert "exporting.job" in reached
-    assert not {name for name in reached if name.startswith(("frontend.", "decompose.", "layers."))}
+    assert not {name for name in reached if name.startswith(("tracing.", "decompose.", "layers.", "in_place."))}
     assert not {name for name in reached if any(other.partition(".")[0] == "keras" for other in imported_by(name))}
 
 
@@ -144,7 +148,7 @@ def test_no_module_imports_mock_reads_stack_frames_or_patches_a_class(breaches):
 
 
 def test_one_module_knows_what_keras_keeps_private():
-    others = MODULES.keys() - {"frontend.keras_private"}
+    others = MODULES.keys() - {"tracing.keras_private"}
     assert not {(module, found) for module in others for found in private_uses(nodes_of(module))}
 
 
@@ -177,5 +181,5 @@ def test_a_breach_is_noticed(breaches, source):
 def test_only_a_grid_tells_what_its_width_means():
     compared = re.compile(r"bits *(<|>|<=|>=|==|!=) *(\d|BYTE_BITS)|\d *(<|>|<=|>=|==|!=) *[\w.]*bits\b")
     assert [name for name, path in MODULES.items() if compared.search(path.read_text(encoding="utf-8"))] == [
-        "numerics.grid"
+        "numerics.qtype"
     ]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qat_plugin as qat
-from qat_plugin.exporting import agreement
+from qat_plugin.exporting.verify import agreement
 from tests.exporting.runtimes import export_for, run_every_way
 from tests.random_graphs import RandomGraph
 

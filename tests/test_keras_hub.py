@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import qat_plugin as qat
-from qat_plugin.exporting import agreement
+from qat_plugin.exporting.verify import agreement
 from qat_plugin.guard.parts import Parts
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.planning.schemes import SCHEMES
 from tests import hub
 from tests.support import assert_same, error, outputs, reloaded, wrappers

@@ -9,11 +9,11 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.frontend.parts import stock_class
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import trace_quantized
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.targets import TARGETS
+from qat_plugin.tracing.parts import stock_class
 from tests.op_examples import EXAMPLES
 from tests.random_graphs import RandomGraph
 from tests.support import inputs_for, outputs, randomize
@@ -56,7 +56,7 @@ def assert_one_meaning(model, x, scheme="w8a8", **options):
 @pytest.fixture(autouse=True)
 def no_check_for_damage(monkeypatch):
     """It changes no model, and takes most of the time."""
-    monkeypatch.setattr("qat_plugin.compiling.quantizing.find_damage", lambda *_: None)
+    monkeypatch.setattr("qat_plugin.quantizing.pipeline.find_damage", lambda *_: None)
 
 
 @pytest.mark.slow

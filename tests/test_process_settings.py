@@ -13,8 +13,8 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.errors import held_warnings, warn
-from qat_plugin.frontend.inference import true_float32
 from qat_plugin.process_settings import deep_recursion, logging_left_unconfigured, tracing_functions
+from qat_plugin.tracing.inference import true_float32
 from tests.shapes import chain
 from tests.support import inputs_for
 

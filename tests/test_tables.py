@@ -13,13 +13,13 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.compiling import quantizing
-from qat_plugin.exporting import agreement
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.table import ROWS
-from qat_plugin.frontend.tracing import trace
+from qat_plugin.exporting.verify import agreement
 from qat_plugin.ir import ops
 from qat_plugin.planning.targets import TARGETS
+from qat_plugin.quantizing import pipeline
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.table import ROWS
+from qat_plugin.tracing.tracer import trace
 from tests.op_examples import EXAMPLES, LEFT_OUT
 from tests.support import inputs_for, randomize
 
@@ -100,7 +100,7 @@ def check(examples, target, format, folder, monkeypatch, skipping=False, fallbac
     """Gives the labels of the refused examples."""
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     monkeypatch.setattr(agreement, "judge", lambda *_: None)
-    monkeypatch.setattr(quantizing, "find_damage", lambda *_: None)
+    monkeypatch.setattr(pipeline, "find_damage", lambda *_: None)
     examples = list(filter(runs_in_float, examples))
     models = [model_of([example]) for example in examples]
     rules = [[qat.Rule(call_in(*pair).name, skip=True)] * skipping for pair in zip(models, examples, strict=True)]

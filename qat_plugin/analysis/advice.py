@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from rich.filesize import decimal
 
 from qat_plugin.analysis.distributions import Distribution
-from qat_plugin.analysis.remedies import Suggestion, mildest_remedy, suggestions_for
 from qat_plugin.analysis.sensitivity import Sensitivity
+from qat_plugin.analysis.suggestions import Suggestion, mildest_remedy, suggestions_for
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.remedies import Remedies, Remedy
 from qat_plugin.guard.simulation import Rounder

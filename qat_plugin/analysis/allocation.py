@@ -12,25 +12,26 @@ from keras import tree
 from qat_plugin.analysis.knapsack import best_choice
 from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.summary import summary
-from qat_plugin.compiling.intake import trace_for_quantizing
-from qat_plugin.compiling.quantizing import quantize_keras3
-from qat_plugin.compiling.subclass_inputs import inputs_like
+from qat_plugin.calibration.batches import Batch, Batches
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import Imported, op_of
-from qat_plugin.frontend.inference import in_precision
-from qat_plugin.frontend.tasks import preprocessing_of
-from qat_plugin.frontend.tracing import functional_of
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import is_quantized, trace_quantized
-from qat_plugin.numerics.grid import BYTE_BITS, Grid
+from qat_plugin.layers.lookup import is_quantized
+from qat_plugin.numerics.qtype import BYTE_BITS, Grid
 from qat_plugin.planning.schemes import Rule, Scheme, exactly
 from qat_plugin.planning.settings import Choice, Settings
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.planning.widths import weight_bits
-from qat_plugin.training.data import Batch, Batches
+from qat_plugin.quantizing.intake import trace_for_quantizing
+from qat_plugin.quantizing.pipeline import quantize_keras3
+from qat_plugin.quantizing.subclass_inputs import inputs_like
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.importing import Imported, op_of
+from qat_plugin.tracing.inference import in_precision
+from qat_plugin.tracing.tasks import preprocessing_of
+from qat_plugin.tracing.tracer import functional_of
 
 
 def allocate_bits(

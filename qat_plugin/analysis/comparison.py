@@ -10,30 +10,24 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
-from qat_plugin.compiling.intake import trace_for_quantizing
-from qat_plugin.compiling.unfusing import unfuse
+from qat_plugin.calibration.batches import Batch, Batches
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import holds_kernels, op_of
-from qat_plugin.frontend.inference import compiled, infer
 from qat_plugin.guard.simulation import Overrides, Rounder, rounder_nodes, visitor
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import BatchNorm
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import (
-    input_quantizer,
-    is_quantized,
-    layers_of,
-    require_trainable,
-    target_of_grids,
-    trace_quantized,
-)
+from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, target_of_grids
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.error import relative
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
+from qat_plugin.planning.unfusing import unfuse
+from qat_plugin.quantizing.intake import trace_for_quantizing
 from qat_plugin.tables import Tabular
-from qat_plugin.training.data import Batch, Batches
+from qat_plugin.tracing.graph import Graph, Node, Tensor
+from qat_plugin.tracing.importing import holds_kernels, op_of
+from qat_plugin.tracing.inference import compiled, infer
 
 _REMEDY = "Pass the model that was given to quantize()."
 

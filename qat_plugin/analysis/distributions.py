@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from qat_plugin.calibration.batches import Batch
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node
 from qat_plugin.guard.simulation import Rounder, kernel_nodes, quantizer_nodes, rounded, run_eagerly
-from qat_plugin.numerics.grid import Grid
-from qat_plugin.training.data import Batch
+from qat_plugin.numerics.qtype import Grid
+from qat_plugin.tracing.graph import Graph, Node
 
 _BINS_ON_THE_GRID = 64
 _CHUNK = 2**18

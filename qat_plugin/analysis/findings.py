@@ -19,11 +19,11 @@ from qat_plugin.analysis.distributions import Distribution, distributions_of
 from qat_plugin.analysis.health import Health, health_of
 from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.summary import Row, Summary, summary
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.guard.remedies import Remedies
 from qat_plugin.guard.simulation import Rounder
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.planning.schemes import Rule
-from qat_plugin.training.data import Batches
 
 _WORST = 5
 

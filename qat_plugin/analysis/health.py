@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qat_plugin.exporting.classes import class_labels
-from qat_plugin.exporting.rounded_outputs import with_rounded_outputs
-from qat_plugin.frontend.graph import Graph
+from qat_plugin.calibration.batches import Batch
+from qat_plugin.exporting.verify.classes import class_labels
+from qat_plugin.exporting.verify.rounded_outputs import with_rounded_outputs
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.parts import OutputSlice, Parts
 from qat_plugin.guard.simulation import float_reference, run_eagerly
 from qat_plugin.layers.lookup import target_of_grids
-from qat_plugin.training.data import Batch
+from qat_plugin.tracing.graph import Graph
 
 # A tensor is listed if this share of its channels or positions is starved. Every trained network starves a few.
 _WORTH_LISTING = 0.25

@@ -8,13 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.frontend.inference import compiled, in_precision
+from qat_plugin.calibration.batches import Batch
 from qat_plugin.guard.parts import squashing
 from qat_plugin.guard.simulation import Outputs, Override, Rounder, float_reference, rounded, run
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.numerics.error import relative, squares
-from qat_plugin.training.data import Batch
+from qat_plugin.tracing.graph import Graph, Tensor
+from qat_plugin.tracing.inference import compiled, in_precision
 
 
 def float32_view(graph: Graph) -> Graph:

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 import keras
 from rich.filesize import decimal
 
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import op_of
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import BatchNorm, Opaque, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
-from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of, trace_quantized
+from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.support import Target
 from qat_plugin.tables import Tabular
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.importing import op_of
 
 _DORMANT = "not in the weights file, so float until calibrate or fit"
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from qat_plugin.cli.paths import require_no_input
 from qat_plugin.errors import QATError, warn
-from qat_plugin.exporting.reference import Reference
 from qat_plugin.exporting.signature import BatchSizes, in_allowed_batches, resized
 from qat_plugin.exporting.staging import check_destination, data_file, staged
 from qat_plugin.exporting.tensorrt import building
 from qat_plugin.exporting.tensorrt.network import Signature
+from qat_plugin.exporting.verify.reference import Reference
 
 
 def run(source: Path, sizes: BatchSizes | None, options: argparse.Namespace) -> None:

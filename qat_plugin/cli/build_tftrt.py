@@ -7,17 +7,17 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.cli.data_files import read_arrays
 from qat_plugin.cli.paths import require_no_input
-from qat_plugin.exporting.distance import NEVER_CONFIRMED
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.signature import BatchSizes
 from qat_plugin.exporting.staging import check_destination, size_of, staged
 from qat_plugin.exporting.tftrt import building, running
 from qat_plugin.exporting.tftrt.manifest import Manifest
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.training.data import Batches
+from qat_plugin.exporting.verify.distance import NEVER_CONFIRMED
+from qat_plugin.tracing.graph import Graph
 
 _RANDOM_SAMPLES = 8
 

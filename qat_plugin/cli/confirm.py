@@ -10,18 +10,18 @@ import keras
 import numpy as np
 from keras import tree
 
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.cli.confirming.checklist import Checklist
 from qat_plugin.cli.data_files import read_examples
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.model_file import open_model
 from qat_plugin.cli.options import given
 from qat_plugin.cli.training.applications import application_named
-from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.signature import resized
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.lookup import is_quantized
-from qat_plugin.training.data import Batches
+from qat_plugin.quantizing.stripping import strip
+from qat_plugin.tracing.tracer import trace
 
 _DATA_EXAMPLES = 256
 _RANDOM_EXAMPLES = 16

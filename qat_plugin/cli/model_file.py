@@ -5,12 +5,12 @@ from pathlib import Path
 
 import keras
 
+from qat_plugin.calibration.ranges import calibrate
 from qat_plugin.errors import QATError, warn
 from qat_plugin.files.loading import load_model
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import has_ranges, is_quantized, layers_of, target_of
 from qat_plugin.quantization import quantize
-from qat_plugin.training.calibration import calibrate
 
 
 def open_model(path: Path, allow_code: bool, compile: bool = False) -> keras.Model:

@@ -34,11 +34,11 @@ from qat_plugin.cli.training.team import Team
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.rehearsal import try_on_device
 from qat_plugin.exporting.staging import check_destination
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.hosting import guest_of
 from qat_plugin.guard.damage import held_back
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_files
 from qat_plugin.tables import text_table
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.handlers import guest_of
 
 _OTHERWISE = "Try a lower --learning-rate, --distill, or --epochs 0."
 # How far the same loss may differ, as between a CPU and a GPU.

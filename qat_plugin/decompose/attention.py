@@ -9,11 +9,11 @@ import keras
 from keras import layers
 
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Tensor, fresh_name, mask_of, substitute
-from qat_plugin.frontend.keras_private import build_without_projections, direct_sublayers
 from qat_plugin.ir.ops import Op, Reshape
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph, Node, Tensor, fresh_name, mask_of, substitute
+from qat_plugin.tracing.keras_private import build_without_projections, direct_sublayers
 from qat_plugin.versioning import Versioned, serializable
 
 # In the order of the layer's arguments. A projection's role is the name that Keras gives it.

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.graph import Graph, Node, Part, Tensor, fresh_name
+from qat_plugin.tracing.graph import Graph, Node, Part, Tensor, fresh_name
 
 # Makes a layer of the given name.
 MakeLayer = Callable[[str], keras.Layer]

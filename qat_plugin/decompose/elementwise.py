@@ -9,12 +9,12 @@ from keras import activations, layers
 
 from qat_plugin.decompose.builders import LAST, PartBuilder, WholeBuilder
 from qat_plugin.decompose.primitives import Step
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Node, Tensor, like, mask_of
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.parts import stock_class
-from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.ir.ops import Pointwise, Weighted
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Node, Tensor, like, mask_of
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.parts import stock_class
+from qat_plugin.tracing.rows.arithmetic import activation_name
 
 # Each of these is its input times a gate. Both runtimes have fast and exact integer kernels for the two parts.
 _GATES = {"silu": "sigmoid", "hard_silu": "hard_sigmoid"}

@@ -14,9 +14,9 @@ from keras import tree
 from qat_plugin.decompose.builders import LAST, PartBuilder, WholeBuilder
 from qat_plugin.decompose.formulas import formula_for
 from qat_plugin.decompose.primitives import Step
-from qat_plugin.frontend.call import Call
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Tensor, like, mask_of
+from qat_plugin.tracing.call import Call
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph, Node, Tensor, like, mask_of
 
 # The entry of the record. It has the arguments, with "role/index" for each tensor, and the roles of the results.
 _CALL = "call"

@@ -13,10 +13,10 @@ from typing import Any
 import keras
 
 from qat_plugin.decompose.builders import LAST
-from qat_plugin.frontend.call import Call
-from qat_plugin.frontend.graph import Node, Tensor, mask_of
-from qat_plugin.frontend.registry import is_from
-from qat_plugin.frontend.rows.arithmetic import activation_name, softmax_zeroes_what_is_masked
+from qat_plugin.tracing.call import Call
+from qat_plugin.tracing.graph import Node, Tensor, mask_of
+from qat_plugin.tracing.registry import is_from
+from qat_plugin.tracing.rows.arithmetic import activation_name, softmax_zeroes_what_is_masked
 
 Add = Callable[..., Tensor]
 Formula = Callable[[Call, Add], list[Tensor] | None]

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 
 from qat_plugin.decompose.builders import PartBuilder
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.embeddings import is_reversed
-from qat_plugin.frontend.graph import Node, Tensor
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.embeddings import is_reversed
+from qat_plugin.tracing.graph import Node, Tensor
 
 
 def applies_to(node: Node) -> bool:

@@ -6,7 +6,7 @@ from qat_plugin.decompose.attention import Unmasked
 from qat_plugin.decompose.builders import WholeBuilder
 from qat_plugin.decompose.table import DECOMPOSITIONS, Stage
 from qat_plugin.decompose.unknown_calls import OnlyInTraining
-from qat_plugin.frontend.graph import Graph, Node
+from qat_plugin.tracing.graph import Graph, Node
 
 
 def join(graph: Graph, *, kernels_too: bool = True) -> Graph:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from keras import layers
 
-from qat_plugin.frontend.graph import Graph, Node, Part
-from qat_plugin.frontend.parts import OUTPUT_NAME, without_name_carriers
+from qat_plugin.tracing.graph import Graph, Node, Part
+from qat_plugin.tracing.parts import OUTPUT_NAME, without_name_carriers
 from qat_plugin.versioning import Versioned
 
 _OF_ATTENTION = "query", "key", "value", "gate", "gating", "attention", "attention_output"

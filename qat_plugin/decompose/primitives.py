@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops as k
 
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.keras_private import mask_on, set_own_trainable
 from qat_plugin.ir import ops
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.keras_private import mask_on, set_own_trainable
 from qat_plugin.versioning import Versioned, serializable
 
 _VERY_NEGATIVE = -1e9

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.rows.arithmetic import function_name
 from qat_plugin.ir import cells
 from qat_plugin.ir.ops import CHANGES_STATE, Cell, KernelLayout, Op, Recurrent
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.rows.arithmetic import function_name
 from qat_plugin.versioning import Versioned, serializable
 
 

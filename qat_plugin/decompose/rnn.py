@@ -10,8 +10,8 @@ from keras import layers, tree
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
 from qat_plugin.decompose.primitives import Step
 from qat_plugin.decompose.recurrence import GATES, Recurrence, settings_of
-from qat_plugin.frontend.graph import Node, Tensor, like
-from qat_plugin.frontend.parts import take_weights
+from qat_plugin.tracing.graph import Node, Tensor, like
+from qat_plugin.tracing.parts import take_weights
 
 _STOCK = {cls.__name__: cls for cls in (layers.RNN, layers.SimpleRNN, layers.LSTM, layers.GRU)}
 _STOCK_CELLS = {gates: cell for cell, gates in GATES.items()}

@@ -8,8 +8,8 @@ import keras
 from keras import layers
 
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
-from qat_plugin.frontend.graph import Node, Tensor
-from qat_plugin.frontend.parts import take_weights
+from qat_plugin.tracing.graph import Node, Tensor
+from qat_plugin.tracing.parts import take_weights
 
 _PARTS = {
     layers.SeparableConv1D: (layers.DepthwiseConv1D, layers.Conv1D),

@@ -10,9 +10,9 @@ from keras import tree
 
 from qat_plugin.decompose.builders import LAST, PartBuilder
 from qat_plugin.decompose.table import Stage, decomposition_of
-from qat_plugin.frontend.graph import Graph, Node, Part, fresh_name, stand_ins
-from qat_plugin.frontend.history import recorded_graph
-from qat_plugin.frontend.keras_private import maker
+from qat_plugin.tracing.graph import Graph, Node, Part, fresh_name, stand_ins
+from qat_plugin.tracing.history import recorded_graph
+from qat_plugin.tracing.keras_private import maker
 
 
 def is_split(node: Node) -> bool:

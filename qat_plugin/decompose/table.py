@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from qat_plugin.decompose import attention, elementwise, expansion, head, rnn, separable, time_distributed
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
-from qat_plugin.frontend.graph import Node
+from qat_plugin.tracing.graph import Node
 
 
 class Stage(enum.Enum):

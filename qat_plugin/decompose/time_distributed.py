@@ -5,9 +5,9 @@ from keras import layers
 
 from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
 from qat_plugin.decompose.primitives import Step
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Node, Tensor, mask_of
-from qat_plugin.frontend.rebuilding import rebuild
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph, Node, Tensor, mask_of
+from qat_plugin.tracing.rebuilding import rebuild
 
 
 def applies_to(node: Node) -> bool:

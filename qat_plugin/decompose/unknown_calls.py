@@ -12,14 +12,14 @@ import keras
 from keras import layers
 
 from qat_plugin.decompose.formulas import formula_for
-from qat_plugin.frontend.blocks import Untraceable
-from qat_plugin.frontend.bodies import opened
-from qat_plugin.frontend.call import Call, OwnLayer, as_array
-from qat_plugin.frontend.graph import Graph, Node, fresh_name, like, mask_of, stand_ins, substitute
-from qat_plugin.frontend.importing import holds_kernels, is_unknown, op_of
-from qat_plugin.frontend.modes import LayerWrapper
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import between_kernels
+from qat_plugin.tracing.blocks import Untraceable
+from qat_plugin.tracing.bodies import opened
+from qat_plugin.tracing.call import Call, OwnLayer, as_array
+from qat_plugin.tracing.graph import Graph, Node, fresh_name, like, mask_of, stand_ins, substitute
+from qat_plugin.tracing.importing import holds_kernels, is_unknown, op_of
+from qat_plugin.tracing.modes import LayerWrapper
 from qat_plugin.versioning import serializable
 
 

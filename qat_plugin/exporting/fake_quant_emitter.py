@@ -19,7 +19,7 @@ from qat_plugin.exporting.tf_emitter import Emitter, kernel_shape, reshape, size
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.numerics.formats import QuantizedArray, Weights
-from qat_plugin.numerics.grid import BYTE_BITS, INT8, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, INT8, Grid
 
 PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 # A multiplication by exactly one would be optimized away.

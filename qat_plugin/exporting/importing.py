@@ -16,15 +16,15 @@ from qat_plugin.exporting.masks import MaskTrace, Seen, with_explicit_masks
 from qat_plugin.exporting.signature import BatchSizes, Input
 from qat_plugin.exporting.streaming import with_explicit_state
 from qat_plugin.exporting.tf_graph import tracing_errors
-from qat_plugin.frontend.graph import Graph, Node, Tensor, like, substitute
-from qat_plugin.frontend.importing import Imported, op_of
-from qat_plugin.frontend.inference import infer
-from qat_plugin.frontend.keras_private import maker
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.floats import why_float
+from qat_plugin.tracing.graph import Graph, Node, Tensor, like, substitute
+from qat_plugin.tracing.importing import Imported, op_of
+from qat_plugin.tracing.inference import infer
+from qat_plugin.tracing.keras_private import maker
 
 
 def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> Job:

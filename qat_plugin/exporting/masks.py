@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from qat_plugin.decompose.primitives import Step
-from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.keras_private import mask_on, takes_mask, with_mask
-from qat_plugin.frontend.masks import heeds_masks
-from qat_plugin.frontend.recurrent import gets_mask
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.layers.wrapper import unwrapped
+from qat_plugin.tracing.graph import Node
+from qat_plugin.tracing.keras_private import mask_on, takes_mask, with_mask
+from qat_plugin.tracing.masks import heeds_masks
+from qat_plugin.tracing.recurrent import gets_mask
 
 # Keras's layers for these leave masked operands out.
 _MERGES_THAT_HEED = ops.Multiply, ops.Maximum, ops.Minimum, ops.Average

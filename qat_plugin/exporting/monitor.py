@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.fit_call import running_fit
-from qat_plugin.frontend.keras_private import compiled_metrics, declared_mode, output_keys
+from qat_plugin.tracing.fit_call import running_fit
+from qat_plugin.tracing.keras_private import compiled_metrics, declared_mode, output_keys
 
 # What the callbacks of Keras and of this package add.
 _ADDED = re.compile(r"learning_rate|loss_scale|skipped_steps|qat_.*")

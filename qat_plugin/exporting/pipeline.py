@@ -8,35 +8,33 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.freezing import frozen_graph
+from qat_plugin.calibration.batches import Batch, Batches
 from qat_plugin.decompose.formulas import is_attention
 from qat_plugin.decompose.splitting import split
 from qat_plugin.decompose.table import Stage
 from qat_plugin.errors import QATError, warn
-from qat_plugin.exporting.agreement import judge, measure
 from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.report import DAMAGE, DEVICE_WARNINGS, ExportReport
 from qat_plugin.exporting.request import check_request, check_target, format_for, target_in, wanted_options
-from qat_plugin.exporting.rounded_outputs import Shipped, with_rounded_outputs
 from qat_plugin.exporting.staging import data_file, size_of, staged
 from qat_plugin.exporting.streaming import with_states
+from qat_plugin.exporting.verify.agreement import judge, measure
+from qat_plugin.exporting.verify.rounded_outputs import Shipped, with_rounded_outputs
 from qat_plugin.exporting.worker import ending_workers
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.importing import Imported
-from qat_plugin.frontend.inference import in_precision
-from qat_plugin.frontend.replicas import outside_any_strategy
-from qat_plugin.frontend.without_gpu import in_cpu_form, on_the_cpu, on_this_device
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.examples import Examples
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import (
-    layers_of,
-    trace_quantized,
-)
+from qat_plugin.layers.lookup import layers_of
 from qat_plugin.planning.refusals import message_of, refusals
 from qat_plugin.process_settings import logging_left_unconfigured
-from qat_plugin.training.data import Batch, Batches
+from qat_plugin.quantizing.freezing import frozen_graph
+from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.importing import Imported
+from qat_plugin.tracing.inference import in_precision
+from qat_plugin.tracing.replicas import outside_any_strategy
+from qat_plugin.tracing.without_gpu import in_cpu_form, on_the_cpu, on_this_device
 
 MAX_VALIDATION_SAMPLES = 10_000
 _ROUNDED_ENDS = (

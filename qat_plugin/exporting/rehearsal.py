@@ -10,9 +10,9 @@ from typing import Any
 
 import keras
 
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.distribute import is_chief
 from qat_plugin.errors import QATError, held_warnings, require_installed, warn
-from qat_plugin.exporting.agreement import check_shapes, require_repeatable, runner
 from qat_plugin.exporting.devices.table import device_named
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, export
@@ -20,13 +20,14 @@ from qat_plugin.exporting.report import DEVICE_WARNINGS
 from qat_plugin.exporting.request import check_request, check_target, format_for
 from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.exporting.streaming import with_states
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.inference import in_precision
-from qat_plugin.frontend.replicas import outside_any_strategy
+from qat_plugin.exporting.verify.agreement import check_shapes, require_repeatable, runner
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import has_ranges, layers_of, trace_quantized
-from qat_plugin.training.data import Batches
+from qat_plugin.layers.lookup import has_ranges, layers_of
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.inference import in_precision
+from qat_plugin.tracing.replicas import outside_any_strategy
 
 # tf.data's figure for a length that it cannot tell.
 _UNKNOWN = -2

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 INT8_OFFSET = -128
 

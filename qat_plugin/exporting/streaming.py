@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from qat_plugin.frontend.copying import Copier
-from qat_plugin.frontend.graph import Graph, Tensor, fresh_name, like
-from qat_plugin.frontend.inference import compiled, infer
-from qat_plugin.frontend.recurrent import make_stateless, states_of
+from qat_plugin.calibration.batches import Batch
 from qat_plugin.layers.wrapper import unwrapped
-from qat_plugin.training.data import Batch
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph, Tensor, fresh_name, like
+from qat_plugin.tracing.inference import compiled, infer
+from qat_plugin.tracing.recurrent import make_stateless, states_of
 
 
 def with_explicit_state(graph: Graph, output_names: list[str]) -> Graph:

@@ -15,18 +15,18 @@ from typing import Any
 import h5py
 import keras
 
-from qat_plugin.compiling.quantizing import quantize_keras3
 from qat_plugin.errors import QATError, warn
 from qat_plugin.files.keras2.conversion import convert
 from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.keras2.layers import LAMBDA_REFUSAL
 from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
-from qat_plugin.frontend.keras_private import paths_for_torch
-from qat_plugin.layers.model import adopt
+from qat_plugin.models.functional import adopt
 from qat_plugin.planning.schemes import Scheme
 from qat_plugin.planning.settings import Settings
 from qat_plugin.process_settings import deep_recursion
+from qat_plugin.quantizing.pipeline import quantize_keras3
+from qat_plugin.tracing.keras_private import paths_for_torch
 
 _SAVE_AGAIN = 'Save the whole model with model.save("model.keras") and open that file.'
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from qat_plugin.frontend.graph import Graph
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.explaining import explain_few_bits, explain_starving, explain_wrong_range
@@ -20,6 +19,7 @@ from qat_plugin.guard.parts import Parts
 from qat_plugin.guard.simulation import Outputs, Rounder, rounder_nodes
 from qat_plugin.guard.trials import Suspect, Trials
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.tracing.graph import Graph
 
 # Errors relative to a part's own spread. Above `SUSPICIOUS`, the part is investigated.
 SUSPICIOUS, RUINED = 0.1, 0.9

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from qat_plugin.frontend.graph import Graph
+from qat_plugin.tracing.graph import Graph
 
 Inputs = list[np.ndarray]
 T = TypeVar("T")

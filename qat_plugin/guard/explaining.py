@@ -3,9 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.remedies import Changes, Remedies, Remedy
 from qat_plugin.guard.simulation import Rounder, quantizer_nodes
@@ -15,6 +12,9 @@ from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.schemes import Rule, exactly
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.rows.arithmetic import activation_name
 
 # A range does not fit the data if the values exceed it by the first factor, or fall short of it by the second.
 _TOO_NARROW, _TOO_WIDE = 1.1, 4.0

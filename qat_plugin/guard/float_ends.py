@@ -8,8 +8,6 @@ from collections.abc import Iterator, Set
 
 import numpy as np
 
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.importing import Imported
 from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.parts import Parts
 from qat_plugin.guard.simulation import Rounder
@@ -18,6 +16,8 @@ from qat_plugin.ir.ops import Quantize, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.planning.structure import Structure
+from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.importing import Imported
 
 # An end is harmful if a part of an output has an error above `_NOTICEABLE`, and under `_LEFT` of that with it in float.
 _NOTICEABLE, _LEFT = 0.04, 0.6

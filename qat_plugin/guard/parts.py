@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from keras import tree
 
-from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.modes import LayerWrapper
-from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.tracing.graph import Graph, Tensor
+from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.modes import LayerWrapper
+from qat_plugin.tracing.rows.arithmetic import activation_name
 
 # The axes that are averaged over, in an array of examples by positions by channels.
 VIEWS = {"channel": (0, 1), "position": (0, 2), "example": (1, 2)}

@@ -10,14 +10,14 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.hosting import guest_of
-from qat_plugin.frontend.importing import Imported, keeps_grid
 from qat_plugin.guard.simulation import Rounder, kernel_nodes
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import target_of_grids
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.askers import askers_of
+from qat_plugin.tracing.graph import Graph, Node, Tensor
+from qat_plugin.tracing.handlers import guest_of
+from qat_plugin.tracing.importing import Imported, keeps_grid
 
 # The arguments of a `Rule`, by the name of its layer.
 Changes = dict[str, dict[str, Any]]

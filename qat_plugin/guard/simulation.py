@@ -16,16 +16,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.graph import Graph, Node, Visit
-from qat_plugin.frontend.inference import as_tensor, infer, true_float32
-from qat_plugin.frontend.masks import in_place_of
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import map_columns
 from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.fake_quant import snap, snap_on_device
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
+from qat_plugin.tracing.graph import Graph, Node, Visit
+from qat_plugin.tracing.inference import as_tensor, infer, true_float32
+from qat_plugin.tracing.masks import in_place_of
 
 # A layer that rounds: activations, or a kernel.
 Rounder = Quantizer | KernelWrapper

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qat_plugin.guard.parts import VIEWS, describe_indices, in_three_axes
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 # Values are starved if they spread over fewer levels than this. Levels are counted as if the range had 8 bits, so that
 # the ordinary coarseness of fewer bits does not count.

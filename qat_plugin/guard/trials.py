@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.importing import Imported
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.guard.parts import in_three_axes
 from qat_plugin.guard.simulation import (
@@ -35,7 +33,9 @@ from qat_plugin.ir.program import Instruction
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns, map_columns
-from qat_plugin.numerics.grid import MIN_STEP
+from qat_plugin.numerics.qtype import MIN_STEP
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.importing import Imported
 
 # Below 8 bits some clipping is intended, so only values this many times beyond the range count as clipped.
 _FAR_BEYOND = 4.0

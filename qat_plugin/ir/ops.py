@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.numerics.formats import NumberFormat, Weights
-from qat_plugin.numerics.grid import Grid, Scale
+from qat_plugin.numerics.qtype import Grid, Scale
 
 # What is added, or cut off, before and after each axis.
 Margins = tuple[tuple[int, int], ...]

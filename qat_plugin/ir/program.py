@@ -7,7 +7,7 @@ from typing import Any
 
 from qat_plugin.ir.dataflow import Dataflow
 from qat_plugin.ir.ops import Mask, Move, Op, Quantize, SelfContained, Weighted
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 # None is a size that is only known at run time.
 Shape = tuple[int | None, ...]

@@ -8,17 +8,17 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.replicas import from_all_replicas
-from qat_plugin.frontend.state import check, peek, read
 from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.dormancy import MayBeDormant
-from qat_plugin.layers.learned_step import add_gain, learner, with_gain
+from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.grid import Grid, Scale
+from qat_plugin.numerics.qtype import Grid, Scale
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.replicas import from_all_replicas
+from qat_plugin.tracing.state import check, peek, read
 from qat_plugin.versioning import Versioned, serializable
 
 # Peaks are read from every value. The logged error, and the spread that a coarse grid starts from, come from samples.
@@ -260,3 +260,11 @@ class FrozenQuantizer(Quantizer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "step": float(self._step), "zero_point": self._zero_point}
+
+
+@serializable
+class SkipQuantizer(ActivationQuantizer):
+    """That of a residual skip, whose tensor a kernel reads through another quantizer with fewer bits.
+
+    A weights file tells the two apart by this class.
+    """

@@ -6,14 +6,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.call_time import is_traced_for_xla
-from qat_plugin.frontend.keras_private import batch_moments
-from qat_plugin.frontend.state import read
 from qat_plugin.ir.ops import Affine, Op
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import fused_norm
 from qat_plugin.numerics.tracking import averaged, contain
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.call_time import is_traced_for_xla
+from qat_plugin.tracing.keras_private import batch_moments
+from qat_plugin.tracing.state import read
 from qat_plugin.versioning import Versioned, serializable
 
 
@@ -107,3 +107,7 @@ class ChannelAffine(OwnLayer, Versioned, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         values = {"scale": self.scale.tolist(), "offset": self.offset.tolist(), "axis": self.axis}
         return {**super().get_config(), **values}
+
+
+def training_class(op: Any) -> type | None:
+    return ScheduledBatchNorm if type(op) is keras.layers.BatchNormalization else None

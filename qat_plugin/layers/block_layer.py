@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.layers.learned_step import learner, with_gain
+from qat_plugin.layers.learned_scale import learner, with_gain
 from qat_plugin.layers.phase import either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper

@@ -4,21 +4,16 @@ from typing import Any
 
 import keras
 
-from qat_plugin.decompose.old_formats import with_parts_of_old_formats
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Graph, Node
-from qat_plugin.frontend.hosting import has_guests
-from qat_plugin.frontend.importing import keeps_grid
-from qat_plugin.frontend.keras_private import sublayers
-from qat_plugin.frontend.tasks import gives_logits, preprocessing_of
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
-from qat_plugin.layers.flat_view import flat_view
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT, target_named
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.keras_private import sublayers
 
 
 def layers_of(model: keras.Layer, kind: Any) -> list[Any]:
@@ -61,21 +56,6 @@ def wake_for_training(qmodel: keras.Model, is_forced: bool) -> None:
 def require_quantized(model: Any, caller: str) -> None:
     if not (isinstance(model, keras.Model) and is_quantized(model)):
         raise QATError(f"{caller} takes a model returned by qat_plugin.quantize(), but {model!r} is not quantized.")
-
-
-def trace_quantized(model: Any, caller: str) -> Graph:
-    require_quantized(model, caller)
-    graph = with_parts_of_old_formats(flat_view(model) if has_guests(model) else trace(model))
-    graph.preprocess, graph.gives_logits = preprocessing_of(model), gives_logits(model)
-    for node in graph.layers():
-        if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):
-            raise QATError(
-                f"{caller} cannot see the quantized layers inside {node.name!r}. Pass the quantized model "
-                "itself, or nest it in Functional and Sequential models only."
-            )
-    if not any(is_dormant(node.op) for node in graph.nodes):
-        return graph
-    return graph.with_ops(lambda node: getattr(node.op, "layer", None) if is_dormant(node.op) else node.op)
 
 
 def target_of(model: keras.Model) -> Target:

@@ -9,11 +9,11 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.graph import Tensor
-from qat_plugin.frontend.history import first_source, readers
-from qat_plugin.frontend.keras_private import maker
-from qat_plugin.frontend.saving import without_fixed_mode
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.tracing.graph import Tensor
+from qat_plugin.tracing.history import first_source, readers
+from qat_plugin.tracing.keras_private import maker
+from qat_plugin.tracing.saving import without_fixed_mode
 
 # A closure, or Keras would count the neighbours' weights as the wrapper's.
 Neighbours = Callable[[], tuple[Any, Any]]

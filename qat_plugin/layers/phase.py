@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from qat_plugin.frontend.call_time import at_each_call
+from qat_plugin.tracing.call_time import at_each_call
 
 
 @dataclass

@@ -8,13 +8,9 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import warn
-from qat_plugin.frontend.embeddings import ids_of_a_plain_lookup
-from qat_plugin.frontend.graph import tensors_in
-from qat_plugin.frontend.keras_private import has_history
-from qat_plugin.frontend.state import peek
 from qat_plugin.layers import neighbours
 from qat_plugin.layers.dormancy import MayBeDormant
-from qat_plugin.layers.learned_step import add_gain, learner, with_gain
+from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.widening import Widenable
@@ -22,9 +18,13 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
+from qat_plugin.numerics.kernel_scales import covering_steps, least_error_steps
 from qat_plugin.numerics.sparsity import is_pruned
 from qat_plugin.planning.schemes import NormScale
+from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
+from qat_plugin.tracing.graph import tensors_in
+from qat_plugin.tracing.keras_private import has_history
+from qat_plugin.tracing.state import peek
 from qat_plugin.versioning import serializable
 
 _NORM_IN_KERNEL = "norm_in_kernel"

@@ -8,13 +8,13 @@ import math
 from typing import Any
 
 from qat_plugin.errors import warn
-from qat_plugin.frontend.keras_private import remake, unlocked
 from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.plans import Entry
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.blocks import block_shape, summed_axes
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 from qat_plugin.planning.targets import TENSORRT
+from qat_plugin.tracing.keras_private import remake, unlocked
 
 _SIZE = 32
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from qat_plugin.errors import warn
 from qat_plugin.layers.plans import MARK, Entry, decoded, encoded, require_same
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 _WIDENED = "widened"
 

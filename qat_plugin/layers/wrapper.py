@@ -8,21 +8,21 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.frontend.adapters import adapters_of, merged_kernel, stored_kernel
-from qat_plugin.frontend.call import Call, OwnLayer
-from qat_plugin.frontend.graph import Part
-from qat_plugin.frontend.history import calls_reading
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.modes import LayerWrapper
-from qat_plugin.frontend.parts import read_part
-from qat_plugin.frontend.recurrent import states_of
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 from qat_plugin.planning.schemes import NormScale
+from qat_plugin.tracing.adapters import adapters_of, merged_kernel, stored_kernel
+from qat_plugin.tracing.call import Call, OwnLayer
+from qat_plugin.tracing.graph import Part
+from qat_plugin.tracing.history import calls_reading
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.modes import LayerWrapper
+from qat_plugin.tracing.parts import read_part
+from qat_plugin.tracing.recurrent import states_of
 from qat_plugin.versioning import serializable
 
 _OF_A_STATEFUL_LAYER = "reset_state", "reset_states", "stateful", "states"

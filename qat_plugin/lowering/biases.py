@@ -8,7 +8,7 @@ import numpy as np
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.formats import QuantizedArray
-from qat_plugin.numerics.grid import INT32
+from qat_plugin.numerics.qtype import INT32
 
 # Half of int32, which leaves the other half to the sum of products.
 LARGEST_BIAS_CODE = 2.0**30

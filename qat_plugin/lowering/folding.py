@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
-from qat_plugin.numerics.grid import MIN_STEP
+from qat_plugin.numerics.qtype import MIN_STEP
 
 
 def folded(

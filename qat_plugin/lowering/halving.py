@@ -10,7 +10,7 @@ import numpy as np
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.pieces import Pieces
-from qat_plugin.numerics.grid import INT8, UINT8
+from qat_plugin.numerics.qtype import INT8, UINT8
 
 _LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 _BLOCK = 128
 # A kernel makes up for the rounding of earlier layers only if it has more calibration rows per input than this.

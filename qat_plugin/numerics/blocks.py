@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.numerics.elementwise import fp8_steps, nearest
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 # LiteRT stores steps as float16 and computes with them as bfloat16. From this value up, both hold a step exactly.
 _LEAST_STEP = 2.0**-17

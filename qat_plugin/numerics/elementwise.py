@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from qat_plugin.numerics.grid import FP8, LEAST_BLOCK_CODE, MIN_STEP, UNIT_FACTOR, Grid
+from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_CODE, MIN_STEP, UNIT_FACTOR, Grid
 
 _EXPONENT_OF_A_FLOAT32 = 0x7F800000
 

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 
 def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:

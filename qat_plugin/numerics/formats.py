@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 
 @dataclass(frozen=True)

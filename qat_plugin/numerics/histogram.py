@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.numerics.grid import MIN_STEP, Grid
+from qat_plugin.numerics.qtype import MIN_STEP, Grid
 
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16

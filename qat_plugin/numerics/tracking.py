@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.grid import MIN_STEP, Grid
+from qat_plugin.numerics.qtype import MIN_STEP, Grid
 from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches.

@@ -7,11 +7,11 @@ is the same after saving, in any process.
 import keras
 
 from qat_plugin.decompose.splitting import is_split
-from qat_plugin.frontend.glue.layers import Glue
-from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.importing import holds_kernels, op_of
-from qat_plugin.frontend.registry import is_from, reason_in
 from qat_plugin.ir.ops import BatchNorm, Norm, Weighted
+from qat_plugin.tracing.glue.layers import Glue
+from qat_plugin.tracing.graph import Node
+from qat_plugin.tracing.importing import holds_kernels, op_of
+from qat_plugin.tracing.registry import is_from, reason_in
 
 
 def is_users_block(node: Node) -> bool:

@@ -12,7 +12,7 @@ from qat_plugin.errors import QATError, warn
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.blocks import summed_axes
-from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, NVFP4, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, NVFP4, Grid
 from qat_plugin.planning.schemes import FewBitScheme, FloatScheme, Scheme
 from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.structure import Structure

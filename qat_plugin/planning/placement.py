@@ -12,7 +12,7 @@ from dataclasses import replace
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value, multiplies_input
-from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
+from qat_plugin.numerics.qtype import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.execution import Execution
 from qat_plugin.planning.formats import fitted
 from qat_plugin.planning.kernels import KernelPlanner

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from qat_plugin.ir.ops import KernelLayout
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.numerics.formats import NumberFormat
-from qat_plugin.numerics.grid import Grid, Scale
+from qat_plugin.numerics.qtype import Grid, Scale
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.support import Target
 

@@ -8,7 +8,7 @@ from types import EllipsisType
 from typing import Any
 
 from qat_plugin.errors import QATError
-from qat_plugin.numerics.grid import BYTE_BITS, NVFP4, WORD_BITS
+from qat_plugin.numerics.qtype import BYTE_BITS, NVFP4, WORD_BITS
 
 
 @dataclass(frozen=True, kw_only=True)

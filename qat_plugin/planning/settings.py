@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Node
-from qat_plugin.frontend.importing import Imported
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.ir.program import Instruction
 from qat_plugin.planning.schemes import SCHEMES, Rule, Scheme, overrides
+from qat_plugin.tracing.graph import Node
+from qat_plugin.tracing.importing import Imported
 
 _OF_KERNELS = {"weight_bits", "narrow_range", "per_channel", "block_size"}
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from qat_plugin.ir.ops import Op
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Scale
+from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Scale
 
 
 class Operands(enum.Enum):

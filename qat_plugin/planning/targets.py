@@ -12,7 +12,7 @@ import numpy as np
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, keeps_grid
-from qat_plugin.numerics.grid import TENSORRT_BLOCKS, WORD_BITS, Scale
+from qat_plugin.numerics.qtype import TENSORRT_BLOCKS, WORD_BITS, Scale
 from qat_plugin.planning.support import Operands, Result, Support, Target, no_int8_op
 
 

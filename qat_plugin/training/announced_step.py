@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.frontend.keras_private import build_for_training
+from qat_plugin.tracing.keras_private import build_for_training
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.keras_private import added_losses, has_compiled_metrics, model_without_sync
-from qat_plugin.frontend.modes import model_mode
+from qat_plugin.tracing.keras_private import added_losses, has_compiled_metrics, model_without_sync
+from qat_plugin.tracing.modes import model_mode
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.output_distances import distances_for
 

@@ -7,10 +7,10 @@ import keras
 from keras import ops
 
 from qat_plugin.errors import QATError, warn
-from qat_plugin.frontend.keras_private import applied_steps
-from qat_plugin.frontend.rebuilding import computes_in_float16
-from qat_plugin.frontend.replicas import from_all_replicas, replica_count
-from qat_plugin.layers.model import Functional
+from qat_plugin.models.functional import Functional
+from qat_plugin.tracing.keras_private import applied_steps
+from qat_plugin.tracing.rebuilding import computes_in_float16
+from qat_plugin.tracing.replicas import from_all_replicas, replica_count
 from qat_plugin.versioning import serializable
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from qat_plugin.frontend.graph import Graph, Tensor
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.modes import LayerWrapper
-from qat_plugin.frontend.rows.arithmetic import activation_name
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.tracing.graph import Graph, Tensor
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.modes import LayerWrapper
+from qat_plugin.tracing.rows.arithmetic import activation_name
 
 Distance = Callable[[Any, Any], Any]
 

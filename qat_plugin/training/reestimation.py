@@ -6,14 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.graph import Node, mask_of
-from qat_plugin.frontend.importing import op_of
-from qat_plugin.frontend.inference import compiled, in_precision, infer
-from qat_plugin.frontend.keras_private import batch_moments
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import BatchNorm
-from qat_plugin.layers.lookup import require_trainable, trace_quantized
-from qat_plugin.training.data import Batches
+from qat_plugin.layers.lookup import require_trainable
+from qat_plugin.tracing.graph import Node, mask_of
+from qat_plugin.tracing.importing import op_of
+from qat_plugin.tracing.inference import compiled, in_precision, infer
+from qat_plugin.tracing.keras_private import batch_moments
 
 
 def reestimate_batch_norm(qmodel: keras.Model, data: Any, *, max_samples: int | None = 4096) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError, warn
-from qat_plugin.frontend.call_time import at_each_call
-from qat_plugin.frontend.keras_private import model_without_sync, spare_from_weight_decay, was_resumed
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm, has_renorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.tracing.call_time import at_each_call
+from qat_plugin.tracing.keras_private import model_without_sync, spare_from_weight_decay, was_resumed
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
 

@@ -4,7 +4,7 @@ import pytest
 import qat_plugin as qat
 from qat_plugin.analysis.distributions import Distribution
 from qat_plugin.analysis.findings import examine
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 from tests.support import calibrated, dense_net, quantizers, randomize, throughout, wrappers
 
 

@@ -9,9 +9,9 @@ import qat_plugin as qat
 from qat_plugin import Rule
 from qat_plugin.analysis.sensitivity import Sensitivity
 from qat_plugin.analysis.tuning.search import Candidates
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.calibration.batches import Batch
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.planning.settings import Settings
-from qat_plugin.training.data import Batch
 from tests.shapes import chain
 from tests.support import assert_same, error, inputs_for, outputs, randomize, residual_net, throughout, wrappers
 

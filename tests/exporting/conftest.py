@@ -1,6 +1,6 @@
 import pytest
 
-from qat_plugin.exporting import agreement
+from qat_plugin.exporting.verify import agreement
 
 
 @pytest.fixture

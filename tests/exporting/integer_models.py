@@ -5,8 +5,8 @@ import numpy as np
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.tracing.tracer import trace
 from tests.shapes import chain
 from tests.support import inputs_for, quantizers
 

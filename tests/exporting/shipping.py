@@ -6,7 +6,7 @@ from unittest import mock
 import keras
 
 import qat_plugin as qat
-from qat_plugin.exporting import agreement
+from qat_plugin.exporting.verify import agreement
 from tests.support import error, inputs_for, outputs
 
 FORMATS = {"tensorrt": "onnx", "onnxruntime": "onnx", "litert": "litert"}

@@ -9,9 +9,9 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.exporting import layer_check, timing
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.open_file import OpenFile
+from qat_plugin.exporting.verify import layer_check, timing
 from qat_plugin.exporting.worker import Worker
 from tests.exporting.integer_models import shared_head
 from tests.exporting.runtimes import export_for, run_every_way

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 import qat_plugin as qat
 from qat_plugin.exporting.onnx import protos, quantized, runtime
 from qat_plugin.exporting.onnx.builder import Builder
-from tests.compiling.test_freezing import awkward_net
+from tests.quantizing.test_freezing import awkward_net
 from tests.shapes import chain, dicts_in_and_out, free_height_and_width, segmentation_decoder
 from tests.support import calibrated, error, inputs_for, once, outputs, randomize, residual_net, wrappers
 

@@ -8,7 +8,7 @@ from qat_plugin.exporting.onnx import quantized
 from qat_plugin.exporting.onnx.weights import _dequantized
 from qat_plugin.exporting.tensorrt import cuda
 from qat_plugin.exporting.tensorrt.precisions import UNTOLD, from_inspector, from_log
-from tests.compiling.test_freezing import awkward_net
+from tests.quantizing.test_freezing import awkward_net
 from tests.shapes import free_height_and_width
 from tests.support import calibrated, inputs_for, once, quantizers, wrappers
 

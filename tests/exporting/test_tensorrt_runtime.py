@@ -13,8 +13,8 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.cli.main import main
-from qat_plugin.exporting.reference import Reference
 from qat_plugin.exporting.tensorrt import building, precisions
+from qat_plugin.exporting.verify.reference import Reference
 from tests.exporting import fake_cuda
 from tests.exporting.fake_cuda import NO_MEMORY, OLD_DRIVER, Machine
 from tests.shapes import chain

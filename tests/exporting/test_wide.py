@@ -8,7 +8,7 @@ import qat_plugin as qat
 from qat_plugin.exporting.litert import pointwise, runtime, tables
 from qat_plugin.exporting.litert.flatbuffer import Builder
 from qat_plugin.exporting.storage import stored, unstored
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 from tests.exporting.shipping import shipped
 from tests.shapes import chain
 from tests.support import dense_net, once, quantizers, randomize, residual_net

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.exporting import agreement
+from qat_plugin.exporting.verify import agreement
 
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -13,7 +13,7 @@ from tf_keras import layers
 from tf_keras.src.engine.base_layer import TensorFlowOpLayer
 
 import qat_plugin as qat
-from qat_plugin.frontend.glue.tensorflow_op import TensorFlowOp
+from qat_plugin.tracing.glue.tensorflow_op import TensorFlowOp
 from tests.files.test_keras2 import assert_same_outputs, converted, every_route, from_keras2, randomized
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")

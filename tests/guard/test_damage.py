@@ -8,7 +8,7 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.guard.diagnosis import Diagnosis
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 from tests.guard.models import (
     MEANS,
     SPREADS,

@@ -7,7 +7,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.guard.remedies import Remedies
 from qat_plugin.guard.simulation import quantizer_nodes
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 from tests.shapes import chain
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Weights stay in float")]

@@ -5,7 +5,7 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.guard.simulation import float_reference, rounded, rounder_nodes, run_eagerly
 from qat_plugin.guard.trials import Trials
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 from tests.guard.models import normal
 from tests.shapes import chain
 from tests.support import error, outputs, throughout

@@ -8,11 +8,11 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.frontend.table import ROWS
+from qat_plugin.checkpoints.keys import Names, translation
 from qat_plugin.ir import ops as ir
-from qat_plugin.layers.keys import Names, translation
 from qat_plugin.planning import placement
 from qat_plugin.planning.structure import Structure
+from qat_plugin.tracing.table import ROWS
 from tests.released import make_checkpoint
 from tests.support import assert_same, error, once, outputs, quantizers, wrappers
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qat_plugin as qat
-from tests.compiling.test_freezing import awkward_net
+from tests.quantizing.test_freezing import awkward_net
 from tests.shapes import called_twice_on_different_ranges
 from tests.support import (
     assert_same,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4000, 300)) @ (np.eye(300) + RANDOM.normal(size=(300, 300)) / 20)

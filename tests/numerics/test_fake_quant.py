@@ -7,8 +7,8 @@ from hypothesis import given
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.formats import spread
-from qat_plugin.numerics.grid import Grid
-from qat_plugin.numerics.kernel_steps import covering_steps, least_error_steps
+from qat_plugin.numerics.kernel_scales import covering_steps, least_error_steps
+from qat_plugin.numerics.qtype import Grid
 
 grids = st.builds(Grid, st.integers(2, 8), narrow=st.booleans()) | st.builds(
     Grid, st.integers(2, 7), unsigned=st.just(True)

@@ -13,7 +13,7 @@ from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_steps, 
 from qat_plugin.numerics.elementwise import nearest, snap_elementwise
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.formats import bit_patterns
-from qat_plugin.numerics.grid import FP4, FP8, NVFP4, Grid, unit_of_steps
+from qat_plugin.numerics.qtype import FP4, FP8, NVFP4, Grid, unit_of_steps
 
 pytestmark = pytest.mark.once
 FLOATS = [(FP8, "float8_e4m3fn", "FLOAT8E4M3FN"), (FP4, "float4_e2m1fn", "FLOAT4E2M1")]

@@ -6,8 +6,8 @@ from keras import layers
 import qat_plugin as qat
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.numerics import tracking
-from qat_plugin.numerics.grid import Grid
 from qat_plugin.numerics.histogram import Histogram
+from qat_plugin.numerics.qtype import Grid
 from tests.shapes import chain
 from tests.support import quantizers
 

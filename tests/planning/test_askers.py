@@ -3,10 +3,11 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.frontend.importing import Imported
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import target_of, trace_quantized
+from qat_plugin.layers.lookup import target_of
 from qat_plugin.planning.askers import askers_of
+from qat_plugin.tracing.importing import Imported
 
 
 def askers(target, rules=()):

@@ -3,8 +3,8 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import Quantizer
+from qat_plugin.tracing.tracer import trace
 from tests.support import quantizers, residual_net
 
 

@@ -4,9 +4,9 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import input_quantizer
+from qat_plugin.tracing.tracer import trace
 from tests.exporting import integer_models
 from tests.shapes import chain
 from tests.support import assert_same, dense_net, inputs_for, outputs, quantizers, randomize, residual_net

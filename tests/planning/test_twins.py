@@ -8,11 +8,11 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from qat_plugin.frontend.importing import Imported
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import TARGETS
+from qat_plugin.tracing.importing import Imported
+from qat_plugin.tracing.tracer import trace
 
 CHANNELS = np.float32([0.5, -1, 2, 0.25])
 AROUND = (0, 0), (1, 1), (1, 1), (0, 0)

@@ -4,11 +4,11 @@ import pytest
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.compiling.quantizing import quantize_keras3
+from qat_plugin.calibration import reconstruction
+from qat_plugin.calibration.input_moments import InputMoments
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.training import reconstruction
-from qat_plugin.training.input_moments import InputMoments
+from qat_plugin.quantizing.pipeline import quantize_keras3
 from tests.shapes import chain
 from tests.support import assert_same, error, outputs, reloaded, wrappers
 

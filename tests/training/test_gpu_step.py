@@ -13,7 +13,7 @@ from tensorflow.python.framework.convert_to_constants import _run_inline_graph_o
 
 import qat_plugin as qat
 from qat_plugin.numerics import fake_quant
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 from tests.support import calibrated, crossentropy, learnable_task, residual_net, throughout, traced_ops
 
 REAL_OPS = {"FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"}

@@ -8,8 +8,8 @@ import qat_plugin as qat
 from qat_plugin.cli.main import main
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import target_of
-from qat_plugin.numerics.grid import Grid
 from qat_plugin.numerics.histogram import Histogram
+from qat_plugin.numerics.qtype import Grid
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, nested_twice_and_frozen
 from tests.support import (

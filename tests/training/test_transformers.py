@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.training import calibration
+from qat_plugin.calibration import ranges
 from tests.shapes import chain
 from tests.support import assert_same, calibrated, error, inputs_for, once, outputs, quantizers, reloaded, wrappers
 from tests.transformers import encoder, language_model, token_ids
@@ -143,7 +143,7 @@ def test_outlier_channels_move_into_the_kernels_and_the_float_function_stays(mon
     gamma = qmodel.get_layer("norm").gamma.numpy()
     qat.calibrate(qmodel, x)
     np.testing.assert_array_equal(qmodel.get_layer("norm").gamma, gamma)
-    monkeypatch.setattr(calibration, "sites_of", lambda _: [])
+    monkeypatch.setattr(ranges, "sites_of", lambda _: [])
     plain, _ = calibrated(model)
     assert error(outputs(model, x), outputs(qmodel, x)) < error(outputs(model, x), outputs(plain, x)) / 3
 

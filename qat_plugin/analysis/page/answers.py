@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from rich.filesize import decimal
 
 from qat_plugin.analysis.findings import Findings
-from qat_plugin.analysis.remedies import Suggestion, rule_as_dict
+from qat_plugin.analysis.suggestions import Suggestion, rule_as_dict
 from qat_plugin.analysis.summary import Row
 from qat_plugin.errors import some
-from qat_plugin.exporting.distance import ALWAYS_ACCEPTED
 from qat_plugin.exporting.report import DAMAGE, ExportReport
+from qat_plugin.exporting.verify.distance import ALWAYS_ACCEPTED
 
 
 @dataclass(frozen=True)

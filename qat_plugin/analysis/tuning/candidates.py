@@ -11,16 +11,16 @@ from qat_plugin.analysis.knapsack import pareto_front
 from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
 from qat_plugin.analysis.tuning.options import Options
 from qat_plugin.analysis.tuning.result import print_progress
-from qat_plugin.compiling.intake import keeps_class_by_default, trace_for_quantizing
-from qat_plugin.compiling.quantizing import quantize_keras3
-from qat_plugin.compiling.unfusing import unfuse
+from qat_plugin.calibration.batches import Batch, Batches
 from qat_plugin.errors import held_warnings
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.layers.lookup import trace_quantized
+from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.planning.schemes import Rule
 from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
-from qat_plugin.training.data import Batch, Batches
+from qat_plugin.planning.unfusing import unfuse
+from qat_plugin.quantizing.intake import keeps_class_by_default, trace_for_quantizing
+from qat_plugin.quantizing.pipeline import quantize_keras3
+from qat_plugin.tracing.graph import Graph
 
 _MEASURED_EXAMPLES, _MEASURED_VALUES = 128, 2**22
 # Choices kept per kernel or quantizer. Four times as many choices cost the bisection only two more trials.

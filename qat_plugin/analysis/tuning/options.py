@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from qat_plugin.frontend.graph import Graph
 from qat_plugin.guard.remedies import Changes, Remedies
 from qat_plugin.guard.simulation import Rounder, quantizer_nodes
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.grid import BYTE_BITS, WORD_BITS
+from qat_plugin.numerics.qtype import BYTE_BITS, WORD_BITS
 from qat_plugin.planning.schemes import FloatScheme, Rule, exactly
 from qat_plugin.planning.settings import Settings
+from qat_plugin.tracing.graph import Graph
 
 _FLOAT_BITS, _HALF_BYTE = 32, 4
 # For a size that the model leaves free.

@@ -12,10 +12,10 @@ from qat_plugin.analysis.summary import summary
 from qat_plugin.analysis.tuning.candidates import Candidates
 from qat_plugin.analysis.tuning.result import Trial, Tuning, is_within, print_progress
 from qat_plugin.errors import QATError, held_warnings, warn
-from qat_plugin.frontend.bodies import has_no_call
 from qat_plugin.layers.lookup import is_quantized
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.planning.settings import Settings
+from qat_plugin.tracing.bodies import has_no_call
 
 
 def tune(

@@ -10,7 +10,6 @@ import numpy as np
 
 from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
-from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.job import Job
@@ -21,10 +20,12 @@ from qat_plugin.exporting.tensorrt import engine
 from qat_plugin.exporting.tensorrt.building import DOES_NOT_LOAD, UNKNOWN_PRECISION
 from qat_plugin.exporting.tftrt import availability, building, graph_format
 from qat_plugin.exporting.worker import ending_workers
-from qat_plugin.frontend.keras_private import maker
-from qat_plugin.frontend.without_gpu import in_cpu_form
-from qat_plugin.layers.lookup import trace_quantized, without_quantization
+from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.quantization import quantize
+from qat_plugin.quantizing.freezing import frozen_graph
+from qat_plugin.tracing.keras_private import maker
+from qat_plugin.tracing.without_gpu import in_cpu_form
 
 _BUILD_FACTS = "Builder", "Precisions from", "Engines"
 

@@ -11,11 +11,11 @@ from keras import tree
 
 from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
-from qat_plugin.compiling.stripping import strip
 from qat_plugin.errors import QATError
 from qat_plugin.numerics.fake_quant import snap, snap_on_device
-from qat_plugin.numerics.grid import Grid
+from qat_plugin.numerics.qtype import Grid
 from qat_plugin.quantization import quantize
+from qat_plugin.quantizing.stripping import strip
 from qat_plugin.training.loss_scaling import LossScaleOptimizer
 
 # Loss scaling skips the first steps, until it has found its scale.

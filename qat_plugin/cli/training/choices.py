@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 import qat_plugin as qat
-from qat_plugin.analysis.remedies import rule_as_dict
+from qat_plugin.analysis.suggestions import rule_as_dict
 from qat_plugin.analysis.tuning.result import is_within
 from qat_plugin.cli.activity import stage
 from qat_plugin.cli.model_file import open_model

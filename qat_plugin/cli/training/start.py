@@ -18,7 +18,7 @@ from qat_plugin.exporting.rehearsal import target_for_device
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.grid import BYTE_BITS, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, Grid
 from qat_plugin.planning.schemes import SCHEMES, Scheme
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}

@@ -6,7 +6,7 @@ from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.litert.layout import on_result_grid
-from qat_plugin.numerics.grid import INT16, UINT8, Scale
+from qat_plugin.numerics.qtype import INT16, UINT8, Scale
 
 # How many 16-bit codes the runtime's interpolated exp may be off.
 _INTERPOLATED_EXP = 8.0

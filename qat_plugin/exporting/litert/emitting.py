@@ -7,7 +7,7 @@ from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.program import Instruction, Shape
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.storage import unstored
 from qat_plugin.exporting.tf_graph import program_function
-from qat_plugin.exporting.timing import median_milliseconds
+from qat_plugin.exporting.verify.timing import median_milliseconds
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Recurrent
 from qat_plugin.ir.program import Instruction

@@ -14,7 +14,7 @@ from qat_plugin.exporting.litert.versions import lowest_version
 from qat_plugin.exporting.storage import stored
 from qat_plugin.ir.program import Shape
 from qat_plugin.numerics.formats import packed
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Each op's table of options.

@@ -13,8 +13,8 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.program import Shape
 from qat_plugin.lowering.biases import integer_bias, steps_that_hold
 from qat_plugin.lowering.padding import padding_if_same
-from qat_plugin.numerics.grid import INT16, INT32, Scale
 from qat_plugin.numerics.padding import dilated
+from qat_plugin.numerics.qtype import INT16, INT32, Scale
 
 _LARGEST_MULTIPLIER = 255.0
 

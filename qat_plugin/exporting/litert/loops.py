@@ -9,7 +9,7 @@ from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
 from qat_plugin.numerics.formats import QuantizedArray
-from qat_plugin.numerics.grid import INT16, Scale
+from qat_plugin.numerics.qtype import INT16, Scale
 
 _NAMES = {"Min": "MINIMUM", "Sigmoid": "LOGISTIC", "Where": "SELECT_V2"}
 _UP_TO_ONE = Scale(1 / INT16.high, 0, True)

@@ -19,7 +19,7 @@ from qat_plugin.exporting.litert.runtime import run_with_both_kernels
 from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Pointwise
-from qat_plugin.numerics.grid import UINT8, Scale
+from qat_plugin.numerics.qtype import UINT8, Scale
 from qat_plugin.planning.targets import LITERT
 
 Emit = Callable[[Builder, Tensor], Tensor]

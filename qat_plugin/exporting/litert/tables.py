@@ -5,7 +5,7 @@ import numpy as np
 from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.storage import INT8_OFFSET, stored
-from qat_plugin.numerics.grid import INT16, Scale
+from qat_plugin.numerics.qtype import INT16, Scale
 
 # The 16-bit range is cut into stretches of this many codes. Within a stretch, all pieces have the same width.
 _STRETCH = 1024

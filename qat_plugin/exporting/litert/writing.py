@@ -26,7 +26,7 @@ from qat_plugin.lowering.flattening import absorb_flattening
 from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 from qat_plugin.planning.flow import CodeFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}

@@ -8,7 +8,7 @@ import numpy as np
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.ir.ops import Quantize
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 Emitter = Callable[[Builder, Instruction], Tensor | None]
 

@@ -16,7 +16,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.numerics.formats import bit_patterns, packed
-from qat_plugin.numerics.grid import FP8, LEAST_BLOCK_CODE, Grid, Scale, unit_of_steps
+from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_CODE, Grid, Scale, unit_of_steps
 
 # For each axis of a tensor in the file, the program's axis that it is.
 Order = tuple[int, ...]

@@ -8,7 +8,7 @@ from qat_plugin.exporting.onnx.builder import Builder, Tensor, channels_first_or
 from qat_plugin.exporting.onnx.weights import bias_of, weights
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.padding import padding_if_same
-from qat_plugin.numerics.grid import INT8, INT16, UINT8
+from qat_plugin.numerics.qtype import INT8, INT16, UINT8
 
 
 def quantize(builder: Builder, node: Instruction) -> Tensor:

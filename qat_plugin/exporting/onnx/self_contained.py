@@ -11,7 +11,7 @@ from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
 from qat_plugin.numerics.formats import QuantizedArray, rearranged
-from qat_plugin.numerics.grid import INT8
+from qat_plugin.numerics.qtype import INT8
 
 # The zero point of both operands of a product. On unsigned codes alone, no CPU's kernel saturates.
 _MIDDLE = 128

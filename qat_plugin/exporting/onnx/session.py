@@ -15,7 +15,7 @@ from qat_plugin.exporting.onnx.writing import Written
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.program import Program
-from qat_plugin.numerics.grid import FP4
+from qat_plugin.numerics.qtype import FP4
 
 
 def open_model(worker: Worker, job: Job, model: onnx.ModelProto, path: Path, *, optimized: bool) -> OpenFile:

@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from qat_plugin.exporting.onnx.builder import Builder
 from qat_plugin.numerics.formats import QuantizedArray, Weights
-from qat_plugin.numerics.grid import FP8, unit_of_steps
+from qat_plugin.numerics.qtype import FP8, unit_of_steps
 
 
 def weights(builder: Builder, name: str, kernel: Weights, order: tuple[int, ...]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qat_plugin.exporting.storage import INT8_OFFSET
 from qat_plugin.numerics.formats import QuantizedArray
-from qat_plugin.numerics.grid import Scale
+from qat_plugin.numerics.qtype import Scale
 
 FLOAT = "f32"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from qat_plugin.errors import QATError, require, some
 from qat_plugin.exporting.tensorrt import cuda
-from qat_plugin.numerics.grid import TENSORRT_BLOCKS
+from qat_plugin.numerics.qtype import TENSORRT_BLOCKS
 from qat_plugin.platforms import why_not_here
 
 _PURPOSE = "Building a TensorRT engine"

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.exporting.tftrt.quantizers import QDQ, qdq
-from qat_plugin.numerics.grid import INT8
+from qat_plugin.numerics.qtype import INT8
 
 _FLOAT16_LIMIT = 60_000
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.numerics.grid import INT8, Grid
+from qat_plugin.numerics.qtype import INT8, Grid
 
 QDQ = "QuantizeAndDequantizeV2"
 

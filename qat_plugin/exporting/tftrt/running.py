@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from qat_plugin.errors import QATError
-from qat_plugin.exporting.distance import ALWAYS_ACCEPTED, Errors
 from qat_plugin.exporting.signature import BatchSizes, Run, in_allowed_batches
 from qat_plugin.exporting.tensorrt.runtime import median_on_gpu
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph, load_serve
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.worker import Worker
+from qat_plugin.exporting.verify.distance import ALWAYS_ACCEPTED, Errors
 
 # The engine may compute in float16 between its quantizers. This is a quarter of a step at the end of a range.
 _FLOAT16_ERROR = 2.0**-9

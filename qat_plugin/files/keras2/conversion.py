@@ -10,8 +10,8 @@ from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.graph import Converted, ModelBuilder
 from qat_plugin.files.keras2.weights import Named, WeightPairs, assign_weights, weights_by_path
 from qat_plugin.files.tfmot.marks import TFMOT_LAYERS, live_config
-from qat_plugin.frontend.keras_private import as_json_type, network_config
 from qat_plugin.process_settings import deep_recursion
+from qat_plugin.tracing.keras_private import as_json_type, network_config
 
 _STOCK_MODULES = ("tf_keras.", "tensorflow.", "tensorflow_model_optimization.")
 

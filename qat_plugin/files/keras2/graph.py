@@ -13,8 +13,8 @@ from qat_plugin.files.keras2.layers import LayerBuilder, keras3_name
 from qat_plugin.files.keras2.ops import OP_CLASSES, call_op
 from qat_plugin.files.keras2.raw_ops import RAW_OP_CLASS, call_raw_op
 from qat_plugin.files.tfmot.marks import Mark, unwrap
-from qat_plugin.frontend.glue.functions import FreeSize
-from qat_plugin.frontend.keras_private import maker
+from qat_plugin.tracing.glue.functions import FreeSize
+from qat_plugin.tracing.keras_private import maker
 
 _CONSTANT = "_CONSTANT_VALUE"
 _OPERATIONS = (*OP_CLASSES, RAW_OP_CLASS)

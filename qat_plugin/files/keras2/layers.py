@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.keras_private import application_layer
+from qat_plugin.tracing.keras_private import application_layer
 
 LAMBDA_REFUSAL = (
     "it holds a Lambda layer, whose Python code would run on this machine. If you trust the file, pass safe_mode=False."

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from qat_plugin.errors import QATError
-from qat_plugin.frontend.glue.functions import BY_FUNCTION, FreeSize, Several
+from qat_plugin.tracing.glue.functions import BY_FUNCTION, FreeSize, Several
 
 OP_CLASSES = ("TFOpLambda", "SlicingOpLambda")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from keras import KerasTensor, tree
 
-from qat_plugin.frontend.glue.functions import BY_FUNCTION, FreeSize
-from qat_plugin.frontend.glue.raw_ops import unknowns, with_keras
-from qat_plugin.frontend.glue.tensorflow_op import TensorFlowOp, by_argument, read_node, run
+from qat_plugin.tracing.glue.functions import BY_FUNCTION, FreeSize
+from qat_plugin.tracing.glue.raw_ops import unknowns, with_keras
+from qat_plugin.tracing.glue.tensorflow_op import TensorFlowOp, by_argument, read_node, run
 
 RAW_OP_CLASS = "TensorFlowOpLayer"
 # Ops that only rearrange their first argument.

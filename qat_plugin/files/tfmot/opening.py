@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.compiling.quantizing import quantize_keras3
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.keras2.graph import Converted
@@ -17,10 +17,10 @@ from qat_plugin.files.loading import open_file
 from qat_plugin.files.tfmot.original import open_with_tfmot, with_agreement
 from qat_plugin.files.tfmot.report import TfmotReport
 from qat_plugin.files.tfmot.transfer import transfer
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.planning.schemes import Rule, Scheme
 from qat_plugin.planning.settings import Settings
-from qat_plugin.training.data import Batches
+from qat_plugin.quantizing.pipeline import quantize_keras3
+from qat_plugin.tracing.tracer import trace
 
 _MAX_SAMPLES = 4096
 

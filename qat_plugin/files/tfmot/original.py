@@ -15,13 +15,13 @@ import h5py
 import keras
 import numpy as np
 
+from qat_plugin.calibration.batches import Batches
 from qat_plugin.errors import QATError, require
 from qat_plugin.files.tfmot.report import TfmotReport
-from qat_plugin.frontend.graph import Graph
-from qat_plugin.frontend.inference import compiled, infer
-from qat_plugin.frontend.keras_private import own_weights, sublayers
 from qat_plugin.numerics.error import relative, squares
-from qat_plugin.training.data import Batches
+from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.inference import compiled, infer
+from qat_plugin.tracing.keras_private import own_weights, sublayers
 
 _LEGACY_SWITCH = "TF_USE_LEGACY_KERAS"
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from qat_plugin.files.tfmot.marks import Mark
-from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import is_stock, op_of
-from qat_plugin.frontend.rows.arithmetic import activation_name
 from qat_plugin.ir.ops import Concatenate
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import unwrapped
+from qat_plugin.tracing.graph import Graph, Node, Tensor
+from qat_plugin.tracing.importing import is_stock, op_of
+from qat_plugin.tracing.rows.arithmetic import activation_name
 
 # tfmot learns no range after these, as their ends are known.
 _BOUNDS = {"sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}

@@ -10,17 +10,17 @@ from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.tfmot.marks import INITIAL_LIMIT, Mark, TfmotQuantizer
 from qat_plugin.files.tfmot.ranges import Span, spans_of
 from qat_plugin.files.tfmot.report import Change, TfmotReport
-from qat_plugin.frontend.graph import Graph, Node, Tensor
-from qat_plugin.frontend.importing import holds_kernels, op_of
-from qat_plugin.frontend.state import peek
-from qat_plugin.frontend.tracing import trace
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.numerics.grid import BYTE_BITS, MIN_STEP
-from qat_plugin.numerics.kernel_steps import covering_steps
+from qat_plugin.numerics.kernel_scales import covering_steps
+from qat_plugin.numerics.qtype import BYTE_BITS, MIN_STEP
 from qat_plugin.planning.schemes import NormScale, Rule, Scheme, TrainedRule, exactly
 from qat_plugin.planning.settings import Settings
+from qat_plugin.tracing.graph import Graph, Node, Tensor
+from qat_plugin.tracing.importing import holds_kernels, op_of
+from qat_plugin.tracing.state import peek
+from qat_plugin.tracing.tracer import trace
 
 
 def transfer(

@@ -11,16 +11,16 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from qat_plugin.compiling.freezing import frozen_graph
 from qat_plugin.exporting.importing import job_for
-from qat_plugin.exporting.layer_check import FLOAT32, check_layers
 from qat_plugin.exporting.tftrt import graph_format, passes, running
 from qat_plugin.exporting.tftrt.flat_graph import FlatGraph
 from qat_plugin.exporting.tftrt.kernels import IntegerKernel
 from qat_plugin.exporting.tftrt.manifest import Manifest
 from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.segmenting import segment
-from qat_plugin.frontend.tracing import trace
+from qat_plugin.exporting.verify.layer_check import FLOAT32, check_layers
+from qat_plugin.quantizing.freezing import frozen_graph
+from qat_plugin.tracing.tracer import trace
 from tests.exporting.tftrt import cases
 from tests.exporting.tftrt.checks import assert_builds_in_int8, assert_one_engine, assert_same, needs_segmenter, served
 from tests.exporting.tftrt.replay import Refused, replay

@@ -1,0 +1,1 @@
+"""Set ranges, and choose integer weights, from data and without training."""

@@ -1,0 +1,166 @@
+"""Set activation ranges, and choose narrow kernels' codes, from data and without training."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from qat_plugin.calibration.batches import Batches
+from qat_plugin.calibration.reconstruction import Reconstruction, not_finite
+from qat_plugin.calibration.smoothing import sites_of, smooth
+from qat_plugin.errors import QATError
+from qat_plugin.guard.damage import warn_of
+from qat_plugin.guard.diagnosis import find_damage
+from qat_plugin.guard.examples import Examples
+from qat_plugin.guard.float_ends import harmful_at_the_ends
+from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import dormant_layers, require_trainable, target_of_grids, wake
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.numerics.histogram import METHODS, Histogram
+from qat_plugin.numerics.tracking import sample
+from qat_plugin.process_settings import logging_left_unconfigured
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.inference import compiled, in_precision, infer
+from qat_plugin.tracing.keras_private import finish_progress
+
+_COUNTED_PER_EXAMPLE = 8192
+_SAMPLES = 4096
+_SMOOTHING_BATCHES = 2
+
+
+@logging_left_unconfigured()
+def calibrate(
+    qmodel: keras.Model,
+    data: Any,
+    method: str = "mse",
+    *,
+    percentile: float = 99.99,
+    max_samples: int | None = _SAMPLES,
+) -> None:
+    """Set every activation range of `qmodel` from `data`, which is whatever `fit` or `predict` takes.
+
+    `method` is `"max"` (clip nothing), `"percentile"` (of the non-zero magnitudes) or `"mse"` (the least
+    squared rounding error). At most `max_samples` examples are read, one batch at a time.
+
+    Under a scheme with `adaptive_rounding`, the first calibration before training also chooses the kernels' integer
+    values. For `litert`, the ops before the first kernel or after the last stay in float if rounding them does harm.
+    A `QATWarning` tells of damage: an output, or a part of one, that rounding takes far from the float model's.
+    """
+    if method not in METHODS:
+        raise QATError(f"Unknown calibration method {method!r}. Choose from {', '.join(METHODS)}.")
+    if not 50 <= percentile <= 100:
+        raise QATError(f"percentile must lie between 50 and 100, such as 99.99, but is {percentile}.")
+    warn_of(find_damage(*set_ranges(qmodel, data, method, percentile, max_samples)))
+
+
+def set_ranges(
+    qmodel: keras.Model,
+    data: Any,
+    method: str = "mse",
+    percentile: float = 100.0,
+    max_samples: int | None = _SAMPLES,
+    *,
+    apart: bool = False,
+) -> tuple[Graph, Examples]:
+    """Returns what the guard needs: the model in float32, and some of the examples.
+
+    With `apart`, no kernel's codes make up for earlier rounding, so that each can be judged alone.
+    """
+    require_trainable(qmodel, "calibrate")
+    wake(qmodel, dormant := dormant_layers(qmodel))
+    try:
+        return _set_ranges(qmodel, data, method, percentile, max_samples, apart)
+    except BaseException:
+        for layer in dormant:
+            layer.set_dormant(True)
+        raise
+
+
+def _set_ranges(
+    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None, apart: bool
+) -> tuple[Graph, Examples]:
+    source = trace_quantized(qmodel, "calibrate")
+    graph = in_precision(source, "float32")
+    batches = Batches(data, graph, "The calibration data", max_samples)
+    stream = iter(batches)
+    if _is_untouched(graph) and (sites := sites_of(graph)):
+        smooth(graph, sites, first := list(itertools.islice(stream, _SMOOTHING_BATCHES)))
+        stream = itertools.chain(first, stream)
+    # These layers share their variables with those of `qmodel`.
+    histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
+    watched = [node for node in graph.nodes if node.op in histograms]
+    reconstruction = Reconstruction(graph)
+    if not (watched or reconstruction.calls):
+        return graph, Examples.of_the_start(graph, (batch.inputs for batch in stream))
+    awaiting = {node.op for node in reconstruction.calls}
+
+    def observe(inputs: list[Any]) -> list[Any]:
+        found = []
+
+        def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if node.op not in histograms:
+                # A layer that awaits its codes runs in float, which is closer to its final result than plain rounding.
+                return infer(replace(node, op=node.op.layer) if node.op in awaiting else node, args, kwargs)
+            x = tree.flatten((args, kwargs))[0]
+            found.append((sample(x, _COUNTED_PER_EXAMPLE), _ends(x)))
+            return x
+
+        graph.run(inputs, visit)
+        return found
+
+    run, examples = compiled(graph, observe, batches.count or 0), Examples(graph)
+    progress = keras.utils.Progbar(batches.count, verbose=int(bool(watched)), interval=1, unit_name="batch")
+    for batch in stream:
+        examples.add(batch.inputs)
+        reconstruction.add(batch.inputs)
+        progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
+        for node, (values, ends) in zip(watched, run(batch.inputs) if watched else (), strict=True):
+            if not (np.isfinite(ends).all() and np.isfinite(values).all()):
+                raise not_finite(node)
+            # Under a strategy, each replica gives the same four rows.
+            histograms[node.op].add(values, ends[0], ends[1], ends[2:4])
+        progress.add(1)
+    finish_progress(progress)
+    for quantizer, histogram in histograms.items():
+        quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
+    if target_of_grids(graph).integer_only:
+        _settle_ends(qmodel, source, graph, examples, awaiting)
+    # Last, so that no kernel makes up for rounding at the ends that will not happen.
+    reconstruction.choose_codes(apart or any(wrapper.block_size for wrapper in awaiting))
+    return graph, examples
+
+
+def _is_untouched(graph: Graph) -> bool:
+    """Whether it has rounding to calibrate, and has been neither calibrated nor trained."""
+    layers = [node.op for node in graph.layers()]
+    waiting = [not op.has_range() for op in layers if isinstance(op, ActivationQuantizer)]
+    waiting += [op.awaits_codes() for op in layers if isinstance(op, QuantizedLayer) and op.adaptive]
+    return bool(waiting) and all(waiting)
+
+
+def _settle_ends(qmodel: keras.Model, source: Graph, graph: Graph, examples: Examples, awaiting: set[Any]) -> None:
+    """Make the harmful quantizers at the model's ends idle, both in `source` and in its copy `graph`."""
+    pairs = [(a.op, b.op) for a, b in zip(source.nodes, graph.nodes, strict=True) if isinstance(a.op, Quantizer)]
+    for _, copy in pairs:
+        copy.set_idle(False)
+    harmful = harmful_at_the_ends(graph, examples, awaiting)
+    for own, copy in pairs:
+        if own.idle != (copy in harmful):
+            qmodel.train_function = qmodel.test_function = qmodel.predict_function = None
+        own.set_idle(copy in harmful)
+        copy.set_idle(copy in harmful)
+
+
+def _ends(x: Any) -> Any:
+    """Four rows: each example's lowest and highest value, and the pixel, token or feature that has each."""
+    lows = highs = ops.cast(x, "float32")
+    if len(x.shape) > 2:
+        # argmin and argmax are slow, so the channels are reduced first.
+        lows, highs = ops.min(lows, axis=-1), ops.max(highs, axis=-1)
+    lows, highs = (ops.reshape(side, (ops.shape(x)[0] if len(x.shape) else 1, -1)) for side in (lows, highs))
+    places = [ops.cast(place, "float32") for place in (ops.argmin(lows, axis=1), ops.argmax(highs, axis=1))]
+    return ops.stack([ops.min(lows, axis=1), ops.max(highs, axis=1), *places])

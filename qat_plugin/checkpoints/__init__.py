@@ -1,0 +1,1 @@
+"""Load a weights file by key, wherever it has its quantizers."""

@@ -1,0 +1,234 @@
+"""Load the quantizers inside kept blocks from a file that has them in other places.
+
+Keras finds the layers of a block by their attributes, which the planner does not change. Each of the file's quantizers
+has a slot at one of those layers. That slot names a tensor, or one for each call, and the model's quantizer on that
+tensor gets its range. A quantizer that the file lacks is dormant.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+
+from qat_plugin.errors import some
+from qat_plugin.in_place.flat_view import flat_view
+from qat_plugin.in_place.handler import InPlace
+from qat_plugin.in_place.slots import READS, WRITES, Slot, numbered_calls, part_of, slot_of_all_calls
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer, SkipQuantizer
+from qat_plugin.layers.dormancy import DORMANT
+from qat_plugin.layers.lookup import without_quantization
+from qat_plugin.layers.plans import MARK, REMEDY, Entry, OtherPlanError, decoded, encoded, require_same_target
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.tracing.bodies import is_glue
+from qat_plugin.tracing.call_paths import kept_calls
+from qat_plugin.tracing.graph import Graph, Tensor
+from qat_plugin.tracing.handlers import GUEST, guest_of
+from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.keras_private import direct_sublayers, layers_in_files, own_variables
+from qat_plugin.tracing.saving import WeightsFile
+
+# A layer, and the label of a quantizer or a wrapper at it.
+Place = tuple[keras.Layer, str]
+
+
+@dataclass(frozen=True, eq=False)
+class _SavedQuantizer:
+    entries: dict[str, Any]
+
+    @cached_property
+    def plan(self) -> Entry | None:
+        """None for one with a fixed range."""
+        return decoded(self.entries[MARK])[0] if MARK in self.entries else None
+
+    def fits(self, quantizer: Quantizer) -> bool:
+        return self.plan == (quantizer.planned() if isinstance(quantizer, ActivationQuantizer) else None)
+
+
+class BlocksByKey:
+    """`saved_path` gives the file's path for one of the model's, or None where the file has no such layer."""
+
+    def __init__(self, file: WeightsFile, model: keras.Layer, saved_path: Callable[[str], str | None]) -> None:
+        self._file, self._model = file, model
+        # Of each layer's guest: the path in the model, the path in the file, and what the file says is there.
+        self._own_paths: dict[keras.Layer, str] = {}
+        self._saved_paths: dict[keras.Layer, str] = {}
+        self._saved_plans: dict[keras.Layer, Entry] = {}
+        for path, layer in layers_in_files(model).items():
+            own = f"{path}/{GUEST}".lstrip("/")
+            if isinstance(layer, InPlace) or (saved := saved_path(own)) is None:
+                continue
+            self._own_paths[layer], self._saved_paths[layer] = own, saved
+            if MARK in file.keys(saved):
+                (self._saved_plans[layer],) = decoded(file.entry(saved, MARK))
+        self._guests: dict[keras.Layer, InPlace] = {x: guest_of(x) for x in self._own_paths if guest_of(x) is not None}
+        self._taken: dict[Quantizer, _SavedQuantizer] = {}
+        self.dormant: list[str] = []
+
+    @property
+    def differs(self) -> bool:
+        return self._saved_plans != {layer: guest.plan() for layer, guest in self._guests.items()}
+
+    @property
+    def is_any_gone(self) -> bool:
+        return not set(self._saved_quantizers.values()) <= set(self._taken.values())
+
+    def entries(self, *, has_same_settings: bool) -> dict[str, dict[str, Any]]:
+        """What the file would hold for the guests had it been saved from this model, by path."""
+        self._require_same_kernels(has_same_settings)
+        self._find_quantizers()
+        given = {}
+        for layer, guest in self._guests.items():
+            entries = {MARK: encoded([guest.plan()])}
+            for label, member in guest.stateful():
+                entries |= {f"{label}|{key}": value for key, value in self._entries_for(layer, label, member).items()}
+            given[self._own_paths[layer]] = entries
+        return given
+
+    def trained_variables(self, layer: keras.Layer) -> list[keras.Variable | None]:
+        """The layer's, in the order that they had in the file. None is a learned scale that is gone."""
+        gains = {saved: quantizer.trainable_variables for quantizer, saved in reversed(self._taken.items())}
+        seen: set[_SavedQuantizer] = set()
+
+        def walk(host: keras.Layer) -> Iterator[keras.Variable | None]:
+            yield from (variable for variable in own_variables(host) if variable.trainable)
+            for inner in direct_sublayers(host):
+                if not isinstance(inner, InPlace):
+                    yield from walk(inner)
+            for label in sorted(self._saved_labels(host), key=lambda label: self._rank(host, label)):
+                saved = self._saved_quantizers.get((host, label))
+                if saved is None:
+                    yield from self._own[host, label].trainable_variables
+                elif saved not in seen and saved.plan and saved.plan["learned"] and host.trainable:
+                    seen.add(saved)
+                    yield from gains.get(saved, [None])
+
+        return list(walk(layer))
+
+    def _rank(self, host: keras.Layer, label: str) -> tuple[bool, bool, int]:
+        """A guest tracks its quantizers, its wrappers and then its glue, each in the order of the calls."""
+        order = self._order.get((host, label), 0)
+        return is_glue(label), (host, label) not in self._saved_quantizers, order
+
+    def _saved_labels(self, layer: keras.Layer) -> list[str]:
+        return self._saved_plans[layer]["labels"] if layer in self._saved_plans else []
+
+    @cached_property
+    def _own(self) -> dict[Place, Any]:
+        return {(layer, label): member for layer, guest in self._guests.items() for label, member in guest.stateful()}
+
+    @cached_property
+    def _saved(self) -> dict[Place, dict[str, Any]]:
+        found: dict[Place, dict[str, Any]] = {}
+        for layer in self._saved_plans:
+            found |= {(layer, label): {} for label in self._saved_labels(layer)}
+            for key, value in self._file.read(self._saved_paths[layer]).items():
+                label, is_of_a_member, own_key = key.rpartition("|")
+                if is_of_a_member:
+                    found[layer, label][own_key] = value
+        return found
+
+    @cached_property
+    def _saved_quantizers(self) -> dict[Place, _SavedQuantizer]:
+        """A quantizer that stands in several slots is saved at each, with the same values."""
+        distinct: dict[Any, _SavedQuantizer] = {}
+        found = {}
+        for place, entries in self._saved.items():
+            if slot_of_all_calls(place[1]) is not None:
+                values = tuple((key, np.asarray(entries[key]).tobytes()) for key in sorted(entries))
+                found[place] = distinct.setdefault(values, _SavedQuantizer(entries))
+        return found
+
+    def _require_same_kernels(self, has_same_settings: bool) -> None:
+        saved = [place for place in self._saved if place not in self._saved_quantizers]
+        own = [place for place, member in self._own.items() if isinstance(member, KernelWrapper)]
+        if extra := [layer.name for layer, label in saved if (layer, label) not in own]:
+            raise OtherPlanError(f"The file quantizes {some(extra)}, and this model does not. {REMEDY}")
+        lacking = [layer.name for layer, label in own if (layer, label) not in self._saved]
+        # Unless the file says otherwise, a rule skipped them.
+        if lacking and not has_same_settings:
+            raise OtherPlanError(f"This model quantizes {some(lacking)}, and the file does not. {REMEDY}")
+
+    def _find_quantizers(self) -> None:
+        places_of: dict[Quantizer, list[Place]] = defaultdict(list)
+        for place, member in self._own.items():
+            if isinstance(member, Quantizer):
+                places_of[member].append(place)
+        if bool(places_of) != bool(self._saved_quantizers):
+            raise OtherPlanError(f"Only one of the file and this model has quantized activations. {REMEDY}")
+        require_same_target(
+            [saved.plan for saved in self._saved_quantizers.values() if saved.plan],
+            [quantizer.planned() for quantizer in places_of if isinstance(quantizer, ActivationQuantizer)],
+        )
+        saved_on, saved_near = defaultdict(list), defaultdict(list)
+        for place, saved in self._saved_quantizers.items():
+            for tensor in self._tensors_at(place):
+                saved_on[tensor].append(saved)
+                saved_near[self._root(tensor)].append(saved)
+        unlike = []
+        for quantizer, places in places_of.items():
+            tensors = [tensor for place in places for tensor in self._tensors_at(place)]
+            in_place = [self._saved_quantizers.get(each) for place in places for each in _with_all_calls(place)]
+            same = [*filter(None, in_place), *(saved for tensor in tensors for saved in saved_on[tensor])]
+            near = [saved for tensor in tensors for saved in saved_near[self._root(tensor)]]
+            candidates = same if isinstance(quantizer, SkipQuantizer) else same + near
+            if fitting := next((saved for saved in candidates if saved.fits(quantizer)), None):
+                self._taken[quantizer] = fitting
+            else:
+                self.dormant.append(quantizer.name)
+                unlike += [quantizer.name] if same else []
+        # A release gives a few tensors another format, and other settings do that to most.
+        if len(unlike) > len(self._taken):
+            raise OtherPlanError(f"The file has another number format for {some(unlike)}. {REMEDY}")
+
+    def _entries_for(self, layer: keras.Layer, label: str, member: Any) -> dict[str, Any]:
+        if member in self._taken:
+            return self._taken[member].entries
+        if isinstance(member, KernelWrapper):
+            if (layer, label) in self._saved:
+                return self._saved[layer, label]
+            self.dormant.append(member.name)
+        entries: dict[str, Any] = {}
+        member.save_own_variables(entries)
+        return entries | {DORMANT: 1}
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return without_quantization(flat_view(self._model))
+
+    @cached_property
+    def _slots(self) -> dict[Place, list[Tensor]]:
+        """The tensors at each slot that a layer could have, in the order of the calls."""
+        tensors: dict[Place, list[Tensor]] = defaultdict(list)
+        for node, number in numbered_calls(self._graph).items():
+            *blocks, call = calls = kept_calls(node)
+            layer, prefix = (blocks[-1].op, f"{call.key} ") if is_glue(call.key) else (call.op, "")
+            part = part_of(node, calls)
+            for side, own in (READS, node.inputs), (WRITES, node.outputs):
+                tensors[layer, prefix + part] = []
+                for position, tensor in enumerate(own):
+                    for slot in {Slot(part, side, position), Slot(part, side, position, number.call, number.repeat)}:
+                        tensors[layer, prefix + slot.label].append(tensor)
+        return dict(tensors)
+
+    @cached_property
+    def _order(self) -> dict[Place, int]:
+        return {place: index for index, place in enumerate(self._slots)}
+
+    def _tensors_at(self, place: Place) -> list[Tensor]:
+        """A model that is loaded alone does not show all the calls that it had inside another."""
+        return next((self._slots[each] for each in _with_all_calls(place) if each in self._slots), [])
+
+    def _root(self, tensor: Tensor) -> Tensor:
+        """The tensor that has the values first, which later calls may only have moved."""
+        while (node := self._graph.producer.get(tensor)) is not None and keeps_grid(node):
+            tensor = node.inputs[0]
+        return tensor
+
+
+def _with_all_calls(place: Place) -> list[Place]:
+    layer, label = place
+    return [place, (layer, slot_of_all_calls(label) or label)]

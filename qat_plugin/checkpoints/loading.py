@@ -1,0 +1,201 @@
+"""Make `load_weights` refuse a file that was quantized differently, and leave the model unchanged on an error."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
+from qat_plugin.checkpoints.by_key import KeyedLoad, warn_of_other_places
+from qat_plugin.checkpoints.listing import has_same_layout
+from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
+from qat_plugin.errors import QATWarning
+from qat_plugin.layers.dormancy import MayBeDormant
+from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.plans import (
+    MARK,
+    REMEDY,
+    SETTINGS,
+    Entry,
+    OtherPlanError,
+    decoded,
+    encoded,
+    require_same,
+    require_same_target,
+)
+from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.saved_blocks import adopt_saved_blocks
+from qat_plugin.layers.widening import Widenable
+from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.handlers import GUEST, guest_of, has_guests
+from qat_plugin.tracing.keras_private import own_variables, remake
+from qat_plugin.tracing.saving import (
+    WeightsFile,
+    layer_paths,
+    without_fixed_mode,
+)
+
+NOT_OF_A_KEPT_CLASS = "The file is of a float model, or of a flattened one."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `quantize` made a model from."""
+
+    graph: Graph
+    # Tells a file of other settings from one that another release planned.
+    settings: Entry
+
+
+def write_keys(store: Any, model: keras.Model, origin: Origin | None) -> None:
+    if _is_in_memory(store):
+        return
+    keys = {"order": list(layer_paths(model).values()), "settings": origin and origin.settings}
+    # In an HDF5 group of its own, which a model of Keras's class ignores.
+    WeightsFile(store).write(MARK, {"layers": encoded(_plan(model)), "keys": encoded([keys])})
+
+
+def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
+    """For a flat model. It runs before Keras loads any layer."""
+    if _is_in_memory(store):
+        return
+    file, layers = WeightsFile(store), _layers_with_weights(model)
+    entries = file.read(MARK)
+    saved = decoded(entries["layers"]) if entries else []
+    (keys,) = decoded(entries["keys"]) if "keys" in entries else [{}]
+    if len(saved) == len(layers):
+        for layer, entry in zip(layers, saved, strict=True):
+            adopt_saved_blocks(layer, entry)
+    require_same_target(saved, _plan(model))
+    is_same = has_same_layout(file, model)
+    has_same_settings = _compared(keys.get("settings"), origin.settings if origin else None)
+    if saved and (is_same or has_same_settings is False):
+        require_same(saved, _plan(model), [layer.name for layer in layers])
+    if is_same and has_guests(model) and has_same_settings is not False:
+        is_same = not BlocksByKey(file, model, lambda path: path).differs
+    if not is_same:
+        KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings)).redirect(keys.get("order"))
+
+
+def find_quantizers(store: Any, model: keras.Model) -> None:
+    """For a model that keeps its class. It runs before Keras loads any layer."""
+    if _is_in_memory(store):
+        return
+    file = WeightsFile(store)
+    if MARK not in file.keys(GUEST):
+        raise OtherPlanError(f"{NOT_OF_A_KEPT_CLASS} {REMEDY}")
+    saved = decoded(file.entry(GUEST, SETTINGS))[0] if SETTINGS in file.keys(GUEST) else None
+    has_same_settings = _compared(saved, guest_of(model).contents.settings.get(SETTINGS))
+    blocks = BlocksByKey(file, model, lambda path: path)
+    # Where it is of other settings, each layer refuses what it cannot take.
+    if has_same_settings is False or not blocks.differs:
+        return
+    given = blocks.entries(has_same_settings=bool(has_same_settings))
+    given |= optimizer_entries(file, model, [SavedVariables("", 0, blocks.trained_variables(model))])
+    file.serve(given)
+    warn_of_other_places(blocks.is_any_gone, blocks.dormant)
+
+
+def _is_in_memory(store: Any) -> bool:
+    """Then our own loader has it. In a load, a model around this one has found everything already."""
+    return isinstance(store, dict)
+
+
+def _compared(saved: Entry | None, own: Entry | None) -> bool | None:
+    """None if one of them does not say."""
+    return None if saved is None or own is None else saved == own
+
+
+def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """`load` is the model's own `load_weights`."""
+    try:
+        with undone_on_error(model) as held:
+            _load_with_new_variables(model, lambda: load(filepath, *args, **kwargs), held)
+    except ValueError as error:
+        # Keras puts the first layer's complaint between a heading and a list of all the others.
+        complaint, listed, _ = str(error).partition(":\n\n")[2].rpartition("\n\nList of objects")
+        if not listed:
+            raise
+        advice = complaint if REMEDY in complaint else f"{complaint} {REMEDY}"
+        raise OtherPlanError(f"{filepath} does not fit this model, which stays as it was. {advice}") from error
+
+
+def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held: list[warnings.WarningMessage]) -> None:
+    """A layer that adopts the file's blocks gets new variables, which neither a trace nor a built optimizer knows."""
+    before = list(map(type, layers_of(model, QuantizedLayer)))
+
+    def has_adopted() -> bool:
+        return before != list(map(type, layers_of(model, QuantizedLayer)))
+
+    try:
+        load()
+    except ValueError:
+        # If it is not about the optimizer, the second try raises it again.
+        if not has_adopted():
+            raise
+    if not has_adopted():
+        return
+    model.train_function = model.test_function = model.predict_function = None
+    if (optimizer := getattr(model, "optimizer", None)) is not None and optimizer.built:
+        model.optimizer = type(optimizer).from_config(optimizer.get_config())
+        model.optimizer.build(model.trainable_variables)
+    held[:] = [warning for warning in held if warning.category is QATWarning]
+    load()
+
+
+def _layers_with_weights(model: keras.Model) -> list[keras.Layer]:
+    return [without_fixed_mode(layer) for layer in model.layers if layer.weights]
+
+
+def _plan(model: keras.Model) -> list[Entry]:
+    layers = _layers_with_weights(model)
+    return [layer.planned() if isinstance(layer, Widenable) else {"class": type(layer).__name__} for layer in layers]
+
+
+def check_whole_h5_model(path: Any, model: keras.Model) -> None:
+    """Keras assigns the weights of such a file without asking any layer, but the file has the layers' configs."""
+
+    def grids(config: dict[str, Any]) -> list[Any]:
+        layers = (layer["config"] for layer in config.get("layers", ()))
+        return [
+            (layer["grid"]["bits"], layer.get("target"), layer.get("channels")) for layer in layers if "grid" in layer
+        ]
+
+    if Path(path).is_file() and h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            saved = file.attrs.get("model_config")
+        if saved and grids(json.loads(saved)["config"]) != grids(model.get_config()):
+            raise OtherPlanError(f"{path} holds a model that is quantized otherwise. Open it with load_model.")
+
+
+@contextlib.contextmanager
+def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage]]:
+    """Keras goes on loading after an error. The layers' warnings wait for success, as an error undoes their cause."""
+    optimizer = getattr(model, "optimizer", None)
+    variables = [*model.variables, *getattr(optimizer, "variables", ())]
+    wrappers = {layer: (type(layer), own_variables(layer)) for layer in layers_of(model, QuantizedLayer)}
+    values = [variable.numpy() for variable in variables]
+    attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}
+    try:
+        with warnings.catch_warnings(record=True) as held:
+            yield held
+    except BaseException:
+        if optimizer is not None:
+            model.optimizer = optimizer
+        for layer, (cls, own_before) in wrappers.items():
+            if type(layer) is not cls:
+                remake(layer, cls, own_before)
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        for layer, own in attributes.items():
+            vars(layer).clear()
+            vars(layer).update(own)
+        raise
+    for warning in held:
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -1,0 +1,134 @@
+"""Quantize a float block in place, as a record says. `quantize` and the loading of a file both do it this way.
+
+A record holds the configs of wrappers and quantizers, and says where they stand. It holds nothing of the block's code,
+which is traced again. Its entry for a block has, under `inside`, those for the block's calls by their keys.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from qat_plugin.errors import QATError
+from qat_plugin.in_place.attributes import attributes_read_by
+from qat_plugin.in_place.flat_view import flat_view
+from qat_plugin.in_place.handler import Contents, InPlace
+from qat_plugin.in_place.slots import Slot, Slots, Use
+from qat_plugin.in_place.splitting import parts_of
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.wiring import introduce_neighbours
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.planning.targets import target_named
+from qat_plugin.tracing.blocks import Untraceable
+from qat_plugin.tracing.bodies import Body, BodyReader, is_glue
+from qat_plugin.tracing.graph import Node
+from qat_plugin.tracing.handlers import guest_of, lodge
+from qat_plugin.tracing.signatures import Signature
+
+
+def install(call: Node, record: dict[str, Any]) -> None:
+    """Changes the call's layer, and the layers inside it. Raises `Untraceable` if the record does not fit them."""
+    _Installer(record).run(call)
+    introduce_neighbours(flat_view(call.op))
+
+
+def record_of(host: keras.Layer) -> dict[str, Any]:
+    """The record from which `install` can restore the present quantization of `host`."""
+    quantizers: dict[str, Any] = {}
+
+    def entry(guest: InPlace) -> dict[str, Any]:
+        contents = guest.contents
+        quantizers.update({use.quantizer.name: saved(use.quantizer) for use in contents.slots.uses.values()})
+        wrappers = {part: saved(op) for part, op in contents.parts.items() if isinstance(op, KernelWrapper)}
+        if not contents.is_block:
+            return {**contents.settings, **saved_slots(contents.slots), "wrappers": wrappers}
+        guests = {key: contents.steps.get(key) or guest_of(contents.layers[key]) for key in contents.settings["inside"]}
+        names = {key: layer.name for key, layer in contents.layers.items()}
+        return {**contents.settings, "inside": {key: entry(inner) for key, inner in guests.items()}, "names": names}
+
+    guest = guest_of(host)
+    return {"target": guest.contents.settings["target"], "layer": entry(guest), "quantizers": quantizers}
+
+
+def saved_slots(slots: Slots) -> dict[str, Any]:
+    uses = [[*slot, use.quantizer.name, use.observes] for slot, use in slots.uses.items()]
+    return {"slots": uses, "calls": slots.calls}
+
+
+def saved(layer: KernelWrapper | Quantizer) -> dict[str, Any]:
+    if isinstance(layer, KernelWrapper):
+        layer.saves_layer = False
+    return {"class": keras.saving.get_registered_name(type(layer)), "settings": layer.get_config()}
+
+
+def _restored(entry: dict[str, Any], **given: Any) -> Any:
+    cls = keras.saving.get_registered_object(entry["class"])
+    if not (isinstance(cls, type) and issubclass(cls, KernelWrapper | Quantizer)):
+        raise QATError(f"The model holds the class {entry['class']!r}, which is unknown. Upgrade qat-plugin.")
+    return cls.from_config(entry["settings"] | given)
+
+
+class _Installer:
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record, self._target, self._read = record, target_named(record["target"]), BodyReader()
+        self._quantizer = functools.cache(lambda name: _restored(record["quantizers"][name]))
+        self._made: list[InPlace] = []
+        self._split_ones: dict[InPlace, dict[str, Any]] = {}
+
+    def run(self, call: Node) -> None:
+        self._visit(call, self._record["layer"])
+        for contents in (guest.contents for guest in self._made):
+            if missing := set(contents.settings.get("inside", ())) - {*contents.layers, *contents.steps}:
+                raise Untraceable(f"it no longer calls {', '.join(sorted(missing))}")
+        for guest, entry in self._split_ones.items():
+            if missing := entry["wrappers"].keys() - guest.contents.parts.keys():
+                raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
+
+    def _visit(self, call: Node, entry: dict[str, Any], guest: InPlace | None = None) -> None:
+        """`guest` is given for glue: an op between the block's layers, which has no layer to attach it to."""
+        if (guest := guest or guest_of(call.op)) is None:
+            lodge(call.op, guest := self._guest(entry))
+            guest.contents.attributes = attributes_read_by(call.op)
+        contents = guest.contents
+        if any(body.signature is None or body.signature.is_that_of(call) for body in contents.bodies):
+            return
+        if contents.is_block:
+            self._visit_inside(call, entry, contents)
+        elif entry["policies"]:
+            self._split(call, entry, guest)
+        guest.track_contents()
+
+    def _guest(self, entry: dict[str, Any]) -> InPlace:
+        uses = {Slot(*slot): Use(self._quantizer(name), observes) for *slot, name, observes in entry.get("slots", ())}
+        slots = Slots(uses, entry.get("calls", []))
+        settings = {key: value for key, value in entry.items() if key not in ("slots", "calls", "wrappers", "names")}
+        settings |= {"inside": sorted(entry["inside"])} if "inside" in entry else {}
+        self._made.append(InPlace(Contents({**settings, "target": self._target.name}, slots)))
+        return self._made[-1]
+
+    def _visit_inside(self, call: Node, entry: dict[str, Any], contents: Contents) -> None:
+        body = self._read(call)
+        for node in (node for node in body.graph.nodes if node.key and not is_glue(node.key)):
+            contents.layers[node.key], node.op.name = node.op, entry.get("names", {}).get(node.key, node.op.name)
+        nodes = [replace(node, name=node.op.name) if node.key in contents.layers else node for node in body.graph.nodes]
+        contents.bodies.append(replace(body, graph=body.graph.with_nodes(nodes)))
+        for node in (node for node in nodes if node.key in entry["inside"]):
+            if is_glue(node.key) and node.key not in contents.steps:
+                contents.steps[node.key] = self._guest(entry["inside"][node.key])
+            self._visit(node, entry["inside"][node.key], contents.steps.get(node.key))
+
+    def _split(self, call: Node, entry: dict[str, Any], guest: InPlace) -> None:
+        signature, parts = Signature.of(call), guest.contents.parts
+        graph = parts_of(call.op, signature, entry, self._target)
+        self._split_ones[guest] = entry
+
+        def op_for(node: Node) -> Any:
+            if node.name not in parts and node.name in entry["wrappers"]:
+                parts[node.name] = _restored(entry["wrappers"][node.name], layer=node.op)
+            first = parts.setdefault(node.name, node.op)
+            # Other parts may depend on the shapes of the call.
+            return first if isinstance(first, KernelWrapper | ScheduledBatchNorm) else node.op
+
+        guest.contents.bodies.append(Body(signature, graph.with_ops(op_for)))

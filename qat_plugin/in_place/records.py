@@ -1,0 +1,160 @@
+"""Say, in the plain values that `install` takes, what a rewritten flat graph does inside each kept block.
+
+A quantizer goes to the layer whose result it rounds, or to those that read it. So it is there too when a training
+step or another method calls that layer by itself. Each call of a layer has its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from qat_plugin.in_place.installing import saved, saved_slots
+from qat_plugin.in_place.slots import READS, WRITES, Slot, Slots, Use, numbered_calls, owner_of, part_of, relative
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
+from qat_plugin.planning.floats import is_users_block
+from qat_plugin.planning.support import Target
+from qat_plugin.tracing.call_paths import kept_calls
+from qat_plugin.tracing.graph import Graph, Node, Tensor
+from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.keras_private import sublayers
+from qat_plugin.tracing.registry import DECLARED, record_of
+
+
+def outermost(node: Node) -> Node | None:
+    """The call of the outermost kept block that the node is inside of."""
+    return next((parent for parent in node.parents if parent.kept), None)
+
+
+class Recorder:
+    def __init__(self, graph: Graph, rounded_for_all: set[Tensor], keep_class: bool) -> None:
+        """The quantizer of a tensor in `rounded_for_all` serves all of its readers."""
+        self._graph = graph
+        self._slots: dict[tuple[str, ...], Slots] = defaultdict(lambda: Slots({}))
+        self._numbers = numbered_calls(graph)
+        for node, number in self._numbers.items():
+            paths = self._slots[owner_of(kept_calls(node))].calls
+            if number.call == len(paths):
+                paths.append(list(number.path))
+        # Each quantizer with the name of a block in which it observes its range, or None for outside all blocks.
+        self._observed: set[tuple[Quantizer, str | None]] = set()
+        # The quantizer calls that were moved into a block, to the layer whose result they round.
+        self.moved_inside: set[Node] = set()
+        # Pools outside the blocks, whose result is on the grid of a quantizer that is inside one.
+        self.lacking: dict[Node, Quantizer] = {}
+        calls = [node for node in graph.nodes if isinstance(node.op, Quantizer)]
+        for node in calls:
+            self._place(node, node.inputs[0] in rounded_for_all, keep_class)
+        for node in (node for node in calls if not _use_of(node).observes):
+            pool = graph.producer[node.inputs[0]]
+            if (node.op, _scope(pool)) not in self._observed:
+                self._observed.add((node.op, _scope(pool)))
+                self._at_reader(Use(node.op, True), pool, pool.inputs[0])
+                self.lacking |= {} if outermost(pool) else {pool: node.op}
+        if keep_class:
+            self._round_inputs_of_models()
+
+    def _place(self, node: Node, is_for_all: bool, keep_class: bool) -> None:
+        use = _use_of(node)
+        source, result = self._graph.producer.get(node.inputs[0]), node.outputs[0]
+        readers, block = self._graph.consumers[result], source and outermost(source)
+        if is_for_all and source and block:
+            is_read_inside = any(outermost(reader) is block for reader in self._past_quantizers(readers))
+            if keep_class or is_read_inside or node.inputs[0] not in block.outputs or not use.observes:
+                self.moved_inside.add(node)
+                if self._at(use, source, WRITES, source.outputs.index(node.inputs[0])):
+                    return
+        is_outside = not keep_class and node not in self.moved_inside
+        if is_outside and use.observes and (is_for_all or not all(map(outermost, readers))):
+            self._observed.add((node.op, None))
+        for reader in () if is_outside and is_for_all else readers:
+            self._at_reader(use, reader, result)
+
+    def _past_quantizers(self, readers: list[Node]) -> Iterator[Node]:
+        for reader in readers:
+            yield from self._graph.consumers[reader.outputs[0]] if isinstance(reader.op, Quantizer) else [reader]
+
+    def _at_reader(self, use: Use, reader: Node, tensor: Tensor) -> None:
+        """Put the quantizer on the reader's input or, if the reader only moves values and cannot take it, after it."""
+        positions = [index for index, given in enumerate(reader.inputs) if given is tensor]
+        for position in positions if outermost(reader) else ():
+            if not self._at(use, reader, READS, position) and keeps_grid(reader):
+                for later in self._graph.consumers[reader.outputs[0]]:
+                    self._at_reader(use, later, reader.outputs[0])
+
+    def _at(self, use: Use, node: Node, side: str, position: int) -> bool:
+        """Returns False for glue that cannot hold a quantizer."""
+        calls = kept_calls(node)
+        if not calls[-1].key:
+            return False
+        if number := self._numbers.get(node):
+            slot = Slot(part_of(node, calls), side, position, number.call, number.repeat)
+            self._slots[owner_of(calls)].uses.setdefault(slot, use)
+        if use.observes:
+            self._observed.add((use.quantizer, _scope(node)))
+        return True
+
+    def _round_inputs_of_models(self) -> None:
+        """A nested model rounds its inputs even if they are rounded already, so that it can be exported alone."""
+        graph = self._graph
+        for node in graph.nodes:
+            models = {call for call in node.parents if call.kept and isinstance(call.op, keras.Model)}
+            for position, tensor in enumerate(node.inputs if models else ()):
+                source = rounding = graph.producer.get(tensor)
+                while source and isinstance(source.op, Quantizer):
+                    source = graph.producer.get(source.inputs[0])
+                while rounding and keeps_grid(rounding) and not isinstance(rounding.op, Quantizer):
+                    rounding = graph.producer.get(rounding.inputs[0])
+                if source and rounding and isinstance(rounding.op, Quantizer) and models - set(source.parents):
+                    self._at(_use_of(rounding), node, READS, position)
+
+    def record_of(self, block: Node, target: Target) -> dict[str, Any]:
+        nodes = [node for node in self._graph.nodes if _scope(node) == block.name]
+        declared = record_of(sublayers(block.op), nodes[0].declared) or None
+        entries: dict[tuple[str, ...], dict[str, Any]] = {}
+        quantizers: dict[str, Any] = {}
+
+        def config_of(layer: KernelWrapper | Quantizer) -> dict[str, Any]:
+            layer.note(**{DECLARED: declared})
+            return saved(layer)
+
+        for node in nodes:
+            calls = kept_calls(node)
+            empty = {"path": calls[-1].name, "split": [], "blocks": [], "policies": {}, "wrappers": {}}
+            entry = _with_part(entries.setdefault(owner_of(calls), empty), node, calls)
+            if isinstance(node.op, KernelWrapper):
+                entry["wrappers"][relative(node.name, entry["path"])] = config_of(node.op)
+            slots = self._slots[owner_of(calls)]
+            entry |= saved_slots(slots)
+            for quantizer, _ in slots.uses.values():
+                if quantizer.name not in quantizers:
+                    quantizers[quantizer.name] = config_of(quantizer)
+            is_needed = calls[-1].key and (entry["policies"] or slots.uses)
+            for end in range(len(calls) - 1, 0, -1):
+                outer = entries.setdefault(owner_of(calls[:end]), {"path": calls[end - 1].name, "inside": {}})
+                outer["inside"] |= {calls[end].key: entry} if is_needed else {}
+                entry, is_needed = outer, True
+        return {"target": target.name, "layer": entries[owner_of([block])], "quantizers": quantizers}
+
+
+def _with_part(entry: dict[str, Any], node: Node, calls: list[Node]) -> dict[str, Any]:
+    """Record the layers that were split to reach the node. `policies` stays empty if the layer runs unchanged."""
+    wholes = node.parents[node.parents.index(calls[-2]) + 1 :]
+    for field, chosen in ("split", wholes), ("blocks", filter(is_users_block, wholes)):
+        entry[field] = sorted({*entry[field], *(relative(whole.name, entry["path"]) for whole in chosen)})
+    if wholes or isinstance(node.op, KernelWrapper | ScheduledBatchNorm):
+        policy = getattr(unwrapped(node.op), "dtype_policy", None)
+        entry["policies"][relative(node.name, entry["path"])] = policy and policy.name
+    return entry
+
+
+def _scope(node: Node) -> str | None:
+    block = outermost(node)
+    return block.name if block else None
+
+
+def _use_of(rounding: Node) -> Use:
+    return Use(rounding.op, rounding.kwargs.get("observe", True))

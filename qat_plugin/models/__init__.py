@@ -1,0 +1,1 @@
+"""The class of a flattened quantized model."""

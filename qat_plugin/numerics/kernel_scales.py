@@ -1,0 +1,52 @@
+"""Steps for the columns of a kernel."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from qat_plugin.numerics.qtype import MIN_STEP, Grid
+
+_SEARCH_ROWS = 256
+
+
+def covering_steps(columns: Any, grid: Grid, per_channel: bool, axis: int | None = 0) -> Any:
+    """The smallest steps that clip nothing. Each channel's weights lie along `axis`."""
+    axis = axis if per_channel else None
+    # Two reductions, to spare a copy of the kernel for its magnitudes.
+    peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
+    return ops.maximum(peak / grid.high, MIN_STEP)
+
+
+def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some weights of each column, and how many each row of them stands for.
+
+    Both ends of a column are kept whole, because clipping a few large weights can cost more than all the rounding.
+    """
+    rows = max(_SEARCH_ROWS, 2**18 // columns.shape[1])
+    size = len(columns)
+    if size <= rows:
+        return columns, np.ones(size, np.float32)
+    ends = rows // 8
+    middle = np.linspace(ends, size - ends - 1, rows - 2 * ends).astype(int)
+    each_stands_for = (size - 2 * ends) / len(middle)
+    counts = np.full(len(middle), each_stands_for, np.float32)
+    counts = np.pad(counts, ends, constant_values=1)
+    return np.sort(columns, axis=0)[np.r_[:ends, middle, size - ends : size]], counts
+
+
+def least_error_steps(columns: np.ndarray, grid: Grid, per_channel: bool) -> np.ndarray:
+    """The steps with the least squared error."""
+    if not per_channel:
+        return least_error_steps(columns.reshape(-1, 1), grid, True)[0]
+    peaks = np.abs(columns).max(axis=0)
+    # A channel of zeros may come alive in training, so it starts with a usable step.
+    peaks = np.where(peaks > MIN_STEP * grid.high, peaks, peaks.max() or 0.1)
+    sample, counts = _sample_of(columns)
+    sample = sample / peaks
+    candidates = (np.geomspace(1, 0.25, 24) / grid.high).astype(np.float32)
+    errors = []
+    for step in candidates:
+        rounded = np.clip(np.round(sample / step), grid.low, grid.high) * step
+        errors.append(counts @ np.square(rounded - sample))
+    return np.maximum(peaks * candidates[np.argmin(errors, axis=0)], MIN_STEP).astype(np.float32)

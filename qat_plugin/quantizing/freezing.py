@@ -1,0 +1,185 @@
+"""`freeze`: constant ranges, batch norm folded, no switches."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qat_plugin.errors import some, warn
+from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.ir.ops import BatchNorm, Identity
+from qat_plugin.ir.patterns import norm_after
+from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.batch_norm import ChannelAffine
+from qat_plugin.layers.block_layer import BlockLayer
+from qat_plugin.layers.lookup import input_quantizer, target_of_grids
+from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
+from qat_plugin.lowering.biases import integer_bias, with_room_for
+from qat_plugin.lowering.folding import folded, with_usable_steps
+from qat_plugin.numerics.formats import spread
+from qat_plugin.planning.schemes import NormScale
+from qat_plugin.planning.support import Target
+from qat_plugin.quantizing.intake import check_finite
+from qat_plugin.tracing.adapters import merged_kernel, set_kernel
+from qat_plugin.tracing.copying import Copier
+from qat_plugin.tracing.graph import Graph, Node, fresh_name
+from qat_plugin.tracing.importing import Imported
+from qat_plugin.tracing.keras_private import paths_for_torch
+from qat_plugin.tracing.rebuilding import rebuild
+
+Affine = tuple[np.ndarray, np.ndarray]
+
+
+@paths_for_torch()
+def freeze(qmodel: keras.Model) -> keras.Model:
+    """The float32 inference model. Kernels keep their trained integer values; batch norm goes into their scales.
+
+    For `litert` and `onnxruntime`, biases are rounded to int32 values.
+    """
+    frozen = rebuild(frozen_graph(qmodel, trace_quantized(qmodel, "freeze")))
+    frozen.trainable = False
+    return frozen
+
+
+def frozen_graph(qmodel: keras.Model, graph: Graph) -> Graph:
+    """`graph` is the trace of `qmodel`, and stays as it is."""
+    check_finite(qmodel)
+    return _Freezer(graph, target_of_grids(qmodel)).run()
+
+
+class _Freezer:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.imported = Imported(graph)
+        self.copier = Copier(dtype="float32")
+        self.folded: set[Node] = set()
+        self.made: dict[tuple[Any, ...], Any] = {}
+        self.names: set[str] = set()
+        self.with_many_scales: list[str] = []
+
+    def run(self) -> Graph:
+        frozen = self.graph.with_ops(self._op_for)
+        if self.with_many_scales:
+            warn(
+                f"{some(self.with_many_scales)} trained with per_channel=False but without the scale of the batch norm "
+                "that follows, which now gives each channel a scale. For one in all, quantize strip(qmodel) again."
+            )
+        return frozen.with_nodes(
+            [
+                replace(node, name=node.op.name, kwargs={} if isinstance(node.op, Quantizer) else node.kwargs)
+                for node in frozen.nodes
+            ]
+        )
+
+    def _op_for(self, node: Node) -> Any:
+        described = self.imported.instruction[node].op
+        vanishes = isinstance(described, Identity) and not (node.training or isinstance(node.op, Quantizer))
+        if vanishes and "float" not in node.inputs[0].dtype and "float" in node.outputs[0].dtype:
+            # An augmentation layer is dropped, but its cast of integer pixels to float must stay.
+            return keras.layers.Rescaling(1.0, name=fresh_name(node.name, self.names), dtype="float32")
+        if vanishes or node in self.folded:
+            return None
+        norm = self._norm_to_fold(node)
+        if norm is not None:
+            self.folded.add(norm)
+        # A quantizer is frozen once per call. So is a wrapper with an int32 bias, whose step depends on the input's.
+        per_call = isinstance(node.op, KernelWrapper | Quantizer if self.target.quantizes_results else Quantizer)
+        key = node.name, norm.name if norm else None, node if per_call else None
+        if key not in self.made:
+            # A layer that is called before two different batch norms becomes two layers.
+            name = fresh_name(node.name, self.names)
+            self.made[key] = self._make(node, name, _affine(norm.op) if norm else None)
+        return self.made[key]
+
+    def _make(self, node: Node, name: str, affine: Affine | None) -> Any:
+        op, described = node.op, self.imported.instruction[node].op
+        if isinstance(op, Quantizer):
+            return op.frozen(name)
+        if isinstance(op, KernelWrapper) and op.block_size:
+            return _frozen_in_blocks(op, name) if isinstance(op, BlockLayer) else self.copier(op, name)
+        if isinstance(op, KernelWrapper):
+            rounds_bias = self.target.quantizes_results and described.has_channel_bias
+            return _frozen_layer(node, name, affine, input_quantizer(self.graph, node) if rounds_bias else None)
+        if affine is not None:
+            scale = spread(affine[0], op.kernel.shape, described.layout.channel_axes)
+            return _rebuilt(op, node, name, ops.convert_to_numpy(merged_kernel(op)) * scale, _bias(op, affine))
+        if isinstance(described, BatchNorm) and not node.training:
+            return ChannelAffine(*_affine(op), op.axis, name=name, dtype="float32")
+        return self.copier(op, name)
+
+    def _norm_to_fold(self, node: Node) -> Node | None:
+        found = norm_after(self.imported.program, self.imported.instruction[node])
+        norm = self.imported.node[found] if found else None
+        if norm is None or not isinstance(node.op, KernelWrapper):
+            return norm
+        wrapper, scale = node.op, _affine(norm.op)[0]
+        # A block's step times the norm's scale would not fit the format that it is stored in. And a negative scale
+        # negates the codes, which a full range cannot hold: -128 would become 128.
+        if wrapper.block_size or (wrapper.grid.low < -wrapper.grid.high and (scale < 0).any()):
+            return None
+        if wrapper.per_channel or scale.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
+            return norm
+        if wrapper.norm_scale is NormScale.APART or not self.target.quantizes_results:
+            return None
+        if "wants_one_scale" in wrapper.record:
+            self.with_many_scales.append(node.name)
+        return norm
+
+
+def _affine(norm: keras.Layer) -> Affine:
+    def read(variable: Any, default: float) -> Any:
+        return default if variable is None else ops.convert_to_numpy(variable).astype(np.float64)
+
+    scale = read(norm.gamma, 1.0) / np.sqrt(read(norm.moving_variance, 1.0) + norm.epsilon)
+    return scale, read(norm.beta, 0.0) - read(norm.moving_mean, 0.0) * scale
+
+
+def _bias(layer: keras.Layer, affine: Affine | None) -> np.ndarray:
+    bias = ops.convert_to_numpy(layer.bias) if layer.use_bias else np.zeros(())
+    return (bias if affine is None else bias * affine[0] + affine[1]).astype(np.float32)
+
+
+def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantizer | None) -> FrozenLayer:
+    """If `source`, the quantizer of its input, is given, the bias is rounded to int32."""
+    wrapper, axes = node.op, node.op.channel_axes
+    kernel = wrapper.quantized_kernel()
+    if affine is not None:
+        kernel = folded(kernel, affine[0], axes, keeps_one_step=wrapper.norm_scale is NormScale.IN_KERNEL)
+    kernel = with_usable_steps(kernel)
+    bias = _bias(wrapper.layer, affine) if affine or (source and wrapper.layer.use_bias) else None
+    if source and bias is not None:
+        kernel = with_room_for(bias, kernel, float(source.step()), axes)
+        bias = integer_bias(bias, kernel.steps.ravel(), float(source.step())).values(np.float64)
+    if affine is not None and bias is not None:
+        layer = _rebuilt(wrapper.layer, node, name, kernel.values(), bias)
+    else:
+        # A copy of its own: a float layer that is tied to this kernel was trained on the unrounded one.
+        layer = Copier(dtype="float32")(wrapper.layer, name)
+        set_kernel(layer, wrapper.kernel_name, kernel.values())
+        if bias is not None:
+            layer.bias.assign(bias)
+    steps = kernel.steps.ravel() if kernel.format.block else kernel.steps
+    frozen = FrozenLayer(layer, wrapper.kernel_name, axes, wrapper.grid, steps=steps)
+    frozen.note(target=wrapper.record.get("target"))
+    return frozen
+
+
+def _frozen_in_blocks(wrapper: BlockLayer, name: str) -> KernelWrapper:
+    layer = Copier(dtype="float32")(wrapper.layer, name)
+    set_kernel(layer, wrapper.kernel_name, wrapper.quantized_kernel().values())
+    frozen = wrapper.frozen(layer)
+    frozen.note(target=wrapper.record.get("target"))
+    return frozen
+
+
+def _rebuilt(layer: keras.Layer, node: Node, name: str, kernel: np.ndarray, bias: np.ndarray) -> keras.Layer:
+    """A stock layer like `layer`, with these weights, even if `layer` has no bias."""
+    config = {key: value for key, value in layer.get_config().items() if not key.endswith("_regularizer")}
+    config = {key: value for key, value in config.items() if not key.startswith("lora_")}
+    config |= {key: "zeros" for key in config if key.endswith("_initializer")}
+    twin = type(layer).from_config(config | {"name": name, "dtype": "float32", "use_bias": True})
+    twin.build(node.inputs[0].shape)
+    twin.set_weights([kernel.astype(np.float32), bias.astype(np.float32)])
+    return twin

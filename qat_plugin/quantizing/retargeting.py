@@ -1,0 +1,127 @@
+"""Move a quantized model to another target, with its bit widths, kernel steps and learned ranges."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from qat_plugin.decompose.joining import join
+from qat_plugin.errors import QATError
+from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.ir.ops import SelfContained
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
+from qat_plugin.layers.lookup import (
+    input_quantizer,
+    layers_of,
+    require_trainable,
+    target_of,
+    target_of_grids,
+    without_quantization,
+)
+from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.models.functional import Functional
+from qat_plugin.numerics.qtype import BYTE_BITS
+from qat_plugin.planning.plan import Plan
+from qat_plugin.planning.schemes import Rule, Scheme, TrainedRule, exactly
+from qat_plugin.planning.settings import Settings
+from qat_plugin.planning.support import Target
+from qat_plugin.quantizing.intake import check_finite, trace_for_quantizing
+from qat_plugin.quantizing.stripping import strip
+from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.handlers import guest_of, has_guests
+from qat_plugin.tracing.importing import holds_kernels, is_unknown, op_of
+
+
+class Retargeting:
+    """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
+
+    def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:
+        if target_of(qmodel) == target_of_grids(qmodel) == target or asked.scheme != Scheme() or asked.rules:
+            raise QATError(
+                f"The model {qmodel.name!r} is already quantized, for {target_of(qmodel).name}. To start again, pass "
+                "strip(model). To move it as it is, name another target, and no scheme or rules."
+            )
+        require_trainable(qmodel, "quantize")
+        if any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper)):
+            raise QATError(
+                f"The target {target.name} has no FP8 or FP4 kernels. Quantize strip(qmodel) with another scheme."
+            )
+        check_finite(qmodel)
+        self._source = trace_quantized(qmodel, "quantize")
+        self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
+        layers = [node for node in self._source.layers() if holds_kernels(node)]
+        # Adds and pools get 8 bits, which is no coarser than they were trained on.
+        bits = [quantizer.grid.bits for quantizer in layers_of(qmodel, Quantizer)]
+        self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
+        self.settings = Settings(scheme, [self._rule(node) for node in layers])
+        self._groups = qmodel.groups if isinstance(qmodel, Functional) else {}
+        self.keeps_class = guest_of(qmodel) is not None
+        may_open = (node for node in self._source.layers() if node.op.weights and not holds_kernels(node))
+        if has_guests(qmodel) or (target.integer_only and any(map(is_unknown, may_open))):
+            example = self._source.input_structure
+            self.graph = trace_for_quantizing(strip(qmodel), self.settings, target, example, self.keeps_class)
+        else:
+            self.graph = join(without_quantization(self._source), kernels_too=False)
+
+    def _rule(self, node: Node) -> Rule:
+        if node.name not in self._wrappers:
+            return Rule(exactly(node.name), skip=True)
+        quantizer, grid = input_quantizer(self._source, node), node.op.grid
+        own = (
+            self._scheme.activation_bits
+            if isinstance(op_of(node), SelfContained)
+            else quantizer and quantizer.grid.bits
+        )
+        return TrainedRule(
+            exactly(node.name),
+            norm_scale=node.op.norm_scale,
+            weight_bits=grid.bits,
+            activation_bits=own,
+            narrow_range=grid.narrow,
+            per_channel=node.op.per_channel,
+        )
+
+    def keep_kernel_plans(self, plan: Plan) -> None:
+        """Copy each kernel's format into the plan. From its bits alone, a widened one would lose its learned steps."""
+        for name, wrapper in self._wrappers.items():
+            plan.kernels[name] = replace(
+                plan.kernels[name], format=wrapper.format, widened_from=wrapper.widened_from, adaptive=wrapper.adaptive
+            )
+
+    def keep_groups(self, qmodel: Any) -> None:
+        """Those that were split for the old target alone have lost their parts."""
+        layers = {node.name for node in self.graph.nodes}
+
+        def is_intact(name: str) -> bool:
+            members = [member for _, member in self._groups[name]["layers"] if member is not None]
+            return all(member in layers or (member != name and is_group(member)) for member in members)
+
+        def is_group(name: str) -> bool:
+            return name in self._groups and is_intact(name)
+
+        intact = {name: group for name, group in self._groups.items() if is_intact(name)}
+        qmodel.remember(groups=intact | qmodel.groups)
+
+    def copy_kernel_steps(self, graph: Graph) -> None:
+        for node in graph.layers():
+            if node.name in self._wrappers:
+                node.op.set_weights(self._wrappers[node.name].get_weights())
+                node.op.note(
+                    **{key: self._wrappers[node.name].record.get(key) for key in ("wants_one_scale", "pruned")}
+                )
+
+    def copy_learned_ranges(self, graph: Graph) -> None:
+        """Below 8 bits the weights are tuned to their input's grid, so it stays wherever the new target has it."""
+        calls = ([node for node in side.nodes if node.name in self._wrappers] for side in (self._source, graph))
+        for before, after in zip(*calls, strict=True):
+            old, new = input_quantizer(self._source, before), input_quantizer(graph, after)
+            if not (isinstance(old, ActivationQuantizer) and isinstance(new, ActivationQuantizer)):
+                continue
+            zero_point = int(old.zero_point()) - old.grid.low + new.grid.low
+            if (
+                old.grid.bits == new.grid.bits
+                and old.grid.is_coarse
+                and old.has_range()
+                and (new.grid.asymmetric or zero_point == 0)
+            ):
+                new.set_step(float(old.step()), zero_point)

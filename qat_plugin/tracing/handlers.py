@@ -1,0 +1,78 @@
+"""Let a layer (the host) keep its class, attributes and weights, while one of ours (the guest) handles its calls."""
+
+import functools
+from types import MethodType
+from typing import Any
+
+import keras
+
+from qat_plugin.tracing.keras_private import (
+    calls_of,
+    mask_on,
+    standardized_inputs,
+    sublayers,
+    takes_mask,
+    unlocked,
+    with_mask,
+)
+
+# The host's attribute that holds the guest. It is part of the paths in weights files.
+GUEST = "qat_in_place"
+
+
+class Holder:
+    """A plain object with layers in it, which Keras neither tracks nor saves. It is copied with its owner."""
+
+
+class KeptClass:
+    """First base of the subclass that a quantized copy of `own_class` gets."""
+
+    own_class: type
+
+
+def own_class(cls: type) -> type:
+    return cls.own_class if issubclass(cls, KeptClass) else cls
+
+
+def guest_of(op: Any) -> Any:
+    return vars(op).get(GUEST)
+
+
+def has_guests(op: Any) -> bool:
+    return isinstance(op, keras.Layer) and any(guest_of(layer) is not None for layer in sublayers(op))
+
+
+def lodge(host: keras.Layer, guest: keras.Layer) -> None:
+    """From now on, `guest.answer(host, own_call, args, kwargs)` is the host's `call`."""
+
+    @functools.wraps(type(host).call, updated=())
+    def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        return guest_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
+
+    with unlocked(host):
+        setattr(host, GUEST, guest)
+    vars(host)["call"] = MethodType(call, host)
+
+
+def flat_inputs(model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What a Functional model makes of its arguments before it runs its graph."""
+    inputs = standardized_inputs(model, args[0] if args else kwargs["inputs"])
+    for tensor, mask in zip(inputs, keras.tree.flatten(kwargs.get("mask")), strict=False):
+        if mask is not None:
+            with_mask(tensor, mask)
+    return inputs
+
+
+def build_without_trace(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Build on symbolic tensors, and leave no inbound node, which would upset the node indices of an outer model."""
+
+    def is_built() -> bool:
+        return all(part.built for part in sublayers(layer))
+
+    if not is_built():
+        layer(*args, **kwargs)
+        calls_of(layer).pop()
+    if not is_built():
+        # Keras has not run the `call` of a layer that states its output's shape.
+        masks = {"mask": keras.tree.map_structure(mask_on, args[0])} if args and takes_mask(layer) else {}
+        keras.Operation.compute_output_spec(layer, *args, **masks | kwargs)
