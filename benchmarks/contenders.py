@@ -17,7 +17,7 @@ from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics import adaptive_rounding
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.numerics.kernel_scales import covering_steps
+from qat_plugin.numerics.kernel_scales import covering_scales
 from qat_plugin.planning.settings import Settings
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")
@@ -44,8 +44,8 @@ OPTIONS = {
 }
 # The methods that have no switch, with the attribute and the value that undoes each.
 _CONSTANTS = {
-    "first-steps": (adaptive_rounding, "_STEP_FACTORS", (1.0,)),
-    "moving-steps": (QuantizedLayer, "_has_chosen_codes", lambda layer: False),
+    "first-steps": (adaptive_rounding, "_SCALE_FACTORS", (1.0,)),
+    "moving-steps": (QuantizedLayer, "_has_chosen_qvalues", lambda layer: False),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 
@@ -135,10 +135,10 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
     policy = next((name for name in POLICIES if name in options), None)
     qmodel = qat.quantize(model, scheme, dtype_policy=policy)
     for quantizer in layers_of(qmodel, ActivationQuantizer) if "signed" in options else ():
-        quantizer.grid = dataclasses.replace(quantizer.grid, unsigned=False)
+        quantizer.qtype = dataclasses.replace(quantizer.qtype, unsigned=False)
     for layer in layers_of(qmodel, QuantizedLayer) if "max-start" in options else ():
         if layer.learned:
-            layer.base_step.assign(covering_steps(as_columns(layer.kernel, layer.channel_axes), layer.grid, True))
+            layer.base_scale.assign(covering_scales(as_columns(layer.kernel, layer.channel_axes), layer.qtype, True))
     set_ranges(qmodel, calibration, "max" if "max-start" in options else "mse", apart="apart" in options)
 
     phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}

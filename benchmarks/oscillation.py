@@ -12,7 +12,7 @@ from qat_plugin.numerics.channels import as_columns
 
 
 def _narrow_layers(qmodel: keras.Model) -> list[QuantizedLayer]:
-    return [layer for layer in layers_of(qmodel, QuantizedLayer) if layer.grid.bits < 8]
+    return [layer for layer in layers_of(qmodel, QuantizedLayer) if layer.qtype.bits < 8]
 
 
 class _Annealed(keras.callbacks.Callback):
@@ -32,9 +32,9 @@ class Dampening(_Annealed):
 
         def distance(layer: QuantizedLayer) -> Any:
             columns = as_columns(layer.latent_kernel(), layer.channel_axes)
-            steps = layer.steps(columns)
-            clipped = ops.clip(columns / steps, layer.grid.low, layer.grid.high)
-            return ops.sum(ops.square((clipped - ops.stop_gradient(ops.round(clipped))) * steps))
+            scales = layer.scales(columns)
+            clipped = ops.clip(columns / scales, layer.qtype.low, layer.qtype.high)
+            return ops.sum(ops.square((clipped - ops.stop_gradient(ops.round(clipped))) * scales))
 
         self.model.compute_loss = lambda *a, **k: own_loss(*a, **k) + self.weight * sum(map(distance, layers))
 
@@ -52,19 +52,19 @@ class Freezing(_Annealed):
     def on_train_begin(self, logs: Any = None) -> None:
         self.state = {}
         for layer in _narrow_layers(self.model):
-            codes = layer.codes_and_steps()[0].astype(np.float32)
-            self.state[layer] = codes, codes, 0 * codes, 0 * codes, np.zeros(codes.shape, bool)
+            qvalues = layer.qvalues_and_scales()[0].astype(np.float32)
+            self.state[layer] = qvalues, qvalues, 0 * qvalues, 0 * qvalues, np.zeros(qvalues.shape, bool)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         threshold = self.first + (self.last - self.first) * self.progress(batch)
         for layer, (before, usual, direction, frequency, frozen) in self.state.items():
-            codes, steps = layer.codes_and_steps()
-            codes = np.where(frozen, before, codes)
-            move = np.sign(codes - before)
+            qvalues, scales = layer.qvalues_and_scales()
+            qvalues = np.where(frozen, before, qvalues)
+            move = np.sign(qvalues - before)
             frequency = frequency + self.rate * ((move * direction < 0) - frequency)
-            usual = usual + self.rate * (codes - usual)
-            codes = np.where((frequency > threshold) & ~frozen, np.round(usual), codes)
+            usual = usual + self.rate * (qvalues - usual)
+            qvalues = np.where((frequency > threshold) & ~frozen, np.round(usual), qvalues)
             frozen = frozen | (frequency > threshold)
-            held = codes * steps - (layer.offset.numpy() if layer.adaptive else 0)
+            held = qvalues * scales - (layer.offset.numpy() if layer.adaptive else 0)
             layer.kernel.assign(np.where(frozen, held, layer.kernel.numpy()))
-            self.state[layer] = codes, usual, np.where(move, move, direction), frequency, frozen
+            self.state[layer] = qvalues, usual, np.where(move, move, direction), frequency, frozen

@@ -62,7 +62,7 @@ def places(qmodel: keras.Model) -> dict[str, str]:
 
 def integer_kernels(qmodel: keras.Model) -> dict[str, np.ndarray]:
     nodes = trace_quantized(qmodel, "record").layers()
-    return {node.name: node.op.quantized_kernel().codes for node in nodes if hasattr(node.op, "quantized_kernel")}
+    return {node.name: node.op.quantized_kernel().qvalues for node in nodes if hasattr(node.op, "quantized_kernel")}
 
 
 # The small models are defined here, so that a change to the tests' models leaves the record valid.

@@ -25,11 +25,11 @@ from tests.exporting.tftrt.replay import replay
 
 def shifted_slices(x: Any, kernel: IntegerKernel, strides: Any, dilations: Any, padding: str) -> Any:
     """A slice of the input times a constant for each tap. For MobileNet's square kernels only."""
-    taps, stride = kernel.codes.shape[0], strides[0]
+    taps, stride = kernel.qvalues.shape[0], strides[0]
     if padding == "same":
         x = tf.pad(x, [(0, 0), *[(taps // 2, taps // 2)] * 2, (0, 0)])
     span = (x.shape[1] - taps) // stride * stride + 1
-    weights = np.float32(kernel.codes[:, :, 0] * kernel.steps)
+    weights = np.float32(kernel.qvalues[:, :, 0] * kernel.scales)
     products = [x[:, i : i + span : stride, j : j + span : stride] * weights[i, j] for i, j in np.ndindex(taps, taps)]
     return sum(products[1:], products[0]) + kernel.bias
 

@@ -20,7 +20,7 @@ from qat_plugin.tables import text_table
 
 
 def smallest_first(model: keras.Model, scheme: str) -> list[list[qat.Rule]]:
-    narrow = [layer for layer in layers_of(qat.quantize(model, scheme), QuantizedLayer) if layer.grid.has_few_bits]
+    narrow = [layer for layer in layers_of(qat.quantize(model, scheme), QuantizedLayer) if layer.qtype.has_few_bits]
     narrow.sort(key=lambda layer: np.prod(layer.kernel.shape))
     rules = [qat.Rule(layer.name, weight_bits=8) for layer in narrow]
     return [rules[: count + 1] for count in range(len(rules))]

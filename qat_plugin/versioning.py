@@ -9,6 +9,8 @@ from qat_plugin.errors import QATError
 from qat_plugin.tracing.keras_private import paths_for_torch
 
 FORMAT_VERSION = 4
+# The keys of saved configs that differ from the names of the arguments.
+_ARGUMENTS = {"grid": "qtype", "step": "scale", "steps": "scales"}
 
 serializable = keras.saving.register_keras_serializable(package="qat_plugin")
 
@@ -47,6 +49,6 @@ class Versioned:
         if isinstance(config.get("layer"), dict):
             config["layer"] = keras.saving.deserialize_keras_object(config["layer"])
         record = config.pop("record", {"parts_unrecorded": True})
-        layer = cls(**config)
+        layer = cls(**{_ARGUMENTS.get(key, key): value for key, value in config.items()})
         layer.note(**record)
         return layer

@@ -108,8 +108,8 @@ def wrappers(qmodel):
     return {layer.name: layer for layer in layers_of(qmodel, KernelWrapper)}
 
 
-def steps(qmodel):
-    return np.array([float(quantizer.step()) for quantizer in quantizers(qmodel).values()])
+def scales(qmodel):
+    return np.array([float(quantizer.scale()) for quantizer in quantizers(qmodel).values()])
 
 
 def traced_ops(model, x, training=False):

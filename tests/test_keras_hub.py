@@ -10,7 +10,7 @@ import pytest
 
 import qat_plugin as qat
 from qat_plugin.exporting.verify import agreement
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import OutputSlices
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.planning.schemes import SCHEMES
 from tests import hub
@@ -162,6 +162,6 @@ def test_the_guard_reads_a_tasks_logits_as_probabilities():
     model, x = hub.family("gpt2")
     offsets = np.random.default_rng(0).normal(0, 100, (8, hub.LENGTH, 1))
     logits = 5 * outputs(model, x)[0] + offsets
-    parts = Parts(trace_quantized(qat.quantize(model, "w8"), "test"), [logits])
+    parts = OutputSlices(trace_quantized(qat.quantize(model, "w8"), "test"), [logits])
     assert parts.errors([logits - offsets]).max() < 1e-6
     assert parts.errors([np.roll(logits, 1, -1)]).min() > 0.5

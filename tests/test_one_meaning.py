@@ -33,7 +33,7 @@ def roundings(qmodel):
         op = node.op
         described = (
             stock_class(op).__name__,
-            getattr(op, "grid", None),
+            getattr(op, "qtype", None),
             op.ends() if isinstance(op, Quantizer) else None,
         )
         key = hash((described, *(keys[tensor] for tensor in node.inputs)))

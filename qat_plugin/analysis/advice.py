@@ -117,6 +117,6 @@ def _wrong_range(layer: Rounder, name: str, values: Distribution) -> str:
     max_clipped = 0.1 if layer.learned else 0.001
     if values.clipped > max_clipped and values.error_from_clipping > 0.9:
         return f"The range of {name} clips {values.clipped:.1%} of its values."
-    if values.highest - values.lowest < (layer.grid.high - layer.grid.low) / 8:
+    if values.highest - values.lowest < (layer.qtype.high - layer.qtype.low) / 8:
         return f"The values of {name} use less than an eighth of its range."
     return ""

@@ -18,7 +18,7 @@ from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized
-from qat_plugin.numerics.qtype import BYTE_BITS, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, QType
 from qat_plugin.planning.schemes import Rule, Scheme, exactly
 from qat_plugin.planning.settings import Choice, Settings
 from qat_plugin.planning.structure import Structure
@@ -50,7 +50,7 @@ def allocate_bits(
     """
     settings = Settings(scheme, rules)
     narrow = settings.scheme.weight_bits
-    if not Grid(narrow).is_coarse:
+    if not QType(narrow).is_coarse:
         raise QATError('The scheme has 8-bit weights, so there is nothing to allocate. Pass one such as "w4a8".')
     if settings.scheme.block_size:
         raise QATError('allocate_bits weighs kernels with a scale per channel. Pass a scheme such as "w4a8" or "w4".')
@@ -108,7 +108,7 @@ def _worth_widening(qmodel: keras.Model, names: Sequence[str], batches: Sequence
     items = []
     for wrapper, error in zip(wrappers, errors, strict=True):
         weights = math.prod(wrapper.kernel.shape)
-        added_bytes = weights - math.ceil(weights * wrapper.grid.bits / BYTE_BITS)
+        added_bytes = weights - math.ceil(weights * wrapper.qtype.bits / BYTE_BITS)
         # Beside the error of a narrow kernel, that of 8 bits is none.
         items.append([(0, error), (added_bytes, 0)])
     choice = best_choice(items, budget)

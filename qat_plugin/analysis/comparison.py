@@ -16,7 +16,7 @@ from qat_plugin.guard.simulation import Overrides, Rounder, rounder_nodes, visit
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import BatchNorm
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, target_of_grids
+from qat_plugin.layers.lookup import input_quantizer, is_quantized, layers_of, require_trainable, target_of_quantizers
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.error import relative
 from qat_plugin.planning.schemes import Rule, exactly
@@ -82,7 +82,7 @@ def compare(model: keras.Model, qmodel: keras.Model, data: Any, *, max_samples: 
         raise QATError("compare takes the float model first, and then the quantized one: compare(model, qmodel, data).")
     graph = measurable_graph(qmodel, "compare")
     batches = list(Batches(data, graph, "The data", max_samples))
-    reference = float_graph(model, graph, target_of_grids(qmodel))
+    reference = float_graph(model, graph, target_of_quantizers(qmodel))
     return compare_graphs(reference, graph, batches, Sensitivity(graph, batches))
 
 
@@ -140,8 +140,8 @@ def compare_graphs(reference: Graph | None, graph: Graph, batches: list[Batch], 
     rows = tuple(
         LayerError(
             name=unit.node.name,
-            weight_bits=unit.wrapper.grid.bits if unit.wrapper else None,
-            activation_bits=unit.quantizer.grid.bits if unit.quantizer else None,
+            weight_bits=unit.wrapper.qtype.bits if unit.wrapper else None,
+            activation_bits=unit.quantizer.qtype.bits if unit.quantizer else None,
             weight_error=_weight_error(unit.node, sensitivity) if unit.wrapper else None,
             alone=alone,
             accumulated=accumulated if unit.wrapper else None,

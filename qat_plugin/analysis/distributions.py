@@ -10,10 +10,10 @@ from keras import ops
 from qat_plugin.calibration.batches import Batch
 from qat_plugin.errors import QATError
 from qat_plugin.guard.simulation import Rounder, kernel_nodes, quantizer_nodes, rounded, run_eagerly
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.graph import Graph, Node
 
-_BINS_ON_THE_GRID = 64
+_BINS_IN_RANGE = 64
 _CHUNK = 2**18
 
 
@@ -23,30 +23,30 @@ class Distribution:
     Its bins span the grid and as much again on each side. The outermost two also hold all that lies beyond.
     """
 
-    def __init__(self, grid: Grid, zero_point: int = 0) -> None:
-        self.grid, self.zero_point = grid, zero_point
-        codes = grid.high - grid.low + 1
+    def __init__(self, qtype: QType, zero_point: int = 0) -> None:
+        self.qtype, self.zero_point = qtype, zero_point
+        qvalues = qtype.high - qtype.low + 1
         # On a coarse grid, each code gets a whole number of bins.
-        inside = _BINS_ON_THE_GRID // codes * codes or _BINS_ON_THE_GRID
-        self.edges = np.linspace(grid.low - 0.5 - codes, grid.high + 0.5 + codes, 3 * inside + 1)
+        inside = _BINS_IN_RANGE // qvalues * qvalues or _BINS_IN_RANGE
+        self.edges = np.linspace(qtype.low - 0.5 - qvalues, qtype.high + 0.5 + qvalues, 3 * inside + 1)
         self.counts = np.zeros(3 * inside, np.int64)
         self.lowest, self.highest = math.inf, -math.inf
         self._clipped, self._clipping_squares, self._error_squares = 0, 0.0, 0.0
 
-    def add(self, in_steps: np.ndarray) -> None:
+    def add(self, in_scales: np.ndarray) -> None:
         start = float(self.edges[0])
         width = float(self.edges[1] - self.edges[0])
         # In pieces, since each line below makes a copy of what may be a batch of large feature maps.
-        for offset in range(0, in_steps.size, _CHUNK):
-            values = in_steps.reshape(-1)[offset : offset + _CHUNK] + self.zero_point
+        for offset in range(0, in_scales.size, _CHUNK):
+            values = in_scales.reshape(-1)[offset : offset + _CHUNK] + self.zero_point
             bins = np.clip((values - start) / width, 0, len(self.counts) - 1).astype(np.intp)
             self.counts += np.bincount(bins, minlength=len(self.counts))
             self.lowest = min(self.lowest, float(values.min()))
             self.highest = max(self.highest, float(values.max()))
             nearest = np.round(values)
-            codes = np.clip(nearest, self.grid.low, self.grid.high)
-            clipped = codes != nearest
-            squares = np.square(codes - values, dtype=float)
+            qvalues = np.clip(nearest, self.qtype.low, self.qtype.high)
+            clipped = qvalues != nearest
+            squares = np.square(qvalues - values, dtype=float)
             self._clipped += int(np.count_nonzero(clipped))
             self._clipping_squares += squares[clipped].sum()
             self._error_squares += squares.sum()
@@ -67,16 +67,16 @@ def distributions_of(graph: Graph, batches: Sequence[Batch]) -> dict[Rounder, Di
     found: dict[Rounder, Distribution] = {}
     for node in kernel_nodes(graph):
         kernel = _finite(node.op.exact_kernel(), f"the kernel of {node.name!r}")
-        _, scales = node.op.codes_and_steps()
-        found[node.op] = Distribution(node.op.grid)
+        _, scales = node.op.qvalues_and_scales()
+        found[node.op] = Distribution(node.op.qtype)
         found[node.op].add(kernel / scales)
     rounding = {}
     for node in quantizer_nodes(graph):
-        found[node.op] = Distribution(node.op.grid, int(node.op.zero_point()))
+        found[node.op] = Distribution(node.op.qtype, int(node.op.zero_point()))
         rounding[node.op] = rounded(node.op)
 
     def observe(node: Node, x: Any) -> Any:
-        found[node.op].add(_finite(x, repr(node.name)) / float(node.op.step()))
+        found[node.op].add(_finite(x, repr(node.name)) / float(node.op.scale()))
         return rounding[node.op](node, x)
 
     # Not compiled: a few batches take less time than a trace would, and hold only one tensor at a time.

@@ -22,7 +22,7 @@ from qat_plugin.analysis.summary import Row, Summary, summary
 from qat_plugin.calibration.batches import Batches
 from qat_plugin.guard.remedies import Remedies
 from qat_plugin.guard.simulation import Rounder
-from qat_plugin.layers.lookup import target_of_grids
+from qat_plugin.layers.lookup import target_of_quantizers
 from qat_plugin.planning.schemes import Rule
 
 _WORST = 5
@@ -69,7 +69,7 @@ class Findings:
 def examine(qmodel: keras.Model, data: Any, float_model: keras.Model | None, max_samples: int | None) -> Findings:
     graph = measurable_graph(qmodel, "report")
     batches = list(Batches(data, graph, "The data", max_samples))
-    reference = None if float_model is None else float_graph(float_model, graph, target_of_grids(qmodel))
+    reference = None if float_model is None else float_graph(float_model, graph, target_of_quantizers(qmodel))
     distributions = distributions_of(graph, batches)
     sensitivity = Sensitivity(graph, batches)
     comparison = compare_graphs(reference, graph, batches, sensitivity)

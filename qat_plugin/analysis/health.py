@@ -10,9 +10,9 @@ from qat_plugin.exporting.verify.rounded_outputs import with_rounded_outputs
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
-from qat_plugin.guard.parts import OutputSlice, Parts
+from qat_plugin.guard.parts import OutputSlice, OutputSlices
 from qat_plugin.guard.simulation import float_reference, run_eagerly
-from qat_plugin.layers.lookup import target_of_grids
+from qat_plugin.layers.lookup import target_of_quantizers
 from qat_plugin.tracing.graph import Graph
 
 # A tensor is listed if this share of its channels or positions is starved. Every trained network starves a few.
@@ -41,13 +41,13 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
     examples = Examples(graph)
     for batch in batches:
         examples.add(batch.inputs)
-    diagnosis = examples.tried(lambda: Diagnosis(graph, examples.for_a_close_look()))
-    inputs = examples.for_a_close_look()
+    diagnosis = examples.tried(lambda: Diagnosis(graph, examples.large_sample()))
+    inputs = examples.large_sample()
     if reference:
-        parts = Parts(graph, run_eagerly(reference, inputs, {}))
+        parts = OutputSlices(graph, run_eagerly(reference, inputs, {}))
     elif diagnosis.trials.trained:
         # The diagnosis leaves trained rounding on, but these errors count it, as all others on the page do.
-        parts = Parts(graph, run_eagerly(graph, inputs, float_reference(graph)))
+        parts = OutputSlices(graph, run_eagerly(graph, inputs, float_reference(graph)))
     else:
         parts = diagnosis.parts
     errors = list(zip(parts.parts, parts.errors(diagnosis.outputs).tolist(), strict=True))
@@ -70,7 +70,7 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
 
 
 def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
-    shipped, added = with_rounded_outputs(graph, target_of_grids(graph))
+    shipped, added = with_rounded_outputs(graph, target_of_quantizers(graph))
     return Diagnosis(shipped, inputs, added).damage() if added else None
 
 

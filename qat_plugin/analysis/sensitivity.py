@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.calibration.batches import Batch
-from qat_plugin.guard.parts import squashing
+from qat_plugin.guard.parts import output_activation
 from qat_plugin.guard.simulation import Outputs, Override, Rounder, float_reference, rounded, run
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.numerics.error import relative, squares
@@ -77,4 +77,4 @@ class Sensitivity:
     def _root_if_probabilities(self, output: Tensor, values: Any) -> Any:
         if self._graph.gives_logits:
             return ops.sqrt(ops.softmax(values))
-        return ops.sqrt(values) if squashing(self._graph, output) == "softmax" else values
+        return ops.sqrt(values) if output_activation(self._graph, output) == "softmax" else values

@@ -65,7 +65,7 @@ def suggestions_for(remedies: Remedies, chosen: Sequence[Remedy]) -> list[Sugges
 
 def _for_kernel(remedies: Remedies, wrapper: KernelWrapper) -> Remedy:
     mild = []
-    if wrapper.grid.has_few_bits:
+    if wrapper.qtype.has_few_bits:
         mild.append(remedies.widened(wrapper, BYTE_BITS))
     if not wrapper.per_channel and _has_uneven_channels(wrapper):
         mild.append(remedies.per_channel(wrapper))
@@ -76,7 +76,7 @@ def _for_kernel(remedies: Remedies, wrapper: KernelWrapper) -> Remedy:
 
 
 def _for_quantizer(remedies: Remedies, quantizer: Quantizer) -> Remedy | None:
-    if quantizer.grid.has_few_bits:
+    if quantizer.qtype.has_few_bits:
         return remedies.widened(quantizer, BYTE_BITS)
     # The result of an integer op goes float only with the kernels on both sides of it, which is worth it for damage.
     if remedies.target.quantizes_results and remedies.writer(quantizer):
@@ -91,15 +91,15 @@ def _layers_with_quantized_output(remedies: Remedies) -> set[str]:
 
 def _present_settings(remedies: Remedies, wrapper: KernelWrapper) -> dict[str, Any]:
     quantizers = (input_quantizer(remedies.graph, call) for call in remedies.calls(wrapper))
-    input_bits = min((quantizer.grid.bits for quantizer in quantizers if quantizer), default=None)
+    input_bits = min((quantizer.qtype.bits for quantizer in quantizers if quantizer), default=None)
     # A rule's width would also narrow the product inside a swish that was taken out of the layer.
     if input_bits and _has_gated_activation(remedies.graph, remedies.name(wrapper)):
         input_bits = BYTE_BITS
-    settings: dict[str, Any] = {"weight_bits": wrapper.grid.bits, "activation_bits": input_bits}
+    settings: dict[str, Any] = {"weight_bits": wrapper.qtype.bits, "activation_bits": input_bits}
     if not all(node.op.per_channel for node in remedies.kernels):
         settings["per_channel"] = wrapper.per_channel
-    if not all(node.op.grid.narrow for node in remedies.kernels):
-        settings["narrow_range"] = wrapper.grid.narrow
+    if not all(node.op.qtype.narrow for node in remedies.kernels):
+        settings["narrow_range"] = wrapper.qtype.narrow
     return settings
 
 
@@ -112,13 +112,13 @@ def _added_bytes(wrapper: KernelWrapper, settings: dict[str, Any]) -> int:
     """As `summary` counts them."""
     weights = math.prod(wrapper.kernel.shape)
     scales = wrapper.channels or 1
-    before = math.ceil(weights * wrapper.grid.bits / 8) + 4 * scales
+    before = math.ceil(weights * wrapper.qtype.bits / 8) + 4 * scales
     if settings.get("skip"):
         return 4 * weights - before
     loses_blocks = wrapper.block_size and "weight_bits" in settings
     if settings.get("per_channel") or loses_blocks:
         scales = len(_channel_peaks(wrapper))
-    bits = settings.get("weight_bits", wrapper.grid.bits)
+    bits = settings.get("weight_bits", wrapper.qtype.bits)
     return math.ceil(weights * bits / 8) + 4 * scales - before
 
 

@@ -103,17 +103,17 @@ def _is_rounded(graph: Graph, node: Node) -> bool:
 
 
 def _quantizer_row(node: Node) -> Row:
-    grid = node.op.grid
+    qtype = node.op.qtype
     if node.op.idle:
         note = _DORMANT if is_dormant(node.op) else "stays in float, as rounding here harms an output"
         return Row(node.name, "quantizer", None, None, "", 0, note)
     if isinstance(node.op, ActivationQuantizer) and not node.op.has_range():
         span = "no range yet"
-    elif grid.asymmetric:
+    elif qtype.asymmetric:
         span = "zero at {}, {:.3g} to {:.3g}".format(int(node.op.zero_point()), *node.op.ends())
     else:
-        span = f"up to {float(node.op.step()) * grid.high:.3g}"
-    return Row(node.name, "quantizer", None, grid.bits, f"{grid}, {span}", 0, node.op.reason)
+        span = f"up to {float(node.op.scale()) * qtype.high:.3g}"
+    return Row(node.name, "quantizer", None, qtype.bits, f"{qtype}, {span}", 0, node.op.reason)
 
 
 def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
@@ -129,11 +129,11 @@ def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     weights = math.prod(wrapper.kernel.shape)
     # The scales, and the layer's other weights.
     floats = (wrapper.channels or 1) + parameters - weights
-    size_bytes = math.ceil(weights * wrapper.grid.bits / 8) + 4 * floats
+    size_bytes = math.ceil(weights * wrapper.qtype.bits / 8) + 4 * floats
     quantizer = input_quantizer(graph, node)
-    input_bits = quantizer.grid.bits if quantizer else None
+    input_bits = quantizer.qtype.bits if quantizer else None
     notes = "; ".join(_wrapper_notes(node, quantizer is not None, among_blocks))
-    return Row(node.name, kind, wrapper.grid.bits, input_bits, f"{wrapper.grid}, {granularity}", size_bytes, notes)
+    return Row(node.name, kind, wrapper.qtype.bits, input_bits, f"{wrapper.qtype}, {granularity}", size_bytes, notes)
 
 
 def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) -> Iterator[str]:
@@ -145,4 +145,4 @@ def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) ->
     if wrapper.record.get("pruned"):
         yield "pruned: its zeros stay"
     if narrow := getattr(wrapper, "widened_from", None):
-        yield f"first or last layer: {wrapper.grid.bits} bits for {narrow.bits}, by first_last_bits"
+        yield f"first or last layer: {wrapper.qtype.bits} bits for {narrow.bits}, by first_last_bits"

@@ -18,7 +18,7 @@ from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.float_ends import harmful_at_the_ends
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.lookup import dormant_layers, require_trainable, target_of_grids, wake
+from qat_plugin.layers.lookup import dormant_layers, require_trainable, target_of_quantizers, wake
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
@@ -126,11 +126,11 @@ def _set_ranges(
         progress.add(1)
     finish_progress(progress)
     for quantizer, histogram in histograms.items():
-        quantizer.set_step(*histogram.step_and_zero_point(quantizer.grid, method, percentile))
-    if target_of_grids(graph).integer_only:
+        quantizer.set_scale(*histogram.scale_and_zero_point(quantizer.qtype, method, percentile))
+    if target_of_quantizers(graph).integer_only:
         _settle_ends(qmodel, source, graph, examples, awaiting)
     # Last, so that no kernel makes up for rounding at the ends that will not happen.
-    reconstruction.choose_codes(apart or any(wrapper.block_size for wrapper in awaiting))
+    reconstruction.choose_qvalues(apart or any(wrapper.block_size for wrapper in awaiting))
     return graph, examples
 
 
@@ -138,7 +138,7 @@ def _is_untouched(graph: Graph) -> bool:
     """Whether it has rounding to calibrate, and has been neither calibrated nor trained."""
     layers = [node.op for node in graph.layers()]
     waiting = [not op.has_range() for op in layers if isinstance(op, ActivationQuantizer)]
-    waiting += [op.awaits_codes() for op in layers if isinstance(op, QuantizedLayer) and op.adaptive]
+    waiting += [op.awaits_qvalues() for op in layers if isinstance(op, QuantizedLayer) and op.adaptive]
     return bool(waiting) and all(waiting)
 
 

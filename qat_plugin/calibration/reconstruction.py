@@ -85,7 +85,7 @@ class Reconstruction:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.calls = [x for x in graph.nodes if isinstance(x.op, QuantizedLayer) and has_moments(x)]
-        self.calls = [x for x in self.calls if x.op.awaits_codes()]
+        self.calls = [x for x in self.calls if x.op.awaits_qvalues()]
         self._batches: list[Inputs] = []
         self._seen, self._stride, self._kept_values = 0, 1, 0
 
@@ -98,7 +98,7 @@ class Reconstruction:
                 self._kept_values = sum(map(_size, self._batches))
         self._seen += 1
 
-    def choose_codes(self, apart: bool) -> None:
+    def choose_qvalues(self, apart: bool) -> None:
         """With `apart`, each kernel is rounded as if nothing before it were."""
         if not self.calls:
             return
@@ -119,7 +119,7 @@ class Reconstruction:
                 inputs, *exact = (walk.input_of(call) for walk in pair)
                 moments[call.op].add(inputs, count, *exact)
             if last_calls[call.op] is call:
-                call.op.choose_codes(moments.pop(call.op).sums)
+                call.op.choose_qvalues(moments.pop(call.op).sums)
             progress.add(1)
 
     def _joined(self) -> list[Inputs]:

@@ -132,4 +132,4 @@ def _move(site: Site, factors: np.ndarray | None) -> None:
     for wrapper, axis in site.readers:
         for variable in wrapper.kernel, *adapters_of(wrapper.layer, wrapper.kernel_name)[:1]:
             variable.assign(variable * factors.reshape(-1, *[1] * (variable.ndim - axis - 1)))
-        wrapper.fit_steps()
+        wrapper.fit_scales()

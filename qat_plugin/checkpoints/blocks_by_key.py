@@ -26,8 +26,8 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.bodies import is_glue
 from qat_plugin.tracing.call_paths import kept_calls
 from qat_plugin.tracing.graph import Graph, Tensor
-from qat_plugin.tracing.handlers import GUEST, guest_of
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.handlers import HANDLER, handler_of
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import direct_sublayers, layers_in_files, own_variables
 from qat_plugin.tracing.saving import WeightsFile
 
@@ -58,19 +58,21 @@ class BlocksByKey:
         self._saved_paths: dict[keras.Layer, str] = {}
         self._saved_plans: dict[keras.Layer, Entry] = {}
         for path, layer in layers_in_files(model).items():
-            own = f"{path}/{GUEST}".lstrip("/")
+            own = f"{path}/{HANDLER}".lstrip("/")
             if isinstance(layer, InPlace) or (saved := saved_path(own)) is None:
                 continue
             self._own_paths[layer], self._saved_paths[layer] = own, saved
             if MARK in file.keys(saved):
                 (self._saved_plans[layer],) = decoded(file.entry(saved, MARK))
-        self._guests: dict[keras.Layer, InPlace] = {x: guest_of(x) for x in self._own_paths if guest_of(x) is not None}
+        self._handlers: dict[keras.Layer, InPlace] = {
+            x: handler_of(x) for x in self._own_paths if handler_of(x) is not None
+        }
         self._taken: dict[Quantizer, _SavedQuantizer] = {}
         self.dormant: list[str] = []
 
     @property
     def differs(self) -> bool:
-        return self._saved_plans != {layer: guest.plan() for layer, guest in self._guests.items()}
+        return self._saved_plans != {layer: handler.plan() for layer, handler in self._handlers.items()}
 
     @property
     def is_any_gone(self) -> bool:
@@ -81,9 +83,9 @@ class BlocksByKey:
         self._require_same_kernels(has_same_settings)
         self._find_quantizers()
         given = {}
-        for layer, guest in self._guests.items():
-            entries = {MARK: encoded([guest.plan()])}
-            for label, member in guest.stateful():
+        for layer, handler in self._handlers.items():
+            entries = {MARK: encoded([handler.plan()])}
+            for label, member in handler.stateful():
                 entries |= {f"{label}|{key}": value for key, value in self._entries_for(layer, label, member).items()}
             given[self._own_paths[layer]] = entries
         return given
@@ -118,7 +120,9 @@ class BlocksByKey:
 
     @cached_property
     def _own(self) -> dict[Place, Any]:
-        return {(layer, label): member for layer, guest in self._guests.items() for label, member in guest.stateful()}
+        return {
+            (layer, label): member for layer, handler in self._handlers.items() for label, member in handler.stateful()
+        }
 
     @cached_property
     def _saved(self) -> dict[Place, dict[str, Any]]:
@@ -224,7 +228,7 @@ class BlocksByKey:
 
     def _root(self, tensor: Tensor) -> Tensor:
         """The tensor that has the values first, which later calls may only have moved."""
-        while (node := self._graph.producer.get(tensor)) is not None and keeps_grid(node):
+        while (node := self._graph.producer.get(tensor)) is not None and keeps_quantization(node):
             tensor = node.inputs[0]
         return tensor
 

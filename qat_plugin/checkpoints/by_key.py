@@ -29,8 +29,8 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.graph import Graph, Node
-from qat_plugin.tracing.handlers import GUEST, has_guests
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.handlers import HANDLER, has_handlers
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import class_in_files, entries_of, maker, own_variables
 from qat_plugin.tracing.parts import unsplit
 from qat_plugin.tracing.saving import WeightsFile, moved_path
@@ -87,7 +87,7 @@ class KeyedLoad:
                     self._given |= entries_of(layer, own.path)
                 if isinstance(layer, KernelWrapper) and layer.layer in self._sources.layers:
                     moved[f"{own.path}/layer"] = self._sources.layers[layer.layer]
-        if has_guests(self._model):
+        if has_handlers(self._model):
             with self._going_on():
                 blocks = self._find_in_blocks(moved)
                 is_any_gone, dormant = is_any_gone or blocks.is_any_gone, dormant + blocks.dormant
@@ -107,7 +107,7 @@ class KeyedLoad:
             self._given |= blocks.entries(has_same_settings=self._has_same_settings)
             saved_at = {saved.path: saved for saved in self._saved}
             for layer, path in self._sources.layers.items():
-                if has_guests(layer):
+                if has_handlers(layer):
                     self._sources.trained[saved_at[path]] = blocks.trained_variables(layer)
         return blocks
 
@@ -121,7 +121,7 @@ class KeyedLoad:
 
     def _require_same_kind(self) -> None:
         saved, own = ([each for each in side if each.is_quantizer] for side in (self._saved, self._own))
-        has_blocks = any(path.endswith(f"/{GUEST}") for path in self._names)
+        has_blocks = any(path.endswith(f"/{HANDLER}") for path in self._names)
         if not (saved or has_blocks or any(map(self._is_wrapper, self._saved))):
             raise OtherPlanError("The file is of a float model. Load it into that model, and then call quantize.")
         if saved and not layers_of(self._model, Quantizer):
@@ -161,8 +161,8 @@ class KeyedLoad:
 
     def _is_saved_whole(self, saved: Listed, whole: keras.Layer, namesake: keras.Layer | None) -> bool:
         """The last part of a split layer may have its name, and so has a block that is quantized in place."""
-        if namesake is None or has_guests(namesake):
-            return not any(path.endswith(f"/{GUEST}") for path in self._values_under(saved.path))
+        if namesake is None or has_handlers(namesake):
+            return not any(path.endswith(f"/{HANDLER}") for path in self._values_under(saved.path))
         wanted = {path for path, entries in entries_of(whole, saved.path).items() if entries}
         return bool(wanted) and set(self._values_under(saved.path)) == wanted and saved.cls != _class_of(namesake)
 
@@ -187,7 +187,7 @@ class KeyedLoad:
         has_inner = isinstance(layer, KernelWrapper) and layer.layer in self._sources.layers
         if not has_inner:
             self._require_weights(layer)
-        for part in ours if has_guests(layer) else ():
+        for part in ours if has_handlers(layer) else ():
             part.set_dormant(True)
         for inner, entries in entries_of(layer, path).items():
             if inner == path or not has_inner:
@@ -296,7 +296,7 @@ class KeyedLoad:
     def _root(self, name: str) -> str:
         """The call that computes the values, which those after it may only have moved."""
         node: Node | None = self._nodes.get(name)
-        while node is not None and keeps_grid(node):
+        while node is not None and keeps_quantization(node):
             assert self._source
             name, node = self._name_of_maker(node.inputs[0]), self._source.producer.get(node.inputs[0])
         return name

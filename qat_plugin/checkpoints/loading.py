@@ -33,7 +33,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.tracing.graph import Graph
-from qat_plugin.tracing.handlers import GUEST, guest_of, has_guests
+from qat_plugin.tracing.handlers import HANDLER, handler_of, has_handlers
 from qat_plugin.tracing.keras_private import own_variables, remake
 from qat_plugin.tracing.saving import (
     WeightsFile,
@@ -77,7 +77,7 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
     has_same_settings = _compared(keys.get("settings"), origin.settings if origin else None)
     if saved and (is_same or has_same_settings is False):
         require_same(saved, _plan(model), [layer.name for layer in layers])
-    if is_same and has_guests(model) and has_same_settings is not False:
+    if is_same and has_handlers(model) and has_same_settings is not False:
         is_same = not BlocksByKey(file, model, lambda path: path).differs
     if not is_same:
         KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings)).redirect(keys.get("order"))
@@ -88,10 +88,10 @@ def find_quantizers(store: Any, model: keras.Model) -> None:
     if _is_in_memory(store):
         return
     file = WeightsFile(store)
-    if MARK not in file.keys(GUEST):
+    if MARK not in file.keys(HANDLER):
         raise OtherPlanError(f"{NOT_OF_A_KEPT_CLASS} {REMEDY}")
-    saved = decoded(file.entry(GUEST, SETTINGS))[0] if SETTINGS in file.keys(GUEST) else None
-    has_same_settings = _compared(saved, guest_of(model).contents.settings.get(SETTINGS))
+    saved = decoded(file.entry(HANDLER, SETTINGS))[0] if SETTINGS in file.keys(HANDLER) else None
+    has_same_settings = _compared(saved, handler_of(model).contents.settings.get(SETTINGS))
     blocks = BlocksByKey(file, model, lambda path: path)
     # Where it is of other settings, each layer refuses what it cannot take.
     if has_same_settings is False or not blocks.differs:
@@ -161,7 +161,7 @@ def _plan(model: keras.Model) -> list[Entry]:
 def check_whole_h5_model(path: Any, model: keras.Model) -> None:
     """Keras assigns the weights of such a file without asking any layer, but the file has the layers' configs."""
 
-    def grids(config: dict[str, Any]) -> list[Any]:
+    def qtypes(config: dict[str, Any]) -> list[Any]:
         layers = (layer["config"] for layer in config.get("layers", ()))
         return [
             (layer["grid"]["bits"], layer.get("target"), layer.get("channels")) for layer in layers if "grid" in layer
@@ -170,7 +170,7 @@ def check_whole_h5_model(path: Any, model: keras.Model) -> None:
     if Path(path).is_file() and h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             saved = file.attrs.get("model_config")
-        if saved and grids(json.loads(saved)["config"]) != grids(model.get_config()):
+        if saved and qtypes(json.loads(saved)["config"]) != qtypes(model.get_config()):
             raise OtherPlanError(f"{path} holds a model that is quantized otherwise. Open it with load_model.")
 
 

@@ -15,7 +15,7 @@ from qat_plugin.cli.paths import require_no_input
 from qat_plugin.data.images import CALIBRATION_SAMPLES
 from qat_plugin.exporting.request import check_request
 from qat_plugin.exporting.staging import check_destination
-from qat_plugin.guard.damage import held_back
+from qat_plugin.guard.damage import hold_damage_warnings
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of
 
 
@@ -33,12 +33,12 @@ def run(options: argparse.Namespace) -> None:
     ready = is_quantized(model) and has_ranges(model) and options.target in (None, target_of(model).name)
     doing("Quantizing")
     # The report tells of any damage, once.
-    with held_back():
+    with hold_damage_warnings():
         qmodel = as_quantized(model, options, None if ready else data, target_for(options.formats))
     require_fitting_target(qmodel, options.formats)
     images = ImageOptions(**given(ImageOptions, options))
     shape = images.shape_for(model) if images.image_size else None
-    with tempfile.TemporaryDirectory() as folder, held_back():
+    with tempfile.TemporaryDirectory() as folder, hold_damage_warnings():
         for name in options.formats:
             check_request(Path(folder, name), name, {})
         exports, failures = export_each(qmodel, Path(folder), options.formats, data, shape)

@@ -34,11 +34,11 @@ from qat_plugin.cli.training.team import Team
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.rehearsal import try_on_device
 from qat_plugin.exporting.staging import check_destination
-from qat_plugin.guard.damage import held_back
+from qat_plugin.guard.damage import hold_damage_warnings
 from qat_plugin.layers.lookup import has_ranges, is_quantized, target_of_files
 from qat_plugin.tables import text_table
 from qat_plugin.tracing.copying import Copier
-from qat_plugin.tracing.handlers import guest_of
+from qat_plugin.tracing.handlers import handler_of
 
 _OTHERWISE = "Try a lower --learning-rate, --distill, or --epochs 0."
 # How far the same loss may differ, as between a CPU and a GPU.
@@ -182,7 +182,7 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
 
 def _bare(qmodel: keras.Model) -> keras.Model:
     """Without the optimizer, which is twice the model's size."""
-    if guest_of(qmodel) is not None:
+    if handler_of(qmodel) is not None:
         # It keeps its class, and holds the record of its quantizers itself.
         return Copier(share_weights=True)(qmodel)
     bare = type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
@@ -197,7 +197,7 @@ def _deliver(
     save_model(_bare(qmodel), folder.model)
     metrics = folder.metrics
     # The report tells of any damage, once.
-    with contextlib.nullcontext() if settings.no_report else held_back():
+    with contextlib.nullcontext() if settings.no_report else hold_damage_warnings():
         exports, failures = export_each(
             qmodel,
             folder.path,

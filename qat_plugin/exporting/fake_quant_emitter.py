@@ -19,7 +19,7 @@ from qat_plugin.exporting.tf_emitter import Emitter, kernel_shape, reshape, size
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.numerics.formats import QuantizedArray, Weights
-from qat_plugin.numerics.qtype import BYTE_BITS, INT8, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, INT8, QType
 
 PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 # A multiplication by exactly one would be optimized away.
@@ -41,12 +41,12 @@ class FakeQuantEmitter(Emitter):
         for op in (node.op for node in self.program.nodes):
             if isinstance(op, ops.Weighted) and op.format and op.call is None:
                 found[PER_CHANNEL if op.format.block else PER_TENSOR] += 1
-            elif isinstance(op, ops.Quantize) and not (op.grid.is_wide or op.grid.is_float):
+            elif isinstance(op, ops.Quantize) and not (op.qtype.is_wide or op.qtype.is_float):
                 found[PER_TENSOR] += 1
         return found
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
-        op, stays_in_float = node.op, self._would_get_other_grids(node)
+        op, stays_in_float = node.op, self._would_be_requantized(node)
         if stays_in_float:
             pairs = zip(node.inputs, inputs, strict=True)
             inputs = [_without_range(value, x) if value in self.program.quantizer_of else x for value, x in pairs]
@@ -62,13 +62,13 @@ class FakeQuantEmitter(Emitter):
         return results
 
     def quantize(self, node: Instruction, x: Any) -> Any:
-        grid, step, zero_point = node.op.grid, node.op.scale.step, node.op.scale.zero_point
-        if not (grid.is_coarse or grid.is_wide):
-            return _fake_quant(x, step, zero_point, grid)
-        codes = tf.clip_by_value(x / step, grid.low - zero_point, grid.high - zero_point)
+        qtype, scale, zero_point = node.op.qtype, node.op.qparams.scale, node.op.qparams.zero_point
+        if not (qtype.is_coarse or qtype.is_wide):
+            return _fake_quant(x, scale, zero_point, qtype)
+        qvalues = tf.clip_by_value(x / scale, qtype.low - zero_point, qtype.high - zero_point)
         # Of a FakeQuant op with 16 bits, the converter makes a file with wrong results.
-        rounded = tf.floor(codes + 0.5) if grid.is_wide else _fake_quant(codes, 1.0, 0, INT8)
-        return rounded * step
+        rounded = tf.floor(qvalues + 0.5) if qtype.is_wide else _fake_quant(qvalues, 1.0, 0, INT8)
+        return rounded * scale
 
     def convolve(self, node: Instruction, x: Any) -> Any:
         op = node.op
@@ -105,15 +105,15 @@ class FakeQuantEmitter(Emitter):
         is_square = len(factors) == 2 and factors[0] == factors[1]
         return tf.nn.depth_to_space(x, factors[0]) if is_square else super().depth_to_space(x, factors)
 
-    def _would_get_other_grids(self, node: Instruction) -> bool:
+    def _would_be_requantized(self, node: Instruction) -> bool:
         """Whether the converter's integer op would round where the model does not, or on another grid."""
         op = node.op
         readers = (reader.op for value in node.outputs for reader in self.program.consumers[value])
-        if not isinstance(op, ops.Quantize) and any(isinstance(x, ops.Quantize) and x.grid.is_wide for x in readers):
+        if not isinstance(op, ops.Quantize) and any(isinstance(x, ops.Quantize) and x.qtype.is_wide for x in readers):
             return True
         if isinstance(op, ops.Concatenate):
-            wanted = {getattr(reader.op, "scale", None) for reader in self.program.consumers[node.result]}
-            return len(wanted | set(map(self.program.scale_of, node.inputs))) > 1
+            wanted = {getattr(reader.op, "qparams", None) for reader in self.program.consumers[node.result]}
+            return len(wanted | set(map(self.program.qparams_of, node.inputs))) > 1
         is_safe = isinstance(op, ops.Quantize | ops.Weighted | ops.Move | ops.Merge | ops.Clip)
         return not (is_safe or (op.exact and self._is_for_litert))
 
@@ -133,20 +133,20 @@ def _left_to_keras(node: Instruction) -> list[Instruction] | None:
     return None
 
 
-def _fake_quant(x: Any, steps: Any, zero_point: int, grid: Grid) -> Any:
-    lowest, highest = (np.float32(steps) * np.float32(code - zero_point) for code in (grid.low, grid.high))
-    function = getattr(tf.raw_ops, PER_CHANNEL if np.ndim(steps) else PER_TENSOR)
-    return function(inputs=x, min=lowest, max=highest, num_bits=grid.bits, narrow_range=grid.narrow)
+def _fake_quant(x: Any, scales: Any, zero_point: int, qtype: QType) -> Any:
+    lowest, highest = (np.float32(scales) * np.float32(qvalue - zero_point) for qvalue in (qtype.low, qtype.high))
+    function = getattr(tf.raw_ops, PER_CHANNEL if np.ndim(scales) else PER_TENSOR)
+    return function(inputs=x, min=lowest, max=highest, num_bits=qtype.bits, narrow_range=qtype.narrow)
 
 
 def _kernel(kernel: Weights, shape: tuple[int, ...], index: Any = ...) -> Any:
     """`index` picks one of a stack of matrices."""
     if not isinstance(kernel, QuantizedArray):
         return tf.constant(kernel[index].reshape(shape), tf.float32)
-    steps = kernel.channel_steps() if kernel.format.block else kernel.steps
-    values = _fake_quant(kernel.values()[index].reshape(shape), steps, 0, kernel.grid)
+    scales = kernel.channel_scales() if kernel.format.block else kernel.scales
+    values = _fake_quant(kernel.values()[index].reshape(shape), scales, 0, kernel.qtype)
     # The converter would spread a narrow kernel's range over 8 bits, and so round it again.
-    return _fake_quant(values, steps, 0, replace(kernel.grid, bits=BYTE_BITS)) if kernel.grid.is_coarse else values
+    return _fake_quant(values, scales, 0, replace(kernel.qtype, bits=BYTE_BITS)) if kernel.qtype.is_coarse else values
 
 
 def _with_bias(y: Any, bias: Any) -> Any:

@@ -17,7 +17,7 @@ from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT
 
 # Each activation quantizer's codes, by name and in Keras's layout, and then the file's outputs.
-Codes = tuple[dict[str, np.ndarray], list[np.ndarray]]
+QValues = tuple[dict[str, np.ndarray], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -79,29 +79,29 @@ class Artifact:
     # Why the runtime does a fully quantized layer in float all the same, by name.
     fallbacks: dict[str, str] = field(default_factory=dict)
     # Why an op runs in float, by name. These give no warning, and include the float ends of an all-integer file.
-    float_steps: dict[str, str] = field(default_factory=dict)
+    float_ops: dict[str, str] = field(default_factory=dict)
     # The layers with weights but no kernel that are integer too.
-    integer_steps: list[str] = field(default_factory=list)
+    integer_ops: list[str] = field(default_factory=list)
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
     runtime: str = ""
-    run_codes: Callable[[Sequence[np.ndarray]], Codes] | None = None
+    run_qvalues: Callable[[Sequence[np.ndarray]], QValues] | None = None
     # Milliseconds for one batch of these inputs.
     time: Callable[[Sequence[np.ndarray]], float] | None = None
     batch_sizes: BatchSizes | None = None
     details: dict[str, str] = field(default_factory=dict)
     not_checked: list[str] = field(default_factory=list)
     # By quantizer, how many steps a code may be off where the runtime's arithmetic is coarser than rounding.
-    code_errors: dict[str, float] = field(default_factory=dict)
+    qvalue_errors: dict[str, float] = field(default_factory=dict)
     # Whether the runtime rounds the float inputs of kernels, to 8 bits for each row.
     rounds_inputs: bool = False
     float_file: Callable[[], FloatFile] | None = None
 
     def float_layers(self, job: Job) -> dict[str, str]:
         """Why each float layer is in float, by name."""
-        integer = {*self.integer_layers, *self.integer_steps}
+        integer = {*self.integer_layers, *self.integer_ops}
         with_weights = {name: reason for name, reason in job.float_reasons.items() if name not in integer}
-        return with_weights | self.float_steps | self.fallbacks
+        return with_weights | self.float_ops | self.fallbacks
 
 
 def op_counts(ops: Iterable[str]) -> str:

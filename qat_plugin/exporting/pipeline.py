@@ -146,7 +146,7 @@ def _verify(
     shipped = shipped and shipped._replace(graph=on_this_device(shipped.graph))
     if artifact.run is None:
         examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
-        examples.tried(lambda: judge(reference, shipped, artifact, examples.for_a_close_look(), None))
+        examples.tried(lambda: judge(reference, shipped, artifact, examples.large_sample(), None))
         return {}
     figures = dict(vars(measure(reference, shipped, job, artifact, data, save_reference)))
     artifact.details["Compared through"] = artifact.runtime

@@ -93,7 +93,7 @@ def _with_ranges(qmodel: keras.Model) -> keras.Model:
     twin = Copier()(qmodel)
     for quantizer in layers_of(twin, ActivationQuantizer):
         if not quantizer.has_range():
-            quantizer.set_step(1 / quantizer.grid.high)
+            quantizer.set_scale(1 / quantizer.qtype.high)
     return twin
 
 

@@ -46,7 +46,7 @@ def wanted_options(name: str, device_name: str | None, given: dict[str, Any]) ->
         options["batch_size"] = sizes.fixed
     if device:
         options["prefers_int8_io"] = device.is_embedded and given["int8_io"] is None
-        options["int8_weights"] = given["int8_weights"] or not device.takes_packed_codes
+        options["int8_weights"] = given["int8_weights"] or not device.takes_packed_qvalues
     return options
 
 
@@ -109,7 +109,7 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
     require_quantized(qmodel, "export")
     target = target_in(name, qmodel)
     fitting = FORMATS[name].targets
-    has_floats = any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper))
+    has_floats = any(wrapper.qtype.is_float for wrapper in layers_of(qmodel, KernelWrapper))
     if (has_floats or has_blocks(qmodel)) and not FORMATS[name].has_all_formats:
         raise QATError('TF-TRT has no FP8, no FP4 and no weights in blocks. Export format="tensorrt".')
     if has_floats and target.name not in fitting:

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
 INT8_OFFSET = -128
 
 
-def stored(codes: Any, scale: Scale) -> np.ndarray:
+def stored(qvalues: Any, qparams: QParams) -> np.ndarray:
     """Our codes as the int8 or int16 values in a file."""
-    if scale.is_wide:
-        return np.asarray(codes).astype(np.int16)
-    return (np.asarray(codes) + INT8_OFFSET).astype(np.int8)
+    if qparams.is_wide:
+        return np.asarray(qvalues).astype(np.int16)
+    return (np.asarray(qvalues) + INT8_OFFSET).astype(np.int8)
 
 
-def unstored(codes: np.ndarray) -> np.ndarray:
-    return codes.astype(int) - (INT8_OFFSET if codes.dtype == np.int8 else 0)
+def unstored(qvalues: np.ndarray) -> np.ndarray:
+    return qvalues.astype(int) - (INT8_OFFSET if qvalues.dtype == np.int8 else 0)

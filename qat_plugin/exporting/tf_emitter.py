@@ -25,7 +25,7 @@ class Emitter(abc.ABC):
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
         op = node.op
-        is_integer_quantizer = isinstance(op, ops.Quantize) and not op.grid.is_float
+        is_integer_quantizer = isinstance(op, ops.Quantize) and not op.qtype.is_float
         if is_integer_quantizer or op.call is None:
             return [self.emit(node, *inputs)]
         if isinstance(op, ops.Weighted) and op.format:
@@ -95,7 +95,7 @@ class Emitter(abc.ABC):
 
 def kernel_shape(op: Any) -> tuple[int, ...]:
     """Of a kernel in float or in integers."""
-    return getattr(op.kernel, "codes", op.kernel).shape
+    return getattr(op.kernel, "qvalues", op.kernel).shape
 
 
 def sizes_of(x: Any) -> list[Any]:

@@ -29,6 +29,6 @@ def warn_of(damage: Damage | str | None) -> None:
         warn(str(damage))
 
 
-def held_back() -> contextlib.AbstractContextManager[list[str]]:
+def hold_damage_warnings() -> contextlib.AbstractContextManager[list[str]]:
     """Silence the damage warning, where the model is thrown away or a report is about to show the damage."""
     return held_warnings(_OPENING)

@@ -15,7 +15,7 @@ import numpy as np
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.examples import Examples, Inputs
 from qat_plugin.guard.explaining import explain_few_bits, explain_starving, explain_wrong_range
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import OutputSlices
 from qat_plugin.guard.simulation import Outputs, Rounder, rounder_nodes
 from qat_plugin.guard.trials import Suspect, Trials
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -38,8 +38,8 @@ def find_damage(graph: Graph, examples: Examples) -> Damage | None:
     """`graph` is a quantized model in float32. A healthy one costs two or three runs on a few examples."""
 
     def diagnose() -> Diagnosis | None:
-        few = examples.for_a_glance()
-        more = examples.for_a_close_look()
+        few = examples.small_sample()
+        more = examples.large_sample()
         if len(few[0]) < len(more[0]) and not Diagnosis(graph, few).is_suspicious():
             return None
         return Diagnosis(graph, more)
@@ -53,7 +53,7 @@ class Diagnosis:
 
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
         self.trials = Trials(graph, inputs, only)
-        self.parts = Parts(graph, self.trials.floats())
+        self.parts = OutputSlices(graph, self.trials.floats())
         self.outputs = self.trials.without(())
         self.errors = self.parts.errors(self.outputs)
         # These have an entry for each part.
@@ -110,7 +110,7 @@ class Diagnosis:
             return bool((errors[self._ruined] < _USABLE / 2).all())
 
         # No rounding stands in for the 8 bits of the remedy, which would add little error.
-        narrow = [layer for layer in rounders if layer.grid.has_few_bits]
+        narrow = [layer for layer in rounders if layer.qtype.has_few_bits]
         if narrow and heals(narrow):
             return explain_few_bits(graph, narrow, symptom)
         # A model with a random op differs from itself.
@@ -132,7 +132,7 @@ class Diagnosis:
 
     def _culprits(self) -> list[Suspect]:
         """A few suspects that heal the model when they do not round at all, in the order of execution."""
-        calibrated = [layer for layer in self.trials.rounders if not layer.grid.is_coarse]
+        calibrated = [layer for layer in self.trials.rounders if not layer.qtype.is_coarse]
 
         def suffice(some: Sequence[Suspect]) -> bool:
             switched_off = _layers(some)

@@ -65,12 +65,12 @@ class Examples:
             self._keeps_to_first_batch = True
         return look()
 
-    def for_a_glance(self) -> Inputs:
+    def small_sample(self) -> Inputs:
         """So few that running them is a small part of the work on the whole stream."""
         share = min(self._seen // _GLANCE_SHARE, _MIN_FOR_A_CLOSE_LOOK)
         return self._spread(max(share, _FREE_VALUES // self._work, _MIN_FOR_A_GLANCE))
 
-    def for_a_close_look(self) -> Inputs:
+    def large_sample(self) -> Inputs:
         return self._spread(max(_CLOSE_VALUES // self._work, _MIN_FOR_A_CLOSE_LOOK))
 
     def _spread(self, count: int) -> Inputs:

@@ -36,7 +36,7 @@ def explain_wrong_range(graph: Graph, culprits: Sequence[Suspect], symptom: str)
         f"The range of {culprit.node.name!r} is {low:.3g} to {high:.3g}, but on this data its values "
         f"are {least:.3g} to {largest:.3g}."
     )
-    is_coarse = any(node.op.grid.is_coarse for node in quantizer_nodes(graph))
+    is_coarse = any(node.op.qtype.is_coarse for node in quantizer_nodes(graph))
     call = "qat.calibrate(qmodel, data)" if is_coarse else 'qat.calibrate(qmodel, data, "max")'
     remedy = f"Call {call} on data that is preprocessed as the model will get it, with no faulty examples."
     return Damage(symptom, cause, remedy, needs_calibration=True)
@@ -44,9 +44,9 @@ def explain_wrong_range(graph: Graph, culprits: Sequence[Suspect], symptom: str)
 
 def explain_few_bits(graph: Graph, narrow: Sequence[Rounder], symptom: str) -> Damage:
     first = next(node for node in graph.nodes if node.op is narrow[0])
-    cause = f"{first.op.grid.bits} bits are too few for {_named(first)}{_and_more(len(narrow) - 1)}."
+    cause = f"{first.op.qtype.bits} bits are too few for {_named(first)}{_and_more(len(narrow) - 1)}."
     integer_scheme = "w8a8" if quantizer_nodes(graph) else "w8"
-    scheme = "fp8" if first.op.grid.is_float else integer_scheme
+    scheme = "fp8" if first.op.qtype.is_float else integer_scheme
     remedy = f'Quantize with the scheme "{scheme}" and no narrower rules, unless fine-tuning wins the accuracy back.'
     return Damage(symptom, cause, remedy)
 
@@ -74,7 +74,7 @@ def _has_wrong_range(culprit: Suspect) -> bool:
     low, high = quantizer.ends()
     least, largest = culprit.observed_range
     width = high - low
-    needed = max(largest, 0) - min(least, 0) if quantizer.grid.asymmetric else 2 * max(largest, -least)
+    needed = max(largest, 0) - min(least, 0) if quantizer.qtype.asymmetric else 2 * max(largest, -least)
     is_too_narrow = max(largest - low, high - least) > _TOO_NARROW * width
     return is_too_narrow or width > _TOO_WIDE * needed
 
@@ -104,7 +104,7 @@ def _and_more(count: int) -> str:
 def _cause(remedies: Remedies, culprit: Suspect) -> str:
     node, starved = culprit.node, culprit.starved
     if function := _function_with_fixed_scale(remedies, culprit):
-        scale = f"1/{1 / node.op.step():.0f}"
+        scale = f"1/{1 / node.op.scale():.0f}"
         return f"The values of {_named(node)} are finer than the scale of {scale} that LiteRT gives a {function}."
     if not (starved or culprit.clipped_share):
         return f"The output depends on finer differences than the scale of {_named(node)}."
@@ -186,7 +186,7 @@ def _change_to_the_model(remedies: Remedies, culprits: Sequence[Suspect]) -> str
 def _function_with_fixed_scale(remedies: Remedies, culprit: Suspect) -> str:
     """The function whose result this quantizer rounds with the scale that the runtime prescribes, or nothing."""
     source = remedies.graph.producer.get(culprit.node.inputs[0])
-    if _is_kernel(culprit) or source is None or not remedies.target.fixed_scale(op_of(source)):
+    if _is_kernel(culprit) or source is None or not remedies.target.fixed_qparams(op_of(source)):
         return ""
     return activation_name(source.op)
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Set
 import numpy as np
 
 from qat_plugin.guard.examples import Examples
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import OutputSlices
 from qat_plugin.guard.simulation import Rounder
 from qat_plugin.guard.trials import Trials
 from qat_plugin.ir.ops import Quantize, Weighted
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.planning.structure import Structure
 from qat_plugin.tracing.graph import Graph
@@ -30,8 +30,8 @@ def harmful_at_the_ends(graph: Graph, examples: Examples, unrounded: Set[Rounder
         return set()
 
     def find() -> set[Quantizer]:
-        trials = Trials(graph, examples.for_a_close_look())
-        parts = Parts(graph, trials.floats())
+        trials = Trials(graph, examples.large_sample())
+        parts = OutputSlices(graph, trials.floats())
 
         def errors_without(quantizers: Set[Quantizer]) -> np.ndarray:
             return parts.errors(trials.without({*unrounded, *quantizers}))
@@ -66,7 +66,7 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
         if not isinstance(node.op, Quantizer):
             continue
         around = instruction, *_readers(program, instruction.result), *_writers(program, instruction.inputs[0])
-        if node.op.grid.is_coarse or not all(map(is_at_an_end, around)):
+        if node.op.qtype.is_coarse or not all(map(is_at_an_end, around)):
             needed.add(node.op)
         elif structure.kernels_before[instruction.result]:
             tail.add(node.op)
@@ -78,7 +78,7 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
 def _readers(program: Program, value: Value) -> Iterator[Instruction]:
     for instruction in program.consumers[value]:
         yield instruction
-        if keeps_grid(instruction.op):
+        if keeps_quantization(instruction.op):
             for output in instruction.outputs:
                 yield from _readers(program, output)
 

@@ -8,7 +8,7 @@ from keras import tree
 
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.tracing.graph import Graph, Tensor
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.modes import LayerWrapper
 from qat_plugin.tracing.rows.arithmetic import activation_name
 
@@ -48,10 +48,10 @@ def describe_indices(view: str, indices: Sequence[int] | np.ndarray, total: int)
     return f"{noun} {', '.join(map(str, indices))}"
 
 
-def squashing(graph: Graph, tensor: Tensor) -> str:
+def output_activation(graph: Graph, tensor: Tensor) -> str:
     """The name of the softmax or sigmoid whose result `tensor` holds, or nothing."""
     node = graph.producer.get(tensor)
-    while node and (isinstance(node.op, Quantizer) or keeps_grid(node)):
+    while node and (isinstance(node.op, Quantizer) or keeps_quantization(node)):
         node = graph.producer.get(node.inputs[0])
     if node is None:
         return ""
@@ -91,7 +91,7 @@ class OutputSlice:
         return f"the output {self.output_name!r} is {size} off{place}"
 
 
-class Parts:
+class OutputSlices:
     """`expected` are the float function's outputs. An error of 1 is no better than a constant."""
 
     def __init__(self, graph: Graph, expected: Sequence[np.ndarray]) -> None:
@@ -102,7 +102,7 @@ class Parts:
         names = _output_names(graph)
         self.parts: list[OutputSlice] = []
         for index, values in self._expected.items():
-            are_probabilities = self._are_logits or bool(squashing(graph, graph.outputs[index]))
+            are_probabilities = self._are_logits or bool(output_activation(graph, graph.outputs[index]))
             self.parts += _slices(index, names[index], values, are_probabilities)
         # For each part: whether its output is wide, and whether it is all of that output.
         self.is_wide = np.array([self._expected[part.output].shape[-1] > WIDE for part in self.parts], bool)

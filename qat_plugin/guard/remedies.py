@@ -12,12 +12,12 @@ import keras
 
 from qat_plugin.guard.simulation import Rounder, kernel_nodes
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import target_of_grids
+from qat_plugin.layers.lookup import target_of_quantizers
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.askers import askers_of
 from qat_plugin.tracing.graph import Graph, Node, Tensor
-from qat_plugin.tracing.handlers import guest_of
-from qat_plugin.tracing.importing import Imported, keeps_grid
+from qat_plugin.tracing.handlers import handler_of
+from qat_plugin.tracing.importing import Imported, keeps_quantization
 
 # The arguments of a `Rule`, by the name of its layer.
 Changes = dict[str, dict[str, Any]]
@@ -38,7 +38,7 @@ class Remedies:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.target = target_of_grids(graph)
+        self.target = target_of_quantizers(graph)
         self.kernels = kernel_nodes(graph)
         self._calls: dict[Rounder, list[Node]] = {}
         for node in graph.nodes:
@@ -59,7 +59,7 @@ class Remedies:
             return Remedy({self.name(layer): {"weight_bits": bits}}, f"{bits}-bit weights")
         settings, description = {"activation_bits": bits}, f"{bits}-bit inputs"
         # A kernel in FP4 takes only inputs in FP4.
-        if layer.grid.dynamic_block:
+        if layer.qtype.dynamic_block:
             settings, description = {"weight_bits": bits, "activation_bits": bits}, "FP8 weights and inputs"
         deciders = [node for call in self._calls[layer] for node in self._deciders_of_width(call)]
         return _remedy([(node, settings) for node in deciders], description)
@@ -127,7 +127,7 @@ class Remedies:
 
     def _float_readers(self, tensor: Tensor) -> Iterator[Node]:
         for reader in self.graph.consumers[tensor]:
-            if keeps_grid(reader):
+            if keeps_quantization(reader):
                 yield from self._float_readers(reader.outputs[0])
             elif not isinstance(reader.op, Quantizer):
                 yield reader
@@ -162,7 +162,7 @@ def _remedy(wanted: list[tuple[Node, dict[str, Any]]], description: str, goes_fl
 
 def _can_be_named(node: Node) -> bool:
     """Whether a rule can name it. A `keras.ops` call gets a new name on each trace, except in a block kept whole."""
-    return isinstance(node.op, keras.Layer) or any(guest_of(parent.op) for parent in node.parents[-1:])
+    return isinstance(node.op, keras.Layer) or any(handler_of(parent.op) for parent in node.parents[-1:])
 
 
 def _most_precise(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import map_columns
 from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.fake_quant import snap, snap_on_device
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.graph import Graph, Node, Visit
 from qat_plugin.tracing.inference import as_tensor, infer, true_float32
 from qat_plugin.tracing.masks import in_place_of
@@ -85,7 +85,7 @@ def is_trained(layer: Rounder) -> bool:
     gain = getattr(layer, "gain", None)
     if gain is not None and ops.convert_to_numpy(gain).any():
         return True
-    return isinstance(layer, QuantizedLayer) and layer.has_left_its_chosen_codes()
+    return isinstance(layer, QuantizedLayer) and layer.has_left_its_chosen_qvalues()
 
 
 def float_reference(graph: Graph) -> dict[Rounder, Override]:
@@ -119,14 +119,14 @@ class RoundedKernel:
         self.kernel = map_columns(self._round, wrapper.latent_kernel(), wrapper.channel_axes)
 
     def _round(self, columns: Any) -> Any:
-        grid = self._wrapper.grid
-        self.scales = ops.convert_to_numpy(self._wrapper.steps(columns))
-        if self._wrapper.block_size or grid.is_float:
-            return snap_elementwise(columns, self.scales, grid)
+        qtype = self._wrapper.qtype
+        self.scales = ops.convert_to_numpy(self._wrapper.scales(columns))
+        if self._wrapper.block_size or qtype.is_float:
+            return snap_elementwise(columns, self.scales, qtype)
         if keras.backend.backend() == "tensorflow":
             # The same bits as the real op, which on a CPU takes longer for large kernels than all of the guard's runs.
-            return snap_on_device(columns, self.scales, grid)
-        return snap(columns, self.scales, grid)
+            return snap_on_device(columns, self.scales, qtype)
+        return snap(columns, self.scales, qtype)
 
     def __call__(self, _: Node) -> Any:
         return self.kernel
@@ -136,16 +136,16 @@ class RoundedKernel:
 class RoundedValues:
     """The override that gives a quantizer this range."""
 
-    grid: Grid
+    qtype: QType
     scale: float
     zero_point: float
 
     @classmethod
     def of(cls, quantizer: Quantizer) -> "RoundedValues":
-        return cls(quantizer.grid, float(quantizer.step()), float(quantizer.zero_point()))
+        return cls(quantizer.qtype, float(quantizer.scale()), float(quantizer.zero_point()))
 
     def __call__(self, _: Node, x: Any) -> Any:
-        return snap(x, np.asarray(self.scale, np.float32), self.grid, np.float32(self.zero_point))
+        return snap(x, np.asarray(self.scale, np.float32), self.qtype, np.float32(self.zero_point))
 
 
 def _unchanged(_: Node, x: Any) -> Any:

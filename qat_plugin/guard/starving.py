@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qat_plugin.guard.parts import VIEWS, describe_indices, in_three_axes
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 
 # Values are starved if they spread over fewer levels than this. Levels are counted as if the range had 8 bits, so that
 # the ordinary coarseness of fewer bits does not count.
@@ -28,7 +28,7 @@ class Starved:
     levels: float
 
 
-def starved_values(values: np.ndarray, scale: float, grid: Grid) -> Starved | None:
+def starved_values(values: np.ndarray, scale: float, qtype: QType) -> Starved | None:
     values = in_three_axes(values)
     spreads = {}
     for view, axes in VIEWS.items():
@@ -40,12 +40,12 @@ def starved_values(values: np.ndarray, scale: float, grid: Grid) -> Starved | No
         if view == "example" and spread.max() < _UNEVEN_EXAMPLES * np.median(spread):
             continue
         spreads[view] = spread
-    return _starved(spreads, grid) if spreads else None
+    return _starved(spreads, qtype) if spreads else None
 
 
-def starved_attention(weights: np.ndarray, scale: float, grid: Grid) -> Starved | None:
+def starved_attention(weights: np.ndarray, scale: float, qtype: QType) -> Starved | None:
     """For attention's softmax. Over many keys, the small weights that round to zero add up."""
-    levels = in_three_axes(weights) / (scale * grid.finest_spacing)
+    levels = in_three_axes(weights) / (scale * qtype.finest_spacing)
     lost = float(levels[levels < 0.5].sum() / max(levels.sum(), 1))
     if not lost > _MAX_LOST_ATTENTION:
         return None
@@ -53,19 +53,19 @@ def starved_attention(weights: np.ndarray, scale: float, grid: Grid) -> Starved 
     return Starved(levels < _MIN_LEVELS, "attention", description, lost, levels=0.5)
 
 
-def starved_weights(columns: np.ndarray, scales: np.ndarray, grid: Grid) -> Starved | None:
+def starved_weights(columns: np.ndarray, scales: np.ndarray, qtype: QType) -> Starved | None:
     """`columns` is the kernel's matrix, with a column for each output channel."""
     squares = np.square(columns / scales)
     spreads = {
         "channel": np.sqrt(squares.mean(0, keepdims=True)),
         "input": np.sqrt(squares.mean(1, keepdims=True)),
     }
-    return _starved(spreads, grid)
+    return _starved(spreads, qtype)
 
 
-def _starved(spreads: dict[str, np.ndarray], grid: Grid) -> Starved | None:
+def _starved(spreads: dict[str, np.ndarray], qtype: QType) -> Starved | None:
     """`spreads` are in units of the scale. The view with the largest starved share describes the result."""
-    level = grid.finest_spacing / 16 if grid.is_float else (grid.high - grid.low) / 255
+    level = qtype.finest_spacing / 16 if qtype.is_float else (qtype.high - qtype.low) / 255
     narrow = {view: spread < _MIN_LEVELS * level for view, spread in spreads.items()}
     masks = {view: narrow[view] & (spread > 0) for view, spread in spreads.items()}
     shares = {view: float(mask.mean()) for view, mask in masks.items()}

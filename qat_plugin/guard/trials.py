@@ -33,7 +33,7 @@ from qat_plugin.ir.program import Instruction
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import as_columns, map_columns
-from qat_plugin.numerics.qtype import MIN_STEP
+from qat_plugin.numerics.qtype import MIN_SCALE
 from qat_plugin.tracing.graph import Graph, Node
 from qat_plugin.tracing.importing import Imported
 
@@ -70,7 +70,7 @@ class Trials:
         self._inputs = inputs
         nodes = rounder_nodes(self.graph)
         self.trained = {node.op for node in nodes if is_trained(node.op)}
-        adapted = {layer for layer in self.trained if layer.grid.has_few_bits}
+        adapted = {layer for layer in self.trained if layer.qtype.has_few_bits}
         # Those that can be switched off.
         self.rounders = [node.op for node in nodes if (node.op not in adapted if only is None else node.name in only)]
         self._kernels = {node.op: RoundedKernel(node.op) for node in kernel_nodes(self.graph)}
@@ -121,7 +121,7 @@ class Trials:
         axes = wrapper.channel_axes
         kernel, scales = self._kernels[wrapper].kernel, self._kernels[wrapper].scales
         exact = as_columns(self._off[wrapper](node), axes)
-        starved = starved_weights(ops.convert_to_numpy(exact), scales, wrapper.grid)
+        starved = starved_weights(ops.convert_to_numpy(exact), scales, wrapper.qtype)
         if starved:
             kernel = map_columns(functools.partial(ops.where, starved.mask, exact), kernel, axes)
         return kernel, Suspect(node, starved)
@@ -134,7 +134,7 @@ class Trials:
             return x, Suspect(node, None)
         rounding = self._ranges[quantizer]
         find_starved = starved_attention if is_attention else starved_values
-        starved = find_starved(values, rounding.scale, rounding.grid)
+        starved = find_starved(values, rounding.scale, rounding.qtype)
         spared = starved.mask if starved else np.False_
 
         least, largest = float(values.min()), float(values.max())
@@ -155,22 +155,22 @@ class Trials:
 
 def _clipping_bounds(rounding: RoundedValues) -> tuple[float, float]:
     """Values beyond these count as clipped."""
-    grid, scale, zero_point = rounding.grid, rounding.scale, rounding.zero_point
-    margin = _FAR_BEYOND if grid.is_coarse else 1.0
-    low = scale * (grid.low - 1 - zero_point)
-    high = scale * (grid.high + 1 - zero_point)
+    qtype, scale, zero_point = rounding.qtype, rounding.scale, rounding.zero_point
+    margin = _FAR_BEYOND if qtype.is_coarse else 1.0
+    low = scale * (qtype.low - 1 - zero_point)
+    high = scale * (qtype.high + 1 - zero_point)
     return margin * low, margin * high
 
 
 def _rounded_to_own_range(node: Node, x: Any) -> Any:
-    grid = node.op.grid
+    qtype = node.op.qtype
     least = min(float(ops.min(x)), 0.0)
-    largest = max(float(ops.max(x)), MIN_STEP)
-    if grid.asymmetric:
-        scale, zero_point = grid.covering(least, largest)
+    largest = max(float(ops.max(x)), MIN_SCALE)
+    if qtype.asymmetric:
+        scale, zero_point = qtype.covering(least, largest)
     else:
-        scale, zero_point = grid.step_for(max(largest, -least)), 0
-    return RoundedValues(grid, scale, round(zero_point))(node, x)
+        scale, zero_point = qtype.scale_for(max(largest, -least)), 0
+    return RoundedValues(qtype, scale, round(zero_point))(node, x)
 
 
 def _calls_in_attention(graph: Graph) -> set[Node]:

@@ -18,8 +18,8 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.call_paths import path_of
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
-from qat_plugin.tracing.handlers import guest_of, has_guests
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.handlers import handler_of, has_handlers
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import with_mask
 from qat_plugin.tracing.signatures import Signature
 from qat_plugin.tracing.tasks import gives_logits, preprocessing_of
@@ -32,28 +32,30 @@ IS_THE_MODEL = "is_the_model"
 
 def flat_view(model: keras.Layer) -> Graph:
     """The graph holds the model's own wrappers and quantizers. Its other layers share the model's variables."""
-    if guest_of(model) is None and functional_of(model) is None:
+    if handler_of(model) is None and functional_of(model) is None:
         raise QATError(
             f"{model.name!r} holds quantized layers, but was not quantized itself. Pass the quantized model, or "
             "quantize this one with keep_class=True."
         )
     viewer = _Viewer()
-    graph = trace(model, viewer) if guest_of(model) is None else trace_whole(first_call(model), viewer)
-    graph = graph.with_ops(lambda node: viewer.in_float(node.op) if has_guests(node.op) else node.op)
+    graph = trace(model, viewer) if handler_of(model) is None else trace_whole(first_call(model), viewer)
+    graph = graph.with_ops(lambda node: viewer.in_float(node.op) if has_handlers(node.op) else node.op)
     return consume_masks(_each_rounding_once(graph))
 
 
 def kept_model(qmodel: keras.Model) -> keras.Model | None:
     """The user's own model, if that is quantized in place as a whole."""
     only = [
-        layer for layer in qmodel.layers if (guest := guest_of(layer)) and guest.contents.settings.get(IS_THE_MODEL)
+        layer
+        for layer in qmodel.layers
+        if (handler := handler_of(layer)) and handler.contents.settings.get(IS_THE_MODEL)
     ]
-    return qmodel if guest_of(qmodel) else only[0] if only and len(trace(qmodel).nodes) == 1 else None
+    return qmodel if handler_of(qmodel) else only[0] if only and len(trace(qmodel).nodes) == 1 else None
 
 
 def first_call(host: keras.Layer) -> Node:
     """The first recorded call of a layer that is quantized in place, on new symbolic inputs."""
-    if (signature := guest_of(host).contents.bodies[0].signature) is None:
+    if (signature := handler_of(host).contents.bodies[0].signature) is None:
         return Node("", host, (functional_of(host).input,), {})  # type: ignore[union-attr]
     inputs: dict[Tensor, Tensor] = {}
     for path, leaf in tree.flatten_with_path((signature.args, signature.kwargs)):
@@ -70,15 +72,15 @@ class _Viewer:
         self.in_float = Copier(share_weights=True, in_float=True)
 
     def __call__(self, node: Node) -> Graph | None:
-        guest: InPlace | None = guest_of(node.op)
-        if guest is None and node.key:
-            guest = guest_of(node.parents[-1].op).contents.steps.get(node.key)
-        if guest is None:
+        handler: InPlace | None = handler_of(node.op)
+        if handler is None and node.key:
+            handler = handler_of(node.parents[-1].op).contents.glue.get(node.key)
+        if handler is None:
             return None
-        guest.follow_attributes(node.op)
-        call, contents = Signature.of(node), guest.contents
+        handler.follow_attributes(node.op)
+        call, contents = Signature.of(node), handler.contents
         calls = [*(parent for parent in node.parents if parent.kept), node]
-        path = path_of(calls, lambda block: guest_of(block.op).contents.name)
+        path = path_of(calls, lambda block: handler_of(block.op).contents.name)
         if not (contents.is_block or contents.parts):
             outputs = node.op.compute_output_spec(*call.args, **call.kwargs)
             own = Node("", self.in_float(node.op), call.args, call.kwargs, list(map(like, tree.flatten(outputs))))
@@ -86,7 +88,7 @@ class _Viewer:
             return contents.slots.inserted(path, graph, widest_quantizer_call)
         graph = contents.bodies[0].graph
         if contents.bodies[0].signature is not None:
-            body, inputs = guest.body_for(call.args, call.kwargs, any_size=True)
+            body, inputs = handler.body_for(call.args, call.kwargs, any_size=True)
             if body is None:
                 raise QATError(
                     f"{node.name!r} gets other arguments here than when it was quantized. Quantize the whole model."
@@ -109,23 +111,23 @@ def _each_rounding_once(graph: Graph) -> Graph:
     nodes: list[Node] = []
     same: dict[Tensor, Tensor] = {}
     results: dict[tuple[Quantizer, Tensor], Tensor] = {}
-    grid_of: dict[Tensor, Quantizer] = {}
+    quantizer_of: dict[Tensor, Quantizer] = {}
     names: dict[Quantizer, str] = {}
     taken = {node.name for node in graph.nodes if not (isinstance(node.op, Quantizer) and _is_in_place(node))}
     for node in graph.nodes:
         node = node.reading(same)
         source, result = node.inputs[0], node.outputs[0]
         if isinstance(node.op, Quantizer) and _is_in_place(node):
-            if grid_of.get(source) is node.op or (node.op, source) in results:
+            if quantizer_of.get(source) is node.op or (node.op, source) in results:
                 same[result] = results.get((node.op, source), source)
                 continue
             if node.op not in names:
                 names[node.op] = fresh_name(node.op.name, taken)
             node, results[node.op, source] = replace(node, name=names[node.op], training=None), result
         if isinstance(node.op, Quantizer):
-            grid_of[result] = node.op
-        elif source in grid_of and keeps_grid(node):
-            grid_of.update(dict.fromkeys(node.outputs, grid_of[source]))
+            quantizer_of[result] = node.op
+        elif source in quantizer_of and keeps_quantization(node):
+            quantizer_of.update(dict.fromkeys(node.outputs, quantizer_of[source]))
         nodes.append(node)
     return graph.with_nodes(nodes, same)
 
@@ -136,7 +138,7 @@ def _is_in_place(node: Node) -> bool:
 
 def trace_quantized(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
-    graph = with_parts_of_old_formats(flat_view(model) if has_guests(model) else trace(model))
+    graph = with_parts_of_old_formats(flat_view(model) if has_handlers(model) else trace(model))
     graph.preprocess, graph.gives_logits = preprocessing_of(model), gives_logits(model)
     for node in graph.layers():
         if not isinstance(node.op, KernelWrapper | Quantizer) and is_quantized(node.op):

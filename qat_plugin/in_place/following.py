@@ -15,7 +15,7 @@ from qat_plugin.tracing.handlers import own_class
 from qat_plugin.tracing.registry import is_from
 
 
-def traced_again(block: keras.Layer, bodies: list[Body], steps: Collection[str], changed: list[str]) -> list[Body]:
+def traced_again(block: keras.Layer, bodies: list[Body], glue: Collection[str], changed: list[str]) -> list[Body]:
     """`steps` are the keys of the glue that has quantizers."""
     read, fresh = BodyReader(), []
     for body in bodies:
@@ -26,16 +26,16 @@ def traced_again(block: keras.Layer, bodies: list[Body], steps: Collection[str],
             again = read(Node(block.name, block, body.signature.args, body.signature.kwargs))
         except Untraceable as reason:
             raise _refusal(block, changed, f"it cannot be traced now, because {reason}") from reason
-        if not _suits_the_quantizers(body.graph, again.graph, steps):
+        if not _suits_the_quantizers(body.graph, again.graph, glue):
             raise _refusal(block, changed, "it now makes other calls than those that were quantized")
         fresh.append(again)
     return fresh
 
 
-def _suits_the_quantizers(old: Graph, new: Graph, steps: Collection[str]) -> bool:
+def _suits_the_quantizers(old: Graph, new: Graph, glue: Collection[str]) -> bool:
     """Glue may be added, unless that renumbers the glue with quantizers."""
-    known = {node.key for node in old.nodes if steps}
-    kinds = {key.rpartition("_")[0] for key in steps}
+    known = {node.key for node in old.nodes if glue}
+    kinds = {key.rpartition("_")[0] for key in glue}
 
     def calls(graph: Graph) -> list[Any]:
         keyed = [node for node in graph.nodes if node.key]

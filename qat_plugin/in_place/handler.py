@@ -45,7 +45,7 @@ class Contents(Holder):
     parts: dict[str, Any] = field(default_factory=dict)
     # For a block, by key: its layers, and an `InPlace` for each quantized op of the glue between them.
     layers: dict[str, keras.Layer] = field(default_factory=dict)
-    steps: dict[str, "InPlace"] = field(default_factory=dict)
+    glue: dict[str, "InPlace"] = field(default_factory=dict)
     # What the layer's attributes were when the bodies were made. None for glue, which has no layer.
     attributes: Attributes | None = None
     # For a model that `quantize` has just returned in its own class: makes the flattened one from its float model.
@@ -77,7 +77,7 @@ class InPlace(keras.Layer):
 
     def track_contents(self) -> None:
         quantizers = (use.quantizer for use in self.contents.slots.uses.values())
-        members = [*quantizers, *self.contents.parts.values(), *self.contents.steps.values()]
+        members = [*quantizers, *self.contents.parts.values(), *self.contents.glue.values()]
         self.members = [layer for layer in dict.fromkeys(members) if isinstance(layer, keras.Layer)]
 
     def __dir__(self) -> list[str]:
@@ -93,9 +93,9 @@ class InPlace(keras.Layer):
         if contents.is_block and in_a_call:
             # Keras and its back ends keep the state of a running call or trace per thread, so a new one has none.
             with ThreadPoolExecutor(1) as thread:
-                contents.bodies = thread.submit(traced_again, op, contents.bodies, contents.steps, changed).result()
+                contents.bodies = thread.submit(traced_again, op, contents.bodies, contents.glue, changed).result()
         elif contents.is_block:
-            contents.bodies = traced_again(op, contents.bodies, contents.steps, changed)
+            contents.bodies = traced_again(op, contents.bodies, contents.glue, changed)
         elif contents.parts:
             hand_to_parts(op, contents.parts.values(), changed)
         contents.attributes = present
@@ -142,7 +142,7 @@ class InPlace(keras.Layer):
     ) -> Any:
         contents = self.contents
         body: Body | None = None
-        if contents.steps or any(each.repeats_a_layer for each in contents.bodies):
+        if contents.glue or any(each.repeats_a_layer for each in contents.bodies):
             self.follow_attributes(op, in_a_call=True)
             if contents.bodies[0].signature is None:
                 return self._run_functional(op, args, kwargs, now)
@@ -203,9 +203,9 @@ class InPlace(keras.Layer):
             training = now.training if node.training is None else node.training
             path = path_inside(now.path, contents.name, node.key, node.call_number)
             call = functools.partial(node.op, training=training) if isinstance(node.op, keras.Layer) else node.op
-            if node.key in contents.steps:
+            if node.key in contents.glue:
                 inner = _Situation(path, training, now.model_trains)
-                return contents.steps[node.key]._run(node.op, call, args, kwargs, inner)
+                return contents.glue[node.key]._run(node.op, call, args, kwargs, inner)
             with giving_paths(lambda layer: path if layer is node.op else ()):
                 return call(*args, **kwargs)
 
@@ -216,8 +216,8 @@ class InPlace(keras.Layer):
         for slot, use in self.contents.slots.uses.items():
             yield prefix + slot.label, use.quantizer
         yield from ((prefix + part, op) for part, op in self.contents.parts.items() if isinstance(op, KernelWrapper))
-        for key, step in self.contents.steps.items():
-            yield from step.stateful(f"{key} ")
+        for key, glue_handler in self.contents.glue.items():
+            yield from glue_handler.stateful(f"{key} ")
 
     def plan(self) -> Entry:
         return {"labels": sorted(dict(self.stateful())), "inside": sorted(self.contents.settings.get("inside", ()))}

@@ -24,7 +24,7 @@ from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import Body, BodyReader, is_glue
 from qat_plugin.tracing.graph import Node
-from qat_plugin.tracing.handlers import guest_of, lodge
+from qat_plugin.tracing.handlers import handler_of, install_handler
 from qat_plugin.tracing.signatures import Signature
 
 
@@ -38,18 +38,20 @@ def record_of(host: keras.Layer) -> dict[str, Any]:
     """The record from which `install` can restore the present quantization of `host`."""
     quantizers: dict[str, Any] = {}
 
-    def entry(guest: InPlace) -> dict[str, Any]:
-        contents = guest.contents
+    def entry(handler: InPlace) -> dict[str, Any]:
+        contents = handler.contents
         quantizers.update({use.quantizer.name: saved(use.quantizer) for use in contents.slots.uses.values()})
         wrappers = {part: saved(op) for part, op in contents.parts.items() if isinstance(op, KernelWrapper)}
         if not contents.is_block:
             return {**contents.settings, **saved_slots(contents.slots), "wrappers": wrappers}
-        guests = {key: contents.steps.get(key) or guest_of(contents.layers[key]) for key in contents.settings["inside"]}
+        handlers = {
+            key: contents.glue.get(key) or handler_of(contents.layers[key]) for key in contents.settings["inside"]
+        }
         names = {key: layer.name for key, layer in contents.layers.items()}
-        return {**contents.settings, "inside": {key: entry(inner) for key, inner in guests.items()}, "names": names}
+        return {**contents.settings, "inside": {key: entry(inner) for key, inner in handlers.items()}, "names": names}
 
-    guest = guest_of(host)
-    return {"target": guest.contents.settings["target"], "layer": entry(guest), "quantizers": quantizers}
+    handler = handler_of(host)
+    return {"target": handler.contents.settings["target"], "layer": entry(handler), "quantizers": quantizers}
 
 
 def saved_slots(slots: Slots) -> dict[str, Any]:
@@ -79,28 +81,28 @@ class _Installer:
 
     def run(self, call: Node) -> None:
         self._visit(call, self._record["layer"])
-        for contents in (guest.contents for guest in self._made):
-            if missing := set(contents.settings.get("inside", ())) - {*contents.layers, *contents.steps}:
+        for contents in (handler.contents for handler in self._made):
+            if missing := set(contents.settings.get("inside", ())) - {*contents.layers, *contents.glue}:
                 raise Untraceable(f"it no longer calls {', '.join(sorted(missing))}")
-        for guest, entry in self._split_ones.items():
-            if missing := entry["wrappers"].keys() - guest.contents.parts.keys():
+        for handler, entry in self._split_ones.items():
+            if missing := entry["wrappers"].keys() - handler.contents.parts.keys():
                 raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
 
-    def _visit(self, call: Node, entry: dict[str, Any], guest: InPlace | None = None) -> None:
+    def _visit(self, call: Node, entry: dict[str, Any], handler: InPlace | None = None) -> None:
         """`guest` is given for glue: an op between the block's layers, which has no layer to attach it to."""
-        if (guest := guest or guest_of(call.op)) is None:
-            lodge(call.op, guest := self._guest(entry))
-            guest.contents.attributes = attributes_read_by(call.op)
-        contents = guest.contents
+        if (handler := handler or handler_of(call.op)) is None:
+            install_handler(call.op, handler := self._handler(entry))
+            handler.contents.attributes = attributes_read_by(call.op)
+        contents = handler.contents
         if any(body.signature is None or body.signature.is_that_of(call) for body in contents.bodies):
             return
         if contents.is_block:
             self._visit_inside(call, entry, contents)
         elif entry["policies"]:
-            self._split(call, entry, guest)
-        guest.track_contents()
+            self._split(call, entry, handler)
+        handler.track_contents()
 
-    def _guest(self, entry: dict[str, Any]) -> InPlace:
+    def _handler(self, entry: dict[str, Any]) -> InPlace:
         uses = {Slot(*slot): Use(self._quantizer(name), observes) for *slot, name, observes in entry.get("slots", ())}
         slots = Slots(uses, entry.get("calls", []))
         settings = {key: value for key, value in entry.items() if key not in ("slots", "calls", "wrappers", "names")}
@@ -115,14 +117,14 @@ class _Installer:
         nodes = [replace(node, name=node.op.name) if node.key in contents.layers else node for node in body.graph.nodes]
         contents.bodies.append(replace(body, graph=body.graph.with_nodes(nodes)))
         for node in (node for node in nodes if node.key in entry["inside"]):
-            if is_glue(node.key) and node.key not in contents.steps:
-                contents.steps[node.key] = self._guest(entry["inside"][node.key])
-            self._visit(node, entry["inside"][node.key], contents.steps.get(node.key))
+            if is_glue(node.key) and node.key not in contents.glue:
+                contents.glue[node.key] = self._handler(entry["inside"][node.key])
+            self._visit(node, entry["inside"][node.key], contents.glue.get(node.key))
 
-    def _split(self, call: Node, entry: dict[str, Any], guest: InPlace) -> None:
-        signature, parts = Signature.of(call), guest.contents.parts
+    def _split(self, call: Node, entry: dict[str, Any], handler: InPlace) -> None:
+        signature, parts = Signature.of(call), handler.contents.parts
         graph = parts_of(call.op, signature, entry, self._target)
-        self._split_ones[guest] = entry
+        self._split_ones[handler] = entry
 
         def op_for(node: Node) -> Any:
             if node.name not in parts and node.name in entry["wrappers"]:
@@ -131,4 +133,4 @@ class _Installer:
             # Other parts may depend on the shapes of the call.
             return first if isinstance(first, KernelWrapper | ScheduledBatchNorm) else node.op
 
-        guest.contents.bodies.append(Body(signature, graph.with_ops(op_for)))
+        handler.contents.bodies.append(Body(signature, graph.with_ops(op_for)))

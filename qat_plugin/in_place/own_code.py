@@ -19,10 +19,10 @@ def names_in_call(cls: type) -> frozenset[str]:
 @functools.cache
 def names_in_other_methods(cls: type) -> frozenset[str]:
     """Those in the methods that the user added for callers to use, and in the steps and losses of a model."""
-    steps = {"train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"}
+    glue = {"train_step", "test_step", "predict_step", "compute_loss", "compute_metrics"}
     bases = [base for base in _own_bases(own_class(cls)) if not (is_from("keras", base) or is_from("keras_hub", base))]
     public = [name for base in bases for name in vars(base) if not name.startswith("_")]
-    return _names_from(own_class(cls), [name for name in public if name in steps or not hasattr(keras.Model, name)])
+    return _names_from(own_class(cls), [name for name in public if name in glue or not hasattr(keras.Model, name)])
 
 
 def _own_bases(cls: type) -> list[type]:

@@ -19,7 +19,7 @@ from qat_plugin.planning.floats import is_users_block
 from qat_plugin.planning.support import Target
 from qat_plugin.tracing.call_paths import kept_calls
 from qat_plugin.tracing.graph import Graph, Node, Tensor
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import sublayers
 from qat_plugin.tracing.registry import DECLARED, record_of
 
@@ -81,7 +81,7 @@ class Recorder:
         """Put the quantizer on the reader's input or, if the reader only moves values and cannot take it, after it."""
         positions = [index for index, given in enumerate(reader.inputs) if given is tensor]
         for position in positions if outermost(reader) else ():
-            if not self._at(use, reader, READS, position) and keeps_grid(reader):
+            if not self._at(use, reader, READS, position) and keeps_quantization(reader):
                 for later in self._graph.consumers[reader.outputs[0]]:
                     self._at_reader(use, later, reader.outputs[0])
 
@@ -106,7 +106,7 @@ class Recorder:
                 source = rounding = graph.producer.get(tensor)
                 while source and isinstance(source.op, Quantizer):
                     source = graph.producer.get(source.inputs[0])
-                while rounding and keeps_grid(rounding) and not isinstance(rounding.op, Quantizer):
+                while rounding and keeps_quantization(rounding) and not isinstance(rounding.op, Quantizer):
                     rounding = graph.producer.get(rounding.inputs[0])
                 if source and rounding and isinstance(rounding.op, Quantizer) and models - set(source.parents):
                     self._at(_use_of(rounding), node, READS, position)

@@ -142,8 +142,8 @@ class Rounding:
 def _width(use: Use) -> Any:
     """A dormant quantizer clips nothing."""
     quantizer = use.quantizer
-    levels = float("inf") if quantizer.dormant else quantizer.grid.high - quantizer.grid.low
-    return ops.convert_to_tensor(quantizer.step()) * levels
+    levels = float("inf") if quantizer.dormant else quantizer.qtype.high - quantizer.qtype.low
+    return ops.convert_to_tensor(quantizer.glue_handler()) * levels
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from qat_plugin.numerics.formats import NumberFormat, Weights
-from qat_plugin.numerics.qtype import Grid, Scale
+from qat_plugin.numerics.qtype import QParams, QType
 
 # What is added, or cut off, before and after each axis.
 Margins = tuple[tuple[int, int], ...]
@@ -121,9 +121,9 @@ class Mask(Op):
 class Quantize(Op):
     """Clips to `bounds`, and rounds. Its result stands for codes."""
 
-    grid: Grid
+    qtype: QType
     # None until the range is known.
-    scale: Scale | None = None
+    qparams: QParams | None = None
     bounds: tuple[float, float] = (-np.inf, np.inf)
     # What the input is multiplied by after the clip.
     factor: float = 1.0

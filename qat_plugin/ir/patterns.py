@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from qat_plugin.ir.dataflow import Dataflow, NodeT
 from qat_plugin.ir.ops import BatchNorm, Lookup, Op, Opaque, Recurrent, Weighted
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 
 
 def has_kernel(op: Op) -> bool:
@@ -57,7 +57,9 @@ def norm_after(program: Program, node: Instruction) -> Instruction | None:
 def only_returned(program: Program, value: Value) -> bool:
     """Whether nothing computes with `value`: at most, it is rearranged on its way to an output."""
     readers = program.consumers[value]
-    return all(keeps_grid(node.op) and node.is_float and only_returned(program, node.result) for node in readers)
+    return all(
+        keeps_quantization(node.op) and node.is_float and only_returned(program, node.result) for node in readers
+    )
 
 
 def before_any_kernel(program: Program) -> set[str]:

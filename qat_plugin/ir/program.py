@@ -7,7 +7,7 @@ from typing import Any
 
 from qat_plugin.ir.dataflow import Dataflow
 from qat_plugin.ir.ops import Mask, Move, Op, Quantize, SelfContained, Weighted
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
 # None is a size that is only known at run time.
 Shape = tuple[int | None, ...]
@@ -62,7 +62,7 @@ class Instruction:
         return not isinstance(self.op, Mask) and any(value.is_float for value in (*self.inputs, *self.outputs))
 
 
-def keeps_grid(op: Op) -> bool:
+def keeps_quantization(op: Op) -> bool:
     """Whether the result lies on the grid of the first input. Dropout in training mode does not."""
     return isinstance(op, Move) and not op.training
 
@@ -84,12 +84,12 @@ class Program(Dataflow[Instruction, Value]):
         for node in self.nodes:
             if isinstance(node.op, Quantize):
                 found[node.result] = node
-            elif keeps_grid(node.op) and node.inputs[0] in found:
+            elif keeps_quantization(node.op) and node.inputs[0] in found:
                 found.update(dict.fromkeys(node.outputs, found[node.inputs[0]]))
         return found
 
-    def scale_of(self, value: Value) -> Scale | None:
-        return self.quantizer_of[value].op.scale if value in self.quantizer_of else None
+    def qparams_of(self, value: Value) -> QParams | None:
+        return self.quantizer_of[value].op.qparams if value in self.quantizer_of else None
 
     def is_integer_kernel(self, node: Instruction) -> bool:
         """Whether both its kernel and its input are codes, so that a runtime can do it in integers."""

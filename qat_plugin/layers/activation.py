@@ -15,7 +15,7 @@ from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.qtype import Grid, Scale
+from qat_plugin.numerics.qtype import QParams, QType
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.replicas import from_all_replicas
 from qat_plugin.tracing.state import check, peek, read
@@ -30,15 +30,15 @@ _IDLE = "idle"
 class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
     """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
 
-    def __init__(self, grid: Grid | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
+    def __init__(self, qtype: QType | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
-        self.grid = Grid(**grid) if isinstance(grid, dict) else grid
+        self.qtype = QType(**qtype) if isinstance(qtype, dict) else qtype
         self.reason = reason
         self.target = target
         self.supports_masking = True
         self.built = True
 
-    def step(self) -> Any:
+    def scale(self) -> Any:
         raise NotImplementedError
 
     def zero_point(self) -> Any:
@@ -50,8 +50,8 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
 
     def ends(self) -> tuple[float, float]:
         """The values of the lowest and the highest code."""
-        step, zero_point = float(self.step()), float(self.zero_point())
-        return step * (self.grid.low - zero_point), step * (self.grid.high - zero_point)
+        scale, zero_point = float(self.scale()), float(self.zero_point())
+        return scale * (self.qtype.low - zero_point), scale * (self.qtype.high - zero_point)
 
     @property
     def idle(self) -> bool:
@@ -62,15 +62,15 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         self.note(**{_IDLE: idle or None})
 
     def frozen(self, name: str) -> "FrozenQuantizer":
-        step, zero_point = float(self.step()), int(self.zero_point())
-        twin = FrozenQuantizer(self.grid, self.reason, step, zero_point, name=name, target=self.target)
+        scale, zero_point = float(self.scale()), int(self.zero_point())
+        twin = FrozenQuantizer(self.qtype, self.reason, scale, zero_point, name=name, target=self.target)
         twin.set_idle(self.idle)
         return twin
 
     def as_op(self, call: Call) -> Op:
-        return Identity() if self.idle else Quantize(grid=self.grid, scale=self._fixed_scale())
+        return Identity() if self.idle else Quantize(qtype=self.qtype, qparams=self._fixed_qparams())
 
-    def _fixed_scale(self) -> Scale | None:
+    def _fixed_qparams(self) -> QParams | None:
         return None
 
     def save_own_variables(self, store: Any) -> None:
@@ -87,7 +87,7 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"grid": dataclasses.asdict(self.grid), "reason": self.reason, "target": self.target}
+        own = {"grid": dataclasses.asdict(self.qtype), "reason": self.reason, "target": self.target}
         return {**super().get_config(), **own}
 
 
@@ -101,34 +101,34 @@ class ActivationQuantizer(Widenable, Quantizer):
     _known_to_have_range = False
 
     def __init__(
-        self, grid: Grid | dict[str, Any], reason: str, learned: bool = False, widened_from: Any = None, **kwargs: Any
+        self, qtype: QType | dict[str, Any], reason: str, learned: bool = False, widened_from: Any = None, **kwargs: Any
     ) -> None:
-        super().__init__(grid, reason, **kwargs)
-        self.remember_narrow_grid(widened_from)
+        super().__init__(qtype, reason, **kwargs)
+        self.remember_narrow_qtype(widened_from)
         self.learned = learned
         self.gain = add_gain(self, ()) if learned else None
         with keras.name_scope(self.name):
-            self.base_step = self._add_state("step", 1 / self.grid.high)
+            self.base_scale = self._add_state("step", 1 / self.qtype.high)
             self.seen = self._add_state("batches_seen", 0.0)
             self.outliers = self._add_state("outliers_in_a_row", 0.0)
             self.clipped_and_error = self._add_state("clipped_and_error", 0.0, (2,))
             # Unrounded, so that it can drift by less than a code per batch.
-            self.offset = self._add_state("zero_point", 0.0) if self.grid.asymmetric else None
+            self.offset = self._add_state("zero_point", 0.0) if self.qtype.asymmetric else None
 
     def _add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
         # No aggregation: each replica assigns the same value, worked out from the whole batch.
         initializer = keras.initializers.Constant(value)
         return self.add_weight(shape=shape, initializer=initializer, trainable=False, autocast=False, name=name)
 
-    def step(self) -> Any:
-        return with_gain(self.base_step, self.gain)
+    def scale(self) -> Any:
+        return with_gain(self.base_scale, self.gain)
 
     def zero_point(self) -> Any:
         return 0 if self.offset is None else ops.round(self.offset)
 
-    def set_step(self, step: float, zero_point: int = 0) -> None:
+    def set_scale(self, scale: float, zero_point: int = 0) -> None:
         self._known_to_have_range = True
-        self.base_step.assign(step)
+        self.base_scale.assign(scale)
         self.seen.assign(tracking.MEMORY)
         self.outliers.assign(0.0)
         if self.gain is not None:
@@ -137,7 +137,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.offset.assign(float(zero_point))
 
     def forget_range(self) -> None:
-        self.set_step(1 / self.grid.high)
+        self.set_scale(1 / self.qtype.high)
         self.seen.assign(0.0)
         self._known_to_have_range = False
 
@@ -176,8 +176,8 @@ class ActivationQuantizer(Widenable, Quantizer):
         if training and self.measuring and observe:
             values = ops.cast(ops.stop_gradient(inputs), "float32")
             # A sample would break up the blocks.
-            values = values if self.grid.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
-            measured = tracking.clipped_and_error(values, self.step(), self.grid, self.zero_point())
+            values = values if self.qtype.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
+            measured = tracking.clipped_and_error(values, self.scale(), self.qtype, self.zero_point())
             self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
         if self.idle:
             return self._unrounded(inputs)
@@ -187,9 +187,9 @@ class ActivationQuantizer(Widenable, Quantizer):
     def _rounded(self, inputs: Any) -> Any:
         snapped = fake_quantize(
             ops.cast(inputs, "float32"),
-            self.step(),
-            self.grid,
-            log_step=learner(self.gain),
+            self.scale(),
+            self.qtype,
+            log_scale=learner(self.gain),
             zero_point=self.zero_point(),
         )
         return ops.cast(snapped, inputs.dtype)
@@ -199,32 +199,32 @@ class ActivationQuantizer(Widenable, Quantizer):
         return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
     def _observe(self, x: Any, moves: Any) -> None:
-        state = self.base_step, self.seen, self.outliers
-        step, seen, outliers = map(read, state)
+        state = self.base_scale, self.seen, self.outliers
+        scale, seen, outliers = map(read, state)
         # An asymmetric grid spans what the positive values need plus what the negative ones do.
         peaks = [ops.max(x, initial=0.0)]
         if self.offset is not None:
             peaks.append(-ops.min(x, initial=0.0))
-        elif not self.grid.unsigned:
+        elif not self.qtype.unsigned:
             peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
-        covering = self.grid.step_for(ops.max(from_all_replicas(ops.stack(peaks)), axis=0))
+        covering = self.qtype.scale_for(ops.max(from_all_replicas(ops.stack(peaks)), axis=0))
         needs = [covering[side] for side in range(len(peaks))]
-        if self.grid.is_coarse:
+        if self.qtype.is_coarse:
             values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, seen)
             sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
             shares = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
-            needs = [tracking.clipping_step(rows, self.grid) for rows in shares]
+            needs = [tracking.clipping_scale(rows, self.qtype) for rows in shares]
         target = sum(needs[1:], needs[0])
         if self.learned:
             # A settled range is not too wide as long as some value reaches its end.
-            target = ops.where(seen < tracking.MEMORY, target, ops.clip(step, target, ops.sum(covering)))
+            target = ops.where(seen < tracking.MEMORY, target, ops.clip(scale, target, ops.sum(covering)))
         if moves is not True:
             # `follow` leaves the step as it is for a target of zero.
             target = ops.where(moves, target, 0.0)
-        shrink_weight = ops.convert_to_tensor(1.0 if self.grid.is_coarse else tracking.ema_weight(x), "float32")
-        *updated, weight = tracking.follow(step, seen, outliers, target, shrink_weight, settles=self.learned)
+        shrink_weight = ops.convert_to_tensor(1.0 if self.qtype.is_coarse else tracking.ema_weight(x), "float32")
+        *updated, weight = tracking.follow(scale, seen, outliers, target, shrink_weight, settles=self.learned)
         if self.offset is not None:
-            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.grid))
+            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.qtype))
         for variable, value in zip(state, updated, strict=True):
             variable.assign(value)
 
@@ -237,29 +237,29 @@ class FrozenQuantizer(Quantizer):
     """Its range is a constant."""
 
     def __init__(
-        self, grid: Grid | dict[str, Any], reason: str, step: float, zero_point: int = 0, **kwargs: Any
+        self, qtype: QType | dict[str, Any], reason: str, scale: float, zero_point: int = 0, **kwargs: Any
     ) -> None:
-        super().__init__(grid, reason, **kwargs)
-        self._step = np.float32(step)
+        super().__init__(qtype, reason, **kwargs)
+        self._scale = np.float32(scale)
         self._zero_point = zero_point
 
-    def step(self) -> np.float32:
-        return self._step
+    def scale(self) -> np.float32:
+        return self._scale
 
     def zero_point(self) -> int:
         return self._zero_point
 
-    def _fixed_scale(self) -> Scale:
-        return Scale(float(self._step), int(self._zero_point), self.grid.is_wide)
+    def _fixed_qparams(self) -> QParams:
+        return QParams(float(self._scale), int(self._zero_point), self.qtype.is_wide)
 
     def call(self, inputs: Any) -> Any:
         if self.idle or self.dormant:
             return inputs
-        step, zero_point = np.asarray(self._step), np.float32(self._zero_point)
-        return ops.cast(snap(ops.cast(inputs, "float32"), step, self.grid, zero_point), inputs.dtype)
+        scale, zero_point = np.asarray(self._scale), np.float32(self._zero_point)
+        return ops.cast(snap(ops.cast(inputs, "float32"), scale, self.qtype, zero_point), inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "step": float(self._step), "zero_point": self._zero_point}
+        return {**super().get_config(), "step": float(self._scale), "zero_point": self._zero_point}
 
 
 @serializable

@@ -13,7 +13,7 @@ from qat_plugin.layers.phase import either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import Moments
-from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_steps, storable
+from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_scales, storable
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.versioning import serializable
@@ -29,27 +29,27 @@ class _InBlocks(KernelWrapper):
         self.__dict__.update(block_size=blocked_shape[2], blocked_shape=tuple(blocked_shape))
         super().__init__(*args, **kwargs)
 
-    def _step_shape(self) -> tuple[int, ...]:
+    def _scale_shape(self) -> tuple[int, ...]:
         return *self.blocked_shape[:2], 1, self.blocked_shape[3]
 
-    def block_steps(self) -> Any:
+    def block_scales(self) -> Any:
         raise NotImplementedError
 
     def _in_blocks(self, kernel: Any) -> Any:
         return ops.reshape(kernel, self.blocked_shape)
 
-    def _for_each_weight(self, steps: Any) -> Any:
-        return ops.reshape(ops.broadcast_to(steps, self.blocked_shape), self.kernel.shape)
+    def _for_each_weight(self, scales: Any) -> Any:
+        return ops.reshape(ops.broadcast_to(scales, self.blocked_shape), self.kernel.shape)
 
-    def steps(self, columns: Any) -> Any:
-        return as_columns(self._for_each_weight(self.block_steps()), self.channel_axes)
+    def scales(self, columns: Any) -> Any:
+        return as_columns(self._for_each_weight(self.block_scales()), self.channel_axes)
 
-    def _codes(self) -> Any:
-        return nearest(self._in_blocks(self.exact_kernel()) / self.block_steps(), self.grid)
+    def _qvalues(self) -> Any:
+        return nearest(self._in_blocks(self.exact_kernel()) / self.block_scales(), self.qtype)
 
-    def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
-        codes = self.as_stored(self._codes()).reshape(self.kernel.shape)
-        return codes, ops.convert_to_numpy(self._for_each_weight(self.block_steps()))
+    def qvalues_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        qvalues = self.as_stored(self._qvalues()).reshape(self.kernel.shape)
+        return qvalues, ops.convert_to_numpy(self._for_each_weight(self.block_scales()))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "blocked_shape": self.blocked_shape}
@@ -64,36 +64,36 @@ class BlockLayer(_InBlocks, QuantizedLayer):
     def _offset_dtype(self) -> str:
         return "float16"
 
-    def block_steps(self) -> Any:
-        return storable(with_gain(self.base_step, self.gain), self.grid)
+    def block_scales(self) -> Any:
+        return storable(with_gain(self.base_scale, self.gain), self.qtype)
 
-    def _on_base_steps(self) -> Any:
+    def _on_base_scales(self) -> Any:
         return self._in_blocks(super().latent_kernel())
 
-    def _codes(self) -> Any:
-        return nearest(self._on_base_steps() / self.base_step, self.grid)
+    def _qvalues(self) -> Any:
+        return nearest(self._on_base_scales() / self.base_scale, self.qtype)
 
     def latent_kernel(self) -> Any:
-        return ops.reshape(self._on_base_steps() * (self.block_steps() / self.base_step), self.kernel.shape)
+        return ops.reshape(self._on_base_scales() * (self.block_scales() / self.base_scale), self.kernel.shape)
 
     def float_kernel(self) -> Any:
         """The original weights, plus the change that training made to their rounded values."""
         begun = ops.any(self.gain != 0)
-        moved = ops.reshape(self._codes() * self.block_steps() - self._on_base_steps(), self.kernel.shape)
+        moved = ops.reshape(self._qvalues() * self.block_scales() - self._on_base_scales(), self.kernel.shape)
         return self.exact_kernel() + ops.where(begun, moved, 0.0)
 
-    def fit_steps(self, importance: Any = None) -> None:
-        self.base_step.assign(least_error_steps(self._in_blocks(self.exact_kernel()), self.grid, importance))
+    def fit_scales(self, importance: Any = None) -> None:
+        self.base_scale.assign(least_error_scales(self._in_blocks(self.exact_kernel()), self.qtype, importance))
         self.gain.assign(np.zeros(self.gain.shape))
 
-    def choose_codes(self, moments: Moments) -> None:
-        self.fit_steps(np.diagonal(moments.squares[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
-        super().choose_codes(moments)
+    def choose_qvalues(self, moments: Moments) -> None:
+        self.fit_scales(np.diagonal(moments.squares[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
+        super().choose_qvalues(moments)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         def rounded() -> Any:
-            steps = self.base_step, self.block_steps()
-            return fake_quantize_blocks(self._on_base_steps(), *steps, self.grid, learner(self.gain))
+            scales = self.base_scale, self.block_scales()
+            return fake_quantize_blocks(self._on_base_scales(), *scales, self.qtype, learner(self.gain))
 
         rounds = self.phase.switch("quantize") if training else True
         blocks = either(rounds, rounded, lambda: self._in_blocks(self.unrounded_kernel()))
@@ -101,8 +101,10 @@ class BlockLayer(_InBlocks, QuantizedLayer):
 
     def frozen(self, layer: keras.Layer) -> "FrozenBlockLayer":
         """`layer` has the rounded kernel."""
-        twin = FrozenBlockLayer(layer, self.kernel_name, self.channel_axes, self.grid, blocked_shape=self.blocked_shape)
-        twin.stored_steps.assign(self.block_steps())
+        twin = FrozenBlockLayer(
+            layer, self.kernel_name, self.channel_axes, self.qtype, blocked_shape=self.blocked_shape
+        )
+        twin.stored_scales.assign(self.block_scales())
         return twin
 
 
@@ -112,12 +114,12 @@ class FrozenBlockLayer(_InBlocks):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.channels = math.prod(self._step_shape())
+        self.channels = math.prod(self._scale_shape())
         with keras.name_scope(self.name):
-            self.stored_steps = self.add_weight(self._step_shape(), "ones", trainable=False, name="step")
+            self.stored_scales = self.add_weight(self._scale_shape(), "ones", trainable=False, name="step")
 
-    def block_steps(self) -> Any:
-        return ops.convert_to_tensor(self.stored_steps)
+    def block_scales(self) -> Any:
+        return ops.convert_to_tensor(self.stored_scales)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)

@@ -5,17 +5,17 @@ from typing import Any
 from keras import ops
 
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.lowering.biases import LARGEST_BIAS_CODE
+from qat_plugin.lowering.biases import LARGEST_BIAS_QVALUE
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.shared_trace import traced_once
 from qat_plugin.versioning import serializable
 
 
 @traced_once
-def _rounding_shift(bias: Any, steps: Any) -> Any:
+def _rounding_shift(bias: Any, scales: Any) -> Any:
     """What rounding adds to `bias`. Nothing in a dead channel, whose grid is yet to be chosen."""
-    codes = bias / steps
-    return ops.where(ops.abs(codes) < LARGEST_BIAS_CODE, (ops.round(codes) - codes) * steps, 0.0)
+    qvalues = bias / scales
+    return ops.where(ops.abs(qvalues) < LARGEST_BIAS_QVALUE, (ops.round(qvalues) - qvalues) * scales, 0.0)
 
 
 @serializable
@@ -35,8 +35,8 @@ class IntegerBiasLayer(QuantizedLayer):
         if norm is not None:
             reach = ops.sqrt(norm.moving_variance + norm.epsilon) / (norm.gamma if norm.scale else 1.0)
             bias = bias - norm.moving_mean + (norm.beta if norm.center else 0.0) * reach
-        steps = self.steps(as_columns(self.exact_kernel(), self.channel_axes))
-        shift = ops.cast(ops.stop_gradient(_rounding_shift(bias, steps * quantizer.step())), outputs.dtype)
+        scales = self.scales(as_columns(self.exact_kernel(), self.channel_axes))
+        shift = ops.cast(ops.stop_gradient(_rounding_shift(bias, scales * quantizer.scale())), outputs.dtype)
         if getattr(self.layer, "data_format", "") == "channels_first":
             shift = ops.reshape(shift, (-1, *[1] * (len(outputs.shape) - 2)))
         return outputs + shift

@@ -12,7 +12,7 @@ from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT, target_named
 from qat_plugin.tracing.graph import Graph, Node
-from qat_plugin.tracing.importing import keeps_grid
+from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import sublayers
 
 
@@ -44,7 +44,7 @@ def wake(qmodel: keras.Model, dormant: list[Any]) -> None:
         elif isinstance(layer, QuantizedLayer):
             if layer.adaptive:
                 layer.offset.assign(keras.ops.zeros_like(layer.offset))
-            layer.fit_steps()
+            layer.fit_scales()
 
 
 def wake_for_training(qmodel: keras.Model, is_forced: bool) -> None:
@@ -61,21 +61,21 @@ def require_quantized(model: Any, caller: str) -> None:
 def target_of(model: keras.Model) -> Target:
     """The target it was quantized for. Up to format 2, a model of quantized weights alone did not record it."""
     if layers_of(model, Quantizer):
-        return target_of_grids(model)
+        return target_of_quantizers(model)
     names = {wrapper.record.get("target", TENSORRT.name) for wrapper in layers_of(model, KernelWrapper)}
     return target_named(names.pop()) if len(names) == 1 else TENSORRT
 
 
 def target_of_files(model: keras.Model) -> Target:
     """The target whose file formats the model can take. Kernels in blocks tie it to the one it was quantized for."""
-    return target_of(model) if has_blocks(model) else target_of_grids(model)
+    return target_of(model) if has_blocks(model) else target_of_quantizers(model)
 
 
 def has_blocks(model: keras.Model) -> bool:
     return any(wrapper.block_size for wrapper in layers_of(model, KernelWrapper))
 
 
-def target_of_grids(model: keras.Model | Graph) -> Target:
+def target_of_quantizers(model: keras.Model | Graph) -> Target:
     """The target of its activation quantizers. A model that has none counts as one for the default target."""
     layers = [node.op for node in model.nodes] if isinstance(model, Graph) else sublayers(model)
     names = {layer.target for layer in layers if isinstance(layer, Quantizer)}
@@ -90,7 +90,7 @@ def target_of_grids(model: keras.Model | Graph) -> Target:
 def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
     """The quantizer whose grid the node's first input lies on."""
     source = graph.producer.get(node.inputs[0])
-    while source is not None and keeps_grid(source):
+    while source is not None and keeps_quantization(source):
         source = graph.producer.get(source.inputs[0])
     return source.op if source is not None and isinstance(source.op, Quantizer) else None
 

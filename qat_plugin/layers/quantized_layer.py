@@ -18,7 +18,7 @@ from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.kernel_scales import covering_steps, least_error_steps
+from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
 from qat_plugin.numerics.sparsity import is_pruned
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
@@ -57,23 +57,23 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.remember_narrow_grid(widened_from)
-        self.add_steps(channels, learned, offset_shape)
+        self.remember_narrow_qtype(widened_from)
+        self.add_scales(channels, learned, offset_shape)
 
-    def add_steps(self, channels: int | None, learned: bool, offset_shape: Sequence[int] | None) -> None:
+    def add_scales(self, channels: int | None, learned: bool, offset_shape: Sequence[int] | None) -> None:
         self.channels = channels
         self.learned = learned
         self.adaptive = offset_shape is not None
         self.gain = None
         with keras.name_scope(self.name):
             if learned:
-                self.gain = add_gain(self, self._step_shape())
+                self.gain = add_gain(self, self._scale_shape())
             if learned or self.adaptive:
-                self.base_step = self._add_fixed("step", self._step_shape(), "ones")
+                self.base_scale = self._add_fixed("step", self._scale_shape(), "ones")
             if offset_shape is not None:
                 self.offset = self._add_fixed("offset", offset_shape, "zeros", self._offset_dtype())
 
-    def _step_shape(self) -> tuple[int, ...]:
+    def _scale_shape(self) -> tuple[int, ...]:
         return () if self.channels is None else (self.channels,)
 
     def _offset_dtype(self) -> str:
@@ -112,7 +112,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         if saved_in_kernel and self.norm_scale is not NormScale.IN_KERNEL:
             raise OtherPlanError(f"The file rounds {self.name!r} with its batch norm's scale in it. {REMEDY}")
         if not saved_in_kernel and self.norm_scale is NormScale.IN_KERNEL:
-            self.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
+            self.note(norm_scale=NormScale.IN_SCALES.value, wants_one_scale=True)
             warn(
                 "The file's per_channel=False kernels were trained without their batch norms' scales, so this model "
                 "now rounds them so too, and exports a scale per channel. If it has run before, compile it again."
@@ -141,63 +141,65 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         a float model. If calibration chose no codes, the original weights are lost, and this is the rounded kernel.
         """
         kernel, latent = super().float_kernel(), self.latent_kernel()
-        if self.gain is None or not self.grid.has_few_bits:
+        if self.gain is None or not self.qtype.has_few_bits:
             return kernel
 
         def shift(columns: Any) -> Any:
-            steps = self.steps(columns)
-            error = snap(columns, steps, self.grid) - columns
+            scales = self.scales(columns)
+            error = snap(columns, scales, self.qtype) - columns
             # A weight that is still in the middle of its code stays as it is, to the last bit.
-            return ops.where(ops.abs(error) > _STILL * steps, error, 0.0)
+            return ops.where(ops.abs(error) > _STILL * scales, error, 0.0)
 
         begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
         return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes), kernel)
 
-    def has_left_its_chosen_codes(self) -> bool:
+    def has_left_its_chosen_qvalues(self) -> bool:
         """Whether training has moved weights from the middle of the codes that calibration gave them."""
         if not (self.adaptive and self.learned) or self.block_size or not ops.any(self.offset != 0):
             return False
         columns = as_columns(self.latent_kernel(), self.channel_axes)
-        exact = columns / self.steps(columns)
+        exact = columns / self.scales(columns)
         return bool(ops.any(ops.abs(exact - ops.round(exact)) > _STILL))
 
-    def awaits_codes(self) -> bool:
+    def awaits_qvalues(self) -> bool:
         """Whether its codes are neither chosen nor trained yet."""
         return self.adaptive and not any(
             ops.convert_to_numpy(v).any() for v in (self.offset, self.gain) if v is not None
         )
 
-    def choose_codes(self, moments: Moments) -> None:
+    def choose_qvalues(self, moments: Moments) -> None:
         """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
         columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
-        steps = ops.convert_to_numpy(self.steps(columns))
-        rounding = AdaptiveRounding(columns, self.grid, moments, self.is_pruned)
+        scales = ops.convert_to_numpy(self.scales(columns))
+        rounding = AdaptiveRounding(columns, self.qtype, moments, self.is_pruned)
         if self.learned and self.per_channel and not self.block_size:
-            codes, steps = rounding.codes_and_steps(steps, _SWEEPS)
-            self.base_step.assign(steps)
+            qvalues, scales = rounding.qvalues_and_scales(scales, _SWEEPS)
+            self.base_scale.assign(scales)
         else:
-            codes = rounding.codes(steps, _SWEEPS if self.grid.has_few_bits else 0)
-        self.offset.assign(map_columns(lambda _: codes * steps - columns, self.kernel, self.channel_axes))
+            qvalues = rounding.qvalues(scales, _SWEEPS if self.qtype.has_few_bits else 0)
+        self.offset.assign(map_columns(lambda _: qvalues * scales - columns, self.kernel, self.channel_axes))
 
-    def fit_steps(self) -> None:
+    def fit_scales(self) -> None:
         """Start learned steps at the least squared error for the present kernel, and let fixed ones cover it."""
         if self.learned or self.adaptive:
-            columns, scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
-            columns = ops.convert_to_numpy(columns if scales is None else columns * scales)
-            fit = least_error_steps if self.learned else covering_steps
-            self.base_step.assign(fit(columns, self.grid, self.per_channel))
+            columns, norm_scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
+            columns = ops.convert_to_numpy(columns if norm_scales is None else columns * norm_scales)
+            fit = least_error_scales if self.learned else covering_scales
+            self.base_scale.assign(fit(columns, self.qtype, self.per_channel))
         if self.gain is not None:
             self.gain.assign(np.zeros(self.gain.shape))
 
-    def steps(self, columns: Any) -> Any:
+    def scales(self, columns: Any) -> Any:
         """With a batch norm's scale in the kernel, the one step is divided by that scale, giving one per channel."""
-        scales = self._norm_scales()
+        norm_scales = self._norm_scales()
         if not (self.learned or self.adaptive):
             columns = ops.stop_gradient(columns)
-            steps = covering_steps(columns if scales is None else columns * scales, self.grid, self.per_channel)
+            scales = covering_scales(
+                columns if norm_scales is None else columns * norm_scales, self.qtype, self.per_channel
+            )
         else:
-            steps = with_gain(self.base_step, self.gain)
-        return steps if scales is None else steps / scales
+            scales = with_gain(self.base_scale, self.gain)
+        return scales if norm_scales is None else scales / norm_scales
 
     def _norm_scales(self) -> Any:
         """The batch norm's scales over their mean, so that a learned step need not follow the norm's statistics."""
@@ -205,8 +207,8 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         if norm is None:
             return None
         gamma = ops.maximum(ops.abs(ops.cast(norm.gamma, "float32")), _SMALLEST_GAMMA) if norm.scale else 1.0
-        scales = gamma * ops.rsqrt(ops.cast(norm.moving_variance, "float32") + norm.epsilon)
-        return ops.stop_gradient(scales / ops.mean(scales))
+        norm_scales = gamma * ops.rsqrt(ops.cast(norm.moving_variance, "float32") + norm.epsilon)
+        return ops.stop_gradient(norm_scales / ops.mean(norm_scales))
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         rounds = not self.dormant and (self.phase.switch("quantize") if training else True)
@@ -225,18 +227,18 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
     def _rounded_kernel(self) -> Any:
         def quantize(columns: Any) -> Any:
-            steps, (log_step, learns) = self.steps(columns), self._log_steps()
-            if log_step is not None and self.norm_scale is NormScale.IN_KERNEL:
-                log_step = ops.broadcast_to(log_step, steps.shape)
-            return fake_quantize(columns, steps, self.grid, clips=self.learned, log_step=log_step, learns=learns)
+            scales, (log_scale, learns) = self.scales(columns), self._log_scales()
+            if log_scale is not None and self.norm_scale is NormScale.IN_KERNEL:
+                log_scale = ops.broadcast_to(log_scale, scales.shape)
+            return fake_quantize(columns, scales, self.qtype, clips=self.learned, log_scale=log_scale, learns=learns)
 
         return map_columns(quantize, self.latent_kernel(), self.channel_axes)
 
     def _rounded_rows(self) -> Any:
         table = self.latent_kernel()
-        return fake_quantize(table, self._steps_of_rows(table)[:, None], self.grid, clips=False)
+        return fake_quantize(table, self._scales_of_rows(table)[:, None], self.qtype, clips=False)
 
-    def _has_chosen_codes(self) -> Any:
+    def _has_chosen_qvalues(self) -> Any:
         """A bool where a trace can rely on it, which spares the step some work, and otherwise a tensor."""
         if not self.adaptive:
             return False
@@ -244,21 +246,21 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             return True
         return ops.any(self.offset != 0)
 
-    def _log_steps(self) -> tuple[Any, bool]:
+    def _log_scales(self) -> tuple[Any, bool]:
         """The `log_step` and `learns` of `fake_quantize`.
 
         Steps do not train once calibration chose the codes: a drift of a few percent would flip all large codes.
         """
-        if self.gain is None or isinstance(chosen := self._has_chosen_codes(), bool):
+        if self.gain is None or isinstance(chosen := self._has_chosen_qvalues(), bool):
             return learner(self.gain), self.gain is not None and not chosen
         return learner(self.gain) * (1 - ops.cast(chosen, "float32")), True
 
-    def _steps_of_rows(self, rows: Any, which: Any = None) -> Any:
+    def _scales_of_rows(self, rows: Any, which: Any = None) -> Any:
         """`which` holds the rows' indices in the table, or is None if `rows` is the whole table."""
         if not (self.learned or self.adaptive):
-            return covering_steps(ops.stop_gradient(rows), self.grid, per_channel=True, axis=1)
-        steps = with_gain(self.base_step, self.gain)
-        return steps if which is None else ops.take(steps, which)
+            return covering_scales(ops.stop_gradient(rows), self.qtype, per_channel=True, axis=1)
+        scales = with_gain(self.base_scale, self.gain)
+        return scales if which is None else ops.take(scales, which)
 
     def _looked_up(self, ids: Any, rounds: Any) -> Any:
         """Rounds only the rows that are read, which also keeps the table's gradient sparse."""
@@ -266,11 +268,11 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         rows = exact = ops.take(self.exact_kernel(), which, axis=0)
         if self.adaptive:
             rows = exact + ops.cast(ops.take(self.offset, which, axis=0), "float32")
-        log_step, learns = self._log_steps()
-        log_step = None if log_step is None else ops.take(log_step, which)
-        steps = self._steps_of_rows(rows, which)
+        log_scale, learns = self._log_scales()
+        log_scale = None if log_scale is None else ops.take(log_scale, which)
+        scales = self._scales_of_rows(rows, which)
         columns = fake_quantize(
-            ops.transpose(rows), steps, self.grid, clips=self.learned, log_step=log_step, learns=learns
+            ops.transpose(rows), scales, self.qtype, clips=self.learned, log_scale=log_scale, learns=learns
         )
         rows = either(rounds, lambda: ops.transpose(columns), lambda: exact)
         rows = ops.reshape(rows, (*ops.shape(ids), self.kernel.shape[1]))
@@ -287,5 +289,5 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             if "between" in config:
                 layer.note(sits_between=[neighbour is not None for neighbour in config["between"]])
             if not layer.per_channel:
-                layer.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
+                layer.note(norm_scale=NormScale.IN_SCALES.value, wants_one_scale=True)
         return layer

@@ -12,7 +12,7 @@ from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.plans import Entry
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.blocks import block_shape, summed_axes
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.planning.targets import TENSORRT
 from qat_plugin.tracing.keras_private import remake, unlocked
 
@@ -30,8 +30,8 @@ def adopt_saved_blocks(layer: Any, saved: Entry) -> None:
     remake(layer, BlockLayer)
     with unlocked(layer):
         layer.block_size, layer.blocked_shape = _SIZE, block_shape(shape, layer.channel_axes, _SIZE)
-        layer.grid, layer.widened_from = Grid(saved["bits"], narrow=saved["narrow_range"]), None
-        layer.add_steps(math.prod(shape) // _SIZE, saved["learned"], shape if saved["adaptive"] else None)
+        layer.qtype, layer.widened_from = QType(saved["bits"], narrow=saved["narrow_range"]), None
+        layer.add_scales(math.prod(shape) // _SIZE, saved["learned"], shape if saved["adaptive"] else None)
     warn(
         f"The file has kernels in blocks of {_SIZE}, so this model now has too. TensorRT-RTX builds those, and full "
         "TensorRT does not. If a model around this one has run before, compile it again."

@@ -8,7 +8,7 @@ import numpy as np
 
 from qat_plugin.errors import warn
 from qat_plugin.layers.plans import MARK, Entry, decoded, encoded, require_same
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 
 _WIDENED = "widened"
 
@@ -20,21 +20,21 @@ class Widenable:
     """
 
     name: str
-    grid: Grid
+    qtype: QType
     record: Mapping[str, Any]
     note: Callable[..., None]
-    widened_from: Grid | None = None
+    widened_from: QType | None = None
 
-    def remember_narrow_grid(self, grid: Grid | dict[str, Any] | None) -> None:
-        self.widened_from = Grid(**grid) if isinstance(grid, dict) else grid
+    def remember_narrow_qtype(self, qtype: QType | dict[str, Any] | None) -> None:
+        self.widened_from = QType(**qtype) if isinstance(qtype, dict) else qtype
 
     def planned(self) -> Entry:
         """How `quantize` made this layer, even if an old file has narrowed it since."""
-        entry = {"class": type(self).__name__, "bits": self.record.get("narrowed_from", self.grid.bits)}
+        entry = {"class": type(self).__name__, "bits": self.record.get("narrowed_from", self.qtype.bits)}
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
-        rare = {"block_size": getattr(self, "block_size", None), "float": self.grid.is_float}
-        return {**entry, "narrow_range": self.grid.narrow, **own, **{key: x for key, x in rare.items() if x}}
+        rare = {"block_size": getattr(self, "block_size", None), "float": self.qtype.is_float}
+        return {**entry, "narrow_range": self.qtype.narrow, **own, **{key: x for key, x in rare.items() if x}}
 
     def get_config(self) -> dict[str, Any]:
         narrow = self.widened_from and dataclasses.asdict(self.widened_from)
@@ -44,7 +44,7 @@ class Widenable:
         super().save_own_variables(store)  # type: ignore[misc]
         store[MARK] = encoded([self.planned()])
         if self.widened_from:
-            store[_WIDENED] = self.grid.bits
+            store[_WIDENED] = self.qtype.bits
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
@@ -53,17 +53,17 @@ class Widenable:
         bits = entries.pop(_WIDENED, None)
         if bits is not None:
             saved = {**self.planned(), "bits": int(np.asarray(bits))}
-            require_same([saved], [{**saved, "bits": self.grid.bits}], [self.name])
+            require_same([saved], [{**saved, "bits": self.qtype.bits}], [self.name])
         super().load_own_variables(entries)  # type: ignore[misc]
         if bits is None:
             self.narrow_again()
 
     def narrow_again(self) -> None:
         if self.widened_from:
-            self.note(narrowed_from=self.grid.bits)
-            self.grid, self.widened_from = self.widened_from, None
+            self.note(narrowed_from=self.qtype.bits)
+            self.qtype, self.widened_from = self.widened_from, None
             warn(
-                f"The file has {self.grid.bits} bits in its first and last layers or its residual skips, so this model "
-                "now has too. If it has run before, compile it again. A Scheme without first_last_bits and "
+                f"The file has {self.qtype.bits} bits in its first and last layers or its residual skips, so this "
+                "model now has too. If it has run before, compile it again. A Scheme without first_last_bits and "
                 "residual_bits gives that model from the start."
             )

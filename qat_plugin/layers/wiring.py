@@ -9,7 +9,7 @@ from qat_plugin.tracing.graph import Graph
 from qat_plugin.tracing.importing import Imported
 
 
-def introduce_neighbours(graph: Graph, *, starts_steps: bool = True) -> None:
+def introduce_neighbours(graph: Graph, *, starts_scales: bool = True) -> None:
     """Give wrappers the input quantizer and the batch norm that they depend on, and then initialize their steps."""
     imported = Imported(graph)
     for node in graph.layers():
@@ -22,7 +22,7 @@ def introduce_neighbours(graph: Graph, *, starts_steps: bool = True) -> None:
             node.op.sit_between(quantizer, imported.node[norm].op if norm else None)
             if norm is None and node.op.norm_scale is NormScale.IN_KERNEL:
                 # The norm is on the other side of a block's border.
-                node.op.note(norm_scale=NormScale.IN_STEPS.value, wants_one_scale=True)
-        if starts_steps:
+                node.op.note(norm_scale=NormScale.IN_SCALES.value, wants_one_scale=True)
+        if starts_scales:
             node.op.notice_pruning()
-            node.op.fit_steps()
+            node.op.fit_scales()

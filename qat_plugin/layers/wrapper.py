@@ -13,7 +13,7 @@ from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.adapters import adapters_of, merged_kernel, stored_kernel
 from qat_plugin.tracing.call import Call, OwnLayer
@@ -40,13 +40,13 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         layer: keras.Layer,
         kernel_name: str,
         channel_axes: Sequence[int],
-        grid: Grid | dict[str, Any],
+        qtype: QType | dict[str, Any],
         **kwargs: Any,
     ) -> None:
         super().__init__(layer, **kwargs)
         self.kernel_name = kernel_name
         self.channel_axes = tuple(channel_axes)
-        self.grid = Grid(**grid) if isinstance(grid, dict) else grid
+        self.qtype = QType(**qtype) if isinstance(qtype, dict) else qtype
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_A_STATEFUL_LAYER and hasattr(self, "layer"):
@@ -75,8 +75,8 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     @property
     def format(self) -> NumberFormat:
-        per_channel = NumberFormat.per_channel(self.grid, self.kernel.ndim, self.channel_axes, self.block_size)
-        return per_channel if self.per_channel else NumberFormat(self.grid)
+        per_channel = NumberFormat.per_channel(self.qtype, self.kernel.ndim, self.channel_axes, self.block_size)
+        return per_channel if self.per_channel else NumberFormat(self.qtype)
 
     def as_op(self, call: Call) -> Op:
         """The wrapper's config names the kernel, so a model of format 2 needs no `register_layer` call either."""
@@ -87,7 +87,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         kernel = self.quantized_kernel() if call.reads_weights else None
         return dataclasses.replace(op, layout=layout, format=self.format, kernel=kernel)
 
-    def steps(self, columns: Any) -> Any:
+    def scales(self, columns: Any) -> Any:
         """The steps, which broadcast against `columns`, the kernel as a matrix."""
         raise NotImplementedError
 
@@ -103,18 +103,20 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         """The float32 kernel that the codes stand for."""
         return self.exact_kernel()
 
-    def codes_and_steps(self) -> tuple[np.ndarray, np.ndarray]:
+    def qvalues_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
         """The codes that the real op gives, and steps that broadcast against them."""
         kernel = self.latent_kernel()
-        steps = ops.convert_to_tensor(self.steps(as_columns(kernel, self.channel_axes)))
-        codes = map_columns(lambda w: nearest(snap(w, steps, self.grid) / steps, self.grid), kernel, self.channel_axes)
-        return self.as_stored(codes), spread(ops.convert_to_numpy(steps), codes.shape, self.channel_axes)
+        scales = ops.convert_to_tensor(self.scales(as_columns(kernel, self.channel_axes)))
+        qvalues = map_columns(
+            lambda w: nearest(snap(w, scales, self.qtype) / scales, self.qtype), kernel, self.channel_axes
+        )
+        return self.as_stored(qvalues), spread(ops.convert_to_numpy(scales), qvalues.shape, self.channel_axes)
 
-    def as_stored(self, codes: Any) -> np.ndarray:
-        return ops.convert_to_numpy(codes).astype(np.float32 if self.grid.is_float else np.int8)
+    def as_stored(self, qvalues: Any) -> np.ndarray:
+        return ops.convert_to_numpy(qvalues).astype(np.float32 if self.qtype.is_float else np.int8)
 
     def quantized_kernel(self) -> QuantizedArray:
-        return QuantizedArray(*self.codes_and_steps(), self.format)
+        return QuantizedArray(*self.qvalues_and_scales(), self.format)
 
     def call_with_kernel(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         # A StatelessScope does not inherit values from an enclosing one, so it gets all of the layer's variables.
@@ -137,7 +139,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
             **super().get_config(),
             "kernel_name": self.kernel_name,
             "channel_axes": self.channel_axes,
-            "grid": dataclasses.asdict(self.grid),
+            "grid": dataclasses.asdict(self.qtype),
         }
 
 
@@ -162,19 +164,19 @@ def unwrapped(op: Any) -> Any:
 class FrozenLayer(KernelWrapper):
     """Its steps are constants."""
 
-    def __init__(self, *args: Any, steps: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, scales: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._steps = np.asarray(steps, np.float32)
-        self.channels = self._steps.size if self._steps.ndim else None
+        self._scales = np.asarray(scales, np.float32)
+        self.channels = self._scales.size if self._scales.ndim else None
 
-    def steps(self, columns: Any) -> np.ndarray:
-        return self._steps
+    def scales(self, columns: Any) -> np.ndarray:
+        return self._scales
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         kernel = map_columns(
-            lambda columns: snap(columns, self._steps, self.grid), self.exact_kernel(), self.channel_axes
+            lambda columns: snap(columns, self._scales, self.qtype), self.exact_kernel(), self.channel_axes
         )
         return self.call_with_kernel(kernel, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "steps": self._steps.tolist()}
+        return {**super().get_config(), "steps": self._scales.tolist()}

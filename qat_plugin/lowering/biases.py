@@ -11,35 +11,37 @@ from qat_plugin.numerics.formats import QuantizedArray
 from qat_plugin.numerics.qtype import INT32
 
 # Half of int32, which leaves the other half to the sum of products.
-LARGEST_BIAS_CODE = 2.0**30
-_SMALLEST_STEP = 1e-30
+LARGEST_BIAS_QVALUE = 2.0**30
+_SMALLEST_SCALE = 1e-30
 
 
-def integer_bias(bias: np.ndarray, kernel_steps: np.ndarray, input_step: float) -> QuantizedArray:
-    steps = np.broadcast_to(kernel_steps.astype(np.float32) * np.float32(input_step), bias.shape)
-    return QuantizedArray.along_last_axis(np.round(bias.astype(np.float64) / steps).astype(np.int32), steps, INT32)
+def integer_bias(bias: np.ndarray, kernel_scales: np.ndarray, input_scale: float) -> QuantizedArray:
+    scales = np.broadcast_to(kernel_scales.astype(np.float32) * np.float32(input_scale), bias.shape)
+    return QuantizedArray.along_last_axis(np.round(bias.astype(np.float64) / scales).astype(np.int32), scales, INT32)
 
 
-def steps_that_hold(bias: np.ndarray, steps: np.ndarray, input_step: float, all_zero: np.ndarray) -> np.ndarray:
+def scales_that_hold(bias: np.ndarray, scales: np.ndarray, input_scale: float, all_zero: np.ndarray) -> np.ndarray:
     """Kernel steps on which no bias overflows. A channel whose weights are `all_zero` gets a step to suit its bias.
 
     Only a channel whose weights are negligible beside its bias needs a larger step than it has.
     """
-    least = np.maximum(np.abs(bias) / LARGEST_BIAS_CODE, _SMALLEST_STEP) / input_step
-    steps = np.where(all_zero & (bias != 0), np.minimum(steps, least * 2**10), steps)
-    return np.maximum(steps, least).astype(np.float32)
+    least = np.maximum(np.abs(bias) / LARGEST_BIAS_QVALUE, _SMALLEST_SCALE) / input_scale
+    scales = np.where(all_zero & (bias != 0), np.minimum(scales, least * 2**10), scales)
+    return np.maximum(scales, least).astype(np.float32)
 
 
 def with_room_for(
-    bias: np.ndarray, kernel: QuantizedArray, input_step: float, channel_axes: Sequence[int]
+    bias: np.ndarray, kernel: QuantizedArray, input_scale: float, channel_axes: Sequence[int]
 ) -> QuantizedArray:
     """The kernel with steps so large that its bias fits in int32: see `steps_that_hold`."""
-    others = tuple({*range(kernel.codes.ndim)} - {axis % kernel.codes.ndim for axis in channel_axes})
-    all_zero = ~np.any(kernel.codes, axis=others).ravel()
+    others = tuple({*range(kernel.qvalues.ndim)} - {axis % kernel.qvalues.ndim for axis in channel_axes})
+    all_zero = ~np.any(kernel.qvalues, axis=others).ravel()
     if not kernel.format.block:
         bias, all_zero = np.abs(bias).max(), all_zero.all()
-    steps = steps_that_hold(bias, kernel.steps.ravel() if kernel.format.block else kernel.steps, input_step, all_zero)
-    return kernel.with_steps(np.reshape(steps, kernel.steps.shape))
+    scales = scales_that_hold(
+        bias, kernel.scales.ravel() if kernel.format.block else kernel.scales, input_scale, all_zero
+    )
+    return kernel.with_scales(np.reshape(scales, kernel.scales.shape))
 
 
 def integer_biases(program: Program) -> Program:
@@ -47,15 +49,17 @@ def integer_biases(program: Program) -> Program:
 
     def rounded(node: Instruction) -> list[Instruction] | None:
         op = node.op
-        scale = program.scale_of(node.inputs[0]) if isinstance(op, Weighted) else None
-        if not (scale and isinstance(op.kernel, QuantizedArray) and op.adds_bias):
+        qparams = program.qparams_of(node.inputs[0]) if isinstance(op, Weighted) else None
+        if not (qparams and isinstance(op.kernel, QuantizedArray) and op.adds_bias):
             return None
         kernel = op.kernel
-        bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(kernel.codes.shape[-1])
+        bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(kernel.qvalues.shape[-1])
         if op.bias is not None and not op.has_channel_bias:
-            kernel = with_room_for(bias, kernel, scale.step, [-1])
+            kernel = with_room_for(bias, kernel, qparams.scale, [-1])
         return [
-            replace(node, op=replace(op, kernel=kernel, bias=integer_bias(bias, kernel.channel_steps(), scale.step)))
+            replace(
+                node, op=replace(op, kernel=kernel, bias=integer_bias(bias, kernel.channel_scales(), qparams.scale))
+            )
         ]
 
     return program.rewritten(rounded)

@@ -12,19 +12,19 @@ from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.pieces import Pieces
 from qat_plugin.numerics.qtype import INT8, UINT8
 
-_LARGEST_SAFE_CODE = (2**15 - 1) // (2 * 255)
+_LARGEST_SAFE_QVALUE = (2**15 - 1) // (2 * 255)
 
 
 def may_saturate(node: Instruction) -> bool:
-    return bool(np.abs(node.op.kernel.codes.astype(int)).max() > _LARGEST_SAFE_CODE)
+    return bool(np.abs(node.op.kernel.qvalues.astype(int)).max() > _LARGEST_SAFE_QVALUE)
 
 
 def can_be_halved(program: Program, node: Instruction) -> bool:
     """Depthwise kernels add single products, and so need not be. Grouped ones are left as they are."""
-    scale = program.scale_of(node.inputs[0]) if program.is_integer_kernel(node) else None
-    return bool(scale and not scale.is_wide and node.op.exact and getattr(node.op, "groups", 1) == 1) and may_saturate(
-        node
-    )
+    qparams = program.qparams_of(node.inputs[0]) if program.is_integer_kernel(node) else None
+    return bool(
+        qparams and not qparams.is_wide and node.op.exact and getattr(node.op, "groups", 1) == 1
+    ) and may_saturate(node)
 
 
 def halved_kernels(program: Program) -> Program:
@@ -35,13 +35,13 @@ def halved_kernels(program: Program) -> Program:
             return None
         op, x, pieces = node.op, node.inputs[0], Pieces(node)
         axis, source = 1 if op.channels_first else x.rank - 1, program.quantizer_of[x].op
-        shape = (*x.shape[:axis], 2 * op.kernel.codes.shape[-2], *x.shape[axis + 1 :])
+        shape = (*x.shape[:axis], 2 * op.kernel.qvalues.shape[-2], *x.shape[axis + 1 :])
         pieces.add(ops.Concatenate(axis=axis), shape, x)
         # OpenVINO gets a concatenation of signed codes wrong, so they become unsigned.
-        scale = source.scale if source.grid.asymmetric else source.scale._replace(zero_point=-INT8.low)
-        pieces.add(ops.Quantize(grid=UINT8, scale=scale, in_model=False), shape)
-        half = op.kernel.codes // 2
-        kernel = replace(op.kernel, codes=np.concatenate([half, op.kernel.codes - half], -2))
+        qparams = source.qparams if source.qtype.asymmetric else source.qparams._replace(zero_point=-INT8.low)
+        pieces.add(ops.Quantize(qtype=UINT8, qparams=qparams, in_model=False), shape)
+        half = op.kernel.qvalues // 2
+        kernel = replace(op.kernel, qvalues=np.concatenate([half, op.kernel.qvalues - half], -2))
         pieces.add(replace(op, kernel=kernel), node.result.shape)
         return pieces.finish()
 

@@ -37,13 +37,15 @@ def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
         if node not in floats:
             return None
         # Values that the op only moves are still quantized. A quantizer tells that to the kernels that follow.
-        scales = {x: scale for x in node.outputs if (scale := program.scale_of(x))}
-        results = {x: replace(x) if x in scales else x for x in node.outputs}
+        qparams_of = {x: qparams for x in node.outputs if (qparams := program.qparams_of(x))}
+        results = {x: replace(x) if x in qparams_of else x for x in node.outputs}
         return [
             replace(node, op=ops.InFloat(op=node.op), outputs=list(results.values())),
             *(
-                Instruction(node.name, ops.Quantize(grid=scale.storage, scale=scale, in_model=False), [results[x]], [x])
-                for x, scale in scales.items()
+                Instruction(
+                    node.name, ops.Quantize(qtype=qparams.storage, qparams=qparams, in_model=False), [results[x]], [x]
+                )
+                for x, qparams in qparams_of.items()
             ),
         ]
 

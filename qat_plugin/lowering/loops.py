@@ -50,8 +50,8 @@ class LoopArithmetic:
 
     def product(self, state: Any, columns: slice) -> Any:
         whole: Any = self.op.kernel
-        steps = whole.channel_steps()[columns]
-        return self.multiplied(state, QuantizedArray.along_last_axis(whole.codes[:, columns], steps, whole.grid))
+        scales = whole.channel_scales()[columns]
+        return self.multiplied(state, QuantizedArray.along_last_axis(whole.qvalues[:, columns], scales, whole.qtype))
 
     def _function(self, name: str, x: Any) -> Any:
         if name == "hard_sigmoid":
@@ -68,7 +68,7 @@ def errors_behind_loops(program: Program) -> dict[str, float]:
         if not inexact.intersection(node.inputs):
             continue
         if isinstance(node.op, Quantize):
-            errors[node.name] = max(1.0, node.op.grid.steps_in_a_byte_step / 4)
+            errors[node.name] = max(1.0, node.op.qtype.levels_in_a_byte_level / 4)
         else:
             inexact.update(node.outputs)
     return errors

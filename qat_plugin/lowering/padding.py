@@ -37,7 +37,7 @@ def padding_if_same(node: Instruction) -> ops.Margins | None:
     if isinstance(op, ops.Pool):
         window, dilations = op.window, (1,) * len(op.window)
     else:
-        window = (op.kernel.codes if isinstance(op.kernel, QuantizedArray) else op.kernel).shape[:-2]
+        window = (op.kernel.qvalues if isinstance(op.kernel, QuantizedArray) else op.kernel).shape[:-2]
         dilations = op.dilations
     # With a stride of one, or a window of one, any size gives the same.
     sizes = [

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from qat_plugin.ir import ops
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 
 
 def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program:
@@ -25,13 +25,17 @@ def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program
         op, value = node.op, node.inputs[0]
         while (source := source_of(value)) and isinstance(source.op, ops.Clip) and source.op.exact:
             op, value = replace(op, bounds=tuple(np.clip(source.op.bounds, *op.bounds).tolist())), source.inputs[0]
-        is_on_a_grid = value in program.quantizer_of
-        if not source or is_on_a_grid or not (keeps_grid(source.op) or isinstance(source.op, ops.Concatenate)):
+        is_quantized_already = value in program.quantizer_of
+        if (
+            not source
+            or is_quantized_already
+            or not (keeps_quantization(source.op) or isinstance(source.op, ops.Concatenate))
+        ):
             return [replace(node, op=op, inputs=[value])]
         pieces, inputs, early = (
             [],
             list(source.inputs),
-            ops.Quantize(grid=op.scale.storage, scale=op.scale, in_model=False),
+            ops.Quantize(qtype=op.qparams.storage, qparams=op.qparams, in_model=False),
         )
         for index, part in enumerate(inputs if isinstance(source.op, ops.Concatenate) else inputs[:1]):
             if part not in program.quantizer_of:

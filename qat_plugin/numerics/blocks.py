@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from qat_plugin.numerics.elementwise import fp8_steps, nearest
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.elementwise import fp8_scales, nearest
+from qat_plugin.numerics.qtype import QType
 
 # LiteRT stores steps as float16 and computes with them as bfloat16. From this value up, both hold a step exactly.
-_LEAST_STEP = 2.0**-17
+_LEAST_SCALE = 2.0**-17
 _SHRINKS = np.linspace(1.05, 0.65, 11, dtype=np.float32)
 # Adaptive rounding can make up for rounding errors, but little for clipped weights.
 _SHRINKS_BEFORE_ADAPTING = 1.05, 1.0, 0.95, 0.9
@@ -32,40 +32,40 @@ def block_shape(shape: Sequence[int], channel_axes: Sequence[int], size: int) ->
     return before, math.prod(shape) // (before * size * after), size, after
 
 
-def storable(steps: Any, grid: Grid) -> Any:
-    if grid.is_float:
-        return fp8_steps(steps, ops.max(steps))
-    return ops.cast(ops.cast(ops.maximum(steps, _LEAST_STEP), "bfloat16"), "float32")
+def storable(scales: Any, qtype: QType) -> Any:
+    if qtype.is_float:
+        return fp8_scales(scales, ops.max(scales))
+    return ops.cast(ops.cast(ops.maximum(scales, _LEAST_SCALE), "bfloat16"), "float32")
 
 
-def least_error_steps(blocks: Any, grid: Grid, importance: Any = None) -> Any:
+def least_error_scales(blocks: Any, qtype: QType, importance: Any = None) -> Any:
     """For a kernel in `block_shape`. `importance`, from calibration, weighs each weight's squared error."""
-    reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / grid.high, ops.min(blocks, 2, keepdims=True) / grid.low)
+    reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / qtype.high, ops.min(blocks, 2, keepdims=True) / qtype.low)
     best = reach
     least = math.inf
-    for shrink in _SHRINKS if importance is None or grid.is_float else _SHRINKS_BEFORE_ADAPTING:
-        steps = storable(reach * shrink, grid)
-        errors = ops.square(nearest(blocks / steps, grid) * steps - blocks)
+    for shrink in _SHRINKS if importance is None or qtype.is_float else _SHRINKS_BEFORE_ADAPTING:
+        scales = storable(reach * shrink, qtype)
+        errors = ops.square(nearest(blocks / scales, qtype) * scales - blocks)
         errors = ops.sum(errors if importance is None else errors * importance, 2, keepdims=True)
-        best = ops.where(errors < least, steps, best)
+        best = ops.where(errors < least, scales, best)
         least = ops.minimum(errors, least)
-    return storable(best, grid)
+    return storable(best, qtype)
 
 
-def fake_quantize_blocks(blocks: Any, base: Any, steps: Any, grid: Grid, log_step: Any) -> Any:
+def fake_quantize_blocks(blocks: Any, base: Any, scales: Any, qtype: QType, log_scale: Any) -> Any:
     """Round on the steps `base`, and multiply the codes by `steps`. So training a step changes no code.
 
     Gradients pass straight through to `blocks`. They need only the result, which the layer's matmul keeps anyway.
     """
 
     @ops.custom_gradient
-    def quantize(blocks: Any, base: Any, steps: Any, log_step: Any) -> Any:
-        rounded = nearest(blocks / base, grid) * steps
+    def quantize(blocks: Any, base: Any, scales: Any, log_scale: Any) -> Any:
+        rounded = nearest(blocks / base, qtype) * scales
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = ops.convert_to_tensor(args[0] if upstream is None else upstream)
-            return upstream, ops.zeros_like(base), ops.zeros_like(steps), ops.sum(upstream * rounded, 2, keepdims=True)
+            return upstream, ops.zeros_like(base), ops.zeros_like(scales), ops.sum(upstream * rounded, 2, keepdims=True)
 
         return rounded, gradient
 
-    return quantize(blocks, ops.stop_gradient(base), ops.stop_gradient(steps), log_step)
+    return quantize(blocks, ops.stop_gradient(base), ops.stop_gradient(scales), log_scale)

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_CODE, MIN_STEP, UNIT_FACTOR, Grid
+from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_QVALUE, MIN_SCALE, UNIT_FACTOR, QType
 
 _EXPONENT_OF_A_FLOAT32 = 0x7F800000
 
@@ -15,25 +15,25 @@ def _leading_power_of_two(x: Any) -> Any:
     return ops.squeeze(ops.view(ops.bitwise_and(bits, _EXPONENT_OF_A_FLOAT32), "float32"), -1)
 
 
-def nearest(exact: Any, grid: Grid) -> Any:
+def nearest(exact: Any, qtype: QType) -> Any:
     """`Grid.nearest`, on float32 tensors."""
-    exact = ops.clip(exact, grid.low, grid.high)
-    if not grid.is_float:
+    exact = ops.clip(exact, qtype.low, qtype.high)
+    if not qtype.is_float:
         return ops.round(exact)
-    spacing = ops.maximum(_leading_power_of_two(exact) * 2.0**-grid.mantissa_bits, grid.finest_spacing)
+    spacing = ops.maximum(_leading_power_of_two(exact) * 2.0**-qtype.mantissa_bits, qtype.finest_spacing)
     return ops.round(exact / spacing) * spacing
 
 
-def fp8_steps(steps: Any, largest: Any) -> Any:
+def fp8_scales(scales: Any, largest: Any) -> Any:
     """`steps`, rounded to FP8 codes times `unit_of_steps(largest)`."""
-    unit = _leading_power_of_two(ops.maximum(ops.cast(largest, "float32"), MIN_STEP) * UNIT_FACTOR)
-    return nearest(ops.maximum(steps / unit, LEAST_BLOCK_CODE), FP8) * unit
+    unit = _leading_power_of_two(ops.maximum(ops.cast(largest, "float32"), MIN_SCALE) * UNIT_FACTOR)
+    return nearest(ops.maximum(scales / unit, LEAST_BLOCK_QVALUE), FP8) * unit
 
 
-def snap_elementwise(x: Any, step: Any, grid: Grid) -> Any:
+def snap_elementwise(x: Any, scale: Any, qtype: QType) -> Any:
     """`step` broadcasts against `x`."""
-    if not grid.dynamic_block:
-        return nearest(x / step, grid) * step
-    blocks = ops.reshape(x, (-1, grid.dynamic_block))
-    steps = fp8_steps(ops.max(ops.abs(blocks), 1, keepdims=True) * (1 / grid.high), step)
-    return ops.reshape(nearest(blocks / steps, grid) * steps, ops.shape(x))
+    if not qtype.dynamic_block:
+        return nearest(x / scale, qtype) * scale
+    blocks = ops.reshape(x, (-1, qtype.dynamic_block))
+    scales = fp8_scales(ops.max(ops.abs(blocks), 1, keepdims=True) * (1 / qtype.high), scale)
+    return ops.reshape(nearest(blocks / scales, qtype) * scales, ops.shape(x))

@@ -6,48 +6,48 @@ import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 
 
-def snap(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
+def snap(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
     """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis; others broadcast."""
-    if len(step.shape) > 1 and not grid.is_float and keras.backend.backend() == "tensorflow":
-        return snap_on_device(x, step, grid)
-    if grid.is_float or len(step.shape) > 1:
-        return snap_elementwise(x, step, grid)
+    if len(scale.shape) > 1 and not qtype.is_float and keras.backend.backend() == "tensorflow":
+        return snap_on_device(x, scale, qtype)
+    if qtype.is_float or len(scale.shape) > 1:
+        return snap_elementwise(x, scale, qtype)
     # Bounds that are whole multiples of the step leave the op nothing to nudge.
-    bounds = step * (grid.low - zero_point), step * (grid.high - zero_point)
-    options = {"num_bits": grid.bits, "narrow_range": grid.narrow}
+    bounds = scale * (qtype.low - zero_point), scale * (qtype.high - zero_point)
+    options = {"num_bits": qtype.bits, "narrow_range": qtype.narrow}
     if keras.backend.backend() != "tensorflow":
         return keras.quantizers.fake_quant_with_min_max_vars(
-            x, *bounds, **options, axis=-1 if len(step.shape) else None
+            x, *bounds, **options, axis=-1 if len(scale.shape) else None
         )
     # Keras emits the same ops, but behind reshapes and transposes that hide a constant range from converters.
     import tensorflow as tf
 
-    if len(step.shape):
+    if len(scale.shape):
         return tf.quantization.fake_quant_with_min_max_vars_per_channel(x, *bounds, **options)
     return tf.quantization.fake_quant_with_min_max_vars(x, *bounds, **options)
 
 
-def snap_on_device(x: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
+def snap_on_device(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
     """`snap`, bit for bit, in a fixed number of elementwise ops.
 
     A GPU's FakeQuant kernels copy their bounds to the host, and the per-channel one is launched once for each channel.
     """
     import tensorflow as tf
 
-    below = grid.low - zero_point
-    above = grid.high - zero_point
-    levels = float(grid.high - grid.low)
-    span = step * above - step * below
+    below = qtype.low - zero_point
+    above = qtype.high - zero_point
+    levels = float(qtype.high - qtype.low)
+    span = scale * above - scale * below
     # These are FakeQuant's own float operations, in its order, and written so that TensorFlow cannot change them: it
     # turns a plain division by a constant into a product, and merges two additions that no clip stands between.
-    scale = tf.math.divide_no_nan(span, levels)
-    shifted = x - scale * below
-    scaled = shifted * (levels / span) if len(step.shape) else shifted / scale
+    nudged = tf.math.divide_no_nan(span, levels)
+    shifted = x - nudged * below
+    scaled = shifted * (levels / span) if len(scale.shape) else shifted / nudged
     exact = scaled + below
-    return tf.floor(tf.raw_ops.ClipByValue(t=exact, clip_value_min=below, clip_value_max=above) + 0.5) * scale
+    return tf.floor(tf.raw_ops.ClipByValue(t=exact, clip_value_min=below, clip_value_max=above) + 0.5) * nudged
 
 
 def _is_on_gpu_without_xla() -> bool:
@@ -63,39 +63,46 @@ def _is_on_gpu_without_xla() -> bool:
 
 
 def fake_quantize(
-    x: Any, step: Any, grid: Grid, *, clips: bool = True, log_step: Any = None, learns: bool = True, zero_point: Any = 0
+    x: Any,
+    scale: Any,
+    qtype: QType,
+    *,
+    clips: bool = True,
+    log_scale: Any = None,
+    learns: bool = True,
+    zero_point: Any = 0,
 ) -> Any:
     """`snap`, with the straight-through gradient for `x`.
 
     `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm, or zeros unless it `learns`.
     `clips=False` promises that the range covers `x`, which makes the backward pass free.
     """
-    fixed = [ops.stop_gradient(zero_point)] if grid.asymmetric else []
+    fixed = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
     # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
     is_rectified = _comes_from_a_relu(x)
     learned: list[Any] = []
-    if log_step is not None:
-        (learned if learns else fixed).append(log_step)
+    if log_scale is not None:
+        (learned if learns else fixed).append(log_scale)
 
     @ops.custom_gradient
-    def quantize(x: Any, step: Any, *others: Any) -> Any:
-        zero = others[0] if grid.asymmetric else 0
-        snapped = (snap_on_device if not grid.is_float and _is_on_gpu_without_xla() else snap)(x, step, grid, zero)
+    def quantize(x: Any, scale: Any, *others: Any) -> Any:
+        zero = others[0] if qtype.asymmetric else 0
+        snapped = (snap_on_device if not qtype.is_float and _is_on_gpu_without_xla() else snap)(x, scale, qtype, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
-                inside = x <= step * (grid.high - zero)
-                inside = inside if is_rectified else inside & (x >= step * (grid.low - zero))
+                inside = x <= scale * (qtype.high - zero)
+                inside = inside if is_rectified else inside & (x >= scale * (qtype.low - zero))
                 passed = ops.where(inside, upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
-            by_log_step = [_dot(upstream, snapped, step) - _dot(passed, x, step)] if learned else []
-            return passed, ops.zeros_like(step), *map(ops.zeros_like, fixed), *by_log_step
+            by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)] if learned else []
+            return passed, ops.zeros_like(scale), *map(ops.zeros_like, fixed), *by_log_scale
 
         return snapped, gradient
 
-    return quantize(x, ops.stop_gradient(step), *fixed, *learned)
+    return quantize(x, ops.stop_gradient(scale), *fixed, *learned)
 
 
 def _comes_from_a_relu(x: Any) -> bool:
@@ -105,9 +112,9 @@ def _comes_from_a_relu(x: Any) -> bool:
     return getattr(op, "type", None) in ("Relu", "Relu6")
 
 
-def _dot(a: Any, b: Any, step: Any) -> Any:
+def _dot(a: Any, b: Any, scale: Any) -> Any:
     """The sum of `a * b` over the values that share a step."""
-    if len(step.shape):
+    if len(scale.shape):
         return ops.sum(a * b, axis=0)
     if keras.backend.backend() != "tensorflow":
         return ops.sum(a * b)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 
 
 @dataclass(frozen=True)
 class NumberFormat:
-    type: Grid
+    type: QType
     # For each axis, how many neighbours share a step; None is all of them. Empty if the whole array has one step.
     block: tuple[int | None, ...] = ()
     # If given, each channel is cut into blocks of so many weights, in their order.
@@ -22,12 +22,12 @@ class NumberFormat:
 
     @classmethod
     def per_channel(
-        cls, grid: Grid, rank: int, channel_axes: Sequence[int], block_size: int | None = None
+        cls, qtype: QType, rank: int, channel_axes: Sequence[int], block_size: int | None = None
     ) -> "NumberFormat":
         channels = {axis % rank for axis in channel_axes}
-        return cls(grid, tuple(1 if axis in channels else None for axis in range(rank)), block_size)
+        return cls(qtype, tuple(1 if axis in channels else None for axis in range(rank)), block_size)
 
-    def step_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the steps for an array of this shape."""
         return tuple(-(-size // (block or size)) for size, block in zip(shape, self.block, strict=False))
 
@@ -35,32 +35,32 @@ class NumberFormat:
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
     # For FP8 and FP4, these are held as float32.
-    codes: np.ndarray
+    qvalues: np.ndarray
     # In the format's `step_shape`. With blocks, each weight has its block's step here.
-    steps: np.ndarray
+    scales: np.ndarray
     format: NumberFormat
 
     @classmethod
-    def along_last_axis(cls, codes: np.ndarray, steps: np.ndarray, grid: Grid) -> "QuantizedArray":
+    def along_last_axis(cls, qvalues: np.ndarray, scales: np.ndarray, qtype: QType) -> "QuantizedArray":
         """`steps` has one entry for each index of the last axis, or is a scalar."""
-        own = NumberFormat.per_channel(grid, codes.ndim, [-1]) if steps.ndim else NumberFormat(grid)
-        return cls(codes, steps.reshape(own.step_shape(codes.shape)), own)
+        own = NumberFormat.per_channel(qtype, qvalues.ndim, [-1]) if scales.ndim else NumberFormat(qtype)
+        return cls(qvalues, scales.reshape(own.scale_shape(qvalues.shape)), own)
 
     @property
-    def grid(self) -> Grid:
+    def qtype(self) -> QType:
         return self.format.type
 
     def values(self, dtype: type = np.float32) -> np.ndarray:
-        return self.codes.astype(dtype) * self.steps
+        return self.qvalues.astype(dtype) * self.scales
 
-    def channel_steps(self) -> np.ndarray:
+    def channel_scales(self) -> np.ndarray:
         """One step for each index of the last axis. The steps must not vary along any other."""
-        return np.broadcast_to(self.steps.ravel(), self.codes.shape[-1])
+        return np.broadcast_to(self.scales.ravel(), self.qvalues.shape[-1])
 
-    def with_steps(self, steps: np.ndarray) -> "QuantizedArray":
+    def with_scales(self, scales: np.ndarray) -> "QuantizedArray":
         """The nearest values on other steps of the same shape."""
-        codes = self.grid.nearest(self.codes * (self.steps / steps.astype(np.float64)))
-        return replace(self, codes=codes.astype(self.codes.dtype), steps=steps)
+        qvalues = self.qtype.nearest(self.qvalues * (self.scales / scales.astype(np.float64)))
+        return replace(self, qvalues=qvalues.astype(self.qvalues.dtype), scales=scales)
 
 
 # In float32, or as codes.
@@ -71,12 +71,12 @@ def rearranged(weights: Weights, move: Callable[[np.ndarray], np.ndarray]) -> We
     """`move` must put the channels on the last axis, in their order. It may repeat them there."""
     if isinstance(weights, np.ndarray):
         return move(weights)
-    codes = move(weights.codes)
-    steps = weights.steps
+    qvalues = move(weights.qvalues)
+    scales = weights.scales
     if size := weights.format.block_size:
-        return QuantizedArray(codes, move(steps), NumberFormat.per_channel(weights.grid, codes.ndim, [-1], size))
+        return QuantizedArray(qvalues, move(scales), NumberFormat.per_channel(weights.qtype, qvalues.ndim, [-1], size))
     return QuantizedArray.along_last_axis(
-        codes, np.resize(steps, codes.shape[-1]) if steps.ndim else steps, weights.grid
+        qvalues, np.resize(scales, qvalues.shape[-1]) if scales.ndim else scales, weights.qtype
     )
 
 
@@ -88,18 +88,18 @@ def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]
     return values.reshape([size if axis in channels else 1 for axis, size in enumerate(shape)])
 
 
-def bit_patterns(codes: np.ndarray, grid: Grid) -> np.ndarray:
+def bit_patterns(qvalues: np.ndarray, qtype: QType) -> np.ndarray:
     """The bit patterns of FP8 or FP4 codes, one byte each."""
-    size = np.abs(codes)
-    spacing = grid.spacing(size)
+    size = np.abs(qvalues)
+    spacing = qtype.spacing(size)
     # Each doubling of the spacing is one more in the exponent, which lies above the mantissa's bits.
-    passed = (np.frexp(spacing / grid.finest_spacing)[1] - 1) << grid.mantissa_bits
-    sign = np.signbit(codes) * 2 ** (grid.bits - 1)
+    passed = (np.frexp(spacing / qtype.finest_spacing)[1] - 1) << qtype.mantissa_bits
+    sign = np.signbit(qvalues) * 2 ** (qtype.bits - 1)
     return (passed + size / spacing + sign).astype(np.uint8)
 
 
-def packed(codes: np.ndarray) -> bytes:
+def packed(qvalues: np.ndarray) -> bytes:
     """Two 4-bit codes a byte, the first in the low half, as both LiteRT and ONNX have them."""
-    padding = np.zeros(codes.size % 2, codes.dtype)
-    halves = np.append(codes.ravel(), padding).view(np.uint8) & 0x0F
+    padding = np.zeros(qvalues.size % 2, qvalues.dtype)
+    halves = np.append(qvalues.ravel(), padding).view(np.uint8) & 0x0F
     return (halves[0::2] | halves[1::2] << 4).tobytes()

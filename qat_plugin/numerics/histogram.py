@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qat_plugin.numerics.qtype import MIN_STEP, Grid
+from qat_plugin.numerics.qtype import MIN_SCALE, QType
 
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
@@ -52,37 +52,37 @@ class Histogram:
         self._bins = np.flatnonzero(counts).astype(np.uint32)
         self._counts = counts[self._bins]
 
-    def step(self, grid: Grid, method: str, percentile: float = 100.0) -> float:
+    def scale(self, qtype: QType, method: str, percentile: float = 100.0) -> float:
         limit = self.peak or 1.0
-        if self._bins.size and method != "max" and not (method == "mse" and grid.covers_the_peak):
+        if self._bins.size and method != "max" and not (method == "mse" and qtype.covers_the_peak):
             centres = self._centres(-limit, limit)
             if method == "mse":
-                limit = max(self._least_error(centres, grid), *self._reach_apart(grid))
+                limit = max(self._least_error(centres, qtype), *self._reach_apart(qtype))
             elif percentile < 100:
                 limit = self._percentile(np.abs(centres), percentile)
-        return max(grid.step_for(limit), MIN_STEP)
+        return max(qtype.scale_for(limit), MIN_SCALE)
 
-    def step_and_zero_point(self, grid: Grid, method: str, percentile: float = 100.0) -> tuple[float, int]:
-        if not grid.asymmetric or not self.peak:
-            return self.step(grid, method, percentile), 0
+    def scale_and_zero_point(self, qtype: QType, method: str, percentile: float = 100.0) -> tuple[float, int]:
+        if not qtype.asymmetric or not self.peak:
+            return self.scale(qtype, method, percentile), 0
         lowest = self.lowest
         highest = self.highest
         if self._bins.size and method == "mse":
-            lowest, highest = self._least_error_ends(grid)
-            below, above = self._reach_apart(grid)
+            lowest, highest = self._least_error_ends(qtype)
+            below, above = self._reach_apart(qtype)
             lowest = min(lowest, -below)
             highest = max(highest, above)
         elif self._bins.size and method == "percentile" and percentile < 100:
             limit = self._percentile(np.abs(self._centres(lowest, highest)), percentile)
             lowest = max(lowest, -limit)
             highest = min(highest, limit)
-        step, zero_point = grid.covering(lowest, highest)
-        return max(step, MIN_STEP), round(zero_point)
+        scale, zero_point = qtype.covering(lowest, highest)
+        return max(scale, MIN_SCALE), round(zero_point)
 
     def _centres(self, lowest: float, highest: float) -> np.ndarray:
         return np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), lowest, highest)
 
-    def _reach_apart(self, grid: Grid) -> list[float]:
+    def _reach_apart(self, qtype: QType) -> list[float]:
         """How far below and above zero an 8-bit range must reach for a position that towers over all others.
 
         Least squared error would clip it for a finer step, above all in a large tensor. But peaks that keep
@@ -92,13 +92,13 @@ class Histogram:
         bulk = self._percentile(np.abs(self._centres(self.lowest, self.highest)), _BULK)
         ends = []
         for reach, places in zip(self._reach, self._places, strict=True):
-            apart = (reach > _APART * bulk) & (not grid.is_coarse)
+            apart = (reach > _APART * bulk) & (not qtype.is_coarse)
             at_same_place = ((places[:, None] == places) & apart).sum(1)
             recurs = at_same_place >= max(2, apart.sum() / 3)
             ends.append(float(reach[apart & recurs].max(initial=0)))
         return ends
 
-    def _least_error_ends(self, grid: Grid) -> tuple[float, float]:
+    def _least_error_ends(self, qtype: QType) -> tuple[float, float]:
         """Searches one end at a time."""
         extremes = (self.lowest, self.highest)
         centres = self._centres(self.lowest, self.highest)
@@ -106,10 +106,10 @@ class Histogram:
         for side in (1, 0, 1) if all(extremes) else (int(self.highest > 0),):
             candidates = np.tile(ends, (len(_SHRINKS), 1))
             candidates[:, side] = extremes[side] * _SHRINKS
-            steps, zeros = grid.covering(candidates[:, :1], candidates[:, 1:])
+            scales, zeros = qtype.covering(candidates[:, :1], candidates[:, 1:])
             zeros = np.round(zeros)
-            codes = np.clip(np.round(centres / steps), -zeros, grid.high - zeros)
-            ends = candidates[np.argmin((codes * steps - centres) ** 2 @ self._counts)]
+            qvalues = np.clip(np.round(centres / scales), -zeros, qtype.high - zeros)
+            ends = candidates[np.argmin((qvalues * scales - centres) ** 2 @ self._counts)]
         return float(ends[0]), float(ends[1])
 
     def _percentile(self, magnitudes: np.ndarray, percentile: float) -> float:
@@ -117,8 +117,8 @@ class Histogram:
         below = np.cumsum(self._counts[order])
         return float(magnitudes[order][np.searchsorted(below, below[-1] * percentile / 100)])
 
-    def _least_error(self, centres: np.ndarray, grid: Grid) -> float:
+    def _least_error(self, centres: np.ndarray, qtype: QType) -> float:
         limits = self.peak * _SHRINKS
-        steps = limits[:, None] / grid.high
-        errors = np.clip(np.round(centres / steps), grid.low, grid.high) * steps - centres
+        scales = limits[:, None] / qtype.high
+        errors = np.clip(np.round(centres / scales), qtype.low, qtype.high) * scales - centres
         return float(limits[np.argmin(errors**2 @ self._counts)])

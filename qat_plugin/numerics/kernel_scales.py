@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from qat_plugin.numerics.qtype import MIN_STEP, Grid
+from qat_plugin.numerics.qtype import MIN_SCALE, QType
 
 _SEARCH_ROWS = 256
 
 
-def covering_steps(columns: Any, grid: Grid, per_channel: bool, axis: int | None = 0) -> Any:
+def covering_scales(columns: Any, qtype: QType, per_channel: bool, axis: int | None = 0) -> Any:
     """The smallest steps that clip nothing. Each channel's weights lie along `axis`."""
     axis = axis if per_channel else None
     # Two reductions, to spare a copy of the kernel for its magnitudes.
     peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
-    return ops.maximum(peak / grid.high, MIN_STEP)
+    return ops.maximum(peak / qtype.high, MIN_SCALE)
 
 
 def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,18 +35,18 @@ def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(columns, axis=0)[np.r_[:ends, middle, size - ends : size]], counts
 
 
-def least_error_steps(columns: np.ndarray, grid: Grid, per_channel: bool) -> np.ndarray:
+def least_error_scales(columns: np.ndarray, qtype: QType, per_channel: bool) -> np.ndarray:
     """The steps with the least squared error."""
     if not per_channel:
-        return least_error_steps(columns.reshape(-1, 1), grid, True)[0]
+        return least_error_scales(columns.reshape(-1, 1), qtype, True)[0]
     peaks = np.abs(columns).max(axis=0)
     # A channel of zeros may come alive in training, so it starts with a usable step.
-    peaks = np.where(peaks > MIN_STEP * grid.high, peaks, peaks.max() or 0.1)
+    peaks = np.where(peaks > MIN_SCALE * qtype.high, peaks, peaks.max() or 0.1)
     sample, counts = _sample_of(columns)
     sample = sample / peaks
-    candidates = (np.geomspace(1, 0.25, 24) / grid.high).astype(np.float32)
+    candidates = (np.geomspace(1, 0.25, 24) / qtype.high).astype(np.float32)
     errors = []
-    for step in candidates:
-        rounded = np.clip(np.round(sample / step), grid.low, grid.high) * step
+    for scale in candidates:
+        rounded = np.clip(np.round(sample / scale), qtype.low, qtype.high) * scale
         errors.append(counts @ np.square(rounded - sample))
-    return np.maximum(peaks * candidates[np.argmin(errors, axis=0)], MIN_STEP).astype(np.float32)
+    return np.maximum(peaks * candidates[np.argmin(errors, axis=0)], MIN_SCALE).astype(np.float32)

@@ -12,7 +12,7 @@ WORD_BITS = 16
 # The sizes of INT4 blocks that full TensorRT documents. TensorRT-RTX builds others too.
 TENSORRT_BLOCKS = 64, 128
 # A zero range gives NaN under XLA and is refused by TensorRT.
-MIN_STEP = 1e-20
+MIN_SCALE = 1e-20
 # Widens each range a little. Pixel values are evenly spaced, so on a round range such as ±1 many would lie exactly
 # between two codes, where FakeQuant rounds up and the runtimes round to even.
 _OFF_LATTICE = 1.00053
@@ -23,7 +23,7 @@ _LARGEST_FLOATS = {8: 448, 4: 6}
 
 
 @dataclass(frozen=True)
-class Grid:
+class QType:
     """The codes `low..high`. A value is its code, less a zero point if `asymmetric`, times a step.
 
     The codes are integers or, with `exponent_bits`, small floats.
@@ -83,12 +83,12 @@ class Grid:
         return self.bits > BYTE_BITS
 
     @property
-    def needs_every_code(self) -> bool:
+    def needs_every_qvalue(self) -> bool:
         """Whether narrow range would give up one code in eight, or more."""
         return self.bits < 4
 
     @property
-    def steps_in_a_byte_step(self) -> int:
+    def levels_in_a_byte_level(self) -> int:
         """How many of its steps make one step of an 8-bit grid on the same range. At least one."""
         return 2 ** max(self.bits - BYTE_BITS, 0)
 
@@ -112,59 +112,59 @@ class Grid:
         spacing = self.spacing(exact)
         return np.round(exact / spacing) * spacing
 
-    def step_for(self, limit: Any) -> Any:
+    def scale_for(self, limit: Any) -> Any:
         """The step of activations that reach up to `limit`."""
         return limit * (_OFF_LATTICE / self.high) * (2 if self.bits >= _BITS_TO_SPARE else 1)
 
     def covering(self, lowest: Any, highest: Any) -> tuple[Any, Any]:
         """The step and the unrounded zero point of an asymmetric grid, for `lowest <= 0 <= highest`."""
-        return self.step_for(highest - lowest), self.high * -lowest / (highest - lowest)
+        return self.scale_for(highest - lowest), self.high * -lowest / (highest - lowest)
 
     def __str__(self) -> str:
         return f"FP{self.bits}" if self.is_float else f"{self.low}..{self.high}"
 
 
-INT8 = Grid(BYTE_BITS)
-UINT8 = Grid(BYTE_BITS, unsigned=True, asymmetric=True)
-INT16 = Grid(WORD_BITS)
-INT32 = Grid(32)
-FP8 = Grid(BYTE_BITS, exponent_bits=4)
-FP4 = Grid(4, exponent_bits=2)
+INT8 = QType(BYTE_BITS)
+UINT8 = QType(BYTE_BITS, unsigned=True, asymmetric=True)
+INT16 = QType(WORD_BITS)
+INT32 = QType(32)
+FP8 = QType(BYTE_BITS, exponent_bits=4)
+FP4 = QType(4, exponent_bits=2)
 # NVIDIA's format of activations: FP4 in blocks whose steps are FP8. Its kernels have blocks of the same size.
-NVFP4 = Grid(4, exponent_bits=2, dynamic_block=16)
+NVFP4 = QType(4, exponent_bits=2, dynamic_block=16)
 
 
 # The smallest normal FP8 number. No block's step has a smaller code.
-LEAST_BLOCK_CODE = 2.0**-6
+LEAST_BLOCK_QVALUE = 2.0**-6
 # The largest step times this, rounded down to a power of two, is `unit_of_steps`.
 UNIT_FACTOR = 1.999999 / FP8.high
 
 
-def unit_of_steps(largest: float) -> float:
+def unit_of_scales(largest: float) -> float:
     """What the FP8 codes of steps up to `largest` are multiplied by. As a power of two, it adds no rounding."""
-    unrounded = np.float32(max(largest, MIN_STEP)) * np.float32(UNIT_FACTOR)
+    unrounded = np.float32(max(largest, MIN_SCALE)) * np.float32(UNIT_FACTOR)
     _, exponent = np.frexp(unrounded)
     return float(np.ldexp(0.5, exponent))
 
 
-class Scale(NamedTuple):
+class QParams(NamedTuple):
     """What an activation's codes stand for."""
 
-    step: float
+    scale: float
     zero_point: int
     is_wide: bool = False
 
     @property
-    def storage(self) -> Grid:
+    def storage(self) -> QType:
         """The codes that its tensors can hold in a runtime that has zero points."""
         return INT16 if self.is_wide else UINT8
 
-    def code(self, value: Any, grid: Grid | None = None) -> Any:
-        grid = grid or self.storage
+    def qvalue(self, value: Any, qtype: QType | None = None) -> Any:
+        qtype = qtype or self.storage
         # An overflow gives infinity, which clips like any large value.
         with np.errstate(over="ignore"):
-            return np.clip(np.round(np.divide(value, self.step)) + self.zero_point, grid.low, grid.high)
+            return np.clip(np.round(np.divide(value, self.scale)) + self.zero_point, qtype.low, qtype.high)
 
-    def widened(self) -> "Scale":
+    def widened(self) -> "QParams":
         """A 16-bit scale that represents each of this one's values exactly."""
-        return self if self.is_wide else Scale(self.step * (UINT8.high + 1) / -INT16.low, 0, True)
+        return self if self.is_wide else QParams(self.scale * (UINT8.high + 1) / -INT16.low, 0, True)

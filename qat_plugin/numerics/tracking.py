@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.qtype import MIN_STEP, Grid
+from qat_plugin.numerics.qtype import MIN_SCALE, QType
 from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches.
@@ -71,31 +71,31 @@ def statistics(peak: Any, values: Any) -> Any:
 
 
 @traced_once
-def clipping_step(shares: Any, grid: Grid) -> Any:
+def clipping_scale(shares: Any, qtype: QType) -> Any:
     """The step that suits one batch on a coarse grid, from one row of `statistics` per replica."""
     spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
     # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
-    limit = spread * (1.0 + 0.85 * math.log2(grid.high + 1))
+    limit = spread * (1.0 + 0.85 * math.log2(qtype.high + 1))
     peak = ops.max(shares[:, 0])
-    return grid.step_for(ops.minimum(peak, limit))
+    return qtype.scale_for(ops.minimum(peak, limit))
 
 
-def clipped_and_error(values: Any, step: Any, grid: Grid, zero_point: Any = 0) -> Any:
+def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
     """The share of `values` that the grid clips, and the relative error of all of them."""
-    exact = values / step
+    exact = values / scale
     nearest = ops.round(exact)
-    codes = ops.clip(nearest, grid.low - zero_point, grid.high - zero_point)
-    clipped = ops.mean(ops.cast(codes != nearest, "float32"))
-    if grid.is_float:
-        codes = snap_elementwise(exact, 1.0, grid)
-    squared_error = ops.sum((codes - exact) ** 2)
+    qvalues = ops.clip(nearest, qtype.low - zero_point, qtype.high - zero_point)
+    clipped = ops.mean(ops.cast(qvalues != nearest, "float32"))
+    if qtype.is_float:
+        qvalues = snap_elementwise(exact, 1.0, qtype)
+    squared_error = ops.sum((qvalues - exact) ** 2)
     relative_error = ops.sqrt(squared_error / ops.sum(exact**2))
     return ops.nan_to_num(ops.stack([clipped, relative_error]))
 
 
 @traced_once
 def follow(
-    step: Any, seen: Any, outliers: Any, target: Any, shrink_weight: Any, *, settles: bool
+    scale: Any, seen: Any, outliers: Any, target: Any, shrink_weight: Any, *, settles: bool
 ) -> tuple[Any, Any, Any, Any]:
     """The next `(step, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
 
@@ -106,9 +106,9 @@ def follow(
     `outliers` counts the batches in a row that were far above the range or, if negative, far below it. After one
     above, it fades from just under 1, which tells how long ago that was.
     """
-    usable = ops.logical_and(ops.isfinite(target), target > MIN_STEP)
-    target = ops.where(usable, target, step)
-    distance = ops.log(target) - ops.log(step)
+    usable = ops.logical_and(ops.isfinite(target), target > MIN_SCALE)
+    target = ops.where(usable, target, scale)
+    distance = ops.log(target) - ops.log(scale)
     far = math.log(_OUTLIER_FACTOR if settles else _RARE_FACTOR)
     above = distance > far
     below = distance < -far
@@ -129,15 +129,15 @@ def follow(
     weight = ops.where(jumps, 1.0, ops.where(ignored, 0.0, weight))
     seen = ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)
     seen = ops.where(again, MEMORY, ops.where(restart, 1.0, seen))
-    step = ops.where(jumps, target, step * ops.exp(distance * weight))
+    scale = ops.where(jumps, target, scale * ops.exp(distance * weight))
     outliers = ops.where(jumps, 0.0, outliers)
-    return step, seen, outliers, ops.where(usable, weight, 0.0)
+    return scale, seen, outliers, ops.where(usable, weight, 0.0)
 
 
 @traced_once
-def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, grid: Grid) -> Any:
+def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, qtype: QType) -> Any:
     """The next zero point, from the batch's steps for its positive and negative values. `weight` is `follow`'s."""
-    _, of_batch = grid.covering(-below, above)
+    _, of_batch = qtype.covering(-below, above)
     moved = zero_point + (of_batch - zero_point) * weight
     return ops.where(weight > 0, moved, zero_point)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qat_plugin.ir import ops
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 from qat_plugin.planning.support import Operands, Target
 
 
@@ -28,7 +28,7 @@ def askers_of(program: Program, quantizer: Instruction, reason: str, target: Tar
 def _readers(program: Program, value: Value, target: Target) -> Iterator[Instruction]:
     for node in program.consumers[value]:
         row = target.support(node)
-        if keeps_grid(node.op):
+        if keeps_quantization(node.op):
             for moved in node.outputs if node.inputs[0] is value else ():
                 yield from _readers(program, moved, target)
         elif row and row.operands is not Operands.NONE:

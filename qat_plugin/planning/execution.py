@@ -82,11 +82,11 @@ class Execution:
         next_op = reader.op if reader and reader in self.rows else None
         if reader and next_op and node not in self.fused and are_one_table(node, reader):
             return False
-        if self._target.fixed_scale(node.op):
+        if self._target.fixed_qparams(node.op):
             return not is_rounded_only_in_the_file(self._program, node, self._target)
         is_needed = self._leads_to_a_kernel(node.result)
         goes_into_a_loop = isinstance(next_op, ops.Recurrent)
-        is_unread = not self._is_read_as_codes(node.result)
+        is_unread = not self._is_read_as_qvalues(node.result)
         may_write_floats = self.rows[self._host(node)].result is Result.ROUNDED_IF_NEEDED
         if may_write_floats and (goes_into_a_loop or is_unread or not is_needed):
             return False
@@ -96,38 +96,38 @@ class Execution:
         # Rounding after a concatenation is rounding each part on one shared grid.
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
 
-    def _is_read_as_codes(self, value: Value) -> bool:
+    def _is_read_as_qvalues(self, value: Value) -> bool:
         """Whether an op that benefits from a quantized input reads `value`.
 
         A GELU does not count: no runtime whose kernels can write floats has an integer one.
         """
         for reader in filter(self.rows.get, self._program.consumers[value]):
             if self.rows[reader].result is Result.MOVED:
-                if any(map(self._is_read_as_codes, reader.outputs)):
+                if any(map(self._is_read_as_qvalues, reader.outputs)):
                     return True
             elif not (getattr(reader.op, "function", "").startswith("gelu") or self._scales_for_attention(reader)):
                 return True
         return False
 
     def _scales_for_attention(self, node: Instruction) -> bool:
-        return isinstance(node.op, ops.Line) and not self._is_read_as_codes(node.result)
+        return isinstance(node.op, ops.Line) and not self._is_read_as_qvalues(node.result)
 
     def _is_integer(self, node: Instruction, row: Support, choice: Choice | None) -> bool:
         if isinstance(node.op, ops.SelfContained):
             return bool(choice and choice.scheme.activation_bits)
         is_kernel = isinstance(node.op, ops.Weighted)
-        gets_codes = all(map(self.is_integer_result, node.operands))
-        comes_free = gets_codes and (row.result is Result.MOVED or self._clips_a_result(node))
+        gets_qvalues = all(map(self.is_integer_result, node.operands))
+        comes_free = gets_qvalues and (row.result is Result.MOVED or self._clips_a_result(node))
         if comes_free or node in self.fused or row.operands is Operands.NONE:
             return True
         if choice is None or not choice.scheme.activation_bits:
             # With quantized weights and an input that is already quantized, it is an integer kernel anyway.
-            return choice is not None and is_kernel and gets_codes
+            return choice is not None and is_kernel and gets_qvalues
         if node in self._streams.nodes:
             return False
         if not row.between_kernels:
             return True
-        return gets_codes and self._leads_to_a_kernel(node.result) and node.result not in self._structure.scores
+        return gets_qvalues and self._leads_to_a_kernel(node.result) and node.result not in self._structure.scores
 
     def _leads_to_a_kernel(self, value: Value) -> bool:
         """Other than through a stream that stays in float."""

@@ -12,7 +12,7 @@ from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 BETWEEN_FLOATS = "what it reads or writes stays in float"
 
 
-class CodeFlow:
+class IntegerFlow:
     def __init__(self, program: Program, target: Target) -> None:
         self._program, self._target = program, target
         self._limits = {node: self._limit(node) for node in program.nodes}
@@ -38,8 +38,8 @@ class CodeFlow:
             return ""
         if row is None or not (op.exact or row.by_converter) or op.state:
             return no_int8_op(node)
-        has_codes = op.format if isinstance(op, ops.SelfContained) else self._program.is_integer_kernel(node)
-        is_unquantized = isinstance(op, ops.Weighted) and not has_codes
+        has_qvalues = op.format if isinstance(op, ops.SelfContained) else self._program.is_integer_kernel(node)
+        is_unquantized = isinstance(op, ops.Weighted) and not has_qvalues
         return row.limit(node) or ("its scheme or a rule leaves it in float" if is_unquantized else "")
 
     def _is_rounded(self, source: Instruction, value: Value) -> bool:
@@ -83,10 +83,10 @@ class CodeFlow:
         quantizer = reader if reader and isinstance(reader.op, ops.Quantize) else None
         if row.result is Result.ROUNDED_LIKE_INPUT and read:
             # When frozen, each call of a shared quantizer has a name of its own.
-            return quantizer is not None and (quantizer.op.scale or quantizer.name) == (read.op.scale or read.name)
+            return quantizer is not None and (quantizer.op.qparams or quantizer.name) == (read.op.qparams or read.name)
         if isinstance(node.op, ops.Softmax) and not only_returned(self._program, node.result):
-            is_wide = quantizer is not None and quantizer.op.grid.is_wide
-            return quantizer is not None and quantizer.op.scale == self._target.fixed_scale(node.op, is_wide)
+            is_wide = quantizer is not None and quantizer.op.qtype.is_wide
+            return quantizer is not None and quantizer.op.qparams == self._target.fixed_qparams(node.op, is_wide)
         return True
 
 

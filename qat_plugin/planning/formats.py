@@ -12,7 +12,7 @@ from qat_plugin.errors import QATError, warn
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.blocks import summed_axes
-from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, NVFP4, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, NVFP4, QType
 from qat_plugin.planning.schemes import FewBitScheme, FloatScheme, Scheme
 from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.structure import Structure
@@ -73,7 +73,7 @@ def _with_full_ranges(structure: Structure, choices: Choices) -> Choices:
         node: replace(choice, scheme=replace(choice.scheme, narrow_range=False))
         for node, choice in choices.items()
         if isinstance(node.op, ops.Weighted)
-        and Grid(weight_bits(structure, node, choice)).needs_every_code
+        and QType(weight_bits(structure, node, choice)).needs_every_qvalue
         and not choice.sets("narrow_range")
     }
     return {**choices, **full}
@@ -146,7 +146,7 @@ def _summed(op: ops.Weighted) -> int:
 def _obstacle(node: Instruction, scheme: Scheme, sizes: list[int]) -> str:
     op = node.op
     axes = summed_axes(len(op.layout.shape), op.layout.channel_axes)
-    if not Grid(scheme.weight_bits).packs or not scheme.per_channel:
+    if not QType(scheme.weight_bits).packs or not scheme.per_channel:
         return "it has more than 4 bits, or per_channel=False"
     if not (isinstance(op, ops.MatMul | ops.Einsum | ops.Lookup) and op.exact):
         return "it is no stock dense layer or embedding"

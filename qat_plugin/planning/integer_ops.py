@@ -30,4 +30,4 @@ def may_round_after(program: Program, source: Instruction, reader: Instruction) 
 
 def is_rounded_only_in_the_file(program: Program, node: Instruction, target: Target) -> bool:
     """A loss needs finer probabilities than 1/256, so a model's last softmax or sigmoid has no quantizer."""
-    return target.fixed_scale(node.op) is not None and only_returned(program, node.result)
+    return target.fixed_qparams(node.op) is not None and only_returned(program, node.result)

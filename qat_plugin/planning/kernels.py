@@ -62,19 +62,19 @@ class KernelPlanner:
 
 def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> KernelPlan:
     scheme, layout = choice.scheme, node.op.layout
-    grid, asked = (target.kernel_grid(width, scheme.narrow_range) for width in (bits, scheme.weight_bits))
-    if grid.low < target.lowest_weight_code and not grid.is_float:
+    qtype, asked = (target.kernel_qtype(width, scheme.narrow_range) for width in (bits, scheme.weight_bits))
+    if qtype.low < target.lowest_weight_qvalue and not qtype.is_float:
         raise QATError(
-            f"The target {target.name} has no integer weight value {grid.low}, but {node.name!r} has "
+            f"The target {target.name} has no integer weight value {qtype.low}, but {node.name!r} has "
             "narrow_range=False. Leave narrow_range at True."
         )
-    per_channel = NumberFormat.per_channel(grid, len(layout.shape), layout.channel_axes, scheme.block_size)
+    per_channel = NumberFormat.per_channel(qtype, len(layout.shape), layout.channel_axes, scheme.block_size)
     # A tied head's inputs have outliers that smoothing cannot move, so it needs adaptive rounding even at 8 bits.
-    needs_care = grid.has_few_bits or (layout.attribute == "embeddings" and not grid.is_float)
+    needs_care = qtype.has_few_bits or (layout.attribute == "embeddings" and not qtype.is_float)
     return KernelPlan(
         layout,
-        per_channel if scheme.per_channel else NumberFormat(grid),
-        widened_from=asked if asked != grid else None,
+        per_channel if scheme.per_channel else NumberFormat(qtype),
+        widened_from=asked if asked != qtype else None,
         adaptive=scheme.adaptive_rounding and needs_care and not isinstance(node.op, SelfContained),
         norm_scale=choice.rule.norm_scale
         if isinstance(choice.rule, TrainedRule) and not scheme.per_channel

@@ -63,19 +63,19 @@ class _Planner:
         kernels.release_norms(self.execution.fused)
         self.plan = Plan(target, kernels.plans)
         # The site whose grid each value lies on.
-        self._grid_of: dict[Value, Site] = {}
+        self._site_of: dict[Value, Site] = {}
         self._shared: dict[tuple[Value, int], Site] = {}
 
     def run(self) -> Plan:
         rows = self.execution.rows
         for node, choice in self.choices.items():
             self._quantize_output_if_asked(node, choice)
-        self._grid_of.update(self.plan.outputs)
+        self._site_of.update(self.plan.outputs)
         # Residual skips come last, so that they can reuse the narrow quantizers that other readers asked for.
         for node in sorted(rows, key=lambda node: rows[node].operands is Operands.SKIPS):
             read = [self._read(node, value) for value in self.execution.operands(node)]
-            if node.result not in self._grid_of:
-                self._write(node, read[0] if read else self._grid_of.get(node.inputs[0]))
+            if node.result not in self._site_of:
+                self._write(node, read[0] if read else self._site_of.get(node.inputs[0]))
         return self.plan
 
     def _quantize_output_if_asked(self, node: Instruction, choice: Choice) -> None:
@@ -90,30 +90,30 @@ class _Planner:
             last = norm
         if (activation := self.program.sole_consumer(last.result)) and activation.op.is_activation:
             last = activation
-        if not (last in self.execution.rows and self.target.fixed_scale(last.op)):
+        if not (last in self.execution.rows and self.target.fixed_qparams(last.op)):
             self.plan.outputs.setdefault(last.result, self._widened_site(node, last.result, "output"))
 
     def _read(self, reader: Instruction, value: Value) -> Site | None:
         """The site whose codes `reader` gets. None within a kernel or a chain, where nothing is rounded."""
-        row, arriving = self.execution.rows[reader], self._grid_of.get(value)
+        row, arriving = self.execution.rows[reader], self._site_of.get(value)
         if arriving is None and self.execution.is_integer_result(value):
             return None
         bits = self._widest_wanted(value, [reader])
-        if arriving and (not row.narrow or arriving.grid.bits <= bits):
+        if arriving and (not row.narrow or arriving.qtype.bits <= bits):
             return arriving
         # Blocks lie along the last axis of what the kernel reads.
-        is_in_blocks = self.target.activation_grid(bits).dynamic_block
+        is_in_blocks = self.target.activation_qtype(bits).dynamic_block
         edge = (reader, value) if is_in_blocks else self._above_reshapes(reader, value)
         _, rounded = edge
         site = self._input_site(reader, rounded, bits)
-        self.plan.inputs[edge] = self._shared.setdefault((rounded, site.grid.bits), site)
+        self.plan.inputs[edge] = self._shared.setdefault((rounded, site.qtype.bits), site)
         return self.plan.inputs[edge]
 
     def _input_site(self, reader: Instruction, value: Value, bits: int) -> Site:
         row = self.execution.rows[reader]
         if self.target.quantizes_results:
             # Here a tensor has a byte unless a kernel asks for less, so none counts as widened.
-            return Site(value, self.target.activation_grid(bits), row.reason)
+            return Site(value, self.target.activation_qtype(bits), row.reason)
         site = self._widened_site(reader, value, row.reason)
         if row.operands is Operands.SKIPS and site.widened_from:
             return replace(site, beside=self._shared.get((value, site.widened_from.bits)))
@@ -127,18 +127,18 @@ class _Planner:
     def _write(self, node: Instruction, read: Site | None) -> None:
         kind, value = self.execution.rows[node].result, node.result
         if kind is Result.MOVED and read:
-            self._grid_of.update(dict.fromkeys(node.outputs, read))
+            self._site_of.update(dict.fromkeys(node.outputs, read))
         if not self.execution.rounds(node):
             return
-        grid = self.target.activation_grid(WORD_BITS if value in self._wide else self._widest_wanted(value))
-        if fixed := self.target.fixed_scale(node.op, grid.is_wide):
-            site = Site(value, self.target.grid_of(fixed), "with the range that the runtime prescribes", fixed=fixed)
+        qtype = self.target.activation_qtype(WORD_BITS if value in self._wide else self._widest_wanted(value))
+        if fixed := self.target.fixed_qparams(node.op, qtype.is_wide):
+            site = Site(value, self.target.qtype_of(fixed), "with the range that the runtime prescribes", fixed=fixed)
         elif kind is Result.ROUNDED_LIKE_INPUT and read:
-            site = Site(value, read.grid, read.reason, shares=read.shares or read)
+            site = Site(value, read.qtype, read.reason, shares=read.shares or read)
         else:
             reason = "shared by a concatenation" if isinstance(node.op, ops.Concatenate) else "result of an integer op"
-            site = Site(value, grid, reason)
-        self._grid_of[value] = self.plan.outputs[value] = site
+            site = Site(value, qtype, reason)
+        self._site_of[value] = self.plan.outputs[value] = site
 
     def _widest_wanted(self, value: Value, readers: list[Instruction] | None = None) -> int:
         """The most bits that a reader asks for, looking through the ops that only move codes."""
@@ -177,8 +177,8 @@ class _Planner:
         choice = self.choices[asker]
         own = self._own_bits(asker) or BYTE_BITS
         widths = max(activation_bits(self.structure, asker, value, choice), own), own
-        grid, asked = (self.target.activation_grid(bits, value in self.structure.never_negative) for bits in widths)
-        return Site(value, grid, reason, asked if asked != grid else None)
+        qtype, asked = (self.target.activation_qtype(bits, value in self.structure.never_negative) for bits in widths)
+        return Site(value, qtype, reason, asked if asked != qtype else None)
 
     def _above_reshapes(self, reader: Instruction, value: Value) -> tuple[Instruction, Value]:
         """Move the edge for a quantizer up past identities and reshapes.

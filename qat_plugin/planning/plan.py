@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from qat_plugin.ir.ops import KernelLayout
 from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.numerics.formats import NumberFormat
-from qat_plugin.numerics.qtype import Grid, Scale
+from qat_plugin.numerics.qtype import QParams, QType
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.support import Target
 
@@ -19,7 +19,7 @@ class KernelPlan:
     layout: KernelLayout
     format: NumberFormat
     # The scheme's own grid, where a first or last layer got a wider one.
-    widened_from: Grid | None = None
+    widened_from: QType | None = None
     adaptive: bool = False
     norm_scale: NormScale = NormScale.APART
 
@@ -27,13 +27,13 @@ class KernelPlan:
 @dataclass(frozen=True, eq=False)
 class Site:
     value: Value
-    grid: Grid
+    qtype: QType
     reason: str
-    widened_from: Grid | None = None
+    widened_from: QType | None = None
     # For a widened residual skip: the narrower quantizer on the same value, which it would otherwise share.
     beside: "Site | None" = None
     # The scale and zero point, if the runtime prescribes them.
-    fixed: Scale | None = None
+    fixed: QParams | None = None
     # The site whose quantizer rounds this value too.
     shares: "Site | None" = None
 

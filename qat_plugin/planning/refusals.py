@@ -9,7 +9,7 @@ from qat_plugin.errors import some
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import between_kernels, has_kernel
 from qat_plugin.ir.program import Instruction, Program
-from qat_plugin.planning.flow import BETWEEN_FLOATS, CodeFlow
+from qat_plugin.planning.flow import BETWEEN_FLOATS, IntegerFlow
 from qat_plugin.planning.support import Target
 
 
@@ -66,7 +66,7 @@ def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, 
     Those that are float only because their neighbours are come last.
     """
     middle = between_kernels(program, lambda node: has_kernel(node.op))
-    floats = CodeFlow(program, target).floats
+    floats = IntegerFlow(program, target).floats
     inner = [node for node in floats if node in middle and node.touches_floats]
     return {node: floats[node] for node in sorted(inner, key=lambda node: floats[node] == BETWEEN_FLOATS)}
 

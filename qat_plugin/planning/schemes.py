@@ -92,7 +92,7 @@ class NormScale(enum.Enum):
     # The kernel is multiplied by it before rounding, in training too.
     IN_KERNEL = "in the kernel"
     # Export folds it into per-channel steps, if the runtime rounds each result. tfmot and formats 1 and 2 did so.
-    IN_STEPS = "in the steps"
+    IN_SCALES = "in the steps"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -6,7 +6,7 @@ trained transformer a few of its values grow hundreds of times larger than the r
 
 from qat_plugin.ir.ops import BatchNorm
 from qat_plugin.ir.patterns import has_kernel
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_grid
+from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 
 
 class FloatStreams:
@@ -22,7 +22,7 @@ class FloatStreams:
         for node in program.nodes:
             skips = node.inputs if node.op.is_addition else []
             norms = {norm for skip in skips for norm in self._norm_between(skip, node)}
-            carries_a_stream = node.op.is_addition or node.op.is_average_pool or keeps_grid(node.op)
+            carries_a_stream = node.op.is_addition or node.op.is_average_pool or keeps_quantization(node.op)
             if norms or (carries_a_stream and stream.intersection(node.inputs)):
                 self.nodes |= {node, *norms}
                 stream.update(node.outputs)
@@ -31,7 +31,7 @@ class FloatStreams:
 
     def _only_feeds_stream(self, value: Value) -> bool:
         def passes_on(node: Instruction) -> bool:
-            if node in self.nodes and not keeps_grid(node.op):
+            if node in self.nodes and not keeps_quantization(node.op):
                 return True
             return len(node.inputs) == 1 and not _has_kernel(node) and self.values.issuperset(node.outputs)
 
@@ -41,7 +41,9 @@ class FloatStreams:
         """The calls that normalize `skip` for another operand of `add`, before any kernel has read it."""
         others = [value for value in add.inputs if value is not skip]
         while (
-            (source := self._program.producer.get(skip)) and keeps_grid(source.op) and self._program.sole_consumer(skip)
+            (source := self._program.producer.get(skip))
+            and keeps_quantization(source.op)
+            and self._program.sole_consumer(skip)
         ):
             skip = source.inputs[0]
         branch = self._sources(others, after=self._order[source] if source else -1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from qat_plugin.ir.ops import Op
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, INT16, NVFP4, Grid, Scale
+from qat_plugin.numerics.qtype import BYTE_BITS, FP4, FP8, INT16, NVFP4, QParams, QType
 
 
 class Operands(enum.Enum):
@@ -73,11 +73,11 @@ class Target:
     # Its files are meant to have no float op between two kernels. The ends are float only where rounding does harm.
     integer_only: bool = False
     widest_activation_bits: int = BYTE_BITS
-    lowest_weight_code: int = Grid(BYTE_BITS).low
+    lowest_weight_qvalue: int = QType(BYTE_BITS).low
     # No kernel gets smaller integer blocks, unless `block_size` itself asks for them.
     least_block_size: int = 32
     # The scales that the runtime prescribes for the results of activation functions, by name.
-    fixed_scales: Mapping[str, Scale] = field(default_factory=dict)
+    qparams_of_functions: Mapping[str, QParams] = field(default_factory=dict)
     # Given a head's size and the number of keys, whether the runtime fuses attention on codes.
     fuses_attention: Callable[[int | None, int | None], bool] | None = None
     # This target's variant for FP8 and FP4, and whether this one is such a variant.
@@ -95,24 +95,24 @@ class Target:
         has_its_types = row and (node.is_float or row.by_converter or row.operands is not Operands.ALL)
         return row if row and has_its_types and row.applies(node) else None
 
-    def fixed_scale(self, op: Op, is_wide: bool = False) -> Scale | None:
+    def fixed_qparams(self, op: Op, is_wide: bool = False) -> QParams | None:
         """The scale that the runtime prescribes for the op's result, if any. All such results lie between -1 and 1."""
-        scale = self.fixed_scales.get(getattr(op, "function", "")) if op.is_activation else None
-        return Scale(1 / -INT16.low, 0, True) if scale and is_wide else scale
+        qparams = self.qparams_of_functions.get(getattr(op, "function", "")) if op.is_activation else None
+        return QParams(1 / -INT16.low, 0, True) if qparams and is_wide else qparams
 
-    def grid_of(self, fixed: Scale) -> Grid:
-        return INT16 if fixed.is_wide else self.activation_grid()
+    def qtype_of(self, fixed: QParams) -> QType:
+        return INT16 if fixed.is_wide else self.activation_qtype()
 
-    def kernel_grid(self, bits: int, narrow: bool) -> Grid:
-        return (FP8 if bits == FP8.bits else FP4) if self.has_floats else Grid(bits, narrow=narrow)
+    def kernel_qtype(self, bits: int, narrow: bool) -> QType:
+        return (FP8 if bits == FP8.bits else FP4) if self.has_floats else QType(bits, narrow=narrow)
 
-    def activation_grid(self, bits: int = BYTE_BITS, never_negative: bool = False) -> Grid:
+    def activation_qtype(self, bits: int = BYTE_BITS, never_negative: bool = False) -> QType:
         if self.has_floats:
             return FP8 if bits == FP8.bits else NVFP4
-        if Grid(bits).is_wide:
-            return Grid(bits)
+        if QType(bits).is_wide:
+            return QType(bits)
         if self.asymmetric:
-            return Grid(bits, unsigned=True, asymmetric=True)
+            return QType(bits, unsigned=True, asymmetric=True)
         # TensorRT has signed 8-bit codes only, and no narrow mode. Fewer bits are stored in those after a clip,
         # so they can be unsigned where no value is negative.
-        return Grid(bits, unsigned=never_negative and Grid(bits).is_coarse)
+        return QType(bits, unsigned=never_negative and QType(bits).is_coarse)

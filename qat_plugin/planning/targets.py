@@ -11,33 +11,33 @@ import numpy as np
 
 from qat_plugin.errors import QATError
 from qat_plugin.ir import ops
-from qat_plugin.ir.program import Instruction, keeps_grid
-from qat_plugin.numerics.qtype import TENSORRT_BLOCKS, WORD_BITS, Scale
+from qat_plugin.ir.program import Instruction, keeps_quantization
+from qat_plugin.numerics.qtype import TENSORRT_BLOCKS, WORD_BITS, QParams
 from qat_plugin.planning.support import Operands, Result, Support, Target, no_int8_op
 
 
-def _hands_on_codes(node: Instruction) -> bool:
+def _hands_on_qvalues(node: Instruction) -> bool:
     """An augmentation does not, so that the quantizer comes after it and sees its output in training."""
-    return keeps_grid(node.op) and node.op.stays_within_range
+    return keeps_quantization(node.op) and node.op.stays_within_range
 
 
-_READS_CODES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
+_READS_QVALUES = Support(operands=Operands.FIRST, result=Result.FLOAT, narrow=True)
 _IN_FLOAT = Support(operands=Operands.NONE, result=Result.FLOAT)
-_POOL = replace(_READS_CODES, applies=lambda node: node.op.is_average_pool, reason="input of an average pool")
+_POOL = replace(_READS_QVALUES, applies=lambda node: node.op.is_average_pool, reason="input of an average pool")
 _TENSORRT = {
-    ops.Weighted: replace(_READS_CODES, reason="input of a weighted layer"),
+    ops.Weighted: replace(_READS_QVALUES, reason="input of a weighted layer"),
     ops.SelfContained: _IN_FLOAT,
     ops.Mean: _POOL,
     ops.AveragePool: _POOL,
-    ops.Add: replace(_READS_CODES, operands=Operands.SKIPS, reason="skip of a residual add"),
-    ops.Multiply: replace(_READS_CODES, operands=Operands.GATED, reason="input of a gating multiply"),
+    ops.Add: replace(_READS_QVALUES, operands=Operands.SKIPS, reason="skip of a residual add"),
+    ops.Multiply: replace(_READS_QVALUES, operands=Operands.GATED, reason="input of a gating multiply"),
     ops.Product: Support(operands=Operands.ATTENDED, result=Result.FLOAT, reason="input of fused attention"),
-    ops.Move: Support(operands=Operands.NONE, result=Result.MOVED, applies=_hands_on_codes),
+    ops.Move: Support(operands=Operands.NONE, result=Result.MOVED, applies=_hands_on_qvalues),
 }
 
 _KERNEL = Support(narrow=True, fuses=(ops.BatchNorm, ops.Clip))
-_FROM_CODES_TO_CODES = {
-    ops.Move: Support(result=Result.MOVED, applies=_hands_on_codes),
+_FROM_QVALUES_TO_QVALUES = {
+    ops.Move: Support(result=Result.MOVED, applies=_hands_on_qvalues),
     ops.Rearrange: Support(result=Result.MOVED, by_converter=True, applies=lambda node: node.inputs[0].is_float),
     ops.Concatenate: Support(),
     ops.Pointwise: Support(),
@@ -51,7 +51,7 @@ _FROM_CODES_TO_CODES = {
 }
 
 
-def _has_steps_for_a_stack(node: Instruction) -> str:
+def _has_scales_for_a_stack(node: Instruction) -> str:
     if node.op.stacked_axes and node.op.format and node.op.format.block:
         remedy = f"Quantize with Rule({node.name!r}, per_channel=False)"
         return f"it is a stack of matrices with a scale per column. {remedy}"
@@ -60,9 +60,9 @@ def _has_steps_for_a_stack(node: Instruction) -> str:
 
 _DENSE = replace(_KERNEL, result=Result.ROUNDED_IF_NEEDED)
 _ONNXRUNTIME_BETWEEN_KERNELS: dict[type[ops.Op], Support] = {
-    **{cls: row for cls, row in _FROM_CODES_TO_CODES.items() if cls is not ops.Merge},
+    **{cls: row for cls, row in _FROM_QVALUES_TO_QVALUES.items() if cls is not ops.Merge},
     # It has no integer op for the maximum, the minimum or the average of tensors.
-    **dict.fromkeys((ops.Add, ops.Subtract, ops.Multiply), _FROM_CODES_TO_CODES[ops.Merge]),
+    **dict.fromkeys((ops.Add, ops.Subtract, ops.Multiply), _FROM_QVALUES_TO_QVALUES[ops.Merge]),
     # Nor has it one for a function such as a root or a logarithm, whose result 8 bits would spoil.
     ops.Pointwise: Support(applies=lambda node: node.op.is_activation),
     ops.Clip: Support(),
@@ -74,7 +74,7 @@ _ONNXRUNTIME = {
     ops.Weighted: _KERNEL,
     ops.SelfContained: _IN_FLOAT,
     ops.MatMul: _DENSE,
-    ops.Einsum: replace(_DENSE, limit=_has_steps_for_a_stack),
+    ops.Einsum: replace(_DENSE, limit=_has_scales_for_a_stack),
 }
 
 
@@ -99,11 +99,11 @@ def _one_matrix_and_one_bias(node: Instruction) -> str:
 
 
 def _litert(cls: type[ops.Op], **changes: object) -> Support:
-    return replace(_FROM_CODES_TO_CODES[cls], **changes)  # type: ignore[arg-type]
+    return replace(_FROM_QVALUES_TO_QVALUES[cls], **changes)  # type: ignore[arg-type]
 
 
 _LITERT = {
-    **_FROM_CODES_TO_CODES,
+    **_FROM_QVALUES_TO_QVALUES,
     ops.Weighted: replace(_KERNEL, limit=no_int8_op),
     ops.MatMul: _KERNEL,
     ops.Einsum: replace(_KERNEL, limit=_one_matrix_and_one_bias),
@@ -145,8 +145,12 @@ LITERT = Target(
     asymmetric=True,
     integer_only=True,
     widest_activation_bits=WORD_BITS,
-    lowest_weight_code=-127,
-    fixed_scales={"sigmoid": Scale(1 / 256, 0), "softmax": Scale(1 / 256, 0), "tanh": Scale(1 / 128, 128)},
+    lowest_weight_qvalue=-127,
+    qparams_of_functions={
+        "sigmoid": QParams(1 / 256, 0),
+        "softmax": QParams(1 / 256, 0),
+        "tanh": QParams(1 / 128, 128),
+    },
 )
 ONNXRUNTIME = Target(name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, widest_activation_bits=WORD_BITS)
 TARGETS = {target.name: target for target in (TENSORRT, LITERT, ONNXRUNTIME)}

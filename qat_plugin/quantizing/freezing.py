@@ -14,10 +14,10 @@ from qat_plugin.ir.patterns import norm_after
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.block_layer import BlockLayer
-from qat_plugin.layers.lookup import input_quantizer, target_of_grids
+from qat_plugin.layers.lookup import input_quantizer, target_of_quantizers
 from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
 from qat_plugin.lowering.biases import integer_bias, with_room_for
-from qat_plugin.lowering.folding import folded, with_usable_steps
+from qat_plugin.lowering.folding import folded, with_usable_scales
 from qat_plugin.numerics.formats import spread
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.support import Target
@@ -46,7 +46,7 @@ def freeze(qmodel: keras.Model) -> keras.Model:
 def frozen_graph(qmodel: keras.Model, graph: Graph) -> Graph:
     """`graph` is the trace of `qmodel`, and stays as it is."""
     check_finite(qmodel)
-    return _Freezer(graph, target_of_grids(qmodel)).run()
+    return _Freezer(graph, target_of_quantizers(qmodel)).run()
 
 
 class _Freezer:
@@ -103,8 +103,8 @@ class _Freezer:
             rounds_bias = self.target.quantizes_results and described.has_channel_bias
             return _frozen_layer(node, name, affine, input_quantizer(self.graph, node) if rounds_bias else None)
         if affine is not None:
-            scale = spread(affine[0], op.kernel.shape, described.layout.channel_axes)
-            return _rebuilt(op, node, name, ops.convert_to_numpy(merged_kernel(op)) * scale, _bias(op, affine))
+            factor = spread(affine[0], op.kernel.shape, described.layout.channel_axes)
+            return _rebuilt(op, node, name, ops.convert_to_numpy(merged_kernel(op)) * factor, _bias(op, affine))
         if isinstance(described, BatchNorm) and not node.training:
             return ChannelAffine(*_affine(op), op.axis, name=name, dtype="float32")
         return self.copier(op, name)
@@ -114,12 +114,12 @@ class _Freezer:
         norm = self.imported.node[found] if found else None
         if norm is None or not isinstance(node.op, KernelWrapper):
             return norm
-        wrapper, scale = node.op, _affine(norm.op)[0]
+        wrapper, factor = node.op, _affine(norm.op)[0]
         # A block's step times the norm's scale would not fit the format that it is stored in. And a negative scale
         # negates the codes, which a full range cannot hold: -128 would become 128.
-        if wrapper.block_size or (wrapper.grid.low < -wrapper.grid.high and (scale < 0).any()):
+        if wrapper.block_size or (wrapper.qtype.low < -wrapper.qtype.high and (factor < 0).any()):
             return None
-        if wrapper.per_channel or scale.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
+        if wrapper.per_channel or factor.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:
             return norm
         if wrapper.norm_scale is NormScale.APART or not self.target.quantizes_results:
             return None
@@ -132,8 +132,8 @@ def _affine(norm: keras.Layer) -> Affine:
     def read(variable: Any, default: float) -> Any:
         return default if variable is None else ops.convert_to_numpy(variable).astype(np.float64)
 
-    scale = read(norm.gamma, 1.0) / np.sqrt(read(norm.moving_variance, 1.0) + norm.epsilon)
-    return scale, read(norm.beta, 0.0) - read(norm.moving_mean, 0.0) * scale
+    factor = read(norm.gamma, 1.0) / np.sqrt(read(norm.moving_variance, 1.0) + norm.epsilon)
+    return factor, read(norm.beta, 0.0) - read(norm.moving_mean, 0.0) * factor
 
 
 def _bias(layer: keras.Layer, affine: Affine | None) -> np.ndarray:
@@ -146,12 +146,12 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
     wrapper, axes = node.op, node.op.channel_axes
     kernel = wrapper.quantized_kernel()
     if affine is not None:
-        kernel = folded(kernel, affine[0], axes, keeps_one_step=wrapper.norm_scale is NormScale.IN_KERNEL)
-    kernel = with_usable_steps(kernel)
+        kernel = folded(kernel, affine[0], axes, keeps_one_scale=wrapper.norm_scale is NormScale.IN_KERNEL)
+    kernel = with_usable_scales(kernel)
     bias = _bias(wrapper.layer, affine) if affine or (source and wrapper.layer.use_bias) else None
     if source and bias is not None:
-        kernel = with_room_for(bias, kernel, float(source.step()), axes)
-        bias = integer_bias(bias, kernel.steps.ravel(), float(source.step())).values(np.float64)
+        kernel = with_room_for(bias, kernel, float(source.scale()), axes)
+        bias = integer_bias(bias, kernel.scales.ravel(), float(source.scale())).values(np.float64)
     if affine is not None and bias is not None:
         layer = _rebuilt(wrapper.layer, node, name, kernel.values(), bias)
     else:
@@ -160,8 +160,8 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
         set_kernel(layer, wrapper.kernel_name, kernel.values())
         if bias is not None:
             layer.bias.assign(bias)
-    steps = kernel.steps.ravel() if kernel.format.block else kernel.steps
-    frozen = FrozenLayer(layer, wrapper.kernel_name, axes, wrapper.grid, steps=steps)
+    scales = kernel.scales.ravel() if kernel.format.block else kernel.scales
+    frozen = FrozenLayer(layer, wrapper.kernel_name, axes, wrapper.qtype, scales=scales)
     frozen.note(target=wrapper.record.get("target"))
     return frozen
 

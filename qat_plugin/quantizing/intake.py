@@ -147,8 +147,8 @@ class _Opener:
         return graph
 
 
-def _is_known_or_fixed(step: Node) -> bool:
-    return len(op_of(step).read_for_sizes) == len(step.inputs) or (bool(step.key) and not holds_kernels(step))
+def _is_known_or_fixed(node: Node) -> bool:
+    return len(op_of(node).read_for_sizes) == len(node.inputs) or (bool(node.key) and not holds_kernels(node))
 
 
 def _own_inputs(model: keras.Model) -> Any:

@@ -24,7 +24,7 @@ from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.graph import Node, Tensor, like, mask_of, tensors_in
-from qat_plugin.tracing.handlers import KeptClass, guest_of, own_class
+from qat_plugin.tracing.handlers import KeptClass, handler_of, own_class
 from qat_plugin.tracing.keras_private import forget_compiled_metrics
 from qat_plugin.tracing.modes import model_mode
 from qat_plugin.tracing.rebuilding import computes_in_float16
@@ -37,8 +37,8 @@ def quantize_in_place(call: Node, record: dict[str, Any]) -> None:
     """Changes the call's layer. Each model inside it can then be trained and saved alone too."""
     install(call, record)
     for layer in layers_of(call.op, keras.Layer):
-        guest = guest_of(layer)
-        if layer is call.op or (isinstance(layer, keras.Model) and guest and guest.contents.is_block):
+        handler = handler_of(layer)
+        if layer is call.op or (isinstance(layer, keras.Model) and handler and handler.contents.is_block):
             layer.__class__ = _subclass_of(own_class(type(layer)))
 
 
@@ -110,7 +110,7 @@ class _QuantizedModel(QuantizedInPlace):
         try:
             guard_loading(self, super().load_weights, filepath, *args, **kwargs)  # type: ignore[misc]
         except OtherPlanError as error:
-            flatten = guest_of(self).contents.flatten
+            flatten = handler_of(self).contents.flatten
             if flatten is None or NOT_OF_A_KEPT_CLASS not in str(error):
                 raise
             load_flat_weights(self, flatten, filepath)
@@ -132,8 +132,8 @@ def scale_the_loss(model: Any, is_wanted: bool = True) -> None:
     if not (isinstance(getattr(model, "optimizer", None), keras.Optimizer) and computes_in_float16(model)):
         return
     # A step that does not scale the loss would have its gradients divided by the scale all the same.
-    scales = {"scale_loss", "train_step"}.intersection(model.own_class.train_step.__code__.co_names)
-    if scales and is_wanted and not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+    scales_loss = {"scale_loss", "train_step"}.intersection(model.own_class.train_step.__code__.co_names)
+    if scales_loss and is_wanted and not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
         model.optimizer = LossScaleOptimizer(model.optimizer)
     check_loss_scaling(model)
 

@@ -39,7 +39,7 @@ from qat_plugin.quantizing.rewriting import rewrite
 from qat_plugin.quantizing.subclass_inputs import inputs_like
 from qat_plugin.tracing.bodies import has_no_call, models_in
 from qat_plugin.tracing.graph import Graph, Node
-from qat_plugin.tracing.handlers import guest_of
+from qat_plugin.tracing.handlers import handler_of
 from qat_plugin.tracing.importing import Imported, holds_kernels
 from qat_plugin.tracing.keras_private import paths_for_torch, sublayers
 from qat_plugin.tracing.parts import forget_sources, unsplit
@@ -96,7 +96,7 @@ def quantize_keras3(
     graph = trace_quantized(qmodel, "quantize")
     _warn_of_refusals(graph, runtime)
     if move:
-        move.copy_kernel_steps(graph)
+        move.copy_kernel_scales(graph)
     calibrated = None
     if calibration_data is not None:
         calibrated = set_ranges(_model_to_calibrate(qmodel, example), calibration_data, apart=apart)
@@ -130,7 +130,7 @@ def _in_its_own_class(
     rewritten = rewrite(graph, imported, decisions, dtype_policy)
     qmodel = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=True).nodes[0].op
     forget_sources(qmodel)
-    contents = guest_of(qmodel).contents
+    contents = handler_of(qmodel).contents
     contents.settings[SETTINGS] = settings.described()
     if not has_no_call(qmodel):
         contents.flatten = _Flattener(settings, decisions.target, dtype_policy, example)

@@ -15,7 +15,7 @@ from qat_plugin.layers.lookup import (
     layers_of,
     require_trainable,
     target_of,
-    target_of_grids,
+    target_of_quantizers,
     without_quantization,
 )
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -28,7 +28,7 @@ from qat_plugin.planning.support import Target
 from qat_plugin.quantizing.intake import check_finite, trace_for_quantizing
 from qat_plugin.quantizing.stripping import strip
 from qat_plugin.tracing.graph import Graph, Node
-from qat_plugin.tracing.handlers import guest_of, has_guests
+from qat_plugin.tracing.handlers import handler_of, has_handlers
 from qat_plugin.tracing.importing import holds_kernels, is_unknown, op_of
 
 
@@ -36,13 +36,13 @@ class Retargeting:
     """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
 
     def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:
-        if target_of(qmodel) == target_of_grids(qmodel) == target or asked.scheme != Scheme() or asked.rules:
+        if target_of(qmodel) == target_of_quantizers(qmodel) == target or asked.scheme != Scheme() or asked.rules:
             raise QATError(
                 f"The model {qmodel.name!r} is already quantized, for {target_of(qmodel).name}. To start again, pass "
                 "strip(model). To move it as it is, name another target, and no scheme or rules."
             )
         require_trainable(qmodel, "quantize")
-        if any(wrapper.grid.is_float for wrapper in layers_of(qmodel, KernelWrapper)):
+        if any(wrapper.qtype.is_float for wrapper in layers_of(qmodel, KernelWrapper)):
             raise QATError(
                 f"The target {target.name} has no FP8 or FP4 kernels. Quantize strip(qmodel) with another scheme."
             )
@@ -51,13 +51,13 @@ class Retargeting:
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
         layers = [node for node in self._source.layers() if holds_kernels(node)]
         # Adds and pools get 8 bits, which is no coarser than they were trained on.
-        bits = [quantizer.grid.bits for quantizer in layers_of(qmodel, Quantizer)]
+        bits = [quantizer.qtype.bits for quantizer in layers_of(qmodel, Quantizer)]
         self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
         self._groups = qmodel.groups if isinstance(qmodel, Functional) else {}
-        self.keeps_class = guest_of(qmodel) is not None
+        self.keeps_class = handler_of(qmodel) is not None
         may_open = (node for node in self._source.layers() if node.op.weights and not holds_kernels(node))
-        if has_guests(qmodel) or (target.integer_only and any(map(is_unknown, may_open))):
+        if has_handlers(qmodel) or (target.integer_only and any(map(is_unknown, may_open))):
             example = self._source.input_structure
             self.graph = trace_for_quantizing(strip(qmodel), self.settings, target, example, self.keeps_class)
         else:
@@ -66,18 +66,18 @@ class Retargeting:
     def _rule(self, node: Node) -> Rule:
         if node.name not in self._wrappers:
             return Rule(exactly(node.name), skip=True)
-        quantizer, grid = input_quantizer(self._source, node), node.op.grid
+        quantizer, qtype = input_quantizer(self._source, node), node.op.qtype
         own = (
             self._scheme.activation_bits
             if isinstance(op_of(node), SelfContained)
-            else quantizer and quantizer.grid.bits
+            else quantizer and quantizer.qtype.bits
         )
         return TrainedRule(
             exactly(node.name),
             norm_scale=node.op.norm_scale,
-            weight_bits=grid.bits,
+            weight_bits=qtype.bits,
             activation_bits=own,
-            narrow_range=grid.narrow,
+            narrow_range=qtype.narrow,
             per_channel=node.op.per_channel,
         )
 
@@ -102,7 +102,7 @@ class Retargeting:
         intact = {name: group for name, group in self._groups.items() if is_intact(name)}
         qmodel.remember(groups=intact | qmodel.groups)
 
-    def copy_kernel_steps(self, graph: Graph) -> None:
+    def copy_kernel_scales(self, graph: Graph) -> None:
         for node in graph.layers():
             if node.name in self._wrappers:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
@@ -117,11 +117,11 @@ class Retargeting:
             old, new = input_quantizer(self._source, before), input_quantizer(graph, after)
             if not (isinstance(old, ActivationQuantizer) and isinstance(new, ActivationQuantizer)):
                 continue
-            zero_point = int(old.zero_point()) - old.grid.low + new.grid.low
+            zero_point = int(old.zero_point()) - old.qtype.low + new.qtype.low
             if (
-                old.grid.bits == new.grid.bits
-                and old.grid.is_coarse
+                old.qtype.bits == new.qtype.bits
+                and old.qtype.is_coarse
                 and old.has_range()
-                and (new.grid.asymmetric or zero_point == 0)
+                and (new.qtype.asymmetric or zero_point == 0)
             ):
-                new.set_step(float(old.step()), zero_point)
+                new.set_scale(float(old.scale()), zero_point)

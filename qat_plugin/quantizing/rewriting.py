@@ -53,7 +53,7 @@ def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
     # Kept blocks get new wrappers later, and all steps are initialized then.
-    introduce_neighbours(graph, starts_steps=not any(block.kept for node in nodes for block in node.parents))
+    introduce_neighbours(graph, starts_scales=not any(block.kept for node in nodes for block in node.parents))
     return graph
 
 
@@ -77,19 +77,19 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
 
 
 def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bias: bool) -> QuantizedLayer:
-    layout, grid = kernel.layout, kernel.format.type
+    layout, qtype = kernel.layout, kernel.format.type
     cls: Any = IntegerBiasLayer if has_one_bias and target.quantizes_results else QuantizedLayer
-    steps = math.prod(kernel.format.step_shape(layout.shape)) if kernel.format.block else None
+    scales = math.prod(kernel.format.scale_shape(layout.shape)) if kernel.format.block else None
     if size := kernel.format.block_size:
         cls = functools.partial(BlockLayer, blocked_shape=block_shape(layout.shape, layout.channel_axes, size))
-        steps = math.prod(layout.shape) // size
+        scales = math.prod(layout.shape) // size
     wrapper = cls(
         layer,
         layout.attribute,
         layout.channel_axes,
-        grid,
-        channels=steps,
-        learned=(kernel.widened_from or grid).has_few_bits,
+        qtype,
+        channels=scales,
+        learned=(kernel.widened_from or qtype).has_few_bits,
         widened_from=kernel.widened_from,
         offset_shape=layout.shape if kernel.adaptive else None,
     )
@@ -101,9 +101,9 @@ def _wrapper(layer: keras.Layer, kernel: KernelPlan, target: Target, has_one_bia
 def _quantizer(site: Site, name: str, target: Target) -> Quantizer:
     if site.fixed:
         return FrozenQuantizer(
-            site.grid, site.reason, site.fixed.step, site.fixed.zero_point, name=name, target=target.name
+            site.qtype, site.reason, site.fixed.scale, site.fixed.zero_point, name=name, target=target.name
         )
     if site.beside:
-        return SkipQuantizer(site.grid, site.reason, False, site.widened_from, name=name, target=target.name)
-    learned = (site.widened_from or site.grid).is_coarse
-    return ActivationQuantizer(site.grid, site.reason, learned, site.widened_from, name=name, target=target.name)
+        return SkipQuantizer(site.qtype, site.reason, False, site.widened_from, name=name, target=target.name)
+    learned = (site.widened_from or site.qtype).is_coarse
+    return ActivationQuantizer(site.qtype, site.reason, learned, site.widened_from, name=name, target=target.name)

@@ -17,7 +17,7 @@ from qat_plugin.tracing.keras_private import (
 )
 
 # The host's attribute that holds the guest. It is part of the paths in weights files.
-GUEST = "qat_in_place"
+HANDLER = "qat_in_place"
 
 
 class Holder:
@@ -34,23 +34,23 @@ def own_class(cls: type) -> type:
     return cls.own_class if issubclass(cls, KeptClass) else cls
 
 
-def guest_of(op: Any) -> Any:
-    return vars(op).get(GUEST)
+def handler_of(op: Any) -> Any:
+    return vars(op).get(HANDLER)
 
 
-def has_guests(op: Any) -> bool:
-    return isinstance(op, keras.Layer) and any(guest_of(layer) is not None for layer in sublayers(op))
+def has_handlers(op: Any) -> bool:
+    return isinstance(op, keras.Layer) and any(handler_of(layer) is not None for layer in sublayers(op))
 
 
-def lodge(host: keras.Layer, guest: keras.Layer) -> None:
+def install_handler(host: keras.Layer, handler: keras.Layer) -> None:
     """From now on, `guest.answer(host, own_call, args, kwargs)` is the host's `call`."""
 
     @functools.wraps(type(host).call, updated=())
     def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        return guest_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
+        return handler_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
 
     with unlocked(host):
-        setattr(host, GUEST, guest)
+        setattr(host, HANDLER, handler)
     vars(host)["call"] = MethodType(call, host)
 
 

@@ -68,8 +68,8 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
     )
 
 
-def keeps_grid(node: Node) -> bool:
-    return program.keeps_grid(op_of(node))
+def keeps_quantization(node: Node) -> bool:
+    return program.keeps_quantization(op_of(node))
 
 
 def holds_kernels(node: Node) -> bool:

@@ -8,7 +8,7 @@ from keras import tree
 from qat_plugin.process_settings import deep_recursion
 from qat_plugin.tracing.call import OwnLayer
 from qat_plugin.tracing.graph import Graph, Node, Part, Tensor, fresh_name
-from qat_plugin.tracing.handlers import guest_of
+from qat_plugin.tracing.handlers import handler_of
 from qat_plugin.tracing.history import calls_between, forget_default_mode
 from qat_plugin.tracing.keras_private import maker, sublayers
 from qat_plugin.tracing.modes import FixedMode, heeds_mode
@@ -64,7 +64,7 @@ def rebuild(graph: Graph, *, stock_only: bool = False, cls: type = keras.Model) 
 
 
 def _call_number(node: Node) -> int | None:
-    return node.call_number if guest_of(node.op) is not None else None
+    return node.call_number if handler_of(node.op) is not None else None
 
 
 def computes_in_float16(op: Any) -> bool:

@@ -34,12 +34,12 @@ class QuantizationLogger(keras.callbacks.Callback):
         for quantizer in layers_of(self.model, ActivationQuantizer):
             clipped, error = quantizer.clipped_and_error.numpy()
             lowest, highest = quantizer.ends()
-            limit = max(highest, -lowest) if quantizer.grid.asymmetric else highest
+            limit = max(highest, -lowest) if quantizer.qtype.asymmetric else highest
             figures[quantizer.name] = {"range": limit, "clipping_rate": clipped, "activation_error": error}
         for wrapper in layers_of(self.model, QuantizedLayer):
-            codes, steps = wrapper.codes_and_steps()
+            qvalues, scales = wrapper.qvalues_and_scales()
             kernel = ops.convert_to_numpy(wrapper.exact_kernel())
-            figures[wrapper.name] = {"weight_error": relative(squares(kernel, codes * steps))}
+            figures[wrapper.name] = {"weight_error": relative(squares(kernel, qvalues * scales))}
         largest: dict[str, float] = {}
         for layer, values in figures.items():
             for name, value in values.items():

@@ -102,7 +102,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
             layer.phase = self._live
         gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
         _spare_from_weight_decay(model, gains)
-        narrow = any(layer.grid.is_coarse for layer in layers if hasattr(layer, "grid"))
+        narrow = any(layer.qtype.is_coarse for layer in layers if hasattr(layer, "qtype"))
         self._freeze_ranges, self._freeze_batch_norm = (
             None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
         )

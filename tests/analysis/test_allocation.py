@@ -70,7 +70,7 @@ def test_a_subclassed_models_codes_are_chosen_on_every_batch(monkeypatch):
 
     model, x, rows_seen = Subclassed(), inputs_for(four_alike(), 48), []
     model(x)
-    choose = QuantizedLayer.choose_codes
-    monkeypatch.setattr(QuantizedLayer, "choose_codes", lambda *args: (rows_seen.append(args[1].rows), choose(*args)))
+    choose = QuantizedLayer.choose_qvalues
+    monkeypatch.setattr(QuantizedLayer, "choose_qvalues", lambda *args: (rows_seen.append(args[1].rows), choose(*args)))
     qat.allocate_bits(model, iter(np.split(x, 3)), max_bytes=1000)
     assert rows_seen == [48] * 3

@@ -29,7 +29,7 @@ def test_every_figure_against_numpy():
     model = randomize(dense_net())
     qmodel, x = calibrated(model, throughout("w4a4"))
     (a, a_bias), (b, b_bias) = (layer.get_weights() for layer in model.layers)
-    qa, qb = (np.multiply(*wrappers(qmodel)[name].codes_and_steps()) for name in "ab")
+    qa, qb = (np.multiply(*wrappers(qmodel)[name].qvalues_and_scales()) for name in "ab")
     snap_x, snap_h = ((lambda v, q=q: np.asarray(q(v))) for q in quantizers(qmodel).values())
     h, qh = np.maximum(x @ a + a_bias, 0), np.maximum(snap_x(x) @ qa + a_bias, 0)
     y, qy = h @ b + b_bias, snap_h(qh) @ qb + b_bias
@@ -103,8 +103,8 @@ def test_drift_within_the_chosen_codes_is_no_error():
     qmodel, x = calibrated(model, "w4a8")
     before = qat.compare(model, qmodel, x)
     wrapper = wrappers(qmodel)["project"]
-    codes, steps = wrapper.codes_and_steps()
-    wrapper.kernel.assign_add(np.broadcast_to(0.45 * steps, codes.shape))
-    np.testing.assert_array_equal(wrapper.codes_and_steps()[0], codes)
+    qvalues, scales = wrapper.qvalues_and_scales()
+    wrapper.kernel.assign_add(np.broadcast_to(0.45 * scales, qvalues.shape))
+    np.testing.assert_array_equal(wrapper.qvalues_and_scales()[0], qvalues)
     for old, new in zip(before.rows, qat.compare(model, qmodel, x).rows, strict=True):
         assert (new.alone, new.effect) == pytest.approx((old.alone, old.effect), abs=1e-4)

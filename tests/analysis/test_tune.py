@@ -136,7 +136,7 @@ def test_the_users_rules_lead_and_a_limit_that_they_put_out_of_reach_is_told():
     assert not result.meets_limit
     assert result.score == max(trial.score for trial in result.trials)
     assert result.rules[:1] == own
-    assert wrappers(result.model)["d[2]"].grid.bits == 3
+    assert wrappers(result.model)["d[2]"].qtype.bits == 3
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_run_that_is_stopped_three_times_ends_as_an_unbroken_one(capsys):
     Path("rules.json").write_text(json.dumps({"rules": [{"pattern": "stem", "weight_bits": 6}], "steps_per_epoch": 3}))
     assert run(f"{COMMAND} onnx --scheme w4a4 --augment crop --distill --epochs 4 --seed 3 --settings rules.json") == 0
     whole, metrics = qat.load_model("qat-run/model.keras"), read("qat-run/metrics.json")
-    assert [layer.grid.bits for layer in wrappers(whole).values()] == [6, 4, 8]
+    assert [layer.qtype.bits for layer in wrappers(whole).values()] == [6, 4, 8]
     assert metrics["data"].items() >= {"classes": ["blå", "green", "red"], "training": 18, "validation": 6}.items()
     x, y = examples(2, 50)
     for stage, model in (("float", qat.load_model("float.keras")), (metrics["delivered"], whole)):

@@ -138,5 +138,5 @@ def dilated_and_spaced(target):
     x = inputs_for(spaced)
     dilated, spaced = qat.quantize(dilated, target=target), qat.quantize(spaced, calibration_data=x, target=target)
     for ours, theirs in zip(quantizers(dilated).values(), quantizers(spaced).values(), strict=True):
-        ours.set_step(float(theirs.step()), int(theirs.zero_point()))
+        ours.set_scale(float(theirs.scale()), int(theirs.zero_point()))
     return dilated, spaced, x

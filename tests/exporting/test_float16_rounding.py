@@ -31,14 +31,16 @@ def test_only_the_checks_copy_rounds_in_float32(export):
     assert "1.30 or later" in report.details["Rounding"]
     graph = onnx.load(report.path).graph
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    steps = [node.input[1] for node in graph.node if node.op_type == "QuantizeLinear"]
-    assert {types.get(name) for name in steps} == {onnx.TensorProto.FLOAT16}
+    scales = [node.input[1] for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert {types.get(name) for name in scales} == {onnx.TensorProto.FLOAT16}
 
 
 def test_a_wrong_step_is_still_found(export, monkeypatch):
     right = Builder.parameters
     monkeypatch.setattr(
-        Builder, "parameters", lambda self, scale, *rest: right(self, scale._replace(step=scale.step * 1.05), *rest)
+        Builder,
+        "parameters",
+        lambda self, qparams, *rest: right(self, qparams._replace(scale=qparams.scale * 1.05), *rest),
     )
     with pytest.raises(qat.QATError, match="levels off"):
         export()

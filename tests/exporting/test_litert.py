@@ -34,11 +34,11 @@ class File:
         self.named = {tensor.name.decode(): tensor for tensor in graph.tensors if tensor.name}
         self.ops = [(OP_NAMES[self.model.operatorCodes[op.opcodeIndex].builtinCode], op) for op in graph.operators]
 
-    def grid(self, index):
+    def qtype(self, index):
         found = self.tensors[index].quantization
         return found.scale[0], found.zeroPoint[0]
 
-    def codes(self, name):
+    def qvalues(self, name):
         tensor = self.named[name]
         data = self.model.buffers[tensor.buffer].data
         if tensor.type == schema.TensorType.INT4:
@@ -58,13 +58,15 @@ def test_the_file_holds_the_trained_codes_and_grids_and_reports_beside_float(tmp
     assert "Float model" in str(report)
 
     file, trained = File(report.path), wrappers(qmodel)
-    np.testing.assert_array_equal(file.codes("stem/kernel").transpose(1, 2, 3, 0), trained["stem"].codes_and_steps()[0])
-    codes, steps = trained["logits"].codes_and_steps()
-    np.testing.assert_array_equal(file.codes("logits/kernel").T, codes)
-    np.testing.assert_array_equal(file.named["logits/kernel"].quantization.scale, steps.ravel())
+    np.testing.assert_array_equal(
+        file.qvalues("stem/kernel").transpose(1, 2, 3, 0), trained["stem"].qvalues_and_scales()[0]
+    )
+    qvalues, scales = trained["logits"].qvalues_and_scales()
+    np.testing.assert_array_equal(file.qvalues("logits/kernel").T, qvalues)
+    np.testing.assert_array_equal(file.named["logits/kernel"].quantization.scale, scales.ravel())
     for name, quantizer in quantizers(qmodel).items():
         stored = file.named[name].quantization
-        assert (stored.scale[0], stored.zeroPoint[0]) == (float(quantizer.step()), int(quantizer.zero_point()) - 128)
+        assert (stored.scale[0], stored.zeroPoint[0]) == (float(quantizer.scale()), int(quantizer.zero_point()) - 128)
 
     by_name = Interpreter(str(report.path)).get_signature_runner()(images=x[:3])
     assert error([outputs(qmodel, x)[0][:3]], [by_name["logits"]]) < 0.01
@@ -88,9 +90,9 @@ def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_p
         assert (schema.TensorType.FLOAT32 in types) == (name in ("QUANTIZE", "DEQUANTIZE"))
         if name in ("CONCATENATION", "RESHAPE", "PAD", "MINIMUM") or "POOL" in name or "RESIZE" in name:
             int8 = [i for i in (*op.inputs, *op.outputs) if file.tensors[i].type == schema.TensorType.INT8]
-            assert len(set(map(file.grid, int8))) <= 1
+            assert len(set(map(file.qtype, int8))) <= 1
         if name in ("SOFTMAX", "LOGISTIC", "TANH"):
-            assert file.grid(op.outputs[0]) == ((1 / 128, 0) if name == "TANH" else (1 / 256, -128))
+            assert file.qtype(op.outputs[0]) == ((1 / 128, 0) if name == "TANH" else (1 / 256, -128))
     # Devices without XNNPACK use these kernels.
     builtin = Runner(report.path.read_bytes(), delegate=False).run(keras.tree.flatten(x))
     assert error(outputs(qmodel, x), builtin) < (0.03 if scheme == "w8a8" else 0.1)
@@ -116,8 +118,8 @@ def test_four_bit_kernels_are_packed_and_keep_their_codes(tmp_path):
     file = File(report.path)
     for name, wrapper in wrappers(qmodel).items():
         assert file.named[f"{name}/kernel"].type == schema.TensorType.INT4
-        trained = np.moveaxis(wrapper.codes_and_steps()[0], -1, 0)
-        np.testing.assert_array_equal(file.codes(f"{name}/kernel").ravel(), trained.ravel())
+        trained = np.moveaxis(wrapper.qvalues_and_scales()[0], -1, 0)
+        np.testing.assert_array_equal(file.qvalues(f"{name}/kernel").ravel(), trained.ravel())
     assert loose.size_bytes - report.size_bytes == pytest.approx((27 * 33 + 33 * 64) / 2, abs=64)
     assert (loose.details["4-bit weights"][:6], report.details["4-bit weights"][:6]) == ("0 of 2", "2 of 2")
     assert re.search(r"need LiteRT .* takes [\d.]+ times as long", report.details["Packed kernels"])
@@ -129,7 +131,7 @@ def test_four_bit_kernels_are_packed_and_keep_their_codes(tmp_path):
 def test_a_bias_beside_tiny_or_dead_weights_does_not_overflow(tmp_path):
     qmodel, x = integer_models.with_tiny_channels("litert")
     report = export(qmodel, tmp_path)
-    assert 2**29 < np.abs(File(report.path).codes("conv/bias")).max() < 2**30 * 1.001
+    assert 2**29 < np.abs(File(report.path).qvalues("conv/bias")).max() < 2**30 * 1.001
     np.testing.assert_allclose(Runner(report.path.read_bytes()).run([x])[0], outputs(qmodel, x)[0], atol=0.05)
 
 

@@ -90,7 +90,7 @@ def test_a_mean_on_a_far_coarser_grid_than_its_input(tmp_path):
     model = side_by_side((4, 4, 3), layers.GlobalAveragePooling2D())
     qmodel, x = calibrated(model, target="onnxruntime")
     mean = next(layer for layer in qmodel.layers if layer.name.startswith("global") and layer.name.endswith(".quant"))
-    mean.set_step(1e9, 128)
+    mean.set_scale(1e9, 128)
     assert export_for("onnxruntime", qmodel, tmp_path / "file", validation_data=x).relative_error < 0.01
 
 

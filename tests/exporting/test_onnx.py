@@ -43,13 +43,13 @@ def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
     assert list(file.weighted) == file.report.integer_layers == ["stem", "depthwise", "project", "logits"]
     for name, wrapper in wrappers(qat.freeze(qmodel)).items():
         assert [file.makers[tensor].op_type for tensor in file.weighted[name].input[:2]] == ["DequantizeLinear"] * 2
-        codes, scale, zero = file.kernel(name)
-        trained = wrapper.codes_and_steps()[0].reshape(-1, wrapper.channels)
-        assert codes.dtype == zero.dtype == np.int8
+        qvalues, scale, zero = file.kernel(name)
+        trained = wrapper.qvalues_and_scales()[0].reshape(-1, wrapper.channels)
+        assert qvalues.dtype == zero.dtype == np.int8
         assert not zero.any()
         assert scale.shape == (wrapper.channels,)
         assert (scale > 0).all()
-        rows = codes.T if name == "logits" else codes.reshape(len(codes), -1)
+        rows = qvalues.T if name == "logits" else qvalues.reshape(len(qvalues), -1)
         np.testing.assert_array_equal(np.sort(rows), np.sort(trained.T))
     assert error(outputs(qmodel, x), file.run({"images": x})) < 5e-3
     assert [node.op_type for node in file.graph.node].count("Transpose") == 1
@@ -138,7 +138,7 @@ def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
 
     def faulty(builder, name, kernel, order):
         if name == "depthwise":
-            kernel = dataclasses.replace(kernel, steps=kernel.steps * np.float32([1.02] + [1] * 15))
+            kernel = dataclasses.replace(kernel, scales=kernel.scales * np.float32([1.02] + [1] * 15))
         return weights(builder, name, kernel, order)
 
     monkeypatch.setattr(quantized, "weights", faulty)

@@ -62,11 +62,11 @@ def test_the_runtime_fuses_the_trained_codes_and_grids_into_integer_kernels(tmp_
     assert "x64quantprecision" in report.details["Session option"]
 
     stored, graph = constants(report.path), onnx.load(report.path).graph
-    stem = wrappers(qmodel)["stem"].codes_and_steps()[0].transpose(3, 2, 0, 1)
+    stem = wrappers(qmodel)["stem"].qvalues_and_scales()[0].transpose(3, 2, 0, 1)
     assert any(np.array_equal(array, stem) for array in stored)
     by_name = {tensor.name: array for tensor, array in zip(graph.initializer, stored, strict=True)}
-    grids = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
-    assert grids == {(float(q.step()), int(q.zero_point())) for q in quantizers(qmodel).values()}
+    qtypes = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
+    assert qtypes == {(float(q.scale()), int(q.zero_point())) for q in quantizers(qmodel).values()}
 
 
 @pytest.mark.slow_after(2)
@@ -107,7 +107,7 @@ def test_four_bit_kernels_are_packed_keep_their_codes_and_need_no_option(tmp_pat
     report = export(qmodel, tmp_path)
     packed = [array.astype(np.int8) for array in constants(report.path) if array.ndim == 2]
     for stored, wrapper in zip(packed, wrappers(qmodel).values(), strict=True):
-        np.testing.assert_array_equal(stored, wrapper.codes_and_steps()[0])
+        np.testing.assert_array_equal(stored, wrapper.qvalues_and_scales()[0])
     assert report.size_bytes < loose - 900
     assert optimized_ops(report.path)["QGemm"] == 2
     assert error(outputs(qmodel, x), run(report.path, x, precise=False)) < 0.005
@@ -166,7 +166,7 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
     with pytest.raises(qat.QATError, match="Leave out float16"):
         export(qmodel, tmp_path, float16=True)
     # A clip that stays in float between the convolution and its Q.
-    quantizers(qmodel)["clip.quant"].set_step(0.01, 9)
+    quantizers(qmodel)["clip.quant"].set_scale(0.01, 9)
     monkeypatch.setattr(writing, "_INTEGER_PASSES", [p for p in writing._INTEGER_PASSES if p is not fuse_quantizers])
     with pytest.raises(qat.QATError, match=r"no integer kernel for \['conv'\]"):
         export(qmodel, tmp_path)

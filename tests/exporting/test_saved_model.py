@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import qat_plugin as qat
 from tests.op_examples import EXAMPLES
 from tests.shapes import channels_first, dicts_in_and_out
-from tests.support import calibrated, error, once, outputs, randomize, residual_net, steps, throughout
+from tests.support import calibrated, error, once, outputs, randomize, residual_net, scales, throughout
 
 LOADER = """
 import sys
@@ -62,10 +62,10 @@ def branches():
 
 
 def sequence():
-    steps = keras.Input((8, 3))
-    x = layers.SeparableConv1D(8, 3, strides=2)(layers.Conv1D(4, 3, padding="causal")(steps))
+    scales = keras.Input((8, 3))
+    x = layers.SeparableConv1D(8, 3, strides=2)(layers.Conv1D(4, 3, padding="causal")(scales))
     x = layers.Conv1DTranspose(4, 3, 2)(x + layers.MultiHeadAttention(2, 4)(x, x))
-    return keras.Model(steps, layers.Dense(3)(layers.LayerNormalization()(x)))
+    return keras.Model(scales, layers.Dense(3)(layers.LayerNormalization()(x)))
 
 
 def tokens():
@@ -112,9 +112,9 @@ def test_it_passes_through_the_tflite_converter(build, target, scheme, tmp_path)
     qmodel, x = calibrated(randomize(build()), throughout(scheme), target=target)
     options = {"validation_data": x, "batch_size": qmodel.input_shape[0]}
     assert qat.export(qmodel, tmp_path / "model", format="saved_model", **options).relative_error < 0.02
-    result, types, file_steps = through_the_converter(tmp_path / "model", x)
+    result, types, file_scales = through_the_converter(tmp_path / "model", x)
     # Codes of under 8 bits ride on a step of one.
-    assert all(np.isclose(step, [*steps(qmodel), 1], rtol=1e-4).any() for step in file_steps)
+    assert all(np.isclose(scale, [*scales(qmodel), 1], rtol=1e-4).any() for scale in file_scales)
     # LiteRT's fixed-point kernels round a few codes the other way, which a norm or a 4-bit grid behind them enlarges.
     assert error(outputs(qmodel, x), [result]) < (0.03 if target == "litert" else 0.01)
     assert types == {np.int8} or (build, scheme) != (residual_net, "w4a8")

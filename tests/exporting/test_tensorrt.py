@@ -25,7 +25,7 @@ except cuda.NoGpu:
 def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, scheme, tmp_path):
     qmodel = qat.quantize(getattr(keras.applications, name)(weights=None), scheme)
     for quantizer in quantizers(qmodel).values():
-        quantizer.set_step(0.05)
+        quantizer.set_scale(0.05)
     report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", batch_size=(1, 4, 8))
     assert len(report.integer_layers) == kernels
     assert not any("INT8" in note for note in report.not_checked)
@@ -68,9 +68,9 @@ def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_
     def on_the_input_axis(builder, name, kernel, order):
         if name != "project":
             return weights(builder, name, kernel, order)
-        codes = kernel.codes.transpose(order)
-        steps = kernel.steps.max() * (1 + abs(codes[0]).astype("float32"))
-        return _dequantized(builder, builder.constant(codes, codes.dtype), kernel, steps, 1)
+        qvalues = kernel.qvalues.transpose(order)
+        scales = kernel.scales.max() * (1 + abs(qvalues[0]).astype("float32"))
+        return _dequantized(builder, builder.constant(qvalues, qvalues.dtype), kernel, scales, 1)
 
     monkeypatch.setattr(quantized, "weights", on_the_input_axis)
     with pytest.raises(qat.QATError, match="'project': 'the builder chose Float'"):

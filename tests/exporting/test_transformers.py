@@ -196,7 +196,7 @@ def test_the_sum_before_a_norm_keeps_its_outliers_in_litert(tmp_path):
     x = keras.Input((6, 32))
     total = layers.Add(name="total")([layers.Dense(32)(x), x])
     qmodel, data = calibrated(keras.Model(x, layers.Dense(4)(layers.LayerNormalization()(total))), target="litert")
-    assert quantizers(qmodel)["total.quant"].grid.bits == 16
+    assert quantizers(qmodel)["total.quant"].qtype.bits == 16
     assert "match" in export_for("litert", qmodel, tmp_path / "file", validation_data=data).details["Layer by layer"]
 
 

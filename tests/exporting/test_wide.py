@@ -8,7 +8,7 @@ import qat_plugin as qat
 from qat_plugin.exporting.litert import pointwise, runtime, tables
 from qat_plugin.exporting.litert.flatbuffer import Builder
 from qat_plugin.exporting.storage import stored, unstored
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 from tests.exporting.shipping import shipped
 from tests.shapes import chain
 from tests.support import dense_net, once, quantizers, randomize, residual_net
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs")
 def test_a_whole_model(target, bits, tmp_path):
     model = randomize(residual_net())
     qmodel, report = shipped(model, target, tmp_path, scheme=qat.Scheme(activation_bits=bits), limit=0.02)
-    assert {quantizer.grid.bits for quantizer in quantizers(qmodel).values()} == {bits}
+    assert {quantizer.qtype.bits for quantizer in quantizers(qmodel).values()} == {bits}
     kernels = ["stem", "depthwise", "project", "logits"]
     assert (report.integer_layers, list(report.float_layers)) == (
         (kernels, []) if target == "litert" else ([], kernels)
@@ -49,14 +49,14 @@ def test_tensorrt_has_none():
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("scale", [Scale(1e-3, 0, True), Scale(0.1, 30)])
+@pytest.mark.parametrize("qparams", [QParams(1e-3, 0, True), QParams(0.1, 30)])
 @pytest.mark.parametrize("function", [np.exp, np.floor, lambda x: (abs(x) + 1e-3) ** -0.5])
 @pytest.mark.parametrize("in_float", [False, True])
-def test_a_table_of_straight_pieces_is_right_for_every_code(function, scale, in_float):
-    source, builder = Scale(1e-4, 0, True), Builder()
-    exact = function(pointwise.values_of(source)) / scale.step + scale.zero_point
-    wanted, x = np.clip(exact, scale.storage.low, scale.storage.high), builder.tensor((1, 2**16), source)
-    content = builder.finish({"x": x}, {"y": tables.interpolated(builder, x, wanted, scale, 0.5, in_float)})
+def test_a_table_of_straight_pieces_is_right_for_every_code(function, qparams, in_float):
+    source, builder = QParams(1e-4, 0, True), Builder()
+    exact = function(pointwise.values_of(source)) / qparams.scale + qparams.zero_point
+    wanted, x = np.clip(exact, qparams.storage.low, qparams.storage.high), builder.tensor((1, 2**16), source)
+    content = builder.finish({"x": x}, {"y": tables.interpolated(builder, x, wanted, qparams, 0.5, in_float)})
     (found,) = runtime.Runner(content).run_raw([stored(np.arange(-(2**15), 2**15), source)[None]])
     assert np.abs(unstored(found) - wanted).max() < 1
     assert len(content) < 30_000

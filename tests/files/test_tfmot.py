@@ -77,10 +77,10 @@ def dense(name, activation="relu"):
     return layers.Dense(5, activation=activation, name=name)
 
 
-def with_ranges(model, x, steps=20):
+def with_ranges(model, x, scales=20):
     @tf.function
     def run():
-        for _ in tf.range(steps):
+        for _ in tf.range(scales):
             model(x, training=True)
 
     run()
@@ -92,11 +92,11 @@ def limit(model, layer, name):
 
 
 def kernels(qmodel):
-    return {layer.name: (str(layer.grid), layer.channels) for layer in layers_of(qmodel, QuantizedLayer)}
+    return {layer.name: (str(layer.qtype), layer.channels) for layer in layers_of(qmodel, QuantizedLayer)}
 
 
 def widths(qmodel):
-    return [layer.grid.bits for layer in qmodel.layers if isinstance(layer, ActivationQuantizer)]
+    return [layer.qtype.bits for layer in qmodel.layers if isinstance(layer, ActivationQuantizer)]
 
 
 def outcomes(report):
@@ -123,7 +123,7 @@ def test_weights_widths_and_ranges_come_over(trained, imported):
     np.testing.assert_array_equal(qmodel.get_layer("conv").kernel, limit(trained, "quant_conv", "kernel"))
     assert not qmodel.get_layer("frozen").trainable_weights
     for name, peak in [("relu", limit(trained, "quant_relu", "output_max")), ("images", IMAGES.max()), ("frozen", 1)]:
-        assert float(qmodel.get_layer(f"{name}.quant").step()) * 127 == pytest.approx(peak, rel=0.01)
+        assert float(qmodel.get_layer(f"{name}.quant").scale()) * 127 == pytest.approx(peak, rel=0.01)
     assert {
         "conv kernel": "kept",
         "relu.quant": "range from relu",
@@ -180,12 +180,12 @@ def test_the_result_exports_to_onnx(imported, tmp_path):
 def test_four_bits_keep_tfmots_steps(tmp_path):
     scheme = n_bit.DefaultNBitQuantizeScheme(num_bits_weight=4, num_bits_activation=4)
     model = tfmot.quantize_apply(tfmot.quantize_annotate_model(stack(dense("a"), dense("b", None))), scheme)
-    with_ranges(model, ROWS, steps=8000).save(tmp_path / "model.h5")
+    with_ranges(model, ROWS, scales=8000).save(tmp_path / "model.h5")
     qmodel, report = qat.from_tfmot(tmp_path / "model.h5")
     assert (kernels(qmodel), widths(qmodel)) == (dict.fromkeys("ab", ("-7..7", None)), [4, 4])
-    assert qmodel.get_layer("b").codes_and_steps()[1] == pytest.approx(limit(model, "quant_b", "kernel_max") / 7)
+    assert qmodel.get_layer("b").qvalues_and_scales()[1] == pytest.approx(limit(model, "quant_b", "kernel_max") / 7)
     peak = limit(model, "quant_a", "post_activation_max")
-    assert float(qmodel.get_layer("a.quant").step()) == pytest.approx(peak / 15, rel=0.01)
+    assert float(qmodel.get_layer("a.quant").scale()) == pytest.approx(peak / 15, rel=0.01)
     assert not report.notes
     assert "not measured, as no validation_data" in str(report)
 
@@ -221,7 +221,7 @@ def test_calibration_data_fills_only_the_gaps():
     qmodel, report = qat.from_tfmot(model, calibration_data=ROWS / 10)
     assert not report.without_range
     assert "calibrated" in outcomes(report).values()
-    assert float(layers_of(qmodel, ActivationQuantizer)[0].step()) * 127 == pytest.approx(ROWS.max(), rel=0.01)
+    assert float(layers_of(qmodel, ActivationQuantizer)[0].scale()) * 127 == pytest.approx(ROWS.max(), rel=0.01)
 
 
 def test_a_kernel_that_tfmot_skipped_is_named_and_a_rule_quantizes_it():

@@ -18,7 +18,7 @@ def test_asymmetric_ranges_come_over_exactly(target):
         assert "head before softmax" not in outcomes(report)
     for ours, (layer, variable) in sites.items():
         low, high = (limit(original, f"quant_{layer}", f"{variable}_{end}") for end in ("min", "max"))
-        quantizer, step = qmodel.get_layer(f"{ours}.quant"), (high - low) / 255
-        assert float(quantizer.step()) == pytest.approx(step, rel=1e-6)
-        assert int(quantizer.zero_point()) == np.round(-low / step)
+        quantizer, scale = qmodel.get_layer(f"{ours}.quant"), (high - low) / 255
+        assert float(quantizer.scale()) == pytest.approx(scale, rel=1e-6)
+        assert int(quantizer.zero_point()) == np.round(-low / scale)
     assert report.relative_error < 0.02

@@ -40,7 +40,7 @@ def test_each_quantizer_is_widened_or_removed(target, bits):
     for node in nodes:
         remedy = remedies.widened(node.op, bits) if bits else remedies.in_float(node.op)
         after = quantizer_nodes(planned(model, target, remedy.changes))
-        widths = {other.name: other.op.grid.bits for other in after}
+        widths = {other.name: other.op.qtype.bits for other in after}
         assert widths.get(node.name) == bits, (node.name, remedy)
 
 

@@ -92,9 +92,9 @@ def test_each_layer_gets_its_own_weights_and_optimizer_state(change, target, opt
     for old, new in zip(saved_layers, own_layers, strict=True):
         assert_same(state_of(saved, old), state_of(qmodel, new))
     assert int(qmodel.optimizer.iterations) == int(saved.optimizer.iterations) == 1
-    steps = [{float(q.step()) for q in quantizers(model).values() if not q.dormant} for model in (saved, qmodel)]
-    assert steps[1] <= steps[0]
-    assert len(steps[1]) == len(quantizers(qmodel))
+    scales = [{float(q.scale()) for q in quantizers(model).values() if not q.dormant} for model in (saved, qmodel)]
+    assert scales[1] <= scales[0]
+    assert len(scales[1]) == len(quantizers(qmodel))
     if change is move_quantizers:
         assert error(outputs(saved, X), outputs(qmodel, X)) < 1e-5
 
@@ -161,7 +161,7 @@ class Holder(keras.Layer):
 
 
 class OwnSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    def __call__(self, step):
+    def __call__(self, scale):
         return 1e-3
 
 

@@ -28,7 +28,7 @@ FOUR = qat.Scheme(weight_bits=4, per_channel=False, adaptive_rounding=True)
 
 def assert_one_scale_and_the_same_results(qmodel, x):
     frozen = qat.freeze(qmodel)
-    assert {wrapper.codes_and_steps()[1].size for wrapper in wrappers(frozen).values()} == {1}
+    assert {wrapper.qvalues_and_scales()[1].size for wrapper in wrappers(frozen).values()} == {1}
     assert error(outputs(qmodel, x), outputs(frozen, x)) < 0.01
     return frozen
 
@@ -40,7 +40,7 @@ def test_the_kernel_trains_with_the_norms_scale_and_ships_those_codes(target, sc
     frozen = assert_one_scale_and_the_same_results(qmodel, x)
     assert not [layer for layer in frozen.layers if layer.name.endswith("_bn")]
     for name, wrapper in wrappers(frozen).items():
-        assert_same(np.abs(wrapper.codes_and_steps()[0]), np.abs(wrappers(qmodel)[name].codes_and_steps()[0]))
+        assert_same(np.abs(wrapper.qvalues_and_scales()[0]), np.abs(wrappers(qmodel)[name].qvalues_and_scales()[0]))
     assert error(outputs(model, x), outputs(qmodel, x)) < (0.05 if scheme is EIGHT else 0.3)
     qat.export(qmodel, tmp_path / "file", format="litert" if target == "litert" else "onnx", validation_data=x)
 
@@ -72,5 +72,5 @@ def test_retargeting_keeps_the_codes_and_the_one_scale(first, second):
     source, x = calibrated(scheme=FOUR, target=first)
     moved = qat.quantize(source, target=second, calibration_data=x)
     for name in "stem", "project":
-        assert_same(wrappers(source)[name].codes_and_steps(), wrappers(moved)[name].codes_and_steps())
+        assert_same(wrappers(source)[name].qvalues_and_scales(), wrappers(moved)[name].qvalues_and_scales())
     assert_one_scale_and_the_same_results(moved, x)

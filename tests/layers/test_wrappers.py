@@ -52,9 +52,9 @@ def test_a_wrapper_computes_what_the_stock_layer_does_on_dequantized_codes(schem
     model = randomize(residual_net())
     qmodel, x = calibrated(model, scheme)
     for name, wrapper in wrappers(qmodel).items():
-        codes, steps = wrapper.codes_and_steps()
-        assert np.abs(codes).max() == wrapper.grid.high
-        model.get_layer(name).kernel.assign(codes * steps)
+        qvalues, scales = wrapper.qvalues_and_scales()
+        assert np.abs(qvalues).max() == wrapper.qtype.high
+        model.get_layer(name).kernel.assign(qvalues * scales)
     np.testing.assert_allclose(outputs(qmodel, x), outputs(model, x), atol=1e-5)
 
 

@@ -7,7 +7,7 @@ import qat_plugin as qat
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.histogram import Histogram
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from tests.shapes import chain
 from tests.support import quantizers
 
@@ -22,36 +22,36 @@ def histogram_of(*parts):
 
 
 def test_max_and_percentile_match_numpy():
-    histogram, grid = histogram_of(VALUES), Grid(8)
-    assert histogram.step(grid, "max") * 127 == pytest.approx(np.abs(VALUES).max(), rel=1e-3)
-    assert histogram.step(grid, "percentile", 99) * 127 == pytest.approx(np.percentile(np.abs(VALUES), 99), rel=1e-2)
+    histogram, qtype = histogram_of(VALUES), QType(8)
+    assert histogram.scale(qtype, "max") * 127 == pytest.approx(np.abs(VALUES).max(), rel=1e-3)
+    assert histogram.scale(qtype, "percentile", 99) * 127 == pytest.approx(np.percentile(np.abs(VALUES), 99), rel=1e-2)
 
 
-@pytest.mark.parametrize("grid", [Grid(8), Grid(4), Grid(4, unsigned=True)])
-def test_mse_is_as_good_as_a_search_on_the_values(grid):
-    values = np.abs(VALUES) if grid.unsigned else VALUES
+@pytest.mark.parametrize("qtype", [QType(8), QType(4), QType(4, unsigned=True)])
+def test_mse_is_as_good_as_a_search_on_the_values(qtype):
+    values = np.abs(VALUES) if qtype.unsigned else VALUES
 
-    def squared_error(step):
-        return np.square(np.clip(np.round(values / step), grid.low, grid.high) * step - values).mean()
+    def squared_error(scale):
+        return np.square(np.clip(np.round(values / scale), qtype.low, qtype.high) * scale - values).mean()
 
-    best = min(map(squared_error, np.linspace(1, 14, 100) / grid.high))
-    assert squared_error(histogram_of(values).step(grid, "mse")) < 1.02 * best
+    best = min(map(squared_error, np.linspace(1, 14, 100) / qtype.high))
+    assert squared_error(histogram_of(values).scale(qtype, "mse")) < 1.02 * best
 
 
 def test_the_order_and_scale_of_batches_do_not_matter():
     small, large = VALUES[:500] * 1e-6, VALUES[500:]
-    assert histogram_of(small, large).step(Grid(4), "mse") == histogram_of(large, small).step(Grid(4), "mse")
+    assert histogram_of(small, large).scale(QType(4), "mse") == histogram_of(large, small).scale(QType(4), "mse")
 
 
 @pytest.mark.parametrize("method", ["max", "percentile", "mse"])
 def test_a_tensor_of_zeros_gets_a_usable_step(method):
-    assert histogram_of(np.zeros(9, np.float32)).step(Grid(8), method, 99.0) == pytest.approx(1 / 127, rel=1e-3)
+    assert histogram_of(np.zeros(9, np.float32)).scale(QType(8), method, 99.0) == pytest.approx(1 / 127, rel=1e-3)
 
 
 @pytest.mark.parametrize("pixels", [np.arange(256), np.arange(256) / 255, np.arange(4081) / 2040 - 1])
 def test_no_pixel_value_sits_on_a_rounding_tie(pixels):
-    codes = pixels / histogram_of(pixels.astype(np.float32)).step(Grid(8), "max")
-    assert np.abs(codes % 1 - 0.5).min() > 1e-4
+    qvalues = pixels / histogram_of(pixels.astype(np.float32)).scale(QType(8), "max")
+    assert np.abs(qvalues % 1 - 0.5).min() > 1e-4
 
 
 def follow(targets, settles=False):
@@ -131,19 +131,19 @@ def test_calibration_clips_large_values_that_keep_to_no_position():
 
 
 @pytest.mark.parametrize(
-    ("grid", "share", "sign", "calibrated"),
+    ("qtype", "share", "sign", "calibrated"),
     [
-        (Grid(8), 1, 1, False),
-        (Grid(8), 1 / 32, -1, False),
-        (Grid(8, unsigned=True, asymmetric=True), 1 / 32, -1, False),
-        (Grid(8, unsigned=True, asymmetric=True), 1 / 32, 1, True),
-        (Grid(4), 1 / 32, 1, True),
+        (QType(8), 1, 1, False),
+        (QType(8), 1 / 32, -1, False),
+        (QType(8, unsigned=True, asymmetric=True), 1 / 32, -1, False),
+        (QType(8, unsigned=True, asymmetric=True), 1 / 32, 1, True),
+        (QType(4), 1 / 32, 1, True),
     ],
 )
-def test_training_covers_one_large_position_under_xla(grid, share, sign, calibrated):
-    x, quantizer = with_large_position(share, sign), ActivationQuantizer(grid, "", learned=grid.bits < 8)
+def test_training_covers_one_large_position_under_xla(qtype, share, sign, calibrated):
+    x, quantizer = with_large_position(share, sign), ActivationQuantizer(qtype, "", learned=qtype.bits < 8)
     if calibrated:
-        quantizer.set_step(*(grid.covering(-4, 55) if grid.asymmetric else [grid.step_for(55)]))
+        quantizer.set_scale(*(qtype.covering(-4, 55) if qtype.asymmetric else [qtype.scale_for(55)]))
     train = tf.function(lambda batch: quantizer(batch, training=True), jit_compile=True)
     for batch in np.split(np.roll(x, 20, axis=0), 32) * 2:
         train(batch)
@@ -154,8 +154,8 @@ def test_training_does_not_clip_the_tails_of_a_tensor_with_few_values():
     values = VALUES[: 300 * 32, None]
     qmodel = qat.quantize(chain((1,), layers.Dense(1)), calibration_data=values)
     (quantizer,) = quantizers(qmodel).values()
-    calibrated = float(quantizer.step())
+    calibrated = float(quantizer.scale())
     qmodel.compile("sgd", "mse")
     qmodel.fit(values, values, batch_size=32)
     # A batch's peak is under half of the calibrated range, on average.
-    assert float(quantizer.step()) == pytest.approx(calibrated, rel=0.05)
+    assert float(quantizer.scale()) == pytest.approx(calibrated, rel=0.05)

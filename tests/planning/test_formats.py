@@ -15,7 +15,7 @@ def stack(*widths):
 @pytest.mark.parametrize(("target", "small"), [("tensorrt", (8, None)), ("onnxruntime", (4, 32)), ("litert", (4, 32))])
 def test_a_kernel_gets_the_largest_blocks_that_fit_and_otherwise_eight_bits(target, small):
     qmodel = qat.quantize(stack(128, 96, 64, 40, 128, 3), "w4-block", target=target)
-    found = [(wrapper.grid.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()]
+    found = [(wrapper.qtype.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()]
     assert found == [(8, None), (4, 64), small, small, (8, None), (8, None)]
     assert "blocks of 64" in str(qat.summary(qmodel))
 
@@ -23,7 +23,7 @@ def test_a_kernel_gets_the_largest_blocks_that_fit_and_otherwise_eight_bits(targ
 def test_tensorrt_gets_blocks_of_32_only_by_asking_for_them():
     with pytest.warns(qat.QATWarning, match="none gets blocks.*block_size=32"):
         qmodel = qat.quantize(stack(96, 96, 3), "w4-block")
-    assert [(wrapper.grid.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()] == [(8, None)] * 3
+    assert [(wrapper.qtype.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()] == [(8, None)] * 3
     with pytest.raises(qat.QATError, match=r"'dense_1' cannot have blocks.*blocks of 64.*block_size=32"):
         qat.quantize(stack(96, 96, 3), "w4-block", rules=[qat.Rule("dense_1", block_size=128)])
     qmodel = qat.quantize(stack(96, 96, 3), qat.Scheme(weight_bits=4, activation_bits=None, block_size=32))
@@ -37,7 +37,7 @@ def test_rules_set_and_take_away_blocks():
         qat.Rule("dense_2", block_size=None),
     ]
     qmodel = qat.quantize(stack(128, 128, 128, 128, 3), "w4-block", rules=rules)
-    found = [(wrapper.grid.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()]
+    found = [(wrapper.qtype.bits, wrapper.block_size) for wrapper in wrappers(qmodel).values()]
     assert found == [(4, 32), (8, None), (4, None), (4, 64), (8, None)]
 
 
@@ -64,9 +64,11 @@ def test_floats_do_not_move_to_a_target_without_them():
         qat.quantize(qat.quantize(stack(64, 3), "fp8"), target="litert")
 
 
-@pytest.mark.parametrize(("scheme", "codes"), [("w3a3", "-4..3"), ("w2a8", "-2..1"), ("w2a2", "-2..1")])
-def test_three_and_two_bits_use_every_code_and_wider_kernels_stay_narrow(scheme, codes):
+@pytest.mark.parametrize(("scheme", "qvalues"), [("w3a3", "-4..3"), ("w2a8", "-2..1"), ("w2a2", "-2..1")])
+def test_three_and_two_bits_use_every_code_and_wider_kernels_stay_narrow(scheme, qvalues):
     model = chain((4,), *(layers.Dense(4, name=name) for name in "abcde"))
     rules = [qat.Rule("c", weight_bits=4), qat.Rule("d", weight_bits=2, narrow_range=True)]
-    grids = [str(layer.grid) for layer in wrappers(qat.quantize(model, scheme, rules=rules, target="litert")).values()]
-    assert grids == ["-127..127", codes, "-7..7", "-1..1", "-127..127"]
+    qtypes = [
+        str(layer.qtype) for layer in wrappers(qat.quantize(model, scheme, rules=rules, target="litert")).values()
+    ]
+    assert qtypes == ["-127..127", qvalues, "-7..7", "-1..1", "-127..127"]

@@ -109,13 +109,13 @@ def test_weight_only_schemes_have_no_sites(scheme):
 
 
 def test_four_bits_are_unsigned_only_where_no_value_can_be_negative():
-    grids = {
-        name: str(layer.grid)
+    qtypes = {
+        name: str(layer.qtype)
         for name, layer in quantizers(
             qat.quantize(residual_net(), "w4a4", rules=[qat.Rule("*", activation_bits=4)])
         ).items()
     }
-    assert grids == {
+    assert qtypes == {
         "images.quant": "-8..7",
         "stem_relu.quant": "0..15",
         "depthwise.quant": "0..15",
@@ -130,4 +130,4 @@ def test_four_bits_are_unsigned_only_where_no_value_can_be_negative():
 def test_what_can_be_negative_stays_signed(between):
     x = keras.Input((4,))
     qmodel = qat.quantize(keras.Model(x, layers.Dense(2)(between(x))), rules=[qat.Rule("*", activation_bits=4)])
-    assert [str(layer.grid) for layer in quantizers(qmodel).values()] == ["-8..7"]
+    assert [str(layer.qtype) for layer in quantizers(qmodel).values()] == ["-8..7"]

@@ -8,8 +8,8 @@ from tests.shapes import chain, nested_twice_and_frozen
 from tests.support import calibrated, error, outputs, reloaded, residual_net, wrappers
 
 
-def grids(qmodel):
-    return {name: str(wrapper.grid) for name, wrapper in wrappers(qmodel).items()}
+def qtypes(qmodel):
+    return {name: str(wrapper.qtype) for name, wrapper in wrappers(qmodel).items()}
 
 
 def test_the_first_matching_rule_wins_and_the_scheme_fills_in():
@@ -21,13 +21,13 @@ def test_the_first_matching_rule_wins_and_the_scheme_fills_in():
     with pytest.warns(qat.QATWarning, match=r"logits \(skipped by a rule\)") as caught:
         qmodel = qat.quantize(residual_net(), qat.Scheme(weight_bits=6), rules=rules)
     assert len([warning for warning in caught if warning.category is qat.QATWarning]) == 1
-    assert grids(qmodel) == {"stem": "-7..7", "depthwise": "-31..31", "project": "-32..31"}
+    assert qtypes(qmodel) == {"stem": "-7..7", "depthwise": "-31..31", "project": "-32..31"}
 
 
 @pytest.mark.parametrize("pattern", ["middle/backbone/conv", "middle.backbone", "*/backbone/*"])
 def test_a_rule_reaches_into_nested_models(pattern):
     qmodel = qat.quantize(nested_twice_and_frozen(), rules=[qat.Rule(pattern, weight_bits=4)])
-    assert grids(qmodel) == {"middle.backbone.conv": "-7..7", "middle.conv": "-127..127", "head.conv": "-127..127"}
+    assert qtypes(qmodel) == {"middle.backbone.conv": "-7..7", "middle.conv": "-127..127", "head.conv": "-127..127"}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_registered_layer_is_quantized_along_its_own_axis(tmp_path):
     qmodel, x = calibrated(model)
     assert error(outputs(model, x), outputs(qmodel, x)) < 0.03
     assert [float(loss) for loss in qmodel.losses] == [3]
-    assert np.abs(wrappers(qmodel)["own"].codes_and_steps()[0]).max(axis=1).tolist() == [127] * 5
+    assert np.abs(wrappers(qmodel)["own"].qvalues_and_scales()[0]).max(axis=1).tolist() == [127] * 5
     report = qat.export(reloaded(qmodel, tmp_path), tmp_path / "engine", format="tensorrt", validation_data=x)
     assert "own" in report.integer_layers
 

@@ -16,7 +16,7 @@ def rounded(qmodel):
     """The layer before each call of a quantizer, and the quantizer's bits."""
     graph = trace(qmodel)
     calls = [(graph.producer.get(n.inputs[0]), n.op) for n in graph.nodes if isinstance(n.op, Quantizer)]
-    return [(source.name if source else "input", quantizer.grid.bits) for source, quantizer in calls]
+    return [(source.name if source else "input", quantizer.qtype.bits) for source, quantizer in calls]
 
 
 @pytest.mark.parametrize(("target", "last"), [("litert", ["logits"]), ("onnxruntime", [])])
@@ -32,11 +32,11 @@ def test_only_inner_kernels_read_four_bits_and_the_skip_keeps_eight():
     graph = trace(qat.quantize(residual_net(), "w4a4", target="litert"))
     nodes = {node.name: node for node in graph.nodes}
     read = {
-        name: input_quantizer(graph, nodes[name]).grid.bits
+        name: input_quantizer(graph, nodes[name]).qtype.bits
         for name in ("stem", "depthwise", "project", "add", "logits")
     }
     assert read == {"stem": 8, "depthwise": 4, "project": 4, "add": 8, "logits": 8}
-    assert [nodes[name].op.grid.bits for name in ("stem", "project", "logits")] == [8, 4, 8]
+    assert [nodes[name].op.qtype.bits for name in ("stem", "project", "logits")] == [8, 4, 8]
 
 
 @pytest.mark.once

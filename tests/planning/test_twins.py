@@ -133,7 +133,7 @@ def quantizers(imported, settings, target):
     for node in program.nodes:
         reads = [decisions.inputs.get((node, value)) for value in node.inputs]
         sites = [*reads, decisions.outputs.get(node.result)]
-        found.append((node.name if node.name in KERNELS else "", [site and (site.grid, site.fixed) for site in sites]))
+        found.append((node.name if node.name in KERNELS else "", [site and (site.qtype, site.fixed) for site in sites]))
     return found
 
 

@@ -25,11 +25,11 @@ def test_batch_norm_folds_into_the_steps_and_the_codes_keep_their_size(scheme):
     assert not layers_of(frozen, layers.BatchNormalization | ChannelAffine)
     assert error(outputs(qmodel, x), outputs(frozen, x)) < 2e-3
     for name, wrapper in wrappers(frozen).items():
-        codes, steps = wrapper.codes_and_steps()
+        qvalues, scales = wrapper.qvalues_and_scales()
         signs = [1, 0, -1, 0, -1, 1, 1, 1] if name == "stem" else 1
-        np.testing.assert_array_equal(codes, wrappers(qmodel)[name].codes_and_steps()[0] * signs)
-        assert np.isfinite(steps).all()
-        assert steps.min() > 1e-12
+        np.testing.assert_array_equal(qvalues, wrappers(qmodel)[name].qvalues_and_scales()[0] * signs)
+        assert np.isfinite(scales).all()
+        assert scales.min() > 1e-12
 
 
 @pytest.mark.parametrize(

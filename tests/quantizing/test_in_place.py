@@ -9,7 +9,7 @@ import qat_plugin as qat
 from qat_plugin.tracing.glue.fragments import Fragment
 from tests import blocks
 from tests.exporting.shipping import shipped
-from tests.support import assert_same, calibrated, error, inputs_for, outputs, randomize, reloaded, steps, wrappers
+from tests.support import assert_same, calibrated, error, inputs_for, outputs, randomize, reloaded, scales, wrappers
 
 
 def model_of(case):
@@ -26,11 +26,11 @@ def test_a_block_trains_saves_and_strips(case, tmp_path):
     assert 0 < error(outputs(model, x), outputs(qmodel, x)) < 0.06
     assert error(outputs(model, x), outputs(qat.strip(qmodel), x)) < 1e-5
 
-    kernels, ranges = [wrapper.kernel.numpy() for wrapper in wrappers(qmodel).values()], steps(qmodel)
+    kernels, ranges = [wrapper.kernel.numpy() for wrapper in wrappers(qmodel).values()], scales(qmodel)
     qmodel.compile(keras.optimizers.SGD(0.1), "mse")
     qmodel.fit(x, np.ones_like(outputs(model, x)[0]), batch_size=8, callbacks=[qat.callbacks.QuantizationSchedule()])
     assert not any(np.array_equal(a, b.kernel) for a, b in zip(kernels, wrappers(qmodel).values(), strict=True))
-    assert (steps(qmodel) != ranges).any()
+    assert (scales(qmodel) != ranges).any()
     assert_same(before, [variable.numpy() for variable in model.variables])
 
     trained = outputs(qmodel, x)

@@ -7,7 +7,7 @@ from keras import layers, ops
 import qat_plugin as qat
 from tests.blocks import IMAGE, Autoencoder, register
 from tests.exporting.shipping import FORMATS
-from tests.support import assert_same, error, outputs, randomize, reloaded, steps, wrappers
+from tests.support import assert_same, error, outputs, randomize, reloaded, scales, wrappers
 
 X = np.random.default_rng(0).normal(size=(32, *IMAGE)).astype("float32")
 Y = {"colour": X.mean((1, 2)) * 8}
@@ -27,7 +27,7 @@ def test_the_class_and_its_step_stay_and_the_callbacks_work(model, tmp_path):
     assert len(wrappers(qmodel)) == 4
     assert 0 < error(outputs(model.encoder, X), [qmodel.embed(X)]) < 0.05
 
-    ranges = steps(qmodel)
+    ranges = scales(qmodel)
     qmodel.compile(keras.optimizers.Adam(0.02))
     callbacks = [
         qat.callbacks.QuantizationSchedule(),
@@ -37,7 +37,7 @@ def test_the_class_and_its_step_stay_and_the_callbacks_work(model, tmp_path):
     ]
     errors = qmodel.fit(X, Y, batch_size=8, epochs=4, callbacks=callbacks).history["error"]
     assert errors[-1] < errors[0]
-    assert (steps(qmodel) != ranges).any()
+    assert (scales(qmodel) != ranges).any()
     assert (tmp_path / "model.onnx").exists()
     assert_same(before, model.get_weights())
 

@@ -16,7 +16,7 @@ from tests.support import (
     once,
     reloaded,
     residual_net,
-    steps,
+    scales,
     wrappers,
 )
 
@@ -28,10 +28,10 @@ def test_an_untrained_uncalibrated_model_learns(scheme, jit_compile):
     qmodel = qat.quantize(residual_net(), scheme)
     qmodel.compile(keras.optimizers.Adam(1e-2), crossentropy(), metrics=["accuracy"], jit_compile=jit_compile)
     qmodel.fit(x, y, epochs=6, validation_data=(x, y), verbose=0)
-    ranges = steps(qmodel)
+    ranges = scales(qmodel)
     assert qmodel.evaluate(x, y, verbose=0)[1] > 0.95
     assert (qmodel.predict(x, verbose=0).argmax(-1) == y).mean() > 0.95
-    np.testing.assert_array_equal(steps(qmodel), ranges)
+    np.testing.assert_array_equal(scales(qmodel), ranges)
 
 
 @pytest.mark.slow
@@ -41,14 +41,14 @@ def test_a_custom_loop_reaches_every_weight():
     qmodel, optimizer = qat.quantize(residual_net(), "w4a4"), keras.optimizers.Adam(1e-2)
 
     @tf.function
-    def step():
+    def scale():
         with tf.GradientTape() as tape:
             loss = crossentropy()(y, qmodel(x, training=True))
         optimizer.apply(tape.gradient(loss, qmodel.trainable_weights), qmodel.trainable_weights)
         return loss
 
     before = [variable.numpy() for variable in qmodel.trainable_weights]
-    losses = [float(step()) for _ in range(30)]
+    losses = [float(scale()) for _ in range(30)]
     assert losses[-1] < losses[0] / 3
     assert all((v.numpy() != old).any() for v, old in zip(qmodel.trainable_weights, before, strict=True))
 

@@ -9,7 +9,7 @@ from keras import layers, ops
 import qat_plugin as qat
 from tests.blocks import register
 from tests.exporting.shipping import FORMATS
-from tests.support import assert_same, error, once, outputs, reloaded, steps
+from tests.support import assert_same, error, once, outputs, reloaded, scales
 
 X = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
 pytestmark = pytest.mark.filterwarnings("ignore:Weights stay in float")
@@ -112,9 +112,9 @@ def test_calls_that_cannot_be_told_apart_give_every_call_a_range(case):
 
     model = built(OwnStep() if case == "own step" else Twice(case))
     qmodel = qat.quantize(model, keep_class=True)
-    before = steps(qmodel)
+    before = scales(qmodel)
     train(qmodel, model)
-    assert (steps(qmodel) != before).all()
+    assert (scales(qmodel) != before).all()
     assert error(outputs(model, X)[:1], outputs(qmodel, X)[:1]) < 0.2
 
 

@@ -34,7 +34,7 @@ def test_the_model_opens_whole_and_its_weights_load_with_their_ranges_and_optimi
     assert int(qmodel.optimizer.iterations) == 3
     assert optimizer_state(qmodel) == optimizer_state(saved)
     scales = [
-        {float(quantizer.step()) for quantizer in layers_of(model, ActivationQuantizer) if not quantizer.dormant}
+        {float(quantizer.scale()) for quantizer in layers_of(model, ActivationQuantizer) if not quantizer.dormant}
         for model in (saved, qmodel)
     ]
     assert scales[0] == scales[1]

@@ -220,4 +220,4 @@ def test_a_stopped_run_goes_on_in_another_place(tmp_path):
     assert kept == first
     assert second["val_loss"] == pytest.approx(first["val_loss"], rel=0.1)
     resumed = qat.load_model(output / "checkpoints/epoch-2.keras")
-    assert (int(resumed.optimizer.iterations.numpy()), resumed.get_layer("a").grid.bits) == (6, 6)
+    assert (int(resumed.optimizer.iterations.numpy()), resumed.get_layer("a").qtype.bits) == (6, 6)

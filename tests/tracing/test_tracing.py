@@ -8,7 +8,7 @@ from keras import layers
 
 import qat_plugin as qat
 from tests.shapes import backbone, chain, masked_attention, tied_autoencoder, two_dimensional
-from tests.support import assert_same, calibrated, error, inputs_for, outputs, reloaded, residual_net, steps, wrappers
+from tests.support import assert_same, calibrated, error, inputs_for, outputs, reloaded, residual_net, scales, wrappers
 
 pytestmark = pytest.mark.allow_minor_warnings
 
@@ -29,11 +29,11 @@ def test_training_false_holds_for_the_backbone_and_for_nothing_after_it(through_
     x = layers.BatchNormalization(name="bn")(layers.Conv2D(4, 1)(backbone()(images, training=False)))
     qmodel, x = calibrated(keras.Model(images, layers.Dense(2)(x)))
     qmodel = reloaded(qmodel, tmp_path) if through_a_file else qmodel
-    before = steps(qmodel)
+    before = scales(qmodel)
     qmodel(x * 2, training=True)
     assert not qmodel.get_layer("backbone.bn").layer.moving_mean.numpy().any()
     assert qmodel.get_layer("bn").moving_mean.numpy().any()
-    assert (steps(qmodel) != before).all()
+    assert (scales(qmodel) != before).all()
 
 
 def test_dropout_follows_the_mode():

@@ -59,20 +59,20 @@ def test_it_beats_the_nearest_codes_on_new_data_and_leaves_the_float_weights(nam
 
 
 def test_codes_are_chosen_once_are_saved_and_go_on_training(tmp_path):
-    def codes(qmodel):
-        return wrappers(qmodel)["a"].codes_and_steps()[0]
+    def qvalues(qmodel):
+        return wrappers(qmodel)["a"].qvalues_and_scales()[0]
 
     x = alike((200,), 64, 0)
     qmodel = qat.quantize(chain((200,), layers.Dense(8, name="a")), ADAPTIVE)
-    nearest = codes(qmodel)
+    nearest = qvalues(qmodel)
     qat.calibrate(qmodel, x)
-    chosen, qmodel = codes(qmodel), reloaded(qmodel, tmp_path)
+    chosen, qmodel = qvalues(qmodel), reloaded(qmodel, tmp_path)
     qat.calibrate(qmodel, x[:, ::-1] + 1)
     assert (chosen != nearest).any()
-    np.testing.assert_array_equal(codes(qmodel), chosen)
+    np.testing.assert_array_equal(qvalues(qmodel), chosen)
     qmodel.compile(keras.optimizers.Adam(0.05), "mse")
     qmodel.train_on_batch(x, x[:, :8])
-    assert (codes(qmodel) != chosen).mean() > 0.5
+    assert (qvalues(qmodel) != chosen).mean() > 0.5
 
 
 @pytest.mark.once
@@ -89,11 +89,11 @@ def test_strip_moves_the_float_weights_only_as_far_as_their_codes_moved(scheme):
     qmodel = qat.quantize(model, scheme, calibration_data=x)
     assert_same(model.get_weights(), qat.strip(qmodel).get_weights())
     wrapper = wrappers(qmodel)["a"]
-    start = np.multiply(*wrapper.codes_and_steps())
+    start = np.multiply(*wrapper.qvalues_and_scales())
     # As in training: all weights drift the same way, a few by enough to change their codes.
     wrapper.gain.assign(wrapper.gain + 1e-3)
-    wrapper.kernel.assign(wrapper.kernel + wrapper.base_step * np.where(np.eye(24, 8), 1.0, 0.3).astype("float32"))
-    end, stripped = np.multiply(*wrapper.codes_and_steps()), qat.strip(qmodel)
+    wrapper.kernel.assign(wrapper.kernel + wrapper.base_scale * np.where(np.eye(24, 8), 1.0, 0.3).astype("float32"))
+    end, stripped = np.multiply(*wrapper.qvalues_and_scales()), qat.strip(qmodel)
     expected = model.get_layer("a").kernel + (end - start) if scheme is ADAPTIVE else end
     np.testing.assert_allclose(stripped.get_layer("a").kernel, expected, atol=1e-5)
     assert error(outputs(qmodel, x), outputs(stripped, x)) < 0.25
@@ -114,8 +114,8 @@ def test_later_kernels_make_up_for_the_rounding_before_them(target):
 def test_few_batches_wait_while_tensors_are_large_and_all_once_they_are_small(monkeypatch):
     monkeypatch.setattr(reconstruction, "_JOINED_EXAMPLES", 0)
     monkeypatch.setattr(reconstruction, "_WAITING_VALUES", 3 * 4 * 64)
-    choose, rows = QuantizedLayer.choose_codes, []
-    monkeypatch.setattr(QuantizedLayer, "choose_codes", lambda *args: (rows.append(args[1].rows), choose(*args)))
+    choose, rows = QuantizedLayer.choose_qvalues, []
+    monkeypatch.setattr(QuantizedLayer, "choose_qvalues", lambda *args: (rows.append(args[1].rows), choose(*args)))
     model = chain((8,), *(layers.Dense(units) for units in (64, 32, 4, 4)))
     qat.quantize(model, ADAPTIVE, calibration_data=iter(np.split(alike((8,), 40, 0), 10)))
     assert rows == [12, 12, 24, 40]

@@ -9,7 +9,7 @@ from keras import layers
 
 import qat_plugin as qat
 from tests.shapes import chain, dicts_in_and_out, siamese
-from tests.support import calibrated, dense_net, inputs_for, steps
+from tests.support import calibrated, dense_net, inputs_for, scales
 
 X = np.random.default_rng(0).laplace(size=(96, 6)).astype("float32")
 X[-1, 0] = 12
@@ -33,7 +33,7 @@ def qmodel():
 
 
 def input_range(qmodel):
-    return steps(qmodel)[0] * 127
+    return scales(qmodel)[0] * 127
 
 
 SOURCES = {
@@ -65,7 +65,7 @@ def test_methods_clip_differently(qmodel):
     qat.calibrate(qmodel, X, "percentile", percentile=90)
     assert input_range(qmodel) == pytest.approx(np.percentile(np.abs(X), 90), rel=0.02)
     coarse = qat.quantize(dense_net(), rules=[qat.Rule("*", activation_bits=3)], calibration_data=X)
-    assert steps(coarse)[0] * 3 < 6
+    assert scales(coarse)[0] * 3 < 6
 
 
 def test_a_sample_of_sorted_arrays_covers_all_of_them(qmodel):
@@ -98,17 +98,17 @@ def test_progress_is_shown(qmodel, capsys):
 @pytest.mark.parametrize("build", [siamese, dicts_in_and_out])
 def test_several_inputs_with_and_without_labels(build):
     qmodel, x = calibrated(build())
-    expected = steps(qmodel)
+    expected = scales(qmodel)
     qat.calibrate(
         qmodel, tf.data.Dataset.from_tensor_slices((tuple(x) if isinstance(x, list) else x, Y[:16])).batch(16)
     )
-    np.testing.assert_array_equal(steps(qmodel), expected)
+    np.testing.assert_array_equal(scales(qmodel), expected)
 
 
 def test_grayscale_images_may_lack_their_channel_axis():
     model = chain((6, 6, 1), layers.Conv2D(2, 3))
     qmodel, x = calibrated(model)
-    np.testing.assert_array_equal(steps(qat.quantize(model, calibration_data=x[..., 0])), steps(qmodel))
+    np.testing.assert_array_equal(scales(qat.quantize(model, calibration_data=x[..., 0])), scales(qmodel))
 
 
 def test_calibration_moves_nothing_but_ranges():
@@ -138,10 +138,10 @@ def test_calibration_moves_nothing_but_ranges():
     ],
 )
 def test_bad_data_is_explained_and_changes_nothing(qmodel, arguments, options, message):
-    before = steps(qmodel)
+    before = scales(qmodel)
     with pytest.raises(qat.QATError, match=message):
         qat.calibrate(qmodel, *arguments, **options)
-    np.testing.assert_array_equal(steps(qmodel), before)
+    np.testing.assert_array_equal(scales(qmodel), before)
 
 
 def test_a_frozen_model_cannot_be_calibrated():

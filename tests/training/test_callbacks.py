@@ -8,7 +8,7 @@ from keras import callbacks, layers
 
 import qat_plugin as qat
 from qat_plugin.callbacks import ExportModel, QuantizationLogger, QuantizationSchedule
-from tests.support import assert_same, error, once, outputs, reloaded, steps, throughout
+from tests.support import assert_same, error, once, outputs, reloaded, scales, throughout
 
 X = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
 Y = X[:, :2] * 2
@@ -38,7 +38,7 @@ class Watch(callbacks.Callback):
 
     def state(self):
         norm = self.model.get_layer("bn")
-        return steps(self.model), norm.moving_mean.numpy(), norm.gamma.numpy()
+        return scales(self.model), norm.moving_mean.numpy(), norm.gamma.numpy()
 
     def moved(self):
         changes = np.array(
@@ -139,9 +139,9 @@ def test_weight_decay_leaves_learned_ranges_alone():
     qmodel = compiled("w4a4", keras.optimizers.SGD(0.1, weight_decay=1.0), loss_weights=0.0)
     for variable in qmodel.trainable_weights:
         variable.assign(variable + 0.05)
-    before, gamma = steps(qmodel), qmodel.get_layer("bn").gamma.numpy()
+    before, gamma = scales(qmodel), qmodel.get_layer("bn").gamma.numpy()
     fit(qmodel, QuantizationSchedule(freeze_ranges=None), epochs=1)
-    np.testing.assert_array_equal(steps(qmodel), before)
+    np.testing.assert_array_equal(scales(qmodel), before)
     np.testing.assert_allclose(qmodel.get_layer("bn").gamma, gamma * 0.9**5, rtol=1e-5)
 
 
@@ -178,14 +178,14 @@ def test_bad_moments_are_explained(options):
 def test_the_logger_reaches_history_csv_and_tensorboard(tmp_path):
     qmodel = compiled("w4a4", keras.optimizers.SGD(0.0))
     quantizer = qmodel.layers[1]
-    quantizer.set_step(0.2)
+    quantizer.set_scale(0.2)
     loggers = callbacks.CSVLogger(tmp_path / "log.csv"), callbacks.TensorBoard(tmp_path, write_graph=False)
     history = fit(qmodel, QuantizationLogger(per_layer=True), *loggers, epochs=1)
-    codes = np.round(X[-8:] / 0.2)
+    qvalues = np.round(X[-8:] / 0.2)
     assert history[f"qat_range/{quantizer.name}"] == [pytest.approx(1.4)]
-    assert history[f"qat_clipping_rate/{quantizer.name}"] == [pytest.approx(((codes > 7) | (codes < -8)).mean())]
+    assert history[f"qat_clipping_rate/{quantizer.name}"] == [pytest.approx(((qvalues > 7) | (qvalues < -8)).mean())]
     assert history[f"qat_activation_error/{quantizer.name}"] == [
-        pytest.approx(error([X[-8:]], [np.clip(codes, -8, 7) * 0.2]), rel=1e-4)
+        pytest.approx(error([X[-8:]], [np.clip(qvalues, -8, 7) * 0.2]), rel=1e-4)
     ]
     assert 0.02 < history["qat_weight_error/a"][0] <= history["qat_weight_error"][0] < 0.1
 
@@ -257,7 +257,7 @@ def test_one_trace_serves_all_phases_and_gives_what_a_trace_for_each_does(scheme
         qmodel.optimizer.apply = lambda *args: (traces.append(1), apply(*args))[1]
         schedule = QuantizationSchedule(start=0.2, freeze_ranges=0.4, freeze_batch_norm=0.6)
         qmodel.fit(images, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[schedule])
-        return len(traces), [steps(qmodel), *(w.numpy() for w in qat.strip(qmodel).weights)]
+        return len(traces), [scales(qmodel), *(w.numpy() for w in qat.strip(qmodel).weights)]
 
     traces, ours = run()
     monkeypatch.setattr(QuantizationSchedule, "_switches_that_turn", lambda self: ())

@@ -13,12 +13,12 @@ from tensorflow.python.framework.convert_to_constants import _run_inline_graph_o
 
 import qat_plugin as qat
 from qat_plugin.numerics import fake_quant
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from tests.support import calibrated, crossentropy, learnable_task, residual_net, throughout, traced_ops
 
 REAL_OPS = {"FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"}
-GRIDS = [Grid(bits, narrow) for bits in (2, 4, 8) for narrow in (False, True)]
-GRIDS += [Grid(4, unsigned=True), *(Grid(bits, unsigned=True, asymmetric=True) for bits in (4, 8))]
+QTYPES = [QType(bits, narrow) for bits in (2, 4, 8) for narrow in (False, True)]
+QTYPES += [QType(4, unsigned=True), *(QType(bits, unsigned=True, asymmetric=True) for bits in (4, 8))]
 needs_cuda_build = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
 
 
@@ -31,22 +31,22 @@ def gpu_in_sight(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(), (5,)])
-@pytest.mark.parametrize("grid", GRIDS, ids=repr)
-def test_the_codes_are_the_real_ops_also_beside_each_tie(grid, shape):
+@pytest.mark.parametrize("qtype", QTYPES, ids=repr)
+def test_the_codes_are_the_real_ops_also_beside_each_tie(qtype, shape):
     # As a graph, so that TensorFlow's optimizer has its say.
     on_device = tf.function(
-        lambda x, step, zero: fake_quant.snap_on_device(x, step, grid, zero if grid.asymmetric else 0)
+        lambda x, scale, zero: fake_quant.snap_on_device(x, scale, qtype, zero if qtype.asymmetric else 0)
     )
 
     @given(st.integers(0, 10**6))
     def check(seed):
         rng = np.random.default_rng(seed)
-        step = tf.constant(np.exp(rng.uniform(-40, 10, shape)), tf.float32)
-        zero = tf.constant(rng.integers(grid.high + 1) * grid.asymmetric, tf.float32)
-        halves = np.float32(np.arange(-520, 521)[:, None] / 2 * np.ones(5) * step.numpy())
+        scale = tf.constant(np.exp(rng.uniform(-40, 10, shape)), tf.float32)
+        zero = tf.constant(rng.integers(qtype.high + 1) * qtype.asymmetric, tf.float32)
+        halves = np.float32(np.arange(-520, 521)[:, None] / 2 * np.ones(5) * scale.numpy())
         x = np.concatenate([halves + np.spacing(halves) * count for count in range(-12, 13)])
         with tf.device("CPU"):
-            np.testing.assert_array_equal(on_device(x, step, zero), fake_quant.snap(x, step, grid, zero))
+            np.testing.assert_array_equal(on_device(x, scale, zero), fake_quant.snap(x, scale, qtype, zero))
 
     check()
 
@@ -159,9 +159,9 @@ def test_training_ends_with_the_same_weights_either_way(monkeypatch):
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")
 @pytest.mark.parametrize("shape", [(), (64,)])
 def test_a_real_gpu_gives_the_codes_of_the_real_op(shape):
-    rng, grid = np.random.default_rng(0), Grid(8, narrow=True)
-    x, step = np.float32(rng.normal(size=(4096, 64))), tf.constant(rng.uniform(0.01, 0.03, shape), tf.float32)
-    ours, theirs = (np.round(snap(x, step, grid) / step) for snap in (fake_quant.snap_on_device, fake_quant.snap))
+    rng, qtype = np.random.default_rng(0), QType(8, narrow=True)
+    x, scale = np.float32(rng.normal(size=(4096, 64))), tf.constant(rng.uniform(0.01, 0.03, shape), tf.float32)
+    ours, theirs = (np.round(snap(x, scale, qtype) / scale) for snap in (fake_quant.snap_on_device, fake_quant.snap))
     # A GPU's division may be off in the last bit, which decides a tie.
     assert np.abs(ours - theirs).max() <= 1
     assert np.mean(ours != theirs) < 1e-4

@@ -9,7 +9,7 @@ from qat_plugin.cli.main import main
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import target_of
 from qat_plugin.numerics.histogram import Histogram
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from tests.exporting.integer_models import wrappers
 from tests.shapes import chain, nested_twice_and_frozen
 from tests.support import (
@@ -27,20 +27,20 @@ from tests.support import (
     residual_net,
 )
 
-BYTE, NIBBLE = (Grid(bits, unsigned=True, asymmetric=True) for bits in (8, 4))
+BYTE, NIBBLE = (QType(bits, unsigned=True, asymmetric=True) for bits in (8, 4))
 
 
 @pytest.mark.parametrize("method", ["max", "percentile", "mse"])
 def test_a_histogram_finds_both_ends(method):
     values, histogram = np.random.default_rng(0).uniform(-1, 3, 10_000), Histogram()
     histogram.add(values, values.min()[None], values.max()[None])
-    step, zero_point = histogram.step_and_zero_point(BYTE, method, 99.99)
-    assert (step * 255, zero_point) == pytest.approx((4, 64), rel=0.03)
+    scale, zero_point = histogram.scale_and_zero_point(BYTE, method, 99.99)
+    assert (scale * 255, zero_point) == pytest.approx((4, 64), rel=0.03)
 
 
 def test_gradients_pass_inside_the_shifted_range_and_reach_a_learned_step():
     quantizer = ActivationQuantizer(NIBBLE, "", learned=True)
-    quantizer.set_step(0.5, 3)
+    quantizer.set_scale(0.5, 3)
     x = tf.constant([[-2.0, -1.3, 0.0, 5.9, 6.5]])
     with tf.GradientTape() as tape:
         tape.watch(x)
@@ -110,7 +110,7 @@ def test_retargeting_keeps_the_trained_codes_steps_and_four_bit_ranges():
         assert target_of(moved).name == target
         assert quantizers(moved)[f"{name}.quant"].ends() == pytest.approx(learned)
         for layer, wrapper in wrappers(source).items():
-            assert_same(wrapper.codes_and_steps(), wrappers(moved)[layer].codes_and_steps())
+            assert_same(wrapper.qvalues_and_scales(), wrappers(moved)[layer].qvalues_and_scales())
     assert set(quantizers(moved)) >= set(quantizers(source))
     assert_same(before, outputs(source, x))
 
@@ -119,7 +119,7 @@ def test_retargeting_does_not_take_a_layers_name_for_a_pattern():
     model = chain((6,), layers.Dense(4, name="a[1]"), layers.Dense(3, name="a1"))
     source = qat.quantize(model, rules=[qat.Rule("a1", weight_bits=5)])
     moved = qat.quantize(source, target="onnxruntime")
-    assert {name: wrapper.grid.bits for name, wrapper in wrappers(moved).items()} == {"a[1]": 8, "a1": 5}
+    assert {name: wrapper.qtype.bits for name, wrapper in wrappers(moved).items()} == {"a[1]": 8, "a1": 5}
 
 
 @pytest.mark.once

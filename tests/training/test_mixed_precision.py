@@ -19,7 +19,7 @@ from tests.support import (
     outputs,
     reloaded,
     residual_net,
-    steps,
+    scales,
     traced_ops,
     wrappers,
 )
@@ -60,7 +60,7 @@ def test_products_are_in_16_bits_and_all_else_in_32(ask, policy):
         while op.type != "ReadVariableOp":
             op = op.inputs[0].op
             assert op.outputs[0].dtype == tf.float32
-    assert_same(*([wrapper.codes_and_steps()[0] for wrapper in wrappers(m).values()] for m in (plain, mixed)))
+    assert_same(*([wrapper.qvalues_and_scales()[0] for wrapper in wrappers(m).values()] for m in (plain, mixed)))
     assert error(outputs(plain, x), outputs(mixed, x)) < 0.03
 
     mixed.compile("sgd", crossentropy())
@@ -140,11 +140,11 @@ def test_one_bad_batch_does_no_lasting_harm(scheme, policy):
     norm = qmodel.get_layer(stack[1].name)
     for bad in (np.nan, np.inf, 1e30, 1e6):
         for places in (np.s_[0, 0, 0, 0], np.s_[...]):
-            ranges, variance, batch = steps(qmodel), norm.moving_variance.numpy(), x.copy()
+            ranges, variance, batch = scales(qmodel), norm.moving_variance.numpy(), x.copy()
             batch[places] *= bad
             qmodel.train_on_batch(batch, y)
             assert all(np.isfinite(weight).all() for weight in qmodel.get_weights())
-            np.testing.assert_allclose(steps(qmodel), ranges, rtol=0.05)
+            np.testing.assert_allclose(scales(qmodel), ranges, rtol=0.05)
             np.testing.assert_allclose(norm.moving_variance, variance, rtol=0.35)
             assert (outputs(qmodel, x)[0].argmax(-1) == y).mean() > 0.95
             for _ in range(4):

@@ -32,13 +32,13 @@ def test_zeros_stay_through_calibration_training_saving_and_retargeting(scheme, 
     # Keras merges adapters when it saves, and loads both of their halves as zeros.
     qmodel = qmodel if lora else reloaded(qmodel, tmp_path)
     qmodel = qat.quantize(qmodel, target="onnxruntime", calibration_data=x)
-    before = {name: wrapper.codes_and_steps()[0] for name, wrapper in wrappers(qmodel).items()}
+    before = {name: wrapper.qvalues_and_scales()[0] for name, wrapper in wrappers(qmodel).items()}
     qmodel.compile(keras.optimizers.AdamW(0.03), "mse")
     qmodel.fit(x, np.ones((64, 2)), batch_size=8, verbose=0)
     for name, mask in zeros.items():
-        codes = wrappers(qmodel)[name].codes_and_steps()[0]
-        assert (codes != before[name]).any()
-        assert not codes[mask].any()
+        qvalues = wrappers(qmodel)[name].qvalues_and_scales()[0]
+        assert (qvalues != before[name]).any()
+        assert not qvalues[mask].any()
         assert not qat.strip(qmodel).get_layer(name).kernel.numpy()[mask].any()
     assert [row.name for row in qat.summary(qmodel).rows if "pruned" in row.note] == list(inner)
 

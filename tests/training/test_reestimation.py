@@ -22,7 +22,7 @@ def test_the_statistics_become_those_of_the_rounded_model_and_nothing_else_moves
     others = [v for v in qmodel.weights if "moving" not in v.name]
     before = [v.numpy() for v in others]
     qat.reestimate_batch_norm(qmodel, X[np.argsort(X[:, 0])])
-    exact = X @ np.multiply(*wrappers(qmodel)["a"].codes_and_steps())
+    exact = X @ np.multiply(*wrappers(qmodel)["a"].qvalues_and_scales())
     np.testing.assert_allclose(qmodel.get_layer("first").moving_mean, exact.mean(0), rtol=1e-4)
     np.testing.assert_allclose(qmodel.get_layer("first").moving_variance, exact.var(0), rtol=1e-4)
     # Neither dropout nor the sorted data may widen or narrow what the second one saw.

@@ -101,14 +101,14 @@ def test_adapters_train_through_the_rounding_and_merge_into_the_codes(scheme, tm
     model.get_layer("inner").enable_lora(2, lora_alpha=4)
     qmodel, x = calibrated(model, scheme)
     inner = wrappers(qmodel)["inner"]
-    kernel, codes = inner.kernel.numpy(), inner.codes_and_steps()[0]
+    kernel, qvalues = inner.kernel.numpy(), inner.qvalues_and_scales()[0]
     qmodel.compile(keras.optimizers.Adam(0.02), "mse")
     losses = qmodel.fit(x, x[:, :3], epochs=20).history["loss"]
     assert losses[-1] < losses[0] / 2
     np.testing.assert_array_equal(inner.kernel, kernel)
-    assert (inner.codes_and_steps()[0] != codes).mean() > 0.2
+    assert (inner.qvalues_and_scales()[0] != qvalues).mean() > 0.2
     for twin in reloaded(qmodel, tmp_path), qat.freeze(qmodel):
-        np.testing.assert_array_equal(wrappers(twin)["inner"].codes_and_steps()[0], inner.codes_and_steps()[0])
+        np.testing.assert_array_equal(wrappers(twin)["inner"].qvalues_and_scales()[0], inner.qvalues_and_scales()[0])
         assert error(outputs(qmodel, x), outputs(twin, x)) < 1e-5
 
 

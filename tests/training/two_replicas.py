@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
-from tests.support import quantizers, steps, throughout
+from tests.support import quantizers, scales, throughout
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -48,7 +48,7 @@ for scheme, data in [("w8a8", None), ("w4a4", x)]:
     )
     results[scheme] = {
         "replicas agree": all(len(pair) == 2 and np.array_equal(*pair) for pair in state),
-        "range difference": float(np.abs(steps(two) / steps(one) - 1).max()),
+        "range difference": float(np.abs(scales(two) / scales(one) - 1).max()),
         "update difference": float(np.linalg.norm(second - first) / np.linalg.norm(first - start)),
     }
 results["export error"] = qat.export(two, sys.argv[1], format="onnx", validation_data=x).relative_error

@@ -68,10 +68,10 @@ def error_chart(layers: Sequence[LayerFindings], worst: Sequence[LayerFindings])
 
 def histogram(distribution: Distribution) -> str:
     """From a template: matplotlib takes 50 ms for each, and a page has hundreds."""
-    grid, edges, counts = distribution.grid, distribution.edges, distribution.counts
+    qtype, edges, counts = distribution.qtype, distribution.edges, distribution.counts
     heights = np.log10(counts, where=counts > 0, out=np.full(len(counts), -0.5))
     ceiling = max(heights.max(), 1) * 1.08
-    ends = grid.low - 0.5, grid.high + 0.5
+    ends = qtype.low - 0.5, qtype.high + 0.5
     margin = (ends[1] - ends[0]) * 0.04
     used = np.flatnonzero(counts)
     reach = [*ends, *edges[used], *edges[used + 1]]
@@ -94,9 +94,9 @@ def histogram(distribution: Distribution) -> str:
     powers = range(0, int(ceiling) + 1, 1 if ceiling < 3 else 3)
     svg = _histogram_template().render(
         areas=areas,
-        borders=x(np.arange(grid.low, grid.high) + 0.5) if grid.high - grid.low < _MAX_LEVELS_DRAWN else [],
+        borders=x(np.arange(qtype.low, qtype.high) + 0.5) if qtype.high - qtype.low < _MAX_LEVELS_DRAWN else [],
         ends=x(ends),
-        x_ticks=[(x(code), f"{code:g}") for code in (grid.low, *zero, grid.high)],
+        x_ticks=[(x(qvalue), f"{qvalue:g}") for qvalue in (qtype.low, *zero, qtype.high)],
         y_ticks=[(y(power), f"{10 ** (power % 3)}{' kMGT'[power // 3]}".strip()) for power in powers],
         frame=(_LEFT, _RIGHT, _TOP, _BOTTOM),
         ink=_INK,

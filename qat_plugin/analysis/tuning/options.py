@@ -95,9 +95,9 @@ class Options:
     def _wider(self, layer: Rounder, widths: Sequence[int], values: int) -> Iterator[Option]:
         """A partial remedy is kept, since the user's score judges each trial."""
         for bits in widths:
-            if bits <= layer.grid.bits:
+            if bits <= layer.qtype.bits:
                 continue
-            added_bits = bits - layer.grid.bits
+            added_bits = bits - layer.qtype.bits
             remedy = self._remedies.in_float(layer) if bits == _FLOAT_BITS else self._remedies.widened(layer, bits)
             changes = {name: settings for name, settings in remedy.changes.items() if name not in self._reserved}
             if changes:

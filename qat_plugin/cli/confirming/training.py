@@ -13,7 +13,7 @@ from qat_plugin.cli.confirming import machine
 from qat_plugin.cli.confirming.checklist import Skipped
 from qat_plugin.errors import QATError
 from qat_plugin.numerics.fake_quant import snap, snap_on_device
-from qat_plugin.numerics.qtype import Grid
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.quantization import quantize
 from qat_plugin.quantizing.stripping import strip
 from qat_plugin.training.loss_scaling import LossScaleOptimizer
@@ -35,14 +35,14 @@ def _require_gpus(count: int) -> None:
 def rounding() -> str:
     _require_gpus(1)
     random = np.random.default_rng(0)
-    grid = Grid(8, narrow=True)
+    qtype = QType(8, narrow=True)
     differences = []
     x = random.normal(size=(16384, 64)).astype(np.float32)
     for shape in (), (64,):
         step = tf.constant(random.uniform(0.01, 0.03, shape), tf.float32)
         with tf.device("CPU"):
-            expected = snap(x, step, grid)
-        differences.append(np.round((snap_on_device(x, step, grid) - expected) / step))
+            expected = snap(x, step, qtype)
+        differences.append(np.round((snap_on_device(x, step, qtype) - expected) / step))
     found = (
         f"{np.count_nonzero(differences)} of {np.size(differences):,} integer values differ from the CPU's FakeQuant"
     )

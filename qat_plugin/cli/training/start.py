@@ -18,7 +18,7 @@ from qat_plugin.exporting.rehearsal import target_for_device
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable, target_of_files
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.numerics.qtype import BYTE_BITS, Grid
+from qat_plugin.numerics.qtype import BYTE_BITS, QType
 from qat_plugin.planning.schemes import SCHEMES, Scheme
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
@@ -59,12 +59,12 @@ def _digest(file: Path) -> str:
 
 def default_rate(scheme: Scheme) -> float:
     """Where calibration leaves little to win back, a higher rate only pulls the model away from the float one."""
-    inputs = Grid(scheme.activation_bits or BYTE_BITS)
-    return 5e-4 if inputs.has_few_bits or Grid(scheme.weight_bits).needs_every_code else 1e-4
+    inputs = QType(scheme.activation_bits or BYTE_BITS)
+    return 5e-4 if inputs.has_few_bits or QType(scheme.weight_bits).needs_every_qvalue else 1e-4
 
 
 def _narrowest(qmodel: keras.Model) -> Scheme:
-    weights, inputs = ([x.grid.bits for x in layers_of(qmodel, kind)] for kind in (KernelWrapper, Quantizer))
+    weights, inputs = ([x.qtype.bits for x in layers_of(qmodel, kind)] for kind in (KernelWrapper, Quantizer))
     return Scheme(weight_bits=min(weights, default=BYTE_BITS), activation_bits=min(inputs, default=None))
 
 

@@ -41,7 +41,7 @@ def write(job: Job, path: Path) -> Artifact:
         artifact,
         run=run,
         runtime=micro_runtime.NAME,
-        run_codes=file.code_reader(functools.partial(worker.call, micro_runtime.output_codes), run),
+        run_qvalues=file.qvalue_reader(functools.partial(worker.call, micro_runtime.output_qvalues), run),
         details=artifact.details | details,
         float_file=None,
     )

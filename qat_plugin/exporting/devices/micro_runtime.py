@@ -46,11 +46,11 @@ class Runner:
         self._interpreter.print_allocations()
 
 
-def output_codes(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def output_qvalues(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return Runner(content).run_raw(inputs)
 
 
 def _details(details: dict[str, Any]) -> dict[str, Any]:
     """In the form that LiteRT's interpreter gives."""
-    steps, zero_points = (details["quantization_parameters"][key] for key in ("scales", "zero_points"))
-    return details | {"quantization": (float(steps[0]), int(zero_points[0])) if len(steps) else (0.0, 0)}
+    scales, zero_points = (details["quantization_parameters"][key] for key in ("scales", "zero_points"))
+    return details | {"quantization": (float(scales[0]), int(zero_points[0])) if len(scales) else (0.0, 0)}

@@ -66,7 +66,7 @@ def _layers_in_float(kernels: Sequence[runtime.Kernel], quantized: Sequence[Inst
     names = {part for kernel in integer for part in re.split("[,/]", kernel.sources)}
     unnamed = [node for node in quantized if node.name not in names] or quantized
     sizes = {kernel.weight_count for kernel in kernels if not kernel.is_integer}
-    suspects = [node for node in unnamed if node.op.kernel.codes.size in sizes] or unnamed
+    suspects = [node for node in unnamed if node.op.kernel.qvalues.size in sizes] or unnamed
     return list(dict.fromkeys(node.name for node in suspects))
 
 

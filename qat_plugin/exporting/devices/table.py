@@ -17,7 +17,7 @@ class Device:
     target: str = "litert"
     # It plans all memory ahead and may have no float unit, so it wants one example at a time, and int8 at the ends.
     is_embedded: bool = False
-    takes_packed_codes: bool = False
+    takes_packed_qvalues: bool = False
     # LiteRT's pointwise ops that the device lacks.
     lacks: tuple[str, ...] = ()
     # How many steps a builtin pointwise op may be off before a lookup table replaces it.
@@ -32,7 +32,7 @@ _DEVICES = [
         extra="micro",
         package="tflite_micro",
         is_embedded=True,
-        takes_packed_codes=True,
+        takes_packed_qvalues=True,
         lacks=("EXP", "GELU", "LOG"),
     ),
     *(

@@ -16,7 +16,7 @@ from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
 from qat_plugin.process_settings import shared_by_threads
 
 # Wide codes come as int32, which every op that moves values takes.
-_OF_CODES = schema.TensorType.INT8, schema.TensorType.INT32
+_OF_QVALUES = schema.TensorType.INT8, schema.TensorType.INT32
 
 
 def convert(
@@ -59,9 +59,9 @@ def convert(
         op.inputs, op.outputs = ([places.get(index, index) for index in side] for side in (op.inputs, op.outputs))
     for subgraph in model.subgraphs:
         for op in subgraph.operators:
-            code = model.operatorCodes[op.opcodeIndex]
-            name, version = OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)], code.version
-            if subgraph is main and _hands_on_codes(ours.tensors, op):
+            opcode = model.operatorCodes[op.opcodeIndex]
+            name, version = OP_NAMES[max(opcode.builtinCode, opcode.deprecatedBuiltinCode)], opcode.version
+            if subgraph is main and _hands_on_qvalues(ours.tensors, op):
                 version = max(version, builder.version_of(ours, op, name))
             builder.set_opcode(subgraph, op, name, version)
             for key, index in vars(op.builtinOptions or op).items():
@@ -103,14 +103,14 @@ def _converted(function: Any, names: list[str]) -> Any:
         ) from error
 
 
-def _hands_on_codes(tensors: list[Any], op: Any) -> bool:
+def _hands_on_qvalues(tensors: list[Any], op: Any) -> bool:
     """Whether the op reads codes. If so, its float results are given their type and grid."""
-    codes = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_CODES]
-    codes = [tensor for tensor in codes if tensor.quantization and tensor.quantization.scale is not None]
-    for tensor in (tensors[index] for index in op.outputs if codes):
+    qvalues = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_QVALUES]
+    qvalues = [tensor for tensor in qvalues if tensor.quantization and tensor.quantization.scale is not None]
+    for tensor in (tensors[index] for index in op.outputs if qvalues):
         if tensor.type == schema.TensorType.FLOAT32:
-            tensor.type, tensor.quantization = codes[0].type, codes[0].quantization
-    return bool(codes)
+            tensor.type, tensor.quantization = qvalues[0].type, qvalues[0].quantization
+    return bool(qvalues)
 
 
 def _put_in_order(graph: Any) -> None:

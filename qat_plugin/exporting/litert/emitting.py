@@ -7,7 +7,7 @@ from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.program import Instruction, Shape
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Request:
     worker: Worker
     node: Instruction
     inputs: list[Tensor]
-    scale: Scale
+    qparams: QParams
     # The schema's number of the activation that the op is to do as well.
     fused: int = 0
     packs: bool = False

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qat_plugin.errors import QATError, some
-from qat_plugin.exporting.job import Artifact, Codes, FloatFile, Job, loops_note, op_counts, packing_note
+from qat_plugin.exporting.job import Artifact, FloatFile, Job, QValues, loops_note, op_counts, packing_note
 from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.converter import convert_function
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
@@ -70,19 +70,19 @@ class IntegerFile:
             self._job, self._worker, self.writer = job, worker, Writer(job, worker)
             self.content = self.writer.builder.finish(self.writer.inputs, self.writer.outputs)
             self._run = OpenFile(worker, runtime.Runner, self.content)
-            self._ops, self._grids = worker.call(runtime.inspect, self._run.runner, self.content)
+            self._ops, self._qtypes = worker.call(runtime.inspect, self._run.runner, self.content)
 
-    def code_reader(
-        self, output_codes: Callable[[bytes, Sequence[np.ndarray]], list[np.ndarray]], run: Run
-    ) -> Callable[[Sequence[np.ndarray]], Codes]:
+    def qvalue_reader(
+        self, output_qvalues: Callable[[bytes, Sequence[np.ndarray]], list[np.ndarray]], run: Run
+    ) -> Callable[[Sequence[np.ndarray]], QValues]:
         """`output_codes` runs a file's bytes on inputs, and gives the outputs as they are stored."""
-        writer, taps = self.writer, {f"tap_{value.index}": value for value in self.writer.codes.values()}
+        writer, taps = self.writer, {f"tap_{value.index}": value for value in self.writer.qvalues.values()}
 
-        def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
-            found = dict(zip(taps, output_codes(writer.builder.finish(writer.inputs, taps), inputs), strict=True))
-            return {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.codes.items()}, run(inputs)
+        def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
+            found = dict(zip(taps, output_qvalues(writer.builder.finish(writer.inputs, taps), inputs), strict=True))
+            return {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.qvalues.items()}, run(inputs)
 
-        return run_codes
+        return run_qvalues
 
     def artifact(self) -> Artifact:
         job, writer = self._job, self.writer
@@ -92,12 +92,12 @@ class IntegerFile:
             [node.name for node in weighted],
             run=self._run,
             runtime=runtime.NAME,
-            run_codes=self.code_reader(functools.partial(self._worker.call, runtime.output_codes), self._run),
+            run_qvalues=self.qvalue_reader(functools.partial(self._worker.call, runtime.output_qvalues), self._run),
             details=self._details(weighted),
             fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()},
-            float_steps={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
-            integer_steps=[node.name for node in job.program.nodes if node not in writer.floats],
-            code_errors=writer.errors,
+            float_ops={node.name: reason for node, reason in writer.floats.items() if node.touches_floats},
+            integer_ops=[node.name for node in job.program.nodes if node not in writer.floats],
+            qvalue_errors=writer.errors,
             float_file=functools.partial(_float_file, self._worker, job),
         )
 
@@ -108,17 +108,17 @@ class IntegerFile:
         if writer.packed and self._job.device is None:
             details["Packed kernels"] = _NEEDS + self._cost_of_packing()
         details |= loops_note(weighted)
-        if wide := [name for name, tensor in writer.codes.items() if tensor.scale.is_wide]:
-            count = f"{len(wide)} of {len(writer.codes)}"
+        if wide := [name for name, tensor in writer.qvalues.items() if tensor.qparams.is_wide]:
+            count = f"{len(wide)} of {len(writer.qvalues)}"
             details["16-bit activations"] = f"{count}. Their ops need LiteRT, and run outside XNNPACK, slowly"
         divided = [op.layer for op in writer.builder.ops() if op.name == "FLOOR_MOD"]
         if divided and self._job.device and self._job.device.is_embedded:
             details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The results are the same"
-        ends = {name: tensor.scale for name, tensor in (writer.inputs | writer.outputs).items()}
+        ends = {name: tensor.qparams for name, tensor in (writer.inputs | writer.outputs).items()}
         return details | {
-            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *grid)
-            for name, grid in self._grids.items()
-            if name in ends and ends[name].step
+            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *qtype)
+            for name, qtype in self._qtypes.items()
+            if name in ends and ends[name].scale
         }
 
     def _cost_of_packing(self) -> str:

@@ -14,9 +14,9 @@ from qat_plugin.exporting.litert.versions import lowest_version
 from qat_plugin.exporting.storage import stored
 from qat_plugin.ir.program import Shape
 from qat_plugin.numerics.formats import packed
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
-OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+OP_NAMES = {opcode: name for name, opcode in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Each op's table of options.
 _OPTIONS = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
@@ -44,9 +44,9 @@ _OPTIONS = {
     "TRANSPOSE_CONV": "TransposeConv",
     "WHILE": "While",
 }
-_NO_SCALE = Scale(0.0, 0)
+_NO_QPARAMS = QParams(0.0, 0)
 # The grid of a tensor of codes, or the name of another type.
-Kind = Scale | str
+Kind = QParams | str
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Tensor:
     kind: Kind
 
     @property
-    def scale(self) -> Scale:
-        return _NO_SCALE if isinstance(self.kind, str) else self.kind
+    def qparams(self) -> QParams:
+        return _NO_QPARAMS if isinstance(self.kind, str) else self.kind
 
 
 class WrittenOp(NamedTuple):
@@ -95,11 +95,11 @@ class Builder:
             return result
         zero_point = stored(kind.zero_point, kind)
         tensor.type = getattr(schema.TensorType, zero_point.dtype.name.upper())
-        return self.standing_for(result, kind.step, int(zero_point))
+        return self.standing_for(result, kind.scale, int(zero_point))
 
-    def standing_for(self, x: Tensor, step: float, zero_point: int = 0) -> Tensor:
+    def standing_for(self, x: Tensor, scale: float, zero_point: int = 0) -> Tensor:
         """Declare what the values of an integer tensor stand for."""
-        self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[step], zeroPoint=[zero_point])
+        self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
         return x
 
     def constant(self, values: Any, dtype: str) -> Tensor:
@@ -109,16 +109,16 @@ class Builder:
     def integers(self, values: Any) -> Tensor:
         return self.constant(values, "int32")
 
-    def codes(self, codes: Any, scale: Scale) -> Tensor:
+    def qvalues(self, qvalues: Any, qparams: QParams) -> Tensor:
         """A constant on an activation's grid."""
-        return self._filled(self.tensor(np.shape(codes), scale), stored(codes, scale).tobytes())
+        return self._filled(self.tensor(np.shape(qvalues), qparams), stored(qvalues, qparams).tobytes())
 
-    def weights(self, codes: np.ndarray, steps: np.ndarray, axis: int, *, pack: bool = False) -> Tensor:
-        value = self.tensor(codes.shape, "int4" if pack else codes.dtype.name)
+    def weights(self, qvalues: np.ndarray, scales: np.ndarray, axis: int, *, pack: bool = False) -> Tensor:
+        value = self.tensor(qvalues.shape, "int4" if pack else qvalues.dtype.name)
         self.graph.tensors[value.index].quantization = schema.QuantizationParametersT(
-            scale=np.array(steps, np.float32), zeroPoint=np.zeros(len(steps), np.int64), quantizedDimension=axis
+            scale=np.array(scales, np.float32), zeroPoint=np.zeros(len(scales), np.int64), quantizedDimension=axis
         )
-        return self._filled(value, packed(codes) if pack else codes.tobytes())
+        return self._filled(value, packed(qvalues) if pack else qvalues.tobytes())
 
     def _filled(self, value: Tensor, data: bytes) -> Tensor:
         self.graph.tensors[value.index].buffer = self.buffer(data)
@@ -155,7 +155,7 @@ class Builder:
     def op_into(self, name: str, inputs: Sequence[Tensor], results: list[Tensor], **options: Any) -> list[Tensor]:
         operator = schema.OperatorT(inputs=[x.index for x in inputs], outputs=[x.index for x in results])
         if table := _OPTIONS.get(name):
-            options |= {"potScaleInt16": False} if results[0].scale.is_wide and name in ("ADD", "SUB") else {}
+            options |= {"potScaleInt16": False} if results[0].qparams.is_wide and name in ("ADD", "SUB") else {}
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.set_opcode(self.graph, operator, name)
@@ -210,10 +210,12 @@ class Builder:
             for side in (inputs, outputs)
         ]
         name_tensors([self.graph, *self.subgraphs], self._layers)
-        codes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
+        opcodes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
         model = schema.ModelT(
             version=3,
-            operatorCodes=[schema.OperatorCodeT(min(code, 127), None, version, code) for code, version in codes],
+            operatorCodes=[
+                schema.OperatorCodeT(min(opcode, 127), None, version, opcode) for opcode, version in opcodes
+            ],
             subgraphs=[self.graph, *self.subgraphs],
             description="qat_plugin",
             buffers=[_AlignedBuffer(data) for data in self._buffers],

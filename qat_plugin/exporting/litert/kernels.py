@@ -11,10 +11,10 @@ from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Shape
-from qat_plugin.lowering.biases import integer_bias, steps_that_hold
+from qat_plugin.lowering.biases import integer_bias, scales_that_hold
 from qat_plugin.lowering.padding import padding_if_same
 from qat_plugin.numerics.padding import dilated
-from qat_plugin.numerics.qtype import INT16, INT32, Scale
+from qat_plugin.numerics.qtype import INT16, INT32, QParams
 
 _LARGEST_MULTIPLIER = 255.0
 
@@ -41,123 +41,125 @@ def window(padding: str, strides: Sequence[int]) -> dict[str, int]:
 def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Tensor]:
     """The kernel, in the op's own layout, and the bias."""
     builder, node, op = request.builder, request.node, request.node.op
-    steps, bias_steps = _within_reach(op.kernel.steps.ravel(), request.x, request.scale)
+    scales, bias_scales = _within_reach(op.kernel.scales.ravel(), request.x, request.qparams)
     # The input may have been widened since the bias was rounded.
-    finer = round(float(op.bias.steps.ravel()[0] / op.kernel.steps.ravel()[0]) / request.x.scale.step)
-    bias = op.bias.codes.astype(np.int64) * finer
+    finer = round(float(op.bias.scales.ravel()[0] / op.kernel.scales.ravel()[0]) / request.x.qparams.scale)
+    bias = op.bias.qvalues.astype(np.int64) * finer
     return [
-        builder.name(builder.weights(arranged, steps, axis, pack=request.packs), f"{node.name}/kernel"),
-        builder.name(builder.weights(bias.astype(_sum_type(request, bias)), bias_steps, 0), f"{node.name}/bias"),
+        builder.name(builder.weights(arranged, scales, axis, pack=request.packs), f"{node.name}/kernel"),
+        builder.name(builder.weights(bias.astype(_sum_type(request, bias)), bias_scales, 0), f"{node.name}/bias"),
     ]
 
 
 def _sum_type(request: Request, bias: np.ndarray) -> type:
     """The bias's type, which sets the accumulator's. On wide codes, int32 is several times as fast as int64."""
     op = request.node.op
-    if not request.x.scale.is_wide:
+    if not request.x.qparams.is_wide:
         return np.int32
-    largest = np.abs(op.kernel.codes.astype(int)).reshape(-1, len(bias)).sum(0) * -INT16.low + np.abs(bias)
+    largest = np.abs(op.kernel.qvalues.astype(int)).reshape(-1, len(bias)).sum(0) * -INT16.low + np.abs(bias)
     has_int32 = isinstance(op, ops.MatMul) or (isinstance(op, ops.Conv) and op.groups == 1 and not op.depthwise)
     return np.int32 if has_int32 and largest.max() <= INT32.high else np.int64
 
 
 def dense(request: Request) -> Tensor:
-    builder, codes = request.builder, request.node.op.kernel.codes
-    rows = codes.reshape(codes.shape[-2:]).T
+    builder, qvalues = request.builder, request.node.op.kernel.qvalues
+    rows = qvalues.reshape(qvalues.shape[-2:]).T
     if request.packs and request.device:
         # LiteRT Micro has int4 weights with a step per channel in convolutions only.
         count = math.prod(size or 1 for size in request.shape[:-1])
         inputs = [builder.reshape(request.x, (1, 1, count, rows.shape[1])), *_constants(request, rows[:, None, None])]
         options = {"fusedActivationFunction": request.fused, **window("valid", (1, 1))}
-        result = builder.op("CONV_2D", inputs, (1, 1, count, len(rows)), request.scale, **options)
+        result = builder.op("CONV_2D", inputs, (1, 1, count, len(rows)), request.qparams, **options)
         return builder.reshape(result, request.shape)
     inputs = [request.x, *_constants(request, rows)]
     options = {"keepNumDims": len(request.shape) != 2, "fusedActivationFunction": request.fused}
-    return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.scale, **options)
+    return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.qparams, **options)
 
 
 def convolution(request: Request) -> Tensor:
     builder, op, x, padding = request.builder, request.node.op, request.x, "same"
-    codes, is_padded = op.kernel.codes, op.padding != "same" and np.any(op.padding)
+    qvalues, is_padded = op.kernel.qvalues, op.padding != "same" and np.any(op.padding)
     # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
-    is_pointwise = not is_padded and {*codes.shape[:-2], *op.strides, op.groups} == {1}
+    is_pointwise = not is_padded and {*qvalues.shape[:-2], *op.strides, op.groups} == {1}
     if request.packs and is_pointwise and request.device is None:
         return dense(request)
     if op.padding != "same" and not (is_padded and op.padding == padding_if_same(request.node)):
         x, padding = pad(builder, x, [(0, 0), *op.padding, (0, 0)]) if is_padded else x, "valid"
-    codes, gaps = codes if codes.ndim == 4 else codes[None], pair(op.dilations)
+    qvalues, gaps = qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations)
     options = {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1], **window(padding, pair(op.strides))}
     x = builder.reshape(x, as_image(x.shape))
     if op.depthwise:
-        inputs = [x, *_constants(request, codes.transpose(2, 0, 1, 3), 3)]
-        return _on_image(request, "DEPTHWISE_CONV_2D", inputs, depthMultiplier=codes.shape[-1] // op.groups, **options)
-    inputs = [x, *_constants(request, codes.transpose(3, 0, 1, 2))]
+        inputs = [x, *_constants(request, qvalues.transpose(2, 0, 1, 3), 3)]
+        return _on_image(
+            request, "DEPTHWISE_CONV_2D", inputs, depthMultiplier=qvalues.shape[-1] // op.groups, **options
+        )
+    inputs = [x, *_constants(request, qvalues.transpose(3, 0, 1, 2))]
     return _on_image(request, "CONV_2D", inputs, **options)
 
 
 def transposed(request: Request) -> Tensor:
     builder, op = request.builder, request.node.op
-    codes, x = op.kernel.codes, builder.reshape(request.x, as_image(request.x.shape))
+    qvalues, x = op.kernel.qvalues, builder.reshape(request.x, as_image(request.x.shape))
     # TRANSPOSE_CONV has no dilation, so the kernel's gaps are filled with zeros.
-    codes = dilated(codes if codes.ndim == 4 else codes[None], pair(op.dilations))
-    kernel, bias = _constants(request, codes.transpose(3, 0, 1, 2))
+    qvalues = dilated(qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations))
+    kernel, bias = _constants(request, qvalues.transpose(3, 0, 1, 2))
     inputs = [_shape_tensor(builder, x, as_image(request.shape)), kernel, x, bias]
     return _on_image(request, "TRANSPOSE_CONV", inputs, **window(op.padding, pair(op.strides)))
 
 
 def _on_image(request: Request, name: str, inputs: list[Tensor], **options: Any) -> Tensor:
     options["fusedActivationFunction"] = request.fused
-    result = request.builder.op(name, inputs, as_image(request.shape), request.scale, **options)
+    result = request.builder.op(name, inputs, as_image(request.shape), request.qparams, **options)
     return request.builder.reshape(result, request.shape)
 
 
 def rounding_error(request: Request) -> float:
     """Outside XNNPACK, a sum is rounded once when it is multiplied and again when it is shifted."""
     op = request.node.op
-    multiplier = request.x.scale.step * float(op.kernel.steps.max()) / request.scale.step
+    multiplier = request.x.qparams.scale * float(op.kernel.scales.max()) / request.qparams.scale
     # A bias that is not per channel is rounded in the file but not in the model, which adds error.
     return min(0.5 + multiplier * (1 if op.has_channel_bias else 1.5), 1.0)
 
 
-def _within_reach(steps: np.ndarray, x: Tensor, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
+def _within_reach(scales: np.ndarray, x: Tensor, qparams: QParams) -> tuple[np.ndarray, np.ndarray]:
     """The steps to store for a kernel and its bias.
 
     XNNPACK aborts where one unit of the sum is 256 codes of the result or more, as before a ReLU that never fires.
     There every sum but zero saturates, and it does so on a smaller step too.
     """
-    steps = np.minimum(steps, _LARGEST_MULTIPLIER * scale.step / x.scale.step).astype(np.float32)
-    return steps, steps * np.float32(x.scale.step)
+    scales = np.minimum(scales, _LARGEST_MULTIPLIER * qparams.scale / x.qparams.scale).astype(np.float32)
+    return scales, scales * np.float32(x.qparams.scale)
 
 
 def pad(builder: Builder, x: Tensor, widths: Any) -> Tensor:
     shape = tuple(size and size + sum(both) for size, both in zip(x.shape, widths, strict=True))
-    return builder.op("PAD", [x, builder.integers(widths)], shape, x.scale)
+    return builder.op("PAD", [x, builder.integers(widths)], shape, x.qparams)
 
 
 def affine(request: Request) -> Tensor:
     """MUL and ADD would round the constants to 8 bits. A depthwise 1x1 convolution keeps them in its steps and bias."""
-    builder, op, x, scale, fused = request.builder, request.node.op, request.x, request.scale, request.fused
+    builder, op, x, qparams, fused = request.builder, request.node.op, request.x, request.qparams, request.fused
     factor, example = np.asarray(op.factor, float), [1, *(size or 1 for size in x.shape[1:])]
     factors, offsets = (np.broadcast_to(each, example)[0] for each in (factor, op.offset - op.centre * factor))
     while factors.ndim > 1 and (factors == factors[0]).all() and (offsets == offsets[0]).all():
         factors, offsets = factors[0], offsets[0]
     factors, offsets = factors.ravel(), offsets.ravel()
     wanted = np.where(factors == 0, 1.0, np.abs(factors) / 127)
-    steps = steps_that_hold(offsets, wanted, x.scale.step, factors == 0)
-    codes = np.round(factors / steps).astype(np.int8).reshape(1, 1, 1, -1)
-    bias = integer_bias(offsets, steps, x.scale.step).codes.astype(np.int64 if scale.is_wide else np.int32)
-    steps, bias_steps = _within_reach(steps, x, scale)
-    constants = builder.weights(codes, steps, 3), builder.weights(bias, bias_steps, 0)
+    scales = scales_that_hold(offsets, wanted, x.qparams.scale, factors == 0)
+    qvalues = np.round(factors / scales).astype(np.int8).reshape(1, 1, 1, -1)
+    bias = integer_bias(offsets, scales, x.qparams.scale).qvalues.astype(np.int64 if qparams.is_wide else np.int32)
+    scales, bias_scales = _within_reach(scales, x, qparams)
+    constants = builder.weights(qvalues, scales, 3), builder.weights(bias, bias_scales, 0)
     rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
     shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
     options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": fused}
-    result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, scale, **options)
+    result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, qparams, **options)
     return builder.reshape(result, x.shape)
 
 
 def affine_error(request: Request) -> float:
     """The offset is rounded to a 127th of what one code of the input adds."""
-    return 0.5 + request.x.scale.step * float(np.abs(request.node.op.factor).max()) / 127 / request.scale.step
+    return 0.5 + request.x.qparams.scale * float(np.abs(request.node.op.factor).max()) / 127 / request.qparams.scale
 
 
 def _shape_tensor(builder: Builder, x: Tensor, shape: Shape) -> Tensor:

@@ -11,27 +11,27 @@ from qat_plugin.exporting.litert.kernels import as_image, pair, window
 
 def transpose(request: Request) -> Tensor:
     inputs = [request.x, request.builder.integers(request.node.op.order)]
-    return request.builder.op("TRANSPOSE", inputs, request.shape, request.scale)
+    return request.builder.op("TRANSPOSE", inputs, request.shape, request.qparams)
 
 
-def on_result_grid(request: Request) -> list[Tensor]:
+def on_result_qparams(request: Request) -> list[Tensor]:
     """The inputs, moved to the result's grid, for an op that only picks among their values."""
-    return [pointwise.on_grid(request.worker, request.builder, x, request.scale) for x in request.inputs]
+    return [pointwise.on_qparams(request.worker, request.builder, x, request.qparams) for x in request.inputs]
 
 
 def concatenate(request: Request) -> Tensor:
     axis = request.node.op.axis
-    return request.builder.op("CONCATENATION", on_result_grid(request), request.shape, request.scale, axis=axis)
+    return request.builder.op("CONCATENATION", on_result_qparams(request), request.shape, request.qparams, axis=axis)
 
 
 def pad_with(request: Request) -> Tensor:
-    builder, op, scale = request.builder, request.node.op, request.scale
+    builder, op, qparams = request.builder, request.node.op, request.qparams
     inputs = [
-        *on_result_grid(request),
+        *on_result_qparams(request),
         builder.integers(op.widths),
-        builder.codes(scale.code(op.constant), scale),
+        builder.qvalues(qparams.qvalue(op.constant), qparams),
     ]
-    return builder.op("PADV2", inputs, request.shape, scale)
+    return builder.op("PADV2", inputs, request.shape, qparams)
 
 
 def pool(name: str) -> Emitter:
@@ -67,7 +67,7 @@ def roll(request: Request) -> Tensor:
         size = x.shape[axis] or 1
         if cut := -shift % size:
             parts = [_part(builder, x, axis, start, stop) for start, stop in ((cut, size), (0, cut))]
-            x = builder.op("CONCATENATION", parts, x.shape, x.scale, axis=axis)
+            x = builder.op("CONCATENATION", parts, x.shape, x.qparams, axis=axis)
     return x
 
 
@@ -75,26 +75,26 @@ def _part(builder: Builder, x: Tensor, axis: int, start: int, stop: int) -> Tens
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
     corner = [start * (each == axis) for each in range(len(shape))]
     return builder.op(
-        "SLICE", [x, builder.integers(corner), builder.integers([n or -1 for n in shape])], shape, x.scale
+        "SLICE", [x, builder.integers(corner), builder.integers([n or -1 for n in shape])], shape, x.qparams
     )
 
 
 def _gathered(builder: Builder, x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
     shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
-    return builder.op("GATHER", [x, builder.integers(positions)], shape, x.scale, axis=axis)
+    return builder.op("GATHER", [x, builder.integers(positions)], shape, x.qparams, axis=axis)
 
 
 def _on_image(request: Request, name: str, *others: Tensor, **options: int) -> Tensor:
     builder, x = request.builder, request.x
     inputs = [builder.reshape(x, as_image(x.shape)), *others]
-    return builder.reshape(builder.op(name, inputs, as_image(request.shape), x.scale, **options), request.shape)
+    return builder.reshape(builder.op(name, inputs, as_image(request.shape), x.qparams, **options), request.shape)
 
 
 def reduction(name: str) -> Emitter:
     def emit(request: Request) -> Tensor:
         inputs = [request.x, request.builder.integers(request.node.op.axes)]
         keeps_axes = len(request.shape) == len(request.x.shape)
-        return request.builder.op(name, inputs, request.shape, request.scale, keepDims=keeps_axes)
+        return request.builder.op(name, inputs, request.shape, request.qparams, keepDims=keeps_axes)
 
     return emit
 
@@ -110,5 +110,5 @@ def strided_slice(request: Request) -> Tensor:
         sizes.append(size and len(picked))
         open_ends |= (size is None or picked.stop < 0) << axis
     bounds = map(builder.integers, zip(*spans, strict=True))
-    sliced = builder.op("STRIDED_SLICE", [x, *bounds], tuple(sizes), x.scale, endMask=open_ends)
+    sliced = builder.op("STRIDED_SLICE", [x, *bounds], tuple(sizes), x.qparams, endMask=open_ends)
     return builder.reshape(sliced, request.shape)

@@ -9,10 +9,10 @@ from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
 from qat_plugin.numerics.formats import QuantizedArray
-from qat_plugin.numerics.qtype import INT16, Scale
+from qat_plugin.numerics.qtype import INT16, QParams
 
 _NAMES = {"Min": "MINIMUM", "Sigmoid": "LOGISTIC", "Where": "SELECT_V2"}
-_UP_TO_ONE = Scale(1 / INT16.high, 0, True)
+_UP_TO_ONE = QParams(1 / INT16.high, 0, True)
 _TINY = 1e-20
 
 
@@ -37,12 +37,12 @@ class _Arithmetic(LoopArithmetic):
         builder = self._builder
         squares = builder.reduce("SUM", self.multiply(state, state), 1)
         length = builder.each("SQRT", self.add(squares, self.constant(_TINY)))
-        lengths = np.maximum(np.linalg.norm(kernel.codes, axis=0), 1)
+        lengths = np.maximum(np.linalg.norm(kernel.qvalues, axis=0), 1)
         x = builder.each("QUANTIZE", builder.each("DIV", state, length), kind=_UP_TO_ONE)
-        weights = builder.name(builder.weights(kernel.codes.T, 1 / lengths, 0), f"{self._name}/kernel")
+        weights = builder.name(builder.weights(kernel.qvalues.T, 1 / lengths, 0), f"{self._name}/kernel")
         product = builder.op("FULLY_CONNECTED", [x, weights], (state.shape[0], len(lengths)), _UP_TO_ONE)
         scaled = self.multiply(builder.each("DEQUANTIZE", product, kind="float32"), length)
-        return self.multiply(scaled, self.constant(lengths * kernel.channel_steps()))
+        return self.multiply(scaled, self.constant(lengths * kernel.channel_scales()))
 
 
 def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:

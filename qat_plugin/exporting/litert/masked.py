@@ -19,34 +19,38 @@ def mean(request: Request) -> Tensor:
     x, mask = pointwise.widened(builder, request.x), request.inputs[1]
     counts = each("CAST", builder.reshape(mask, (*mask.shape, 1)), kind="int32")
     total = builder.reduce("SUM", each("MUL", each("CAST", x, kind="int32"), counts), 1)
-    found = each("CAST", _quotient(request, total, each("MAXIMUM", builder.reduce("SUM", counts, 1), 1)), kind=x.scale)
-    return builder.reshape(each("QUANTIZE", found, kind=request.scale), request.shape)
+    found = each(
+        "CAST", _quotient(request, total, each("MAXIMUM", builder.reduce("SUM", counts, 1), 1)), kind=x.qparams
+    )
+    return builder.reshape(each("QUANTIZE", found, kind=request.qparams), request.shape)
 
 
 def mean_error(request: Request) -> float:
-    return 1.0 + request.x.scale.widened().step / request.scale.step
+    return 1.0 + request.x.qparams.widened().scale / request.qparams.scale
 
 
 def softmax(request: Request) -> Tensor:
-    builder, each, op, scale = request.builder, request.builder.each, request.node.op, request.scale
+    builder, each, op, qparams = request.builder, request.builder.each, request.node.op, request.qparams
     (x, mask), axis = request.inputs, len(request.shape) - 1
     mask = mask if mask.kind == "bool" else each("CAST", mask, kind="bool")
 
     def powers(count: int, stride: int, positions: Tensor) -> Tensor:
-        table = np.round(_ONE * np.exp(-op.factor * x.scale.step * stride * np.arange(count + 1)))
+        table = np.round(_ONE * np.exp(-op.factor * x.qparams.scale * stride * np.arange(count + 1)))
         table[-1] = 0
         return builder.gather(builder.integers(table), each("MINIMUM", positions, count))
 
     scores = each("SELECT_V2", mask, each("CAST", x, kind="int32"), _FAR_BELOW)
     gaps = each("SUB", builder.reduce("REDUCE_MAX", scores, axis), scores)
-    if x.scale.is_wide:
+    if x.qparams.is_wide:
         parts = powers(_BYTE, _BYTE, each("FLOOR_DIV", gaps, _BYTE)), powers(_BYTE, 1, each("FLOOR_MOD", gaps, _BYTE))
         weights = _quotient(request, each("MUL", *parts), builder.integers(_ONE))
     else:
         weights = powers(_BYTE, 1, gaps)
-    codes = _quotient(request, each("MUL", weights, round(1 / scale.step)), builder.reduce("SUM", weights, axis))
-    codes = each("SELECT_V2", mask, codes, 0) if op.zeros_where_masked else codes
-    return each("CAST", each("ADD", each("MINIMUM", codes, scale.storage.high), int(stored(0, scale))), kind=scale)
+    qvalues = _quotient(request, each("MUL", weights, round(1 / qparams.scale)), builder.reduce("SUM", weights, axis))
+    qvalues = each("SELECT_V2", mask, qvalues, 0) if op.zeros_where_masked else qvalues
+    return each(
+        "CAST", each("ADD", each("MINIMUM", qvalues, qparams.storage.high), int(stored(0, qparams))), kind=qparams
+    )
 
 
 def _quotient(request: Request, total: Tensor, count: Tensor) -> Tensor:

@@ -58,24 +58,24 @@ def inspect(runner: Runner, content: bytes) -> tuple[list[str], dict[str, tuple[
     return ops, {details["name"]: details["quantization"] for details in (*runner.inputs, *runner.outputs)}
 
 
-def output_codes(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def output_qvalues(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     runner = Runner(content)
     return runner.run_raw(runner.encode(inputs))
 
 
-def run_with_both_kernels(content: bytes, codes: np.ndarray) -> list[np.ndarray]:
+def run_with_both_kernels(content: bytes, qvalues: np.ndarray) -> list[np.ndarray]:
     """The one output, from XNNPACK and from the interpreter's own kernels."""
-    return [Runner(content, delegate=delegate).run_raw([codes])[0] for delegate in (True, False)]
+    return [Runner(content, delegate=delegate).run_raw([qvalues])[0] for delegate in (True, False)]
 
 
 def encoded(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
-    step, zero_point = details["quantization"]
-    if step and details["dtype"] in (np.int8, np.int16):
+    scale, zero_point = details["quantization"]
+    if scale and details["dtype"] in (np.int8, np.int16):
         ends = np.iinfo(details["dtype"])
-        values = np.clip(np.round(values / step) + zero_point, ends.min, ends.max)
+        values = np.clip(np.round(values / scale) + zero_point, ends.min, ends.max)
     return values.astype(details["dtype"])
 
 
-def decoded(codes: np.ndarray, details: dict[str, Any]) -> np.ndarray:
-    step, zero_point = details["quantization"]
-    return (codes.astype(np.float32) - zero_point) * np.float32(step) if step else codes
+def decoded(qvalues: np.ndarray, details: dict[str, Any]) -> np.ndarray:
+    scale, zero_point = details["quantization"]
+    return (qvalues.astype(np.float32) - zero_point) * np.float32(scale) if scale else qvalues

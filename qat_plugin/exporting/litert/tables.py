@@ -5,29 +5,29 @@ import numpy as np
 from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.storage import INT8_OFFSET, stored
-from qat_plugin.numerics.qtype import INT16, Scale
+from qat_plugin.numerics.qtype import INT16, QParams
 
 # The 16-bit range is cut into stretches of this many codes. Within a stretch, all pieces have the same width.
 _STRETCH = 1024
 
 
-def looked_up(builder: Builder, x: Tensor, table: np.ndarray, scale: Scale, in_float: bool) -> Tensor:
+def looked_up(builder: Builder, x: Tensor, table: np.ndarray, qparams: QParams, in_float: bool) -> Tensor:
     """`table` has a code of the result for each code of 8 bits."""
     positions = builder.each("SUB", builder.each("CAST", x, kind="int32"), INT8_OFFSET)
-    if in_float and scale.is_wide:
-        return builder.each("CAST", builder.gather(builder.constant(table, "float32"), positions), kind=scale)
-    return builder.gather(builder.codes(table, scale), positions)
+    if in_float and qparams.is_wide:
+        return builder.each("CAST", builder.gather(builder.constant(table, "float32"), positions), kind=qparams)
+    return builder.gather(builder.qvalues(table, qparams), positions)
 
 
 def interpolated(
-    builder: Builder, x: Tensor, wanted: np.ndarray, scale: Scale, tolerance: float, in_float: bool
+    builder: Builder, x: Tensor, wanted: np.ndarray, qparams: QParams, tolerance: float, in_float: bool
 ) -> Tensor:
     """`wanted` has the unrounded result for each 16-bit code, which as a table would take 128 kB.
 
     So the function is cut into straight pieces, which are short only where it bends. LiteRT Micro gathers and divides
     wide numbers only `in_float`.
     """
-    unit = 2 ** (30 - scale.storage.bits)
+    unit = 2 ** (30 - qparams.storage.bits)
     widths, firsts, starts, slopes = [], [], list[float](), list[float]()
     for index, stretch in enumerate(wanted.reshape(-1, _STRETCH)):
         pieces = _straight_pieces(stretch, tolerance / 2)
@@ -35,7 +35,7 @@ def interpolated(
         firsts.append(len(starts) - index * len(pieces))
         starts.extend(pieces[:, 0])
         slopes.extend(_slopes(pieces))
-    starts_as_stored = np.round((np.array(starts) + int(stored(0, scale)) + 0.5) * unit)
+    starts_as_stored = np.round((np.array(starts) + int(stored(0, qparams)) + 0.5) * unit)
 
     kind, each = "float32" if in_float else "int32", builder.each
 
@@ -51,7 +51,7 @@ def interpolated(
     piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
     rise = each("MUL", entry(np.round(np.array(slopes) * unit), piece), each("FLOOR_MOD", position, width))
     total = each("ADD", entry(starts_as_stored, piece), rise)
-    return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=scale)
+    return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=qparams)
 
 
 def _slopes(pieces: np.ndarray) -> np.ndarray:
@@ -68,20 +68,22 @@ def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
 
 def embedding(request: Request) -> Tensor:
     """The table is stored as the codes of the result, unless that would take more room than its own codes do."""
-    builder, kernel, scale, ids = request.builder, request.node.op.kernel, request.scale, request.x
+    builder, kernel, qparams, ids = request.builder, request.node.op.kernel, request.qparams, request.x
     ids = ids if ids.kind in ("int32", "int64") else builder.each("CAST", ids, kind="int32")
     name = f"{request.node.name}/kernel"
-    if not (scale.is_wide or request.shares_kernel):
-        return builder.gather(builder.name(builder.codes(scale.code(kernel.values()), scale), name), ids)
-    rows = builder.gather(builder.name(builder.codes(kernel.codes.astype(int) + 128, Scale(1.0, 128)), name), ids)
-    steps = np.broadcast_to(kernel.steps, (len(kernel.codes), 1))
-    own = Scale(float(steps.max()) / INT16.high, 0, True)
-    factors = builder.gather(builder.codes(own.code(steps), own), ids)
-    product = builder.each("MUL", builder.each("CAST", rows, kind=Scale(1.0, 0, True)), factors, kind=scale.widened())
-    return product if scale.is_wide else builder.each("QUANTIZE", product, kind=scale)
+    if not (qparams.is_wide or request.shares_kernel):
+        return builder.gather(builder.name(builder.qvalues(qparams.qvalue(kernel.values()), qparams), name), ids)
+    rows = builder.gather(builder.name(builder.qvalues(kernel.qvalues.astype(int) + 128, QParams(1.0, 128)), name), ids)
+    scales = np.broadcast_to(kernel.scales, (len(kernel.qvalues), 1))
+    own = QParams(float(scales.max()) / INT16.high, 0, True)
+    factors = builder.gather(builder.qvalues(own.qvalue(scales), own), ids)
+    product = builder.each(
+        "MUL", builder.each("CAST", rows, kind=QParams(1.0, 0, True)), factors, kind=qparams.widened()
+    )
+    return product if qparams.is_wide else builder.each("QUANTIZE", product, kind=qparams)
 
 
 def embedding_error(request: Request) -> float:
     """The rows' steps may be rounded to 16 bits."""
     kernel = request.node.op.kernel
-    return 0.5 + kernel.grid.high * float(kernel.steps.max()) / INT16.high / request.scale.step
+    return 0.5 + kernel.qtype.high * float(kernel.scales.max()) / INT16.high / request.qparams.scale

@@ -56,7 +56,7 @@ def _features(name: str, inputs: Sequence[Any], result: Any, options: Any) -> di
         case "FULLY_CONNECTED":
             return {5: options.keepNumDims, 10: is_packed, 11: has_narrow_sums, 12: x.type == _TYPE.FLOAT32}
         case "MUL":
-            return {3: x.type == _TYPE.INT8 and _step(x) * _step(other) >= _step(result)}
+            return {3: x.type == _TYPE.INT8 and _scale(x) * _scale(other) >= _scale(result)}
         case "QUANTIZE":
             return {2: result.type == _TYPE.INT16}
         case "TRANSPOSE":
@@ -66,5 +66,5 @@ def _features(name: str, inputs: Sequence[Any], result: Any, options: Any) -> di
     return {}
 
 
-def _step(tensor: Any) -> float:
+def _scale(tensor: Any) -> float:
     return float(tensor.quantization.scale[0])

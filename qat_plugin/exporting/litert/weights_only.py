@@ -68,7 +68,7 @@ class WeightsOnlyWriter:
         summed = [axis for axis in range(len(op.layout.shape)) if axis not in channels]
         sizes, kept = [op.layout.shape[axis] for axis in channels], x.rank - len(summed)
         kernel = rearranged(op.kernel, lambda w: w.transpose(summed + channels).reshape(-1, math.prod(sizes)))
-        rows = Value((*x.shape[:kept], len(kernel.codes)))  # type: ignore[union-attr]
+        rows = Value((*x.shape[:kept], len(kernel.qvalues)))  # type: ignore[union-attr]
         flat = (
             self._converted(node, lambda x: _reshaped(x, x, kept, rows.shape[-1:]), [x], rows)
             if len(summed) > 1
@@ -92,14 +92,14 @@ class WeightsOnlyWriter:
         """`kernel` has its channels last, and the file has them first."""
         builder, size = self.builder, kernel.format.block_size
         if not size:
-            codes = builder.weights(kernel.codes.T, kernel.steps.ravel(), 0, pack=kernel.grid.packs)
-            return builder.name(codes, f"{node.name}/kernel")
-        codes, steps = builder.weights(kernel.codes.T, np.ones(0), 0, pack=True), kernel.steps[::size].T
-        builder.graph.tensors[codes.index].quantization = schema.QuantizationParametersT(
+            qvalues = builder.weights(kernel.qvalues.T, kernel.scales.ravel(), 0, pack=kernel.qtype.packs)
+            return builder.name(qvalues, f"{node.name}/kernel")
+        qvalues, scales = builder.weights(kernel.qvalues.T, np.ones(0), 0, pack=True), kernel.scales[::size].T
+        builder.graph.tensors[qvalues.index].quantization = schema.QuantizationParametersT(
             detailsType=schema.QuantizationDetails.BlockwiseQuantization,
-            details=schema.BlockwiseQuantizationT(builder.constant(steps, "float16").index, _NO_TENSOR.index, size),
+            details=schema.BlockwiseQuantizationT(builder.constant(scales, "float16").index, _NO_TENSOR.index, size),
         )
-        return builder.name(codes, f"{node.name}/kernel")
+        return builder.name(qvalues, f"{node.name}/kernel")
 
 
 def _reshaped(x: Any, like: Any, kept: int, sizes: Sequence[int | None]) -> Any:

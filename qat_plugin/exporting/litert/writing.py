@@ -26,33 +26,33 @@ from qat_plugin.lowering.flattening import absorb_flattening
 from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
-from qat_plugin.numerics.qtype import Scale
-from qat_plugin.planning.flow import CodeFlow
+from qat_plugin.numerics.qtype import QParams
+from qat_plugin.planning.flow import IntegerFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
-_BYTES = Scale(1.0, 0)
+_BYTES = QParams(1.0, 0)
 # The error, in 16-bit steps, from widening to 16 bits for one op and narrowing again.
 _WIDE_SLACK = 3
 
 
 class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
-        self.floats = CodeFlow(job.program, job.target).floats
+        self.floats = IntegerFlow(job.program, job.target).floats
         program, self.builder = lowered(job.program, self.floats), Builder()
         program = absorb_flattening(program) if job.device and job.device.is_embedded else program
         self.program = halved_kernels(program) if job.halves_kernels else program
         self._job, self._worker = job, worker
         # A value may be in the file as codes, as it is, or both.
-        self._codes: dict[Value, Tensor] = {}
+        self._qvalues: dict[Value, Tensor] = {}
         self._plain: dict[Value, Tensor] = {}
         self._wide: dict[Tensor, Tensor] = {}
         self._leftovers: list[Leftover] = []
         self._shared: dict[str, Tensor] = {}
         # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may take its codes, in steps.
-        self.codes: dict[str, Tensor] = {}
+        self.qvalues: dict[str, Tensor] = {}
         self.errors = errors_behind_loops(job.program)
         self.packed: set[str] = set()
-        self._never_codes = positions(job.program) | states(job.program)
+        self._never_qvalues = positions(job.program) | states(job.program)
         self._inputs = {x: self.builder.tensor(x.shape, x.dtype) for x in self.program.inputs if not self._is_int8(x)}
         self._plain.update(self._inputs)
         for node in self.program.nodes:
@@ -67,17 +67,17 @@ class Writer:
             if self.outputs[name] != x:
                 self.builder.copy(x.index, self.outputs[name])
         if self._leftovers:
-            convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.codes.values()])
+            convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.qvalues.values()])
 
     def _is_int8(self, end: Value) -> bool:
-        if not end.is_float or end in self._never_codes:
+        if not end.is_float or end in self._never_qvalues:
             return False
         if not self._job.prefers_int8_io:
             return self._job.int8_io
         if end not in self.program.inputs:
             return end in self._job.program.quantizer_of
-        scales = {isinstance(node.op, ops.Quantize) and node.op.scale for node in self.program.consumers[end]}
-        return len(scales) == 1 and all(scales)
+        all_qparams = {isinstance(node.op, ops.Quantize) and node.op.qparams for node in self.program.consumers[end]}
+        return len(all_qparams) == 1 and all(all_qparams)
 
     def _layer_of(self, node: Instruction) -> str:
         """The layer that `node`'s ops belong to. For a quantizer, that is the layer before it."""
@@ -96,24 +96,26 @@ class Writer:
             results = loops.recurrent(self.builder, node, list(map(self._as_it_is, node.inputs)))
             self._plain.update(zip(node.outputs, results, strict=True))
         elif isinstance(op, ops.Rearrange | ops.Position):
-            x = self._as_codes(node.inputs[0])
-            given = self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0) if x.scale.is_wide else x
-            self._leave(node, [given, *map(self._as_it_is, node.inputs[1:])], x.scale)
+            x = self._as_qvalues(node.inputs[0])
+            given = (
+                self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0) if x.qparams.is_wide else x
+            )
+            self._leave(node, [given, *map(self._as_it_is, node.inputs[1:])], x.qparams)
         elif isinstance(op, ops.Move):
-            self._codes[node.result] = self._emit(node, self._as_codes(node.inputs[0]).scale)[0]
+            self._qvalues[node.result] = self._emit(node, self._as_qvalues(node.inputs[0]).qparams)[0]
 
-    def _leave(self, node: Instruction, inputs: list[Tensor], scale: Scale | None) -> None:
+    def _leave(self, node: Instruction, inputs: list[Tensor], qparams: QParams | None) -> None:
         """Leave `node` to the converter. With `scale`, its float results are codes of its first input's type."""
         results = [
-            self.builder.tensor(x.shape, inputs[0].kind if scale and x.is_float else x.dtype) for x in node.outputs
+            self.builder.tensor(x.shape, inputs[0].kind if qparams and x.is_float else x.dtype) for x in node.outputs
         ]
         for value, x in zip(node.outputs, results, strict=True):
-            if not (scale and value.is_float):
+            if not (qparams and value.is_float):
                 self._plain[value] = x
-            elif scale.is_wide:
-                self._codes[value] = self.builder.each("CAST", self.builder.standing_for(x, 1.0), kind=scale)
+            elif qparams.is_wide:
+                self._qvalues[value] = self.builder.each("CAST", self.builder.standing_for(x, 1.0), kind=qparams)
             else:
-                self._codes[value] = x
+                self._qvalues[value] = x
         self._shared |= {str(tensor.index): tensor for tensor in (*inputs, *results)}
         named = [(str(tensor.index), tensor.shape) for tensor in inputs]
         self._leftovers.append(Leftover(node, named, [str(tensor.index) for tensor in results]))
@@ -122,82 +124,82 @@ class Writer:
         if value not in self._plain and value not in self.program.producer:
             raise QATError(f"A float layer reads the input {value.name!r}, so it cannot be int8. Leave out int8_io.")
         if value not in self._plain:
-            self._plain[value] = self.builder.op("DEQUANTIZE", [self._codes[value]], value.shape, "float32")
+            self._plain[value] = self.builder.op("DEQUANTIZE", [self._qvalues[value]], value.shape, "float32")
         return self._plain[value]
 
-    def _as_codes(self, value: Value) -> Tensor:
+    def _as_qvalues(self, value: Value) -> Tensor:
         """The value as codes. After a float op that only moved values, quantizing on the same grid is exact."""
-        if value not in self._codes:
-            scale = self._job.program.scale_of(value) or _BYTES
-            self._codes[value] = self._quantized(value, scale)
-        return self._codes[value]
+        if value not in self._qvalues:
+            qparams = self._job.program.qparams_of(value) or _BYTES
+            self._qvalues[value] = self._quantized(value, qparams)
+        return self._qvalues[value]
 
-    def _quantized(self, value: Value, scale: Scale) -> Tensor:
+    def _quantized(self, value: Value, qparams: QParams) -> Tensor:
         """QUANTIZE takes floats and codes. Of plain integers it would make zeros."""
         x = self._plain[value]
-        if value.dtype == "uint8" and scale == _BYTES:
-            self.builder.standing_for(x, _BYTES.step)
+        if value.dtype == "uint8" and qparams == _BYTES:
+            self.builder.standing_for(x, _BYTES.scale)
         elif not value.is_float:
             x = self.builder.each("CAST", x, kind="float32")
-        return self.builder.op("QUANTIZE", [x], value.shape, scale)
+        return self.builder.op("QUANTIZE", [x], value.shape, qparams)
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
         # A grid of fewer bits uses the lowest codes, so int8's own saturation clips its lower end.
-        codes = pointwise.clip(self.builder, self._rounded(node), node.op.grid.low, node.op.grid.high)
-        self._codes[node.result] = codes
+        qvalues = pointwise.clip(self.builder, self._rounded(node), node.op.qtype.low, node.op.qtype.high)
+        self._qvalues[node.result] = qvalues
         if node.op.in_model:
-            self.codes[node.name] = self.builder.name(codes, node.name)
+            self.qvalues[node.name] = self.builder.name(qvalues, node.name)
 
     def _rounded(self, quantizer: Instruction) -> Tensor:
-        value, scale, bounds = quantizer.inputs[0], quantizer.op.scale, quantizer.op.bounds
+        value, qparams, bounds = quantizer.inputs[0], quantizer.op.qparams, quantizer.op.bounds
         origin, chain = pointwise_chain(self.program, value)
         source, fused = self.program.producer.get(value), 0
-        if chain or (value in self._codes and self._codes[value].scale != scale):
-            return self._function_of(self._as_codes(origin), chain, quantizer)
-        if value in self._codes:
-            x = self._codes[value]
+        if chain or (value in self._qvalues and self._qvalues[value].qparams != qparams):
+            return self._function_of(self._as_qvalues(origin), chain, quantizer)
+        if value in self._qvalues:
+            x = self._qvalues[value]
         elif value in self._plain:
-            x = self._quantized(value, scale)
+            x = self._quantized(value, qparams)
         elif source is None:
-            x = self._int8_input(value, scale)
+            x = self._int8_input(value, qparams)
         else:
             fused = _FUSED.get(bounds, 0) if row_of(source.op).fuses else 0
-            x, error = self._emit(source, scale, fused)
+            x, error = self._emit(source, qparams, fused)
             self._allow(quantizer, error)
-        return x if fused else pointwise.clip(self.builder, x, *scale.code(bounds))
+        return x if fused else pointwise.clip(self.builder, x, *qparams.qvalue(bounds))
 
     def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
-        values, scale = results_of(chain, pointwise.values_of(x.scale), quantizer), quantizer.op.scale
+        values, qparams = results_of(chain, pointwise.values_of(x.qparams), quantizer), quantizer.op.qparams
         if len(chain) == 1 and isinstance(chain[0].op, ops.LeakyRelu):
-            own = pointwise.leaky_relu(self._worker, self.builder, x, values, scale, chain[0].op.slope)
+            own = pointwise.leaky_relu(self._worker, self.builder, x, values, qparams, chain[0].op.slope)
             if own:
                 self._allow(quantizer, 1.0)
                 return own
-        codes, error = pointwise.apply(self._worker, self.builder, x, values, scale, self._job.device)
+        qvalues, error = pointwise.apply(self._worker, self.builder, x, values, qparams, self._job.device)
         self._allow(quantizer, error)
-        return codes
+        return qvalues
 
     def _allow(self, quantizer: Instruction, error: float) -> None:
         self.errors[quantizer.name] = max(self.errors[quantizer.name], error)
 
-    def _emit(self, node: Instruction, scale: Scale, fused: int = 0) -> tuple[Tensor, float]:
+    def _emit(self, node: Instruction, qparams: QParams, fused: int = 0) -> tuple[Tensor, float]:
         """The result, and how many steps it may be off. An op has one width, so any wide tensor widens the others."""
         builder, op = self.builder, node.op
-        reads_codes = not isinstance(op, ops.SelfContained)
-        inputs = [self._as_codes(x) if x.is_float and reads_codes else self._as_it_is(x) for x in node.inputs]
-        is_wide = scale.is_wide or any(x.scale.is_wide for x in inputs)
-        inputs = [self._widened(x) if is_wide and x.scale.step else x for x in inputs]
+        reads_qvalues = not isinstance(op, ops.SelfContained)
+        inputs = [self._as_qvalues(x) if x.is_float and reads_qvalues else self._as_it_is(x) for x in node.inputs]
+        is_wide = qparams.is_wide or any(x.qparams.is_wide for x in inputs)
+        inputs = [self._widened(x) if is_wide and x.qparams.scale else x for x in inputs]
         packs = kernels.can_pack(op) and not (self._job.int8_weights or is_wide)
         if packs:
             self.packed.add(node.name)
-        own = scale.widened() if is_wide else scale
+        own = qparams.widened() if is_wide else qparams
         shares = self._shares_kernel(node)
         request = Request(builder, self._worker, node, inputs, own, fused, packs, shares, self._job.device)
         result, error = row_of(op).emit(request), row_of(op).error(request)
-        if own == scale:
+        if own == qparams:
             return result, error
-        return builder.each("QUANTIZE", result, kind=scale), 0.5 + (error + _WIDE_SLACK) * own.step / scale.step
+        return builder.each("QUANTIZE", result, kind=qparams), 0.5 + (error + _WIDE_SLACK) * own.scale / qparams.scale
 
     def _widened(self, x: Tensor) -> Tensor:
         if x not in self._wide:
@@ -206,14 +208,14 @@ class Writer:
 
     def _shares_kernel(self, node: Instruction) -> bool:
         """Whether `node` is a lookup that shares its table with another lookup or with a tied head."""
-        tables = [other.op.kernel.codes for other in self.program.self_contained_kernels() if other is not node]
-        tables += [other.op.kernel.codes.T for other in self.program.integer_kernels()]
-        return isinstance(node.op, ops.Lookup) and any(np.array_equal(x, node.op.kernel.codes) for x in tables)  # type: ignore[union-attr]
+        tables = [other.op.kernel.qvalues for other in self.program.self_contained_kernels() if other is not node]
+        tables += [other.op.kernel.qvalues.T for other in self.program.integer_kernels()]
+        return isinstance(node.op, ops.Lookup) and any(np.array_equal(x, node.op.kernel.qvalues) for x in tables)  # type: ignore[union-attr]
 
-    def _int8_input(self, value: Value, scale: Scale) -> Tensor:
+    def _int8_input(self, value: Value, qparams: QParams) -> Tensor:
         if value not in self._inputs:
-            self._inputs[value] = self.builder.tensor(value.shape, scale)
-        if self._inputs[value].scale != scale:
+            self._inputs[value] = self.builder.tensor(value.shape, qparams)
+        if self._inputs[value].qparams != qparams:
             raise QATError(
                 f"The input {value.name!r} is read with two ranges, but can have only one. Leave out int8_io."
             )
@@ -226,4 +228,4 @@ class Writer:
         if value not in self._job.program.quantizer_of:
             name = self.program.producer[value].name
             raise QATError(f"{name!r} computes an output in float, so that cannot be int8. Leave out int8_io.")
-        return self._as_codes(value)
+        return self._as_qvalues(value)

@@ -8,7 +8,7 @@ import numpy as np
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.ir.ops import Quantize
 from qat_plugin.ir.program import Instruction
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
 Emitter = Callable[[Builder, Instruction], Tensor | None]
 
@@ -56,21 +56,21 @@ def prelu(builder: Builder, node: Instruction) -> Tensor:
 def affine(builder: Builder, node: Instruction) -> Tensor:
     """Also for a `Line`."""
     op, x = node.op, builder.read(node.inputs[0])
-    steps = [("Sub", getattr(op, "centre", 0), 0), ("Mul", op.factor, 1), ("Add", op.offset, 0)]
-    needed = [(op_type, operand) for op_type, operand, neutral in steps if np.any(operand != neutral)]
+    operations = [("Sub", getattr(op, "centre", 0), 0), ("Mul", op.factor, 1), ("Add", op.offset, 0)]
+    needed = [(op_type, operand) for op_type, operand, neutral in operations if np.any(operand != neutral)]
     for op_type, operand in needed:
-        if len(needed) == np.size(operand) == 1 and np.any(operand) and _is_between_codes(builder, node):
+        if len(needed) == np.size(operand) == 1 and np.any(operand) and _is_between_qvalues(builder, node):
             # The constant is quantized too, so that the runtime does the op in integers.
             number = float(np.ravel(operand)[0])
-            code = builder.constant(1 + np.sign(number), np.uint8)
-            constant = builder.node("DequantizeLinear", code, *builder.parameters(Scale(abs(number), 1)))
+            qvalue = builder.constant(1 + np.sign(number), np.uint8)
+            constant = builder.node("DequantizeLinear", qvalue, *builder.parameters(QParams(abs(number), 1)))
         else:
             constant = builder.broadcast(operand, builder.order_of(node.inputs[0]))
         x = builder.node(op_type, x, constant)
     return _in_place(builder, node, x)
 
 
-def _is_between_codes(builder: Builder, node: Instruction) -> bool:
+def _is_between_qvalues(builder: Builder, node: Instruction) -> bool:
     program = builder.program
     reader = program.sole_consumer(node.result)
     is_rounded = reader is not None and isinstance(reader.op, Quantize)

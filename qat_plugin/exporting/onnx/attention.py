@@ -27,7 +27,7 @@ def product(builder: Builder, node: Instruction) -> Tensor | None:
         stack.sort(key=result.index)
 
     def read(value: Value, axes: str, last: list[str]) -> str:
-        return builder.read(value, tuple(map(axes.index, stack + last)), as_codes=bool(attention) or None)
+        return builder.read(value, tuple(map(axes.index, stack + last)), as_qvalues=bool(attention) or None)
 
     # TensorRT's log is read by these names.
     name = (

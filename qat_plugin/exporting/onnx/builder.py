@@ -16,7 +16,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.numerics.formats import bit_patterns, packed
-from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_CODE, Grid, Scale, unit_of_steps
+from qat_plugin.numerics.qtype import FP8, LEAST_BLOCK_QVALUE, QParams, QType, unit_of_scales
 
 # For each axis of a tensor in the file, the program's axis that it is.
 Order = tuple[int, ...]
@@ -35,8 +35,8 @@ def channels_first_order(value: Value, is_first_already: bool) -> Order:
     return plain_order(value) if is_first_already else (0, value.rank - 1, *range(1, value.rank - 1))
 
 
-def type_of(grid: Grid) -> int:
-    return getattr(TensorProto, "FLOAT8E4M3FN" if grid == FP8 else "FLOAT4E2M1" if grid.is_float else "INT4")
+def type_of(qtype: QType) -> int:
+    return getattr(TensorProto, "FLOAT8E4M3FN" if qtype == FP8 else "FLOAT4E2M1" if qtype.is_float else "INT4")
 
 
 class Builder:
@@ -56,7 +56,7 @@ class Builder:
         self.dtype: type = np.float32
         # The names of the nodes that do each layer's product, and the tensor with each quantizer's codes.
         self.products: dict[str, list[str]] = {}
-        self.codes: dict[str, Tensor] = {}
+        self.qvalues: dict[str, Tensor] = {}
         # By floating type: each embedding's weights, and the tensor that a tied head transposes.
         self.tables: dict[type, list[tuple[np.ndarray, str]]] = {np.float32: [], np.float16: []}
         # For a product of attention, a tensor that is false for the rows that have no key, and are to be zeros.
@@ -118,13 +118,13 @@ class Builder:
         self.initializers[name] = numpy_helper.from_array(array, name)
         return name
 
-    def small_constant(self, codes: np.ndarray, grid: Grid) -> str:
+    def small_constant(self, qvalues: np.ndarray, qtype: QType) -> str:
         """In FP8, FP4 or INT4, which NumPy lacks."""
-        patterns = bit_patterns(codes, grid) if grid.is_float else codes
-        data = packed(patterns) if grid.packs else patterns.tobytes()
-        if (key := (type_of(grid), codes.shape, hashlib.sha256(data).digest())) not in self._made:
+        patterns = bit_patterns(qvalues, qtype) if qtype.is_float else qvalues
+        data = packed(patterns) if qtype.packs else patterns.tobytes()
+        if (key := (type_of(qtype), qvalues.shape, hashlib.sha256(data).digest())) not in self._made:
             name = self._made[key] = self.name("constant")
-            self.initializers[name] = TensorProto(name=name, data_type=key[0], dims=codes.shape, raw_data=data)
+            self.initializers[name] = TensorProto(name=name, data_type=key[0], dims=qvalues.shape, raw_data=data)
         return self._made[key]
 
     def integers(self, values: Sequence[int]) -> str:
@@ -139,7 +139,7 @@ class Builder:
     def order_of(self, value: Value) -> Order:
         return self.tensors[value].order
 
-    def read(self, value: Value, order: Order | None = None, *, as_codes: bool | None = None) -> str:
+    def read(self, value: Value, order: Order | None = None, *, as_qvalues: bool | None = None) -> str:
         """The name of `value` in the op's type, and in this order of axes if one is given.
 
         With `as_codes`, a value on a grid comes straight from a DQ.
@@ -150,45 +150,47 @@ class Builder:
             name = self.once("Transpose", source, perm=tuple(map(have.index, order or ())))
         if value.is_float and self.dtypes[value] is not self.dtype:
             name = self.once("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
-        return self.requantized(value, name) if (self.in_integers if as_codes is None else as_codes) else name
+        return self.requantized(value, name) if (self.in_integers if as_qvalues is None else as_qvalues) else name
 
     def requantized(self, value: Value, name: str) -> str:
         """Runtimes look for a DQ right at the op. Rounding again on the same grid changes no value."""
-        scale = self.program.scale_of(value)
-        if scale is None or name in self._dequantized:
+        qparams = self.program.qparams_of(value)
+        if qparams is None or name in self._dequantized:
             return name
         quantizer = self.program.quantizer_of[value]
-        if quantizer.op.grid.dynamic_block:
+        if quantizer.op.qtype.dynamic_block:
             return self._in_dynamic_blocks(value, name, quantizer)
-        return self._rounded(name, self.parameters(scale, quantizer.op.grid))
+        return self._rounded(name, self.parameters(qparams, quantizer.op.qtype))
 
     def _rounded(self, name: str, parameters: list[str]) -> str:
         return self.once("DequantizeLinear", self.once("QuantizeLinear", name, *parameters), *parameters)
 
     def _in_dynamic_blocks(self, value: Value, name: str, quantizer: Instruction) -> str:
         """Round in blocks, at the product that reads the value only: finding the steps twice would cost time."""
-        grid, unit = quantizer.op.grid, float(unit_of_steps(quantizer.op.scale.step))
+        qtype, unit = quantizer.op.qtype, float(unit_of_scales(quantizer.op.qparams.scale))
         sizes = self.integers(
-            [*[0] * (value.rank - 1), (value.shape[-1] or 0) // grid.dynamic_block, grid.dynamic_block]
+            [*[0] * (value.rank - 1), (value.shape[-1] or 0) // qtype.dynamic_block, qtype.dynamic_block]
         )
         peaks = self.once(
             "ReduceMax", self.once("Abs", self.once("Reshape", name, sizes)), self.integers([-1]), keepdims=0
         )
-        steps = self.once("Mul", peaks, self.constant(1 / grid.high))
-        steps = self.once("Max", steps, self.constant(unit * LEAST_BLOCK_CODE))
-        steps = self._rounded(steps, self.parameters(Scale(unit, 0), FP8))
-        blocks = {"axis": value.rank - 1, "block_size": grid.dynamic_block}
-        codes = self.once("QuantizeLinear", name, steps, output_dtype=type_of(grid), **blocks)
-        self.codes[quantizer.name] = Tensor(self.once("DequantizeLinear", codes, steps, **blocks), plain_order(value))
-        return self.codes[quantizer.name].name
+        scales = self.once("Mul", peaks, self.constant(1 / qtype.high))
+        scales = self.once("Max", scales, self.constant(unit * LEAST_BLOCK_QVALUE))
+        scales = self._rounded(scales, self.parameters(QParams(unit, 0), FP8))
+        blocks = {"axis": value.rank - 1, "block_size": qtype.dynamic_block}
+        qvalues = self.once("QuantizeLinear", name, scales, output_dtype=type_of(qtype), **blocks)
+        self.qvalues[quantizer.name] = Tensor(
+            self.once("DequantizeLinear", qvalues, scales, **blocks), plain_order(value)
+        )
+        return self.qvalues[quantizer.name].name
 
-    def parameters(self, scale: Scale, grid: Grid | None = None) -> list[str]:
+    def parameters(self, qparams: QParams, qtype: QType | None = None) -> list[str]:
         """The last two inputs of a Q or a DQ."""
-        step = np.maximum(scale.step, np.finfo(self.dtype).smallest_subnormal)
-        if grid == FP8:
-            return [self.constant(step), self.small_constant(np.zeros((), np.float32), FP8)]
-        codes = np.int16 if scale.is_wide else np.uint8 if self.in_integers or scale.zero_point else np.int8
-        return [self.constant(step), self.constant(scale.zero_point, codes)]
+        scale = np.maximum(qparams.scale, np.finfo(self.dtype).smallest_subnormal)
+        if qtype == FP8:
+            return [self.constant(scale), self.small_constant(np.zeros((), np.float32), FP8)]
+        qvalues = np.int16 if qparams.is_wide else np.uint8 if self.in_integers or qparams.zero_point else np.int8
+        return [self.constant(scale), self.constant(qparams.zero_point, qvalues)]
 
     def require_fit(self, name: str, reach: float) -> None:
         if reach > float(np.finfo(self.dtype).max):

@@ -18,7 +18,7 @@ from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.formats import QuantizedArray
 
 
-def insert_codes(builder: Builder, converted: onnx.GraphProto, leftovers: list[Leftover]) -> None:
+def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list[Leftover]) -> None:
     """Do to the codes what the graph does to the kernel's layout, and feed them straight to the op."""
     producers = {name: node for node in builder.nodes for name in node.output}
     shapes = {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in converted.value_info}
@@ -28,19 +28,19 @@ def insert_codes(builder: Builder, converted: onnx.GraphProto, leftovers: list[L
             readers[name].append((reader, index))
     for node, placeholder in ((each.node, each.kernel) for each in leftovers if each.kernel):
         kernel, builder.products[node.name] = node.op.kernel, builder.products.get(node.name, [])
-        pending = [(placeholder, kernel.codes, np.broadcast_to(kernel.steps, kernel.codes.shape))]
+        pending = [(placeholder, kernel.qvalues, np.broadcast_to(kernel.scales, kernel.qvalues.shape))]
         while pending:
-            name, codes, steps = pending.pop()
+            name, qvalues, scales = pending.pop()
             for reader, index in readers[name]:
                 shape = shapes.get(reader.output[0], [0])
                 if reader.op_type == "Transpose":
                     order = attribute(reader, "perm")
-                    pending.append((reader.output[0], codes.transpose(order), steps.transpose(order)))
+                    pending.append((reader.output[0], qvalues.transpose(order), scales.transpose(order)))
                 elif reader.op_type in RESHAPES and all(shape):
-                    pending.append((reader.output[0], codes.reshape(shape), steps.reshape(shape)))
+                    pending.append((reader.output[0], qvalues.reshape(shape), scales.reshape(shape)))
                 elif reader.op_type in WEIGHTED_OPS and index == 1:
                     reader.input[1], reader.name = (
-                        _kernel(builder, node, reader, codes, steps),
+                        _kernel(builder, node, reader, qvalues, scales),
                         builder.product_name(node.name),
                     )
                     if dequantizer_above(producers, reader.input[0]):
@@ -49,14 +49,14 @@ def insert_codes(builder: Builder, converted: onnx.GraphProto, leftovers: list[L
                     raise _no_integer_form(node, f"its kernel passes through {reader.op_type}")
 
 
-def _kernel(builder: Builder, node: Instruction, reader: NodeProto, codes: np.ndarray, steps: np.ndarray) -> str:
-    axis = _output_axis(reader, codes.ndim)
-    codes, steps = np.moveaxis(codes, axis, -1), np.moveaxis(steps, axis, -1).reshape(-1, codes.shape[axis])
-    if (steps != steps[0]).any():
+def _kernel(builder: Builder, node: Instruction, reader: NodeProto, qvalues: np.ndarray, scales: np.ndarray) -> str:
+    axis = _output_axis(reader, qvalues.ndim)
+    qvalues, scales = np.moveaxis(qvalues, axis, -1), np.moveaxis(scales, axis, -1).reshape(-1, qvalues.shape[axis])
+    if (scales != scales[0]).any():
         raise _no_integer_form(node, f"its channel axis is not the output axis of its {reader.op_type}")
-    own = steps[0] if node.op.format.block else np.asarray(steps[0, 0])
-    order = (*range(axis), codes.ndim - 1, *range(axis, codes.ndim - 1))
-    return weights(builder, node.name, QuantizedArray.along_last_axis(codes, own, node.op.format.type), order)
+    own = scales[0] if node.op.format.block else np.asarray(scales[0, 0])
+    order = (*range(axis), qvalues.ndim - 1, *range(axis, qvalues.ndim - 1))
+    return weights(builder, node.name, QuantizedArray.along_last_axis(qvalues, own, node.op.format.type), order)
 
 
 def _output_axis(op: NodeProto, rank: int) -> int:

@@ -20,7 +20,7 @@ def write(job: Job, path: Path) -> Artifact:
             return runtime_file.write(worker, job, path)
     written, artifact = build(job, path)
     path.write_bytes(written.model.SerializeToString())
-    if artifact.integer_layers and not any(node.op.grid.is_float for node in job.program.quantizer_of.values()):
+    if artifact.integer_layers and not any(node.op.qtype.is_float for node in job.program.quantizer_of.values()):
         artifact.details["Laid out for"] = (
             'TensorRT. For speed in ONNX Runtime, export quantize(qmodel, target="onnxruntime", calibration_data=...)'
         )
@@ -60,10 +60,10 @@ def check_structure(written: Written) -> None:
     integer = {node.name for node in written.program.integer_kernels()}
     for layer, names in written.products.items():
         ops = [nodes[name] for name in names]
-        has_codes = ops and all(dequantized.get(transposed.get(op.input[1], op.input[1])) in stored for op in ops)
-        if not has_codes or (layer in integer and any(op.input[0] not in dequantized for op in ops)):
+        has_qvalues = ops and all(dequantized.get(transposed.get(op.input[1], op.input[1])) in stored for op in ops)
+        if not has_qvalues or (layer in integer and any(op.input[0] not in dequantized for op in ops)):
             raise QATError(
                 f"Layer {layer!r} would run in float: in the ONNX graph, its quantized "
-                f"{'input' if has_codes else 'kernel'} does not reach a convolution or matrix product directly. "
+                f"{'input' if has_qvalues else 'kernel'} does not reach a convolution or matrix product directly. "
                 f"To accept that, quantize with Rule({layer!r}, skip=True)."
             )

@@ -15,7 +15,7 @@ _FUSED_INTO_GEMM = {"Relu", "LeakyRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid"
 
 
 def spelled_out(program: Program) -> Program:
-    """A hard sigmoid as the three ops that `gates_into_steps` shortens."""
+    """A hard sigmoid as the three ops that `gates_into_ops` shortens."""
 
     def pieces_of(node: Instruction) -> list[Instruction] | None:
         if not (isinstance(node.op, ops.Pointwise) and node.op.function == "hard_sigmoid" and node.op.exact):
@@ -28,7 +28,7 @@ def spelled_out(program: Program) -> Program:
     return program.rewritten(pieces_of)
 
 
-def gates_into_steps(program: Program) -> Program:
+def gates_into_ops(program: Program) -> Program:
     """The factor and the clip of a hard sigmoid go into the quantizer behind it, which leaves one integer Add."""
 
     def only_source(node: Instruction | None, kind: type) -> Instruction | None:

@@ -138,8 +138,8 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
 
 def _is_in_reach(builder: Builder, node: Instruction) -> bool:
     program = builder.program
-    reader, read = program.sole_consumer(node.result), program.scale_of(node.inputs[0])
-    written = program.scale_of(reader.result) if reader else None
+    reader, read = program.sole_consumer(node.result), program.qparams_of(node.inputs[0])
+    written = program.qparams_of(reader.result) if reader else None
     return (
-        not (builder.in_integers and read and written) or _MEAN_RATIOS[0] < read.step / written.step < _MEAN_RATIOS[1]
+        not (builder.in_integers and read and written) or _MEAN_RATIOS[0] < read.scale / written.scale < _MEAN_RATIOS[1]
     )

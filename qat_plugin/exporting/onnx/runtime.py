@@ -50,8 +50,8 @@ def truncates_float16() -> bool:
     )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     feed = {"x": np.array([0.75], np.float16), "step": np.ones((), np.float16), "zero": np.zeros((), np.int8)}
-    (code,) = session.run(None, feed)
-    return bool(code[0] != 1)
+    (qvalue,) = session.run(None, feed)
+    return bool(qvalue[0] != 1)
 
 
 class Runner:

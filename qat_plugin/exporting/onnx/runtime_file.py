@@ -30,7 +30,7 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
     if not (is_packed := wants_packing and _loads(worker, written)) and wants_packing:
         written = write_model(job, path)
     program = written.program
-    wide = [node for node in program.integer_kernels() if _has_wide_codes(program, node)]
+    wide = [node for node in program.integer_kernels() if _has_wide_qvalues(program, node)]
     calls = [node for node in program.integer_kernels() if node not in wide]
     small = [node for node in program.nodes if _packs(node.op)]
     in_blocks = [node for node in small if node.op.format.block_size]
@@ -63,16 +63,19 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
     return replace(
         artifact_of(worker, job, written, optimized=True),
         integer_layers=[node.name for node in program.nodes if node in integer],
-        float_steps={node.name: "ONNX Runtime computes in float between 16-bit integers" for node in wide},
-        code_errors=errors_behind_loops(job.program),
+        float_ops={node.name: "ONNX Runtime computes in float between 16-bit integers" for node in wide},
+        qvalue_errors=errors_behind_loops(job.program),
         details=details,
         float_file=functools.partial(_float_file, worker, job, path.with_name(f"float-{path.name}")),
     )
 
 
-def _has_wide_codes(program: Program, node: Instruction) -> bool:
-    scales = [program.scale_of(node.inputs[0]), *(program.scale_of(x.result) for x in program.consumers[node.result])]
-    return any(scale and scale.is_wide for scale in scales)
+def _has_wide_qvalues(program: Program, node: Instruction) -> bool:
+    all_qparams = [
+        program.qparams_of(node.inputs[0]),
+        *(program.qparams_of(x.result) for x in program.consumers[node.result]),
+    ]
+    return any(qparams and qparams.is_wide for qparams in all_qparams)
 
 
 def _packs(op: Op) -> bool:

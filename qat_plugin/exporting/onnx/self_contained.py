@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from qat_plugin.exporting.onnx.builder import Builder, plain_order
-from qat_plugin.exporting.onnx.weights import stored_codes, weights
+from qat_plugin.exporting.onnx.weights import stored_qvalues, weights
 from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
@@ -25,17 +25,17 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
     if isinstance(kernel, np.ndarray) or not builder.in_integers:
         # TensorRT takes integer constants only through a DQ.
         table = weights(builder, node.name, rearranged(kernel, np.transpose), (1, 0))
-        builder.tables[builder.dtype].append((getattr(kernel, "codes", kernel), table))
+        builder.tables[builder.dtype].append((getattr(kernel, "qvalues", kernel), table))
         return [builder.node("Gather", table, ids)]
-    table, size = stored_codes(builder, kernel, (0, 1)), kernel.format.block_size
-    builder.tables[builder.dtype].append((kernel.codes, table))
+    table, size = stored_qvalues(builder, kernel, (0, 1)), kernel.format.block_size
+    builder.tables[builder.dtype].append((kernel.qvalues, table))
     table = builder.node("Cast", table, to=TensorProto.INT8) if size else table
     rows = builder.node("Cast", builder.node("Gather", table, ids), to=TensorProto.FLOAT)
-    steps = builder.constant(kernel.steps[:, ::size] if size else kernel.steps)
-    steps = builder.node("Gather", steps, ids) if kernel.steps.ndim else steps
+    scales = builder.constant(kernel.scales[:, ::size] if size else kernel.scales)
+    scales = builder.node("Gather", scales, ids) if kernel.scales.ndim else scales
     if size:
-        steps = builder.node("Gather", steps, builder.integers(np.arange(kernel.codes.shape[1]) // size), axis=-1)
-    return [builder.node("Mul", rows, steps)]
+        scales = builder.node("Gather", scales, builder.integers(np.arange(kernel.qvalues.shape[1]) // size), axis=-1)
+    return [builder.node("Mul", rows, scales)]
 
 
 class _Arithmetic(LoopArithmetic):
@@ -60,20 +60,20 @@ class _Arithmetic(LoopArithmetic):
             with builder.writing_into(self._outside):
                 matrix = weights(builder, self._name, kernel, (0, 1))
             return builder.node("MatMul", state, matrix)
-        matrix, middle = (builder.constant(x + _MIDDLE, np.uint8) for x in (kernel.codes.astype(int), 0))
+        matrix, middle = (builder.constant(x + _MIDDLE, np.uint8) for x in (kernel.qvalues.astype(int), 0))
 
         def product(values: str) -> str:
-            codes = builder.node("QuantizeLinear", values, self.constant(1), middle)
-            sums = builder.node("MatMulInteger", codes, matrix, middle, middle)
+            qvalues = builder.node("QuantizeLinear", values, self.constant(1), middle)
+            sums = builder.node("MatMulInteger", qvalues, matrix, middle, middle)
             return builder.node("Cast", sums, to=TensorProto.FLOAT)
 
         peak = builder.reduction("ReduceMax", self.apply("Abs", state), [1], keepdims=True)
-        step = self.add(self.multiply(peak, self.constant(1 / INT8.high)), self.constant(_TINY))
-        exact = self.apply("Div", state, step)
+        scale = self.add(self.multiply(peak, self.constant(1 / INT8.high)), self.constant(_TINY))
+        exact = self.apply("Div", state, scale)
         high = self.apply("Round", exact)
         low = self.multiply(self.subtract(exact, high), self.constant(2 * INT8.high))
         total = self.add(product(high), self.multiply(product(low), self.constant(0.5 / INT8.high)))
-        return self.multiply(self.multiply(total, step), self.constant(kernel.channel_steps()))
+        return self.multiply(self.multiply(total, scale), self.constant(kernel.channel_scales()))
 
 
 def recurrent(builder: Builder, node: Instruction) -> list[str]:

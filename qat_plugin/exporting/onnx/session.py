@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from qat_plugin.exporting.job import Artifact, Codes, Job
+from qat_plugin.exporting.job import Artifact, Job, QValues
 from qat_plugin.exporting.onnx import runtime
 from qat_plugin.exporting.onnx.large import source_of
 from qat_plugin.exporting.onnx.writing import Written
@@ -67,15 +67,15 @@ def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) 
     def probe() -> OpenFile:
         opened = onnx.ModelProto()
         opened.CopyFrom(model)
-        opened.graph.output.extend(onnx.ValueInfoProto(name=tensor.name) for tensor in written.codes.values())
+        opened.graph.output.extend(onnx.ValueInfoProto(name=tensor.name) for tensor in written.qvalues.values())
         return open_model(worker, job, opened, written.path, optimized=optimized)
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
+    def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
         results, count = probe()(inputs), len(job.output_names)
-        found = zip(written.codes.items(), results[count:], strict=True)
-        return {name: codes.transpose(np.argsort(tensor.order)) for (name, tensor), codes in found}, results[:count]
+        found = zip(written.qvalues.items(), results[count:], strict=True)
+        return {name: qvalues.transpose(np.argsort(tensor.order)) for (name, tensor), qvalues in found}, results[:count]
 
     run = open_model(worker, job, model, written.path, optimized=optimized)
     name = runtime.REFERENCE if has_fp4(job.program) else runtime.NAME
     integer_layers = [node.name for node in written.program.nodes if written.program.is_quantized_product(node)]
-    return Artifact(integer_layers, run=run, runtime=name, run_codes=run_codes, details=details)
+    return Artifact(integer_layers, run=run, runtime=name, run_qvalues=run_qvalues, details=details)

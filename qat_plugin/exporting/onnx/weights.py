@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from qat_plugin.exporting.onnx.builder import Builder
 from qat_plugin.numerics.formats import QuantizedArray, Weights
-from qat_plugin.numerics.qtype import FP8, unit_of_steps
+from qat_plugin.numerics.qtype import FP8, unit_of_scales
 
 
 def weights(builder: Builder, name: str, kernel: Weights, order: tuple[int, ...]) -> str:
@@ -16,52 +16,54 @@ def weights(builder: Builder, name: str, kernel: Weights, order: tuple[int, ...]
         return builder.node("Transpose", table, perm=(1, 0))
     if isinstance(kernel, np.ndarray):
         return builder.constant(kernel.transpose(order))
-    builder.require_fit(name, float(kernel.steps.max()) * kernel.grid.high)
+    builder.require_fit(name, float(kernel.scales.max()) * kernel.qtype.high)
     if not kernel.format.block_size and builder.dtype is np.float16:
         # Below 6e-5 a float16 step is coarse, so such a channel's codes are rounded to it afresh.
-        kernel = kernel.with_steps(np.maximum(kernel.steps, np.finfo(np.float16).smallest_subnormal).astype(np.float16))
+        kernel = kernel.with_scales(
+            np.maximum(kernel.scales, np.finfo(np.float16).smallest_subnormal).astype(np.float16)
+        )
     # ONNX Runtime transposes the codes when it loads the file.
-    codes = builder.node("Transpose", table, perm=(1, 0)) if table else stored_codes(builder, kernel, order)
+    qvalues = builder.node("Transpose", table, perm=(1, 0)) if table else stored_qvalues(builder, kernel, order)
     if size := kernel.format.block_size:
-        steps = _block_steps(builder, kernel, kernel.steps[::size].transpose(order))
-        return builder.node("DequantizeLinear", codes, steps, axis=order.index(0), block_size=size)
-    return _dequantized(builder, codes, kernel, kernel.steps, order.index(len(order) - 1))
+        scales = _block_scales(builder, kernel, kernel.scales[::size].transpose(order))
+        return builder.node("DequantizeLinear", qvalues, scales, axis=order.index(0), block_size=size)
+    return _dequantized(builder, qvalues, kernel, kernel.scales, order.index(len(order) - 1))
 
 
-def stored_codes(builder: Builder, kernel: QuantizedArray, order: tuple[int, ...]) -> str:
-    codes = kernel.codes.transpose(order)
-    if kernel.grid.is_float or kernel.format.block_size:
-        return builder.small_constant(codes, kernel.grid)
-    if builder.packs and kernel.grid.packs:
+def stored_qvalues(builder: Builder, kernel: QuantizedArray, order: tuple[int, ...]) -> str:
+    qvalues = kernel.qvalues.transpose(order)
+    if kernel.qtype.is_float or kernel.format.block_size:
+        return builder.small_constant(qvalues, kernel.qtype)
+    if builder.packs and kernel.qtype.packs:
         # The runtime folds the Cast on loading.
-        return builder.node("Cast", builder.small_constant(codes, kernel.grid), to=TensorProto.INT8)
-    return builder.constant(codes, codes.dtype)
+        return builder.node("Cast", builder.small_constant(qvalues, kernel.qtype), to=TensorProto.INT8)
+    return builder.constant(qvalues, qvalues.dtype)
 
 
 def _tied_table(builder: Builder, kernel: Weights) -> str | None:
-    array = kernel if isinstance(kernel, np.ndarray) else kernel.codes
+    array = kernel if isinstance(kernel, np.ndarray) else kernel.qvalues
     return next((name for table, name in builder.tables[builder.dtype] if np.array_equal(table.T, array)), None)
 
 
-def _block_steps(builder: Builder, kernel: QuantizedArray, steps: np.ndarray) -> str:
-    if not kernel.grid.is_float:
+def _block_scales(builder: Builder, kernel: QuantizedArray, scales: np.ndarray) -> str:
+    if not kernel.qtype.is_float:
         # ONNX Runtime leaves a kernel in float if another reads the same steps.
-        return builder.own_constant(steps.astype(builder.dtype))
-    unit = unit_of_steps(float(steps.max()))
-    return builder.node("DequantizeLinear", builder.small_constant(steps / unit, FP8), builder.constant(unit))
+        return builder.own_constant(scales.astype(builder.dtype))
+    unit = unit_of_scales(float(scales.max()))
+    return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))
 
 
-def _dequantized(builder: Builder, codes: str, array: QuantizedArray, steps: np.ndarray, axis: int) -> str:
-    steps = steps.ravel() if steps.size > 1 else steps.reshape(())
-    zeros = np.zeros_like(steps, array.codes.dtype)
-    zero_points = builder.small_constant(zeros, array.grid) if array.grid.is_float else builder.own_constant(zeros)
+def _dequantized(builder: Builder, qvalues: str, array: QuantizedArray, scales: np.ndarray, axis: int) -> str:
+    scales = scales.ravel() if scales.size > 1 else scales.reshape(())
+    zeros = np.zeros_like(scales, array.qvalues.dtype)
+    zero_points = builder.small_constant(zeros, array.qtype) if array.qtype.is_float else builder.own_constant(zeros)
     return builder.node(
-        "DequantizeLinear", codes, builder.constant(steps), zero_points, axis=axis if steps.ndim else None
+        "DequantizeLinear", qvalues, builder.constant(scales), zero_points, axis=axis if scales.ndim else None
     )
 
 
 def bias_of(builder: Builder, bias: Weights | None) -> list[str]:
     if isinstance(bias, QuantizedArray):
-        codes = builder.constant(bias.codes, bias.codes.dtype)
-        return [_dequantized(builder, codes, bias, bias.steps if np.ptp(bias.steps) else bias.steps[:1], 0)]
+        qvalues = builder.constant(bias.qvalues, bias.qvalues.dtype)
+        return [_dequantized(builder, qvalues, bias, bias.scales if np.ptp(bias.scales) else bias.scales[:1], 0)]
     return [] if bias is None else [builder.constant(bias)]

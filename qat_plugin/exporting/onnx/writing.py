@@ -12,7 +12,7 @@ from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.onnx import fusion
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
-from qat_plugin.exporting.onnx.declared_kernels import insert_codes
+from qat_plugin.exporting.onnx.declared_kernels import insert_qvalues
 from qat_plugin.exporting.onnx.large import moved_out_if_large
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
 from qat_plugin.exporting.onnx.table import ROWS, SELF_CONTAINED
@@ -34,7 +34,7 @@ _INTEGER_PASSES = (
     flat_rows,
     fusion.spelled_out,
     fuse_quantizers,
-    fusion.gates_into_steps,
+    fusion.gates_into_ops,
 )
 # By opset, the IR version. Each opset is the first with what `_opset_for` asks of it.
 _IR_VERSIONS = {17: 8, 19: 9, 20: 9, 21: 10, 23: 11}
@@ -48,7 +48,7 @@ class Written:
     # The names of the nodes that do each quantized layer's product.
     products: dict[str, list[str]]
     # The tensor that holds each quantizer's codes.
-    codes: dict[str, Tensor]
+    qvalues: dict[str, Tensor]
 
 
 def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
@@ -77,18 +77,18 @@ def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     graph = _graph(job, builder, inputs, outputs, path)
     model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset
-    return Written(model, path, program, builder.products, builder.codes)
+    return Written(model, path, program, builder.products, builder.qvalues)
 
 
 def _opset_for(program: Program, float16: bool, packs: bool) -> int:
     formats = [node.op.format for node in program.nodes if getattr(node.op, "format", None)]
-    grids = [*(each.type for each in formats), *(node.op.grid for node in program.quantizer_of.values())]
+    qtypes = [*(each.type for each in formats), *(node.op.qtype for node in program.quantizer_of.values())]
     needs = {
         17: True,
-        19: float16 or any(grid.is_float for grid in grids),
+        19: float16 or any(qtype.is_float for qtype in qtypes),
         20: any(getattr(node.op, "function", "").startswith("gelu") for node in program.nodes),
-        21: packs or any(grid.is_wide for grid in grids) or any(each.block_size for each in formats),
-        23: any(grid.is_float and grid.packs for grid in grids),
+        21: packs or any(qtype.is_wide for qtype in qtypes) or any(each.block_size for each in formats),
+        23: any(qtype.is_float and qtype.packs for qtype in qtypes),
     }
     return max(opset for opset, is_needed in needs.items() if is_needed)
 
@@ -141,12 +141,12 @@ def _leftover(builder: Builder, node: Instruction, earlier: list[Leftover]) -> L
     for value in node.inputs:
         order = builder.order_of(value) if is_pointwise else plain_order(value)
         is_theirs = any(builder.tensors[value].name in each.outputs for each in earlier)
-        name = builder.read(value, order, as_codes=False if is_theirs else None)
+        name = builder.read(value, order, as_qvalues=False if is_theirs else None)
         inputs.append((name, tuple(value.shape[axis] for axis in order)))
     for value in node.outputs:
         builder.tensors[value] = Tensor(builder.name("converted"), order if is_pointwise else plain_order(value))
-    has_codes = getattr(node.op, "format", None) and not isinstance(node.op, ops.SelfContained)
-    kernel = builder.name("kernel") if has_codes else None
+    has_qvalues = getattr(node.op, "format", None) and not isinstance(node.op, ops.SelfContained)
+    kernel = builder.name("kernel") if has_qvalues else None
     return Leftover(node, inputs, [builder.tensors[value].name for value in node.outputs], kernel)
 
 
@@ -154,7 +154,7 @@ def _outputs(builder: Builder, inputs: list[str]) -> list[str]:
     """A separate tensor for each output, so that it can take the output's name."""
     names: list[str] = []
     for value in builder.program.outputs:
-        name = builder.read(value, plain_order(value), as_codes=False)
+        name = builder.read(value, plain_order(value), as_qvalues=False)
         names.append(builder.node("Identity", name) if name in (*inputs, *names) else name)
     return names
 
@@ -166,7 +166,7 @@ def _add_leftovers(job: Job, builder: Builder, leftovers: list[Leftover], output
     )
     builder.nodes += converted.node
     builder.initializers.update({tensor.name: tensor for tensor in converted.initializer})
-    insert_codes(builder, converted, leftovers)
+    insert_qvalues(builder, converted, leftovers)
 
 
 def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], path: Path) -> onnx.GraphProto:

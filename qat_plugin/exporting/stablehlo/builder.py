@@ -8,7 +8,7 @@ import numpy as np
 
 from qat_plugin.exporting.storage import INT8_OFFSET
 from qat_plugin.numerics.formats import QuantizedArray
-from qat_plugin.numerics.qtype import Scale
+from qat_plugin.numerics.qtype import QParams
 
 FLOAT = "f32"
 
@@ -29,13 +29,13 @@ def plain_type(dtype: Any) -> str:
     return "i1" if kind == "b" else f"{'ui' if kind == 'u' else kind}{bits}"
 
 
-def activation_type(scale: Scale) -> str:
-    zero_point = scale.zero_point + (0 if scale.is_wide else INT8_OFFSET)
-    return f"!quant.uniform<{'i16' if scale.is_wide else 'i8'}:f32, {_number(scale.step)}:{zero_point}>"
+def activation_type(qparams: QParams) -> str:
+    zero_point = qparams.zero_point + (0 if qparams.is_wide else INT8_OFFSET)
+    return f"!quant.uniform<{'i16' if qparams.is_wide else 'i8'}:f32, {_number(qparams.scale)}:{zero_point}>"
 
 
-def channel_type(storage: str, steps: np.ndarray, axis: int) -> str:
-    return f"!quant.uniform<{storage}:f32:{axis}, {{{', '.join(map(_number, steps))}}}>"
+def channel_type(storage: str, scales: np.ndarray, axis: int) -> str:
+    return f"!quant.uniform<{storage}:f32:{axis}, {{{', '.join(map(_number, scales))}}}>"
 
 
 def _number(value: float) -> str:
@@ -72,7 +72,7 @@ class Builder:
 
     def weights(self, array: QuantizedArray, storage: str) -> Tensor:
         """With a step for each index of the last axis."""
-        return self.constant(array.codes, channel_type(storage, array.channel_steps(), array.codes.ndim - 1))
+        return self.constant(array.qvalues, channel_type(storage, array.channel_scales(), array.qvalues.ndim - 1))
 
     def as_type(self, x: Tensor, element: str) -> Tensor:
         """The same values, or the nearest."""

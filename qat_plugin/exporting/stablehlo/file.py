@@ -8,7 +8,7 @@ import numpy as np
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 
 from qat_plugin.errors import QATError, some
-from qat_plugin.exporting.job import Artifact, Codes, Job, packing_note
+from qat_plugin.exporting.job import Artifact, Job, QValues, packing_note
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.stablehlo.builder import Builder, Tensor, activation_type, plain_type
 from qat_plugin.exporting.stablehlo.table import clamp, emitter_of
@@ -16,7 +16,7 @@ from qat_plugin.exporting.storage import unstored
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.integer import lowered
-from qat_plugin.planning.flow import CodeFlow
+from qat_plugin.planning.flow import IntegerFlow
 from qat_plugin.planning.refusals import floats_in_the_middle
 
 
@@ -25,36 +25,36 @@ class _Function:
         self.builder, self._program = Builder(), program
         self.inputs = [Tensor(f"%arg{i}", x.shape, plain_type(x.dtype)) for i, x in enumerate(program.inputs)]  # type: ignore[arg-type]
         # By quantizer.
-        self.codes: dict[str, Tensor] = {}
+        self.qvalues: dict[str, Tensor] = {}
         results = zip(program.run(self.inputs, self._write), program.outputs, strict=True)
         self.outputs = [self.builder.floats(x) if value.is_float else x for x, value in results]
 
     def _write(self, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
         if isinstance(node.op, ops.Quantize):
             return [self._quantize(node, inputs[0])]
-        emit, scale = emitter_of(node.op), self._program.scale_of(node.result)
+        emit, qparams = emitter_of(node.op), self._program.qparams_of(node.result)
         assert emit is not None
         result = emit(self.builder, node, inputs)
-        return [self.builder.as_type(result, activation_type(scale)) if scale else result]
+        return [self.builder.as_type(result, activation_type(qparams)) if qparams else result]
 
     def _quantize(self, node: Instruction, x: Tensor) -> Tensor:
-        op, scale = node.op, node.op.scale
-        ends = scale.code(op.bounds, op.grid)
-        if tuple(ends) != (scale.storage.low, scale.storage.high):
-            x = clamp(self.builder, x, *(ends - scale.zero_point) * scale.step)
-        x = self.builder.as_type(x, activation_type(scale))
+        op, qparams = node.op, node.op.qparams
+        ends = qparams.qvalue(op.bounds, op.qtype)
+        if tuple(ends) != (qparams.storage.low, qparams.storage.high):
+            x = clamp(self.builder, x, *(ends - qparams.zero_point) * qparams.scale)
+        x = self.builder.as_type(x, activation_type(qparams))
         if op.in_model:
-            self.codes[node.name] = x
+            self.qvalues[node.name] = x
         return x
 
     def text(self) -> str:
         return self.builder.finish(self.inputs, self.outputs)
 
-    def text_with_codes(self) -> str:
+    def text_with_qvalues(self) -> str:
         """The function with each quantizer's codes as further outputs."""
         plain = [
             self.builder.op("bitcast_convert", [x], x.shape, "i8" if "<i8" in x.element else "i16")
-            for x in self.codes.values()
+            for x in self.qvalues.values()
         ]
         return self.builder.finish(self.inputs, [*self.outputs, *plain])
 
@@ -67,9 +67,9 @@ def write(job: Job, path: Path) -> Artifact:
     text = function.text()
     _verify(text)
     path.write_text(text, "ascii")
-    kernels = [node for node in job.program.integer_kernels() if not job.program.scale_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
+    kernels = [node for node in job.program.integer_kernels() if not job.program.qparams_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
     wide = {node.name: "it sums 16-bit integers" for node in job.program.integer_kernels() if node not in kernels}
-    floats = CodeFlow(job.program, job.target).floats
+    floats = IntegerFlow(job.program, job.target).floats
     names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
     artifact = Artifact(
         [node.name for node in kernels],
@@ -79,8 +79,8 @@ def write(job: Job, path: Path) -> Artifact:
             **packing_note({node.name: False for node in kernels if node.op.format.type.packs}),
         },
         fallbacks={node.name: reason for node, reason in floats_in_the_middle(job.program, job.target).items()} | wide,
-        float_steps={node.name: reason for node, reason in floats.items() if node.touches_floats},
-        integer_steps=[node.name for node in job.program.nodes if node not in floats],
+        float_ops={node.name: reason for node, reason in floats.items() if node.touches_floats},
+        integer_ops=[node.name for node in job.program.nodes if node not in floats],
     )
     if job.will_be_run:
         _open(artifact, job, function, text)
@@ -114,9 +114,9 @@ def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:
     def run(file: OpenFile, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return file([x.astype(spec.dtype) for x, spec in zip(inputs, job.inputs, strict=True)])
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
-        results = run(OpenFile(worker, runtime.Runner, function.text_with_codes()), inputs)
-        return dict(zip(function.codes, map(unstored, results[count:]), strict=True)), results[:count]
+    def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
+        results = run(OpenFile(worker, runtime.Runner, function.text_with_qvalues()), inputs)
+        return dict(zip(function.qvalues, map(unstored, results[count:]), strict=True)), results[:count]
 
     artifact.run = functools.partial(run, OpenFile(worker, runtime.Runner, text))
-    artifact.runtime, artifact.run_codes = runtime.NAME, run_codes
+    artifact.runtime, artifact.run_qvalues = runtime.NAME, run_qvalues

@@ -29,7 +29,7 @@ def _kernel(builder: Builder, node: Instruction, x: Tensor, name: str, **fields:
     if not isinstance(op.kernel, QuantizedArray):
         kernel = builder.floats(op.kernel)
     else:
-        kernel = builder.weights(op.kernel, f"i8<{op.kernel.grid.low}:{op.kernel.grid.high}>")
+        kernel = builder.weights(op.kernel, f"i8<{op.kernel.qtype.low}:{op.kernel.qtype.high}>")
     # Sums of wide codes may overflow int32.
     if not (isinstance(op.bias, QuantizedArray) and "<i8" in x.element):
         bias = op.bias.values() if isinstance(op.bias, QuantizedArray) else op.bias
@@ -38,7 +38,7 @@ def _kernel(builder: Builder, node: Instruction, x: Tensor, name: str, **fields:
     if _is_depthwise(node):
         # IREE reads a depthwise kernel as if it had the type of the sums, and computes nonsense from int8.
         x, kernel = (builder.as_type(each, each.element.replace("<i8", "<i32")) for each in (x, kernel))
-    element = channel_type("i32", op.bias.channel_steps(), len(shape) - 1)
+    element = channel_type("i32", op.bias.channel_scales(), len(shape) - 1)
     sums = builder.op(name, [x, kernel], shape, element, **fields)
     return builder.op("add", [sums, builder.spread(builder.weights(op.bias, "i32"), shape, element)], shape, element)
 

@@ -121,7 +121,7 @@ def build(definition: Any, signature: Signature) -> Built:
     # The builder itself finds the kernels that are pruned 2:4, and this changes no weight.
     config.set_flag(tools.trt.BuilderFlag.SPARSE_WEIGHTS)
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
-    least = max((_TYPES[kind][1] for kind in map(_type_of_codes, layers) if kind), default=(0, 0))
+    least = max((_TYPES[kind][1] for kind in map(_type_of_qvalues, layers) if kind), default=(0, 0))
     tools.name_gpus(config, least)
     if free := [spec for spec in signature.inputs if None in spec.shape]:
         profile = tools.builder.create_optimization_profile()
@@ -141,7 +141,7 @@ def build(definition: Any, signature: Signature) -> Built:
     return Built(bytes(engine), products, precisions.from_log(tools.logger.messages), handicap, attentions, least)
 
 
-def _type_of_codes(layer: Any) -> str:
+def _type_of_qvalues(layer: Any) -> str:
     """The type of the codes that the layer dequantizes, or "" if it does not."""
     name = layer.get_input(0).dtype.name if layer.type.name == "DEQUANTIZE" else ""
     return name if name in _TYPES else ""
@@ -153,15 +153,15 @@ def _block_sizes(definition: Any) -> dict[str, int]:
     readers = {x.name: layer for layer in layers for x in map(layer.get_input, range(layer.num_inputs)) if x}
     sizes = {}
     for layer in layers:
-        if _type_of_codes(layer) != "INT4":
+        if _type_of_qvalues(layer) != "INT4":
             continue
-        codes, steps = (tuple(layer.get_input(index).shape) for index in range(2))
+        qvalues, scales = (tuple(layer.get_input(index).shape) for index in range(2))
         # A step for each channel, or one in all, has fewer axes.
-        if len(steps) == len(codes):
+        if len(scales) == len(qvalues):
             reader = layer
             while reader.type.name not in {*_PRODUCTS, "GATHER"} and reader.get_output(0).name in readers:
                 reader = readers[reader.get_output(0).name]
-            sizes[precisions.TAG.sub("", reader.name)] = math.prod(codes) // math.prod(steps)
+            sizes[precisions.TAG.sub("", reader.name)] = math.prod(qvalues) // math.prod(scales)
     return sizes
 
 
@@ -170,11 +170,11 @@ def _tag_products(definition: Any) -> list[Product]:
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
     producers = {layer.get_output(i).name: layer for layer in layers for i in range(layer.num_outputs)}
 
-    def codes_in(tensor: Any) -> str:
+    def qvalues_in(tensor: Any) -> str:
         layer = tensor and producers.get(tensor.name)
         if layer and layer.type.name in ("SHUFFLE", "SQUEEZE", "UNSQUEEZE"):
-            return codes_in(layer.get_input(0))
-        return _type_of_codes(layer) if layer else ""
+            return qvalues_in(layer.get_input(0))
+        return _type_of_qvalues(layer) if layer else ""
 
     taken = {tag for layer in layers for tag in precisions.TAG.findall(layer.name)}
     fresh = (tag for number in itertools.count() if (tag := f"qat/weighted_{number}/") not in taken)
@@ -182,7 +182,7 @@ def _tag_products(definition: Any) -> list[Product]:
     for layer in layers:
         operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
         is_product = layer.type.name in _PRODUCTS and len(operands) == 2
-        kinds = list(map(codes_in, operands)) if is_product else [""]
+        kinds = list(map(qvalues_in, operands)) if is_product else [""]
         if (all(kinds) or kinds[-1] == "INT4") and not precisions.ATTENTION_PART.match(layer.name):
             if not precisions.TAG.match(layer.name):
                 layer.name = layer.metadata = next(fresh) + layer.name

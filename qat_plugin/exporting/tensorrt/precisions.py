@@ -12,7 +12,7 @@ TAG = re.compile(r"qat/weighted_\d+/")
 ATTENTION = re.compile(r"qat/scores_\d+/")
 ATTENTION_PART = re.compile(r"qat/(scores|attended)_\d+/")
 _FUSED_ATTENTION = re.compile("_gemm_mha")
-_CODES = INT8, INT4, FP8, FP4 = "Int8", "Int4", "FP8", "FP4"
+_INTEGER_TYPES = INT8, INT4, FP8, FP4 = "Int8", "Int4", "FP8", "FP4"
 # Of an op that is in the engine, but whose kernel is not described.
 UNTOLD = "untold"
 _COMPILER_LINE = re.compile(
@@ -48,11 +48,11 @@ def from_log(messages: Iterable[str]) -> dict[str, str]:
 def fused_attention(messages: Iterable[str]) -> dict[str, str]:
     """By the tag of its first product, the type that each fused kernel reads."""
     fused = (layer for layer in _logged_layers(messages) if _FUSED_ATTENTION.match(layer.ops) and layer.input_types)
-    return {tag: _first_codes(layer.input_types) for layer in fused for tag in ATTENTION.findall(layer.ops)}
+    return {tag: _first_qvalues(layer.input_types) for layer in fused for tag in ATTENTION.findall(layer.ops)}
 
 
-def _first_codes(types: list[str]) -> str:
-    return next((kind for kind in types if kind in _CODES), types[0])
+def _first_qvalues(types: list[str]) -> str:
+    return next((kind for kind in types if kind in _INTEGER_TYPES), types[0])
 
 
 def from_inspector(information: str) -> dict[str, str]:
@@ -94,6 +94,8 @@ def _types_by_tag(layers: Iterable[_Layer]) -> dict[str, str]:
             else:
                 # A kernel on INT4 weights reads floats first.
                 kernels[tag].append(INT4 if INT4 in layer.input_types else layer.input_types[0])
-    found = {tag: next((kind for kind in types if kind not in _CODES), types[0]) for tag, types in kernels.items()}
+    found = {
+        tag: next((kind for kind in types if kind not in _INTEGER_TYPES), types[0]) for tag, types in kernels.items()
+    }
     # A very small product gets no kernel of its own, and is generated inside a neighbour's.
-    return {tag: _first_codes(types) for tag, types in helpers.items() if types} | untold | found
+    return {tag: _first_qvalues(types) for tag, types in helpers.items() if types} | untold | found

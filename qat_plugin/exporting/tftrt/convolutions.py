@@ -22,7 +22,7 @@ SLICE_CHANNELS = 64
 def dense(x: Any, kernel: IntegerKernel) -> Any:
     *middle, features = x.shape[1:]
     image = x if len(middle) == 2 else reshaped(x, 1, math.prod(middle), features)
-    return reshaped(conv2d(image, kernel.on(kernel.codes[None, None])), *middle, kernel.steps.size)
+    return reshaped(conv2d(image, kernel.on(kernel.qvalues[None, None])), *middle, kernel.scales.size)
 
 
 def convolve(
@@ -33,10 +33,10 @@ def convolve(
     if not isinstance(padding, str):
         x, padding = _padded(x, padding), "valid"
     if len(sizes) == 1:
-        image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.codes[None])
+        image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.qvalues[None])
         y = convolve(image, flat, [1, *strides], [1, *dilations], padding)
         return reshaped(y, *y.shape[2:])
-    if kernel.codes.shape[-2] < channels:
+    if kernel.qvalues.shape[-2] < channels:
         return _grouped(x, kernel, strides, dilations, padding)
     if len(sizes) == 3:
         return _conv3d(x, kernel, strides, dilations, padding)
@@ -45,7 +45,7 @@ def convolve(
 
 def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
     """A plain convolution for each slice of the channels, whose kernel has its groups along the diagonal."""
-    width, filters = kernel.codes.shape[-2:]
+    width, filters = kernel.qvalues.shape[-2:]
     groups = x.shape[-1] // width
     each, together = filters // groups, max(SLICE_CHANNELS // width, 1)
     parts = []
@@ -55,13 +55,13 @@ def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
         diagonal = np.kron(np.eye(count, dtype=np.int8), np.ones((width, each), np.int8))
         # Slices, as TF-TRT refuses Split on a free batch size.
         channels = x if count == groups else x[..., first * width : (first + count) * width]
-        parts.append(convolve(channels, own.on(np.concatenate([own.codes] * count, -2) * diagonal), *geometry))
+        parts.append(convolve(channels, own.on(np.concatenate([own.qvalues] * count, -2) * diagonal), *geometry))
     return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
 
 
 def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
     """The planes under the kernel go side by side as channels, and the output planes into the batch."""
-    taps, height, width, _, filters = kernel.codes.shape
+    taps, height, width, _, filters = kernel.qvalues.shape
     stride, reach = strides[0], (taps - 1) * dilations[0] + 1
     if padding == "same":
         missing = max((math.ceil(x.shape[1] / stride) - 1) * stride + reach - x.shape[1], 0)
@@ -69,8 +69,8 @@ def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Se
     depth = (x.shape[1] - reach) // stride + 1
     planes = [x[:, start : start + (depth - 1) * stride + 1 : stride] for start in range(0, reach, dilations[0])]
     x = tf.concat(planes, -1)
-    codes = kernel.codes.transpose(1, 2, 0, 3, 4).reshape(height, width, -1, filters)
-    y = conv2d(reshaped(x, *x.shape[2:]), kernel.on(codes), strides[1:], dilations[1:], padding)
+    qvalues = kernel.qvalues.transpose(1, 2, 0, 3, 4).reshape(height, width, -1, filters)
+    y = conv2d(reshaped(x, *x.shape[2:]), kernel.on(qvalues), strides[1:], dilations[1:], padding)
     return reshaped(y, depth, *y.shape[1:])
 
 

@@ -32,7 +32,7 @@ class QdqEmitter(Emitter):
             return super().emit(node, x, like)
 
     def quantize(self, node: Instruction, x: Any) -> Any:
-        y = quantize_activation(x, node.op.scale.step, node.op.grid)
+        y = quantize_activation(x, node.op.qparams.scale, node.op.qtype)
         self.rounded[node] = y.name
         return y
 
@@ -42,11 +42,13 @@ class QdqEmitter(Emitter):
 
     def matmul(self, node: Instruction, x: Any, index: Any) -> Any:
         kernel = self._kernel(node)
-        return convolutions.dense(x, kernel.on(kernel.codes[index]))
+        return convolutions.dense(x, kernel.on(kernel.qvalues[index]))
 
     def reshape_examples(self, x: Any, batch: Any, sizes: list[Any]) -> Any:
         return reshaped(x, *sizes)
 
     def _kernel(self, node: Instruction) -> IntegerKernel:
-        kernel, input_scale = node.op.kernel, self.program.scale_of(node.inputs[0])
-        return IntegerKernel(kernel.codes, kernel.channel_steps(), node.op.bias, input_scale and input_scale.step)
+        kernel, input_qparams = node.op.kernel, self.program.qparams_of(node.inputs[0])
+        return IntegerKernel(
+            kernel.qvalues, kernel.channel_scales(), node.op.bias, input_qparams and input_qparams.scale
+        )

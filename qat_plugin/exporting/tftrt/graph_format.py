@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from qat_plugin.errors import QATError
 from qat_plugin.exporting import saved_model
-from qat_plugin.exporting.job import Artifact, Codes, Job
+from qat_plugin.exporting.job import Artifact, Job, QValues
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.tftrt.emitter import QdqEmitter
 from qat_plugin.exporting.tftrt.manifest import Manifest
@@ -30,14 +30,14 @@ def write(job: Job, path: Path) -> Artifact:
         if scope := emitter.scopes.get(node):
             integer.setdefault(node.name, []).extend(op.name for op in convolutions if op.name.startswith(scope))
 
-    def run_codes(inputs: Sequence[np.ndarray]) -> Codes:
+    def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
         taps = [function.graph.get_tensor_by_name(name) for name in emitter.rounded.values()]
         rounded, outputs = function.prune(function.inputs, [taps, function.outputs])(*map(tf.constant, inputs))
-        codes = {
-            node.name: np.round(values.numpy() / np.float32(node.op.scale.step))
+        qvalues = {
+            node.name: np.round(values.numpy() / np.float32(node.op.qparams.scale))
             for node, values in zip(emitter.rounded, rounded, strict=True)
         }
-        return codes, [output.numpy() for output in outputs]
+        return qvalues, [output.numpy() for output in outputs]
 
     details = {}
     if floats := [op.name for op in convolutions if op.inputs[1].op.type != QDQ]:
@@ -49,7 +49,7 @@ def write(job: Job, path: Path) -> Artifact:
         list(integer),
         run=saved_model.runner(job, path),
         runtime=f"TensorFlow {tf.__version__}",
-        run_codes=run_codes,
+        run_qvalues=run_qvalues,
         details=details,
         not_checked=["Whether TF-TRT takes every op. `qat-plugin build --check` tells, on TensorFlow 2.17."],
     )

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from qat_plugin.numerics.qtype import INT8, Grid
+from qat_plugin.numerics.qtype import INT8, QType
 
 QDQ = "QuantizeAndDequantizeV2"
 
 
-def qdq(x: Any, step: float) -> Any:
+def qdq(x: Any, scale: float) -> Any:
     # The raw op, because tf.quantization emits V4, which has no converter.
-    low, high = (np.float32(step) * np.float32(code) for code in (INT8.low, INT8.high))
+    low, high = (np.float32(scale) * np.float32(qvalue) for qvalue in (INT8.low, INT8.high))
     return tf.raw_ops.QuantizeAndDequantizeV2(
         input=x, input_min=low, input_max=high, range_given=True, round_mode="HALF_TO_EVEN"
     )
@@ -23,10 +23,10 @@ def reshaped(x: Any, *sizes: int) -> Any:
     return x if tuple(x.shape[1:]) == sizes else tf.reshape(x, [-1, *sizes])
 
 
-def quantize_activation(x: Any, step: float, grid: Grid) -> Any:
+def quantize_activation(x: Any, scale: float, qtype: QType) -> Any:
     shape = tuple(x.shape[1:])
     # TF-TRT accepts a quantizer on fewer than four axes, and then hands on the unrounded tensor.
     x = reshaped(x, *[1] * (3 - len(shape)), *shape)
-    if grid != INT8:
-        x = tf.clip_by_value(x, np.float32(step) * grid.low, np.float32(step) * grid.high)
-    return reshaped(qdq(x, step), *shape)
+    if qtype != INT8:
+        x = tf.clip_by_value(x, np.float32(scale) * qtype.low, np.float32(scale) * qtype.high)
+    return reshaped(qdq(x, scale), *shape)

@@ -24,7 +24,7 @@ from qat_plugin.exporting.verify.tolerance import Nudged
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples, Inputs
-from qat_plugin.guard.parts import Parts
+from qat_plugin.guard.parts import OutputSlices
 from qat_plugin.tracing.graph import Graph
 from qat_plugin.tracing.inference import compiled, infer, true_float32
 from qat_plugin.tracing.without_gpu import on_the_cpu, on_this_device
@@ -73,14 +73,14 @@ def measure(
     graph = shipped.graph if shipped else reference
 
     layer_check = None
-    if artifact.run_codes is not None:
+    if artifact.run_qvalues is not None:
         count = job.inputs[0].shape[0] or reference.inputs[0].shape[0] or _LAYER_CHECK_EXAMPLES
         few = resized(first[0].inputs, count)
         slack = FLOAT16 if job.float16 else FLOAT32
         # On the CPU, as when the file was written: a GPU's last bit would round a few weights the other way.
         with on_the_cpu(reference):
             layer_check = check_layers(
-                on_this_device(graph), few, *artifact.run_codes(few), slack, artifact.code_errors
+                on_this_device(graph), few, *artifact.run_qvalues(few), slack, artifact.qvalue_errors
             )
 
     tolerance = _Tolerance(graph, job, artifact, first)
@@ -100,8 +100,8 @@ def measure(
         examples.add(batch.inputs)
         samples += len(batch.inputs[0])
     tolerance.require(unexplained.worst)
-    expected = examples.tried(lambda: model(examples.for_a_close_look()))
-    inputs = examples.for_a_close_look()
+    expected = examples.tried(lambda: model(examples.large_sample()))
+    inputs = examples.large_sample()
     outputs = exported(inputs)
     tolerance.require_in_each_part(inputs, expected, outputs)
     damage = judge(reference, shipped, artifact, inputs, outputs)
@@ -140,7 +140,7 @@ class _Tolerance:
         self._graph = graph
         self._artifact = artifact
         self._batches = batches
-        self._nudged = Nudged(self._graph, job.float16, artifact.code_errors, artifact.rounds_inputs)
+        self._nudged = Nudged(self._graph, job.float16, artifact.qvalue_errors, artifact.rounds_inputs)
         # The function that the file is meant to compute.
         self.shipped = runner(self._graph)
 
@@ -163,10 +163,10 @@ class _Tolerance:
             )
 
     def require_in_each_part(self, inputs: Inputs, expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
-        if not (Parts(self._graph, expected).errors(actual) > NEVER_CONFIRMED).any():
+        if not (OutputSlices(self._graph, expected).errors(actual) > NEVER_CONFIRMED).any():
             return
         plain, *nudged = self._nudged.runs(inputs)
-        parts = Parts(self._graph, plain)
+        parts = OutputSlices(self._graph, plain)
         # A part has few values, so its error is noisier and gets a wider limit.
         limits = NEVER_CONFIRMED + 3 * np.max([parts.errors(outputs) for outputs in nudged], axis=0)
         for part, error, limit in zip(parts.parts, parts.errors(actual), limits, strict=True):

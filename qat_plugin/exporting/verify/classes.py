@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from qat_plugin.guard.parts import squashing
+from qat_plugin.guard.parts import output_activation
 from qat_plugin.tracing.graph import Graph
 
 # Scores of one classifier are of like size. Boxes beside scores, or a regressor's quantities, are not.
@@ -28,7 +28,7 @@ def class_labels(labels: Any, scores: np.ndarray) -> np.ndarray | None:
 
 class ClassMatches:
     def __init__(self, graph: Graph) -> None:
-        self._squashing = squashing(graph, graph.outputs[0])
+        self._squashing = output_activation(graph, graph.outputs[0])
         self._counts: dict[str, Any] = defaultdict(int)
         self._has_classes: bool | None = None
 

@@ -16,7 +16,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir.attention import passes_on
 from qat_plugin.ir.ops import Mean, Softmax, Sum
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.numerics.qtype import INT8, Grid
+from qat_plugin.numerics.qtype import INT8, QType
 from qat_plugin.tracing.graph import Graph, Node, Tensor, fresh_name
 from qat_plugin.tracing.importing import op_of
 from qat_plugin.tracing.inference import infer
@@ -26,7 +26,7 @@ from qat_plugin.tracing.masks import in_place_of
 @dataclass(frozen=True)
 class Slack:
     # How far past half a step a value may lie from its code, and how far an output from the model's.
-    steps: float
+    levels: float
     outputs: float
 
 
@@ -34,16 +34,16 @@ FLOAT32 = Slack(0.02, 1e-3)
 FLOAT16 = Slack(1.5, 3e-2)
 _LAST_BITS = 2.0**-22
 # A tie in a block's step moves all of its values, by up to this share of its peak. It is as rare as any tie.
-_BLOCK_STEP_TIE = 0.25
+_BLOCK_SCALE_TIE = 0.25
 
 
 def check_layers(
     graph: Graph,
     inputs: Sequence[np.ndarray],
-    codes: dict[str, np.ndarray],
+    qvalues: dict[str, np.ndarray],
     outputs: list[np.ndarray],
     slack: Slack,
-    code_errors: Mapping[str, float] | None = None,
+    qvalue_errors: Mapping[str, float] | None = None,
 ) -> str:
     """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched.
 
@@ -66,32 +66,32 @@ def check_layers(
             if isinstance(op, Mean | Sum) and "float" in node.inputs[0].dtype:
                 noise[node.outputs[0]] = _LAST_BITS * float(ops.max(ops.abs(args[0])))
             return rounded
-        grid = node.op.grid
-        step = float(node.op.step())
+        qtype = node.op.qtype
+        scale = float(node.op.scale())
         zero_point = int(node.op.zero_point())
-        exact, ours = (ops.convert_to_numpy(x) / np.float32(step) for x in (args[0], rounded))
-        exact = exact if grid.dynamic_block else np.clip(exact, grid.low - zero_point, grid.high - zero_point)
+        exact, ours = (ops.convert_to_numpy(x) / np.float32(scale) for x in (args[0], rounded))
+        exact = exact if qtype.dynamic_block else np.clip(exact, qtype.low - zero_point, qtype.high - zero_point)
         # As `freeze` names the calls of one quantizer.
-        theirs = codes[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
+        theirs = qvalues[fresh_name(node.name, names)].astype(np.float32).reshape(exact.shape) - zero_point
         if node.inputs[0] in zeroed:
             # A file may zero the fully masked rows only after attention's second product.
             theirs = theirs * exact.any(-1, keepdims=True)
-        if grid.is_float:
-            theirs = theirs / np.float32(step)
-            distance = _past_the_nearest(theirs, ours, exact, grid, slack)
-            allowed = slack.steps
+        if qtype.is_float:
+            theirs = theirs / np.float32(scale)
+            distance = _past_the_nearest(theirs, ours, exact, qtype, slack)
+            allowed = slack.levels
         else:
             distance = np.abs(theirs - exact)
-            allowed = max(0.5, (code_errors or {}).get(node.name, 0.0)) + slack.steps * grid.steps_in_a_byte_step
-        if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / step:
+            allowed = max(0.5, (qvalue_errors or {}).get(node.name, 0.0)) + slack.levels * qtype.levels_in_a_byte_level
+        if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / scale:
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its values are up to "
                 f"{distance.max():.1f} levels off. Look at the layers just before it; a random or custom op "
                 "may not convert."
             )
         counts["all"] += exact.size
-        counts["ties"] += int((~np.isclose(theirs, ours, 2e-3 * grid.is_float, 1e-4 if grid.is_float else 0.5)).sum())
-        forced = ops.convert_to_tensor((theirs * np.float32(step)).astype(np.float32))
+        counts["ties"] += int((~np.isclose(theirs, ours, 2e-3 * qtype.is_float, 1e-4 if qtype.is_float else 0.5)).sum())
+        forced = ops.convert_to_tensor((theirs * np.float32(scale)).astype(np.float32))
         return in_place_of(rounded, forced)
 
     expected = graph.run([ops.convert_to_tensor(x) for x in inputs], visit)
@@ -104,18 +104,20 @@ def check_layers(
                 f"{index}. Look at the last layers; a random or custom op may not convert."
             )
     cause = "rounding ties" if slack is FLOAT32 else "float16 rounding"
-    if code_errors:
+    if qvalue_errors:
         cause += " or in fixed-point arithmetic"
     ties = f", but for {counts['ties']:,} on {cause}" if counts["ties"] else ""
-    return f"{counts['all']:,} values at {len(codes)} quantizers match{ties}"
+    return f"{counts['all']:,} values at {len(qvalues)} quantizers match{ties}"
 
 
-def _past_the_nearest(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, grid: Grid, slack: Slack) -> np.ndarray:
+def _past_the_nearest(
+    theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, qtype: QType, slack: Slack
+) -> np.ndarray:
     """For a float format: how much further from `exact` the file's value is than the model's, in 8-bit steps."""
-    excess = (np.abs(theirs - exact) - np.abs(ours - exact)) * (INT8.high / grid.high)
-    if not grid.dynamic_block:
+    excess = (np.abs(theirs - exact) - np.abs(ours - exact)) * (INT8.high / qtype.high)
+    if not qtype.dynamic_block:
         return excess
-    excess, peaks = (np.abs(x).reshape(-1, grid.dynamic_block).max(1) for x in (excess, exact))
-    most_ties = max(slack.steps / 4 * len(excess), 1)
-    are_few = np.count_nonzero(excess > slack.steps) <= most_ties
-    return excess - are_few * _BLOCK_STEP_TIE * peaks * (INT8.high / grid.high)
+    excess, peaks = (np.abs(x).reshape(-1, qtype.dynamic_block).max(1) for x in (excess, exact))
+    most_ties = max(slack.levels / 4 * len(excess), 1)
+    are_few = np.count_nonzero(excess > slack.levels) <= most_ties
+    return excess - are_few * _BLOCK_SCALE_TIE * peaks * (INT8.high / qtype.high)

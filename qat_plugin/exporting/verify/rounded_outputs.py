@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import FrozenQuantizer
-from qat_plugin.planning.flow import CodeFlow
+from qat_plugin.planning.flow import IntegerFlow
 from qat_plugin.planning.support import Target
 from qat_plugin.tracing.graph import Graph, Node, Tensor, fresh_name, like
 from qat_plugin.tracing.importing import Imported
@@ -30,19 +30,19 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
     graph = graph.with_ops(lambda node: (idle[node.op] if int8_io else None) if node.op in idle else node.op)
     imported = Imported(graph)
     taken = graph.names()
-    floats = CodeFlow(imported.program, target).floats if target.fixed_scales else {}
+    floats = IntegerFlow(imported.program, target).floats if target.qparams_of_functions else {}
     nodes: list[Node] = []
     rounded: dict[Tensor, Tensor] = {}
     for node, instruction in imported.instruction.items():
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
-        read = imported.program.scale_of(instruction.inputs[0])
-        fixed = None if instruction in floats else target.fixed_scale(instruction.op, bool(read and read.is_wide))
+        read = imported.program.qparams_of(instruction.inputs[0])
+        fixed = None if instruction in floats else target.fixed_qparams(instruction.op, bool(read and read.is_wide))
         if fixed and only_returned(imported.program, instruction.result):
             # Codes are found by name, so each call of a shared layer needs its own.
             names.append(name := fresh_name(f"{node.name}.quant", taken))
             quantizer = FrozenQuantizer(
-                target.grid_of(fixed), "output", fixed.step, fixed.zero_point, name=name, target=target.name
+                target.qtype_of(fixed), "output", fixed.scale, fixed.zero_point, name=name, target=target.name
             )
             rounded[result] = like(result)
             nodes.append(Node(name, quantizer, (result,), {}, [rounded[result]]))

@@ -34,10 +34,10 @@ class Nudged:
     `rounds_inputs`, the runtime rounds each kernel's float input as it runs.
     """
 
-    def __init__(self, graph: Graph, float16: bool, code_errors: Mapping[str, float], rounds_inputs: bool) -> None:
+    def __init__(self, graph: Graph, float16: bool, qvalue_errors: Mapping[str, float], rounds_inputs: bool) -> None:
         self._graph = graph
         self._noise_levels = _FLOAT16_LEVELS if float16 else _FLOAT32_LEVELS
-        self._code_errors = code_errors
+        self._qvalue_errors = qvalue_errors
         self._rounds_inputs = rounds_inputs
         self._rounded: dict[Quantizer, Override] = {}
         self._run = compiled(graph, self._nudged_run)
@@ -54,11 +54,11 @@ class Nudged:
         return run(self._graph, inputs, overrides, functools.partial(self._compute, sign[0]))
 
     def _quantize(self, sign: Any, node: Node, x: Any) -> Any:
-        grid = node.op.grid
-        fineness = grid.high / INT8.high if grid.is_float else 2.0 ** (grid.bits - BYTE_BITS)
-        beyond_rounding = max(self._code_errors.get(node.name, 0) - 0.5, 0)
+        qtype = node.op.qtype
+        fineness = qtype.high / INT8.high if qtype.is_float else 2.0 ** (qtype.bits - BYTE_BITS)
+        beyond_rounding = max(self._qvalue_errors.get(node.name, 0) - 0.5, 0)
         levels = self._noise_levels * fineness + beyond_rounding
-        nudge = self._noise(node, x, levels) * sign * node.op.step()
+        nudge = self._noise(node, x, levels) * sign * node.op.scale()
         return self._rounded[node.op](node, x + nudge)
 
     def _compute(self, sign: Any, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

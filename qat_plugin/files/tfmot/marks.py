@@ -46,9 +46,9 @@ class TfmotQuantizer:
 
     def nudged(self) -> tuple[float, float]:
         """The ends of the grid, which the op shifts until zero is on it."""
-        step = float(np.max(self.high) - np.min(self.low)) / (self.levels - 1)
-        low = -step * np.clip(round(-float(np.min(self.low)) / step), 0, self.levels - 1)
-        return low + 0.0, low + step * (self.levels - 1)
+        scale = float(np.max(self.high) - np.min(self.low)) / (self.levels - 1)
+        low = -scale * np.clip(round(-float(np.min(self.low)) / scale), 0, self.levels - 1)
+        return low + 0.0, low + scale * (self.levels - 1)
 
 
 @dataclass

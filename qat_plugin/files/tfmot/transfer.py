@@ -13,8 +13,8 @@ from qat_plugin.files.tfmot.report import Change, TfmotReport
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
-from qat_plugin.numerics.kernel_scales import covering_steps
-from qat_plugin.numerics.qtype import BYTE_BITS, MIN_STEP
+from qat_plugin.numerics.kernel_scales import covering_scales
+from qat_plugin.numerics.qtype import BYTE_BITS, MIN_SCALE
 from qat_plugin.planning.schemes import NormScale, Rule, Scheme, TrainedRule, exactly
 from qat_plugin.planning.settings import Settings
 from qat_plugin.tracing.graph import Graph, Node, Tensor
@@ -78,7 +78,7 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
     bits = given[0] or own
     return TrainedRule(
         name,
-        norm_scale=NormScale.IN_STEPS,
+        norm_scale=NormScale.IN_SCALES,
         weight_bits=min(kernel.bits, BYTE_BITS),
         activation_bits=bits and min(bits, BYTE_BITS),
         narrow_range=kernel.narrow,
@@ -90,7 +90,7 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
 def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
     """Set each quantizer's steps, and say what became of every quantizer of either model."""
     quantizers = [node for node in graph.layers() if isinstance(node.op, ActivationQuantizer)]
-    spans = spans_of(graph, marks, exact=any(node.op.grid.asymmetric for node in quantizers))
+    spans = spans_of(graph, marks, exact=any(node.op.qtype.asymmetric for node in quantizers))
     sites = {node: spans.get(node.inputs[0]) for node in quantizers}
     used = {source for span in sites.values() if span for source in span.sources}
     for node in graph.layers():
@@ -101,7 +101,7 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
             whole = mark or (marks.get(node.part.whole) if node.part else None)
             yield _carry_kernel(node, whole.kernel if whole else None)
         elif mark and mark.kernel:
-            yield Change(f"{node.name} kernel", _kernel_grid(mark.kernel), "float", "dropped")
+            yield Change(f"{node.name} kernel", _kernel_qtype(mark.kernel), "float", "dropped")
         elif holds_kernels(node):
             yield Change(f"{node.name} kernel", "float", "float", "kept")
         if mark and mark.applied:
@@ -111,22 +111,22 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
                 ("output", None if node.name in used else mark.output),
             ]
             yield from (
-                Change(f"{node.name} {part}", _grid(old), "float", "dropped")
+                Change(f"{node.name} {part}", _qtype(old), "float", "dropped")
                 for part, old in unused
                 if old and f"{node.name} {part}" not in used
             )
 
 
 def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> Change:
-    quantizer, grid = node.op, node.op.grid
+    quantizer, qtype = node.op, node.op.qtype
     sources = span.sources if span else ()
-    limit = max(span.high, span.low * grid.high / grid.low if grid.low else 0.0) if span and span.learned else 0.0
+    limit = max(span.high, span.low * qtype.high / qtype.low if qtype.low else 0.0) if span and span.learned else 0.0
     if span and limit > 0:
-        if grid.asymmetric:
-            exact = (span.high - span.low) / grid.high
-            quantizer.set_step(exact, round(-span.low / exact))
+        if qtype.asymmetric:
+            exact = (span.high - span.low) / qtype.high
+            quantizer.set_scale(exact, round(-span.low / exact))
         else:
-            quantizer.set_step(grid.step_for(limit))
+            quantizer.set_scale(qtype.scale_for(limit))
         outcome = f"range from {', '.join(sources)}" if sources else "range from the activation's bounds"
     else:
         outcome = "calibrated" if peek(quantizer.seen) else "no range yet"
@@ -135,38 +135,40 @@ def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> 
         marks[name].output if name in marks else marks[name.rpartition(" before ")[0]].before_function
         for name in sources
     )
-    old = "; ".join(map(_grid, filter(None, olds)))
-    return Change(node.name, old or "float", f"{grid.bits} bits{ends}", outcome)
+    old = "; ".join(map(_qtype, filter(None, olds)))
+    return Change(node.name, old or "float", f"{qtype.bits} bits{ends}", outcome)
 
 
 def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
-    wrapper, grid = node.op, node.op.grid
-    name, new = f"{node.name} kernel", f"{grid.bits} bits, {_steps(wrapper.channels or 1)}"
+    wrapper, qtype = node.op, node.op.qtype
+    name, new = f"{node.name} kernel", f"{qtype.bits} bits, {_scales(wrapper.channels or 1)}"
     if old is None or not old.has_range:
-        return Change(name, _kernel_grid(old) if old else "float", new, "scales from the weights")
-    same_codes = old.levels == grid.high - grid.low + 1
-    same_steps = same_codes and np.size(old.high) == (wrapper.channels or 1)
-    step = (old.high - old.low) / (old.levels - 1)
+        return Change(name, _kernel_qtype(old) if old else "float", new, "scales from the weights")
+    same_qvalues = old.levels == qtype.high - qtype.low + 1
+    same_scales = same_qvalues and np.size(old.high) == (wrapper.channels or 1)
+    scale = (old.high - old.low) / (old.levels - 1)
     # Within half a step, the op's nudge makes tfmot's grid the symmetric one.
-    symmetric = same_steps and bool(np.all(np.abs(old.low - step * grid.low) <= step / 2))
-    if wrapper.learned and same_codes:
+    symmetric = same_scales and bool(np.all(np.abs(old.low - scale * qtype.low) <= scale / 2))
+    if wrapper.learned and same_qvalues:
         # tfmot clipped no weight, so the model was trained on steps that cover the peak, not those of least error.
         columns = as_columns(keras.ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
-        steps = step if symmetric else keras.ops.convert_to_numpy(covering_steps(columns, grid, wrapper.per_channel))
-        wrapper.base_step.assign(np.maximum(steps, MIN_STEP).reshape(wrapper.base_step.shape))
-    kept = symmetric and (wrapper.learned or grid.narrow) and not old.fixed
-    return Change(name, _kernel_grid(old), new, "kept" if kept else "symmetric scales from the weights")
+        scales = (
+            scale if symmetric else keras.ops.convert_to_numpy(covering_scales(columns, qtype, wrapper.per_channel))
+        )
+        wrapper.base_scale.assign(np.maximum(scales, MIN_SCALE).reshape(wrapper.base_scale.shape))
+    kept = symmetric and (wrapper.learned or qtype.narrow) and not old.fixed
+    return Change(name, _kernel_qtype(old), new, "kept" if kept else "symmetric scales from the weights")
 
 
-def _steps(count: int) -> str:
+def _scales(count: int) -> str:
     return "one scale" if count == 1 else f"{count} scales"
 
 
-def _kernel_grid(old: TfmotQuantizer) -> str:
-    return f"{old.bits} bits, {_steps(np.size(old.high)) if old.has_range else 'never trained'}"
+def _kernel_qtype(old: TfmotQuantizer) -> str:
+    return f"{old.bits} bits, {_scales(np.size(old.high)) if old.has_range else 'never trained'}"
 
 
-def _grid(old: TfmotQuantizer) -> str:
+def _qtype(old: TfmotQuantizer) -> str:
     return f"{old.bits} bits" + (" over {:.3g}..{:.3g}".format(*old.nudged()) if old.has_range else ", never trained")
 
 

@@ -42,7 +42,7 @@ def cut_block(node: Node) -> Opened:
         graph = _Cutter(inference, lifts=False).run()
         try:
             training = record(scratch, layers, True)
-            is_complete = _is_all_it_does(graph, inference, training)
+            is_complete = _is_side_effect_free(graph, inference, training)
         except Untraceable:
             training, is_complete = inference, False
         if is_complete:
@@ -67,7 +67,7 @@ def _call_counts(recording: Recording) -> Counter[keras.Layer]:
     return Counter(layer for call in recording.calls for layer in sublayers(call.layer))
 
 
-def _is_all_it_does(graph: Graph, inference: Recording, training: Recording) -> bool:
+def _is_side_effect_free(graph: Graph, inference: Recording, training: Recording) -> bool:
     if inference.has_effects or training.has_effects or len(inference.calls) != len(training.calls):
         return False
     modes: dict[int, set[tuple[Any, Any]]] = {}

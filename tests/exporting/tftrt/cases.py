@@ -101,7 +101,7 @@ def crossed(topology, layout):
         qmodel = qat.quantize(with_random_statistics(_crossed(topology, layout)), rules=_OUTPUT_RULES)
         # Far quicker than calibrating, and some of these ranges clip.
         for index, quantizer in enumerate(layers_of(qmodel, Quantizer)):
-            quantizer.set_step(0.021 / (1.1 + index % 5) ** 0.5)
+            quantizer.set_scale(0.021 / (1.1 + index % 5) ** 0.5)
         return qmodel
     return twin_of(crossed(topology, "channels_last"), _crossed(topology, layout), _OUTPUT_RULES)
 

@@ -123,11 +123,11 @@ class Converter:
             (np.float32(-127 if op.get_attr("narrow_range") else -128), low.flat[0]),
             (np.float32(127), high.flat[0]),
         )
-        code, end = sides[0] if sides[0][0] / sides[0][1] < sides[1][0] / sides[1][1] else sides[1]
-        there, back = (self.tensor(np.asarray(step)) for step in (np.float32(1) / (code / end), end / code))
-        codes = self.net.add_quantize(self.tensor(x), there, self.trt.int8)
-        codes.axis = 1
-        values = self.net.add_dequantize(codes.get_output(0), back, self.trt.float32)
+        qvalue, end = sides[0] if sides[0][0] / sides[0][1] < sides[1][0] / sides[1][1] else sides[1]
+        there, back = (self.tensor(np.asarray(step)) for step in (np.float32(1) / (qvalue / end), end / qvalue))
+        qvalues = self.net.add_quantize(self.tensor(x), there, self.trt.int8)
+        qvalues.axis = 1
+        values = self.net.add_dequantize(qvalues.get_output(0), back, self.trt.float32)
         values.axis = 1
         if isinstance(x, np.ndarray):
             self.kernels.add(values.get_output(0).name)

@@ -211,10 +211,10 @@ def test_a_registered_layer_is_reported_as_float(tmp_path):
     assert report.float_layers == {"own": "integer weights, float arithmetic"}
 
 
-@pytest.mark.parametrize("steps", [[0.5, 0.5], [0.5, 1e-6]])
-def test_no_input_overflows_float16_before_the_multiply(steps):
-    kernel = IntegerKernel(np.full((3, 3, 64, 2), -128, np.int8), np.float32(steps), None, input_step=2.0)
-    largest = 3 * 3 * 64 * 128 * kernel.shared_step() * 128 * 2.0
+@pytest.mark.parametrize("scales", [[0.5, 0.5], [0.5, 1e-6]])
+def test_no_input_overflows_float16_before_the_multiply(scales):
+    kernel = IntegerKernel(np.full((3, 3, 64, 2), -128, np.int8), np.float32(scales), None, input_scale=2.0)
+    largest = 3 * 3 * 64 * 128 * kernel.shared_scale() * 128 * 2.0
     assert np.finfo(np.float16).max / 4 < largest < np.finfo(np.float16).max
 
 
@@ -242,9 +242,9 @@ def test_applications(name, worker, tmp_path):
     graph = frozen_graph(qmodel, trace(qmodel))
     report = graph_format.write(job_for(graph, None, None), tmp_path)
     data = [cases.data_for(qmodel, 2)]
-    codes, outputs = report.run_codes(data)
+    qvalues, outputs = report.run_qvalues(data)
     assert not np.allclose(*outputs[0], rtol=0.01)
-    check_layers(graph, data, codes, outputs, FLOAT32)
+    check_layers(graph, data, qvalues, outputs, FLOAT32)
     assert Manifest.read(tmp_path).float_layers == {}
     ops = assert_one_engine(segment(worker, tmp_path))
     assert ops.count("Conv2D") == assert_builds_in_int8(tmp_path) >= len(report.integer_layers) > 25
@@ -263,7 +263,7 @@ def test_an_engines_tolerance_comes_from_ties_and_does_not_grow_with_damage(ruin
     model = cases.small_net()
     qmodel, data = cases.quantized(model), cases.data_for(model, 64)
     for quantizer in quantizers(qmodel).values() if ruined else ():
-        quantizer.set_step(100.0)
+        quantizer.set_scale(100.0)
     qat.export(qmodel, tmp_path, format="tftrt_graph")
     plain, nudged = running._run_source(tmp_path, [data])
     assert (error([np.asarray(model(data))], [plain]) > 0.3) == ruined
