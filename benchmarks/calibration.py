@@ -35,7 +35,7 @@ def divergences(folder: Path, ways: list[bool]) -> None:
     rows = [row("float", exact := log_probabilities(model))]
     for scheme in "w4a8", "w4a4":
         for apart in ways:
-            set_ranges(qmodel := qat.quantize(model, scheme), images[:CALIBRATED], apart=apart)
+            set_ranges(qmodel := qat.quantize(model, scheme), images[:CALIBRATED], propagate_error=not apart)
             rows.append(row(scheme + ":apart" * apart, log_probabilities(qmodel)))
     print(text_table(["Contender", "KL", "Agrees", "Top-1"], rows))
 

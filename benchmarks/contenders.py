@@ -139,7 +139,7 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
     for layer in layers_of(qmodel, QuantizedLayer) if "max-start" in options else ():
         if layer.learned:
             layer.base_scale.assign(covering_scales(as_columns(layer.kernel, layer.channel_axes), layer.qtype, True))
-    set_ranges(qmodel, calibration, "max" if "max-start" in options else "mse", apart="apart" in options)
+    set_ranges(qmodel, calibration, "max" if "max-start" in options else "mse", propagate_error="apart" not in options)
 
     phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}
     schedule = qat.callbacks.QuantizationSchedule(**dict(phases[name] for name in phases.keys() & options))

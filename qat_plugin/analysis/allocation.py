@@ -73,7 +73,7 @@ def allocate_bits(
         rules=[*settings.rules, *_rules(outer, narrow)],
         calibration_data=[(tree.pack_sequence_as(source.input_structure, batch.inputs),) for batch in batches],
         keep_class=False,
-        apart=True,
+        propagate_error=False,
         guarded=False,
     )
     least = summary(smallest).size_bytes

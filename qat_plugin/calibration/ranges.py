@@ -64,16 +64,16 @@ def set_ranges(
     percentile: float = 100.0,
     max_samples: int | None = _SAMPLES,
     *,
-    apart: bool = False,
+    propagate_error: bool = True,
 ) -> tuple[Graph, Examples]:
     """Returns what the guard needs: the model in float32, and some of the examples.
 
-    With `apart`, no kernel's codes make up for earlier rounding, so that each can be judged alone.
+    Without `propagate_error`, no kernel makes up for the rounding before it, so that each can be judged alone.
     """
     require_trainable(qmodel, "calibrate")
     wake(qmodel, dormant := dormant_layers(qmodel))
     try:
-        return _set_ranges(qmodel, data, method, percentile, max_samples, apart)
+        return _set_ranges(qmodel, data, method, percentile, max_samples, propagate_error)
     except BaseException:
         for layer in dormant:
             layer.set_dormant(True)
@@ -81,7 +81,7 @@ def set_ranges(
 
 
 def _set_ranges(
-    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None, apart: bool
+    qmodel: keras.Model, data: Any, method: str, percentile: float, max_samples: int | None, propagate_error: bool
 ) -> tuple[Graph, Examples]:
     source = trace_quantized(qmodel, "calibrate")
     graph = in_precision(source, "float32")
@@ -130,7 +130,8 @@ def _set_ranges(
     if target_of_quantizers(graph).integer_only:
         _settle_ends(qmodel, source, graph, examples, awaiting)
     # Last, so that no kernel makes up for rounding at the ends that will not happen.
-    reconstruction.choose_qvalues(apart or any(wrapper.block_size for wrapper in awaiting))
+    has_blocks = any(wrapper.block_size for wrapper in awaiting)
+    reconstruction.choose_qvalues(propagate_error and not has_blocks)
     return graph, examples
 
 

@@ -98,8 +98,8 @@ class Reconstruction:
                 self._kept_values = sum(map(_size, self._batches))
         self._seen += 1
 
-    def choose_qvalues(self, apart: bool) -> None:
-        """With `apart`, each kernel is rounded as if nothing before it were."""
+    def choose_qvalues(self, propagate_error: bool) -> None:
+        """Without `propagate_error`, each kernel is rounded as if nothing before it were."""
         if not self.calls:
             return
         batches = self._joined()
@@ -110,7 +110,7 @@ class Reconstruction:
             # A shared layer that awaits its codes runs in float, which is closer to its final result.
             return (infer_in_float if node.op in moments else infer)(node, args, kwargs)
 
-        ways = [infer_in_float] if apart else [as_it_rounds, infer_in_float]
+        ways = [as_it_rounds, infer_in_float] if propagate_error else [infer_in_float]
         walks: list[list[_Walk]] = []
         progress = keras.utils.Progbar(len(self.calls), interval=1, unit_name="kernel")
         for call, count in zip(self.calls, self._counts(batches), strict=True):

@@ -134,7 +134,7 @@ class _Planner:
         if fixed := self.target.fixed_qparams(node.op, qtype.is_wide):
             site = Site(value, self.target.qtype_of(fixed), "with the range that the runtime prescribes", fixed=fixed)
         elif kind is Result.ROUNDED_LIKE_INPUT and read:
-            site = Site(value, read.qtype, read.reason, shares=read.shares or read)
+            site = Site(value, read.qtype, read.reason, shared_with=read.shared_with or read)
         else:
             reason = "shared by a concatenation" if isinstance(node.op, ops.Concatenate) else "result of an integer op"
             site = Site(value, qtype, reason)

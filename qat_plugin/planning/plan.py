@@ -34,8 +34,8 @@ class Site:
     beside: "Site | None" = None
     # The scale and zero point, if the runtime prescribes them.
     fixed: QParams | None = None
-    # The site whose quantizer rounds this value too.
-    shares: "Site | None" = None
+    # A shared quantization spec: the site whose quantizer, with its scale and zero point, rounds this value too.
+    shared_with: "Site | None" = None
 
 
 @dataclass

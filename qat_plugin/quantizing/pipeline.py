@@ -64,10 +64,10 @@ def quantize_keras3(
     target: str = "tensorrt",
     dtype_policy: str | None = None,
     keep_class: bool | None = None,
-    apart: bool = False,
+    propagate_error: bool = True,
     guarded: bool = True,
 ) -> keras.Model:
-    """`apart` is passed to `set_ranges`. `guarded=False` skips the check for damage after calibration."""
+    """`propagate_error` is passed to `set_ranges`. `guarded=False` skips the check for damage after calibration."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example = None
@@ -99,7 +99,7 @@ def quantize_keras3(
         move.copy_kernel_scales(graph)
     calibrated = None
     if calibration_data is not None:
-        calibrated = set_ranges(_model_to_calibrate(qmodel, example), calibration_data, apart=apart)
+        calibrated = set_ranges(_model_to_calibrate(qmodel, example), calibration_data, propagate_error=propagate_error)
     if move:
         move.copy_learned_ranges(graph)
     if calibrated and guarded:

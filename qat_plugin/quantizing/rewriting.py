@@ -38,8 +38,8 @@ def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str
             tensor = imported.tensor[site.value]
             source = graph.producer.get(tensor) or maker(tensor)
             name = fresh_name(f"{source.name}.quant", taken)
-            quantizer = placed[site.shares].op if site.shares else _quantizer(site, name, decisions.target)
-            options = {"observe": False} if site.shares and not site.shares.fixed else {}
+            quantizer = placed[site.shared_with].op if site.shared_with else _quantizer(site, name, decisions.target)
+            options = {"observe": False} if site.shared_with and not site.shared_with.fixed else {}
             given = replaced.get(tensor, tensor)
             placed[site] = Node(quantizer.name, quantizer, (given,), options, [like(tensor)])
             nodes.append(placed[site])

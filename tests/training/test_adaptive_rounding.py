@@ -105,7 +105,7 @@ def test_later_kernels_make_up_for_the_rounding_before_them(target):
     model = chain((8,), *(layers.Dense(32, "relu") for _ in range(4)), layers.Dense(8))
     x, new = np.random.default_rng(0).normal(size=(2, 4096, 8)).astype("float32")
     apart, together = (
-        quantize_keras3(model, "w2a8", calibration_data=x, target=target, apart=a) for a in (True, False)
+        quantize_keras3(model, "w2a8", calibration_data=x, target=target, propagate_error=on) for on in (False, True)
     )
     assert error(outputs(model, new), outputs(together, new)) < 0.9 * error(outputs(model, new), outputs(apart, new))
 

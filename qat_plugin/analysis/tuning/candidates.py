@@ -39,7 +39,7 @@ class Candidates:
         self._data, copy = itertools.tee(self._data)
         return copy
 
-    def quantized(self, rules: Sequence[Rule], apart: bool = False) -> keras.Model:
+    def quantized(self, rules: Sequence[Rule], propagate_error: bool = True) -> keras.Model:
         """The guard is off, since the user's score judges each trial."""
         return quantize_keras3(
             self._model,
@@ -48,7 +48,7 @@ class Candidates:
             rules=rules,
             target=self._target.name,
             keep_class=self._keep_class,
-            apart=apart,
+            propagate_error=propagate_error,
             guarded=False,
         )
 
@@ -56,7 +56,7 @@ class Candidates:
         """Sets of rules, each expected to leave less error than the one before."""
         print_progress("Measuring the effect of each kernel and quantizer")
         with held_warnings():
-            qmodel = self.quantized(self.settings.rules, apart=True)
+            qmodel = self.quantized(self.settings.rules, propagate_error=False)
             graph = float32_view(trace_quantized(qmodel, "tune"))
             options = Options(graph, self.settings, self._matched_by_own_rules(graph))
         if not options.by_layer:
