@@ -14,6 +14,7 @@ from qat_plugin.tracing.saving import WeightsFile, layer_paths, without_fixed_mo
 # Classes, as files spell them.
 FROZEN = "frozen_quantizer"
 _QUANTIZERS = "activation_quantizer", "skip_quantizer", FROZEN
+_WRAPPERS = "quantized_layer", "integer_bias_layer"
 _CARRIERS = "output_name", "identity"
 _FIXED_MODE = "fixed_mode"
 
@@ -38,6 +39,10 @@ class Listed:
     @property
     def is_quantizer(self) -> bool:
         return self.cls in _QUANTIZERS
+
+    @property
+    def is_ours(self) -> bool:
+        return self.cls in (*_QUANTIZERS, *_WRAPPERS)
 
 
 def listing(names: dict[str, str]) -> list[Listed]:

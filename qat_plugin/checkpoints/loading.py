@@ -4,6 +4,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import keras
 
 from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
 from qat_plugin.checkpoints.by_key import KeyedLoad, warn_of_other_places
-from qat_plugin.checkpoints.listing import has_same_layout
+from qat_plugin.checkpoints.listing import has_same_layout, listing
 from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.errors import QATWarning
 from qat_plugin.layers.dormancy import MayBeDormant
@@ -41,7 +42,21 @@ from qat_plugin.tracing.saving import (
     without_fixed_mode,
 )
 
-NOT_OF_A_KEPT_CLASS = "The file is of a float model, or of a flattened one."
+_TAKES_FLAT_FILES: ContextVar[keras.Model | None] = ContextVar("takes_flat_files", default=None)
+
+
+class FlatFile(BaseException):
+    """The file is of a flattened model. It is no `Exception`, because Keras would catch that and load on."""
+
+
+@contextlib.contextmanager
+def stopping_at_a_flat_file(model: keras.Model | None) -> Iterator[None]:
+    """In the block, a load into `model`, which keeps its class, may raise `FlatFile` before it changes anything."""
+    token = _TAKES_FLAT_FILES.set(model)
+    try:
+        yield
+    finally:
+        _TAKES_FLAT_FILES.reset(token)
 
 
 @dataclass(frozen=True)
@@ -89,7 +104,13 @@ def find_quantizers(store: Any, model: keras.Model) -> None:
         return
     file = WeightsFile(store)
     if MARK not in file.keys(HANDLER):
-        raise OtherPlanError(f"{NOT_OF_A_KEPT_CLASS} {REMEDY}")
+        is_flat = bool(file.keys(MARK)) or any(saved.is_ours for saved in listing(file.layer_names()))
+        if is_flat and _TAKES_FLAT_FILES.get() is model:
+            raise FlatFile
+        if is_flat:
+            raise OtherPlanError(f"The file is of a flattened model, as keep_class=False gives. {REMEDY}")
+        # It is of a float model, and each quantized layer says so.
+        return
     saved = decoded(file.entry(HANDLER, SETTINGS))[0] if SETTINGS in file.keys(HANDLER) else None
     has_same_settings = _compared(saved, handler_of(model).contents.settings.get(SETTINGS))
     blocks = BlocksByKey(file, model, lambda path: path)

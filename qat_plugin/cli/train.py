@@ -185,9 +185,7 @@ def _bare(qmodel: keras.Model) -> keras.Model:
     if handler_of(qmodel) is not None:
         # It keeps its class, and holds the record of its quantizers itself.
         return Copier(share_weights=True)(qmodel)
-    bare = type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
-    bare.remember(groups=qmodel.groups)
-    return bare
+    return type(qmodel)(qmodel.input, qmodel.output, name=qmodel.name)
 
 
 def _deliver(

@@ -33,14 +33,14 @@ def traced_again(block: keras.Layer, bodies: list[Body], glue: Collection[str], 
 
 
 def _suits_the_quantizers(old: Graph, new: Graph, glue: Collection[str]) -> bool:
-    """Glue may be added, unless that renumbers the glue with quantizers."""
+    """A layer may be called more or less often. Glue may be added, unless that renumbers the glue with quantizers."""
     known = {node.key for node in old.nodes if glue}
     kinds = {key.rpartition("_")[0] for key in glue}
 
     def calls(graph: Graph) -> list[Any]:
         keyed = [node for node in graph.nodes if node.key]
         fixed = (node for node in keyed if not is_glue(node.key) or node.key in known or _kind(node) in kinds)
-        return [node.key if is_glue(node.key) else id(node.op) for node in fixed]
+        return list(dict.fromkeys(node.key if is_glue(node.key) else id(node.op) for node in fixed))
 
     return calls(old) == calls(new)
 

@@ -143,7 +143,7 @@ def _width(use: Use) -> Any:
     """A dormant quantizer clips nothing."""
     quantizer = use.quantizer
     levels = float("inf") if quantizer.dormant else quantizer.qtype.high - quantizer.qtype.low
-    return ops.convert_to_tensor(quantizer.glue_handler()) * levels
+    return ops.convert_to_tensor(quantizer.scale()) * levels
 
 
 @dataclass

@@ -7,14 +7,12 @@ import keras
 from qat_plugin.checkpoints.loading import Origin, check_whole_h5_model, find_layers, guard_loading, write_keys
 from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.models.groups import GroupFinder, Groups
+from qat_plugin.models.groups import GroupFinder
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.handlers import KeptClass
 from qat_plugin.tracing.keras_private import paths_for_torch
 from qat_plugin.tracing.saving import StockFunctional, tie_shared_layers, without_fixed_mode
 from qat_plugin.versioning import serializable
-
-_GROUPS = "qat_plugin_groups"
 
 
 @serializable
@@ -23,34 +21,20 @@ class Functional(StockFunctional):
 
     # What `quantize` made it from. A model that was loaded does not know.
     origin: Origin | None = None
-    groups: Groups = {}  # noqa: RUF012
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         tie_shared_layers(self)
 
-    def remember(self, **facts: Any) -> None:
-        """Past Keras's tracking, which would look for layers in them."""
-        self.__dict__.update(facts)
-
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         """Every layer and nested model of the float model is found by its name, and gives the same `output`."""
-        found = GroupFinder(self, self.groups).layer(name) if name and index is None else None
+        found = GroupFinder(self).layer(name) if name and index is None else None
         return super().get_layer(name, index) if found is None else found
-
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        # Keras opens an .h5 file in its own class, which refuses an unknown key at the top.
-        config["layers"][0][_GROUPS] = self.groups
-        return config
 
     @classmethod
     @paths_for_torch()
     def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> "Functional":
-        groups = config["layers"][0].get(_GROUPS, {})
-        model = super().from_config(config, custom_objects)
-        model.remember(groups=groups)
-        return model
+        return super().from_config(config, custom_objects)
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)

@@ -20,14 +20,16 @@ from qat_plugin.tracing.keras_private import entries_of, unbuilt_twin
 _REMEDY = "The file is of a flattened model that this one does not match. Load it with keep_class=False."
 
 
-def load_flat_weights(qmodel: keras.Model, flatten: Callable[[keras.Model], keras.Model], filepath: Any) -> None:
-    """`flatten` quantizes a float model with the settings of `qmodel`, but without its class."""
+def load_flat_weights(
+    qmodel: keras.Model, flatten: Callable[[keras.Model], keras.Model], load: Callable[[keras.Model], None]
+) -> None:
+    """`flatten` quantizes a float model with the settings of `qmodel`, but without its class. `load` loads the file."""
     twin = flatten(strip(qmodel))
     optimizer = getattr(qmodel, "optimizer", None)
     if optimizer is not None and optimizer.built:
         twin.compile(unbuilt_twin(optimizer), auto_scale_loss=False)
         twin.optimizer.build(twin.trainable_variables)
-    twin.load_weights(filepath)
+    load(twin)
     with undone_on_error(qmodel):
         own_variable: dict[int, keras.Variable] = {}
         for theirs, ours in _same_calls(flat_view(twin), flat_view(qmodel)):

@@ -12,13 +12,12 @@ from typing import Any
 import keras
 from keras import tree
 
-from qat_plugin.checkpoints.loading import NOT_OF_A_KEPT_CLASS, find_quantizers, guard_loading
+from qat_plugin.checkpoints.loading import FlatFile, find_quantizers, guard_loading, stopping_at_a_flat_file
 from qat_plugin.errors import QATError
-from qat_plugin.in_place.flat_view import first_call
+from qat_plugin.in_place.flat_view import first_call, flat_view
 from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.installing import install, record_of
 from qat_plugin.layers.lookup import layers_of, wake_for_training
-from qat_plugin.layers.plans import OtherPlanError
 from qat_plugin.quantizing.flat_weights import load_flat_weights
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
@@ -31,6 +30,10 @@ from qat_plugin.tracing.rebuilding import computes_in_float16
 from qat_plugin.tracing.tasks import add_forgotten_flags
 from qat_plugin.training.loss_scaling import LossScaleOptimizer, check_loss_scaling
 from qat_plugin.versioning import FORMAT_VERSION, require_known_version, serializable
+
+
+class _Unsaveable(QATError, NotImplementedError):
+    """Keras takes that error to mean that a model has no config, as where it only asks."""
 
 
 def quantize_in_place(call: Node, record: dict[str, Any]) -> None:
@@ -52,8 +55,16 @@ class QuantizedInPlace(KeptClass):
 
     def get_config(self: Any) -> dict[str, Any]:
         call = first_call(self)
-        with _in_their_own_classes(self):
-            in_float = keras.saving.serialize_keras_object(self)
+        # It refuses an attribute that no longer suits the quantizers, with which the file would not load.
+        flat_view(self)
+        try:
+            with _in_their_own_classes(self):
+                in_float = keras.saving.serialize_keras_object(self)
+        except NotImplementedError as error:
+            raise _Unsaveable(
+                f"{self.name!r} keeps its class {type(self).__name__}, which Keras cannot save without a get_config. "
+                "Give it one, or use save_weights, or quantize with keep_class=False for a Functional model."
+            ) from error
         add_forgotten_flags(in_float, layers_of(self, keras.Model))
         in_float.pop("compile_config", None)
         stand_ins = tree.map_structure(lambda x: like(x) if isinstance(x, Tensor) else x, [call.args, call.kwargs])
@@ -107,13 +118,12 @@ class _QuantizedModel(QuantizedInPlace):
             self.compile_from_config(config)
 
     def load_weights(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        flatten = handler_of(self).contents.flatten
         try:
-            guard_loading(self, super().load_weights, filepath, *args, **kwargs)  # type: ignore[misc]
-        except OtherPlanError as error:
-            flatten = handler_of(self).contents.flatten
-            if flatten is None or NOT_OF_A_KEPT_CLASS not in str(error):
-                raise
-            load_flat_weights(self, flatten, filepath)
+            with stopping_at_a_flat_file(self if flatten else None):
+                guard_loading(self, super().load_weights, filepath, *args, **kwargs)  # type: ignore[misc]
+        except FlatFile:
+            load_flat_weights(self, flatten, lambda twin: twin.load_weights(filepath, *args, **kwargs))
 
     def load_own_variables(self: Any, store: Any) -> None:
         super().load_own_variables(store)  # type: ignore[misc]

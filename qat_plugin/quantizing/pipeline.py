@@ -17,7 +17,7 @@ from qat_plugin.in_place.records import outermost
 from qat_plugin.layers.lookup import is_quantized, layers_of
 from qat_plugin.layers.plans import SETTINGS
 from qat_plugin.models.functional import Functional
-from qat_plugin.models.groups import groups_in
+from qat_plugin.models.groups import groups_in, record_groups
 from qat_plugin.planning.floats import float_by_nature, why_float
 from qat_plugin.planning.placement import plan
 from qat_plugin.planning.plan import Plan
@@ -120,7 +120,8 @@ def _flattened(
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
     assembled = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=False)
     qmodel = rebuild(assembled, cls=Float16Model if needs_loss_scaling else Functional)
-    qmodel.remember(origin=Origin(graph, settings.described()), groups=groups_in(graph))
+    qmodel.origin = Origin(graph, settings.described())
+    record_groups(qmodel, groups_in(graph))
     return qmodel
 
 

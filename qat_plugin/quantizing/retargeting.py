@@ -1,7 +1,6 @@
 """Move a quantized model to another target, with its bit widths, kernel steps and learned ranges."""
 
 from dataclasses import replace
-from typing import Any
 
 import keras
 
@@ -19,7 +18,7 @@ from qat_plugin.layers.lookup import (
     without_quantization,
 )
 from qat_plugin.layers.wrapper import KernelWrapper
-from qat_plugin.models.functional import Functional
+from qat_plugin.models.groups import record_groups, recorded_groups
 from qat_plugin.numerics.qtype import BYTE_BITS
 from qat_plugin.planning.plan import Plan
 from qat_plugin.planning.schemes import Rule, Scheme, TrainedRule, exactly
@@ -54,7 +53,7 @@ class Retargeting:
         bits = [quantizer.qtype.bits for quantizer in layers_of(qmodel, Quantizer)]
         self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
-        self._groups = qmodel.groups if isinstance(qmodel, Functional) else {}
+        self._groups = recorded_groups(qmodel)
         self.keeps_class = handler_of(qmodel) is not None
         may_open = (node for node in self._source.layers() if node.op.weights and not holds_kernels(node))
         if has_handlers(qmodel) or (target.integer_only and any(map(is_unknown, may_open))):
@@ -88,19 +87,9 @@ class Retargeting:
                 plan.kernels[name], format=wrapper.format, widened_from=wrapper.widened_from, adaptive=wrapper.adaptive
             )
 
-    def keep_groups(self, qmodel: Any) -> None:
-        """Those that were split for the old target alone have lost their parts."""
-        layers = {node.name for node in self.graph.nodes}
-
-        def is_intact(name: str) -> bool:
-            members = [member for _, member in self._groups[name]["layers"] if member is not None]
-            return all(member in layers or (member != name and is_group(member)) for member in members)
-
-        def is_group(name: str) -> bool:
-            return name in self._groups and is_intact(name)
-
-        intact = {name: group for name, group in self._groups.items() if is_intact(name)}
-        qmodel.remember(groups=intact | qmodel.groups)
+    def keep_groups(self, qmodel: keras.Model) -> None:
+        """The graph of a flat model does not show its nested models."""
+        record_groups(qmodel, {**self._groups, **recorded_groups(qmodel)})
 
     def copy_kernel_scales(self, graph: Graph) -> None:
         for node in graph.layers():

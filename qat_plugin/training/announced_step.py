@@ -78,12 +78,13 @@ class _AnnouncedStep:
         if self.kind == "train" and not self.has_run:
             build_for_training(self.model, args[0])
         self.has_run = True
-        if changes != self.traced_with:
-            self.step = _fresh_step(self.model, self.kind)
-            self.traced_with = changes
-            if changes:
-                setattr(self.model, f"{self.kind}_function", self)
         with contextlib.ExitStack() as stack:
             for change in changes.values():
                 stack.enter_context(change.in_force())
+            # Keras looks `train_step` up when it makes the function, and the rest when it traces it.
+            if changes != self.traced_with:
+                self.step = _fresh_step(self.model, self.kind)
+                self.traced_with = changes
+                if changes:
+                    setattr(self.model, f"{self.kind}_function", self)
             return self.step(*args)

@@ -80,7 +80,9 @@ def test_a_frozen_backbone_is_thawed_as_in_the_guide_to_transfer_learning(tmp_pa
     base = qmodel.get_layer("backbone")
     assert not base.trainable
     assert error(outputs(backbone, X), outputs(base, X)) < 0.04
-    base.trainable = True
+    base.layers[1].trainable = True
+    (base := qmodel.get_layer("backbone")).trainable = True
+    assert all(layer.trainable for layer in qmodel.get_layer("backbone").layers)
     base.layers[0].trainable = False
     before = [base.get_layer(name).get_weights() for name in "ab"]
     qmodel.compile("sgd", "mse")
@@ -107,3 +109,26 @@ def test_keras_distils_the_features_that_it_names():
         extract(X)["scores"] for extract in (distiller._teacher_feature_extractor, distiller._student_feature_extractor)
     ]
     assert error(features[:1], features[1:]) < 0.05
+
+
+@pytest.mark.once
+def test_a_split_layer_can_be_used_again_with_its_activation(tmp_path):
+    model = keras.Sequential([keras.Input((5, 4)), layers.Dense(3, "softmax", name="scores"), layers.Dense(2)])
+    qmodel = qat.quantize(model, target="onnxruntime", calibration_data=X)
+    scores, x = qmodel.get_layer("scores"), keras.Input((5, 4))
+    assert scores.kernel is qmodel.layers[2].kernel
+    for reused in scores, reloaded(keras.Model(x, scores(x, training=False)), tmp_path):
+        assert error(outputs(model.get_layer("scores"), X), outputs(reused, X)) < 0.05
+
+
+@pytest.mark.once
+def test_a_nested_model_keeps_its_keys_through_a_clone_and_an_h5_file(tmp_path):
+    given, x = {key: keras.Input((5, 4), name=key) for key in "ba"}, keras.Input((5, 4))
+    pair = keras.Model(given, {"q": layers.Dense(2)(given["a"]), "p": layers.Dense(3)(given["b"])}, name="pair")
+    model = keras.Model(x, layers.Concatenate()(list(pair({"a": x, "b": layers.ReLU()(x)}).values())))
+    qmodel = qat.quantize(model, calibration_data=X)
+    qmodel.save(tmp_path / "q.h5")
+    for each in qmodel, keras.models.clone_model(qmodel), qat.load_model(tmp_path / "q.h5"):
+        assert each.get_layer("pair").output_shape == {"p": (None, 5, 3), "q": (None, 5, 2)}
+    x = {"a": X, "b": np.abs(X)}
+    assert error(outputs(pair, x), outputs(qmodel.get_layer("pair"), x)) < 0.05

@@ -138,3 +138,32 @@ def test_a_model_without_a_call_has_the_models_inside_it_quantized():
     qmodel = qat.quantize(model, calibration_data=x)
     assert [len(wrappers(part)) for part in (qmodel.maker, qmodel.judge)] == [2, 1]
     assert 0 < error(outputs(model.maker, x), outputs(qmodel.maker, x)) < 0.05
+
+
+def test_distillation_reaches_a_step_of_ones_own(model):
+    def trained(*callbacks):
+        qmodel = qat.quantize(model, "w8")
+        qmodel.compile("sgd")
+        qmodel.fit(X, Y, callbacks=list(callbacks), shuffle=False)
+        return outputs(qmodel, X)
+
+    teacher = keras.Sequential([keras.Input(IMAGE), layers.Flatten(), layers.Dense(3)])
+    assert error(trained(), trained(qat.callbacks.Distillation(teacher, weight=10.0))) > 0.01
+
+
+@pytest.mark.once
+def test_a_class_that_keras_cannot_save_names_the_remedies(tmp_path):
+    class Around(keras.Model):
+        def __init__(self, body):
+            super().__init__()
+            self.body = body
+
+        def call(self, x):
+            return self.body(x)
+
+        def get_config(self):
+            raise NotImplementedError
+
+    (model := Around(layers.Dense(2)))(X)
+    with pytest.raises(qat.QATError, match="save_weights, or quantize with keep_class=False"):
+        qat.quantize(model, "w8", keep_class=True).save(tmp_path / "model.keras")

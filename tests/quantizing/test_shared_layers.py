@@ -130,3 +130,23 @@ def test_a_model_without_a_call_needs_no_range_for_a_call_that_it_never_makes():
     qmodel = qat.quantize(model, calibration_data=X)
     assert error(outputs(model.pair, X), outputs(qmodel.pair, X)) < 0.04
     assert error(outputs(model.encoder, 100 * X), outputs(qmodel.encoder, 100 * X)) < 0.04
+
+
+@pytest.mark.once
+def test_the_count_of_a_loop_can_be_set_later():
+    class Loop(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.count = layers.Dense(8, "tanh"), 3
+
+        def call(self, x):
+            for _ in range(self.count):
+                x = self.dense(x)
+            return x
+
+    model = built(Loop())
+    qmodel = qat.quantize(model, calibration_data=X, keep_class=True)
+    for model.count in 2, 4:
+        qmodel.count = model.count
+        assert error(outputs(model, X), outputs(qmodel, X)) < 0.08
+        assert error(outputs(qmodel, X), outputs(qat.freeze(qmodel), X)) < 1e-3

@@ -42,3 +42,10 @@ def test_the_model_opens_whole_and_its_weights_load_with_their_ranges_and_optimi
     assert error(expected(name), outputs(qmodel, X)) < (0.1 if name.startswith("class") else 1e-5)
     assert np.isfinite(qmodel.train_on_batch(X, Y))
     assert not any(quantizer.dormant for quantizer in layers_of(qmodel, ActivationQuantizer))
+
+
+@pytest.mark.once
+def test_a_flattened_models_weights_load_under_skip_mismatch_too():
+    qmodel = compiled("flattened")
+    qmodel.load_weights(FOLDER / "flattened.weights.h5", skip_mismatch=True)
+    assert error(expected("flattened"), outputs(qmodel, X)) < 1e-5
