@@ -108,8 +108,8 @@ model = Detector()
 fit(model, 1e-2, options.float_epochs, [])
 results = {"float": mean_average_precision(model, *test)}
 
-# The calibration data shows how far each activation reaches. keep_class=True keeps compute_loss.
-qmodel = qat.quantize(model, options.scheme, calibration_data=train[0][:512], target="onnxruntime", keep_class=True)
+# The calibration data shows how far each activation reaches. The model keeps its compute_loss.
+qmodel = qat.quantize(model, options.scheme, calibration_data=train[0][:512], target="onnxruntime")
 results["calibrated"] = mean_average_precision(qmodel, *test)
 fit(qmodel, 1e-4, options.epochs, [qat.callbacks.QuantizationSchedule()])
 results["fine-tuned"] = mean_average_precision(qmodel, *test)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.allow_minor_warnings
 
 def assert_near(expected, actual, tolerance):
     assert 0 < error(expected, actual) < tolerance
-    # Rounding scatters the outputs but hardly scales them, as a wrong step or a lost branch would.
+    # Rounding scatters the outputs but hardly scales them, as a wrong scale or a lost branch would.
     for ours, theirs in zip(expected, actual, strict=True):
         assert np.vdot(ours, theirs) / np.vdot(ours, ours) == pytest.approx(1, abs=tolerance / 4)
 

@@ -1,6 +1,6 @@
 """Every row of the table of Keras classes, on every target: `quantize` warns of just what `export` refuses.
 
-What it does not warn of is exported, and `export` compares the file's codes with the model's at every quantizer.
+What it does not warn of is exported, and `export` compares the file's integers with the model's at each quantizer.
 """
 
 import functools

@@ -53,7 +53,7 @@ class BlocksByKey:
 
     def __init__(self, file: WeightsFile, model: keras.Layer, saved_path: Callable[[str], str | None]) -> None:
         self._file, self._model = file, model
-        # Of each layer's guest: the path in the model, the path in the file, and what the file says is there.
+        # Of each layer's handler: the path in the model, the path in the file, and what the file says is there.
         self._own_paths: dict[keras.Layer, str] = {}
         self._saved_paths: dict[keras.Layer, str] = {}
         self._saved_plans: dict[keras.Layer, Entry] = {}
@@ -79,7 +79,7 @@ class BlocksByKey:
         return not set(self._saved_quantizers.values()) <= set(self._taken.values())
 
     def entries(self, *, has_same_settings: bool) -> dict[str, dict[str, Any]]:
-        """What the file would hold for the guests had it been saved from this model, by path."""
+        """What the file would hold for the handlers had it been saved from this model, by path."""
         self._require_same_kernels(has_same_settings)
         self._find_quantizers()
         given = {}
@@ -95,25 +95,25 @@ class BlocksByKey:
         gains = {saved: quantizer.trainable_variables for quantizer, saved in reversed(self._taken.items())}
         seen: set[_SavedQuantizer] = set()
 
-        def walk(host: keras.Layer) -> Iterator[keras.Variable | None]:
-            yield from (variable for variable in own_variables(host) if variable.trainable)
-            for inner in direct_sublayers(host):
+        def walk(owner: keras.Layer) -> Iterator[keras.Variable | None]:
+            yield from (variable for variable in own_variables(owner) if variable.trainable)
+            for inner in direct_sublayers(owner):
                 if not isinstance(inner, InPlace):
                     yield from walk(inner)
-            for label in sorted(self._saved_labels(host), key=lambda label: self._rank(host, label)):
-                saved = self._saved_quantizers.get((host, label))
+            for label in sorted(self._saved_labels(owner), key=lambda label: self._rank(owner, label)):
+                saved = self._saved_quantizers.get((owner, label))
                 if saved is None:
-                    yield from self._own[host, label].trainable_variables
-                elif saved not in seen and saved.plan and saved.plan["learned"] and host.trainable:
+                    yield from self._own[owner, label].trainable_variables
+                elif saved not in seen and saved.plan and saved.plan["learned"] and owner.trainable:
                     seen.add(saved)
                     yield from gains.get(saved, [None])
 
         return list(walk(layer))
 
-    def _rank(self, host: keras.Layer, label: str) -> tuple[bool, bool, int]:
-        """A guest tracks its quantizers, its wrappers and then its glue, each in the order of the calls."""
-        order = self._order.get((host, label), 0)
-        return is_glue(label), (host, label) not in self._saved_quantizers, order
+    def _rank(self, owner: keras.Layer, label: str) -> tuple[bool, bool, int]:
+        """A handler tracks its quantizers, its wrappers and then its glue, each in the order of the calls."""
+        order = self._order.get((owner, label), 0)
+        return is_glue(label), (owner, label) not in self._saved_quantizers, order
 
     def _saved_labels(self, layer: keras.Layer) -> list[str]:
         return self._saved_plans[layer]["labels"] if layer in self._saved_plans else []

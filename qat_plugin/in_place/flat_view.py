@@ -53,10 +53,10 @@ def kept_model(qmodel: keras.Model) -> keras.Model | None:
     return qmodel if handler_of(qmodel) else only[0] if only and len(trace(qmodel).nodes) == 1 else None
 
 
-def first_call(host: keras.Layer) -> Node:
+def first_call(layer: keras.Layer) -> Node:
     """The first recorded call of a layer that is quantized in place, on new symbolic inputs."""
-    if (signature := handler_of(host).contents.bodies[0].signature) is None:
-        return Node("", host, (functional_of(host).input,), {})  # type: ignore[union-attr]
+    if (signature := handler_of(layer).contents.bodies[0].signature) is None:
+        return Node("", layer, (functional_of(layer).input,), {})  # type: ignore[union-attr]
     inputs: dict[Tensor, Tensor] = {}
     for path, leaf in tree.flatten_with_path((signature.args, signature.kwargs)):
         if isinstance(leaf, Tensor):
@@ -64,7 +64,7 @@ def first_call(host: keras.Layer) -> Node:
             taken = {tensor.name for tensor in inputs.values()}
             inputs[leaf] = keras.Input(batch_shape=leaf.shape, dtype=leaf.dtype, name=fresh_name(name, taken))
             with_mask(inputs[leaf], mask_of(leaf))
-    return Node("", host, *substitute((signature.args, signature.kwargs), inputs))
+    return Node("", layer, *substitute((signature.args, signature.kwargs), inputs))
 
 
 class _Viewer:

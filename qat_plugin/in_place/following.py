@@ -16,7 +16,7 @@ from qat_plugin.tracing.registry import is_from
 
 
 def traced_again(block: keras.Layer, bodies: list[Body], glue: Collection[str], changed: list[str]) -> list[Body]:
-    """`steps` are the keys of the glue that has quantizers."""
+    """`glue` has the keys of the glue that has quantizers."""
     read, fresh = BodyReader(), []
     for body in bodies:
         if body.signature is None:

@@ -1,6 +1,7 @@
 """Quantization for a layer that stays where it is, because code of the user's calls it.
 
-The layer keeps its class, attributes and weights, and an `InPlace` answers its calls. That does one of three things:
+The layer keeps its class, attributes and weights, and its handler, an `InPlace`, answers its calls. That does one of
+three things:
 
 - It runs the layer's parts: copies on the same variables, with wrappers and quantizers as in a flat model.
 - It runs the layer's own `call`, and rounds what goes in and what comes out.

@@ -34,8 +34,8 @@ def install(call: Node, record: dict[str, Any]) -> None:
     introduce_neighbours(flat_view(call.op))
 
 
-def record_of(host: keras.Layer) -> dict[str, Any]:
-    """The record from which `install` can restore the present quantization of `host`."""
+def record_of(block: keras.Layer) -> dict[str, Any]:
+    """The record from which `install` can restore the present quantization of `block`."""
     quantizers: dict[str, Any] = {}
 
     def entry(handler: InPlace) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def record_of(host: keras.Layer) -> dict[str, Any]:
         names = {key: layer.name for key, layer in contents.layers.items()}
         return {**contents.settings, "inside": {key: entry(inner) for key, inner in handlers.items()}, "names": names}
 
-    handler = handler_of(host)
+    handler = handler_of(block)
     return {"target": handler.contents.settings["target"], "layer": entry(handler), "quantizers": quantizers}
 
 
@@ -74,7 +74,9 @@ def _restored(entry: dict[str, Any], **given: Any) -> Any:
 
 class _Installer:
     def __init__(self, record: dict[str, Any]) -> None:
-        self._record, self._target, self._read = record, target_named(record["target"]), BodyReader()
+        self._record = record
+        self._target = target_named(record["target"])
+        self._read = BodyReader()
         self._quantizer = functools.cache(lambda name: _restored(record["quantizers"][name]))
         self._made: list[InPlace] = []
         self._split_ones: dict[InPlace, dict[str, Any]] = {}
@@ -89,9 +91,11 @@ class _Installer:
                 raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
 
     def _visit(self, call: Node, entry: dict[str, Any], handler: InPlace | None = None) -> None:
-        """`guest` is given for glue: an op between the block's layers, which has no layer to attach it to."""
-        if (handler := handler or handler_of(call.op)) is None:
-            install_handler(call.op, handler := self._handler(entry))
+        """`handler` is given for glue: an op between the block's layers, which has no layer to attach it to."""
+        handler = handler or handler_of(call.op)
+        if handler is None:
+            handler = self._handler(entry)
+            install_handler(call.op, handler)
             handler.contents.attributes = attributes_read_by(call.op)
         contents = handler.contents
         if any(body.signature is None or body.signature.is_that_of(call) for body in contents.bodies):
@@ -106,14 +110,18 @@ class _Installer:
         uses = {Slot(*slot): Use(self._quantizer(name), observes) for *slot, name, observes in entry.get("slots", ())}
         slots = Slots(uses, entry.get("calls", []))
         settings = {key: value for key, value in entry.items() if key not in ("slots", "calls", "wrappers", "names")}
-        settings |= {"inside": sorted(entry["inside"])} if "inside" in entry else {}
+        if "inside" in entry:
+            settings["inside"] = sorted(entry["inside"])
         self._made.append(InPlace(Contents({**settings, "target": self._target.name}, slots)))
         return self._made[-1]
 
     def _visit_inside(self, call: Node, entry: dict[str, Any], contents: Contents) -> None:
         body = self._read(call)
-        for node in (node for node in body.graph.nodes if node.key and not is_glue(node.key)):
-            contents.layers[node.key], node.op.name = node.op, entry.get("names", {}).get(node.key, node.op.name)
+        saved_names = entry.get("names", {})
+        for node in body.graph.nodes:
+            if node.key and not is_glue(node.key):
+                contents.layers[node.key] = node.op
+                node.op.name = saved_names.get(node.key, node.op.name)
         nodes = [replace(node, name=node.op.name) if node.key in contents.layers else node for node in body.graph.nodes]
         contents.bodies.append(replace(body, graph=body.graph.with_nodes(nodes)))
         for node in (node for node in nodes if node.key in entry["inside"]):

@@ -43,35 +43,46 @@ class Recorder:
         self._observed: set[tuple[Quantizer, str | None]] = set()
         # The quantizer calls that were moved into a block, to the layer whose result they round.
         self.moved_inside: set[Node] = set()
-        # Pools outside the blocks, whose result is on the grid of a quantizer that is inside one.
+        # Pools outside the blocks, whose result is rounded by a quantizer that is inside one.
         self.lacking: dict[Node, Quantizer] = {}
         calls = [node for node in graph.nodes if isinstance(node.op, Quantizer)]
         for node in calls:
             self._place(node, node.inputs[0] in rounded_for_all, keep_class)
-        for node in (node for node in calls if not _use_of(node).observes):
-            pool = graph.producer[node.inputs[0]]
-            if (node.op, _scope(pool)) not in self._observed:
-                self._observed.add((node.op, _scope(pool)))
-                self._at_reader(Use(node.op, True), pool, pool.inputs[0])
-                self.lacking |= {} if outermost(pool) else {pool: node.op}
+        for node in calls:
+            if not _use_of(node).observes:
+                self._observe_before(graph.producer[node.inputs[0]], node.op)
         if keep_class:
             self._round_inputs_of_models()
 
+    def _observe_before(self, pool: Node, quantizer: Quantizer) -> None:
+        """A pool's result has the range of its input, which the quantizer must see on this side of a block's border."""
+        if (quantizer, _scope(pool)) in self._observed:
+            return
+        self._observed.add((quantizer, _scope(pool)))
+        self._at_reader(Use(quantizer, True), pool, pool.inputs[0])
+        if outermost(pool) is None:
+            self.lacking[pool] = quantizer
+
     def _place(self, node: Node, is_for_all: bool, keep_class: bool) -> None:
         use = _use_of(node)
-        source, result = self._graph.producer.get(node.inputs[0]), node.outputs[0]
-        readers, block = self._graph.consumers[result], source and outermost(source)
+        tensor, result = node.inputs[0], node.outputs[0]
+        source = self._graph.producer.get(tensor)
+        readers = self._graph.consumers[result]
+        block = outermost(source) if source else None
         if is_for_all and source and block:
             is_read_inside = any(outermost(reader) is block for reader in self._past_quantizers(readers))
-            if keep_class or is_read_inside or node.inputs[0] not in block.outputs or not use.observes:
+            can_stand_outside = tensor in block.outputs and use.observes and not is_read_inside
+            if keep_class or not can_stand_outside:
                 self.moved_inside.add(node)
-                if self._at(use, source, WRITES, source.outputs.index(node.inputs[0])):
+                if self._at(use, source, WRITES, source.outputs.index(tensor)):
                     return
         is_outside = not keep_class and node not in self.moved_inside
-        if is_outside and use.observes and (is_for_all or not all(map(outermost, readers))):
+        is_read_outside = is_for_all or not all(map(outermost, readers))
+        if is_outside and use.observes and is_read_outside:
             self._observed.add((node.op, None))
-        for reader in () if is_outside and is_for_all else readers:
-            self._at_reader(use, reader, result)
+        if not (is_outside and is_for_all):
+            for reader in readers:
+                self._at_reader(use, reader, result)
 
     def _past_quantizers(self, readers: list[Node]) -> Iterator[Node]:
         for reader in readers:
@@ -99,17 +110,29 @@ class Recorder:
 
     def _round_inputs_of_models(self) -> None:
         """A nested model rounds its inputs even if they are rounded already, so that it can be exported alone."""
-        graph = self._graph
-        for node in graph.nodes:
+        for node in self._graph.nodes:
             models = {call for call in node.parents if call.kept and isinstance(call.op, keras.Model)}
-            for position, tensor in enumerate(node.inputs if models else ()):
-                source = rounding = graph.producer.get(tensor)
-                while source and isinstance(source.op, Quantizer):
-                    source = graph.producer.get(source.inputs[0])
-                while rounding and keeps_quantization(rounding) and not isinstance(rounding.op, Quantizer):
-                    rounding = graph.producer.get(rounding.inputs[0])
-                if source and rounding and isinstance(rounding.op, Quantizer) and models - set(source.parents):
+            if not models:
+                continue
+            for position, tensor in enumerate(node.inputs):
+                source = self._source_of(tensor)
+                rounding = self._rounding_of(tensor)
+                if source and rounding and models - set(source.parents):
                     self._at(_use_of(rounding), node, READS, position)
+
+    def _source_of(self, tensor: Tensor) -> Node | None:
+        """The call that computed the tensor, before any rounding."""
+        source = self._graph.producer.get(tensor)
+        while source and isinstance(source.op, Quantizer):
+            source = self._graph.producer.get(source.inputs[0])
+        return source
+
+    def _rounding_of(self, tensor: Tensor) -> Node | None:
+        """The call of the quantizer whose values the tensor has."""
+        node = self._graph.producer.get(tensor)
+        while node and not isinstance(node.op, Quantizer):
+            node = self._graph.producer.get(node.inputs[0]) if keeps_quantization(node) else None
+        return node
 
     def record_of(self, block: Node, target: Target) -> dict[str, Any]:
         nodes = [node for node in self._graph.nodes if _scope(node) == block.name]
@@ -135,7 +158,8 @@ class Recorder:
             is_needed = calls[-1].key and (entry["policies"] or slots.uses)
             for end in range(len(calls) - 1, 0, -1):
                 outer = entries.setdefault(owner_of(calls[:end]), {"path": calls[end - 1].name, "inside": {}})
-                outer["inside"] |= {calls[end].key: entry} if is_needed else {}
+                if is_needed:
+                    outer["inside"][calls[end].key] = entry
                 entry, is_needed = outer, True
         return {"target": target.name, "layer": entries[owner_of([block])], "quantizers": quantizers}
 

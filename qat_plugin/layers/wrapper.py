@@ -31,7 +31,7 @@ _OF_A_STATEFUL_LAYER = "reset_state", "reset_states", "stateful", "states"
 class KernelWrapper(OwnLayer, LayerWrapper):
     """`layer` keeps its float kernel, with its regularizer and constraint, but computes with a rounded one."""
 
-    # The number of steps, or None for one step in all.
+    # The number of scales, or None for one scale in all.
     channels: int | None
     block_size: int | None = None
 
@@ -88,7 +88,7 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return dataclasses.replace(op, layout=layout, format=self.format, kernel=kernel)
 
     def scales(self, columns: Any) -> Any:
-        """The steps, which broadcast against `columns`, the kernel as a matrix."""
+        """The scales, which broadcast against `columns`, the kernel as a matrix."""
         raise NotImplementedError
 
     def exact_kernel(self) -> Any:
@@ -100,11 +100,11 @@ class KernelWrapper(OwnLayer, LayerWrapper):
         return self.exact_kernel()
 
     def float_kernel(self) -> Any:
-        """The float32 kernel that the codes stand for."""
+        """The float32 kernel that the quantized values stand for."""
         return self.exact_kernel()
 
     def qvalues_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
-        """The codes that the real op gives, and steps that broadcast against them."""
+        """The quantized values that the real op gives, and scales that broadcast against them."""
         kernel = self.latent_kernel()
         scales = ops.convert_to_tensor(self.scales(as_columns(kernel, self.channel_axes)))
         qvalues = map_columns(
@@ -162,7 +162,7 @@ def unwrapped(op: Any) -> Any:
 
 @serializable
 class FrozenLayer(KernelWrapper):
-    """Its steps are constants."""
+    """Its scales are constants."""
 
     def __init__(self, *args: Any, scales: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -84,7 +84,7 @@ class _Freezer:
         norm = self._norm_to_fold(node)
         if norm is not None:
             self.folded.add(norm)
-        # A quantizer is frozen once per call. So is a wrapper with an int32 bias, whose step depends on the input's.
+        # A quantizer is frozen once per call. So is a wrapper with an int32 bias, whose scale depends on the input's.
         per_call = isinstance(node.op, KernelWrapper | Quantizer if self.target.quantizes_results else Quantizer)
         key = node.name, norm.name if norm else None, node if per_call else None
         if key not in self.made:
@@ -115,8 +115,8 @@ class _Freezer:
         if norm is None or not isinstance(node.op, KernelWrapper):
             return norm
         wrapper, factor = node.op, _affine(norm.op)[0]
-        # A block's step times the norm's scale would not fit the format that it is stored in. And a negative scale
-        # negates the codes, which a full range cannot hold: -128 would become 128.
+        # A block's scale times the norm's factor would not fit the format that it is stored in. And a negative factor
+        # negates the integers, which a full range cannot hold: -128 would become 128.
         if wrapper.block_size or (wrapper.qtype.low < -wrapper.qtype.high and (factor < 0).any()):
             return None
         if wrapper.per_channel or factor.size == 1 or wrapper.norm_scale is NormScale.IN_KERNEL:

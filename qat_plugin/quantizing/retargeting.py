@@ -1,4 +1,4 @@
-"""Move a quantized model to another target, with its bit widths, kernel steps and learned ranges."""
+"""Move a quantized model to another target, with its bit widths, kernel scales and learned ranges."""
 
 from dataclasses import replace
 
@@ -81,7 +81,7 @@ class Retargeting:
         )
 
     def keep_kernel_plans(self, plan: Plan) -> None:
-        """Copy each kernel's format into the plan. From its bits alone, a widened one would lose its learned steps."""
+        """Copy each kernel's format into the plan. From its bits alone, a widened one would lose its learned scales."""
         for name, wrapper in self._wrappers.items():
             plan.kernels[name] = replace(
                 plan.kernels[name], format=wrapper.format, widened_from=wrapper.widened_from, adaptive=wrapper.adaptive
@@ -100,7 +100,7 @@ class Retargeting:
                 )
 
     def copy_learned_ranges(self, graph: Graph) -> None:
-        """Below 8 bits the weights are tuned to their input's grid, so it stays wherever the new target has it."""
+        """Below 8 bits the weights are tuned to their input's range, so it stays wherever the new target has it."""
         calls = ([node for node in side.nodes if node.name in self._wrappers] for side in (self._source, graph))
         for before, after in zip(*calls, strict=True):
             old, new = input_quantizer(self._source, before), input_quantizer(graph, after)

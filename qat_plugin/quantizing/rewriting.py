@@ -52,7 +52,7 @@ def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
     graph = graph.with_nodes(nodes, replaced)
-    # Kept blocks get new wrappers later, and all steps are initialized then.
+    # Kept blocks get new wrappers later, and all scales are initialized then.
     introduce_neighbours(graph, starts_scales=not any(block.kept for node in nodes for block in node.parents))
     return graph
 
@@ -70,7 +70,7 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
         copies[name] = copier(node.op, name, training_class(node.op))
         note_sources(*(getattr(op, "variables", ()) for op in (copies[name], node.op)))
         if kernel := decisions.kernels.get(name):
-            # Each call has a bias grid of its own, so a layer with several has its bias rounded only by `freeze`.
+            # Each call has a bias scale of its own, so a layer with several has its bias rounded only by `freeze`.
             has_one_bias = imported.instruction[node].op.has_channel_bias and calls[name] == 1
             copies[name] = _wrapper(copies[name], kernel, decisions.target, has_one_bias)
     return copies

@@ -1,4 +1,4 @@
-"""Let a layer (the host) keep its class, attributes and weights, while one of ours (the guest) handles its calls."""
+"""Let a layer keep its class, attributes and weights, while a layer of ours, its handler, answers its calls."""
 
 import functools
 from types import MethodType
@@ -16,7 +16,7 @@ from qat_plugin.tracing.keras_private import (
     with_mask,
 )
 
-# The host's attribute that holds the guest. It is part of the paths in weights files.
+# The layer's attribute that holds the handler. It is part of the paths in weights files.
 HANDLER = "qat_in_place"
 
 
@@ -42,16 +42,16 @@ def has_handlers(op: Any) -> bool:
     return isinstance(op, keras.Layer) and any(handler_of(layer) is not None for layer in sublayers(op))
 
 
-def install_handler(host: keras.Layer, handler: keras.Layer) -> None:
-    """From now on, `guest.answer(host, own_call, args, kwargs)` is the host's `call`."""
+def install_handler(layer: keras.Layer, handler: keras.Layer) -> None:
+    """From now on, `handler.answer(layer, own_call, args, kwargs)` is the layer's `call`."""
 
-    @functools.wraps(type(host).call, updated=())
+    @functools.wraps(type(layer).call, updated=())
     def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return handler_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
 
-    with unlocked(host):
-        setattr(host, HANDLER, handler)
-    vars(host)["call"] = MethodType(call, host)
+    with unlocked(layer):
+        setattr(layer, HANDLER, handler)
+    vars(layer)["call"] = MethodType(call, layer)
 
 
 def flat_inputs(model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

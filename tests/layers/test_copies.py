@@ -10,7 +10,7 @@ from tests.support import assert_same, calibrated, error, once, outputs, randomi
 
 pytestmark = pytest.mark.allow_minor_warnings
 
-# On these coarse grids, a bias that is not rounded flips many codes.
+# At so few bits, a bias that is not rounded flips many integers.
 COARSE = qat.Scheme(weight_bits=3, activation_bits=3)
 
 

@@ -34,7 +34,7 @@ def assert_one_scale_and_the_same_results(qmodel, x):
 
 
 @pytest.mark.parametrize(("target", "scheme"), [("litert", EIGHT), once("onnxruntime", FOUR)])
-def test_the_kernel_trains_with_the_norms_scale_and_ships_those_codes(target, scheme, tmp_path):
+def test_the_kernel_trains_with_the_norms_scale_and_ships_those_integers(target, scheme, tmp_path):
     model = awkward_net()
     qmodel, x = calibrated(model, scheme, target=target)
     frozen = assert_one_scale_and_the_same_results(qmodel, x)
@@ -68,7 +68,7 @@ def test_a_kernel_before_two_different_norms_leaves_them_apart():
 
 @pytest.mark.once
 @pytest.mark.parametrize(("first", "second"), [("tensorrt", "litert"), ("litert", "tensorrt")])
-def test_retargeting_keeps_the_codes_and_the_one_scale(first, second):
+def test_retargeting_keeps_the_integers_and_the_one_scale(first, second):
     source, x = calibrated(scheme=FOUR, target=first)
     moved = qat.quantize(source, target=second, calibration_data=x)
     for name in "stem", "project":

@@ -48,7 +48,7 @@ def test_rules_reach_the_ops_attributes():
 
 
 @pytest.mark.parametrize("scheme", ["w8", "w4"])
-def test_a_wrapper_computes_what_the_stock_layer_does_on_dequantized_codes(scheme):
+def test_a_wrapper_computes_what_the_stock_layer_does_on_dequantized_integers(scheme):
     model = randomize(residual_net())
     qmodel, x = calibrated(model, scheme)
     for name, wrapper in wrappers(qmodel).items():

@@ -19,7 +19,7 @@ def awkward_net():
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4"])
-def test_batch_norm_folds_into_the_steps_and_the_codes_keep_their_size(scheme):
+def test_batch_norm_folds_into_the_scales_and_the_integers_keep_their_size(scheme):
     qmodel, x = calibrated(awkward_net(), scheme)
     frozen = qat.freeze(qmodel)
     assert not layers_of(frozen, layers.BatchNormalization | ChannelAffine)
@@ -35,7 +35,7 @@ def test_batch_norm_folds_into_the_steps_and_the_codes_keep_their_size(scheme):
 @pytest.mark.parametrize(
     ("setting", "left"), [("per_channel", ["stem_bn", "project_bn"]), ("narrow_range", ["stem_bn"])]
 )
-def test_a_fold_that_would_change_codes_becomes_a_scale_and_an_offset(setting, left):
+def test_a_fold_that_would_change_integers_becomes_a_scale_and_an_offset(setting, left):
     qmodel, x = calibrated(awkward_net(), qat.Scheme(**{setting: False}))
     frozen = qat.freeze(qmodel)
     assert [layer.name for layer in frozen.layers if isinstance(layer, ChannelAffine)] == left

@@ -181,7 +181,7 @@ def test_a_refused_checkpoint_leaves_no_blocks_of_32_behind():
     assert np.isfinite(qmodel.train_on_batch(x, make_blocks.Y))
 
 
-def test_one_step_that_trained_without_its_batch_norm_keeps_its_codes_and_says_so():
+def test_one_scale_that_trained_without_its_batch_norm_keeps_its_integers_and_says_so():
     qmodel, expected = make_plans.compiled("one_step"), [make_plans.expected("one_step")]
     qmodel.optimizer.build(qmodel.trainable_variables)
     with pytest.warns(qat.QATWarning, match="exports a scale per channel"):

@@ -26,7 +26,7 @@ def identity(policy="float32"):
     ],
     ids=["sgd", "adam", "float16"],
 )
-def test_a_step_that_clips_too_much_grows_to_the_best_one(optimizer, policy):
+def test_a_scale_that_clips_too_much_grows_to_the_best_one(optimizer, policy):
     qmodel = identity(policy)
     (quantizer,), (best,) = quantizers(qmodel).values(), scales(qmodel)
     quantizer.set_scale(best / 3)
@@ -36,7 +36,7 @@ def test_a_step_that_clips_too_much_grows_to_the_best_one(optimizer, policy):
 
 
 @pytest.mark.parametrize("gain", [-1e30, 1e30])
-def test_no_optimizer_can_make_a_step_zero_or_infinite(gain):
+def test_no_optimizer_can_make_a_scale_zero_or_infinite(gain):
     qmodel = identity("mixed_float16")
     for layer in (*quantizers(qmodel).values(), *wrappers(qmodel).values()):
         layer.gain.assign(keras.ops.full(layer.gain.shape, gain))
@@ -45,7 +45,7 @@ def test_no_optimizer_can_make_a_step_zero_or_infinite(gain):
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
-def test_chosen_codes_keep_their_steps_and_other_kernels_learn_theirs(calibrated):
+def test_chosen_integers_keep_their_scales_and_other_kernels_learn_theirs(calibrated):
     scheme = qat.Scheme(weight_bits=4, activation_bits=None, adaptive_rounding=True)
     model = chain((4,), layers.Dense(4, name="a"))
     qmodel = qat.quantize(model, scheme, calibration_data=X if calibrated else None)
