@@ -178,7 +178,7 @@ def test_a_breach_is_noticed(breaches, source):
     assert breaches(list(ast.walk(ast.parse(source))))
 
 
-def test_only_a_grid_tells_what_its_width_means():
+def test_only_a_qtype_tells_what_its_width_means():
     compared = re.compile(r"bits *(<|>|<=|>=|==|!=) *(\d|BYTE_BITS)|\d *(<|>|<=|>=|==|!=) *[\w.]*bits\b")
     assert [name for name, path in MODULES.items() if compared.search(path.read_text(encoding="utf-8"))] == [
         "numerics.qtype"

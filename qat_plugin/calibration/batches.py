@@ -62,7 +62,8 @@ class Batches:
     def _open(self, data: Any) -> Iterable[Any]:
         if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:
             size = len(self._checked(data[0]).inputs[0]) if data.num_batches else 1
-            indices = _spread(data.num_batches, self._limit and math.ceil(self._limit / max(size, 1)))
+            batch_limit = math.ceil(self._limit / max(size, 1)) if self._limit else None
+            indices = _spread(data.num_batches, batch_limit)
             self.count = len(indices)
             return (data[int(index)] for index in indices)
         # A list of like arrays for a model with one input is a list of batches. Otherwise it has an array per input.
@@ -94,7 +95,7 @@ class Batches:
             raise QATError(f"The arrays in {self._argument} differ in length: {sorted(lengths)}.")
         # A model that states its batch size may rely on it.
         size = self._graph.inputs[0].shape[0] or _BATCH_SIZE
-        in_whole_batches = self._limit and math.ceil(self._limit / size) * size
+        in_whole_batches = math.ceil(self._limit / size) * size if self._limit else None
         indices = _spread(lengths.pop(), in_whole_batches)
         if self._shuffle:
             indices = np.random.default_rng(0).permutation(indices)
@@ -123,7 +124,8 @@ class Batches:
         labels = None
         # Two arrays are both inputs if the model has two, and otherwise inputs and labels.
         packed = isinstance(element, tuple | list) and 1 <= len(element) <= 3
-        if packed and len(tree.flatten(element)) != len(expected) <= len(tree.flatten(element[0])):
+        is_not_just_inputs = packed and len(tree.flatten(element)) != len(expected)
+        if is_not_just_inputs and len(tree.flatten(element[0])) >= len(expected):
             x = element[0]
             labels = element[1] if len(element) > 1 else None
         if isinstance(x, dict):
@@ -223,7 +225,7 @@ def as_numpy(value: Any) -> np.ndarray:
 def _spread(length: int, limit: int | None) -> np.ndarray:
     if limit is None or length <= limit:
         return np.arange(length)
-    # Random rather than strided, which could fall in step with the order of the classes.
+    # Random rather than strided, which could coincide with the order of the classes.
     return np.sort(np.random.default_rng(0).choice(length, limit, replace=False))
 
 

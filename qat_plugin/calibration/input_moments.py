@@ -86,7 +86,7 @@ class InputMoments:
         elif layer.padding == "causal":
             x = np.pad(x, [(0, 0), (spans[0] - 1, 0), (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(1, x.ndim - 1)))
-        every = [slice(None, None, step) for step in (1, *layer.strides, 1, *layer.dilation_rate)]
+        every = [slice(None, None, stride) for stride in (1, *layer.strides, 1, *layer.dilation_rate)]
         windows = windows[tuple(every)]
         places = windows.shape[: x.ndim - 1]
         patches = windows[np.unravel_index(pick(math.prod(places)), places)]

@@ -1,4 +1,4 @@
-"""Set activation ranges, and choose narrow kernels' codes, from data and without training."""
+"""Set activation ranges, and choose narrow kernels' integer values, from data and without training."""
 
 import itertools
 from dataclasses import replace
@@ -71,7 +71,8 @@ def set_ranges(
     Without `propagate_error`, no kernel makes up for the rounding before it, so that each can be judged alone.
     """
     require_trainable(qmodel, "calibrate")
-    wake(qmodel, dormant := dormant_layers(qmodel))
+    dormant = dormant_layers(qmodel)
+    wake(qmodel, dormant)
     try:
         return _set_ranges(qmodel, data, method, percentile, max_samples, propagate_error)
     except BaseException:
@@ -87,8 +88,10 @@ def _set_ranges(
     graph = in_precision(source, "float32")
     batches = Batches(data, graph, "The calibration data", max_samples)
     stream = iter(batches)
-    if _is_untouched(graph) and (sites := sites_of(graph)):
-        smooth(graph, sites, first := list(itertools.islice(stream, _SMOOTHING_BATCHES)))
+    sites = sites_of(graph) if _is_untouched(graph) else []
+    if sites:
+        first = list(itertools.islice(stream, _SMOOTHING_BATCHES))
+        smooth(graph, sites, first)
         stream = itertools.chain(first, stream)
     # These layers share their variables with those of `qmodel`.
     histograms = {node.op: Histogram() for node in graph.layers() if isinstance(node.op, ActivationQuantizer)}
@@ -103,7 +106,7 @@ def _set_ranges(
 
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if node.op not in histograms:
-                # A layer that awaits its codes runs in float, which is closer to its final result than plain rounding.
+                # A layer that awaits adaptive rounding runs in float: that is nearer its final result than rounding.
                 return infer(replace(node, op=node.op.layer) if node.op in awaiting else node, args, kwargs)
             x = tree.flatten((args, kwargs))[0]
             found.append((sample(x, _COUNTED_PER_EXAMPLE), _ends(x)))
@@ -112,13 +115,15 @@ def _set_ranges(
         graph.run(inputs, visit)
         return found
 
-    run, examples = compiled(graph, observe, batches.count or 0), Examples(graph)
-    progress = keras.utils.Progbar(batches.count, verbose=int(bool(watched)), interval=1, unit_name="batch")
+    run = compiled(graph, observe, batches.count or 0)
+    examples = Examples(graph)
+    progress = keras.utils.Progbar(batches.count, verbose=1 if watched else 0, interval=1, unit_name="batch")
     for batch in stream:
         examples.add(batch.inputs)
         reconstruction.add(batch.inputs)
         progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
-        for node, (values, ends) in zip(watched, run(batch.inputs) if watched else (), strict=True):
+        observed = run(batch.inputs) if watched else ()
+        for node, (values, ends) in zip(watched, observed, strict=True):
             if not (np.isfinite(ends).all() and np.isfinite(values).all()):
                 raise not_finite(node)
             # Under a strategy, each replica gives the same four rows.
@@ -162,6 +167,7 @@ def _ends(x: Any) -> Any:
     if len(x.shape) > 2:
         # argmin and argmax are slow, so the channels are reduced first.
         lows, highs = ops.min(lows, axis=-1), ops.max(highs, axis=-1)
-    lows, highs = (ops.reshape(side, (ops.shape(x)[0] if len(x.shape) else 1, -1)) for side in (lows, highs))
+    batch_size = ops.shape(x)[0] if len(x.shape) else 1
+    lows, highs = (ops.reshape(side, (batch_size, -1)) for side in (lows, highs))
     places = [ops.cast(place, "float32") for place in (ops.argmin(lows, axis=1), ops.argmax(highs, axis=1))]
     return ops.stack([ops.min(lows, axis=1), ops.max(highs, axis=1), *places])

@@ -1,7 +1,7 @@
-"""Choose the codes of one kernel after another, so that each makes up for the rounding before it.
+"""Choose the integer values of one kernel after another, so that each makes up for the rounding before it.
 
 Each batch goes through the model once as it rounds and once in float, and waits in front of each kernel until that
-has its codes. So the work grows with the depth and not with its square, and only one layer's moments are in memory.
+is rounded. So the work grows with the depth and not with its square, and only one layer's moments are in memory.
 """
 
 import math
@@ -47,15 +47,17 @@ def infer_in_float(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return infer(replace(node, op=unwrapped(node.op)), args, kwargs)
 
 
-class _Walk:
+class _ForwardPass:
     """One batch on its way through the graph."""
 
     def __init__(self, graph: Graph, inputs: Inputs, visit: Visit) -> None:
-        self._graph, self._visit, self._next = graph, visit, 0
+        self._graph = graph
+        self._visit = visit
+        self._next = 0
         self.values = dict(zip(graph.inputs, map(as_tensor, inputs), strict=True))
 
     def go_to(self, stop: Node) -> None:
-        # The scope keeps the walks from changing each other's state.
+        # The scope keeps the passes from changing each other's state.
         with true_float32(), keras.StatelessScope(initialize_variables=False):
             while (node := self._graph.nodes[self._next]) is not stop:
                 self._graph.compute(node, self.values, self._visit)
@@ -71,7 +73,8 @@ class _Walk:
 
 def _fit_together(batches: list[Inputs]) -> bool:
     shapes = {tuple(array.shape[1:] for array in batch) for batch in batches}
-    examples, values = sum(len(batch[0]) for batch in batches), sum(map(_size, batches))
+    examples = sum(len(batch[0]) for batch in batches)
+    values = sum(map(_size, batches))
     return len(shapes) == 1 and examples <= _JOINED_EXAMPLES and values <= _JOINED_VALUES
 
 
@@ -80,21 +83,24 @@ def _concatenated(batches: list[Inputs]) -> Inputs:
 
 
 class Reconstruction:
-    """Keeps evenly spread batches of a stream, and then chooses the codes of the kernels that await them."""
+    """Keeps evenly spread batches of a stream, and then chooses the integer values of the kernels that await them."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.calls = [x for x in graph.nodes if isinstance(x.op, QuantizedLayer) and has_moments(x)]
         self.calls = [x for x in self.calls if x.op.awaits_qvalues()]
         self._batches: list[Inputs] = []
-        self._seen, self._stride, self._kept_values = 0, 1, 0
+        self._seen = 0
+        self._stride = 1
+        self._kept_values = 0
 
     def add(self, inputs: Sequence[np.ndarray]) -> None:
         if self.calls and self._seen % self._stride == 0:
             self._batches.append([array.copy() for array in inputs])
             self._kept_values += _size(inputs)
             if self._kept_values > _KEPT_VALUES and len(self._batches) > 1:
-                self._batches, self._stride = self._batches[::2], 2 * self._stride
+                self._batches = self._batches[::2]
+                self._stride *= 2
                 self._kept_values = sum(map(_size, self._batches))
         self._seen += 1
 
@@ -107,16 +113,18 @@ class Reconstruction:
         last_calls = {call.op: call for call in self.calls}
 
         def as_it_rounds(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # A shared layer that awaits its codes runs in float, which is closer to its final result.
+            # A shared layer that awaits its integer values runs in float, which is closer to its final result.
             return (infer_in_float if node.op in moments else infer)(node, args, kwargs)
 
         ways = [as_it_rounds, infer_in_float] if propagate_error else [infer_in_float]
-        walks: list[list[_Walk]] = []
+        passes: list[list[_ForwardPass]] = []
         progress = keras.utils.Progbar(len(self.calls), interval=1, unit_name="kernel")
         for call, count in zip(self.calls, self._counts(batches), strict=True):
-            walks += [[_Walk(self._graph, batch, way) for way in ways] for batch in batches[len(walks) : count]]
-            for pair in walks:
-                inputs, *exact = (walk.input_of(call) for walk in pair)
+            passes += [
+                [_ForwardPass(self._graph, batch, way) for way in ways] for batch in batches[len(passes) : count]
+            ]
+            for pair in passes:
+                inputs, *exact = (forward.input_of(call) for forward in pair)
                 moments[call.op].add(inputs, count, *exact)
             if last_calls[call.op] is call:
                 call.op.choose_qvalues(moments.pop(call.op).sums)
@@ -136,9 +144,9 @@ class Reconstruction:
 
     def _may_be_joined(self, pair: list[Inputs]) -> bool:
         """Whether joining keeps the results. It does not in a graph network, or a model that needs its batch size."""
-        *own, joined = (_Walk(self._graph, batch, infer_in_float) for batch in (*pair, _concatenated(pair)))
+        *own, joined = (_ForwardPass(self._graph, batch, infer_in_float) for batch in (*pair, _concatenated(pair)))
         try:
-            expected = np.concatenate([walk.input_of(self.calls[-1]) for walk in own])
+            expected = np.concatenate([forward.input_of(self.calls[-1]) for forward in own])
             actual = joined.input_of(self.calls[-1])
         except Exception:  # The type varies by back end. An unrelated error will recur without joining.
             return False
@@ -148,10 +156,11 @@ class Reconstruction:
         """How many batches each call reads. Later layers get more: their tensors are smaller, and give fewer rows."""
         if len(batches) == 1:
             return [1] * len(self.calls)
-        trial, waiting = _Walk(self._graph, batches[0], infer_in_float), []
+        trial = _ForwardPass(self._graph, batches[0], infer_in_float)
+        waiting = []
         for call in self.calls:
             trial.go_to(call)
             waiting.append(_size(trial.values.values()))
         still_to_come = np.maximum.accumulate(waiting[::-1])[::-1]
-        shares = np.cumsum([_size(batch) for batch in batches]) / _size(batches[0])
-        return [max(int(np.sum(shares * values <= _WAITING_VALUES)), 1) for values in still_to_come]
+        relative_sizes = np.cumsum([_size(batch) for batch in batches]) / _size(batches[0])
+        return [max(int(np.sum(relative_sizes * values <= _WAITING_VALUES)), 1) for values in still_to_come]

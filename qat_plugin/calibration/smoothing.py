@@ -1,6 +1,6 @@
 """Move the size of outlier channels from a norm's result into the kernels that read it (Xiao et al. 2023).
 
-A trained transformer has a few channels that are tens of times larger than the rest, and leave the rest few codes. The
+A trained transformer has a few channels that are tens of times larger than the rest, and leave the rest few levels. The
 norm's weights are divided by a factor for each channel, and the kernels' rows are multiplied by it. The factors are
 powers of two, so the float function stays the same to the last bit.
 """
@@ -48,14 +48,20 @@ def sites_of(graph: Graph) -> list[Site]:
     uses = Counter(id(weight) for node in graph.nodes for weight in getattr(unwrapped(node.op), "weights", ()))
     sites = []
     for node in graph.layers():
-        op, result, weights = op_of(node), node.outputs[0], node.op.weights
+        op = op_of(node)
+        result = node.outputs[0]
+        weights = node.op.weights
         is_a_norm = (op.may_normalize or op.is_normalization) and len(node.inputs) == len(node.outputs) == 1
         if not (is_a_norm and weights and all(weight.shape == result.shape[-1:] for weight in weights)):
             continue
-        if not (readers := list(_readers(graph, node, result))):
+        found = list(_readers(graph, node, result))
+        if not found or not all(found):
             continue
-        if all(readers) and all(uses[id(x)] == 1 for x in (*weights, *(each[0].kernel for each in readers if each))):
-            sites += [Site(node, list(filter(None, readers)))] if _scales_with_its_weights(node) else []
+        readers = list(filter(None, found))
+        kernels = [wrapper.kernel for wrapper, _ in readers]
+        is_shared = any(uses[id(weight)] != 1 for weight in (*weights, *kernels))
+        if not is_shared and _scales_with_its_weights(node):
+            sites.append(Site(node, readers))
     return sites
 
 
@@ -65,24 +71,26 @@ def _readers(graph: Graph, norm: Node, tensor: Tensor) -> Iterator[tuple[Quantiz
         yield None
     for node in graph.consumers[tensor]:
         op = op_of(node)
+        is_stock = isinstance(node.op, Quantizer | keras.layers.Dropout) or not isinstance(node.op, keras.Layer)
         if isinstance(node.op, QuantizedLayer) and is_exposed(graph, norm, node):
             yield None
-        elif passes_on(op) and (
-            isinstance(node.op, Quantizer | keras.layers.Dropout) or not isinstance(node.op, keras.Layer)
-        ):
+        elif passes_on(op) and is_stock:
             yield from _readers(graph, norm, node.outputs[0])
         elif not (isinstance(node.op, QuantizedLayer) and isinstance(op, MatMul | Einsum) and op.exact):
             yield None
         elif isinstance(op, Einsum):
             given, own, result = op.axes
-            yield (node.op, own.index(given[-1])) if given[-1] in own[:-1] and given[-1] not in result else None
+            channels = given[-1]
+            is_summed = channels in own[:-1] and channels not in result
+            yield (node.op, own.index(channels)) if is_summed else None
         else:
             yield node.op, 0
 
 
 def _scales_with_its_weights(node: Node) -> bool:
     """Whether scaling the weights scales the result alike. Not so for a norm that multiplies by `1 + weight`."""
-    source, random = node.inputs[0], np.random.default_rng(0)
+    source = node.inputs[0]
+    random = np.random.default_rng(0)
     x = ops.convert_to_tensor(random.normal(size=[size or 2 for size in source.shape]), "float32")
     factors = random.choice([0.5, 2.0], source.shape[-1]).astype(np.float32)
     results = []
@@ -105,7 +113,8 @@ def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> None:
         def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = infer_in_float(node, args, kwargs)
             if node in norms:
-                found.append(ops.max(ops.abs(ops.reshape(result, (-1, result.shape[-1]))), 0)[None])
+                rows = ops.reshape(result, (-1, result.shape[-1]))
+                found.append(ops.max(ops.abs(rows), 0)[None])
             return result
 
         graph.run(inputs, visit)
@@ -121,7 +130,9 @@ def _factors(peaks: np.ndarray) -> np.ndarray | None:
     usual = np.median(peaks)
     if not (np.isfinite(peaks).all() and 0 < _OUTLIER * usual < peaks.max()):
         return None
-    return np.exp2(np.round(STRENGTH * np.log2(np.maximum(peaks / usual, 1.0)))).astype(np.float32)
+    ratios = np.maximum(peaks / usual, 1.0)
+    exponents = np.round(STRENGTH * np.log2(ratios))
+    return np.exp2(exponents).astype(np.float32)
 
 
 def _move(site: Site, factors: np.ndarray | None) -> None:

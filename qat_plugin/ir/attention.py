@@ -7,7 +7,7 @@ from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value
 
 # Between the first product and the softmax there may be scaling, a mask, a bias, casts and transposes.
-_MOST_STEPS_BETWEEN = 6
+_MOST_OPS_BETWEEN = 6
 
 
 class Attention(NamedTuple):
@@ -30,19 +30,24 @@ def attentions(program: Program) -> list[Attention]:
     found = []
     for node in program.nodes:
         if isinstance(node.op, ops.Softmax) and node.op.axes == (node.result.rank - 1,):
-            scores, result = _product_before(program, node.inputs[0]), _product_after(program, node.result)
-            found += [Attention(scores, node, result)] if scores and result else []
+            scores = _product_before(program, node.inputs[0])
+            result = _product_after(program, node.result)
+            if scores and result:
+                found.append(Attention(scores, node, result))
     return found
 
 
-def _product_before(program: Program, value: Value, steps: int = _MOST_STEPS_BETWEEN) -> Instruction | None:
+def _product_before(program: Program, value: Value, ops_left: int = _MOST_OPS_BETWEEN) -> Instruction | None:
     node = program.producer.get(value)
     if node is None or isinstance(node.op, ops.Product):
         return node
-    if not steps or has_kernel(node.op):
+    if not ops_left or has_kernel(node.op):
         return None
     sources = (x for x in node.sources if x.is_float and x.rank == value.rank)
-    return next(filter(None, (_product_before(program, x, steps - 1) for x in sources)), None)
+    for source in sources:
+        if found := _product_before(program, source, ops_left - 1):
+            return found
+    return None
 
 
 def _product_after(program: Program, value: Value) -> Instruction | None:

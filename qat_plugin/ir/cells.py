@@ -1,4 +1,4 @@
-"""One step of a recurrent layer. Training and each writer run this one definition on tensors of their own."""
+"""One time step of a recurrent layer. Training and each writer run this one definition on tensors of their own."""
 
 from typing import Any, Protocol
 
@@ -37,24 +37,32 @@ class MaskingArithmetic(Arithmetic, Protocol):
 
 def next_states(cell: Cell, math: Arithmetic, x: Any, states: list[Any], units: int) -> list[Any]:
     """`x` is the step's input times the input kernel. The first state is also the step's output."""
-    x, h, every = math.with_bias(x, 0), states[0], slice(None)
+    x = math.with_bias(x, 0)
+    h = states[0]
+    every = slice(None)
     if cell is Cell.SIMPLE:
         return [math.activation(math.add(x, math.product(h, every)))]
     if cell is Cell.LSTM:
-        take, keep, new, show = math.split(math.add(x, math.product(h, every)), 4)
-        carry = math.add(
-            math.multiply(math.gate(keep), states[1]), math.multiply(math.gate(take), math.activation(new))
-        )
-        return [math.multiply(math.gate(show), math.activation(carry)), carry]
-    keep, reset, new = math.split(x, 3)
+        gates = math.add(x, math.product(h, every))
+        input_gate, forget_gate, candidate, output_gate = math.split(gates, 4)
+        kept = math.multiply(math.gate(forget_gate), states[1])
+        added = math.multiply(math.gate(input_gate), math.activation(candidate))
+        carry = math.add(kept, added)
+        return [math.multiply(math.gate(output_gate), math.activation(carry)), carry]
+    x_update, x_reset, x_candidate = math.split(x, 3)
     if cell is Cell.GRU:
-        h_keep, h_reset, h_new = math.split(math.with_bias(math.product(h, every), 1), 3)
-        h_new = math.multiply(math.gate(math.add(reset, h_reset)), h_new)
+        from_state = math.with_bias(math.product(h, every), 1)
+        h_update, h_reset, h_candidate = math.split(from_state, 3)
+        reset = math.gate(math.add(x_reset, h_reset))
+        h_candidate = math.multiply(reset, h_candidate)
     else:
-        h_keep, h_reset = math.split(math.product(h, slice(2 * units)), 2)
-        h_new = math.product(math.multiply(math.gate(math.add(reset, h_reset)), h), slice(2 * units, None))
-    new = math.activation(math.add(new, h_new))
-    return [math.add(new, math.multiply(math.gate(math.add(keep, h_keep)), math.subtract(h, new)))]
+        h_update, h_reset = math.split(math.product(h, slice(2 * units)), 2)
+        reset = math.gate(math.add(x_reset, h_reset))
+        h_candidate = math.product(math.multiply(reset, h), slice(2 * units, None))
+    candidate = math.activation(math.add(x_candidate, h_candidate))
+    update = math.gate(math.add(x_update, h_update))
+    kept = math.multiply(update, math.subtract(h, candidate))
+    return [math.add(candidate, kept)]
 
 
 def state_count(op: Recurrent) -> int:
@@ -70,5 +78,6 @@ def next_carried(op: Recurrent, math: MaskingArithmetic, x: Any, mask: Any, carr
     new = next_states(op.cell, math, x, old, op.layout.shape[0])
     if not op.masked:
         return new
-    output = math.where(mask, new[0], math.constant(0.0) if op.zeros_where_masked else carried[0])
+    if_masked = math.constant(0.0) if op.zeros_where_masked else carried[0]
+    output = math.where(mask, new[0], if_masked)
     return [output, *(math.where(mask, *pair) for pair in zip(new, old, strict=True))]

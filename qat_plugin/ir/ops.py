@@ -19,7 +19,8 @@ from qat_plugin.numerics.qtype import QParams, QType
 
 # What is added, or cut off, before and after each axis.
 Margins = tuple[tuple[int, int], ...]
-CHANGES_STATE, READS_A_TABLE = "changes a seed, a state or a metric", "reads a vocabulary table"
+CHANGES_STATE = "changes a seed, a state or a metric"
+READS_A_TABLE = "reads a vocabulary table"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -119,7 +120,7 @@ class Mask(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Quantize(Op):
-    """Clips to `bounds`, and rounds. Its result stands for codes."""
+    """Clips to `bounds`, and rounds. Its result stands for quantized values."""
 
     qtype: QType
     # None until the range is known.
@@ -246,7 +247,7 @@ class Cell(enum.Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recurrent(SelfContained):
-    """The loop of a recurrent layer, on the sequence times the input kernel. `ir/cells.py` has its step.
+    """The loop of a recurrent layer, on the sequence times the input kernel. `ir/cells.py` has its time step.
 
     Initial states, if any, follow the sequence among its inputs, and final states among its results.
     """
@@ -469,7 +470,7 @@ class ResizeBilinear(Resize):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Move(Op):
-    """Rearranges, picks or repeats the values of its first input, so what was on a grid stays on it."""
+    """Rearranges, picks or repeats the values of its first input, so a quantized input stays quantized."""
 
     commutes_with_rounding = True
 
@@ -489,7 +490,7 @@ class DeclaredMove(Move):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rearrange(Move):
-    """A move that only its `call` describes. It does no arithmetic, so a converter's ops for it work on codes too."""
+    """A move that only its `call` describes. It does no arithmetic, so a converter's ops for it take integers too."""
 
     exact: bool = False
     keeps_every_value: bool = False

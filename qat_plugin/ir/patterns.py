@@ -26,9 +26,13 @@ def kernel_depths(graph: Dataflow[NodeT, Any], is_kernel: Callable[[NodeT], bool
     before, after = dict.fromkeys(tensors, 0), dict.fromkeys(tensors, 0)
     for node in graph.nodes:
         depth = max((before.get(tensor, 0) for tensor in _sources(node)), default=0)
-        before.update(dict.fromkeys(node.outputs, depth + (node in kernels)))
+        if node in kernels:
+            depth += 1
+        before.update(dict.fromkeys(node.outputs, depth))
     for node in reversed(graph.nodes):
-        depth = max(after[tensor] for tensor in node.outputs) + (node in kernels)
+        depth = max(after[tensor] for tensor in node.outputs)
+        if node in kernels:
+            depth += 1
         after.update({tensor: max(depth, after.get(tensor, 0)) for tensor in _sources(node)})
     return KernelDepths(before, after)
 
@@ -46,12 +50,14 @@ def between_kernels(graph: Dataflow[NodeT, Any], is_kernel: Callable[[NodeT], bo
 
 def norm_after(program: Program, node: Instruction) -> Instruction | None:
     """The batch norm that scales the output channels of this kernel, and nothing else."""
-    op, norm = node.op, program.sole_consumer(node.result)
+    op = node.op
+    norm = program.sole_consumer(node.result)
     if not (isinstance(op, Weighted) and op.has_channel_bias and op.activation is None):
         return None
     if norm is None or not isinstance(norm.op, BatchNorm) or norm.op.training:
         return None
-    return norm if norm.op.axis == (1 if op.channels_first else node.result.rank - 1) else None
+    channel_axis = 1 if op.channels_first else node.result.rank - 1
+    return norm if norm.op.axis == channel_axis else None
 
 
 def only_returned(program: Program, value: Value) -> bool:
@@ -64,7 +70,8 @@ def only_returned(program: Program, value: Value) -> bool:
 
 def before_any_kernel(program: Program) -> set[str]:
     """The layers that work on raw inputs, which 16 bits would spoil: token numbers, or features before scaling."""
-    names, past_a_kernel = set(), set[Value]()
+    names = set()
+    past_a_kernel: set[Value] = set()
     for node in program.nodes:
         if past_a_kernel.intersection(node.inputs) or has_kernel(node.op):
             past_a_kernel.update(node.outputs)
@@ -75,7 +82,8 @@ def before_any_kernel(program: Program) -> set[str]:
 
 def positions(program: Program) -> set[Value]:
     """The float values that pick the rows of a table, or on which those depend. Rounding would pick other rows."""
-    found, raw = set[Value](), before_any_kernel(program)
+    found: set[Value] = set()
+    raw = before_any_kernel(program)
     for node in reversed(program.nodes):
         needed = found.intersection(node.outputs)
         # Stop at integers that the network itself computes, as with an argmax: their inputs may be quantized.

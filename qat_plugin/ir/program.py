@@ -63,7 +63,7 @@ class Instruction:
 
 
 def keeps_quantization(op: Op) -> bool:
-    """Whether the result lies on the grid of the first input. Dropout in training mode does not."""
+    """Whether the result keeps the scale and zero point of the first input. Dropout in training mode does not."""
     return isinstance(op, Move) and not op.training
 
 
@@ -79,7 +79,7 @@ class Program(Dataflow[Instruction, Value]):
 
     @cached_property
     def quantizer_of(self) -> dict[Value, Instruction]:
-        """For each value that stands for codes, the instruction that rounded them."""
+        """For each quantized value, the instruction that rounded it."""
         found = {}
         for node in self.nodes:
             if isinstance(node.op, Quantize):
@@ -92,13 +92,13 @@ class Program(Dataflow[Instruction, Value]):
         return self.quantizer_of[value].op.qparams if value in self.quantizer_of else None
 
     def is_integer_kernel(self, node: Instruction) -> bool:
-        """Whether both its kernel and its input are codes, so that a runtime can do it in integers."""
+        """Whether both its kernel and its input are quantized, so that a runtime can do it in integers."""
         return multiplies_input(node.op) and node.op.format is not None and node.inputs[0] in self.quantizer_of
 
     def is_quantized_product(self, node: Instruction) -> bool:
         """Whether a runtime has a quantized kernel for it. Weights in blocks have one even for float inputs."""
-        is_product = multiplies_input(node.op)
-        return self.is_integer_kernel(node) or bool(is_product and node.op.format and node.op.format.block_size)
+        has_blocks = multiplies_input(node.op) and node.op.format and node.op.format.block_size
+        return self.is_integer_kernel(node) or bool(has_blocks)
 
     def self_contained_kernels(self) -> list[Instruction]:
         """The lookups and recurrent loops that are exported with quantized weights."""
@@ -111,5 +111,6 @@ class Program(Dataflow[Instruction, Value]):
     def run(self, inputs: Sequence[Any], compute: Callable[[Instruction, list[Any]], Sequence[Any]]) -> list[Any]:
         values = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
-            values.update(zip(node.outputs, compute(node, [values[value] for value in node.inputs]), strict=True))
+            results = compute(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
         return [values[value] for value in self.outputs]

@@ -21,14 +21,14 @@ from qat_plugin.tracing.replicas import from_all_replicas
 from qat_plugin.tracing.state import check, peek, read
 from qat_plugin.versioning import Versioned, serializable
 
-# Peaks are read from every value. The logged error, and the spread that a coarse grid starts from, come from samples.
+# Peaks are read from every value. The logged error, and the spread that a coarse type starts from, come from samples.
 _MEASURED_PER_EXAMPLE = 2048
 _SPREAD_PER_EXAMPLE = 512
 _IDLE = "idle"
 
 
 class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
-    """Rounds a tensor to `grid` in float32, and hands it on in the dtype it came in."""
+    """Rounds a tensor to `qtype` in float32, and hands it on in the dtype it came in."""
 
     def __init__(self, qtype: QType | dict[str, Any], reason: str, *, target: str = "tensorrt", **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
@@ -42,14 +42,14 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         raise NotImplementedError
 
     def zero_point(self) -> Any:
-        """The code of the value zero."""
+        """The integer value that stands for zero."""
         return 0
 
     def has_range(self) -> bool:
         return True
 
     def ends(self) -> tuple[float, float]:
-        """The values of the lowest and the highest code."""
+        """The lowest and the highest real value of its range."""
         scale, zero_point = float(self.scale()), float(self.zero_point())
         return scale * (self.qtype.low - zero_point), scale * (self.qtype.high - zero_point)
 
@@ -112,7 +112,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.seen = self._add_state("batches_seen", 0.0)
             self.outliers = self._add_state("outliers_in_a_row", 0.0)
             self.clipped_and_error = self._add_state("clipped_and_error", 0.0, (2,))
-            # Unrounded, so that it can drift by less than a code per batch.
+            # Unrounded, so that it can drift by less than one per batch.
             self.offset = self._add_state("zero_point", 0.0) if self.qtype.asymmetric else None
 
     def _add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
@@ -163,7 +163,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         self._known_to_have_range = self.has_range()
 
     def call(self, inputs: Any, training: bool | None = None, observe: bool = True) -> Any:
-        """`observe=False` is for a second tensor on the same grid, which must not affect the range."""
+        """`observe=False` is for a second tensor that shares this quantizer, and must not affect the range."""
         if self.dormant:
             return self._unrounded(inputs)
         moves = self.phase.switch("move_ranges") if training and self.trainable else False
@@ -201,25 +201,26 @@ class ActivationQuantizer(Widenable, Quantizer):
     def _observe(self, x: Any, moves: Any) -> None:
         state = self.base_scale, self.seen, self.outliers
         scale, seen, outliers = map(read, state)
-        # An asymmetric grid spans what the positive values need plus what the negative ones do.
+        # An asymmetric range spans what the positive values need plus what the negative ones do.
         peaks = [ops.max(x, initial=0.0)]
         if self.offset is not None:
             peaks.append(-ops.min(x, initial=0.0))
         elif not self.qtype.unsigned:
             peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
-        covering = self.qtype.scale_for(ops.max(from_all_replicas(ops.stack(peaks)), axis=0))
+        peaks_by_replica = from_all_replicas(ops.stack(peaks))
+        covering = self.qtype.scale_for(ops.max(peaks_by_replica, axis=0))
         needs = [covering[side] for side in range(len(peaks))]
         if self.qtype.is_coarse:
             values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, seen)
             sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
-            shares = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
-            needs = [tracking.clipping_scale(rows, self.qtype) for rows in shares]
+            statistics = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
+            needs = [tracking.clipping_scale(rows, self.qtype) for rows in statistics]
         target = sum(needs[1:], needs[0])
         if self.learned:
             # A settled range is not too wide as long as some value reaches its end.
             target = ops.where(seen < tracking.MEMORY, target, ops.clip(scale, target, ops.sum(covering)))
         if moves is not True:
-            # `follow` leaves the step as it is for a target of zero.
+            # `follow` leaves the scale as it is for a target of zero.
             target = ops.where(moves, target, 0.0)
         shrink_weight = ops.convert_to_tensor(1.0 if self.qtype.is_coarse else tracking.ema_weight(x), "float32")
         *updated, weight = tracking.follow(scale, seen, outliers, target, shrink_weight, settles=self.learned)

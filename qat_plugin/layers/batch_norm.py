@@ -38,7 +38,8 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
             outputs, *batch = self._normalized(inputs, mask, old, moves)
             new = averaged(old, tuple(batch), self.momentum)
         # At momentum 0 the user asks for one batch's statistics, however far off the old ones are.
-        rate = ops.convert_to_tensor(max(1 - self.momentum, 1e-9) if self.momentum else np.inf, old[0].dtype)
+        batch_weight = max(1 - self.momentum, 1e-9) if self.momentum else np.inf
+        rate = ops.convert_to_tensor(batch_weight, old[0].dtype)
         epsilon = ops.convert_to_tensor(self.epsilon, old[0].dtype)
         mean, variance = contain(old, new, rate, epsilon, moves)
         self.moving_mean.assign(mean)
@@ -63,7 +64,8 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
                 ops.where(by_batch, ours, ops.cast(kept, dtype)) for ours, kept in zip(batch, old, strict=True)
             )
         outputs = ops.batch_normalization(inputs, *used, self.axis, beta, gamma, self.epsilon)
-        return ops.cast(outputs, self.compute_dtype), *(ops.cast(ops.stop_gradient(x), old[0].dtype) for x in batch)
+        mean, variance = (ops.cast(ops.stop_gradient(moment), old[0].dtype) for moment in batch)
+        return ops.cast(outputs, self.compute_dtype), mean, variance
 
     def _can_fuse(self, inputs: Any, mask: Any) -> bool:
         plain = mask is None and not self.synchronized and keras.backend.backend() == "tensorflow"

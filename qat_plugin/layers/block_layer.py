@@ -1,4 +1,4 @@
-"""The wrappers whose kernel has a step for each block of weights."""
+"""The wrappers whose kernel has a scale for each block of weights."""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class _InBlocks(KernelWrapper):
 
 @serializable
 class BlockLayer(_InBlocks, QuantizedLayer):
-    """Weights are rounded on the calibrated steps. A trained gain then rescales each block, and changes no code."""
+    """Weights are rounded with the calibrated scales. A trained gain rescales each block and keeps its integers."""
 
     gain: keras.Variable
 
@@ -87,7 +87,8 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.gain.assign(np.zeros(self.gain.shape))
 
     def choose_qvalues(self, moments: Moments) -> None:
-        self.fit_scales(np.diagonal(moments.squares[0]).reshape(*self.blocked_shape[1:3], 1).astype(np.float32))
+        input_power = np.diagonal(moments.squares[0]).astype(np.float32)
+        self.fit_scales(input_power.reshape(*self.blocked_shape[1:3], 1))
         super().choose_qvalues(moments)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
@@ -110,7 +111,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
 
 @serializable
 class FrozenBlockLayer(_InBlocks):
-    """Its kernel is already rounded. Its steps are too many for a config, so they are a variable."""
+    """Its kernel is already rounded. Its scales are too many for a config, so they are a variable."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

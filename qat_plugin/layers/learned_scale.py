@@ -1,4 +1,4 @@
-"""A step that gradient descent can adjust: a fixed base times the exponential of a trained gain."""
+"""A scale that gradient descent can adjust: a fixed base times the exponential of a trained gain."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from qat_plugin.tracing.state import read
 # Adam moves a variable by about the learning rate per step, which at fine-tuning rates is too slow for a
 # logarithm. The gradient is scaled down to match, so that SGD sees the plain logarithm.
 _PACE = 10.0
-# Keeps the step positive and finite, whatever the optimizer does.
+# Keeps the scale positive and finite, whatever the optimizer does.
 _MAX_LOG_GAIN = 8.0
 
 
 def add_gain(layer: keras.Layer, shape: tuple[int, ...]) -> keras.Variable:
-    """Zero means the calibrated step, so weight decay cannot collapse it."""
+    """Zero means the calibrated scale, so weight decay cannot collapse it."""
     return layer.add_weight(shape=shape, initializer="zeros", dtype="float32", autocast=False, name="step_gain")
 
 
@@ -26,5 +26,5 @@ def with_gain(base: keras.Variable, gain: keras.Variable | None) -> Any:
 
 
 def learner(gain: keras.Variable | None) -> Any:
-    """The tensor that takes the gradient of the step's logarithm."""
+    """The tensor that takes the gradient of the scale's logarithm."""
     return None if gain is None else gain * (1 / _PACE)

@@ -88,7 +88,7 @@ def target_of_quantizers(model: keras.Model | Graph) -> Target:
 
 
 def input_quantizer(graph: Graph, node: Node) -> Quantizer | None:
-    """The quantizer whose grid the node's first input lies on."""
+    """The quantizer whose integer values the node gets as its first input."""
     source = graph.producer.get(node.inputs[0])
     while source is not None and keeps_quantization(source):
         source = graph.producer.get(source.inputs[0])

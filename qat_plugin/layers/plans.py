@@ -1,4 +1,4 @@
-"""The plan stored in a weights file. Such a file has no configs, and a step means nothing without its grid."""
+"""The plan stored in a weights file. Such a file has no configs, and a scale means nothing without its format."""
 
 import itertools
 import json
@@ -44,7 +44,8 @@ def require_same(saved: list[Entry], own: list[Entry], names: list[str]) -> None
         if old == new:
             continue
         if old is None or new is None or old["class"] != new["class"]:
-            there, here = old["class"] if old else "no more layers", f"{name!r} ({new['class']})" if new else "no more"
+            there = old["class"] if old else "no more layers"
+            here = f"{name!r} ({new['class']})" if new else "no more"
             raise OtherPlanError(f"The file has {there} where this model has {here}. {REMEDY}")
         if old["bits"] != new["bits"]:
             raise OtherPlanError(

@@ -1,4 +1,4 @@
-"""The wrapper that trains: its steps follow the kernel, or are learned."""
+"""The wrapper that trains: its scales follow the kernel, or are learned."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,20 +28,20 @@ from qat_plugin.tracing.state import peek
 from qat_plugin.versioning import serializable
 
 _NORM_IN_KERNEL = "norm_in_kernel"
-# Smaller gammas count as this one, which keeps their channels' steps finite.
+# Smaller gammas count as this one, which keeps their channels' scales finite.
 _SMALLEST_GAMMA = 1e-12
 _SWEEPS = 2
-# In steps: a weight that is no further than this from the middle of its code has not moved.
+# In units of the scale: a weight that is no further than this from its integer value has not moved.
 _STILL = 1e-4
 
 
 @serializable
 class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
-    """Its steps cover each channel's largest weight or, if `learned`, are trained.
+    """Its scales cover each channel's largest weight or, if `learned`, are trained.
 
     With `offset_shape`, which is the kernel's shape, a fixed `offset` is added to the kernel before it is rounded.
-    Calibration sets it to choose the codes without changing the float weights. Steps that are not learned are then
-    fixed.
+    Calibration sets it to choose the integer values without changing the float weights. Scales that are not learned
+    are then fixed.
     """
 
     phase = Phase()
@@ -77,7 +77,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return () if self.channels is None else (self.channels,)
 
     def _offset_dtype(self) -> str:
-        """The offset need only put a weight near the middle of its code, and float16 halves a large table's memory."""
+        """The offset need only put a weight near its integer value, and float16 halves a large table's memory."""
         return "float32" if self.learned else "float16"
 
     def _add_fixed(self, name: str, shape: Sequence[int], initializer: str, dtype: str = "float32") -> keras.Variable:
@@ -92,7 +92,8 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return self._neighbours() if self._neighbours else (None, None)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        result, source = super().compute_output_spec(*args, **kwargs), tensors_in((args, kwargs))[0]
+        result = super().compute_output_spec(*args, **kwargs)
+        source = tensors_in((args, kwargs))[0]
         if self._neighbours is None and "sits_between" in self.record and has_history(source):
             self._neighbours = neighbours.around(source, result, *self.record["sits_between"])
         return result
@@ -105,7 +106,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
         if self.adaptive and self.learned and set(filter(str.isdigit, entries)) == {"0", "1"}:
-            # The file is of a model that rounded to the nearest code.
+            # The file is of a model that rounded to the nearest integer.
             entries["2"] = np.zeros(self.kernel.shape, np.float32)
         saved_in_kernel = entries.pop(_NORM_IN_KERNEL, None) is not None
         super().load_own_variables(entries)
@@ -137,24 +138,26 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     def float_kernel(self) -> Any:
         """Below 8 bits: the original weights, plus the change that training made to their rounded values.
 
-        Training pushes all weights the same way until some codes flip. Rounding hides that drift, but it would ruin
-        a float model. If calibration chose no codes, the original weights are lost, and this is the rounded kernel.
+        Training pushes all weights the same way until some integer values change. Rounding hides that drift, but it
+        would ruin a float model. Without adaptive rounding, the original weights are lost, and this is the rounded
+        kernel.
         """
-        kernel, latent = super().float_kernel(), self.latent_kernel()
+        kernel = super().float_kernel()
         if self.gain is None or not self.qtype.has_few_bits:
             return kernel
+        latent = self.latent_kernel()
 
         def shift(columns: Any) -> Any:
             scales = self.scales(columns)
             error = snap(columns, scales, self.qtype) - columns
-            # A weight that is still in the middle of its code stays as it is, to the last bit.
+            # A weight that is still at its integer value stays as it is, to the last bit.
             return ops.where(ops.abs(error) > _STILL * scales, error, 0.0)
 
         begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
         return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes), kernel)
 
     def has_left_its_chosen_qvalues(self) -> bool:
-        """Whether training has moved weights from the middle of the codes that calibration gave them."""
+        """Whether training has moved weights away from the integer values that calibration gave them."""
         if not (self.adaptive and self.learned) or self.block_size or not ops.any(self.offset != 0):
             return False
         columns = as_columns(self.latent_kernel(), self.channel_axes)
@@ -162,13 +165,14 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return bool(ops.any(ops.abs(exact - ops.round(exact)) > _STILL))
 
     def awaits_qvalues(self) -> bool:
-        """Whether its codes are neither chosen nor trained yet."""
-        return self.adaptive and not any(
-            ops.convert_to_numpy(v).any() for v in (self.offset, self.gain) if v is not None
-        )
+        """Whether its integer values are neither chosen nor trained yet."""
+        if not self.adaptive:
+            return False
+        variables = [variable for variable in (self.offset, self.gain) if variable is not None]
+        return not any(ops.convert_to_numpy(variable).any() for variable in variables)
 
     def choose_qvalues(self, moments: Moments) -> None:
-        """Each weight starts in the middle of its code, where the noise of training does not flip it at once."""
+        """Each weight starts right at its integer value, where the noise of training does not change that at once."""
         columns = ops.convert_to_numpy(as_columns(self.exact_kernel(), self.channel_axes))
         scales = ops.convert_to_numpy(self.scales(columns))
         rounding = AdaptiveRounding(columns, self.qtype, moments, self.is_pruned)
@@ -180,9 +184,10 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         self.offset.assign(map_columns(lambda _: qvalues * scales - columns, self.kernel, self.channel_axes))
 
     def fit_scales(self) -> None:
-        """Start learned steps at the least squared error for the present kernel, and let fixed ones cover it."""
+        """Start learned scales at the least squared error for the present kernel, and let fixed ones cover it."""
         if self.learned or self.adaptive:
-            columns, norm_scales = as_columns(self.exact_kernel(), self.channel_axes), self._norm_scales()
+            columns = as_columns(self.exact_kernel(), self.channel_axes)
+            norm_scales = self._norm_scales()
             columns = ops.convert_to_numpy(columns if norm_scales is None else columns * norm_scales)
             fit = least_error_scales if self.learned else covering_scales
             self.base_scale.assign(fit(columns, self.qtype, self.per_channel))
@@ -190,19 +195,19 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             self.gain.assign(np.zeros(self.gain.shape))
 
     def scales(self, columns: Any) -> Any:
-        """With a batch norm's scale in the kernel, the one step is divided by that scale, giving one per channel."""
+        """With a batch norm's scale in the kernel, the kernel's one scale is divided by it, giving one per channel."""
         norm_scales = self._norm_scales()
         if not (self.learned or self.adaptive):
             columns = ops.stop_gradient(columns)
-            scales = covering_scales(
-                columns if norm_scales is None else columns * norm_scales, self.qtype, self.per_channel
-            )
+            if norm_scales is not None:
+                columns = columns * norm_scales
+            scales = covering_scales(columns, self.qtype, self.per_channel)
         else:
             scales = with_gain(self.base_scale, self.gain)
         return scales if norm_scales is None else scales / norm_scales
 
     def _norm_scales(self) -> Any:
-        """The batch norm's scales over their mean, so that a learned step need not follow the norm's statistics."""
+        """The batch norm's scales over their mean, so that a learned scale need not follow the norm's statistics."""
         norm = self.neighbours()[1] if self.norm_scale is NormScale.IN_KERNEL else None
         if norm is None:
             return None
@@ -227,7 +232,8 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
     def _rounded_kernel(self) -> Any:
         def quantize(columns: Any) -> Any:
-            scales, (log_scale, learns) = self.scales(columns), self._log_scales()
+            scales = self.scales(columns)
+            log_scale, learns = self._log_scales()
             if log_scale is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_scale = ops.broadcast_to(log_scale, scales.shape)
             return fake_quantize(columns, scales, self.qtype, clips=self.learned, log_scale=log_scale, learns=learns)
@@ -239,20 +245,24 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return fake_quantize(table, self._scales_of_rows(table)[:, None], self.qtype, clips=False)
 
     def _has_chosen_qvalues(self) -> Any:
-        """A bool where a trace can rely on it, which spares the step some work, and otherwise a tensor."""
+        """A bool where a trace can rely on it, which spares the training step some work, and otherwise a tensor."""
         if not self.adaptive:
             return False
-        if keras.backend.backend() == "tensorflow" and (offset := peek(self.offset)) is not None and offset.any():
+        offset = peek(self.offset) if keras.backend.backend() == "tensorflow" else None
+        if offset is not None and offset.any():
             return True
         return ops.any(self.offset != 0)
 
     def _log_scales(self) -> tuple[Any, bool]:
-        """The `log_step` and `learns` of `fake_quantize`.
+        """The `log_scale` and `learns` of `fake_quantize`.
 
-        Steps do not train once calibration chose the codes: a drift of a few percent would flip all large codes.
+        Scales do not train once calibration chose the integer values: a few percent would change all large ones.
         """
-        if self.gain is None or isinstance(chosen := self._has_chosen_qvalues(), bool):
-            return learner(self.gain), self.gain is not None and not chosen
+        if self.gain is None:
+            return None, False
+        chosen = self._has_chosen_qvalues()
+        if isinstance(chosen, bool):
+            return learner(self.gain), not chosen
         return learner(self.gain) * (1 - ops.cast(chosen, "float32")), True
 
     def _scales_of_rows(self, rows: Any, which: Any = None) -> Any:

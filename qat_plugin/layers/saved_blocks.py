@@ -1,7 +1,7 @@
 """Give a kernel the blocks of 32 that a weights file has for it.
 
 Full TensorRT has no such blocks, so a kernel that larger ones do not fit is planned without any. Earlier releases gave
-it these, and its trained steps mean nothing without them.
+it these, and its trained scales mean nothing without them.
 """
 
 import math
@@ -29,9 +29,12 @@ def adopt_saved_blocks(layer: Any, saved: Entry) -> None:
         return
     remake(layer, BlockLayer)
     with unlocked(layer):
-        layer.block_size, layer.blocked_shape = _SIZE, block_shape(shape, layer.channel_axes, _SIZE)
-        layer.qtype, layer.widened_from = QType(saved["bits"], narrow=saved["narrow_range"]), None
-        layer.add_scales(math.prod(shape) // _SIZE, saved["learned"], shape if saved["adaptive"] else None)
+        layer.block_size = _SIZE
+        layer.blocked_shape = block_shape(shape, layer.channel_axes, _SIZE)
+        layer.qtype = QType(saved["bits"], narrow=saved["narrow_range"])
+        layer.widened_from = None
+        offset_shape = shape if saved["adaptive"] else None
+        layer.add_scales(math.prod(shape) // _SIZE, saved["learned"], offset_shape)
     warn(
         f"The file has kernels in blocks of {_SIZE}, so this model now has too. TensorRT-RTX builds those, and full "
         "TensorRT does not. If a model around this one has run before, compile it again."

@@ -14,7 +14,7 @@ _WIDENED = "widened"
 
 
 class Widenable:
-    """Mixin for layers with a `grid`. A widened layer has the variables that it would have on `widened_from`.
+    """Mixin for layers with a `qtype`. A widened layer has the variables that it would have with `widened_from`.
 
     Each saves its own entry of the plan in a weights file, so a model cut from a quantized one is checked too.
     """
@@ -34,10 +34,11 @@ class Widenable:
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
         rare = {"block_size": getattr(self, "block_size", None), "float": self.qtype.is_float}
-        return {**entry, "narrow_range": self.qtype.narrow, **own, **{key: x for key, x in rare.items() if x}}
+        rare = {key: value for key, value in rare.items() if value}
+        return {**entry, "narrow_range": self.qtype.narrow, **own, **rare}
 
     def get_config(self) -> dict[str, Any]:
-        narrow = self.widened_from and dataclasses.asdict(self.widened_from)
+        narrow = dataclasses.asdict(self.widened_from) if self.widened_from else None
         return {**super().get_config(), "widened_from": narrow}  # type: ignore[misc]
 
     def save_own_variables(self, store: Any) -> None:
@@ -61,7 +62,8 @@ class Widenable:
     def narrow_again(self) -> None:
         if self.widened_from:
             self.note(narrowed_from=self.qtype.bits)
-            self.qtype, self.widened_from = self.widened_from, None
+            self.qtype = self.widened_from
+            self.widened_from = None
             warn(
                 f"The file has {self.qtype.bits} bits in its first and last layers or its residual skips, so this "
                 "model now has too. If it has run before, compile it again. A Scheme without first_last_bits and "

@@ -10,7 +10,7 @@ from qat_plugin.tracing.importing import Imported
 
 
 def introduce_neighbours(graph: Graph, *, starts_scales: bool = True) -> None:
-    """Give wrappers the input quantizer and the batch norm that they depend on, and then initialize their steps."""
+    """Give wrappers the input quantizer and the batch norm that they depend on, and then initialize their scales."""
     imported = Imported(graph)
     for node in graph.layers():
         if not isinstance(node.op, QuantizedLayer):

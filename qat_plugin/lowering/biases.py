@@ -1,4 +1,4 @@
-"""The int32 bias of an integer kernel, whose step is the input's step times the kernel's."""
+"""The int32 bias of an integer kernel, whose scale is the input's scale times the kernel's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +17,14 @@ _SMALLEST_SCALE = 1e-30
 
 def integer_bias(bias: np.ndarray, kernel_scales: np.ndarray, input_scale: float) -> QuantizedArray:
     scales = np.broadcast_to(kernel_scales.astype(np.float32) * np.float32(input_scale), bias.shape)
-    return QuantizedArray.along_last_axis(np.round(bias.astype(np.float64) / scales).astype(np.int32), scales, INT32)
+    qvalues = np.round(bias.astype(np.float64) / scales).astype(np.int32)
+    return QuantizedArray.along_last_axis(qvalues, scales, INT32)
 
 
 def scales_that_hold(bias: np.ndarray, scales: np.ndarray, input_scale: float, all_zero: np.ndarray) -> np.ndarray:
-    """Kernel steps on which no bias overflows. A channel whose weights are `all_zero` gets a step to suit its bias.
+    """Kernel scales with which no bias overflows. A channel whose weights are `all_zero` gets a scale to suit its bias.
 
-    Only a channel whose weights are negligible beside its bias needs a larger step than it has.
+    Only a channel whose weights are negligible beside its bias needs a larger scale than it has.
     """
     least = np.maximum(np.abs(bias) / LARGEST_BIAS_QVALUE, _SMALLEST_SCALE) / input_scale
     scales = np.where(all_zero & (bias != 0), np.minimum(scales, least * 2**10), scales)
@@ -33,14 +34,13 @@ def scales_that_hold(bias: np.ndarray, scales: np.ndarray, input_scale: float, a
 def with_room_for(
     bias: np.ndarray, kernel: QuantizedArray, input_scale: float, channel_axes: Sequence[int]
 ) -> QuantizedArray:
-    """The kernel with steps so large that its bias fits in int32: see `steps_that_hold`."""
+    """The kernel with scales so large that its bias fits in int32: see `scales_that_hold`."""
     others = tuple({*range(kernel.qvalues.ndim)} - {axis % kernel.qvalues.ndim for axis in channel_axes})
     all_zero = ~np.any(kernel.qvalues, axis=others).ravel()
-    if not kernel.format.block:
-        bias, all_zero = np.abs(bias).max(), all_zero.all()
-    scales = scales_that_hold(
-        bias, kernel.scales.ravel() if kernel.format.block else kernel.scales, input_scale, all_zero
-    )
+    if kernel.format.block:
+        scales = scales_that_hold(bias, kernel.scales.ravel(), input_scale, all_zero)
+    else:
+        scales = scales_that_hold(np.abs(bias).max(), kernel.scales, input_scale, all_zero.all())
     return kernel.with_scales(np.reshape(scales, kernel.scales.shape))
 
 
@@ -56,10 +56,7 @@ def integer_biases(program: Program) -> Program:
         bias = op.bias if isinstance(op.bias, np.ndarray) else np.zeros(kernel.qvalues.shape[-1])
         if op.bias is not None and not op.has_channel_bias:
             kernel = with_room_for(bias, kernel, qparams.scale, [-1])
-        return [
-            replace(
-                node, op=replace(op, kernel=kernel, bias=integer_bias(bias, kernel.channel_scales(), qparams.scale))
-            )
-        ]
+        rounded_bias = integer_bias(bias, kernel.channel_scales(), qparams.scale)
+        return [replace(node, op=replace(op, kernel=kernel, bias=rounded_bias))]
 
     return program.rewritten(rounded)

@@ -21,13 +21,16 @@ def as_matmul(pieces: Pieces, op: ops.Einsum, shape: Shape, channel_bias: bool) 
     if unused := tuple(index for index, axis in enumerate(given) if axis not in own + result):
         given = "".join(axis for axis in given if axis in own + result)
         pieces.add(ops.Sum(axes=unused), tuple(sizes[axis] for axis in given))
-    rows, stacked = [axis for axis in given if axis not in own], op.stacked_axes
-    summed, columns = [axis for axis in own if axis not in result], [axis for axis in own if axis not in given]
+    stacked = op.stacked_axes
+    rows = [axis for axis in given if axis not in own]
+    summed = [axis for axis in own if axis not in result]
+    columns = [axis for axis in own if axis not in given]
 
     def size(axes: Sequence[str]) -> int | None:
         return _product([sizes[axis] for axis in axes])
 
-    stack, order = [size(stacked)] if stacked else [], [own.index(axis) for axis in stacked + summed + columns]
+    stack = [size(stacked)] if stacked else []
+    order = [own.index(axis) for axis in stacked + summed + columns]
     matrices: Any = (*stack, size(summed), size(columns))
     kernel = rearranged(op.kernel, lambda x: x.transpose(order).reshape(matrices))
     swap = [1, 0, 2] if stacked else [0, 1]
@@ -50,7 +53,8 @@ def _by_column(op: ops.Einsum, columns: list[str]) -> np.ndarray | None:
     if op.bias is None:
         return None
     _, own, result = op.axes
-    bias = np.broadcast_to(op.bias, [op.layout.shape[own.index(axis)] if axis in columns else 1 for axis in result])  # type: ignore[arg-type]
+    shape = [op.layout.shape[own.index(axis)] if axis in columns else 1 for axis in result]
+    bias = np.broadcast_to(op.bias, shape)  # type: ignore[arg-type]
     return np.moveaxis(bias, [result.index(axis) for axis in columns], range(len(columns))).ravel()
 
 
@@ -62,14 +66,17 @@ def plain_products(program: Program) -> Program:
 def _as_stacks(node: Instruction) -> list[Instruction]:
     first, second, result = node.op.axes
     sizes = dict(zip(first + second, node.inputs[0].shape + node.inputs[1].shape, strict=True))
-    stacked, summed = [x for x in first if x in second and x in result], [x for x in first if x not in result]
-    rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
+    stacked = [axis for axis in first if axis in second and axis in result]
+    summed = [axis for axis in first if axis not in result]
+    rows = [axis for axis in first if axis not in second]
+    columns = [axis for axis in second if axis not in first]
 
     def stacks(*groups: list[str]) -> Shape:
         inner = [stacked[1:]] if stacked[1:] else []
         return (sizes[stacked[0]], *(_product([sizes[axis] for axis in group]) for group in (*inner, *groups)))
 
-    left, right = Pieces(node), Pieces(replace(node, inputs=node.inputs[1:]))
+    left = Pieces(node)
+    right = Pieces(replace(node, inputs=node.inputs[1:]))
     for pieces, axes, groups in (left, first, (rows, summed)), (right, second, (summed, columns)):
         pieces.transpose([axes.index(axis) for axis in stacked + groups[0] + groups[1]])
         pieces.reshape(stacks(*groups))
@@ -86,9 +93,11 @@ def flat_rows(program: Program) -> Program:
 
     def flattened(node: Instruction) -> list[Instruction] | None:
         has_an_integer_bias = isinstance(node.op, ops.MatMul) and node.op.adds_bias and program.is_integer_kernel(node)
-        if not has_an_integer_bias or (x := node.inputs[0]).rank == 2:
+        if not has_an_integer_bias or node.inputs[0].rank == 2:
             return None
-        pieces, rows = Pieces(node), _product(x.shape[:-1])
+        x = node.inputs[0]
+        rows = _product(x.shape[:-1])
+        pieces = Pieces(node)
         pieces.reshape((rows, node.op.layout.shape[0]))
         pieces.add(node.op, (rows, node.result.shape[-1]))
         pieces.reshape(node.result.shape, x, x.rank - 1)

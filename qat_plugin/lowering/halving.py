@@ -1,4 +1,4 @@
-"""For x86 CPUs without VNNI, which add two products of codes in 16 bits, and saturate.
+"""For x86 CPUs without VNNI, which add two products of bytes in 16 bits, and saturate.
 
 A kernel becomes the sum of two halves that cannot overflow, and reads its input twice: exact, but twice the work.
 """
@@ -22,9 +22,10 @@ def may_saturate(node: Instruction) -> bool:
 def can_be_halved(program: Program, node: Instruction) -> bool:
     """Depthwise kernels add single products, and so need not be. Grouped ones are left as they are."""
     qparams = program.qparams_of(node.inputs[0]) if program.is_integer_kernel(node) else None
-    return bool(
-        qparams and not qparams.is_wide and node.op.exact and getattr(node.op, "groups", 1) == 1
-    ) and may_saturate(node)
+    if qparams is None or qparams.is_wide:
+        return False
+    is_grouped = getattr(node.op, "groups", 1) != 1
+    return node.op.exact and not is_grouped and may_saturate(node)
 
 
 def halved_kernels(program: Program) -> Program:
@@ -33,11 +34,14 @@ def halved_kernels(program: Program) -> Program:
     def halved(node: Instruction) -> list[Instruction] | None:
         if not can_be_halved(program, node):
             return None
-        op, x, pieces = node.op, node.inputs[0], Pieces(node)
-        axis, source = 1 if op.channels_first else x.rank - 1, program.quantizer_of[x].op
+        op = node.op
+        x = node.inputs[0]
+        source = program.quantizer_of[x].op
+        axis = 1 if op.channels_first else x.rank - 1
+        pieces = Pieces(node)
         shape = (*x.shape[:axis], 2 * op.kernel.qvalues.shape[-2], *x.shape[axis + 1 :])
         pieces.add(ops.Concatenate(axis=axis), shape, x)
-        # OpenVINO gets a concatenation of signed codes wrong, so they become unsigned.
+        # OpenVINO gets a concatenation of signed integers wrong, so they become unsigned.
         qparams = source.qparams if source.qtype.asymmetric else source.qparams._replace(zero_point=-INT8.low)
         pieces.add(ops.Quantize(qtype=UINT8, qparams=qparams, in_model=False), shape)
         half = op.kernel.qvalues // 2

@@ -1,4 +1,4 @@
-"""The passes of the writers whose every op goes from codes to codes, with the channels last."""
+"""The passes of the writers whose every op goes from integers to integers, with the channels last."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -37,17 +37,14 @@ def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
         if node not in floats:
             return None
         # Values that the op only moves are still quantized. A quantizer tells that to the kernels that follow.
-        qparams_of = {x: qparams for x in node.outputs if (qparams := program.qparams_of(x))}
-        results = {x: replace(x) if x in qparams_of else x for x in node.outputs}
-        return [
-            replace(node, op=ops.InFloat(op=node.op), outputs=list(results.values())),
-            *(
-                Instruction(
-                    node.name, ops.Quantize(qtype=qparams.storage, qparams=qparams, in_model=False), [results[x]], [x]
-                )
-                for x, qparams in qparams_of.items()
-            ),
-        ]
+        results = list(node.outputs)
+        quantizers = []
+        for index, output in enumerate(node.outputs):
+            if qparams := program.qparams_of(output):
+                results[index] = replace(output)
+                quantize = ops.Quantize(qtype=qparams.storage, qparams=qparams, in_model=False)
+                quantizers.append(Instruction(node.name, quantize, [results[index]], [output]))
+        return [replace(node, op=ops.InFloat(op=node.op), outputs=results), *quantizers]
 
     program = plain_kernels(program.rewritten(set_aside), channel_biases=True)
     for lower in _PASSES:
@@ -59,7 +56,8 @@ def pointwise_chain(program: Program, value: Value) -> tuple[Value, list[Instruc
     """Where the chain that computes `value` starts, and its instructions in order."""
     chain: list[Instruction] = []
     while (node := program.producer.get(value)) and isinstance(node.op, ops.Pointwise):
-        chain, value = [node, *chain], node.inputs[0]
+        chain.insert(0, node)
+        value = node.inputs[0]
     return value, chain
 
 
@@ -68,5 +66,5 @@ def results_of(chain: list[Instruction], values: np.ndarray, quantizer: Instruct
     values = values.reshape(-1, *[1] * (quantizer.result.rank - 1))
     for node in chain:
         values = np.asarray(node.op.call(values.astype(np.float32))[0], float)
-    # Codes that the op before never writes may lie outside the function's domain.
+    # Integer values that the op before never writes may lie outside the function's domain.
     return np.clip(np.nan_to_num(values.ravel()), *quantizer.op.bounds)

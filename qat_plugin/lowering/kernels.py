@@ -25,11 +25,13 @@ def _plain(node: Instruction, channel_biases: bool) -> list[Instruction] | None:
     op = node.op
     if not (isinstance(op, ops.Weighted) and op.exact and op.kernel is not None) or isinstance(op, ops.SelfContained):
         return None
-    pieces, bare = Pieces(node), replace(op, activation=None, call=None)
+    pieces = Pieces(node)
+    bare = replace(op, activation=None, call=None)
     if isinstance(bare, ops.Einsum):
         as_matmul(pieces, bare, node.result.shape, channel_biases)
     else:
-        pieces.add(replace(bare, kernel=rearranged(op.kernel, lambda x: _channels_last(op, x))), node.result.shape)
+        kernel = rearranged(op.kernel, lambda x: _channels_last(op, x))
+        pieces.add(replace(bare, kernel=kernel), node.result.shape)
     if op.activation is not None:
         pieces.add(op.activation, node.result.shape)
     return pieces.finish()

@@ -14,7 +14,8 @@ def channels_last(program: Program) -> Program:
     def turned(node: Instruction) -> list[Instruction] | None:
         if not getattr(node.op, "channels_first", False):
             return None
-        pieces, shape = Pieces(node), node.result.shape
+        shape = node.result.shape
+        pieces = Pieces(node)
         pieces.to_channels_last()
         pieces.add(replace(node.op, channels_first=False, call=None), (shape[0], *shape[2:], shape[1]))
         pieces.to_channels_first()
@@ -27,7 +28,8 @@ def plain_broadcasts(program: Program) -> Program:
     """Insert the axes that a merging layer's operands lack after the batch axis. NumPy would put them in front."""
 
     def aligned(node: Instruction) -> list[Instruction] | None:
-        op, rank = node.op, node.result.rank
+        op = node.op
+        rank = node.result.rank
         if not (isinstance(op, ops.Merge) and op.exact and op.missing_axes_at):
             return None
         short = [value for value in dict.fromkeys(node.inputs) if value.rank < rank]
@@ -46,9 +48,13 @@ def reductions_keep_axes(program: Program) -> Program:
     def keeping(node: Instruction) -> list[Instruction] | None:
         op = node.op
         is_pool = isinstance(op, ops.Mean | ops.Max) and op.exact and node.is_float and 0 not in op.axes
-        if op.masked or not (is_pool and node.result.rank == 2 < node.inputs[0].rank and node.result.shape[1]):
+        if op.masked or not is_pool:
             return None
-        pieces, x = Pieces(node), node.inputs[0]
+        x = node.inputs[0]
+        is_global = node.result.rank == 2 and x.rank > 2
+        if not (is_global and node.result.shape[1]):
+            return None
+        pieces = Pieces(node)
         pieces.add(op, tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape)))
         pieces.add(ops.Reshape(kept=1), node.result.shape)
         return pieces.finish()
@@ -69,11 +75,13 @@ def stacks_as_concatenations(program: Program) -> Program:
 
 def softmax_on_the_last_axis(program: Program) -> Program:
     def turned(node: Instruction) -> list[Instruction] | None:
-        op, shape = node.op, node.result.shape
+        op = node.op
+        shape = node.result.shape
         if not isinstance(op, ops.Softmax) or op.axes == (len(shape) - 1,):
             return None
         others = [axis for axis in range(len(shape)) if axis not in op.axes]
-        pieces, order = Pieces(node), [*others, *op.axes]
+        order = [*others, *op.axes]
+        pieces = Pieces(node)
         pieces.transpose(order)
         unflattened = pieces.value.shape
         pieces.reshape((*unflattened[: len(others)], math.prod(shape[axis] or 1 for axis in op.axes)))

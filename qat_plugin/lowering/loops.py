@@ -1,4 +1,4 @@
-"""A recurrent step in the few float ops that every format has. A writer adds the product, and names the ops."""
+"""A recurrent time step in the few float ops that every format has. A writer adds the product, and names the ops."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ class LoopArithmetic:
 
 
 def errors_behind_loops(program: Program) -> dict[str, float]:
-    """By quantizer, how many steps its codes may be off because a loop before it has rounded its state to 16 bits."""
+    """By quantizer, how far its integer values may be off because a loop before it has rounded its state to 16 bits."""
     inexact = {value for node in program.nodes if isinstance(node.op, Recurrent) for value in node.outputs}
     errors = {}
     for node in program.nodes:

@@ -13,11 +13,15 @@ from qat_plugin.numerics.padding import same_padding
 
 def absorb_padding(program: Program) -> Program:
     def absorbing(node: Instruction) -> list[Instruction] | None:
-        op, pad = node.op, program.producer.get(node.inputs[0]) if node.inputs else None
-        if not (isinstance(op, ops.Conv) and op.exact and op.padding != "same" and pad and isinstance(pad.op, ops.Pad)):
+        op = node.op
+        if not (isinstance(op, ops.Conv) and op.exact and op.padding != "same"):
+            return None
+        pad = program.producer.get(node.inputs[0])
+        if pad is None or not isinstance(pad.op, ops.Pad):
             return None
         widths = list(pad.op.widths)
-        batch, channels = widths.pop(0), widths.pop(0 if op.channels_first else -1)
+        batch = widths.pop(0)
+        channels = widths.pop(0 if op.channels_first else -1)
         if any((*batch, *channels)) or np.min(widths) < 0 or not (pad.op.exact and pad.is_float):
             return None
         padding = tuple(map(tuple, np.add(widths, op.padding).tolist()))
@@ -35,9 +39,11 @@ def padding_if_same(node: Instruction) -> ops.Margins | None:
     """What `padding="same"` adds for this convolution or pool. None where that depends on a free size."""
     op = node.op
     if isinstance(op, ops.Pool):
-        window, dilations = op.window, (1,) * len(op.window)
+        window = op.window
+        dilations = (1,) * len(window)
     else:
-        window = (op.kernel.qvalues if isinstance(op.kernel, QuantizedArray) else op.kernel).shape[:-2]
+        kernel = op.kernel.qvalues if isinstance(op.kernel, QuantizedArray) else op.kernel
+        window = kernel.shape[:-2]
         dilations = op.dilations
     # With a stride of one, or a window of one, any size gives the same.
     sizes = [

@@ -1,6 +1,6 @@
-"""For runtimes whose ops write codes: put a quantizer right behind each op that does arithmetic.
+"""For runtimes whose ops write integers: put a quantizer right behind each op that does arithmetic.
 
-Rounding commutes with moves and concatenations, and a clip in front of it only narrows the range of the codes.
+Rounding commutes with moves and concatenations, and a clip in front of it only narrows the range of the integers.
 """
 
 from dataclasses import replace
@@ -22,22 +22,20 @@ def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program
         return node if node and node.is_float and is_private else None
 
     def fused(node: Instruction) -> list[Instruction]:
-        op, value = node.op, node.inputs[0]
+        op = node.op
+        value = node.inputs[0]
         while (source := source_of(value)) and isinstance(source.op, ops.Clip) and source.op.exact:
-            op, value = replace(op, bounds=tuple(np.clip(source.op.bounds, *op.bounds).tolist())), source.inputs[0]
+            bounds = np.clip(source.op.bounds, *op.bounds)
+            op = replace(op, bounds=tuple(bounds.tolist()))
+            value = source.inputs[0]
         is_quantized_already = value in program.quantizer_of
-        if (
-            not source
-            or is_quantized_already
-            or not (keeps_quantization(source.op) or isinstance(source.op, ops.Concatenate))
-        ):
+        if not source or is_quantized_already or not _only_moves(source.op):
             return [replace(node, op=op, inputs=[value])]
-        pieces, inputs, early = (
-            [],
-            list(source.inputs),
-            ops.Quantize(qtype=op.qparams.storage, qparams=op.qparams, in_model=False),
-        )
-        for index, part in enumerate(inputs if isinstance(source.op, ops.Concatenate) else inputs[:1]):
+        early = ops.Quantize(qtype=op.qparams.storage, qparams=op.qparams, in_model=False)
+        parts = source.inputs if isinstance(source.op, ops.Concatenate) else source.inputs[:1]
+        inputs = list(source.inputs)
+        pieces = []
+        for index, part in enumerate(parts):
             if part not in program.quantizer_of:
                 inputs[index] = replace(part)
                 pieces += fused(Instruction(node.name, early, [part], [inputs[index]]))
@@ -45,3 +43,7 @@ def fuse_quantizers(program: Program, *, repeat_shared: bool = False) -> Program
         return [*pieces, moved, replace(node, op=op, inputs=moved.outputs)]
 
     return program.rewritten(lambda node: fused(node) if isinstance(node.op, ops.Quantize) else None)
+
+
+def _only_moves(op: ops.Op) -> bool:
+    return keeps_quantization(op) or isinstance(op, ops.Concatenate)

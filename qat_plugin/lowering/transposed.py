@@ -1,4 +1,4 @@
-"""A transposed convolution as an ordinary one on the same codes, for runtimes with no integer kernel for it.
+"""A transposed convolution as an ordinary one with the same weights, for runtimes with no integer kernel for it.
 
 The new kernel has a set of output channels for each position within a stride, and these are then interleaved.
 """
@@ -22,15 +22,19 @@ def without_transposed(program: Program, *, weight_only_too: bool = False) -> Pr
 
 
 def _as_convolution(node: Instruction) -> list[Instruction]:
-    op, pieces = node.op, Pieces(node)
-    window, filters, phases = op.layout.shape[:-2], op.layout.shape[-2], math.prod(op.strides)
+    op = node.op
+    pieces = Pieces(node)
+    *window, filters, _ = op.layout.shape
+    phases = math.prod(op.strides)
     taps = [math.ceil(size / stride) for size, stride in zip(window, op.strides, strict=True)]
     padding, key = [], []
     for size, count, stride, gap, (start, end) in zip(window, taps, op.strides, op.dilations, op.crops, strict=True):
-        surplus = ((count - 1) * gap + 1) * stride - ((size - 1) * gap + 1) + end
+        reach = (count - 1) * gap
+        original_span = (size - 1) * gap + 1
+        surplus = (reach + 1) * stride - original_span + end
         # More zeros at the end, where the result reaches past the last tap.
         extra = math.ceil(max(-surplus, 0) / stride)
-        padding.append(((count - 1) * gap, (count - 1) * gap + extra))
+        padding.append((reach, reach + extra))
         key.append(slice(start or None, -(surplus + extra * stride) or None))
     if op.channels_first:
         pieces.to_channels_last()
@@ -59,7 +63,8 @@ def _as_convolution(node: Instruction) -> list[Instruction]:
 
 
 def _by_phase(kernel: np.ndarray, taps: list[int], strides: tuple[int, ...]) -> np.ndarray:
-    rank, channels = len(taps), kernel.shape[-2:]
+    rank = len(taps)
+    channels = kernel.shape[-2:]
     missing = [(0, count * stride - size) for count, stride, size in zip(taps, strides, kernel.shape, strict=False)]
     split = [size for both in zip(taps, strides, strict=True) for size in both]
     kernel = np.pad(kernel, [*missing, (0, 0), (0, 0)]).reshape(*split, *channels)

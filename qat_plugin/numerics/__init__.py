@@ -1,1 +1,1 @@
-"""Grids, fake quantization and range estimators: pure functions that know nothing of models."""
+"""Number formats, fake quantization and range estimators: pure functions that know nothing of models."""

@@ -1,4 +1,4 @@
-"""Choose a kernel's codes for the least error in the layer's output, not in each weight (Frantar et al. 2023)."""
+"""Round a kernel for the least error in the layer's output, not in each weight (Frantar et al. 2023)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from qat_plugin.numerics.qtype import QType
 _BLOCK = 128
 # A kernel makes up for the rounding of earlier layers only if it has more calibration rows per input than this.
 _ROWS_PER_INPUT = 4
-# Factors to try on the step that suits plain rounding. Most enlarge it, as chosen codes make up little for clipping.
+# Factors to try on the scale that suits plain rounding. Most enlarge it, as adapting makes up little for clipping.
 _SCALE_FACTORS = 0.85, 1.0, 1.12, 1.25, 1.4
 
 
@@ -59,7 +59,7 @@ class AdaptiveRounding:
         self._squares = ridged.astype(np.float32)
 
     def qvalues(self, scales: np.ndarray, sweeps: int = 0) -> np.ndarray:
-        """`steps` broadcast against the columns. Each of `sweeps` goes over the codes again."""
+        """`scales` broadcast against the columns. Each of `sweeps` goes over the integer values again."""
         scales = self._arranged(scales)
         qvalues = self._in_one_pass(scales)
         for _ in range(sweeps):
@@ -67,7 +67,7 @@ class AdaptiveRounding:
         return self._as_columns(qvalues)
 
     def qvalues_and_scales(self, scales: np.ndarray, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Also chooses each channel's step, near the given one."""
+        """Also chooses each channel's scale, near the given one."""
         given = scales.astype(np.float32).reshape(self._groups, 1, -1)
         qvalues = np.zeros_like(self._wanted)
         best = given
@@ -91,7 +91,7 @@ class AdaptiveRounding:
         return qvalues[:, np.argsort(self._order)].transpose(1, 0, 2).reshape(self._shape)
 
     def _fitted(self, qvalues: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's best step for these codes, and the squared error with it, minus that of all-zero codes."""
+        """Each channel's best scale for `qvalues`, and the squared error with it, minus that of a kernel of zeros."""
         outputs = self._squares @ qvalues
         own, shared = ((outputs * x).sum(axis=1, keepdims=True, dtype=float) for x in (qvalues, self._wanted))
         best = np.divide(shared, own, out=scales.astype(float), where=own > 0)
@@ -115,7 +115,7 @@ class AdaptiveRounding:
         return qvalues
 
     def _sweep(self, qvalues: np.ndarray, scales: np.ndarray) -> None:
-        """Give each input in turn its best codes for the others as they are. This cannot raise the output's error."""
+        """Round each input's weights in turn to suit the others as they are. This cannot raise the output's error."""
         errors = self._wanted - qvalues * scales
         size = self._shape[0]
         power = np.einsum("gii->gi", self._squares)[:, :, None]

@@ -1,6 +1,6 @@
-"""Kernels in blocks: along the axes that the layer sums over, each run of weights shares a step.
+"""Kernels in blocks: along the axes that the layer sums over, each run of weights shares a scale.
 
-The steps themselves are rounded to what the runtimes store, in training too.
+The scales themselves are rounded to what the runtimes store, in training too.
 """
 
 import math
@@ -13,7 +13,7 @@ from keras import ops
 from qat_plugin.numerics.elementwise import fp8_scales, nearest
 from qat_plugin.numerics.qtype import QType
 
-# LiteRT stores steps as float16 and computes with them as bfloat16. From this value up, both hold a step exactly.
+# LiteRT stores scales as float16 and computes with them as bfloat16. From this value up, both hold a scale exactly.
 _LEAST_SCALE = 2.0**-17
 _SHRINKS = np.linspace(1.05, 0.65, 11, dtype=np.float32)
 # Adaptive rounding can make up for rounding errors, but little for clipped weights.
@@ -40,7 +40,9 @@ def storable(scales: Any, qtype: QType) -> Any:
 
 def least_error_scales(blocks: Any, qtype: QType, importance: Any = None) -> Any:
     """For a kernel in `block_shape`. `importance`, from calibration, weighs each weight's squared error."""
-    reach = ops.maximum(ops.max(blocks, 2, keepdims=True) / qtype.high, ops.min(blocks, 2, keepdims=True) / qtype.low)
+    highest = ops.max(blocks, 2, keepdims=True)
+    lowest = ops.min(blocks, 2, keepdims=True)
+    reach = ops.maximum(highest / qtype.high, lowest / qtype.low)
     best = reach
     least = math.inf
     for shrink in _SHRINKS if importance is None or qtype.is_float else _SHRINKS_BEFORE_ADAPTING:
@@ -53,7 +55,7 @@ def least_error_scales(blocks: Any, qtype: QType, importance: Any = None) -> Any
 
 
 def fake_quantize_blocks(blocks: Any, base: Any, scales: Any, qtype: QType, log_scale: Any) -> Any:
-    """Round on the steps `base`, and multiply the codes by `steps`. So training a step changes no code.
+    """Round with the scales `base`, and dequantize with `scales`. So training a scale changes no quantized value.
 
     Gradients pass straight through to `blocks`. They need only the result, which the layer's matmul keeps anyway.
     """

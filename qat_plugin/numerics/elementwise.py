@@ -1,4 +1,4 @@
-"""Rounding in elementwise ops, for what FakeQuant lacks: float codes, and steps that vary along more than one axis."""
+"""Rounding in elementwise ops, for what FakeQuant lacks: FP8, FP4, and scales that vary along more than one axis."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def _leading_power_of_two(x: Any) -> Any:
 
 
 def nearest(exact: Any, qtype: QType) -> Any:
-    """`Grid.nearest`, on float32 tensors."""
+    """`QType.nearest`, on float32 tensors."""
     exact = ops.clip(exact, qtype.low, qtype.high)
     if not qtype.is_float:
         return ops.round(exact)
@@ -25,15 +25,16 @@ def nearest(exact: Any, qtype: QType) -> Any:
 
 
 def fp8_scales(scales: Any, largest: Any) -> Any:
-    """`steps`, rounded to FP8 codes times `unit_of_steps(largest)`."""
+    """`scales`, rounded to FP8 values times `unit_of_scales(largest)`."""
     unit = _leading_power_of_two(ops.maximum(ops.cast(largest, "float32"), MIN_SCALE) * UNIT_FACTOR)
     return nearest(ops.maximum(scales / unit, LEAST_BLOCK_QVALUE), FP8) * unit
 
 
 def snap_elementwise(x: Any, scale: Any, qtype: QType) -> Any:
-    """`step` broadcasts against `x`."""
+    """`scale` broadcasts against `x`."""
     if not qtype.dynamic_block:
         return nearest(x / scale, qtype) * scale
     blocks = ops.reshape(x, (-1, qtype.dynamic_block))
-    scales = fp8_scales(ops.max(ops.abs(blocks), 1, keepdims=True) * (1 / qtype.high), scale)
+    peaks = ops.max(ops.abs(blocks), 1, keepdims=True)
+    scales = fp8_scales(peaks * (1 / qtype.high), scale)
     return ops.reshape(nearest(blocks / scales, qtype) * scales, ops.shape(x))

@@ -10,12 +10,12 @@ from qat_plugin.numerics.qtype import QType
 
 
 def snap(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
-    """Round float32 `x` to the grid. A vector `step` holds one step per index of the last axis; others broadcast."""
+    """Quantize float32 `x` and dequantize it. A vector `scale` runs along the last axis; other shapes broadcast."""
     if len(scale.shape) > 1 and not qtype.is_float and keras.backend.backend() == "tensorflow":
         return snap_on_device(x, scale, qtype)
     if qtype.is_float or len(scale.shape) > 1:
         return snap_elementwise(x, scale, qtype)
-    # Bounds that are whole multiples of the step leave the op nothing to nudge.
+    # Bounds that are whole multiples of the scale leave the op nothing to nudge.
     bounds = scale * (qtype.low - zero_point), scale * (qtype.high - zero_point)
     options = {"num_bits": qtype.bits, "narrow_range": qtype.narrow}
     if keras.backend.backend() != "tensorflow":
@@ -74,29 +74,34 @@ def fake_quantize(
 ) -> Any:
     """`snap`, with the straight-through gradient for `x`.
 
-    `log_step`, whose value is not used, gets LSQ's gradient for the step's logarithm, or zeros unless it `learns`.
+    `log_scale`, whose value is not used, gets LSQ's gradient for the scale's logarithm, or zeros unless it `learns`.
     `clips=False` promises that the range covers `x`, which makes the backward pass free.
     """
     fixed = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
     # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
     is_rectified = _comes_from_a_relu(x)
     learned: list[Any] = []
-    if log_scale is not None:
-        (learned if learns else fixed).append(log_scale)
+    if log_scale is not None and learns:
+        learned.append(log_scale)
+    elif log_scale is not None:
+        fixed.append(log_scale)
 
     @ops.custom_gradient
     def quantize(x: Any, scale: Any, *others: Any) -> Any:
         zero = others[0] if qtype.asymmetric else 0
-        snapped = (snap_on_device if not qtype.is_float and _is_on_gpu_without_xla() else snap)(x, scale, qtype, zero)
+        avoids_fake_quant_op = not qtype.is_float and _is_on_gpu_without_xla()
+        rounding = snap_on_device if avoids_fake_quant_op else snap
+        snapped = rounding(x, scale, qtype, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if clips:
                 inside = x <= scale * (qtype.high - zero)
-                inside = inside if is_rectified else inside & (x >= scale * (qtype.low - zero))
+                if not is_rectified:
+                    inside = inside & (x >= scale * (qtype.low - zero))
                 passed = ops.where(inside, upstream, 0.0)
-            # Esser et al. 2020, eq. 3, times the step: the rounding error inside the range, the bound outside it.
+            # Esser et al. 2020, eq. 3, times the scale: the rounding error inside the range, the bound outside it.
             by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)] if learned else []
             return passed, ops.zeros_like(scale), *map(ops.zeros_like, fixed), *by_log_scale
 
@@ -113,7 +118,7 @@ def _comes_from_a_relu(x: Any) -> bool:
 
 
 def _dot(a: Any, b: Any, scale: Any) -> Any:
-    """The sum of `a * b` over the values that share a step."""
+    """The sum of `a * b` over the values that share a scale."""
     if len(scale.shape):
         return ops.sum(a * b, axis=0)
     if keras.backend.backend() != "tensorflow":

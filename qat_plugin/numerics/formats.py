@@ -1,7 +1,7 @@
 """Number formats, and arrays that are stored in one.
 
-A format is a type and a block shape. The type says which codes there are, and the block shape which values share a
-step: a whole tensor, a channel, or a block of a channel's weights.
+A format is a type and a block shape. The type says which quantized values there are. The block shape says which
+values share a scale: a whole tensor, a channel, or a block of a channel's weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from qat_plugin.numerics.qtype import QType
 @dataclass(frozen=True)
 class NumberFormat:
     type: QType
-    # For each axis, how many neighbours share a step; None is all of them. Empty if the whole array has one step.
+    # For each axis, how many neighbours share a scale; None is all of them. Empty if the whole array has one scale.
     block: tuple[int | None, ...] = ()
     # If given, each channel is cut into blocks of so many weights, in their order.
     block_size: int | None = None
@@ -28,7 +28,7 @@ class NumberFormat:
         return cls(qtype, tuple(1 if axis in channels else None for axis in range(rank)), block_size)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the steps for an array of this shape."""
+        """The shape of the scales for an array of this shape."""
         return tuple(-(-size // (block or size)) for size, block in zip(shape, self.block, strict=False))
 
 
@@ -36,13 +36,13 @@ class NumberFormat:
 class QuantizedArray:
     # For FP8 and FP4, these are held as float32.
     qvalues: np.ndarray
-    # In the format's `step_shape`. With blocks, each weight has its block's step here.
+    # In the format's `scale_shape`. With blocks, each weight has its block's scale here.
     scales: np.ndarray
     format: NumberFormat
 
     @classmethod
     def along_last_axis(cls, qvalues: np.ndarray, scales: np.ndarray, qtype: QType) -> "QuantizedArray":
-        """`steps` has one entry for each index of the last axis, or is a scalar."""
+        """`scales` has one entry for each index of the last axis, or is a scalar."""
         own = NumberFormat.per_channel(qtype, qvalues.ndim, [-1]) if scales.ndim else NumberFormat(qtype)
         return cls(qvalues, scales.reshape(own.scale_shape(qvalues.shape)), own)
 
@@ -54,16 +54,16 @@ class QuantizedArray:
         return self.qvalues.astype(dtype) * self.scales
 
     def channel_scales(self) -> np.ndarray:
-        """One step for each index of the last axis. The steps must not vary along any other."""
+        """One scale for each index of the last axis. The scales must not vary along any other."""
         return np.broadcast_to(self.scales.ravel(), self.qvalues.shape[-1])
 
     def with_scales(self, scales: np.ndarray) -> "QuantizedArray":
-        """The nearest values on other steps of the same shape."""
+        """The array quantized again with other scales of the same shape."""
         qvalues = self.qtype.nearest(self.qvalues * (self.scales / scales.astype(np.float64)))
         return replace(self, qvalues=qvalues.astype(self.qvalues.dtype), scales=scales)
 
 
-# In float32, or as codes.
+# In float32, or quantized.
 Weights = np.ndarray | QuantizedArray
 
 
@@ -75,9 +75,9 @@ def rearranged(weights: Weights, move: Callable[[np.ndarray], np.ndarray]) -> We
     scales = weights.scales
     if size := weights.format.block_size:
         return QuantizedArray(qvalues, move(scales), NumberFormat.per_channel(weights.qtype, qvalues.ndim, [-1], size))
-    return QuantizedArray.along_last_axis(
-        qvalues, np.resize(scales, qvalues.shape[-1]) if scales.ndim else scales, weights.qtype
-    )
+    if scales.ndim:
+        scales = np.resize(scales, qvalues.shape[-1])
+    return QuantizedArray.along_last_axis(qvalues, scales, weights.qtype)
 
 
 def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]) -> np.ndarray:
@@ -89,7 +89,7 @@ def spread(values: np.ndarray, shape: Sequence[int], channel_axes: Sequence[int]
 
 
 def bit_patterns(qvalues: np.ndarray, qtype: QType) -> np.ndarray:
-    """The bit patterns of FP8 or FP4 codes, one byte each."""
+    """The bit patterns of FP8 or FP4 values, one byte each."""
     size = np.abs(qvalues)
     spacing = qtype.spacing(size)
     # Each doubling of the spacing is one more in the exponent, which lies above the mantissa's bits.
@@ -99,7 +99,7 @@ def bit_patterns(qvalues: np.ndarray, qtype: QType) -> np.ndarray:
 
 
 def packed(qvalues: np.ndarray) -> bytes:
-    """Two 4-bit codes a byte, the first in the low half, as both LiteRT and ONNX have them."""
+    """Two 4-bit values a byte, the first in the low half, as both LiteRT and ONNX have them."""
     padding = np.zeros(qvalues.size % 2, qvalues.dtype)
     halves = np.append(qvalues.ravel(), padding).view(np.uint8) & 0x0F
     return (halves[0::2] | halves[1::2] << 4).tobytes()

@@ -1,4 +1,4 @@
-"""Choose a step from a stream of values, in memory that does not grow with the stream."""
+"""Choose a scale from a stream of values, in memory that does not grow with the stream."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from qat_plugin.numerics.qtype import MIN_SCALE, QType
 METHODS = ("max", "percentile", "mse")
 _BINS = 2**16
 _SHRINKS = np.geomspace(1, 2**-8, 257)
-# A peak stands apart if it exceeds `_APART` times the percentile `_BULK`. Convolutional networks reach twice that
+# A peak is an outlier if it exceeds `_OUTLIER` times the percentile `_BULK`. Convolutional networks reach twice that
 # percentile.
-_APART = 4.0
+_OUTLIER = 4.0
 _BULK = 99.9
 _PEAKS_KEPT = 8
 
@@ -47,17 +47,18 @@ class Histogram:
         bits = values.astype(np.float32).ravel().view(np.uint32)
         counts = np.bincount(bits >> 16, minlength=_BINS)
         counts[self._bins] += self._counts
-        # Zero is exact on every grid, so it says nothing about the range.
+        # Zero is exact in every number format, so it says nothing about the range.
         counts[[0, _BINS // 2]] = 0
         self._bins = np.flatnonzero(counts).astype(np.uint32)
         self._counts = counts[self._bins]
 
     def scale(self, qtype: QType, method: str, percentile: float = 100.0) -> float:
         limit = self.peak or 1.0
-        if self._bins.size and method != "max" and not (method == "mse" and qtype.covers_the_peak):
+        covers_the_peak = method == "max" or (method == "mse" and qtype.covers_the_peak)
+        if self._bins.size and not covers_the_peak:
             centres = self._centres(-limit, limit)
             if method == "mse":
-                limit = max(self._least_error(centres, qtype), *self._reach_apart(qtype))
+                limit = max(self._least_error(centres, qtype), *self._reach_of_outliers(qtype))
             elif percentile < 100:
                 limit = self._percentile(np.abs(centres), percentile)
         return max(qtype.scale_for(limit), MIN_SCALE)
@@ -69,7 +70,7 @@ class Histogram:
         highest = self.highest
         if self._bins.size and method == "mse":
             lowest, highest = self._least_error_ends(qtype)
-            below, above = self._reach_apart(qtype)
+            below, above = self._reach_of_outliers(qtype)
             lowest = min(lowest, -below)
             highest = max(highest, above)
         elif self._bins.size and method == "percentile" and percentile < 100:
@@ -82,20 +83,20 @@ class Histogram:
     def _centres(self, lowest: float, highest: float) -> np.ndarray:
         return np.clip(((self._bins << 16) | 0x8000).view(np.float32).astype(float), lowest, highest)
 
-    def _reach_apart(self, qtype: QType) -> list[float]:
+    def _reach_of_outliers(self, qtype: QType) -> list[float]:
         """How far below and above zero an 8-bit range must reach for a position that towers over all others.
 
-        Least squared error would clip it for a finer step, above all in a large tensor. But peaks that keep
+        Least squared error would clip it for a finer scale, above all in a large tensor. But peaks that keep
         to one place are no accident: they are a class token's large channel, or a sparse feature. Peaks that wander
         are a long tail, and covering those doubles the error of a vision transformer.
         """
         bulk = self._percentile(np.abs(self._centres(self.lowest, self.highest)), _BULK)
         ends = []
         for reach, places in zip(self._reach, self._places, strict=True):
-            apart = (reach > _APART * bulk) & (not qtype.is_coarse)
-            at_same_place = ((places[:, None] == places) & apart).sum(1)
-            recurs = at_same_place >= max(2, apart.sum() / 3)
-            ends.append(float(reach[apart & recurs].max(initial=0)))
+            is_outlier = (reach > _OUTLIER * bulk) & (not qtype.is_coarse)
+            at_same_place = ((places[:, None] == places) & is_outlier).sum(1)
+            recurs = at_same_place >= max(2, is_outlier.sum() / 3)
+            ends.append(float(reach[is_outlier & recurs].max(initial=0)))
         return ends
 
     def _least_error_ends(self, qtype: QType) -> tuple[float, float]:
@@ -103,7 +104,9 @@ class Histogram:
         extremes = (self.lowest, self.highest)
         centres = self._centres(self.lowest, self.highest)
         ends = np.array(extremes)
-        for side in (1, 0, 1) if all(extremes) else (int(self.highest > 0),):
+        only_side = 1 if self.highest > 0 else 0
+        sides = (1, 0, 1) if all(extremes) else (only_side,)
+        for side in sides:
             candidates = np.tile(ends, (len(_SHRINKS), 1))
             candidates[:, side] = extremes[side] * _SHRINKS
             scales, zeros = qtype.covering(candidates[:, :1], candidates[:, 1:])

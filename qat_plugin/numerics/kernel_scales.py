@@ -1,4 +1,4 @@
-"""Steps for the columns of a kernel."""
+"""Scales for the columns of a kernel."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _SEARCH_ROWS = 256
 
 
 def covering_scales(columns: Any, qtype: QType, per_channel: bool, axis: int | None = 0) -> Any:
-    """The smallest steps that clip nothing. Each channel's weights lie along `axis`."""
+    """The smallest scales that clip nothing. Each channel's weights lie along `axis`."""
     axis = axis if per_channel else None
     # Two reductions, to spare a copy of the kernel for its magnitudes.
     peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
@@ -36,11 +36,11 @@ def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def least_error_scales(columns: np.ndarray, qtype: QType, per_channel: bool) -> np.ndarray:
-    """The steps with the least squared error."""
+    """The scales with the least squared error."""
     if not per_channel:
         return least_error_scales(columns.reshape(-1, 1), qtype, True)[0]
     peaks = np.abs(columns).max(axis=0)
-    # A channel of zeros may come alive in training, so it starts with a usable step.
+    # A channel of zeros may come alive in training, so it starts with a usable scale.
     peaks = np.where(peaks > MIN_SCALE * qtype.high, peaks, peaks.max() or 0.1)
     sample, counts = _sample_of(columns)
     sample = sample / peaks

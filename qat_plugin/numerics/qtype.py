@@ -1,20 +1,20 @@
-"""The one definition of a quantization grid that training and export share."""
+"""The one definition of a quantized type, and of its scale and zero point, that training and export share."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# The runtimes compute on codes of this width, and store narrower codes in it.
+# The runtimes compute on integers of this width, and store narrower ones in it.
 BYTE_BITS = 8
-# And, more slowly, on codes of this one.
+# And, more slowly, on integers of this one.
 WORD_BITS = 16
 # The sizes of INT4 blocks that full TensorRT documents. TensorRT-RTX builds others too.
 TENSORRT_BLOCKS = 64, 128
 # A zero range gives NaN under XLA and is refused by TensorRT.
 MIN_SCALE = 1e-20
 # Widens each range a little. Pixel values are evenly spaced, so on a round range such as ±1 many would lie exactly
-# between two codes, where FakeQuant rounds up and the runtimes round to even.
+# between two integers, where FakeQuant rounds up and the runtimes round to even.
 _OFF_LATTICE = 1.00053
 # From this width on, clipping would be most of the error. So one bit goes to values beyond those that were seen.
 _BITS_TO_SPARE = 12
@@ -24,9 +24,9 @@ _LARGEST_FLOATS = {8: 448, 4: 6}
 
 @dataclass(frozen=True)
 class QType:
-    """The codes `low..high`. A value is its code, less a zero point if `asymmetric`, times a step.
+    """The quantized values `low..high`: integers or, with `exponent_bits`, small floats.
 
-    The codes are integers or, with `exponent_bits`, small floats.
+    A real value is its quantized value, less a zero point if `asymmetric`, times a scale.
     """
 
     bits: int
@@ -34,7 +34,7 @@ class QType:
     unsigned: bool = False
     asymmetric: bool = False
     exponent_bits: int = 0
-    # For activations: the size of blocks on the last axis that each get a step at run time, at most the tensor's step.
+    # For activations: the size of blocks on the last axis that each get a scale at run time, at most the tensor's.
     dynamic_block: int = 0
 
     @property
@@ -47,7 +47,7 @@ class QType:
 
     @property
     def finest_spacing(self) -> float:
-        """The smallest distance between two codes."""
+        """The smallest distance between two quantized values."""
         if not self.is_float:
             return 1.0
         lowest_exponent = 2 - 2 ** (self.exponent_bits - 1)
@@ -57,11 +57,16 @@ class QType:
     def low(self) -> int:
         if self.is_float:
             return -self.high
-        return 0 if self.unsigned else -(2 ** (self.bits - 1)) + self.narrow
+        if self.unsigned:
+            return 0
+        return -self.high if self.narrow else -self.high - 1
 
     @property
     def high(self) -> int:
-        return _LARGEST_FLOATS[self.bits] if self.is_float else 2 ** (self.bits - 1 + self.unsigned) - 1
+        if self.is_float:
+            return _LARGEST_FLOATS[self.bits]
+        magnitude_bits = self.bits if self.unsigned else self.bits - 1
+        return 2**magnitude_bits - 1
 
     @property
     def has_few_bits(self) -> bool:
@@ -69,43 +74,43 @@ class QType:
 
     @property
     def is_coarse(self) -> bool:
-        """Whether rounding costs more than clipping a few values. Such a grid's step is learned."""
+        """Whether rounding costs more than clipping a few values. Such a type's scale is learned."""
         return self.has_few_bits and not self.is_float
 
     @property
     def covers_the_peak(self) -> bool:
-        """Whether it has so many codes for small values that clipping gains nothing."""
+        """Whether it has so many levels for small values that clipping gains nothing."""
         return self.is_wide or self.is_float
 
     @property
     def is_wide(self) -> bool:
-        """Whether a code needs two bytes."""
+        """Whether a value needs two bytes."""
         return self.bits > BYTE_BITS
 
     @property
     def needs_every_qvalue(self) -> bool:
-        """Whether narrow range would give up one code in eight, or more."""
+        """Whether narrow range would give up one integer value in eight, or more."""
         return self.bits < 4
 
     @property
     def levels_in_a_byte_level(self) -> int:
-        """How many of its steps make one step of an 8-bit grid on the same range. At least one."""
+        """How many of its levels make one level of an 8-bit type on the same range. At least one."""
         return 2 ** max(self.bits - BYTE_BITS, 0)
 
     @property
     def packs(self) -> bool:
-        """Whether two codes fit in a byte."""
+        """Whether two values fit in a byte."""
         return 2 * self.bits <= BYTE_BITS
 
     def spacing(self, exact: Any) -> Any:
-        """The distance between the two codes around each value. `exact` is in units of the step."""
+        """The distance between the two quantized values around `exact`, which is in units of the scale."""
         if not self.is_float:
             return 1.0
         leading = np.ldexp(np.float32(0.5), np.frexp(exact)[1]) * (exact != 0)
         return np.maximum(leading * 2.0**-self.mantissa_bits, self.finest_spacing)
 
     def nearest(self, exact: Any) -> Any:
-        """The nearest codes to `exact`, which is in units of the step. A tie goes to the even one."""
+        """The nearest quantized values to `exact`, which is in units of the scale. A tie goes to the even one."""
         exact = np.clip(exact, self.low, self.high)
         if not self.is_float:
             return np.round(exact)
@@ -113,11 +118,12 @@ class QType:
         return np.round(exact / spacing) * spacing
 
     def scale_for(self, limit: Any) -> Any:
-        """The step of activations that reach up to `limit`."""
-        return limit * (_OFF_LATTICE / self.high) * (2 if self.bits >= _BITS_TO_SPARE else 1)
+        """The scale of activations that reach up to `limit`."""
+        headroom = 2 if self.bits >= _BITS_TO_SPARE else 1
+        return limit * (_OFF_LATTICE / self.high) * headroom
 
     def covering(self, lowest: Any, highest: Any) -> tuple[Any, Any]:
-        """The step and the unrounded zero point of an asymmetric grid, for `lowest <= 0 <= highest`."""
+        """The scale and the unrounded zero point of an asymmetric type, for `lowest <= 0 <= highest`."""
         return self.scale_for(highest - lowest), self.high * -lowest / (highest - lowest)
 
     def __str__(self) -> str:
@@ -130,25 +136,25 @@ INT16 = QType(WORD_BITS)
 INT32 = QType(32)
 FP8 = QType(BYTE_BITS, exponent_bits=4)
 FP4 = QType(4, exponent_bits=2)
-# NVIDIA's format of activations: FP4 in blocks whose steps are FP8. Its kernels have blocks of the same size.
+# NVIDIA's format of activations: FP4 in blocks whose scales are FP8. Its kernels have blocks of the same size.
 NVFP4 = QType(4, exponent_bits=2, dynamic_block=16)
 
 
-# The smallest normal FP8 number. No block's step has a smaller code.
+# The smallest normal FP8 number. No block's scale is stored as a smaller one.
 LEAST_BLOCK_QVALUE = 2.0**-6
-# The largest step times this, rounded down to a power of two, is `unit_of_steps`.
+# The largest scale times this, rounded down to a power of two, is `unit_of_scales`.
 UNIT_FACTOR = 1.999999 / FP8.high
 
 
 def unit_of_scales(largest: float) -> float:
-    """What the FP8 codes of steps up to `largest` are multiplied by. As a power of two, it adds no rounding."""
+    """What the FP8 values of scales up to `largest` are multiplied by. As a power of two, it adds no rounding."""
     unrounded = np.float32(max(largest, MIN_SCALE)) * np.float32(UNIT_FACTOR)
     _, exponent = np.frexp(unrounded)
     return float(np.ldexp(0.5, exponent))
 
 
 class QParams(NamedTuple):
-    """What an activation's codes stand for."""
+    """The scale and zero point of an activation."""
 
     scale: float
     zero_point: int
@@ -156,7 +162,7 @@ class QParams(NamedTuple):
 
     @property
     def storage(self) -> QType:
-        """The codes that its tensors can hold in a runtime that has zero points."""
+        """The type that its tensors are stored in by a runtime that has zero points."""
         return INT16 if self.is_wide else UINT8
 
     def qvalue(self, value: Any, qtype: QType | None = None) -> Any:
@@ -166,5 +172,5 @@ class QParams(NamedTuple):
             return np.clip(np.round(np.divide(value, self.scale)) + self.zero_point, qtype.low, qtype.high)
 
     def widened(self) -> "QParams":
-        """A 16-bit scale that represents each of this one's values exactly."""
+        """The 16-bit parameters that represent each of this one's values exactly."""
         return self if self.is_wide else QParams(self.scale * (UINT8.high + 1) / -INT16.low, 0, True)

@@ -64,24 +64,26 @@ def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
 
 @traced_once
 def statistics(peak: Any, values: Any) -> Any:
-    """What `clipping_step` needs to know of one replica's part of a batch, from its peak and a sample."""
+    """What `clipping_scale` needs to know of one replica's part of a batch, from its peak and a sample."""
     sum_of_squares = ops.sum(ops.square(values))
     nonzero_count = ops.sum(ops.sign(ops.abs(values)))
     return ops.stack([peak, sum_of_squares, nonzero_count])
 
 
 @traced_once
-def clipping_scale(shares: Any, qtype: QType) -> Any:
-    """The step that suits one batch on a coarse grid, from one row of `statistics` per replica."""
-    spread = ops.sqrt(ops.sum(shares[:, 1]) / ops.maximum(ops.sum(shares[:, 2]), 1.0))
+def clipping_scale(rows: Any, qtype: QType) -> Any:
+    """The scale that suits one batch in a coarse type, from one row of `statistics` per replica."""
+    sum_of_squares = ops.sum(rows[:, 1])
+    nonzero_count = ops.sum(rows[:, 2])
+    spread = ops.sqrt(sum_of_squares / ops.maximum(nonzero_count, 1.0))
     # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
     limit = spread * (1.0 + 0.85 * math.log2(qtype.high + 1))
-    peak = ops.max(shares[:, 0])
+    peak = ops.max(rows[:, 0])
     return qtype.scale_for(ops.minimum(peak, limit))
 
 
 def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
-    """The share of `values` that the grid clips, and the relative error of all of them."""
+    """The share of `values` that the range clips, and the relative error of all of them."""
     exact = values / scale
     nearest = ops.round(exact)
     qvalues = ops.clip(nearest, qtype.low - zero_point, qtype.high - zero_point)
@@ -97,7 +99,7 @@ def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0
 def follow(
     scale: Any, seen: Any, outliers: Any, target: Any, shrink_weight: Any, *, settles: bool
 ) -> tuple[Any, Any, Any, Any]:
-    """The next `(step, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
+    """The next `(scale, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
 
     It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
     without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
@@ -136,7 +138,7 @@ def follow(
 
 @traced_once
 def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, qtype: QType) -> Any:
-    """The next zero point, from the batch's steps for its positive and negative values. `weight` is `follow`'s."""
+    """The next zero point, from the batch's scales for its positive and negative values. `weight` is `follow`'s."""
     _, of_batch = qtype.covering(-below, above)
     moved = zero_point + (of_batch - zero_point) * weight
     return ops.where(weight > 0, moved, zero_point)

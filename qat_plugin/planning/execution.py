@@ -19,7 +19,7 @@ from qat_plugin.planning.support import Operands, Result, Support, Target
 
 
 class Execution:
-    """`apart_from_norm` names the kernels into which their batch norm cannot be folded."""
+    """`unfoldable` names the kernels into which their batch norm cannot be folded."""
 
     def __init__(
         self,
@@ -28,21 +28,25 @@ class Execution:
         target: Target,
         structure: Structure,
         streams: FloatStreams,
-        apart_from_norm: Container[str],
+        unfoldable: Container[str],
     ) -> None:
         fuses = target.fuses_attention
         fused = [each for each in attentions(program) if fuses and fuses(each.head_size, each.keys)]
-        # One kernel does all three steps, so a rule that keeps one in float does so for all.
+        # One kernel does all three ops, so a rule that keeps one in float does so for all.
         fused = [each for each in fused if all(x in choices and choices[x].scheme.activation_bits for x in each)]
         self._attending = {node for each in fused for node in (each.scores, each.result)}
-        self._program, self._target, self._structure, self._streams = program, target, structure, streams
+        self._program = program
+        self._target = target
+        self._structure = structure
+        self._streams = streams
         # The instructions that run in integers, with their rows.
         self.rows: dict[Instruction, Support] = {}
         # Those of them that are fused into the instruction before.
         self.fused: set[Instruction] = set()
         exact = positions(program)
         for node in program.nodes:
-            row, choice = target.support(node), choices.get(node)
+            row = target.support(node)
+            choice = choices.get(node)
             # If a tensor holds both ids and features, the features are rounded only after they are sliced out.
             picks_from_ids = row and row.result is Result.MOVED and node.inputs[0] in exact
             if row is None or node.result in exact or picks_from_ids or not self._is_integer(node, row, choice):
@@ -50,8 +54,8 @@ class Execution:
             self.rows[node] = row
             if self._clips_a_result(node):
                 self.fused.add(node)
-            # A negative gamma flips the codes, and the lowest code of a full range has no negative.
-            folds = choice and choice.scheme.narrow_range and node.name not in apart_from_norm
+            # A negative gamma negates the integer weights, and the lowest one of a full range has no negative.
+            folds = choice and choice.scheme.narrow_range and node.name not in unfoldable
             if folds and ops.BatchNorm in row.fuses and (norm := norm_after(program, node)):
                 self.fused.add(norm)
 
@@ -69,14 +73,15 @@ class Execution:
         return [value for value in wanted if value.is_float]
 
     def is_integer_result(self, value: Value) -> bool:
-        """Whether an op that writes codes computes it. It need not be rounded itself: see `rounds`."""
+        """Whether an op that writes integers computes it. It need not be rounded itself: see `rounds`."""
         node = self._program.producer.get(value)
         row = self.rows.get(node) if node else None
         return row is not None and (row.operands is Operands.ALL or row.result is Result.ROUNDED)
 
     def rounds(self, node: Instruction) -> bool:
         """Whether its result needs a quantizer."""
-        row, reader = self.rows[node], self._program.sole_consumer(node.result)
+        row = self.rows[node]
+        reader = self._program.sole_consumer(node.result)
         if row.result in (Result.FLOAT, Result.MOVED) or reader in self.fused:
             return False
         next_op = reader.op if reader and reader in self.rows else None
@@ -93,7 +98,7 @@ class Execution:
         # An integer kernel cannot write floats, so round its result even before a concatenation, which may be float.
         if self._target.integer_only and not is_needed and isinstance(self._host(node).op, ops.Weighted):
             return True
-        # Rounding after a concatenation is rounding each part on one shared grid.
+        # Rounding after a concatenation is rounding each part with one shared scale and zero point.
         return row.result is Result.ROUNDED_LIKE_INPUT or not isinstance(next_op, ops.Concatenate)
 
     def _is_read_as_qvalues(self, value: Value) -> bool:

@@ -32,7 +32,8 @@ class IntegerFlow:
 
     def _limit(self, node: Instruction) -> str:
         """Why the op runs in float whatever its neighbours are, or an empty string."""
-        op, row = node.op, self._target.support(node)
+        op = node.op
+        row = self._target.support(node)
         reads_bytes = isinstance(op, ops.Pointwise) and node.inputs[0].dtype == "uint8" and node.result.is_float
         if isinstance(op, ops.Quantize) or _vanishes(node) or (reads_bytes and op.exact):
             return ""
@@ -40,7 +41,9 @@ class IntegerFlow:
             return no_int8_op(node)
         has_qvalues = op.format if isinstance(op, ops.SelfContained) else self._program.is_integer_kernel(node)
         is_unquantized = isinstance(op, ops.Weighted) and not has_qvalues
-        return row.limit(node) or ("its scheme or a rule leaves it in float" if is_unquantized else "")
+        if limit := row.limit(node):
+            return limit
+        return "its scheme or a rule leaves it in float" if is_unquantized else ""
 
     def _is_rounded(self, source: Instruction, value: Value) -> bool:
         if is_rounded_only_in_the_file(self._program, source, self._target):
@@ -79,7 +82,8 @@ class IntegerFlow:
         return all(value in self._program.quantizer_of for value in integer_operands(node, row))
 
     def _can_write(self, node: Instruction, row: Support) -> bool:
-        reader, read = self._program.sole_consumer(node.result), self._program.quantizer_of.get(node.inputs[0])
+        reader = self._program.sole_consumer(node.result)
+        read = self._program.quantizer_of.get(node.inputs[0])
         quantizer = reader if reader and isinstance(reader.op, ops.Quantize) else None
         if row.result is Result.ROUNDED_LIKE_INPUT and read:
             # When frozen, each call of a shared quantizer has a name of its own.

@@ -1,7 +1,7 @@
 """Fit a scheme of blocks or of floats to each layer, and refuse what the target cannot run.
 
 Runtimes have 4-bit kernels with blocks for matrix products only. Under such a scheme, a kernel that cannot have blocks
-gets 8 bits and a step per channel, and so do the first and last layers if the scheme widens them.
+gets 8 bits and a scale per channel, and so do the first and last layers if the scheme widens them.
 """
 
 import math
@@ -30,7 +30,8 @@ def fitted(program: Program, choices: Choices, target: Target) -> tuple[Choices,
     """The choices and the target to plan with. A choice keeps its `block_size` only if its kernel gets blocks."""
     if any(isinstance(choice.scheme, FewBitScheme) for choice in choices.values()):
         choices = _with_full_ranges(Structure(program), choices)
-    if has_floats := any(isinstance(choice.scheme, FloatScheme) for choice in choices.values()):
+    has_floats = any(isinstance(choice.scheme, FloatScheme) for choice in choices.values())
+    if has_floats:
         if target.with_floats is None:
             raise QATError(
                 f'The target {target.name} has no FP8 or FP4 kernels. Pass target="tensorrt", or another scheme.'
@@ -39,8 +40,9 @@ def fitted(program: Program, choices: Choices, target: Target) -> tuple[Choices,
     elif not _has_blocks(choices):
         return choices, target
     structure = Structure(program)
+    check = _check_floats if has_floats else _check_integers
     for node, choice in choices.items():
-        (_check_floats if has_floats else _check_integers)(node, choice.scheme)
+        check(node, choice.scheme)
     # A tied table is a first layer in one call and a last one in the other, and has one format.
     ends = {node.name for node in choices if structure.is_first_or_last(node)}
 
@@ -102,13 +104,16 @@ def _check_floats(node: Instruction, scheme: Scheme) -> None:
 
 
 def _scheme_of(node: Instruction, choice: Choice, is_at_an_end: bool, least: int) -> Scheme:
-    scheme, is_float = choice.scheme, isinstance(choice.scheme, FloatScheme)
+    scheme = choice.scheme
+    is_float = isinstance(scheme, FloatScheme)
+    byte_activations = BYTE_BITS if scheme.activation_bits else None
     is_asked = choice.sets("block_size") and scheme.block_size
     size = scheme.block_size or (NVFP4.dynamic_block if is_float else None)
     if size is None or not isinstance(node.op, ops.Weighted):
-        return replace(scheme, block_size=None, activation_bits=scheme.activation_bits and BYTE_BITS)
+        return replace(scheme, block_size=None, activation_bits=byte_activations)
     is_widened = is_at_an_end and scheme.first_last_bits and not (choice.sets("weight_bits") or is_asked)
-    obstacle = _obstacle(node, scheme, sizes := _sizes(size, is_float, least))
+    sizes = _sizes(size, is_float, least)
+    obstacle = _obstacle(node, scheme, sizes)
     if obstacle and is_asked:
         smaller = "" if is_float or _obstacle(node, scheme, [_INTEGER_BLOCKS[-1]]) else f" {_FOR_RTX}"
         raise QATError(f"{node.name!r} cannot have blocks, as {obstacle}. Take it out of {choice.rule!r}.{smaller}")
@@ -117,7 +122,7 @@ def _scheme_of(node: Instruction, choice: Choice, is_at_an_end: bool, least: int
         return replace(
             scheme,
             weight_bits=bits,
-            activation_bits=scheme.activation_bits and BYTE_BITS,
+            activation_bits=byte_activations,
             narrow_range=True,
             first_last_bits=None,
             block_size=None,
@@ -126,7 +131,9 @@ def _scheme_of(node: Instruction, choice: Choice, is_at_an_end: bool, least: int
         raise QATError(
             f"TensorRT has no kernel for FP4 weights on FP8 inputs, as {node.name!r} would get. Give both 8 bits."
         )
-    return replace(scheme, first_last_bits=None, block_size=next(x for x in sizes if _divides(x, _summed(node.op))))
+    inputs = _summed(node.op)
+    largest = next(each for each in sizes if _divides(each, inputs))
+    return replace(scheme, first_last_bits=None, block_size=largest)
 
 
 def _sizes(asked: int, is_float: bool, least: int) -> list[int]:

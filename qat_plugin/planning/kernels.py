@@ -1,6 +1,6 @@
 """The number format of each kernel, and where the scale of its batch norm goes.
 
-`freeze` folds a norm's scale into per-channel steps. A kernel with one step in all can absorb that scale only if
+`freeze` folds a norm's scale into per-channel scales. A per-tensor kernel can absorb the norm's scale only if
 training multiplies the kernel by it before rounding, and only if all of the layer's calls have the same norm.
 """
 
@@ -36,33 +36,37 @@ class KernelPlanner:
                 self.plans[node.name] = replace(first, adaptive=first.adaptive or own.adaptive)
         for node in program.nodes:
             row = target.support(node)
-            if node.name in self.plans and not self.plans[node.name].format.block and row and BatchNorm in row.fuses:
+            is_per_tensor = node.name in self.plans and not self.plans[node.name].format.block
+            if is_per_tensor and row and BatchNorm in row.fuses:
                 self._norms.setdefault(node.name, []).append(norm_after(program, node))
                 if node in choices and isinstance(choices[node].rule, TrainedRule):
                     self._already_trained.add(node.name)
 
-    def take_in_norms(self) -> set[str]:
+    def fold_norms(self) -> set[str]:
         """Plan to fold each norm into its per-tensor kernel. Returns the names of the kernels where that cannot be."""
-        apart = set()
+        unfoldable = set()
         for name, norms in self._norms.items():
             if not any(norms):
                 continue
-            if name not in self._already_trained and len({norm and norm.name for norm in norms}) == 1:
+            norm_names = {norm.name if norm else None for norm in norms}
+            if name not in self._already_trained and len(norm_names) == 1:
                 self.plans[name] = replace(self.plans[name], norm_scale=NormScale.IN_KERNEL)
             elif self.plans[name].norm_scale is NormScale.APART:
-                apart.add(name)
-        return apart
+                unfoldable.add(name)
+        return unfoldable
 
-    def release_norms(self, fused: Container[Instruction | None]) -> None:
-        """Undo `take_in_norms` for the norms that the runtime will not fuse after all."""
+    def unfold_norms(self, fused: Container[Instruction | None]) -> None:
+        """Undo `fold_norms` for the norms that the runtime will not fuse after all."""
         for name, norms in self._norms.items():
             if name not in self._already_trained and not all(norm in fused for norm in norms):
                 self.plans[name] = replace(self.plans[name], norm_scale=NormScale.APART)
 
 
 def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> KernelPlan:
-    scheme, layout = choice.scheme, node.op.layout
-    qtype, asked = (target.kernel_qtype(width, scheme.narrow_range) for width in (bits, scheme.weight_bits))
+    scheme = choice.scheme
+    layout = node.op.layout
+    qtype = target.kernel_qtype(bits, scheme.narrow_range)
+    asked = target.kernel_qtype(scheme.weight_bits, scheme.narrow_range)
     if qtype.low < target.lowest_weight_qvalue and not qtype.is_float:
         raise QATError(
             f"The target {target.name} has no integer weight value {qtype.low}, but {node.name!r} has "
@@ -71,12 +75,13 @@ def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> Kerne
     per_channel = NumberFormat.per_channel(qtype, len(layout.shape), layout.channel_axes, scheme.block_size)
     # A tied head's inputs have outliers that smoothing cannot move, so it needs adaptive rounding even at 8 bits.
     needs_care = qtype.has_few_bits or (layout.attribute == "embeddings" and not qtype.is_float)
+    norm_scale = NormScale.APART
+    if isinstance(choice.rule, TrainedRule) and not scheme.per_channel:
+        norm_scale = choice.rule.norm_scale
     return KernelPlan(
         layout,
         per_channel if scheme.per_channel else NumberFormat(qtype),
         widened_from=asked if asked != qtype else None,
         adaptive=scheme.adaptive_rounding and needs_care and not isinstance(node.op, SelfContained),
-        norm_scale=choice.rule.norm_scale
-        if isinstance(choice.rule, TrainedRule) and not scheme.per_channel
-        else NormScale.APART,
+        norm_scale=norm_scale,
     )

@@ -1,9 +1,9 @@
 """The planner: where quantizers go.
 
-It follows the codes through the program. Each op that runs in integers reads its operands. An operand that is already
-on a grid that suits the op is taken as it is, and any other gets a quantizer, which readers of the same width share.
-Then the op writes its result as the target's row says: in float, on the grid that it read, or on a new one as wide as
-its readers need.
+It follows the integer values through the program. Each op that runs in integers reads its operands. An operand whose
+number format already suits the op is taken as it is, and any other gets a quantizer, which readers of the same width
+share. Then the op writes its result as the target's row says: in float, with the scale and zero point that it read, or
+through a new quantizer as wide as its readers need.
 """
 
 from collections.abc import Mapping
@@ -27,9 +27,8 @@ from qat_plugin.planning.widths import activation_bits
 def plan(program: Program, choices: Mapping[Instruction, Choice], target: Target) -> Plan:
     """`choices` lacks the instructions that a rule skips."""
     for node, choice in choices.items():
-        if (
-            bits := max(choice.scheme.activation_bits or 0, choice.scheme.residual_bits or 0)
-        ) > target.widest_activation_bits:
+        bits = max(choice.scheme.activation_bits or 0, choice.scheme.residual_bits or 0)
+        if bits > target.widest_activation_bits:
             raise QATError(
                 f"The target {target.name} has no activations of {bits} bits, as {node.name!r} would get. Pass "
                 'target="litert" or "onnxruntime", or leave them in float with activation_bits=None.'
@@ -39,7 +38,7 @@ def plan(program: Program, choices: Mapping[Instruction, Choice], target: Target
 
 
 def _is_widened_by_all(program: Program, add: Instruction) -> bool:
-    """Whether all readers of this sum have wide results, as the first steps of a norm do.
+    """Whether all readers of this sum have wide results, as the first ops of a norm do.
 
     Such a sum has a transformer's outliers, and 8 bits would save nothing there.
     """
@@ -58,11 +57,11 @@ class _Planner:
             self._wide |= {add.result for add in adds if add in streams.nodes or _is_widened_by_all(program, add)}
             streams = FloatStreams(program, wanted=False)
         kernels = KernelPlanner(program, choices, target, self.structure)
-        apart_from_norm = kernels.take_in_norms()
-        self.execution = Execution(program, choices, target, self.structure, streams, apart_from_norm)
-        kernels.release_norms(self.execution.fused)
+        unfoldable = kernels.fold_norms()
+        self.execution = Execution(program, choices, target, self.structure, streams, unfoldable)
+        kernels.unfold_norms(self.execution.fused)
         self.plan = Plan(target, kernels.plans)
-        # The site whose grid each value lies on.
+        # The site whose quantizer has rounded each value.
         self._site_of: dict[Value, Site] = {}
         self._shared: dict[tuple[Value, int], Site] = {}
 
@@ -80,9 +79,8 @@ class _Planner:
 
     def _quantize_output_if_asked(self, node: Instruction, choice: Choice) -> None:
         """Apply `quantize_output`, after the batch norm and the activation that a runtime fuses with the layer."""
-        is_asked = choice.scheme.quantize_output and (
-            isinstance(node.op, ops.Weighted) or choice.sets("quantize_output")
-        )
+        applies = isinstance(node.op, ops.Weighted) or choice.sets("quantize_output")
+        is_asked = choice.scheme.quantize_output and applies
         if not (is_asked and choice.scheme.activation_bits and node.result.is_float):
             return
         last = node
@@ -94,8 +92,9 @@ class _Planner:
             self.plan.outputs.setdefault(last.result, self._widened_site(node, last.result, "output"))
 
     def _read(self, reader: Instruction, value: Value) -> Site | None:
-        """The site whose codes `reader` gets. None within a kernel or a chain, where nothing is rounded."""
-        row, arriving = self.execution.rows[reader], self._site_of.get(value)
+        """The site whose integer values `reader` gets. None within a kernel or a chain, where nothing is rounded."""
+        row = self.execution.rows[reader]
+        arriving = self._site_of.get(value)
         if arriving is None and self.execution.is_integer_result(value):
             return None
         bits = self._widest_wanted(value, [reader])
@@ -125,12 +124,14 @@ class _Planner:
         return BYTE_BITS if bits and isinstance(reader.op, ops.Product) else bits
 
     def _write(self, node: Instruction, read: Site | None) -> None:
-        kind, value = self.execution.rows[node].result, node.result
+        kind = self.execution.rows[node].result
+        value = node.result
         if kind is Result.MOVED and read:
             self._site_of.update(dict.fromkeys(node.outputs, read))
         if not self.execution.rounds(node):
             return
-        qtype = self.target.activation_qtype(WORD_BITS if value in self._wide else self._widest_wanted(value))
+        bits = WORD_BITS if value in self._wide else self._widest_wanted(value)
+        qtype = self.target.activation_qtype(bits)
         if fixed := self.target.fixed_qparams(node.op, qtype.is_wide):
             site = Site(value, self.target.qtype_of(fixed), "with the range that the runtime prescribes", fixed=fixed)
         elif kind is Result.ROUNDED_LIKE_INPUT and read:
@@ -141,7 +142,7 @@ class _Planner:
         self._site_of[value] = self.plan.outputs[value] = site
 
     def _widest_wanted(self, value: Value, readers: list[Instruction] | None = None) -> int:
-        """The most bits that a reader asks for, looking through the ops that only move codes."""
+        """The most bits that a reader asks for, looking through the ops that only move values."""
         program = self.program
         if readers is None and (program.returns(value) or not program.consumers[value]):
             return self._stored_bits(program.producer.get(value))
@@ -171,13 +172,16 @@ class _Planner:
     def _stored_bits(self, writer: Instruction | None) -> int:
         """The width that a result is stored in for a reader that takes it in float."""
         choice = self.choices.get(writer) if writer else None
-        return max((choice and choice.scheme.activation_bits) or 0, BYTE_BITS)
+        bits = choice.scheme.activation_bits if choice else None
+        return max(bits or 0, BYTE_BITS)
 
     def _widened_site(self, asker: Instruction, value: Value, reason: str) -> Site:
         choice = self.choices[asker]
         own = self._own_bits(asker) or BYTE_BITS
-        widths = max(activation_bits(self.structure, asker, value, choice), own), own
-        qtype, asked = (self.target.activation_qtype(bits, value in self.structure.never_negative) for bits in widths)
+        widened = max(activation_bits(self.structure, asker, value, choice), own)
+        never_negative = value in self.structure.never_negative
+        qtype = self.target.activation_qtype(widened, never_negative)
+        asked = self.target.activation_qtype(own, never_negative)
         return Site(value, qtype, reason, asked if asked != qtype else None)
 
     def _above_reshapes(self, reader: Instruction, value: Value) -> tuple[Instruction, Value]:

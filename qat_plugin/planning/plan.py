@@ -18,7 +18,7 @@ from qat_plugin.planning.support import Target
 class KernelPlan:
     layout: KernelLayout
     format: NumberFormat
-    # The scheme's own grid, where a first or last layer got a wider one.
+    # The scheme's own type, where a first or last layer got a wider one.
     widened_from: QType | None = None
     adaptive: bool = False
     norm_scale: NormScale = NormScale.APART

@@ -20,10 +20,14 @@ def refusals(program: Program, target: Target, *, allow_fallback: bool = False) 
         for node in program.integer_kernels():
             if (row := target.support(node)) and (limit := row.limit(node)):
                 found[node.name] = f"The target {target.name} has no integer kernel for {node.name!r}: {limit}."
-        return found | (_stored_in_float(program) if target.integer_only and not allow_fallback else {})
+        if target.integer_only and not allow_fallback:
+            found |= _stored_in_float(program)
+        return found
     for value in set(program.inputs).intersection(program.outputs):
         found[value.name] = f"The model returns its input {value.name!r} as it is. Take that output away."
-    for node, reason in () if allow_fallback else floats_in_the_middle(program, target).items():
+    if allow_fallback:
+        return found
+    for node, reason in floats_in_the_middle(program, target).items():
         found.setdefault(
             node.name,
             f"A {target.name} file is all integer, but {node.name!r} cannot be: {reason}. Change that layer, or pass "
@@ -40,7 +44,8 @@ def has_weights_only_op(node: Instruction) -> bool:
     if not isinstance(op, ops.Einsum):
         return True
     given, own, result = op.axes
-    summed, columns = ("".join(axis for axis in own if (axis in given) == is_summed) for is_summed in (True, False))
+    summed = "".join(axis for axis in own if axis in given)
+    columns = "".join(axis for axis in own if axis not in given)
     return given.endswith(summed) and result == given.removesuffix(summed) + columns
 
 

@@ -75,7 +75,8 @@ class Rule:
     def __repr__(self) -> str:
         pattern = repr(self.pattern) if isinstance(self.pattern, str) else self.pattern.__name__
         settings = {"skip": True} if self.skip else overrides(self)
-        return f"Rule({', '.join([pattern, *(f'{name}={value}' for name, value in settings.items())])})"
+        keywords = [f"{name}={value}" for name, value in settings.items()]
+        return f"Rule({', '.join([pattern, *keywords])})"
 
 
 def _is_a_layer(cls: type) -> bool:
@@ -85,13 +86,13 @@ def _is_a_layer(cls: type) -> bool:
 
 
 class NormScale(enum.Enum):
-    """Where a batch norm's scale goes when the kernel before it has one step in all."""
+    """Where a batch norm's scale goes when the kernel before it is quantized per tensor."""
 
     # The norm stays an op of its own.
     APART = "apart"
     # The kernel is multiplied by it before rounding, in training too.
     IN_KERNEL = "in the kernel"
-    # Export folds it into per-channel steps, if the runtime rounds each result. tfmot and formats 1 and 2 did so.
+    # Export folds it into per-channel scales, if the runtime rounds each result. tfmot and formats 1 and 2 did so.
     IN_SCALES = "in the steps"
 
 
@@ -112,7 +113,9 @@ def _check(name: str, value: Any) -> None:
             raise QATError(f"{name} must be True or False, but is {value!r}.")
         return
     most = WORD_BITS if name in ("activation_bits", "residual_bits") else BYTE_BITS
-    if not (value is None and name != "weight_bits") and (type(value) is not int or not 2 <= value <= most):
+    if value is None and name != "weight_bits":
+        return
+    if type(value) is not int or not 2 <= value <= most:
         raise QATError(
             f"{name} must be a whole number from 2 to {most}, but is {value!r}. "
             "To keep a layer in float, use Rule(name, skip=True)."

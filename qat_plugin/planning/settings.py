@@ -81,11 +81,11 @@ class Settings:
             is_for_kernels = _OF_KERNELS.issuperset(overrides(rule) or {"skip"})
             if is_for_kernels and not any(matches(rule, node) for node in kernels):
                 raise QATError(f"{rule!r} sets how kernels are quantized, but matches no layer that has one.")
-        return {
-            instruction: Choice(scheme, self.rule_for(node))
-            for node, instruction in imported.instruction.items()
-            if (scheme := self.scheme_for(node))
-        }
+        choices = {}
+        for node, instruction in imported.instruction.items():
+            if scheme := self.scheme_for(node):
+                choices[instruction] = Choice(scheme, self.rule_for(node))
+        return choices
 
     def _check_all_match(self, nodes: Sequence[Node]) -> None:
         for rule in self.rules:
@@ -93,8 +93,10 @@ class Settings:
                 continue
             calls = [call for node in nodes for call in (*node.parents, node)]
             if isinstance(rule.pattern, str):
-                wanted, names = rule.pattern, {call.name for call in calls}
+                wanted = rule.pattern
+                names = {call.name for call in calls}
             else:
-                wanted, names = rule.pattern.__name__, {type(call.op).__name__ for call in calls}
+                wanted = rule.pattern.__name__
+                names = {type(call.op).__name__ for call in calls}
             near = difflib.get_close_matches(wanted, sorted(names), n=5, cutoff=0)
             raise QATError(f"{rule!r} matches no layer. The nearest names are {', '.join(map(repr, near))}.")

@@ -13,7 +13,8 @@ class FloatStreams:
     """`nodes` work on a stream, and `values` go nowhere but into one."""
 
     def __init__(self, program: Program, wanted: bool = True) -> None:
-        self._program, self._order = program, {node: index for index, node in enumerate(program.nodes)}
+        self._program = program
+        self._order = {node: index for index, node in enumerate(program.nodes)}
         self.nodes: set[Instruction] = set()
         self.values: set[Value] = set()
         if not wanted or not any(map(_may_normalize, program.nodes)):
@@ -47,7 +48,8 @@ class FloatStreams:
         ):
             skip = source.inputs[0]
         branch = self._sources(others, after=self._order[source] if source else -1)
-        reached, head = {skip}, set()
+        reached = {skip}
+        head = set()
         for node in sorted(branch, key=self._order.__getitem__):
             reads = reached.intersection(node.inputs) if _may_normalize(node) else reached.issuperset(node.inputs)
             if reads and not _has_kernel(node) and not isinstance(node.op, BatchNorm):
@@ -57,7 +59,8 @@ class FloatStreams:
 
     def _sources(self, values: list[Value], after: int) -> set[Instruction]:
         """The calls behind position `after` that `values` depend on."""
-        found, pending = set(), list(values)
+        found = set()
+        pending = list(values)
         while pending:
             node = self._program.producer.get(pending.pop())
             if node is not None and node not in found and self._order[node] > after:

@@ -46,7 +46,9 @@ class Structure:
     def gated(self, product: Instruction) -> list[Value]:
         """A feature map and its gate, if those are what is multiplied."""
         inputs = product.inputs
-        return inputs if len(inputs) == 2 and _broadcasts(product) and all(map(self.kernels_before.get, inputs)) else []
+        follow_kernels = all(map(self.kernels_before.get, inputs))
+        is_gating = len(inputs) == 2 and _broadcasts(product) and follow_kernels
+        return inputs if is_gating else []
 
     def _comes_from_a_kernel(self, value: Value) -> bool:
         """Directly, or through ops that fold into the kernel. A multiply with one input is a constant scale."""

@@ -31,13 +31,13 @@ class Operands(enum.Enum):
 
 class Result(enum.Enum):
     FLOAT = enum.auto()
-    # Rounded to a grid of its own.
+    # Rounded with a scale and zero point of its own.
     ROUNDED = enum.auto()
     # Rounded, but it may stay in float where no kernel follows, or where it goes into a float stream.
     ROUNDED_IF_NEEDED = enum.auto()
-    # Rounded to the grid of its input.
+    # Rounded with the scale and zero point of its input.
     ROUNDED_LIKE_INPUT = enum.auto()
-    # The input's codes, in other places.
+    # The input's integer values, in other places.
     MOVED = enum.auto()
 
 
@@ -51,7 +51,7 @@ class Support:
     result: Result = Result.ROUNDED
     # Whether the row is for this instruction.
     applies: Callable[[Instruction], bool] = lambda _: True
-    # In integers only where codes arrive and a kernel follows, as nothing is gained elsewhere.
+    # In integers only where integers arrive and a kernel follows, as nothing is gained elsewhere.
     between_kernels: bool = False
     # Whether it benefits from inputs of under 8 bits. If not, it reads them as stored, unless a rule sets its width.
     narrow: bool = False
@@ -76,9 +76,9 @@ class Target:
     lowest_weight_qvalue: int = QType(BYTE_BITS).low
     # No kernel gets smaller integer blocks, unless `block_size` itself asks for them.
     least_block_size: int = 32
-    # The scales that the runtime prescribes for the results of activation functions, by name.
+    # The scales and zero points that the runtime prescribes for the results of activation functions, by name.
     qparams_of_functions: Mapping[str, QParams] = field(default_factory=dict)
-    # Given a head's size and the number of keys, whether the runtime fuses attention on codes.
+    # Given a head's size and the number of keys, whether the runtime fuses attention on quantized inputs.
     fuses_attention: Callable[[int | None, int | None], bool] | None = None
     # This target's variant for FP8 and FP4, and whether this one is such a variant.
     with_floats: "Target | None" = None
@@ -86,7 +86,7 @@ class Target:
 
     @property
     def quantizes_results(self) -> bool:
-        """Whether its ops hand codes to each other. Its kernels then add an int32 bias."""
+        """Whether its ops hand integers to each other. Its kernels then add an int32 bias."""
         return any(row.result is Result.ROUNDED for row in self.rows.values())
 
     def support(self, node: Instruction) -> Support | None:
@@ -96,7 +96,7 @@ class Target:
         return row if row and has_its_types and row.applies(node) else None
 
     def fixed_qparams(self, op: Op, is_wide: bool = False) -> QParams | None:
-        """The scale that the runtime prescribes for the op's result, if any. All such results lie between -1 and 1."""
+        """The scale and zero point that the runtime prescribes for the op's result, if any. Such results lie in ±1."""
         qparams = self.qparams_of_functions.get(getattr(op, "function", "")) if op.is_activation else None
         return QParams(1 / -INT16.low, 0, True) if qparams and is_wide else qparams
 
@@ -104,7 +104,9 @@ class Target:
         return INT16 if fixed.is_wide else self.activation_qtype()
 
     def kernel_qtype(self, bits: int, narrow: bool) -> QType:
-        return (FP8 if bits == FP8.bits else FP4) if self.has_floats else QType(bits, narrow=narrow)
+        if self.has_floats:
+            return FP8 if bits == FP8.bits else FP4
+        return QType(bits, narrow=narrow)
 
     def activation_qtype(self, bits: int = BYTE_BITS, never_negative: bool = False) -> QType:
         if self.has_floats:
@@ -113,6 +115,6 @@ class Target:
             return QType(bits)
         if self.asymmetric:
             return QType(bits, unsigned=True, asymmetric=True)
-        # TensorRT has signed 8-bit codes only, and no narrow mode. Fewer bits are stored in those after a clip,
+        # TensorRT has signed 8-bit integers only, and no narrow mode. Fewer bits are stored in those after a clip,
         # so they can be unsigned where no value is negative.
         return QType(bits, unsigned=never_negative and QType(bits).is_coarse)

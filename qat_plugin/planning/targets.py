@@ -1,8 +1,8 @@
 """The runtimes that a model can be trained for.
 
-TensorRT reads codes at a few kinds of op and writes floats, and its builder fuses the rest. LiteRT and ONNX Runtime
-hand codes from op to op, so each op rounds its result. LiteRT does all that it can in integers, and ONNX Runtime only
-what lies between kernels.
+TensorRT reads integers at a few kinds of op and writes floats, and its builder fuses the rest. LiteRT and ONNX Runtime
+hand integers from op to op, so each op rounds its result. LiteRT does all that it can in integers, and ONNX Runtime
+only what lies between kernels.
 """
 
 from dataclasses import replace

@@ -71,7 +71,9 @@ def _last_op(graph: Graph, tensor: Tensor) -> Any:
     node = graph.producer.get(tensor)
     while node and (isinstance(node.op, Quantizer) or op_of(node).is_identity):
         node = graph.producer.get(node.inputs[0])
-    return node and (node.op.layer if isinstance(node.op, LayerWrapper) else node.op)
+    if node is None:
+        return None
+    return node.op.layer if isinstance(node.op, LayerWrapper) else node.op
 
 
 def _log(probabilities: Any) -> Any:

@@ -55,9 +55,11 @@ def reestimate_batch_norm(qmodel: keras.Model, data: Any, *, max_samples: int | 
     for batch in batches:
         for node, (mean, variance) in zip(norms, run(batch.inputs), strict=True):
             mean = mean.astype(float)
-            sums[node.op] += len(batch.inputs[0]) * np.stack([np.ones_like(mean), mean, variance + mean**2])
+            moments = np.stack([np.ones_like(mean), mean, variance + mean**2])
+            sums[node.op] += len(batch.inputs[0]) * moments
     if broken := [norm.name for norm, total in sums.items() if not np.isfinite(total).all()]:
         raise QATError(f"The model computes NaN or infinity at {broken[0]!r}. Preprocess the data as for training.")
     for norm, (count, values, squares) in sums.items():
-        norm.moving_mean.assign(values / count)
-        norm.moving_variance.assign(np.maximum(squares / count - (values / count) ** 2, 0))
+        mean = values / count
+        norm.moving_mean.assign(mean)
+        norm.moving_variance.assign(np.maximum(squares / count - mean**2, 0))

@@ -128,7 +128,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return tuple(name for name, moment in moments.items() if moment and moment.value > 0)
 
     def _shorter_memory(self) -> Change | None:
-        """Lower batch norm's momentum. The statistics jump as codes flip, and a long moving average would lag."""
+        """Lower batch norm's momentum. The statistics jump as integer weights change, and a long average would lag."""
         steps = self.params["epochs"] * (self.params.get("steps") or _ASSUMED_STEPS)
         momentum = max(_LEAST_MOMENTUM, 0.01 ** (10 / max(steps, 1)))
         slow = [norm for norm in layers_of(self.model, ScheduledBatchNorm) if norm.momentum > momentum]

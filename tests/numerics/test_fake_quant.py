@@ -15,13 +15,13 @@ qtypes = st.builds(QType, st.integers(2, 8), narrow=st.booleans()) | st.builds(
 )
 
 
-def test_grids_have_their_documented_codes():
+def test_qtypes_have_their_documented_ranges():
     qtypes = QType(8, narrow=True), QType(8), QType(4, narrow=True), QType(4, unsigned=True)
     assert list(map(str, qtypes)) == ["-127..127", "-128..127", "-7..7", "0..15"]
 
 
 @given(qtypes, st.floats(-15, 8), st.integers(0, 99), st.booleans())
-def test_the_real_op_lands_on_the_nearest_code(qtype, log_scale, seed, per_channel):
+def test_the_real_op_lands_on_the_nearest_integer_value(qtype, log_scale, seed, per_channel):
     rng = np.random.default_rng(seed)
     scale = np.asarray(10**log_scale * (rng.uniform(0.5, 2, 3) if per_channel else 1), np.float32)
     qvalues = rng.integers(qtype.low - 5, qtype.high + 5, (50, 3))
@@ -52,7 +52,7 @@ def test_a_dead_channel_stays_zero_under_xla():
 
 
 @pytest.mark.parametrize("per_channel", [True, False])
-def test_least_error_steps_beat_covering_ones(per_channel):
+def test_least_error_scales_beat_covering_ones(per_channel):
     qtype, columns = QType(4, narrow=True), np.random.default_rng(0).laplace(size=(500, 4)).astype(np.float32)
     best, covering = (
         np.square(snap(columns, np.asarray(choose(columns, qtype, per_channel)), qtype) - columns).sum()

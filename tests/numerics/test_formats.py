@@ -26,7 +26,7 @@ def every_qvalue(qtype, name):
 
 
 def hard_values(qtype, name):
-    """Each code, each tie, their neighbours, and values beyond the ends."""
+    """Each quantized value, each tie, their neighbours, and values beyond the ends."""
     qvalues = every_qvalue(qtype, name)
     values = np.concatenate(
         [qvalues, (qvalues[1:] + qvalues[:-1]) / 2, qvalues * 1.5, np.float32([1e-30, 1e30, -1e30])]
@@ -39,7 +39,7 @@ def cast(values, name):
 
 
 @pytest.mark.parametrize(("qtype", "name", "_"), FLOATS)
-def test_float_codes_are_those_of_ml_dtypes(qtype, name, _):
+def test_float_values_are_those_of_ml_dtypes(qtype, name, _):
     values = hard_values(qtype, name)
     expected = np.clip(values, qtype.low, qtype.high).astype(getattr(ml_dtypes, name))
     np.testing.assert_array_equal(nearest(values, qtype), expected.astype(np.float32))
@@ -51,21 +51,21 @@ def test_float_codes_are_those_of_ml_dtypes(qtype, name, _):
 @given(scale=st.floats(2**-12, 16, width=32))
 def test_training_rounds_as_onnx_defines_it(qtype, name, onnx_type, scale):
     nodes = [
-        helper.make_node("QuantizeLinear", ["x", "step"], ["codes"], output_dtype=getattr(TensorProto, onnx_type)),
-        helper.make_node("DequantizeLinear", ["codes", "step"], ["y"]),
+        helper.make_node("QuantizeLinear", ["x", "scale"], ["qvalues"], output_dtype=getattr(TensorProto, onnx_type)),
+        helper.make_node("DequantizeLinear", ["qvalues", "scale"], ["y"]),
     ]
-    x, given, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("x", "step", "y"))
+    x, given, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("x", "scale", "y"))
     model = helper.make_model(
         helper.make_graph(nodes, "", [x, given], [y]), opset_imports=[helper.make_opsetid("", 23)]
     )
     scale = np.asarray(scale, np.float32)
     values = hard_values(qtype, name) * scale
-    (expected,) = ReferenceEvaluator(model).run(None, {"x": values, "step": scale})
+    (expected,) = ReferenceEvaluator(model).run(None, {"x": values, "scale": scale})
     np.testing.assert_array_equal(fake_quantize(tf.constant(values), tf.constant(scale), qtype), expected)
 
 
 @given(seed=st.integers(0, 999), size=st.floats(2**-10, 2**10))
-def test_nvfp4_is_fp4_in_blocks_of_sixteen_with_fp8_steps(seed, size):
+def test_nvfp4_is_fp4_in_blocks_of_sixteen_with_fp8_scales(seed, size):
     random = np.random.default_rng(seed)
     x = (size * random.normal(size=(6, 16)) * random.uniform(0.05, 1, (6, 1))).astype(np.float32)
     largest = np.abs(x).max() / np.float32(6)
@@ -75,7 +75,7 @@ def test_nvfp4_is_fp4_in_blocks_of_sixteen_with_fp8_steps(seed, size):
     np.testing.assert_array_equal(snap_elementwise(x.reshape(2, 48), largest, NVFP4), expected.reshape(2, 48))
 
 
-def test_blocks_get_the_codes_of_the_real_op():
+def test_blocks_get_the_integer_values_of_the_real_op():
     blocks = np.random.default_rng(0).normal(size=(1, 3, 32, 5)).astype(np.float32)
     scales = least_error_scales(blocks, INT4)
     rounded = fake_quantize_blocks(blocks, scales, scales, INT4, tf.zeros_like(scales))
@@ -85,7 +85,7 @@ def test_blocks_get_the_codes_of_the_real_op():
     assert np.square(rounded - blocks).sum() < 0.9 * np.square(np.round(blocks / covering) * covering - blocks).sum()
 
 
-def test_a_blocks_step_gets_the_gradient_of_a_factor():
+def test_a_blocks_scale_gets_the_gradient_of_a_factor():
     blocks, upstream = np.random.default_rng(0).normal(size=(2, 1, 2, 32, 3)).astype(np.float32)
     scales = least_error_scales(blocks, INT4)
     weights, log_scale = tf.Variable(blocks), tf.Variable(tf.zeros_like(scales))
@@ -96,7 +96,7 @@ def test_a_blocks_step_gets_the_gradient_of_a_factor():
     np.testing.assert_allclose(tape.gradient(ours, log_scale), tape.gradient(plain, log_scale), rtol=1e-5)
 
 
-def test_a_blocks_step_survives_both_16_bit_types():
+def test_a_blocks_scale_survives_both_16_bit_types():
     scales = storable(np.geomspace(1e-9, 100, 999, dtype=np.float32), INT4).numpy()
     for dtype in np.float16, ml_dtypes.bfloat16:
         np.testing.assert_array_equal(scales.astype(dtype).astype(np.float32), scales)

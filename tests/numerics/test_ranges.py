@@ -44,7 +44,7 @@ def test_the_order_and_scale_of_batches_do_not_matter():
 
 
 @pytest.mark.parametrize("method", ["max", "percentile", "mse"])
-def test_a_tensor_of_zeros_gets_a_usable_step(method):
+def test_a_tensor_of_zeros_gets_a_usable_scale(method):
     assert histogram_of(np.zeros(9, np.float32)).scale(QType(8), method, 99.0) == pytest.approx(1 / 127, rel=1e-3)
 
 

@@ -65,7 +65,7 @@ def test_floats_do_not_move_to_a_target_without_them():
 
 
 @pytest.mark.parametrize(("scheme", "qvalues"), [("w3a3", "-4..3"), ("w2a8", "-2..1"), ("w2a2", "-2..1")])
-def test_three_and_two_bits_use_every_code_and_wider_kernels_stay_narrow(scheme, qvalues):
+def test_three_and_two_bits_use_every_integer_value_and_wider_kernels_stay_narrow(scheme, qvalues):
     model = chain((4,), *(layers.Dense(4, name=name) for name in "abcde"))
     rules = [qat.Rule("c", weight_bits=4), qat.Rule("d", weight_bits=2, narrow_range=True)]
     qtypes = [

@@ -79,7 +79,7 @@ def test_only_a_stream_that_is_read_through_norms_stays_in_float(name, target):
 @pytest.mark.once
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 @pytest.mark.filterwarnings("ignore:Quantization damages")
-def test_one_huge_token_costs_the_others_nothing_and_a_kernel_on_the_stream_still_reads_codes(target, tmp_path):
+def test_one_huge_token_costs_the_others_nothing_and_a_kernel_on_the_stream_still_reads_integers(target, tmp_path):
     inputs, huge = keras.Input((6, 4)), np.zeros((6, 8), "float32")
     huge[5, 0] = 500
     middle = pre_norm(layers.Dense(8)(inputs)) + huge

@@ -40,7 +40,7 @@ def test_only_inner_kernels_read_four_bits_and_the_skip_keeps_eight():
 
 
 @pytest.mark.once
-def test_a_concatenation_rounds_its_parts_on_one_grid():
+def test_a_concatenation_rounds_its_parts_with_one_quantizer():
     names = [name for name, _ in rounded(qat.quantize(integer_models.unlike_ranges(), target="litert"))]
     assert sorted(names) == ["head", "input", "joined", "side", "skip"]
 
@@ -56,7 +56,7 @@ def test_a_sliding_average_shares_its_inputs_quantizer_in_litert(target, count):
 
 
 @pytest.mark.once
-def test_litert_prescribes_a_gates_grid_and_a_last_softmax_trains_unrounded():
+def test_litert_prescribes_a_gates_range_and_a_last_softmax_trains_unrounded():
     model = chain((4,), layers.Dense(4, "sigmoid", name="gate"), layers.Dense(3, "softmax", name="head"))
     qmodel = qat.quantize(model, qat.Scheme(quantize_output=True), target="litert")
     assert [name for name, _ in rounded(qmodel)] == ["input", "gate", "gate.activation", "head"]
@@ -84,6 +84,6 @@ def test_a_split_layer_keeps_its_activity_regularizer_and_the_callers_layer_its_
 
 
 @pytest.mark.once
-def test_litert_has_no_weight_code_minus_128():
+def test_litert_has_no_weight_value_minus_128():
     with pytest.raises(qat.QATError, match="Leave narrow_range at True"):
         qat.quantize(dense_net(), qat.Scheme(narrow_range=False), target="litert")
