@@ -12,7 +12,7 @@ TEST_PACKAGES=(jax 'keras-hub; python_version >= "3.11"' "tokenizers<1" safetens
 QUICK_TESTS=(
     -m "not slow" tests/{numerics,tracing,decompose,planning} tests/test_{architecture,tables}.py
     tests/quantizing/test_freezing.py tests/layers/test_wrappers.py
-    tests/exporting/test_onnx.py::test_the_trained_codes_feed_each_op_directly
+    tests/exporting/test_onnx.py::test_the_trained_integers_feed_each_op_directly
 )
 
 environment() {

@@ -1,9 +1,9 @@
 """Compute a program with FakeQuant ops, in forms that the TFLite converter takes.
 
-The converter takes a step per channel only on the kernel of a 2D convolution, with no reshape in between. So each
+The converter takes a scale per channel only on the kernel of a 2D convolution, with no reshape in between. So each
 product is written as such a convolution. The converter makes an op integer if it knows the ranges on both sides, and
 a multiplication hides a range from it. We use one to keep in float what it would get wrong: activations of other than
-8 bits, and ops whose grid it would pick itself.
+8 bits, and ops whose output range it would pick itself.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ from qat_plugin.numerics.qtype import BYTE_BITS, INT8, QType
 PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
 # A multiplication by exactly one would be optimized away.
 _ALMOST_ONE = 1 + 2.0**-23
-# In forms that the converter does not recognize, or it would round them to the grids that LiteRT prescribes.
+# In forms that the converter does not recognize, or it would give their results the ranges that LiteRT prescribes.
 _WITHOUT_THEIR_OP = {"sigmoid": lambda x: 1 - 1 / (1 + tf.exp(x)), "tanh": lambda x: 1 - 2 / (1 + tf.exp(2 * x))}
 
 
@@ -51,7 +51,7 @@ class FakeQuantEmitter(Emitter):
             pairs = zip(node.inputs, inputs, strict=True)
             inputs = [_without_range(value, x) if value in self.program.quantizer_of else x for value, x in pairs]
         if isinstance(op, ops.Mean) and op.exact and not op.masked:
-            # Not as a pool, whose result the converter puts on its input's grid.
+            # Not as a pool, whose result the converter gives its input's scale and zero point.
             return [tf.reduce_mean(inputs[0], op.axes, keepdims=node.result.rank == node.inputs[0].rank)]
         if stays_in_float and isinstance(op, ops.Pointwise) and op.exact and op.function in _WITHOUT_THEIR_OP:
             return [_WITHOUT_THEIR_OP[op.function](inputs[0])]
@@ -106,7 +106,7 @@ class FakeQuantEmitter(Emitter):
         return tf.nn.depth_to_space(x, factors[0]) if is_square else super().depth_to_space(x, factors)
 
     def _would_be_requantized(self, node: Instruction) -> bool:
-        """Whether the converter's integer op would round where the model does not, or on another grid."""
+        """Whether the converter's integer op would round where the model does not, or with another range."""
         op = node.op
         readers = (reader.op for value in node.outputs for reader in self.program.consumers[value])
         if not isinstance(op, ops.Quantize) and any(isinstance(x, ops.Quantize) and x.qtype.is_wide for x in readers):

@@ -19,7 +19,7 @@ class _Format:
     # Those that only the check on validation_data needs.
     packages_to_run: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    # The targets whose grids and placement the format can hold.
+    # The targets whose number formats and placement of quantizers the format can hold.
     targets: tuple[str, ...] = ("tensorrt",)
     # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
     has_builder: bool = False
@@ -28,7 +28,7 @@ class _Format:
     # Whether it supports FP8, FP4 and weights in blocks.
     has_all_formats: bool = True
     # Whether its writer needs attention split into single ops.
-    spells_attention: bool = False
+    decomposes_attention: bool = False
     has_fixed_batch: bool = False
 
     def writer(self, device: Device | None = None) -> ModuleType:
@@ -43,7 +43,7 @@ FORMATS = {
         packages=_ONNX_PACKAGES,
         options=("float16", "int8_weights", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
-        spells_attention=True,
+        decomposes_attention=True,
     ),
     "litert": _Format(
         "litert.file",
@@ -66,7 +66,7 @@ FORMATS = {
         packages=_ONNX_PACKAGES,
         options=("float16", "allow_fallback"),
         has_builder=True,
-        spells_attention=True,
+        decomposes_attention=True,
     ),
     "tftrt_graph": _Format("tftrt.graph_format", is_folder=True, has_all_formats=False),
     "tftrt": _Format(

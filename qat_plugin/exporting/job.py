@@ -16,7 +16,7 @@ from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT
 
-# Each activation quantizer's codes, by name and in Keras's layout, and then the file's outputs.
+# Each activation quantizer's quantized values, by name and in Keras's layout, and then the file's outputs.
 QValues = tuple[dict[str, np.ndarray], list[np.ndarray]]
 
 
@@ -91,7 +91,7 @@ class Artifact:
     batch_sizes: BatchSizes | None = None
     details: dict[str, str] = field(default_factory=dict)
     not_checked: list[str] = field(default_factory=list)
-    # By quantizer, how many steps a code may be off where the runtime's arithmetic is coarser than rounding.
+    # By quantizer, how far an integer value may be off where the runtime's arithmetic is coarser than rounding.
     qvalue_errors: dict[str, float] = field(default_factory=dict)
     # Whether the runtime rounds the float inputs of kernels, to 8 bits for each row.
     rounds_inputs: bool = False

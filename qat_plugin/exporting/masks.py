@@ -16,7 +16,7 @@ from qat_plugin.tracing.masks import heeds_masks
 from qat_plugin.tracing.recurrent import gets_mask
 
 # Keras's layers for these leave masked operands out.
-_MERGES_THAT_HEED = ops.Multiply, ops.Maximum, ops.Minimum, ops.Average
+_MASK_AWARE_MERGES = ops.Multiply, ops.Maximum, ops.Minimum, ops.Average
 
 
 class Seen(NamedTuple):
@@ -46,40 +46,42 @@ def with_explicit_masks(node: Node, instruction: Instruction, seen: Seen, made: 
     new = {mask: index for index, mask in enumerate(seen.leaving) if mask and mask not in made}
     made.update(new)
     makers = [
-        _given_masks(replace(instruction, op=_maker(op, index), outputs=[mask]), seen.arriving, reads_values)
+        _with_mask_inputs(replace(instruction, op=_mask_op(op, index), outputs=[mask]), seen.arriving, reads_values)
         for mask, index in new.items()
     ]
     if isinstance(op, ops.Mask):
         # Only the scores tell how many queries and keys a causal mask is for.
         needs_sizes = any(value.is_float and None in value.shape[2:] for value in instruction.inputs)
-        return [_given_masks(instruction, seen.arriving, reads_values=needs_sizes)]
+        return [_with_mask_inputs(instruction, seen.arriving, reads_values=needs_sizes)]
     if op.masked and isinstance(op, ops.Reshape):
         # It only puts a mask on the tensor, which the makers now compute.
         plain = replace(op, masked=False, call=lambda x: [tf.identity(x)])
         return [replace(instruction, op=plain, inputs=instruction.inputs[:1]), *makers]
-    if op.masked or not any(seen.arriving) or not _heeds(node, op):
+    if op.masked or not any(seen.arriving) or not _uses_masks(node, op):
         return [instruction, *makers]
     has_one_form = isinstance(op, ops.Recurrent) or (isinstance(op, ops.Mean) and op.axes == (1,))
     if has_one_form and seen.arriving[0]:
-        return [_given_masks(replace(instruction, op=replace(op, masked=True)), seen.arriving[:1]), *makers]
-    return [_given_masks(replace(instruction, op=replace(op, exact=False)), seen.arriving), *makers]
+        return [_with_mask_inputs(replace(instruction, op=replace(op, masked=True)), seen.arriving[:1]), *makers]
+    return [_with_mask_inputs(replace(instruction, op=replace(op, exact=False)), seen.arriving), *makers]
 
 
-def _heeds(node: Node, op: ops.Op) -> bool:
+def _uses_masks(node: Node, op: ops.Op) -> bool:
     layer = unwrapped(node.op)
     if isinstance(layer, Step) or not heeds_masks(layer):
         return False
     if isinstance(op, ops.Recurrent):
         return gets_mask(layer, len(node.inputs))
-    return not op.exact or takes_mask(layer) or isinstance(op, _MERGES_THAT_HEED)
+    return not op.exact or takes_mask(layer) or isinstance(op, _MASK_AWARE_MERGES)
 
 
-def _maker(op: ops.Op, index: int) -> ops.Mask:
+def _mask_op(op: ops.Op, index: int) -> ops.Mask:
     call: Any = op.call
     return ops.Mask(origin=op.origin, call=lambda *tensors: [mask_on(call(*tensors)[index])])
 
 
-def _given_masks(instruction: Instruction, masks: Sequence[Value | None], reads_values: bool = True) -> Instruction:
+def _with_mask_inputs(
+    instruction: Instruction, masks: Sequence[Value | None], reads_values: bool = True
+) -> Instruction:
     """The instruction with its inputs' masks as further inputs. Unless `reads_values`, float inputs are dropped."""
     call: Callable[..., list[Any]] = instruction.op.call
     kept = [value for value in instruction.inputs if reads_values or not value.is_float]

@@ -11,8 +11,8 @@ from qat_plugin.tracing.keras_private import compiled_metrics, declared_mode, ou
 
 # What the callbacks of Keras and of this package add.
 _ADDED = re.compile(r"learning_rate|loss_scale|skipped_steps|qat_.*")
-_MAKERS_OF_LOGS = ("train_step", "test_step", "compute_metrics", "get_metrics_result", "evaluate")
-_ANY_MEASURE = (keras.Metric, keras.metrics.Mean, keras.metrics.Sum, keras.metrics.MeanMetricWrapper)
+_LOGGING_METHODS = ("train_step", "test_step", "compute_metrics", "get_metrics_result", "evaluate")
+_GENERIC_METRICS = (keras.Metric, keras.metrics.Mean, keras.metrics.Sum, keras.metrics.MeanMetricWrapper)
 
 
 def check_monitor(monitor: str, model: keras.Model, reader: keras.callbacks.Callback) -> None:
@@ -80,10 +80,10 @@ def _mode_of_metric(metric: Any) -> str | None:
         return "min"
     if not isinstance(metric, keras.Metric):
         return _mode_of_function(metric)
-    parents = [cls for cls in type(metric).__mro__ if _is_stock(cls) and issubclass(cls, keras.Metric)]
+    parents = [cls for cls in type(metric).__mro__ if _is_built_in(cls) and issubclass(cls, keras.Metric)]
     # A mean gives whatever it is fed.
     makers = [metric.result, metric.update_state] if isinstance(metric, keras.metrics.Mean) else [metric.result]
-    if not all(map(_is_stock, makers)) and parents[0] not in _ANY_MEASURE:
+    if not all(map(_is_built_in, makers)) and parents[0] not in _GENERIC_METRICS:
         # It has its parent's direction, but may give another figure, as a PSNR does from the squared error.
         return None
     return declared_mode(metric)
@@ -98,8 +98,8 @@ def _mode_of_function(function: Any) -> str | None:
     return mode
 
 
-def _is_stock(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).startswith(("keras.", "qat_plugin."))
+def _is_built_in(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith(("keras.", "qat_plugin."))
 
 
 def _callbacks_may_add_logs(model: keras.Model, reader: keras.callbacks.Callback) -> bool:
@@ -107,11 +107,11 @@ def _callbacks_may_add_logs(model: keras.Model, reader: keras.callbacks.Callback
         return True
     names = "on_epoch_end", "on_test_end", "on_train_batch_end", "on_batch_end"
     earlier = fit.callbacks[: fit.callbacks.index(reader) + 1]
-    return not all(_is_stock(getattr(callback, name)) for callback in earlier for name in names)
+    return not all(_is_built_in(getattr(callback, name)) for callback in earlier for name in names)
 
 
 def _model_may_add_logs(model: keras.Model) -> bool:
-    """The user's own step or metric may log under any name."""
+    """The user's own training step or metric may log under any name."""
     results = [metric.result for _, metric in compiled_metrics(model) if isinstance(metric, keras.Metric)]
-    methods = [getattr(model, name) for name in _MAKERS_OF_LOGS]
-    return not all(map(_is_stock, [*results, *methods]))
+    methods = [getattr(model, name) for name in _LOGGING_METHODS]
+    return not all(map(_is_built_in, [*results, *methods]))

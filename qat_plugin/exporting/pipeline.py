@@ -92,7 +92,7 @@ def export(
         raise QATError(message_of(refused))
     with on_the_cpu(graph):
         frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
-        frozen = split(frozen, Stage.PRIMITIVES, is_attention) if FORMATS[format].spells_attention else frozen
+        frozen = split(frozen, Stage.PRIMITIVES, is_attention) if FORMATS[format].decomposes_attention else frozen
         shipped = (
             with_rounded_outputs(frozen, target, bool(int8_io))
             if is_for_the_target and target.quantizes_results

@@ -41,7 +41,7 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
     """
     destination = check_request(path, format, options)
     check_target(qmodel, format, options)
-    with _unnoticed():
+    with _without_side_effects():
         model = _with_ranges(qmodel)
         if options.get("validation_data") is not None:
             _check_data(in_precision(trace_quantized(model, "ExportModel"), "float32"), options)
@@ -76,7 +76,7 @@ def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> 
 
 
 @contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
+def _without_side_effects() -> Iterator[None]:
     """Mutes warnings, which the real export gives, and restores the random state, so training gets the same seeds."""
     state = random.getstate()
     try:

@@ -1,4 +1,4 @@
-"""Our 8-bit codes count from 0, while LiteRT and StableHLO store them as int8, from -128."""
+"""Our 8-bit integer values count from 0, while LiteRT and StableHLO store them as int8, from -128."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ INT8_OFFSET = -128
 
 
 def stored(qvalues: Any, qparams: QParams) -> np.ndarray:
-    """Our codes as the int8 or int16 values in a file."""
+    """Our integer values as a file stores them, in int8 or int16."""
     if qparams.is_wide:
         return np.asarray(qvalues).astype(np.int16)
     return (np.asarray(qvalues) + INT8_OFFSET).astype(np.int8)

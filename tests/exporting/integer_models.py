@@ -120,7 +120,7 @@ def shared_head():
 
 
 def with_tiny_channels(target):
-    """Gammas that leave a channel's bias far beyond int32 on the grid of its weights."""
+    """Gammas that leave a channel's bias far beyond int32 with the scale of its weights."""
     model = chain((4, 4, 3), layers.Conv2D(5, 3, name="conv"), norm := layers.BatchNormalization())
     norm.gamma.assign([1.0, 1e-9, 0.0, -1e-25, -0.5])
     norm.beta.assign([0.1, 2.0, -1.5, 1.0, 0.3])

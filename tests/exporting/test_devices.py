@@ -78,7 +78,7 @@ def recurrent():
     ],
 )
 @needs_micro
-def test_micro_computes_the_models_codes(build, scheme, tmp_path):
+def test_micro_computes_the_models_integers(build, scheme, tmp_path):
     qmodel, x = for_litert(build(), scheme)
     report = qat.export(qmodel, tmp_path / "m.tflite", device="micro", validation_data=x)
     assert "match" in report.details["Layer by layer"]
@@ -121,7 +121,7 @@ def test_a_c_array_compiles_and_holds_the_file(name, symbol, tmp_path):
 
 
 @needs_ethos
-def test_four_bit_codes_land_on_the_npu_and_shrink_its_flash(tmp_path):
+def test_four_bit_weights_land_on_the_npu_and_shrink_its_flash(tmp_path):
     model = randomize(chain((8, 8, 32), layers.Conv2D(64, 3, activation="relu"), layers.Flatten(), layers.Dense(8)))
     eight, four = (
         qat.export(for_litert(model, qat.Scheme(weight_bits=bits))[0], tmp_path / "m.tflite", device=U55)
@@ -188,7 +188,7 @@ def test_a_file_that_kills_vela_is_an_error(tmp_path):
 @pytest.mark.parametrize("target", ["onnxruntime", "litert", "tensorrt"])
 def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_path):
     model = chain((8, 8, 16), *(layers.Conv2D(16, 3, activation="relu") for _ in range(2)), layers.Dense(4))
-    # The largest codes side by side, on inputs near the top of their range.
+    # The largest integer values side by side, on inputs near the top of their range.
     kernel = model.layers[-3].kernel
     kernel.assign(np.random.default_rng(0).uniform(0.7, 1, kernel.shape))
     x = np.abs(inputs_for(model)).clip(0, 1)

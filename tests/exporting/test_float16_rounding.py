@@ -35,7 +35,7 @@ def test_only_the_checks_copy_rounds_in_float32(export):
     assert {types.get(name) for name in scales} == {onnx.TensorProto.FLOAT16}
 
 
-def test_a_wrong_step_is_still_found(export, monkeypatch):
+def test_a_wrong_scale_is_still_found(export, monkeypatch):
     right = Builder.parameters
     monkeypatch.setattr(
         Builder,

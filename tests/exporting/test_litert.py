@@ -34,7 +34,7 @@ class File:
         self.named = {tensor.name.decode(): tensor for tensor in graph.tensors if tensor.name}
         self.ops = [(OP_NAMES[self.model.operatorCodes[op.opcodeIndex].builtinCode], op) for op in graph.operators]
 
-    def qtype(self, index):
+    def qparams(self, index):
         found = self.tensors[index].quantization
         return found.scale[0], found.zeroPoint[0]
 
@@ -47,7 +47,7 @@ class File:
         return data.view(dtype)[: np.prod(tensor.shape)].reshape(tensor.shape)
 
 
-def test_the_file_holds_the_trained_codes_and_grids_and_reports_beside_float(tmp_path):
+def test_the_file_holds_the_trained_integers_and_scales_and_reports_beside_float(tmp_path):
     qmodel, x = for_litert()
     report = export(qmodel, tmp_path, validation_data=(x, np.arange(16) % 4))
     assert report.integer_layers == ["stem", "depthwise", "project", "logits"]
@@ -90,9 +90,9 @@ def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_p
         assert (schema.TensorType.FLOAT32 in types) == (name in ("QUANTIZE", "DEQUANTIZE"))
         if name in ("CONCATENATION", "RESHAPE", "PAD", "MINIMUM") or "POOL" in name or "RESIZE" in name:
             int8 = [i for i in (*op.inputs, *op.outputs) if file.tensors[i].type == schema.TensorType.INT8]
-            assert len(set(map(file.qtype, int8))) <= 1
+            assert len(set(map(file.qparams, int8))) <= 1
         if name in ("SOFTMAX", "LOGISTIC", "TANH"):
-            assert file.qtype(op.outputs[0]) == ((1 / 128, 0) if name == "TANH" else (1 / 256, -128))
+            assert file.qparams(op.outputs[0]) == ((1 / 128, 0) if name == "TANH" else (1 / 256, -128))
     # Devices without XNNPACK use these kernels.
     builtin = Runner(report.path.read_bytes(), delegate=False).run(keras.tree.flatten(x))
     assert error(outputs(qmodel, x), builtin) < (0.03 if scheme == "w8a8" else 0.1)
@@ -110,7 +110,7 @@ def test_int8_inputs_and_outputs_with_fixed_sizes(tmp_path):
 
 
 @pytest.mark.once
-def test_four_bit_kernels_are_packed_and_keep_their_codes(tmp_path):
+def test_four_bit_kernels_are_packed_and_keep_their_integers(tmp_path):
     model = chain((5, 5, 3), layers.Conv2D(33, 3, name="odd"), layers.Conv2D(64, 1, name="pointwise"))
     qmodel, x = for_litert(model, qat.Scheme(weight_bits=4))
     loose = export(qmodel, tmp_path, int8_weights=True)
@@ -142,7 +142,7 @@ def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tm
 
 
 @pytest.mark.once
-def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_codes(tmp_path, without_float_file):
+def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_integers(tmp_path, without_float_file):
     inputs, head = [keras.Input((6,)), keras.Input((6,))], layers.Dense(3, "softmax")
     qmodel, x = for_litert(keras.Model(inputs, [head(tensor) for tensor in inputs]))
     assert export(qmodel, tmp_path, validation_data=x).relative_error < 0.01

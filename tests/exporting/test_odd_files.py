@@ -74,7 +74,7 @@ def recurrent():
     return chain((8, 4), layers.Conv1D(4, 3, 2, activation="relu"), layers.GRU(4), layers.Dense(2))
 
 
-def test_a_loop_that_reads_codes(tmp_path):
+def test_a_loop_that_reads_quantized_values(tmp_path):
     assert_ships(recurrent(), "onnxruntime", tmp_path)
 
 
@@ -86,7 +86,7 @@ def test_a_softmax_in_the_middle_and_a_sum_behind_the_last_bias(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore:Quantization damages")
-def test_a_mean_on_a_far_coarser_grid_than_its_input(tmp_path):
+def test_a_mean_with_a_far_larger_scale_than_its_input(tmp_path):
     model = side_by_side((4, 4, 3), layers.GlobalAveragePooling2D())
     qmodel, x = calibrated(model, target="onnxruntime")
     mean = next(layer for layer in qmodel.layers if layer.name.startswith("global") and layer.name.endswith(".quant"))

@@ -82,5 +82,5 @@ def test_files_of_8_bits_run_in_older_runtimes(variable, files):
             error(expected, [found[each.name.decode()] for each in signature.outputs])
             for found in (np.load(f"{report.path}.out.npz"), today)
         )
-        # Where sums cancel, the codes that any runtime's own rounding flips make a larger error.
+        # Where sums cancel, the integer values that any runtime's own rounding flips make a larger error.
         assert older < max(0.04, newer)

@@ -37,7 +37,7 @@ class File:
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", once("w4a8"), "w4a4"])
-def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
+def test_the_trained_integers_feed_each_op_directly(scheme, tmp_path):
     qmodel, x = calibrated(awkward_net(), scheme)
     file = File(qmodel, tmp_path, validation_data=x)
     assert list(file.weighted) == file.report.integer_layers == ["stem", "depthwise", "project", "logits"]
@@ -57,7 +57,7 @@ def test_the_trained_codes_feed_each_op_directly(scheme, tmp_path):
 
 
 @pytest.mark.once
-def test_four_bit_activations_are_clipped_to_their_grid(tmp_path):
+def test_four_bit_activations_are_clipped_to_their_range(tmp_path):
     qmodel, x = calibrated(scheme="w4a4")
     assert error(outputs(qmodel, x * 5), File(qmodel, tmp_path).run({"images": x * 5})) < 5e-3
 
@@ -123,7 +123,7 @@ def test_other_schemes(scheme, tmp_path):
 
 
 @pytest.mark.once
-def test_a_float_input_is_not_rounded_to_the_grid_from_before_a_bilinear_resize(tmp_path):
+def test_a_float_input_is_not_rounded_with_the_scale_from_before_a_bilinear_resize(tmp_path):
     stack = layers.Conv2D(4, 1, name="a"), layers.UpSampling2D(interpolation="bilinear"), layers.Conv2D(2, 1, name="b")
     rules = [qat.Rule("a", quantize_output=True), qat.Rule("b", activation_bits=None)]
     qmodel, x = calibrated(chain((4, 4, 3), *stack), rules=rules)

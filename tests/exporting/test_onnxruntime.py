@@ -50,7 +50,7 @@ def constants(path):
     return [numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
 
 
-def test_the_runtime_fuses_the_trained_codes_and_grids_into_integer_kernels(tmp_path):
+def test_the_runtime_fuses_the_trained_integers_and_scales_into_integer_kernels(tmp_path):
     qmodel, x = for_onnxruntime()
     with pytest.warns(qat.QATWarning, match="session.x64quantprecision"):
         report = export(qmodel, tmp_path, validation_data=x)
@@ -65,8 +65,8 @@ def test_the_runtime_fuses_the_trained_codes_and_grids_into_integer_kernels(tmp_
     stem = wrappers(qmodel)["stem"].qvalues_and_scales()[0].transpose(3, 2, 0, 1)
     assert any(np.array_equal(array, stem) for array in stored)
     by_name = {tensor.name: array for tensor, array in zip(graph.initializer, stored, strict=True)}
-    qtypes = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
-    assert qtypes == {(float(q.scale()), int(q.zero_point())) for q in quantizers(qmodel).values()}
+    all_qparams = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
+    assert all_qparams == {(float(q.scale()), int(q.zero_point())) for q in quantizers(qmodel).values()}
 
 
 @pytest.mark.slow_after(2)
@@ -101,7 +101,7 @@ def test_the_session_option_prevents_saturation(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("error:On x86 CPUs")
-def test_four_bit_kernels_are_packed_keep_their_codes_and_need_no_option(tmp_path):
+def test_four_bit_kernels_are_packed_keep_their_integers_and_need_no_option(tmp_path):
     qmodel, x = for_onnxruntime(dense_net(255), qat.Scheme(weight_bits=4))
     loose = export(qmodel, tmp_path, int8_weights=True).size_bytes
     report = export(qmodel, tmp_path)
@@ -146,7 +146,7 @@ def test_a_skipped_layer_stays_in_float_and_is_reported(tmp_path):
 
 
 @pytest.mark.once
-def test_a_layer_of_quantized_weights_that_is_fed_codes_runs_in_integers(tmp_path):
+def test_a_layer_of_quantized_weights_that_is_fed_quantized_values_runs_in_integers(tmp_path):
     qmodel, x = for_onnxruntime(rules=[qat.Rule("depthwise", activation_bits=None)])
     report = export(qmodel, tmp_path)
     assert "depthwise" in report.integer_layers

@@ -79,7 +79,7 @@ def volume():
 
 
 def through_the_converter(folder, x):
-    """The file's outputs, the types that its convolutions read, and the steps of its activations."""
+    """The file's outputs, the types that its convolutions read, and the scales of its activations."""
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     file = tf.lite.Interpreter(model_content=converter.convert())
@@ -113,9 +113,9 @@ def test_it_passes_through_the_tflite_converter(build, target, scheme, tmp_path)
     options = {"validation_data": x, "batch_size": qmodel.input_shape[0]}
     assert qat.export(qmodel, tmp_path / "model", format="saved_model", **options).relative_error < 0.02
     result, types, file_scales = through_the_converter(tmp_path / "model", x)
-    # Codes of under 8 bits ride on a step of one.
+    # Integer values of under 8 bits are stored with a scale of one.
     assert all(np.isclose(scale, [*scales(qmodel), 1], rtol=1e-4).any() for scale in file_scales)
-    # LiteRT's fixed-point kernels round a few codes the other way, which a norm or a 4-bit grid behind them enlarges.
+    # LiteRT's fixed-point kernels round a few values the other way, which a later norm or 4-bit quantizer enlarges.
     assert error(outputs(qmodel, x), [result]) < (0.03 if target == "litert" else 0.01)
     assert types == {np.int8} or (build, scheme) != (residual_net, "w4a8")
 

@@ -1,4 +1,4 @@
-"""The calls that LiteRT does in several integer steps."""
+"""The calls that LiteRT does in several integer ops."""
 
 import keras
 import numpy as np

@@ -17,7 +17,7 @@ def export(qmodel, folder, **options):
     return qat.export(qmodel, folder / "model.mlir", format="stablehlo", **options)
 
 
-def test_the_text_has_quantized_types_and_the_trained_codes(tmp_path):
+def test_the_text_has_quantized_types_and_the_trained_integers(tmp_path):
     qmodel, _ = calibrated(
         chain((5, 5, 3), layers.Conv2D(4, 3, name="conv")), qat.Scheme(weight_bits=4), target="litert"
     )
@@ -53,7 +53,7 @@ def others():
         (others, "w8a8"),
     ],
 )
-def test_iree_computes_the_models_codes(build, scheme, tmp_path):
+def test_iree_computes_the_models_integers(build, scheme, tmp_path):
     qmodel, x = calibrated(randomize(build()), scheme, target="litert")
     report = export(qmodel, tmp_path, validation_data=x, batch_size=2)
     assert report.details["Compared through"].startswith("IREE")

@@ -62,7 +62,7 @@ def test_the_engine_agrees_with_keras_on_a_gpu(batch_size, tmp_path):
 @pytest.mark.once
 def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_path, monkeypatch):
     qmodel, _ = calibrated()
-    # Steps along the input axis are valid ONNX, which the builder takes without a word and runs in float.
+    # Scales along the input axis are valid ONNX, which the builder takes without a word and runs in float.
     weights = quantized.weights
 
     def on_the_input_axis(builder, name, kernel, order):

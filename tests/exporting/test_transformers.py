@@ -30,7 +30,7 @@ def engine(qmodel, folder, **options):
 @pytest.mark.parametrize(
     ("scheme", "kind", "gpus"), [("w8a8", "Int8", "8.0, 8.6"), ("fp8", "FP8", "capability 8.9, 12.0")]
 )
-def test_tensorrt_fuses_attention_on_codes(scheme, kind, gpus, tmp_path):
+def test_tensorrt_fuses_attention_on_quantized_values(scheme, kind, gpus, tmp_path):
     qmodel, x = calibrated(encoder(), scheme)
     report = engine(qmodel, tmp_path, validation_data=x)
     assert report.details["Attention"] == f"1 of 1 fused, 1 in {kind}"
@@ -49,7 +49,7 @@ def test_attention_that_would_not_fuse_stays_in_float(case, tmp_path):
 
 
 @pytest.mark.slow
-def test_float16_fuses_the_attention_that_has_no_codes(tmp_path):
+def test_float16_fuses_the_attention_that_is_not_quantized(tmp_path):
     qmodel, x = calibrated(encoder(96))
     assert engine(qmodel, tmp_path, float16=True, validation_data=x).details["Attention"] == "1 of 1 fused, 1 in Half"
 
@@ -73,7 +73,7 @@ def test_a_language_model_in_blocks_is_packed_and_takes_any_length(target, run, 
     model = language_model(128, tokens=2000)
     qmodel = qat.quantize(model, "w4-block", target=target, calibration_data=token_ids())
     report = export_for(target, qmodel, tmp_path / "file", validation_data=token_ids())
-    # A second copy of the table, or unpacked codes, would add far more.
+    # A second copy of the table, or unpacked integers, would add far more.
     assert report.size_bytes < 1.18 * qat.summary(qmodel).size_bytes
     assert (
         f"{7 if FUSES_PER_CHANNEL else 6} MatMulNBits" in report.details["Ops once optimized"]

@@ -52,7 +52,7 @@ def test_tensorrt_has_none():
 @pytest.mark.parametrize("qparams", [QParams(1e-3, 0, True), QParams(0.1, 30)])
 @pytest.mark.parametrize("function", [np.exp, np.floor, lambda x: (abs(x) + 1e-3) ** -0.5])
 @pytest.mark.parametrize("in_float", [False, True])
-def test_a_table_of_straight_pieces_is_right_for_every_code(function, qparams, in_float):
+def test_a_table_of_straight_pieces_is_right_for_every_integer_value(function, qparams, in_float):
     source, builder = QParams(1e-4, 0, True), Builder()
     exact = function(pointwise.values_of(source)) / qparams.scale + qparams.zero_point
     wanted, x = np.clip(exact, qparams.storage.low, qparams.storage.high), builder.tensor((1, 2**16), source)

@@ -53,13 +53,13 @@ def opened(worker: Worker, content: bytes, builder: Builder | None = None) -> tu
         run = OpenFile(worker, micro_runtime.Runner, content)
         worker.call(micro_runtime.Runner.log_allocations, run.runner)
     except QATError as error:
-        if builder is None or not (culprit := _culprit(worker.log, builder)):
+        if builder is None or not (culprit := _failure_in(worker.log, builder)):
             raise
         raise QATError(f"{culprit} Change that layer, or leave out device for a file that LiteRT runs.") from error
     return run, int(re.findall(r"Arena allocation total (\d+) bytes", worker.log)[0])
 
 
-def _culprit(log: str, builder: Builder) -> str:
+def _failure_in(log: str, builder: Builder) -> str:
     if missing := re.search(r"Didn't find op for builtin opcode '(\w+)'", log):
         layer = next(op.layer for op in builder.ops() if op.name == missing[1])
         return f"LiteRT Micro has no {missing[1]}, which {layer!r} needs."

@@ -1,7 +1,7 @@
 """OpenVINO: check that it runs each kernel in int8, and compare its outputs and its speed.
 
-It fuses ops differently once a tensor is an output. So the codes inside the file are checked in the format's own
-runtime, and OpenVINO is compared from end to end.
+It fuses ops differently once a tensor is an output. So the integer values inside the file are checked in the format's
+own runtime, and OpenVINO is compared from end to end.
 """
 
 import functools

@@ -36,7 +36,7 @@ def _openvino() -> Any:
 
 
 def saturates() -> bool:
-    """Whether a convolution of the largest codes comes out too small on this CPU."""
+    """Whether a convolution of the largest integer values comes out too small on this CPU."""
     openvino = _openvino()
     shape = [1, 16, 1, 1]
     opset = openvino.opset13
@@ -65,7 +65,7 @@ class Runner:
         return [tensor.data.copy() for tensor in self._request.output_tensors]
 
     def kernels(self) -> list[Kernel]:
-        def told(node: Any, key: str) -> str:
+        def runtime_info(node: Any, key: str) -> str:
             return node.get_rt_info()[key].astype(str)
 
         def reads_bytes(node: Any) -> bool:
@@ -77,7 +77,7 @@ class Runner:
             return math.prod(shape.to_shape()) if shape.is_static else 0
 
         return [
-            Kernel(told(node, "originalLayersNames"), weight_count(node), reads_bytes(node))
+            Kernel(runtime_info(node, "originalLayersNames"), weight_count(node), reads_bytes(node))
             for node in self._model.get_runtime_model().get_ordered_ops()
-            if told(node, "layerType") in _KERNELS
+            if runtime_info(node, "layerType") in _KERNELS
         ]

@@ -20,7 +20,7 @@ class Device:
     takes_packed_qvalues: bool = False
     # LiteRT's pointwise ops that the device lacks.
     lacks: tuple[str, ...] = ()
-    # How many steps a builtin pointwise op may be off before a lookup table replaces it.
+    # How far a builtin pointwise op's integer values may be off before a lookup table replaces it.
     function_error: float = 0.5
 
 

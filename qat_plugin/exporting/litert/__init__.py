@@ -1,1 +1,1 @@
-"""The `litert` format, written op by op so that no converter chooses a grid."""
+"""The `litert` format, written op by op so that no converter chooses a scale or a zero point."""

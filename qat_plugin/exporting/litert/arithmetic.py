@@ -8,7 +8,7 @@ from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.litert.layout import on_result_qparams
 from qat_plugin.numerics.qtype import INT16, UINT8, QParams
 
-# How many 16-bit codes the runtime's interpolated exp may be off.
+# How far the runtime's interpolated exp may be off, in 16-bit integer values.
 _INTERPOLATED_EXP = 8.0
 
 
@@ -26,14 +26,14 @@ def extreme(name: str) -> Emitter:
 
 def multiply(request: Request) -> Tensor:
     builder, qparams, unit = request.builder, request.qparams, request.x.qparams.scale * request.inputs[1].qparams.scale
-    # Where MUL would overflow, so few products are in range that a grid with a code for each loses nothing.
+    # Where MUL would overflow, so few products are in range that each can have an integer value of its own.
     own = qparams if qparams.is_wide or 127 * unit < 255 * qparams.scale else QParams(unit, 128)
     x = builder.op("MUL", request.inputs, request.shape, own, fusedActivationFunction=request.fused)
     return pointwise.on_qparams(request.worker, builder, x, qparams)
 
 
 def average(request: Request) -> Tensor:
-    """Add on a grid of twice the step, where the sum has the average's codes, and then halve."""
+    """Add with twice the scale, so that the sum has the average's integer values, and then halve."""
     doubled = request.qparams._replace(scale=2 * request.qparams.scale)
     total = request.builder.op("ADD", request.inputs, request.shape, doubled)
     return pointwise.rescale(request.builder, total, 0.5, request.qparams)
@@ -44,7 +44,7 @@ def softmax(request: Request) -> Tensor:
 
 
 def softmax_error(request: Request) -> float:
-    """In 16 bits, each exponential comes from a table that ends at e^-10, and may be one code off."""
+    """In 16 bits, each exponential comes from a table that ends at e^-10, and may be off by one."""
     return _INTERPOLATED_EXP + 1.5 * (request.shape[-1] or 0) if request.qparams.is_wide else 1.0
 
 

@@ -15,7 +15,7 @@ from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
 from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
 from qat_plugin.process_settings import shared_by_threads
 
-# Wide codes come as int32, which every op that moves values takes.
+# 16-bit values come as int32, which every op that moves values takes.
 _OF_QVALUES = schema.TensorType.INT8, schema.TensorType.INT32
 
 
@@ -24,8 +24,8 @@ def convert(
 ) -> None:
     """`tensors` has our tensor for each name in `leftovers`. `exposed` are those read from outside the file.
 
-    The converter sees only floats. Where we feed one of its ops codes, that op only moves or compares them, so its
-    results become codes on the same grid.
+    The converter sees only floats. Where we feed one of its ops quantized values, that op only moves or compares them,
+    so its results get the same scale and zero point.
     """
     read = {index for op in builder.graph.operators for index in op.inputs} | {tensor.index for tensor in exposed}
     wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
@@ -61,7 +61,7 @@ def convert(
         for op in subgraph.operators:
             opcode = model.operatorCodes[op.opcodeIndex]
             name, version = OP_NAMES[max(opcode.builtinCode, opcode.deprecatedBuiltinCode)], opcode.version
-            if subgraph is main and _hands_on_qvalues(ours.tensors, op):
+            if subgraph is main and _propagate_quantization(ours.tensors, op):
                 version = max(version, builder.version_of(ours, op, name))
             builder.set_opcode(subgraph, op, name, version)
             for key, index in vars(op.builtinOptions or op).items():
@@ -74,16 +74,16 @@ def convert(
     _put_in_order(ours)
 
 
-def _is_of_use(record: logging.LogRecord) -> bool:
+def _is_useful(record: logging.LogRecord) -> bool:
     """The converter asks for an argument that is ours to give, and that a function of constants does not need."""
     return "trackable_obj" not in record.getMessage()
 
 
 @shared_by_threads
 def _without_useless_log() -> Iterator[None]:
-    logging.getLogger("absl").addFilter(_is_of_use)
+    logging.getLogger("absl").addFilter(_is_useful)
     yield
-    logging.getLogger("absl").removeFilter(_is_of_use)
+    logging.getLogger("absl").removeFilter(_is_useful)
 
 
 @_without_useless_log()
@@ -103,8 +103,8 @@ def _converted(function: Any, names: list[str]) -> Any:
         ) from error
 
 
-def _hands_on_qvalues(tensors: list[Any], op: Any) -> bool:
-    """Whether the op reads codes. If so, its float results are given their type and grid."""
+def _propagate_quantization(tensors: list[Any], op: Any) -> bool:
+    """Whether the op reads quantized values. If so, its float results get their type, scale and zero point."""
     qvalues = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_QVALUES]
     qvalues = [tensor for tensor in qvalues if tensor.quantization and tensor.quantization.scale is not None]
     for tensor in (tensors[index] for index in op.outputs if qvalues):

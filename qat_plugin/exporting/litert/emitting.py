@@ -12,7 +12,7 @@ from qat_plugin.numerics.qtype import QParams
 
 @dataclass(frozen=True)
 class Request:
-    """Write `node` on these inputs, with its result on `scale`."""
+    """Write `node` on these inputs, with its result quantized by `qparams`."""
 
     builder: Builder
     worker: Worker

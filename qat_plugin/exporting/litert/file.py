@@ -62,7 +62,7 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
 
 
 class IntegerFile:
-    """A file whose ops pass codes to each other. It is run once in LiteRT when it is made."""
+    """A file whose ops pass integer values to each other. It is run once in LiteRT when it is made."""
 
     def __init__(self, job: Job) -> None:
         job.require_fixed_sizes("A litert file")
@@ -70,12 +70,12 @@ class IntegerFile:
             self._job, self._worker, self.writer = job, worker, Writer(job, worker)
             self.content = self.writer.builder.finish(self.writer.inputs, self.writer.outputs)
             self._run = OpenFile(worker, runtime.Runner, self.content)
-            self._ops, self._qtypes = worker.call(runtime.inspect, self._run.runner, self.content)
+            self._ops, self._end_qparams = worker.call(runtime.inspect, self._run.runner, self.content)
 
     def qvalue_reader(
         self, output_qvalues: Callable[[bytes, Sequence[np.ndarray]], list[np.ndarray]], run: Run
     ) -> Callable[[Sequence[np.ndarray]], QValues]:
-        """`output_codes` runs a file's bytes on inputs, and gives the outputs as they are stored."""
+        """`output_qvalues` runs a file's bytes on inputs, and gives the outputs as they are stored."""
         writer, taps = self.writer, {f"tap_{value.index}": value for value in self.writer.qvalues.values()}
 
         def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
@@ -116,8 +116,8 @@ class IntegerFile:
             details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The results are the same"
         ends = {name: tensor.qparams for name, tensor in (writer.inputs | writer.outputs).items()}
         return details | {
-            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *qtype)
-            for name, qtype in self._qtypes.items()
+            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *qparams)
+            for name, qparams in self._end_qparams.items()
             if name in ends and ends[name].scale
         }
 

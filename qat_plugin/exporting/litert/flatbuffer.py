@@ -45,7 +45,7 @@ _OPTIONS = {
     "WHILE": "While",
 }
 _NO_QPARAMS = QParams(0.0, 0)
-# The grid of a tensor of codes, or the name of another type.
+# The scale and zero point of a quantized tensor, or the name of another type.
 Kind = QParams | str
 
 
@@ -110,7 +110,7 @@ class Builder:
         return self.constant(values, "int32")
 
     def qvalues(self, qvalues: Any, qparams: QParams) -> Tensor:
-        """A constant on an activation's grid."""
+        """A constant that is quantized as an activation is."""
         return self._filled(self.tensor(np.shape(qvalues), qparams), stored(qvalues, qparams).tobytes())
 
     def weights(self, qvalues: np.ndarray, scales: np.ndarray, axis: int, *, pack: bool = False) -> Tensor:

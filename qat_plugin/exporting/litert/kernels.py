@@ -41,7 +41,7 @@ def window(padding: str, strides: Sequence[int]) -> dict[str, int]:
 def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Tensor]:
     """The kernel, in the op's own layout, and the bias."""
     builder, node, op = request.builder, request.node, request.node.op
-    scales, bias_scales = _within_reach(op.kernel.scales.ravel(), request.x, request.qparams)
+    scales, bias_scales = _capped_scales(op.kernel.scales.ravel(), request.x, request.qparams)
     # The input may have been widened since the bias was rounded.
     finer = round(float(op.bias.scales.ravel()[0] / op.kernel.scales.ravel()[0]) / request.x.qparams.scale)
     bias = op.bias.qvalues.astype(np.int64) * finer
@@ -52,7 +52,7 @@ def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Te
 
 
 def _sum_type(request: Request, bias: np.ndarray) -> type:
-    """The bias's type, which sets the accumulator's. On wide codes, int32 is several times as fast as int64."""
+    """The bias's type, which sets the accumulator's. On 16-bit inputs, int32 is several times as fast as int64."""
     op = request.node.op
     if not request.x.qparams.is_wide:
         return np.int32
@@ -65,7 +65,7 @@ def dense(request: Request) -> Tensor:
     builder, qvalues = request.builder, request.node.op.kernel.qvalues
     rows = qvalues.reshape(qvalues.shape[-2:]).T
     if request.packs and request.device:
-        # LiteRT Micro has int4 weights with a step per channel in convolutions only.
+        # LiteRT Micro has int4 weights with a scale per channel in convolutions only.
         count = math.prod(size or 1 for size in request.shape[:-1])
         inputs = [builder.reshape(request.x, (1, 1, count, rows.shape[1])), *_constants(request, rows[:, None, None])]
         options = {"fusedActivationFunction": request.fused, **window("valid", (1, 1))}
@@ -121,11 +121,11 @@ def rounding_error(request: Request) -> float:
     return min(0.5 + multiplier * (1 if op.has_channel_bias else 1.5), 1.0)
 
 
-def _within_reach(scales: np.ndarray, x: Tensor, qparams: QParams) -> tuple[np.ndarray, np.ndarray]:
-    """The steps to store for a kernel and its bias.
+def _capped_scales(scales: np.ndarray, x: Tensor, qparams: QParams) -> tuple[np.ndarray, np.ndarray]:
+    """The scales to store for a kernel and its bias.
 
-    XNNPACK aborts where one unit of the sum is 256 codes of the result or more, as before a ReLU that never fires.
-    There every sum but zero saturates, and it does so on a smaller step too.
+    XNNPACK aborts where one unit of the sum is 256 or more units of the result, as before a ReLU that never fires.
+    There every sum but zero saturates, and it does so with a smaller scale too.
     """
     scales = np.minimum(scales, _LARGEST_MULTIPLIER * qparams.scale / x.qparams.scale).astype(np.float32)
     return scales, scales * np.float32(x.qparams.scale)
@@ -137,7 +137,7 @@ def pad(builder: Builder, x: Tensor, widths: Any) -> Tensor:
 
 
 def affine(request: Request) -> Tensor:
-    """MUL and ADD would round the constants to 8 bits. A depthwise 1x1 convolution keeps them in its steps and bias."""
+    """MUL and ADD would round the constants to 8 bits. A 1x1 depthwise convolution has them as scales and bias."""
     builder, op, x, qparams, fused = request.builder, request.node.op, request.x, request.qparams, request.fused
     factor, example = np.asarray(op.factor, float), [1, *(size or 1 for size in x.shape[1:])]
     factors, offsets = (np.broadcast_to(each, example)[0] for each in (factor, op.offset - op.centre * factor))
@@ -148,7 +148,7 @@ def affine(request: Request) -> Tensor:
     scales = scales_that_hold(offsets, wanted, x.qparams.scale, factors == 0)
     qvalues = np.round(factors / scales).astype(np.int8).reshape(1, 1, 1, -1)
     bias = integer_bias(offsets, scales, x.qparams.scale).qvalues.astype(np.int64 if qparams.is_wide else np.int32)
-    scales, bias_scales = _within_reach(scales, x, qparams)
+    scales, bias_scales = _capped_scales(scales, x, qparams)
     constants = builder.weights(qvalues, scales, 3), builder.weights(bias, bias_scales, 0)
     rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
     shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
@@ -158,7 +158,7 @@ def affine(request: Request) -> Tensor:
 
 
 def affine_error(request: Request) -> float:
-    """The offset is rounded to a 127th of what one code of the input adds."""
+    """The offset is rounded to a 127th of the factor times the input's scale."""
     return 0.5 + request.x.qparams.scale * float(np.abs(request.node.op.factor).max()) / 127 / request.qparams.scale
 
 

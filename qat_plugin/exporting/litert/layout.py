@@ -1,4 +1,4 @@
-"""The LiteRT ops without weights that move, pick or average codes."""
+"""The LiteRT ops without weights that move, pick or average integer values."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def transpose(request: Request) -> Tensor:
 
 
 def on_result_qparams(request: Request) -> list[Tensor]:
-    """The inputs, moved to the result's grid, for an op that only picks among their values."""
+    """The inputs, requantized to the result's scale and zero point, for an op that only picks among their values."""
     return [pointwise.on_qparams(request.worker, request.builder, x, request.qparams) for x in request.inputs]
 
 

@@ -8,7 +8,7 @@ from qat_plugin.exporting.litert.flatbuffer import Tensor
 from qat_plugin.exporting.storage import stored
 
 _ONE = 2**15
-# The score of a masked position: below every code by more than the whole 16-bit range.
+# The score of a masked position: below every integer value by more than the whole 16-bit range.
 _FAR_BELOW = -(2**17)
 _BYTE = 256
 

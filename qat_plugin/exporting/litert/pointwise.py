@@ -1,7 +1,7 @@
-"""Any function of one code as LiteRT ops.
+"""Any function of one integer value as LiteRT ops.
 
-The function is known only by its result for each code, so it does not matter how the model spells it. A builtin op is
-used if the runtime's own kernels, run on every code, give those results; a lookup table does the rest.
+The function is known only by its result for each input, so it does not matter how the model writes it. A builtin op is
+used if the runtime's own kernels, run on every input, give those results; a lookup table does the rest.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from qat_plugin.planning.targets import LITERT
 
 Emit = Callable[[Builder, Tensor], Tensor]
 
-# Results closer than this many 8-bit steps count as equal.
+# Results closer than this share of an 8-bit scale count as equal.
 _SAME = 0.01
 
 
@@ -45,7 +45,7 @@ def _exact_qvalues(values: np.ndarray, qparams: QParams) -> np.ndarray:
 def apply(
     worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, qparams: QParams, device: Device | None = None
 ) -> tuple[Tensor, float]:
-    """`results` are the function of `values_of(x.scale)`. Also gives how many steps a code may be off."""
+    """`results` are the function of `values_of(x.qparams)`. Also gives how far an integer value may be off."""
     wanted, same = _exact_qvalues(results, qparams), _SAME * qparams.storage.levels_in_a_byte_level
     allowed = device.function_error if device else 0.5
     if x.qparams.is_wide or qparams.is_wide:
@@ -66,7 +66,7 @@ def apply(
 def leaky_relu(
     worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, qparams: QParams, slope: float
 ) -> Tensor | None:
-    """The builtin op, which NPUs have, or None if it is a step or more off on these grids."""
+    """The builtin op, which NPUs have, or None if it is off by one or more with these scales."""
 
     def emit(builder: Builder, value: Tensor) -> Tensor:
         return builder.op("LEAKY_RELU", [value], value.shape, qparams, alpha=slope)
@@ -83,7 +83,7 @@ def on_qparams(worker: Worker, builder: Builder, x: Tensor, qparams: QParams) ->
 
 
 def rescale(builder: Builder, x: Tensor, factor: float, qparams: QParams) -> Tensor:
-    """Multiply by a constant. Also replaces QUANTIZE, whose XNNPACK kernel keeps only 8 bits of the steps' ratio."""
+    """Multiply by a constant. Also replaces QUANTIZE, whose XNNPACK kernel keeps only 8 bits of the scales' ratio."""
     own = QParams(abs(factor) / 127, 0 if qparams.is_wide else 128, qparams.is_wide)
     constant = builder.qvalues(own.qvalue(factor), own)
     return builder.op("MUL", [x, constant], x.shape, qparams)
@@ -100,7 +100,7 @@ def _candidates(
     x: np.ndarray, y: np.ndarray, qvalues: np.ndarray, qparams: QParams
 ) -> Iterator[tuple[np.ndarray, Emit]]:
     """Functions that have builtin ops: their values at `x`, and how to write them."""
-    yield from _squashing(x, qparams, lambda _, value: value)
+    yield from _sigmoid_and_tanh(x, qparams, lambda _, value: value)
     sloping = np.flatnonzero((qvalues > qvalues.min()) & (qvalues < qvalues.max()))
     if len(sloping) > 1 and np.ptp(y[sloping]):
         factor, offset = np.polyfit(x[sloping], y[sloping], 1)
@@ -114,7 +114,7 @@ def _candidates(
 
 
 def _builtins(x: np.ndarray, qparams: QParams, lacking: Sequence[str]) -> Iterator[tuple[np.ndarray, Emit]]:
-    """Candidates whose builtin op takes any grids. Each is one op that NPUs have, while a table is three ops."""
+    """Candidates whose builtin op takes any ranges. Each is one op that NPUs have, while a table is three ops."""
 
     def op(name: str, count: int = 1, **options: Any) -> Emit:
         return lambda builder, value: builder.op(name, [value] * count, value.shape, qparams, **options)
@@ -139,7 +139,7 @@ def _builtins(x: np.ndarray, qparams: QParams, lacking: Sequence[str]) -> Iterat
 
 def _wide_candidates(x: np.ndarray, y: np.ndarray, qparams: QParams) -> Iterator[tuple[np.ndarray, Emit]]:
     if qparams.is_wide:
-        yield from _squashing(x, qparams, widened)
+        yield from _sigmoid_and_tanh(x, qparams, widened)
     ends = qparams.qvalue([y.min(), y.max()])
     bounds = np.where(ends != qparams.qvalue(x[[0, -1]]), ends, (qparams.storage.low, qparams.storage.high))
     yield (
@@ -153,7 +153,7 @@ def widened(builder: Builder, x: Tensor) -> Tensor:
     return x if x.qparams.is_wide else builder.each("QUANTIZE", x, kind=x.qparams.widened())
 
 
-def _squashing(x: np.ndarray, qparams: QParams, prepare: Emit) -> Iterator[tuple[np.ndarray, Emit]]:
+def _sigmoid_and_tanh(x: np.ndarray, qparams: QParams, prepare: Emit) -> Iterator[tuple[np.ndarray, Emit]]:
     def builtin(name: str) -> Emit:
         return lambda builder, value: builder.each(name, prepare(builder, value), kind=qparams)
 
@@ -165,7 +165,7 @@ def _squashing(x: np.ndarray, qparams: QParams, prepare: Emit) -> Iterator[tuple
 def _line(builder: Builder, x: Tensor, factor: float, offset: float, qparams: QParams) -> Tensor:
     if abs(offset) < _SAME * qparams.scale:
         return rescale(builder, x, factor, qparams)
-    # On this grid the product is exact, so only the sum is rounded.
+    # With this scale and zero point the product is exact, so only the sum is rounded.
     zero_point = x.qparams.zero_point if factor > 0 else 255 - x.qparams.zero_point
     x = rescale(builder, x, factor, QParams(x.qparams.scale * abs(factor), zero_point))
     qvalue = np.clip(round(abs(offset) / qparams.scale), 1, 127)
@@ -180,7 +180,7 @@ def _measured_error(worker: Worker, emit: Emit, source: QParams, wanted: np.ndar
     try:
         found = worker.call(run_with_both_kernels, content, stored(_every_qvalue(source), source)[None])
     except QATError:
-        # The kernels refuse extreme ratios of steps, and may have damaged the process's memory in doing so.
+        # The kernels refuse extreme ratios of scales, and may have damaged the process's memory in doing so.
         worker.stop()
         return np.inf
     return float(np.abs(unstored(np.array(found)) - wanted).max())

@@ -52,7 +52,7 @@ class Runner:
 
 
 def inspect(runner: Runner, content: bytes) -> tuple[list[str], dict[str, tuple[float, int]]]:
-    """Run the file once. Gives the names of its ops, and the step and zero point of each input and output."""
+    """Run the file once. Gives the names of its ops, and the scale and zero point of each input and output."""
     runner.run_raw([np.zeros(details["shape"], details["dtype"]) for details in runner.inputs])
     ops = [op["op_name"] for op in Runner(content, delegate=False).interpreter._get_ops_details()]
     return ops, {details["name"]: details["quantization"] for details in (*runner.inputs, *runner.outputs)}

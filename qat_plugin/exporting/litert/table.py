@@ -1,7 +1,7 @@
 """From ops to LiteRT's.
 
-A chain of pointwise ops has no row, as `writing` makes it one function of a code. The converter writes `Rearrange`,
-and `loops` writes `Recurrent`.
+A chain of pointwise ops has no row, as `writing` makes it one function of an integer value. The converter writes
+`Rearrange`, and `loops` writes `Recurrent`.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class Row(NamedTuple):
     emit: Emitter
     # Whether it can do a ReLU or a ReLU6 as well.
     fuses: bool = False
-    # How many steps a code may be off, where that is more than rounding explains.
+    # How far an integer value may be off, where that is more than rounding explains.
     error: Callable[[Request], float] = lambda _: 0.0
 
 
@@ -25,7 +25,7 @@ def _kernel(emit: Emitter) -> Row:
 
 
 def _fixed_point(emit: Emitter) -> Row:
-    """A row for an op in fixed-point arithmetic, which may round to either neighbouring code."""
+    """A row for an op in fixed-point arithmetic, which may round to either neighbouring integer."""
     return Row(emit, error=lambda _: 1.0)
 
 

@@ -1,4 +1,4 @@
-"""The LiteRT ops that read a table: functions of a code, and embeddings."""
+"""The LiteRT ops that read a table: functions of one integer value, and embeddings."""
 
 import numpy as np
 
@@ -7,12 +7,12 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.storage import INT8_OFFSET, stored
 from qat_plugin.numerics.qtype import INT16, QParams
 
-# The 16-bit range is cut into stretches of this many codes. Within a stretch, all pieces have the same width.
+# The 16-bit range is cut into stretches of this many values. Within a stretch, all pieces have the same width.
 _STRETCH = 1024
 
 
 def looked_up(builder: Builder, x: Tensor, table: np.ndarray, qparams: QParams, in_float: bool) -> Tensor:
-    """`table` has a code of the result for each code of 8 bits."""
+    """`table` has the quantized result for each 8-bit input."""
     positions = builder.each("SUB", builder.each("CAST", x, kind="int32"), INT8_OFFSET)
     if in_float and qparams.is_wide:
         return builder.each("CAST", builder.gather(builder.constant(table, "float32"), positions), kind=qparams)
@@ -22,7 +22,7 @@ def looked_up(builder: Builder, x: Tensor, table: np.ndarray, qparams: QParams, 
 def interpolated(
     builder: Builder, x: Tensor, wanted: np.ndarray, qparams: QParams, tolerance: float, in_float: bool
 ) -> Tensor:
-    """`wanted` has the unrounded result for each 16-bit code, which as a table would take 128 kB.
+    """`wanted` has the unrounded result for each 16-bit input, which as a table would take 128 kB.
 
     So the function is cut into straight pieces, which are short only where it bends. LiteRT Micro gathers and divides
     wide numbers only `in_float`.
@@ -67,7 +67,7 @@ def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def embedding(request: Request) -> Tensor:
-    """The table is stored as the codes of the result, unless that would take more room than its own codes do."""
+    """The table is stored with the result's scale and zero point, unless that would take more room than its own."""
     builder, kernel, qparams, ids = request.builder, request.node.op.kernel, request.qparams, request.x
     ids = ids if ids.kind in ("int32", "int64") else builder.each("CAST", ids, kind="int32")
     name = f"{request.node.name}/kernel"
@@ -84,6 +84,6 @@ def embedding(request: Request) -> Tensor:
 
 
 def embedding_error(request: Request) -> float:
-    """The rows' steps may be rounded to 16 bits."""
+    """The rows' scales may be rounded to 16 bits."""
     kernel = request.node.op.kernel
     return 0.5 + kernel.qtype.high * float(kernel.scales.max()) / INT16.high / request.qparams.scale

@@ -32,7 +32,7 @@ class WeightsOnlyWriter:
         for node in program.nodes:
             self.builder.layer = node.name
             if node not in self.written:
-                self._leave(node)
+                self._leave_to_converter(node)
             else:
                 (self._lookup if isinstance(node.op, ops.Lookup) else self._dense)(node)
         self.inputs = {value.name: self._tensors[value] for value in program.inputs}
@@ -41,16 +41,16 @@ class WeightsOnlyWriter:
         if self._leftovers:
             convert(job, self.builder, self._leftovers, tensors, self.outputs.values())
 
-    def _leave(self, node: Instruction) -> None:
+    def _leave_to_converter(self, node: Instruction) -> None:
         self._tensors |= {value: self.builder.tensor(value.shape, value.dtype) for value in node.outputs}
         inputs = [(str(self._tensors[value].index), value.shape) for value in node.inputs]
         self._leftovers.append(Leftover(node, inputs, [str(self._tensors[value].index) for value in node.outputs]))
 
     def _converted(self, node: Instruction, call: Callable[..., Any], inputs: list[Value], result: Value) -> Tensor:
-        self._leave(Instruction(node.name, ops.Opaque(call=lambda *x: [call(*x)]), inputs, [result]))
+        self._leave_to_converter(Instruction(node.name, ops.Opaque(call=lambda *x: [call(*x)]), inputs, [result]))
         return self._tensors[result]
 
-    def _own(self, name: str, inputs: Sequence[Tensor], shape: Shape, **options: Any) -> Value:
+    def _float_op(self, name: str, inputs: Sequence[Tensor], shape: Shape, **options: Any) -> Value:
         self._tensors[result := Value(shape)] = self.builder.op(name, inputs, shape, "float32", **options)
         return result
 
@@ -59,7 +59,7 @@ class WeightsOnlyWriter:
         count = None if None in ids.shape else math.prod(size or 0 for size in ids.shape)
         flat = self._converted(node, lambda x: tf.cast(tf.reshape(x, [-1]), "int32"), [ids], Value((count,), "int32"))
         table = self._matrix(node, rearranged(node.op.kernel, np.transpose))
-        rows = self._own("EMBEDDING_LOOKUP", [flat, table], (count, width))
+        rows = self._float_op("EMBEDDING_LOOKUP", [flat, table], (count, width))
         self._converted(node, lambda x, like: _reshaped(x, like, ids.rank, [width]), [rows, ids], node.result)
 
     def _dense(self, node: Instruction) -> None:
@@ -76,7 +76,7 @@ class WeightsOnlyWriter:
         )
         options = {"keepNumDims": True, "asymmetricQuantizeInputs": True}
         inputs = [flat, self._matrix(node, kernel), _NO_TENSOR]
-        sums = self._own("FULLY_CONNECTED", inputs, (*x.shape[:kept], math.prod(sizes)), **options)
+        sums = self._float_op("FULLY_CONNECTED", inputs, (*x.shape[:kept], math.prod(sizes)), **options)
 
         def finish(x: Any) -> Any:
             x = _reshaped(x, x, kept, sizes) if len(sizes) > 1 else x

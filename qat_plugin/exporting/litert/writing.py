@@ -1,7 +1,7 @@
 """From a program to LiteRT ops.
 
-Each quantizer asks for the op that computes its codes. What has to be in float asks for its operands in float, and goes
-to the converter.
+Each quantizer asks for the op that computes its integer values. What has to be in float asks for its operands in float,
+and goes to the converter.
 """
 
 import math
@@ -31,7 +31,7 @@ from qat_plugin.planning.flow import IntegerFlow
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
 _BYTES = QParams(1.0, 0)
-# The error, in 16-bit steps, from widening to 16 bits for one op and narrowing again.
+# The error, in 16-bit integer values, from widening to 16 bits for one op and narrowing again.
 _WIDE_SLACK = 3
 
 
@@ -42,13 +42,13 @@ class Writer:
         program = absorb_flattening(program) if job.device and job.device.is_embedded else program
         self.program = halved_kernels(program) if job.halves_kernels else program
         self._job, self._worker = job, worker
-        # A value may be in the file as codes, as it is, or both.
+        # A value may be in the file quantized, unquantized, or both.
         self._qvalues: dict[Value, Tensor] = {}
         self._plain: dict[Value, Tensor] = {}
         self._wide: dict[Tensor, Tensor] = {}
         self._leftovers: list[Leftover] = []
         self._shared: dict[str, Tensor] = {}
-        # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may take its codes, in steps.
+        # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may move its integer values.
         self.qvalues: dict[str, Tensor] = {}
         self.errors = errors_behind_loops(job.program)
         self.packed: set[str] = set()
@@ -91,21 +91,21 @@ class Writer:
         elif not node.inputs:
             self._plain[node.result] = self.builder.constant(op.op.call()[0], node.result.dtype)
         elif isinstance(op, ops.InFloat):
-            self._leave(replace(node, op=op.op), list(map(self._as_it_is, node.inputs)), None)
+            self._leave_to_converter(replace(node, op=op.op), list(map(self._unquantized, node.inputs)), None)
         elif isinstance(op, ops.Recurrent):
-            results = loops.recurrent(self.builder, node, list(map(self._as_it_is, node.inputs)))
+            results = loops.recurrent(self.builder, node, list(map(self._unquantized, node.inputs)))
             self._plain.update(zip(node.outputs, results, strict=True))
         elif isinstance(op, ops.Rearrange | ops.Position):
             x = self._as_qvalues(node.inputs[0])
             given = (
                 self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0) if x.qparams.is_wide else x
             )
-            self._leave(node, [given, *map(self._as_it_is, node.inputs[1:])], x.qparams)
+            self._leave_to_converter(node, [given, *map(self._unquantized, node.inputs[1:])], x.qparams)
         elif isinstance(op, ops.Move):
             self._qvalues[node.result] = self._emit(node, self._as_qvalues(node.inputs[0]).qparams)[0]
 
-    def _leave(self, node: Instruction, inputs: list[Tensor], qparams: QParams | None) -> None:
-        """Leave `node` to the converter. With `scale`, its float results are codes of its first input's type."""
+    def _leave_to_converter(self, node: Instruction, inputs: list[Tensor], qparams: QParams | None) -> None:
+        """Leave `node` to the converter. With `qparams`, its float results are quantized, in its first input's type."""
         results = [
             self.builder.tensor(x.shape, inputs[0].kind if qparams and x.is_float else x.dtype) for x in node.outputs
         ]
@@ -120,7 +120,7 @@ class Writer:
         named = [(str(tensor.index), tensor.shape) for tensor in inputs]
         self._leftovers.append(Leftover(node, named, [str(tensor.index) for tensor in results]))
 
-    def _as_it_is(self, value: Value) -> Tensor:
+    def _unquantized(self, value: Value) -> Tensor:
         if value not in self._plain and value not in self.program.producer:
             raise QATError(f"A float layer reads the input {value.name!r}, so it cannot be int8. Leave out int8_io.")
         if value not in self._plain:
@@ -128,14 +128,14 @@ class Writer:
         return self._plain[value]
 
     def _as_qvalues(self, value: Value) -> Tensor:
-        """The value as codes. After a float op that only moved values, quantizing on the same grid is exact."""
+        """The value as integers. After a float op that only moved values, quantizing as before it is exact."""
         if value not in self._qvalues:
             qparams = self._job.program.qparams_of(value) or _BYTES
             self._qvalues[value] = self._quantized(value, qparams)
         return self._qvalues[value]
 
     def _quantized(self, value: Value, qparams: QParams) -> Tensor:
-        """QUANTIZE takes floats and codes. Of plain integers it would make zeros."""
+        """QUANTIZE takes floats and quantized values. Of plain integers it would make zeros."""
         x = self._plain[value]
         if value.dtype == "uint8" and qparams == _BYTES:
             self.builder.standing_for(x, _BYTES.scale)
@@ -145,7 +145,7 @@ class Writer:
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
-        # A grid of fewer bits uses the lowest codes, so int8's own saturation clips its lower end.
+        # A format of fewer bits uses the lowest integer values, so int8's own saturation clips its lower end.
         qvalues = pointwise.clip(self.builder, self._rounded(node), node.op.qtype.low, node.op.qtype.high)
         self._qvalues[node.result] = qvalues
         if node.op.in_model:
@@ -166,7 +166,7 @@ class Writer:
         else:
             fused = _FUSED.get(bounds, 0) if row_of(source.op).fuses else 0
             x, error = self._emit(source, qparams, fused)
-            self._allow(quantizer, error)
+            self._allow_error(quantizer, error)
         return x if fused else pointwise.clip(self.builder, x, *qparams.qvalue(bounds))
 
     def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
@@ -174,20 +174,20 @@ class Writer:
         if len(chain) == 1 and isinstance(chain[0].op, ops.LeakyRelu):
             own = pointwise.leaky_relu(self._worker, self.builder, x, values, qparams, chain[0].op.slope)
             if own:
-                self._allow(quantizer, 1.0)
+                self._allow_error(quantizer, 1.0)
                 return own
         qvalues, error = pointwise.apply(self._worker, self.builder, x, values, qparams, self._job.device)
-        self._allow(quantizer, error)
+        self._allow_error(quantizer, error)
         return qvalues
 
-    def _allow(self, quantizer: Instruction, error: float) -> None:
+    def _allow_error(self, quantizer: Instruction, error: float) -> None:
         self.errors[quantizer.name] = max(self.errors[quantizer.name], error)
 
     def _emit(self, node: Instruction, qparams: QParams, fused: int = 0) -> tuple[Tensor, float]:
-        """The result, and how many steps it may be off. An op has one width, so any wide tensor widens the others."""
+        """The result, and how far its integers may be off. An op has one width, so a wide tensor widens the rest."""
         builder, op = self.builder, node.op
         reads_qvalues = not isinstance(op, ops.SelfContained)
-        inputs = [self._as_qvalues(x) if x.is_float and reads_qvalues else self._as_it_is(x) for x in node.inputs]
+        inputs = [self._as_qvalues(x) if x.is_float and reads_qvalues else self._unquantized(x) for x in node.inputs]
         is_wide = qparams.is_wide or any(x.qparams.is_wide for x in inputs)
         inputs = [self._widened(x) if is_wide and x.qparams.scale else x for x in inputs]
         packs = kernels.can_pack(op) and not (self._job.int8_weights or is_wide)
@@ -224,7 +224,7 @@ class Writer:
     def _output(self, value: Value) -> Tensor:
         self.builder.layer = self._layer_of(self.program.producer[value])
         if not self._is_int8(value):
-            return self._as_it_is(value)
+            return self._unquantized(value)
         if value not in self._job.program.quantizer_of:
             name = self.program.producer[value].name
             raise QATError(f"{name!r} computes an output in float, so that cannot be int8. Leave out int8_io.")

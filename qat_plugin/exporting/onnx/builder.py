@@ -40,9 +40,9 @@ def type_of(qtype: QType) -> int:
 
 
 class Builder:
-    """With `in_integers`, codes are unsigned, and every op reads a DQ of its own so that the runtime fuses it.
+    """With `in_integers`, activations are unsigned, and every op reads its own DQ so that the runtime fuses it.
 
-    With `packs`, codes of 4 bits that have a step per channel are stored two a byte.
+    With `packs`, 4-bit weights that have a scale per channel are stored two a byte.
     """
 
     def __init__(self, program: Program, opset: int, *, in_integers: bool, packs: bool = False) -> None:
@@ -54,7 +54,7 @@ class Builder:
         # The floating type of each value, and that of the op which is being written.
         self.dtypes: dict[Value, type] = {}
         self.dtype: type = np.float32
-        # The names of the nodes that do each layer's product, and the tensor with each quantizer's codes.
+        # The names of the nodes that do each layer's product, and the tensor with each quantizer's quantized values.
         self.products: dict[str, list[str]] = {}
         self.qvalues: dict[str, Tensor] = {}
         # By floating type: each embedding's weights, and the tensor that a tied head transposes.
@@ -107,8 +107,8 @@ class Builder:
         if key not in self._made:
             self._made[key] = self.own_constant(array)
         elif self.in_integers and array.dtype == np.int8:
-            # With its precise kernels, ONNX Runtime fails on codes that two ops read. So each reader gets a copy,
-            # which the runtime makes when it loads the file.
+            # With its precise kernels, ONNX Runtime fails on an int8 constant that two ops read. So each reader gets a
+            # copy, which the runtime makes when it loads the file.
             self._made[key] = self.node("Reshape", self._made[key], self.integers(array.shape))
         return self._made[key]
 
@@ -142,7 +142,7 @@ class Builder:
     def read(self, value: Value, order: Order | None = None, *, as_qvalues: bool | None = None) -> str:
         """The name of `value` in the op's type, and in this order of axes if one is given.
 
-        With `as_codes`, a value on a grid comes straight from a DQ.
+        With `as_qvalues`, a quantized value comes straight from a DQ.
         """
         name, have = self.tensors[value]
         if order not in (None, have):
@@ -153,7 +153,7 @@ class Builder:
         return self.requantized(value, name) if (self.in_integers if as_qvalues is None else as_qvalues) else name
 
     def requantized(self, value: Value, name: str) -> str:
-        """Runtimes look for a DQ right at the op. Rounding again on the same grid changes no value."""
+        """Runtimes look for a DQ right at the op. Quantizing again with the same parameters changes no value."""
         qparams = self.program.qparams_of(value)
         if qparams is None or name in self._dequantized:
             return name
@@ -166,7 +166,7 @@ class Builder:
         return self.once("DequantizeLinear", self.once("QuantizeLinear", name, *parameters), *parameters)
 
     def _in_dynamic_blocks(self, value: Value, name: str, quantizer: Instruction) -> str:
-        """Round in blocks, at the product that reads the value only: finding the steps twice would cost time."""
+        """Round in blocks, at the product that reads the value only: finding the scales twice would cost time."""
         qtype, unit = quantizer.op.qtype, float(unit_of_scales(quantizer.op.qparams.scale))
         sizes = self.integers(
             [*[0] * (value.rank - 1), (value.shape[-1] or 0) // qtype.dynamic_block, qtype.dynamic_block]

@@ -1,4 +1,4 @@
-"""Put the codes of a registered layer's kernel into what tf2onnx made of that layer.
+"""Put the integer values of a registered layer's kernel into what tf2onnx made of that layer.
 
 Left to itself, tf2onnx would fold them into a float constant. So the kernel goes in as an input, and is followed here.
 """
@@ -19,7 +19,7 @@ from qat_plugin.numerics.formats import QuantizedArray
 
 
 def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list[Leftover]) -> None:
-    """Do to the codes what the graph does to the kernel's layout, and feed them straight to the op."""
+    """Rearrange the integer values as the graph rearranges the kernel, and feed them straight to the op."""
     producers = {name: node for node in builder.nodes for name in node.output}
     shapes = {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in converted.value_info}
     readers = defaultdict(list)

@@ -46,7 +46,7 @@ def build(job: Job, path: Path) -> tuple[Written, Artifact]:
 
 
 def check_structure(written: Written) -> None:
-    """Every quantized layer reads codes through a DQ, and its quantized input through another."""
+    """Every quantized layer reads its quantized kernel through a DQ, and its quantized input through another."""
     graph = written.model.graph
     try:
         onnx.checker.check_model(source_of(written.model, written.path))

@@ -59,7 +59,7 @@ def keep_in_float(builder: Builder) -> None:
     for node in list(builder.nodes):
         # The runtime aborts when it moves a DQ up to a loop that reads the tensor by name.
         reads = [(inner, index) for inner in list(walk([node]))[1:] for index in range(len(inner.input))]
-        # It would quantize a float kernel. Its integer softmax is a step off, and no faster.
+        # It would quantize a float kernel. Its integer softmax is off by one, and no faster.
         if node.op_type == "Softmax" or (node.op_type in WEIGHTED_OPS and node.input[1] in builder.initializers):
             reads.append((node, 0))
         for reader, index in reads:
@@ -73,7 +73,7 @@ def keep_activations_apart(builder: Builder) -> None:
 
 
 def keep_reshapes_apart(builder: Builder) -> None:
-    """OpenVINO moves a kernel's steps past a reshape, and may then apply them along another axis."""
+    """OpenVINO moves a kernel's scales past a reshape, and may then apply them along another axis."""
     _hide_products_from(builder, ["Reshape"])
 
 

@@ -10,7 +10,7 @@ from qat_plugin.exporting.onnx.fusion import hidden
 from qat_plugin.exporting.onnx.quantized import padding_attributes
 from qat_plugin.ir.program import Instruction
 
-# Outside these ratios of the input's step to the result's, the runtime's integer mean may refuse to run.
+# Outside these ratios of the input's scale to the result's, the runtime's integer mean may refuse to run.
 _MEAN_RATIOS = 2.0**-12, 2.0**8
 _FAR = 2**31 - 1
 
@@ -127,7 +127,9 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
         if global_pool and keeps_axes and axes and len(others) == 2 and others[0] == 0:
             order = (*others, *sorted(axes))
             x = builder.read(value, order)
-            return Tensor(builder.node(global_pool, x if _is_in_reach(builder, node) else hidden(builder, x)), order)
+            return Tensor(
+                builder.node(global_pool, x if _has_safe_scale_ratio(builder, node) else hidden(builder, x)), order
+            )
         x, order = identity(builder, node)
         places = sorted(map(order.index, axes))
         x = builder.reduction(op_type, x, places, keepdims=keeps_axes)
@@ -136,7 +138,7 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
     return emit
 
 
-def _is_in_reach(builder: Builder, node: Instruction) -> bool:
+def _has_safe_scale_ratio(builder: Builder, node: Instruction) -> bool:
     program = builder.program
     reader, read = program.sole_consumer(node.result), program.qparams_of(node.inputs[0])
     written = program.qparams_of(reader.result) if reader else None

@@ -25,7 +25,7 @@ def quantize(builder: Builder, node: Instruction) -> Tensor:
 
 
 def _float_qvalues(builder: Builder, node: Instruction) -> Tensor:
-    """NumPy has no type for FP8 or FP4 codes, so the check reads the values that they stand for."""
+    """NumPy has no type for FP8 or FP4, so the check reads the dequantized values."""
     x, order = builder.read(node.inputs[0]), builder.order_of(node.inputs[0])
     if node.op.qtype.dynamic_block:
         return Tensor(x, order)
@@ -35,7 +35,7 @@ def _float_qvalues(builder: Builder, node: Instruction) -> Tensor:
 
 
 def _signed_qvalues(builder: Builder, node: Instruction) -> str:
-    """TensorRT has int8 only, so a smaller grid gets a clip in front."""
+    """TensorRT has int8 only, so a format with fewer values gets a clip in front."""
     op, x = node.op, builder.read(node.inputs[0])
     if op.qtype != INT8:
         scale: np.ndarray = np.asarray(op.qparams.scale, builder.dtype)
@@ -44,7 +44,7 @@ def _signed_qvalues(builder: Builder, node: Instruction) -> str:
 
 
 def _wide_qvalues(builder: Builder, node: Instruction) -> str:
-    """No runtime's kernel writes 16-bit codes, so nothing is lost by a clip in float."""
+    """No runtime's kernel writes 16-bit integers, so nothing is lost by a clip in float."""
     op, x = node.op, builder.read(node.inputs[0])
     qparams = op.qparams._replace(scale=op.qparams.scale / op.factor)
     if (ends := qparams.qvalue(op.bounds, op.qtype)).tolist() != [INT16.low, INT16.high]:
@@ -53,13 +53,13 @@ def _wide_qvalues(builder: Builder, node: Instruction) -> str:
 
 
 def _unsigned_qvalues(builder: Builder, node: Instruction) -> str:
-    """The Q is right behind the op that does the arithmetic, and clipping is done on the codes, if at all."""
+    """The Q is right behind the op that does the arithmetic, and clipping is done on the integers, if at all."""
     op, value = node.op, node.inputs[0]
     requantizes = builder.program.qparams_of(value) not in (None, op.qparams)
     qparams = op.qparams._replace(scale=op.qparams.scale / op.factor)
     qvalues = builder.node("QuantizeLinear", builder.read(value, as_qvalues=requantizes), *builder.parameters(qparams))
     ends = qparams.qvalue(op.bounds, op.qtype).tolist()
-    # Without a Clip, the runtime would merge two Q/DQ pairs in a row into one on a grid of its own choice.
+    # Without a Clip, the runtime would merge two Q/DQ pairs in a row into one with a scale of its own choice.
     if ends == [UINT8.low, UINT8.high] and not requantizes:
         return qvalues
     return builder.node("Clip", qvalues, *(builder.constant(end, np.uint8) for end in ends))
@@ -70,7 +70,9 @@ def _product(builder: Builder, node: Instruction, op_type: str, inputs: list[str
     return builder.node(op_type, *inputs, name=name, **attributes)
 
 
-def _sliding(builder: Builder, node: Instruction, op_type: str, channels: tuple[int, int], **attributes: Any) -> Tensor:
+def _convolution_node(
+    builder: Builder, node: Instruction, op_type: str, channels: tuple[int, int], **attributes: Any
+) -> Tensor:
     """`channels` are the kernel's last two axes, in the order that the op wants them first."""
     op, value = node.op, node.inputs[0]
     order, spatial = channels_first_order(value, op.channels_first), value.rank - 2
@@ -90,13 +92,15 @@ def padding_attributes(node: Instruction) -> dict[str, Any]:
 
 
 def convolution(builder: Builder, node: Instruction) -> Tensor:
-    return _sliding(builder, node, "Conv", (1, 0), group=node.op.groups, **padding_attributes(node))
+    return _convolution_node(builder, node, "Conv", (1, 0), group=node.op.groups, **padding_attributes(node))
 
 
 def transposed(builder: Builder, node: Instruction) -> Tensor:
     crops = np.transpose(node.op.crops)
     reach = {"output_padding": np.maximum(-crops[1], 0).tolist()} if crops.min() < 0 else {}
-    return _sliding(builder, node, "ConvTranspose", (0, 1), pads=np.maximum(crops, 0).ravel().tolist(), **reach)
+    return _convolution_node(
+        builder, node, "ConvTranspose", (0, 1), pads=np.maximum(crops, 0).ravel().tolist(), **reach
+    )
 
 
 def matmul(builder: Builder, node: Instruction) -> Tensor:

@@ -46,10 +46,10 @@ def truncates_float16() -> bool:
 
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["" : 19]> '
-        "probe (float16[1] x, float16 step, int8 zero) => (int8[1] code) {code = QuantizeLinear(x, step, zero)}"
+        "probe (float16[1] x, float16 scale, int8 zero) => (int8[1] y) {y = QuantizeLinear(x, scale, zero)}"
     )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    feed = {"x": np.array([0.75], np.float16), "step": np.ones((), np.float16), "zero": np.zeros((), np.int8)}
+    feed = {"x": np.array([0.75], np.float16), "scale": np.ones((), np.float16), "zero": np.zeros((), np.int8)}
     (qvalue,) = session.run(None, feed)
     return bool(qvalue[0] != 1)
 

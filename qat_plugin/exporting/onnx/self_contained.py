@@ -1,4 +1,4 @@
-"""Emitters of embeddings and of recurrent loops. Both compute in float around their codes."""
+"""Emitters of embeddings and of recurrent loops. Both have quantized weights, and give floats."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from qat_plugin.lowering.loops import LoopArithmetic
 from qat_plugin.numerics.formats import QuantizedArray, rearranged
 from qat_plugin.numerics.qtype import INT8
 
-# The zero point of both operands of a product. On unsigned codes alone, no CPU's kernel saturates.
+# The zero point of both operands of a product. Where both are unsigned, no CPU's kernel saturates.
 _MIDDLE = 128
 _TINY = 1e-20
 

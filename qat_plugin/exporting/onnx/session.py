@@ -1,4 +1,4 @@
-"""Have a worker open an ONNX model, and read the codes inside it."""
+"""Have a worker open an ONNX model, and read the quantized values inside it."""
 
 import functools
 import tempfile
@@ -31,14 +31,14 @@ def has_fp4(program: Program) -> bool:
 
 
 def rounding_in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that means the same: each Q reads its value and its step through a Cast to float32, which is exact."""
+    """A copy that means the same: each Q reads its value and its scale through a Cast to float32, which is exact."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     del copy.graph.node[:]
     for node in model.graph.node:
         inputs = list(node.input)
         if node.op_type == "QuantizeLinear":
-            inputs[:2] = f"{node.output[0]}/value", f"{node.output[0]}/step"
+            inputs[:2] = f"{node.output[0]}/value", f"{node.output[0]}/scale"
             for narrow, wide in zip(node.input[:2], inputs[:2], strict=True):
                 copy.graph.node.append(onnx.helper.make_node("Cast", [narrow], [wide], to=onnx.TensorProto.FLOAT))
         copy.graph.node.append(node)

@@ -1,4 +1,4 @@
-"""Kernels and biases as constants: codes behind a DQ, in the smallest type that the runtime takes."""
+"""Kernels and biases as constants: quantized values behind a DQ, in the smallest type that the runtime takes."""
 
 import numpy as np
 from onnx import TensorProto
@@ -18,11 +18,11 @@ def weights(builder: Builder, name: str, kernel: Weights, order: tuple[int, ...]
         return builder.constant(kernel.transpose(order))
     builder.require_fit(name, float(kernel.scales.max()) * kernel.qtype.high)
     if not kernel.format.block_size and builder.dtype is np.float16:
-        # Below 6e-5 a float16 step is coarse, so such a channel's codes are rounded to it afresh.
+        # Below 6e-5 a float16 scale is imprecise, so such a channel is quantized again with the rounded scale.
         kernel = kernel.with_scales(
             np.maximum(kernel.scales, np.finfo(np.float16).smallest_subnormal).astype(np.float16)
         )
-    # ONNX Runtime transposes the codes when it loads the file.
+    # ONNX Runtime transposes the table when it loads the file.
     qvalues = builder.node("Transpose", table, perm=(1, 0)) if table else stored_qvalues(builder, kernel, order)
     if size := kernel.format.block_size:
         scales = _block_scales(builder, kernel, kernel.scales[::size].transpose(order))
@@ -47,7 +47,7 @@ def _tied_table(builder: Builder, kernel: Weights) -> str | None:
 
 def _block_scales(builder: Builder, kernel: QuantizedArray, scales: np.ndarray) -> str:
     if not kernel.qtype.is_float:
-        # ONNX Runtime leaves a kernel in float if another reads the same steps.
+        # ONNX Runtime leaves a kernel in float if another reads the same scales.
         return builder.own_constant(scales.astype(builder.dtype))
     unit = unit_of_scales(float(scales.max()))
     return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))

@@ -47,7 +47,7 @@ class Written:
     program: Program
     # The names of the nodes that do each quantized layer's product.
     products: dict[str, list[str]]
-    # The tensor that holds each quantizer's codes.
+    # The tensor that holds each quantizer's quantized values.
     qvalues: dict[str, Tensor]
 
 

@@ -71,7 +71,7 @@ class Builder:
         return self.op("constant", [], values.shape, element or stored.element, value=value)
 
     def weights(self, array: QuantizedArray, storage: str) -> Tensor:
-        """With a step for each index of the last axis."""
+        """With a scale for each index of the last axis."""
         return self.constant(array.qvalues, channel_type(storage, array.channel_scales(), array.qvalues.ndim - 1))
 
     def as_type(self, x: Tensor, element: str) -> Tensor:

@@ -51,7 +51,7 @@ class _Function:
         return self.builder.finish(self.inputs, self.outputs)
 
     def text_with_qvalues(self) -> str:
-        """The function with each quantizer's codes as further outputs."""
+        """The function with each quantizer's integer values as further outputs."""
         plain = [
             self.builder.op("bitcast_convert", [x], x.shape, "i8" if "<i8" in x.element else "i16")
             for x in self.qvalues.values()

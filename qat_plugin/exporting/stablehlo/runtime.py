@@ -21,8 +21,8 @@ class Runner:
         import iree.runtime
 
         flags = ["--iree-llvmcpu-target-cpu=host"]
-        code = iree.compiler.compile_str(text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=flags)
-        self._module = iree.runtime.load_vm_flatbuffer(code, driver="local-sync")
+        binary = iree.compiler.compile_str(text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=flags)
+        self._module = iree.runtime.load_vm_flatbuffer(binary, driver="local-sync")
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = self._module.main(*map(np.ascontiguousarray, inputs))

@@ -1,7 +1,7 @@
 """From ops to StableHLO's.
 
-Kernels, and ops that only move codes, work on quantized types. The others are written as StableHLO defines them on such
-types: between a dequantize and a quantize.
+Kernels, and ops that only move values, work on quantized types. The others are written as StableHLO defines them on
+such types: between a dequantize and a quantize.
 """
 
 import functools
@@ -30,7 +30,7 @@ def _kernel(builder: Builder, node: Instruction, x: Tensor, name: str, **fields:
         kernel = builder.floats(op.kernel)
     else:
         kernel = builder.weights(op.kernel, f"i8<{op.kernel.qtype.low}:{op.kernel.qtype.high}>")
-    # Sums of wide codes may overflow int32.
+    # Sums of 16-bit integers may overflow int32.
     if not (isinstance(op.bias, QuantizedArray) and "<i8" in x.element):
         bias = op.bias.values() if isinstance(op.bias, QuantizedArray) else op.bias
         sums = builder.op(name, [builder.floats(x), builder.floats(kernel)], shape, FLOAT, **fields)

@@ -22,7 +22,7 @@ _TOOLKIT = Hosted(toolkit)
 class Engine:
     content: bytes
     details: dict[str, str]
-    # The quantized convolutions and matrix products that run on their codes, and for the others the reason.
+    # The quantized convolutions and matrix products that run on quantized values, and for the others the reason.
     integer_ops: list[str] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
     # The ops whose precision TensorRT does not report.

@@ -17,7 +17,7 @@ from qat_plugin.exporting.tensorrt.toolkit import toolkit
 DEFAULT_BATCH_SIZES = BatchSizes(1, 8, 32)
 # By the name of an input, its `ranges`.
 Ranges = Mapping[str, tuple[tuple[int, int, int], ...]]
-# By the type of codes: its name in the log, and the first compute capability that has kernels for it.
+# By the number format: its name in the log, and the first compute capability that has kernels for it.
 _TYPES = {
     "INT8": (precisions.INT8, (0, 0)),
     "INT4": (precisions.INT4, (8, 0)),
@@ -142,7 +142,7 @@ def build(definition: Any, signature: Signature) -> Built:
 
 
 def _type_of_qvalues(layer: Any) -> str:
-    """The type of the codes that the layer dequantizes, or "" if it does not."""
+    """The type of the values that the layer dequantizes, or "" if it does not."""
     name = layer.get_input(0).dtype.name if layer.type.name == "DEQUANTIZE" else ""
     return name if name in _TYPES else ""
 
@@ -156,7 +156,7 @@ def _block_sizes(definition: Any) -> dict[str, int]:
         if _type_of_qvalues(layer) != "INT4":
             continue
         qvalues, scales = (tuple(layer.get_input(index).shape) for index in range(2))
-        # A step for each channel, or one in all, has fewer axes.
+        # A scale for each channel, or one in all, has fewer axes.
         if len(scales) == len(qvalues):
             reader = layer
             while reader.type.name not in {*_PRODUCTS, "GATHER"} and reader.get_output(0).name in readers:
@@ -170,10 +170,10 @@ def _tag_products(definition: Any) -> list[Product]:
     layers = [definition.get_layer(index) for index in range(definition.num_layers)]
     producers = {layer.get_output(i).name: layer for layer in layers for i in range(layer.num_outputs)}
 
-    def qvalues_in(tensor: Any) -> str:
+    def quantized_type(tensor: Any) -> str:
         layer = tensor and producers.get(tensor.name)
         if layer and layer.type.name in ("SHUFFLE", "SQUEEZE", "UNSQUEEZE"):
-            return qvalues_in(layer.get_input(0))
+            return quantized_type(layer.get_input(0))
         return _type_of_qvalues(layer) if layer else ""
 
     taken = {tag for layer in layers for tag in precisions.TAG.findall(layer.name)}
@@ -182,7 +182,7 @@ def _tag_products(definition: Any) -> list[Product]:
     for layer in layers:
         operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
         is_product = layer.type.name in _PRODUCTS and len(operands) == 2
-        kinds = list(map(qvalues_in, operands)) if is_product else [""]
+        kinds = list(map(quantized_type, operands)) if is_product else [""]
         if (all(kinds) or kinds[-1] == "INT4") and not precisions.ATTENTION_PART.match(layer.name):
             if not precisions.TAG.match(layer.name):
                 layer.name = layer.metadata = next(fresh) + layer.name

@@ -1,4 +1,4 @@
-"""Which ops an engine does on codes, by the engine inspector or, where there is no GPU, the builder's verbose log."""
+"""Which ops an engine runs quantized, by the engine inspector or, without a GPU, the builder's verbose log."""
 
 import json
 import re
@@ -48,10 +48,10 @@ def from_log(messages: Iterable[str]) -> dict[str, str]:
 def fused_attention(messages: Iterable[str]) -> dict[str, str]:
     """By the tag of its first product, the type that each fused kernel reads."""
     fused = (layer for layer in _logged_layers(messages) if _FUSED_ATTENTION.match(layer.ops) and layer.input_types)
-    return {tag: _first_qvalues(layer.input_types) for layer in fused for tag in ATTENTION.findall(layer.ops)}
+    return {tag: _first_quantized_type(layer.input_types) for layer in fused for tag in ATTENTION.findall(layer.ops)}
 
 
-def _first_qvalues(types: list[str]) -> str:
+def _first_quantized_type(types: list[str]) -> str:
     return next((kind for kind in types if kind in _INTEGER_TYPES), types[0])
 
 
@@ -98,4 +98,4 @@ def _types_by_tag(layers: Iterable[_Layer]) -> dict[str, str]:
         tag: next((kind for kind in types if kind not in _INTEGER_TYPES), types[0]) for tag, types in kernels.items()
     }
     # A very small product gets no kernel of its own, and is generated inside a neighbour's.
-    return {tag: _first_qvalues(types) for tag, types in helpers.items() if types} | untold | found
+    return {tag: _first_quantized_type(types) for tag, types in helpers.items() if types} | untold | found

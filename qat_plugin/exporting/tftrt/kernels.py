@@ -32,12 +32,12 @@ class IntegerKernel:
         return IntegerKernel(self.qvalues[..., chosen], self.scales[chosen], bias, self.input_scale)
 
     def requantized(self, x: Any) -> Any:
-        """Quantize `x` again, to the same values, so TensorRT need not trace its grid through earlier ops."""
+        """Quantize `x` again, to the same values, so TensorRT need not trace its scale through earlier ops."""
         source = x.op.inputs[0] if x.op.type == "Transpose" else x
         return x if self.input_scale is None or source.op.type == QDQ else qdq(x, self.input_scale)
 
     def shared_scale(self) -> np.float32:
-        """The step of the kernel's quantizer, of which TF-TRT reads only one. A multiply makes up the rest."""
+        """The scale of the kernel's quantizer, of which TF-TRT reads only one. A multiply makes up the rest."""
         scale = float(self.scales.max())
         if self.input_scale is not None:
             # An INT8 build may hold the convolution's result in float16.
@@ -45,7 +45,7 @@ class IntegerKernel:
             scale = min(scale, _FLOAT16_LIMIT / (max(int(sums.max()), 1) * -INT8.low * self.input_scale))
         if (self.scales == np.float32(scale)).all():
             return np.float32(scale)
-        # With a power of two, the codes and each channel's own step stay exact.
+        # With a power of two, the integer values and each channel's own scale stay exact.
         return np.float32(2.0 ** math.floor(math.log2(scale)))
 
 

@@ -1,4 +1,4 @@
-"""Quantizers as TF-TRT reads them: `QuantizeAndDequantizeV2`, one step per tensor, codes -128..127."""
+"""Quantizers as TF-TRT reads them: `QuantizeAndDequantizeV2`, one scale per tensor, integer values -128..127."""
 
 from typing import Any
 

@@ -19,7 +19,7 @@ from qat_plugin.exporting.tftrt.quantizers import QDQ
 from qat_plugin.exporting.tftrt.worker import Worker
 from qat_plugin.exporting.verify.distance import ALWAYS_ACCEPTED, Errors
 
-# The engine may compute in float16 between its quantizers. This is a quarter of a step at the end of a range.
+# The engine may compute in float16 between its quantizers. At the end of a range, this is a quarter of the scale.
 _FLOAT16_ERROR = 2.0**-9
 _serve = functools.cache(load_serve)
 

@@ -28,7 +28,7 @@ def class_labels(labels: Any, scores: np.ndarray) -> np.ndarray | None:
 
 class ClassMatches:
     def __init__(self, graph: Graph) -> None:
-        self._squashing = output_activation(graph, graph.outputs[0])
+        self._activation = output_activation(graph, graph.outputs[0])
         self._counts: dict[str, Any] = defaultdict(int)
         self._has_classes: bool | None = None
 
@@ -52,8 +52,8 @@ class ClassMatches:
 
     def _looks_like_scores(self, values: np.ndarray, labels: Any) -> bool:
         """True for a softmax, or for one vector of like-sized values per example unless the labels rule out classes."""
-        if values.ndim < 2 or values.shape[-1] < 2 or self._squashing:
-            return self._squashing == "softmax" and values.ndim > 1 and values.shape[-1] > 1
+        if values.ndim < 2 or values.shape[-1] < 2 or self._activation:
+            return self._activation == "softmax" and values.ndim > 1 and values.shape[-1] > 1
         is_one_vector_each = values.size == len(values) * values.shape[-1]
         labels_allow_classes = labels is None or tree.is_nested(labels)
         if not (is_one_vector_each and labels_allow_classes):

@@ -1,8 +1,8 @@
 """Check an export one layer at a time.
 
 End to end, two correct runs of a quantized network drift apart, because one value that rounds the other way
-changes everything after it. Here the Keras model continues from the file's codes at every quantizer, so each
-stretch between quantizers has to match on its own.
+changes everything after it. Here the Keras model continues from the file's quantized values at every quantizer, so
+each stretch between quantizers has to match on its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ from qat_plugin.tracing.masks import in_place_of
 
 @dataclass(frozen=True)
 class Slack:
-    # How far past half a step a value may lie from its code, and how far an output from the model's.
+    # How far a value's rounding error may exceed half the scale, and how far an output may be from the model's.
     levels: float
     outputs: float
 
@@ -33,7 +33,7 @@ class Slack:
 FLOAT32 = Slack(0.02, 1e-3)
 FLOAT16 = Slack(1.5, 3e-2)
 _LAST_BITS = 2.0**-22
-# A tie in a block's step moves all of its values, by up to this share of its peak. It is as rare as any tie.
+# A tie in a block's scale moves all of its values, by up to this share of its peak. It is as rare as any tie.
 _BLOCK_SCALE_TIE = 0.25
 
 
@@ -45,14 +45,14 @@ def check_layers(
     slack: Slack,
     qvalue_errors: Mapping[str, float] | None = None,
 ) -> str:
-    """Raise at the first quantizer whose codes differ by more than a tie, or say what was matched.
+    """Raise at the first quantizer whose values differ by more than a tie, or say what was matched.
 
-    For a float grid, `codes` has the values that they stand for. `code_errors` has the quantizers whose op is coarser
-    than a tie in the runtime, with its error in steps.
+    For a float format, `qvalues` has the dequantized values. `qvalue_errors` has the quantizers whose op is coarser
+    than a tie in the runtime, with its error in units of the scale.
     """
     counts = {"all": 0, "ties": 0}
     names = set[str]()
-    # Where values cancel, as in the mean of centred ones, the grid is so fine that float32's own error shows.
+    # Where values cancel, as in the mean of centred ones, the scale is so small that float32's own error shows.
     noise: dict[Tensor, float] = {}
     zeroed: set[Tensor] = set()
 
@@ -78,7 +78,7 @@ def check_layers(
             theirs = theirs * exact.any(-1, keepdims=True)
         if qtype.is_float:
             theirs = theirs / np.float32(scale)
-            distance = _past_the_nearest(theirs, ours, exact, qtype, slack)
+            distance = _excess_error(theirs, ours, exact, qtype, slack)
             allowed = slack.levels
         else:
             distance = np.abs(theirs - exact)
@@ -110,10 +110,8 @@ def check_layers(
     return f"{counts['all']:,} values at {len(qvalues)} quantizers match{ties}"
 
 
-def _past_the_nearest(
-    theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, qtype: QType, slack: Slack
-) -> np.ndarray:
-    """For a float format: how much further from `exact` the file's value is than the model's, in 8-bit steps."""
+def _excess_error(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, qtype: QType, slack: Slack) -> np.ndarray:
+    """For a float format: how much further from `exact` the file's value is than the model's, in 8-bit levels."""
     excess = (np.abs(theirs - exact) - np.abs(ours - exact)) * (INT8.high / qtype.high)
     if not qtype.dynamic_block:
         return excess

@@ -11,7 +11,7 @@ from qat_plugin.tracing.importing import Imported
 
 
 class Shipped(NamedTuple):
-    """The function that the codes of an integer file must match."""
+    """The function that the quantized values of an integer file must match."""
 
     graph: Graph
     # The quantizers that the trained model lacks.
@@ -39,7 +39,7 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
         read = imported.program.qparams_of(instruction.inputs[0])
         fixed = None if instruction in floats else target.fixed_qparams(instruction.op, bool(read and read.is_wide))
         if fixed and only_returned(imported.program, instruction.result):
-            # Codes are found by name, so each call of a shared layer needs its own.
+            # Quantized values are found by name, so each call of a shared layer needs its own.
             names.append(name := fresh_name(f"{node.name}.quant", taken))
             quantizer = FrozenQuantizer(
                 target.qtype_of(fixed), "output", fixed.scale, fixed.zero_point, name=name, target=target.name

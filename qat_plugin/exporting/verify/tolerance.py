@@ -30,7 +30,7 @@ _FLOAT32_LEVELS, _FLOAT16_LEVELS = 0.02, 0.25
 class Nudged:
     """Runs the graph with each value nudged, before it is rounded, by as much as the runtime's arithmetic may.
 
-    `code_errors` says, by a quantizer's name, how many levels the runtime's own kernel may be off. With
+    `qvalue_errors` says, by a quantizer's name, how many levels the runtime's own kernel may be off. With
     `rounds_inputs`, the runtime rounds each kernel's float input as it runs.
     """
 

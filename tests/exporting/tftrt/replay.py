@@ -118,13 +118,13 @@ class Converter:
     def QuantizeAndDequantizeV2(self, op, x, low, high):
         if len(x.shape) < 4:
             raise Refused(f"{op.name}: TF-TRT would hand on the unrounded tensor")
-        # Only the first range is read. Its wider side gives both steps, which may differ in the last bit.
+        # Only the first range is read. Its wider side gives both scales, which may differ in the last bit.
         sides = (
             (np.float32(-127 if op.get_attr("narrow_range") else -128), low.flat[0]),
             (np.float32(127), high.flat[0]),
         )
         qvalue, end = sides[0] if sides[0][0] / sides[0][1] < sides[1][0] / sides[1][1] else sides[1]
-        there, back = (self.tensor(np.asarray(step)) for step in (np.float32(1) / (qvalue / end), end / qvalue))
+        there, back = (self.tensor(np.asarray(factor)) for factor in (np.float32(1) / (qvalue / end), end / qvalue))
         qvalues = self.net.add_quantize(self.tensor(x), there, self.trt.int8)
         qvalues.axis = 1
         values = self.net.add_dequantize(qvalues.get_output(0), back, self.trt.float32)

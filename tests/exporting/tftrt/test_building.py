@@ -1,4 +1,4 @@
-"""The steps around the GPU, which `fake_gpu` stands in for."""
+"""The work around the GPU, which `fake_gpu` stands in for."""
 
 import os
 

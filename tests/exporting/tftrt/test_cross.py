@@ -44,7 +44,7 @@ def test_each_variant_is_one_engine_with_the_numbers_of_keras(topology, layout, 
     data, expected = reference(topology, layout)
     actual = served(tmp_path, data)
     errors = sorted(np.linalg.norm(actual[name] - expected[name]) / np.linalg.norm(expected[name]) for name in NAMES)
-    # A value exactly between two codes may round either way, and so move a few variants a little.
+    # A value exactly between two integers may round either way, and so move a few variants a little.
     assert errors[-5] < 1e-5
     assert errors[-1] < 1e-2
     assert assert_builds_in_int8(tmp_path) == len(NAMES) // 2 * weighted_per_branch(topology)
