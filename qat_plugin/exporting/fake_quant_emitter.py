@@ -21,7 +21,8 @@ from qat_plugin.ir.program import Instruction, Value
 from qat_plugin.numerics.formats import QuantizedArray, Weights
 from qat_plugin.numerics.qtype import BYTE_BITS, INT8, QType
 
-PER_CHANNEL, PER_TENSOR = "FakeQuantWithMinMaxVarsPerChannel", "FakeQuantWithMinMaxVars"
+PER_CHANNEL = "FakeQuantWithMinMaxVarsPerChannel"
+PER_TENSOR = "FakeQuantWithMinMaxVars"
 # A multiplication by exactly one would be optimized away.
 _ALMOST_ONE = 1 + 2.0**-23
 # In forms that the converter does not recognize, or it would give their results the ranges that LiteRT prescribes.
@@ -46,7 +47,8 @@ class FakeQuantEmitter(Emitter):
         return found
 
     def compute(self, node: Instruction, inputs: list[Any]) -> list[Any]:
-        op, stays_in_float = node.op, self._would_be_requantized(node)
+        op = node.op
+        stays_in_float = self._would_be_requantized(node)
         if stays_in_float:
             pairs = zip(node.inputs, inputs, strict=True)
             inputs = [_without_range(value, x) if value in self.program.quantizer_of else x for value, x in pairs]
@@ -62,7 +64,9 @@ class FakeQuantEmitter(Emitter):
         return results
 
     def quantize(self, node: Instruction, x: Any) -> Any:
-        qtype, scale, zero_point = node.op.qtype, node.op.qparams.scale, node.op.qparams.zero_point
+        qtype = node.op.qtype
+        scale = node.op.qparams.scale
+        zero_point = node.op.qparams.zero_point
         if not (qtype.is_coarse or qtype.is_wide):
             return _fake_quant(x, scale, zero_point, qtype)
         qvalues = tf.clip_by_value(x / scale, qtype.low - zero_point, qtype.high - zero_point)
@@ -79,7 +83,8 @@ class FakeQuantEmitter(Emitter):
         if height:
             x = tf.expand_dims(x, 1)
         kernel = _kernel(op.kernel, (*height, *kernel_shape(op)))
-        strides, dilations = [1, *height, *op.strides, 1], [1, *height, *op.dilations, 1]
+        strides = [1, *height, *op.strides, 1]
+        dilations = [1, *height, *op.dilations, 1]
         padding = "SAME" if op.padding == "same" else "VALID"
         # TensorFlow's depthwise op has one stride for both axes, and no dilation on a CPU.
         if op.depthwise and max(dilations) == 1 and len(set(op.strides)) == 1:

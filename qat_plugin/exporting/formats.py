@@ -32,7 +32,8 @@ class _Format:
     has_fixed_batch: bool = False
 
     def writer(self, device: Device | None = None) -> ModuleType:
-        return importlib.import_module(f"qat_plugin.exporting.{f'devices.{device.module}' if device else self.module}")
+        module = f"devices.{device.module}" if device else self.module
+        return importlib.import_module(f"qat_plugin.exporting.{module}")
 
 
 FORMATS = {

@@ -121,16 +121,20 @@ def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.Tensor
         call = node.reading(tensors)
         results = node.outputs
         specs = [traced[tensor] for tensor in node.outputs if tensor in traced]
-        is_told = specs and all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
+        has_traced_shapes = specs and all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
         if isinstance(op := op_of(call), ops.Einsum):
             results = [Tensor(op.result_shape(call.inputs[0].shape))]
-        elif not is_told and [tensor.shape for tensor in call.inputs] != [tensor.shape for tensor in node.inputs]:
+        elif not has_traced_shapes and _input_shapes(call) != _input_shapes(node):
             results = tree.flatten(node.op.compute_output_spec(*call.args, **call.kwargs))
         outputs = list(map(_as_traced, results, specs)) if specs else list(map(like, results))
         tensors.update(zip(node.outputs, outputs, strict=True))
         nodes.append(replace(call, outputs=outputs))
     sources, results = substitute((graph.inputs, graph.outputs), tensors)
     return Graph(graph.name, sources, results, graph.output_names, nodes)
+
+
+def _input_shapes(node: Node) -> list[Any]:
+    return [tensor.shape for tensor in node.inputs]
 
 
 def _as_traced(declared: Tensor, traced: tf.TensorSpec) -> Tensor:

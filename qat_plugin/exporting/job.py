@@ -55,9 +55,8 @@ class Job:
     device: Device | None = None
 
     def require_fixed_sizes(self, result: str = "An engine", *, takes_ranges: bool = False) -> None:
-        if free := [
-            spec.name for spec in self.inputs if None in spec.shape[1:] and not (takes_ranges and spec.has_ranges)
-        ]:
+        free = [spec.name for spec in self.inputs if None in spec.shape[1:] and not (takes_ranges and spec.has_ranges)]
+        if free:
             raise QATError(
                 f"{result} needs fixed sizes, but {free} have free axes. Pass input_shape, as (224, 224, 3)."
             )

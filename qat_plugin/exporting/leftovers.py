@@ -32,8 +32,10 @@ def function_of(
     specs: dict[str, tuple[Shape, str]] = {}
     for each in leftovers:
         for (name, shape), value in zip(each.inputs, each.node.inputs, strict=True):
-            specs |= {} if name in made else {name: (shape, value.dtype)}
-        specs |= {each.kernel: (each.node.op.layout.shape, "float32")} if each.kernel else {}
+            if name not in made:
+                specs[name] = shape, value.dtype
+        if each.kernel:
+            specs[each.kernel] = each.node.op.layout.shape, "float32"
 
     def compute(placeholders: Sequence[Any]) -> list[Any]:
         tensors = dict(zip(specs, placeholders, strict=True))

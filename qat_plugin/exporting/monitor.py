@@ -39,7 +39,8 @@ def mode_of(monitor: str, model: keras.Model, reader: keras.callbacks.Callback) 
         return "min"
     only_keras_logs = not (_callbacks_may_add_logs(model, reader) or _model_may_add_logs(model))
     modes = set(map(_mode_of_metric, _sources(monitor, model, any_output=only_keras_logs)))
-    if len(modes) != 1 or (mode := modes.pop()) is None:
+    mode = modes.pop() if len(modes) == 1 else None
+    if mode is None:
         raise QATError(
             f"ExportModel cannot tell whether a higher or a lower {monitor!r} is better, since no metric declares "
             'that. Pass mode="max" or mode="min".'

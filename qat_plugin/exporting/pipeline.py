@@ -92,12 +92,11 @@ def export(
         raise QATError(message_of(refused))
     with on_the_cpu(graph):
         frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
-        frozen = split(frozen, Stage.PRIMITIVES, is_attention) if FORMATS[format].decomposes_attention else frozen
-        shipped = (
-            with_rounded_outputs(frozen, target, bool(int8_io))
-            if is_for_the_target and target.quantizes_results
-            else None
-        )
+        if FORMATS[format].decomposes_attention:
+            frozen = split(frozen, Stage.PRIMITIVES, is_attention)
+        shipped = None
+        if is_for_the_target and target.quantizes_results:
+            shipped = with_rounded_outputs(frozen, target, bool(int8_io))
         job = job_for(shipped.graph if shipped else frozen, input_shape=input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:
@@ -143,7 +142,8 @@ def _verify(
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
     if reference is None or data is None:
         return {}
-    shipped = shipped and shipped._replace(graph=on_this_device(shipped.graph))
+    if shipped:
+        shipped = shipped._replace(graph=on_this_device(shipped.graph))
     if artifact.run is None:
         examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
         examples.tried(lambda: judge(reference, shipped, artifact, examples.large_sample(), None))

@@ -58,9 +58,8 @@ class Input:
         return batch_size, *(size or next(ranges)[which] for size in self.shape[1:])
 
     def zeros(self, batch_size: int) -> np.ndarray:
-        return np.zeros(
-            self.sized(batch_size, -1) if self.has_ranges else [batch_size, *filter(None, self.shape[1:])], self.dtype
-        )
+        shape = self.sized(batch_size, -1) if self.has_ranges else (batch_size, *filter(None, self.shape[1:]))
+        return np.zeros(shape, self.dtype)
 
 
 def resized(inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:

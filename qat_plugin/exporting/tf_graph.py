@@ -91,4 +91,6 @@ def _in_common_ops(function: Any) -> Any:
 
 def with_graph(function: Any, graph_def: Any) -> Any:
     """`graph_def` has the same names for the inputs and outputs."""
-    return function_from_graph_def(graph_def, *([t.name for t in side] for side in (function.inputs, function.outputs)))
+    inputs = [tensor.name for tensor in function.inputs]
+    outputs = [tensor.name for tensor in function.outputs]
+    return function_from_graph_def(graph_def, inputs, outputs)

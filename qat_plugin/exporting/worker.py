@@ -129,8 +129,10 @@ class Worker(contextlib.AbstractContextManager):
             return result
         if isinstance(failure, QATError):
             raise failure
-        ending = "\n".join(self.log.splitlines()[-_LOG_LINES:])
-        raise QATError(f"{self._runtime}{failure} {self._remedy}" + (ending and f" The log ends:\n{ending}"))
+        message = f"{self._runtime}{failure} {self._remedy}"
+        if ending := "\n".join(self.log.splitlines()[-_LOG_LINES:]):
+            message += f" The log ends:\n{ending}"
+        raise QATError(message)
 
     def _exchange(self, request: bytes) -> tuple[Any, Any]:
         assert self._process.stdin is not None
@@ -146,7 +148,8 @@ class Worker(contextlib.AbstractContextManager):
             self.stop()
             raise
         self._log.seek(self._log_start)
-        self.log, self._log_start = self._log.read().decode(errors="replace"), self._log.tell()
+        self.log = self._log.read().decode(errors="replace")
+        self._log_start = self._log.tell()
         if self._process.returncode is not None:
             self.stop()
         return reply
@@ -184,8 +187,10 @@ def serve(descriptor: int, module: str) -> None:
                 reply = error, None
             except Exception as error:
                 traceback.print_exc()
-                # TensorFlow puts whole stacks and graphs between the start of a message and its end.
-                text = text if len(text := str(error)) < 600 else f"{text[:300]} ... {text[-300:]}"
+                text = str(error)
+                if len(text) >= 600:
+                    # TensorFlow puts whole stacks and graphs between the start of a message and its end.
+                    text = f"{text[:300]} ... {text[-300:]}"
                 reply = f" failed with {type(error).__name__}: {text}", None
             sys.stdout.flush()
             sys.stderr.flush()

@@ -29,7 +29,8 @@ def write(job: Job, path: Path) -> Artifact:
     left: dict[str, str] = {}
     for op in file.writer.builder.ops():
         if (reason := compiled.on_the_cpu.get(op.result)) is not None:
-            left.setdefault(op.layer, f"{op.layer!r} ({op.name}{reason and f': {reason.strip()}'})")
+            because = f": {reason.strip()}" if reason else ""
+            left.setdefault(op.layer, f"{op.layer!r} ({op.name}{because})")
     if left:
         details[ON_THE_CPU] = f"{job.device.name} leaves to the CPU: {some(list(left.values()))}."
     not_checked = ["The NPU's own outputs, as Vela runs nothing. The file was run in LiteRT."]

@@ -32,7 +32,8 @@ def write(job: Job, path: Path) -> Artifact:
     with runtime.start_worker().stopped_on_error() as worker:
         is_at_risk = any(can_be_halved(job.program, node) for node in job.program.nodes)
         job = replace(job, halves_kernels=is_at_risk and worker.call(runtime.saturates))
-        artifact, program, write_float = (_litert if job.target.integer_only else _onnx)(job, path)
+        write_file = _litert if job.target.integer_only else _onnx
+        artifact, program, write_float = write_file(job, path)
         run = OpenFile(worker, runtime.Runner, path)
         kernels = worker.call(runtime.Runner.kernels, run.runner)
         in_float = _layers_in_float(kernels, program.integer_kernels())

@@ -25,9 +25,11 @@ def extreme(name: str) -> Emitter:
 
 
 def multiply(request: Request) -> Tensor:
-    builder, qparams, unit = request.builder, request.qparams, request.x.qparams.scale * request.inputs[1].qparams.scale
+    builder, qparams = request.builder, request.qparams
+    unit = request.x.qparams.scale * request.inputs[1].qparams.scale
     # Where MUL would overflow, so few products are in range that each can have an integer value of its own.
-    own = qparams if qparams.is_wide or 127 * unit < 255 * qparams.scale else QParams(unit, 128)
+    fits = qparams.is_wide or 127 * unit < 255 * qparams.scale
+    own = qparams if fits else QParams(unit, 128)
     x = builder.op("MUL", request.inputs, request.shape, own, fusedActivationFunction=request.fused)
     return pointwise.on_qparams(request.worker, builder, x, qparams)
 
@@ -50,7 +52,8 @@ def softmax_error(request: Request) -> float:
 
 def _slope_qparams(request: Request) -> QParams:
     slopes = request.node.op.slopes
-    lowest, highest = min(float(slopes.min()), 0.0), max(float(slopes.max()), 1e-6)
+    lowest = min(float(slopes.min()), 0.0)
+    highest = max(float(slopes.max()), 1e-6)
     if request.qparams.is_wide:
         return QParams(max(highest, -lowest) / INT16.high, 0, True)
     scale, zero_point = UINT8.covering(lowest, highest)
@@ -58,12 +61,15 @@ def _slope_qparams(request: Request) -> QParams:
 
 
 def prelu(request: Request) -> Tensor:
-    builder, x, qparams = request.builder, request.x, _slope_qparams(request)
+    builder, x = request.builder, request.x
+    qparams = _slope_qparams(request)
     slopes = builder.qvalues(qparams.qvalue(request.node.op.slopes), qparams)
     if not qparams.is_wide:
         return builder.op("PRELU", [x, slopes], request.shape, request.qparams)
-    below = builder.op("MUL", [pointwise.clip(builder, x, INT16.low, 0), slopes], request.shape, request.qparams)
-    return builder.op("ADD", [pointwise.clip(builder, x, 0, INT16.high), below], request.shape, request.qparams)
+    negative = pointwise.clip(builder, x, INT16.low, 0)
+    scaled = builder.op("MUL", [negative, slopes], request.shape, request.qparams)
+    positive = pointwise.clip(builder, x, 0, INT16.high)
+    return builder.op("ADD", [positive, scaled], request.shape, request.qparams)
 
 
 def prelu_error(request: Request) -> float:

@@ -32,7 +32,8 @@ def convert(
     function, given = function_of(job, leftovers, wanted, any_op=True)
     function = with_axes_added_by_their_own_op(function)
     model = _converted(function, [each.node.name for each in leftovers])
-    main, ours = model.subgraphs[0], builder.graph
+    main = model.subgraphs[0]
+    ours = builder.graph
     by_name = {main.tensors[index].name.decode(): index for index in (*main.inputs, *main.outputs)}
     places = {
         by_name[theirs.op.name]: tensors[name].index
@@ -41,9 +42,9 @@ def convert(
     }
     copies = []
     for index, name in zip(main.outputs, wanted, strict=True):
-        if index in places or (
-            main.tensors[index].buffer and model.buffers[main.tensors[index].buffer].data is not None
-        ):
+        buffer = main.tensors[index].buffer
+        is_constant = buffer and model.buffers[buffer].data is not None
+        if index in places or is_constant:
             copies.append((index, tensors[name]))
         else:
             places[index] = tensors[name].index
@@ -56,11 +57,13 @@ def convert(
             places[index] = len(ours.tensors)
             ours.tensors.append(tensor)
     for op in main.operators:
-        op.inputs, op.outputs = ([places.get(index, index) for index in side] for side in (op.inputs, op.outputs))
+        op.inputs = [places.get(index, index) for index in op.inputs]
+        op.outputs = [places.get(index, index) for index in op.outputs]
     for subgraph in model.subgraphs:
         for op in subgraph.operators:
             opcode = model.operatorCodes[op.opcodeIndex]
-            name, version = OP_NAMES[max(opcode.builtinCode, opcode.deprecatedBuiltinCode)], opcode.version
+            name = OP_NAMES[max(opcode.builtinCode, opcode.deprecatedBuiltinCode)]
+            version = opcode.version
             if subgraph is main and _propagate_quantization(ours.tensors, op):
                 version = max(version, builder.version_of(ours, op, name))
             builder.set_opcode(subgraph, op, name, version)
@@ -105,12 +108,16 @@ def _converted(function: Any, names: list[str]) -> Any:
 
 def _propagate_quantization(tensors: list[Any], op: Any) -> bool:
     """Whether the op reads quantized values. If so, its float results get their type, scale and zero point."""
-    qvalues = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_QVALUES]
-    qvalues = [tensor for tensor in qvalues if tensor.quantization and tensor.quantization.scale is not None]
-    for tensor in (tensors[index] for index in op.outputs if qvalues):
-        if tensor.type == schema.TensorType.FLOAT32:
-            tensor.type, tensor.quantization = qvalues[0].type, qvalues[0].quantization
-    return bool(qvalues)
+    integers = [tensors[index] for index in op.inputs if index >= 0 and tensors[index].type in _OF_QVALUES]
+    quantized = [tensor for tensor in integers if tensor.quantization and tensor.quantization.scale is not None]
+    if not quantized:
+        return False
+    for index in op.outputs:
+        result = tensors[index]
+        if result.type == schema.TensorType.FLOAT32:
+            result.type = quantized[0].type
+            result.quantization = quantized[0].quantization
+    return True
 
 
 def _put_in_order(graph: Any) -> None:

@@ -67,7 +67,9 @@ class IntegerFile:
     def __init__(self, job: Job) -> None:
         job.require_fixed_sizes("A litert file")
         with runtime.start_worker().stopped_on_error() as worker:
-            self._job, self._worker, self.writer = job, worker, Writer(job, worker)
+            self._job = job
+            self._worker = worker
+            self.writer = Writer(job, worker)
             self.content = self.writer.builder.finish(self.writer.inputs, self.writer.outputs)
             self._run = OpenFile(worker, runtime.Runner, self.content)
             self._ops, self._end_qparams = worker.call(runtime.inspect, self._run.runner, self.content)
@@ -76,11 +78,14 @@ class IntegerFile:
         self, output_qvalues: Callable[[bytes, Sequence[np.ndarray]], list[np.ndarray]], run: Run
     ) -> Callable[[Sequence[np.ndarray]], QValues]:
         """`output_qvalues` runs a file's bytes on inputs, and gives the outputs as they are stored."""
-        writer, taps = self.writer, {f"tap_{value.index}": value for value in self.writer.qvalues.values()}
+        writer = self.writer
+        taps = {f"tap_{value.index}": value for value in writer.qvalues.values()}
 
         def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
-            found = dict(zip(taps, output_qvalues(writer.builder.finish(writer.inputs, taps), inputs), strict=True))
-            return {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.qvalues.items()}, run(inputs)
+            content = writer.builder.finish(writer.inputs, taps)
+            found = dict(zip(taps, output_qvalues(content, inputs), strict=True))
+            qvalues = {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.qvalues.items()}
+            return qvalues, run(inputs)
 
         return run_qvalues
 
@@ -102,7 +107,8 @@ class IntegerFile:
         )
 
     def _details(self, weighted: list[Instruction]) -> dict[str, str]:
-        writer, details = self.writer, {"Ops": op_counts(self._ops)}
+        writer = self.writer
+        details = {"Ops": op_counts(self._ops)}
         small = [node.name for node in weighted if node.op.format.type.packs]
         details |= packing_note({name: name in writer.packed for name in small})
         if writer.packed and self._job.device is None:
@@ -115,11 +121,11 @@ class IntegerFile:
         if divided and self._job.device and self._job.device.is_embedded:
             details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The results are the same"
         ends = {name: tensor.qparams for name, tensor in (writer.inputs | writer.outputs).items()}
-        return details | {
-            name: "{}, scale {:.9g}, zero point {}".format("int16" if ends[name].is_wide else "int8", *qparams)
-            for name, qparams in self._end_qparams.items()
-            if name in ends and ends[name].scale
-        }
+        for name, (scale, zero_point) in self._end_qparams.items():
+            if name in ends and ends[name].scale:
+                dtype = "int16" if ends[name].is_wide else "int8"
+                details[name] = f"{dtype}, scale {scale:.9g}, zero point {zero_point}"
+        return details
 
     def _cost_of_packing(self) -> str:
         """A measured note on the slowdown from packed convolutions, which XNNPACK lacks."""

@@ -129,8 +129,8 @@ class Builder:
 
     def set_opcode(self, graph: Any, op: Any, name: str, version: int = 0) -> None:
         """Without a `version`, the op gets the lowest that is right for its tensors and options."""
-        self._opcodes.setdefault(key := (name, version or self.version_of(graph, op, name)), len(self._opcodes))
-        op.opcodeIndex = self._opcodes[key]
+        key = name, version or self.version_of(graph, op, name)
+        op.opcodeIndex = self._opcodes.setdefault(key, len(self._opcodes))
 
     @staticmethod
     def version_of(graph: Any, op: Any, name: str) -> int:
@@ -138,7 +138,8 @@ class Builder:
         return lowest_version(name, inputs, graph.tensors[op.outputs[0]], op.builtinOptions)
 
     def copy(self, source: int, result: Tensor) -> None:
-        given, self.layer = Tensor(source, result.shape, result.kind), self._layers[self.graph.tensors[result.index]]
+        given = Tensor(source, result.shape, result.kind)
+        self.layer = self._layers[self.graph.tensors[result.index]]
         if result.shape.count(None) > 1:
             sizes = self.op("SHAPE", [given], (len(result.shape),), "int32", outType=schema.TensorType.INT32)
         else:
@@ -155,7 +156,8 @@ class Builder:
     def op_into(self, name: str, inputs: Sequence[Tensor], results: list[Tensor], **options: Any) -> list[Tensor]:
         operator = schema.OperatorT(inputs=[x.index for x in inputs], outputs=[x.index for x in results])
         if table := _OPTIONS.get(name):
-            options |= {"potScaleInt16": False} if results[0].qparams.is_wide and name in ("ADD", "SUB") else {}
+            if results[0].qparams.is_wide and name in ("ADD", "SUB"):
+                options["potScaleInt16"] = False
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.set_opcode(self.graph, operator, name)
@@ -186,16 +188,20 @@ class Builder:
 
     def subgraph(self, like: Sequence[Tensor], compute: Callable[[list[Tensor]], list[Tensor]]) -> int:
         """Add a subgraph whose inputs are like these tensors, and return its index."""
-        outer, self.graph = self.graph, schema.SubGraphT(tensors=[], operators=[])
+        outer = self.graph
+        self.graph = schema.SubGraphT(tensors=[], operators=[])
         inputs = [self.tensor(x.shape, x.kind) for x in like]
-        self.graph.inputs, self.graph.outputs = ([x.index for x in side] for side in (inputs, compute(inputs)))
+        outputs = compute(inputs)
+        self.graph.inputs = [x.index for x in inputs]
+        self.graph.outputs = [x.index for x in outputs]
         self.subgraphs.append(self.graph)
         self.graph = outer
         return len(self.subgraphs)
 
     def ops(self) -> list[WrittenOp]:
         """The ops, with the tensor names from the last call of `finish`."""
-        names, found = [name for name, _ in self._opcodes], []
+        names = [name for name, _ in self._opcodes]
+        found = []
         for graph in (self.graph, *self.subgraphs):
             layers = layers_of_tensors(graph, self._layers)
             for number, op in enumerate(graph.operators):
@@ -204,7 +210,8 @@ class Builder:
         return found
 
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
-        self.graph.inputs, self.graph.outputs = ([value.index for value in side.values()] for side in (inputs, outputs))
+        self.graph.inputs = [value.index for value in inputs.values()]
+        self.graph.outputs = [value.index for value in outputs.values()]
         maps = [
             [schema.TensorMapT(name, self.name(value, name).index) for name, value in side.items()]
             for side in (inputs, outputs)

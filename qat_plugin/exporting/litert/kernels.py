@@ -56,13 +56,15 @@ def _sum_type(request: Request, bias: np.ndarray) -> type:
     op = request.node.op
     if not request.x.qparams.is_wide:
         return np.int32
-    largest = np.abs(op.kernel.qvalues.astype(int)).reshape(-1, len(bias)).sum(0) * -INT16.low + np.abs(bias)
+    magnitudes = np.abs(op.kernel.qvalues.astype(int)).reshape(-1, len(bias))
+    largest = magnitudes.sum(0) * -INT16.low + np.abs(bias)
     has_int32 = isinstance(op, ops.MatMul) or (isinstance(op, ops.Conv) and op.groups == 1 and not op.depthwise)
     return np.int32 if has_int32 and largest.max() <= INT32.high else np.int64
 
 
 def dense(request: Request) -> Tensor:
-    builder, qvalues = request.builder, request.node.op.kernel.qvalues
+    builder = request.builder
+    qvalues = request.node.op.kernel.qvalues
     rows = qvalues.reshape(qvalues.shape[-2:]).T
     if request.packs and request.device:
         # LiteRT Micro has int4 weights with a scale per channel in convolutions only.
@@ -77,15 +79,20 @@ def dense(request: Request) -> Tensor:
 
 
 def convolution(request: Request) -> Tensor:
-    builder, op, x, padding = request.builder, request.node.op, request.x, "same"
-    qvalues, is_padded = op.kernel.qvalues, op.padding != "same" and np.any(op.padding)
+    builder, op, x = request.builder, request.node.op, request.x
+    qvalues = op.kernel.qvalues
+    is_padded = op.padding != "same" and np.any(op.padding)
     # XNNPACK takes int4 weights in a dense layer only, so a 1x1 convolution is faster as one.
     is_pointwise = not is_padded and {*qvalues.shape[:-2], *op.strides, op.groups} == {1}
     if request.packs and is_pointwise and request.device is None:
         return dense(request)
-    if op.padding != "same" and not (is_padded and op.padding == padding_if_same(request.node)):
-        x, padding = pad(builder, x, [(0, 0), *op.padding, (0, 0)]) if is_padded else x, "valid"
-    qvalues, gaps = qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations)
+    is_same = op.padding == "same" or (is_padded and op.padding == padding_if_same(request.node))
+    padding = "same" if is_same else "valid"
+    if is_padded and not is_same:
+        x = pad(builder, x, [(0, 0), *op.padding, (0, 0)])
+    if qvalues.ndim != 4:
+        qvalues = qvalues[None]
+    gaps = pair(op.dilations)
     options = {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1], **window(padding, pair(op.strides))}
     x = builder.reshape(x, as_image(x.shape))
     if op.depthwise:
@@ -99,7 +106,8 @@ def convolution(request: Request) -> Tensor:
 
 def transposed(request: Request) -> Tensor:
     builder, op = request.builder, request.node.op
-    qvalues, x = op.kernel.qvalues, builder.reshape(request.x, as_image(request.x.shape))
+    qvalues = op.kernel.qvalues
+    x = builder.reshape(request.x, as_image(request.x.shape))
     # TRANSPOSE_CONV has no dilation, so the kernel's gaps are filled with zeros.
     qvalues = dilated(qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations))
     kernel, bias = _constants(request, qvalues.transpose(3, 0, 1, 2))
@@ -138,21 +146,25 @@ def pad(builder: Builder, x: Tensor, widths: Any) -> Tensor:
 
 def affine(request: Request) -> Tensor:
     """MUL and ADD would round the constants to 8 bits. A 1x1 depthwise convolution has them as scales and bias."""
-    builder, op, x, qparams, fused = request.builder, request.node.op, request.x, request.qparams, request.fused
-    factor, example = np.asarray(op.factor, float), [1, *(size or 1 for size in x.shape[1:])]
-    factors, offsets = (np.broadcast_to(each, example)[0] for each in (factor, op.offset - op.centre * factor))
+    builder, op = request.builder, request.node.op
+    x, qparams = request.x, request.qparams
+    factor = np.asarray(op.factor, float)
+    example_shape = [1, *(size or 1 for size in x.shape[1:])]
+    factors = np.broadcast_to(factor, example_shape)[0]
+    offsets = np.broadcast_to(op.offset - op.centre * factor, example_shape)[0]
     while factors.ndim > 1 and (factors == factors[0]).all() and (offsets == offsets[0]).all():
         factors, offsets = factors[0], offsets[0]
     factors, offsets = factors.ravel(), offsets.ravel()
     wanted = np.where(factors == 0, 1.0, np.abs(factors) / 127)
     scales = scales_that_hold(offsets, wanted, x.qparams.scale, factors == 0)
     qvalues = np.round(factors / scales).astype(np.int8).reshape(1, 1, 1, -1)
-    bias = integer_bias(offsets, scales, x.qparams.scale).qvalues.astype(np.int64 if qparams.is_wide else np.int32)
+    bias_dtype = np.int64 if qparams.is_wide else np.int32
+    bias = integer_bias(offsets, scales, x.qparams.scale).qvalues.astype(bias_dtype)
     scales, bias_scales = _capped_scales(scales, x, qparams)
     constants = builder.weights(qvalues, scales, 3), builder.weights(bias, bias_scales, 0)
     rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
     shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
-    options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": fused}
+    options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": request.fused}
     result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, qparams, **options)
     return builder.reshape(result, x.shape)
 

@@ -73,10 +73,9 @@ def roll(request: Request) -> Tensor:
 
 def _part(builder: Builder, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-    corner = [start * (each == axis) for each in range(len(shape))]
-    return builder.op(
-        "SLICE", [x, builder.integers(corner), builder.integers([n or -1 for n in shape])], shape, x.qparams
-    )
+    corner = [start if each == axis else 0 for each in range(len(shape))]
+    sizes = [size or -1 for size in shape]
+    return builder.op("SLICE", [x, builder.integers(corner), builder.integers(sizes)], shape, x.qparams)
 
 
 def _gathered(builder: Builder, x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
@@ -101,14 +100,17 @@ def reduction(name: str) -> Emitter:
 
 def strided_slice(request: Request) -> Tensor:
     builder, x = request.builder, request.x
-    spans, sizes, open_ends = [], [], 0
+    spans = []
+    sizes = []
+    open_ends = 0
     for axis, (part, size) in enumerate(zip(request.node.op.key, x.shape, strict=True)):
         if size is None and part != slice(None):
             raise QATError(f"{request.node.name!r} slices the batch axis, so a litert file needs batch_size.")
         picked = range(size or 1)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
         spans.append((picked.start, picked.stop, picked.step))
         sizes.append(size and len(picked))
-        open_ends |= (size is None or picked.stop < 0) << axis
+        if size is None or picked.stop < 0:
+            open_ends |= 1 << axis
     bounds = map(builder.integers, zip(*spans, strict=True))
     sliced = builder.op("STRIDED_SLICE", [x, *bounds], tuple(sizes), x.qparams, endMask=open_ends)
     return builder.reshape(sliced, request.shape)

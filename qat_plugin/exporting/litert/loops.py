@@ -19,7 +19,8 @@ _TINY = 1e-20
 class _Arithmetic(LoopArithmetic):
     def __init__(self, builder: Builder, node: Instruction) -> None:
         super().__init__(node.op)
-        self._builder, self._name = builder, node.name
+        self._builder = builder
+        self._name = node.name
 
     def apply(self, name: str, *inputs: Tensor) -> Tensor:
         return self._builder.each(_NAMES.get(name, name.upper()), *inputs)
@@ -47,13 +48,23 @@ class _Arithmetic(LoopArithmetic):
 
 def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
     """From and to float tensors."""
-    op, (x, *states), math = node.op, inputs[: len(node.operands)], _Arithmetic(builder, node)
-    (batch, length, _), units = x.shape, op.layout.shape[0]
-    sequences = [x, *([builder.reshape(inputs[-1], (batch, length, 1))] if op.masked else [])]
-    corner, sizes = builder.integers([0, 0, 0]), builder.integers([-1, -1, units])
-    zeros = builder.each("ZEROS_LIKE", builder.op("SLICE", [x, corner, sizes], (batch, length, units), "float32"))
+    op = node.op
+    x, *states = inputs[: len(node.operands)]
+    math = _Arithmetic(builder, node)
+    batch, length, _ = x.shape
+    units = op.layout.shape[0]
+    returns_sequence = node.result.rank == 3
+    sequences = [x]
+    if op.masked:
+        sequences.append(builder.reshape(inputs[-1], (batch, length, 1)))
+    corner = builder.integers([0, 0, 0])
+    sizes = builder.integers([-1, -1, units])
+    like_result = builder.op("SLICE", [x, corner, sizes], (batch, length, units), "float32")
+    zeros = builder.each("ZEROS_LIKE", like_result)
     start = builder.gather(zeros, builder.integers(0), 1)
-    carried = [*[start] * op.masked, *(states or [start] * state_count(op))]
+    carried = states or [start] * state_count(op)
+    if op.masked:
+        carried = [start, *carried]
 
     def step(time: Tensor, sequences: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
         now = [builder.gather(sequence, time, 1) for sequence in sequences]
@@ -61,10 +72,12 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
 
     def body(given: list[Tensor]) -> list[Tensor]:
         count, *rest = given
-        own, old, gathered = rest[: len(sequences)], rest[len(sequences) :][: len(carried)], rest[-1]
+        own = rest[: len(sequences)]
+        old = rest[len(sequences) :][: len(carried)]
+        gathered = rest[-1]
         time = builder.each("SUB", (length or 0) - 1, count) if op.backwards else count
         new = step(time, own, old)
-        if node.result.rank == 3:
+        if returns_sequence:
             place = builder.each("MUL", time if op.keeps_order else count, builder.integers([0, 1, 0]))
             update = [gathered, builder.reshape(new[0], (batch, 1, units)), place]
             new = [*new, builder.op("DYNAMIC_UPDATE_SLICE", update, gathered.shape, "float32")]
@@ -74,10 +87,12 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
         last = step(builder.integers(0), sequences, carried)
         result = builder.reshape(last[0], node.result.shape)
     else:
-        variables = [builder.integers(0), *sequences, *carried, *[zeros] * (node.result.rank == 3)]
+        variables = [builder.integers(0), *sequences, *carried]
+        if returns_sequence:
+            variables.append(zeros)
         goes_on = builder.subgraph(variables, lambda given: [builder.each("LESS", given[0], length or 0, kind="bool")])
         numbers = {"condSubgraphIndex": goes_on, "bodySubgraphIndex": builder.subgraph(variables, body)}
         ends = builder.op_into("WHILE", variables, [builder.tensor(x.shape, x.kind) for x in variables], **numbers)
         last = ends[1 + len(sequences) :][: len(carried)]
-        result = ends[-1] if node.result.rank == 3 else last[0]
+        result = ends[-1] if returns_sequence else last[0]
     return [result, *last[-state_count(op) :]][: len(node.outputs)]

@@ -16,12 +16,12 @@ _BYTE = 256
 def mean(request: Request) -> Tensor:
     """Along a sequence."""
     builder, each = request.builder, request.builder.each
-    x, mask = pointwise.widened(builder, request.x), request.inputs[1]
+    x = pointwise.widened(builder, request.x)
+    mask = request.inputs[1]
     counts = each("CAST", builder.reshape(mask, (*mask.shape, 1)), kind="int32")
     total = builder.reduce("SUM", each("MUL", each("CAST", x, kind="int32"), counts), 1)
-    found = each(
-        "CAST", _quotient(request, total, each("MAXIMUM", builder.reduce("SUM", counts, 1), 1)), kind=x.qparams
-    )
+    count = each("MAXIMUM", builder.reduce("SUM", counts, 1), 1)
+    found = each("CAST", _quotient(request, total, count), kind=x.qparams)
     return builder.reshape(each("QUANTIZE", found, kind=request.qparams), request.shape)
 
 
@@ -30,8 +30,10 @@ def mean_error(request: Request) -> float:
 
 
 def softmax(request: Request) -> Tensor:
-    builder, each, op, qparams = request.builder, request.builder.each, request.node.op, request.qparams
-    (x, mask), axis = request.inputs, len(request.shape) - 1
+    builder, each = request.builder, request.builder.each
+    op, qparams = request.node.op, request.qparams
+    x, mask = request.inputs
+    axis = len(request.shape) - 1
     mask = mask if mask.kind == "bool" else each("CAST", mask, kind="bool")
 
     def powers(count: int, stride: int, positions: Tensor) -> Tensor:
@@ -42,15 +44,18 @@ def softmax(request: Request) -> Tensor:
     scores = each("SELECT_V2", mask, each("CAST", x, kind="int32"), _FAR_BELOW)
     gaps = each("SUB", builder.reduce("REDUCE_MAX", scores, axis), scores)
     if x.qparams.is_wide:
-        parts = powers(_BYTE, _BYTE, each("FLOOR_DIV", gaps, _BYTE)), powers(_BYTE, 1, each("FLOOR_MOD", gaps, _BYTE))
-        weights = _quotient(request, each("MUL", *parts), builder.integers(_ONE))
+        high = powers(_BYTE, _BYTE, each("FLOOR_DIV", gaps, _BYTE))
+        low = powers(_BYTE, 1, each("FLOOR_MOD", gaps, _BYTE))
+        weights = _quotient(request, each("MUL", high, low), builder.integers(_ONE))
     else:
         weights = powers(_BYTE, 1, gaps)
-    qvalues = _quotient(request, each("MUL", weights, round(1 / qparams.scale)), builder.reduce("SUM", weights, axis))
-    qvalues = each("SELECT_V2", mask, qvalues, 0) if op.zeros_where_masked else qvalues
-    return each(
-        "CAST", each("ADD", each("MINIMUM", qvalues, qparams.storage.high), int(stored(0, qparams))), kind=qparams
-    )
+    scaled = each("MUL", weights, round(1 / qparams.scale))
+    qvalues = _quotient(request, scaled, builder.reduce("SUM", weights, axis))
+    if op.zeros_where_masked:
+        qvalues = each("SELECT_V2", mask, qvalues, 0)
+    clipped = each("MINIMUM", qvalues, qparams.storage.high)
+    shifted = each("ADD", clipped, int(stored(0, qparams)))
+    return each("CAST", shifted, kind=qparams)
 
 
 def _quotient(request: Request, total: Tensor, count: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from qat_plugin.exporting.tf_graph import with_graph
 
 
 def with_axes_added_by_their_own_op(function: Any) -> Any:
-    found = {op.name: axes for op in function.graph.get_operations() if (axes := _added_axes(op))}
+    added = {op.name: _added_axes(op) for op in function.graph.get_operations()}
+    found = {name: axes for name, axes in added.items() if axes}
     if not found:
         return function
     graph_def = function.graph.as_graph_def()
@@ -29,13 +30,12 @@ def _added_axes(op: Any) -> list[int]:
     """In rising order. Empty if the op does anything else."""
     if op.type != "StridedSlice" or op.outputs[0].shape.rank is None or op.outputs[0].shape[1:].is_fully_defined():
         return []
-    new, ellipsis, strides = (
-        op.get_attr("new_axis_mask"),
-        op.get_attr("ellipsis_mask"),
-        tf.get_static_value(op.inputs[3]),
-    )
+    new = op.get_attr("new_axis_mask")
+    ellipsis = op.get_attr("ellipsis_mask")
+    strides = tf.get_static_value(op.inputs[3])
     whole = op.get_attr("begin_mask") & op.get_attr("end_mask") & ~op.get_attr("shrink_axis_mask")
     if strides is None or (strides != 1).any() or new | ellipsis | whole != 2 ** len(strides) - 1:
         return []
     skipped = op.outputs[0].shape.rank - len(strides)
-    return [place + skipped * (0 < ellipsis < 1 << place) for place in range(len(strides)) if new >> place & 1]
+    places = [place for place in range(len(strides)) if new >> place & 1]
+    return [place + skipped if 0 < ellipsis < 1 << place else place for place in places]

@@ -46,7 +46,8 @@ def apply(
     worker: Worker, builder: Builder, x: Tensor, results: np.ndarray, qparams: QParams, device: Device | None = None
 ) -> tuple[Tensor, float]:
     """`results` are the function of `values_of(x.qparams)`. Also gives how far an integer value may be off."""
-    wanted, same = _exact_qvalues(results, qparams), _SAME * qparams.storage.levels_in_a_byte_level
+    wanted = _exact_qvalues(results, qparams)
+    same = _SAME * qparams.storage.levels_in_a_byte_level
     allowed = device.function_error if device else 0.5
     if x.qparams.is_wide or qparams.is_wide:
         candidates = _wide_candidates(values_of(x.qparams), results, qparams)
@@ -71,11 +72,10 @@ def leaky_relu(
     def emit(builder: Builder, value: Tensor) -> Tensor:
         return builder.op("LEAKY_RELU", [value], value.shape, qparams, alpha=slope)
 
-    fits = (
-        x.qparams.is_wide == qparams.is_wide
-        and _measured_error(worker, emit, x.qparams, _exact_qvalues(results, qparams)) < 1
-    )
-    return emit(builder, x) if fits else None
+    if x.qparams.is_wide != qparams.is_wide:
+        return None
+    error = _measured_error(worker, emit, x.qparams, _exact_qvalues(results, qparams))
+    return emit(builder, x) if error < 1 else None
 
 
 def on_qparams(worker: Worker, builder: Builder, x: Tensor, qparams: QParams) -> Tensor:
@@ -90,7 +90,8 @@ def rescale(builder: Builder, x: Tensor, factor: float, qparams: QParams) -> Ten
 
 
 def clip(builder: Builder, x: Tensor, lowest: int, highest: int) -> Tensor:
-    for name, qvalue, end in (("MAXIMUM", lowest, x.qparams.storage.low), ("MINIMUM", highest, x.qparams.storage.high)):
+    storage = x.qparams.storage
+    for name, qvalue, end in (("MAXIMUM", lowest, storage.low), ("MINIMUM", highest, storage.high)):
         if qvalue != end:
             x = builder.op(name, [x, builder.qvalues(qvalue, x.qparams)], x.shape, x.qparams)
     return x

@@ -26,7 +26,8 @@ class Runner:
     def __init__(self, content: bytes, *, delegate: bool = True) -> None:
         kernels = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self.interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
-        self.inputs, self.outputs = self.interpreter.get_input_details(), self.interpreter.get_output_details()
+        self.inputs = self.interpreter.get_input_details()
+        self.outputs = self.interpreter.get_output_details()
         self._shapes: list[tuple[int, ...]] = []
 
     def allocate(self, shapes: list[tuple[int, ...]]) -> None:

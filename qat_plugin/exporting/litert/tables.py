@@ -28,7 +28,10 @@ def interpolated(
     wide numbers only `in_float`.
     """
     unit = 2 ** (30 - qparams.storage.bits)
-    widths, firsts, starts, slopes = [], [], list[float](), list[float]()
+    widths = []
+    firsts = []
+    starts: list[float] = []
+    slopes: list[float] = []
     for index, stretch in enumerate(wanted.reshape(-1, _STRETCH)):
         pieces = _straight_pieces(stretch, tolerance / 2)
         widths.append(pieces.shape[1])
@@ -37,7 +40,8 @@ def interpolated(
         slopes.extend(_slopes(pieces))
     starts_as_stored = np.round((np.array(starts) + int(stored(0, qparams)) + 0.5) * unit)
 
-    kind, each = "float32" if in_float else "int32", builder.each
+    kind = "float32" if in_float else "int32"
+    each = builder.each
 
     def number(value: object) -> Tensor:
         return builder.constant(value, kind)
@@ -49,7 +53,8 @@ def interpolated(
     region = each("FLOOR_DIV", position, number(_STRETCH))
     width = entry(widths, region)
     piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
-    rise = each("MUL", entry(np.round(np.array(slopes) * unit), piece), each("FLOOR_MOD", position, width))
+    slope = entry(np.round(np.array(slopes) * unit), piece)
+    rise = each("MUL", slope, each("FLOOR_MOD", position, width))
     total = each("ADD", entry(starts_as_stored, piece), rise)
     return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=qparams)
 
@@ -68,18 +73,22 @@ def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
 
 def embedding(request: Request) -> Tensor:
     """The table is stored with the result's scale and zero point, unless that would take more room than its own."""
-    builder, kernel, qparams, ids = request.builder, request.node.op.kernel, request.qparams, request.x
-    ids = ids if ids.kind in ("int32", "int64") else builder.each("CAST", ids, kind="int32")
+    builder, qparams = request.builder, request.qparams
+    kernel = request.node.op.kernel
+    ids = request.x
+    if ids.kind not in ("int32", "int64"):
+        ids = builder.each("CAST", ids, kind="int32")
     name = f"{request.node.name}/kernel"
     if not (qparams.is_wide or request.shares_kernel):
-        return builder.gather(builder.name(builder.qvalues(qparams.qvalue(kernel.values()), qparams), name), ids)
-    rows = builder.gather(builder.name(builder.qvalues(kernel.qvalues.astype(int) + 128, QParams(1.0, 128)), name), ids)
+        table = builder.qvalues(qparams.qvalue(kernel.values()), qparams)
+        return builder.gather(builder.name(table, name), ids)
+    table = builder.qvalues(kernel.qvalues.astype(int) + 128, QParams(1.0, 128))
+    rows = builder.gather(builder.name(table, name), ids)
     scales = np.broadcast_to(kernel.scales, (len(kernel.qvalues), 1))
     own = QParams(float(scales.max()) / INT16.high, 0, True)
     factors = builder.gather(builder.qvalues(own.qvalue(scales), own), ids)
-    product = builder.each(
-        "MUL", builder.each("CAST", rows, kind=QParams(1.0, 0, True)), factors, kind=qparams.widened()
-    )
+    wide_rows = builder.each("CAST", rows, kind=QParams(1.0, 0, True))
+    product = builder.each("MUL", wide_rows, factors, kind=qparams.widened())
     return product if qparams.is_wide else builder.each("QUANTIZE", product, kind=qparams)
 
 

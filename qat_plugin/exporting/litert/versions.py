@@ -31,10 +31,13 @@ _BY_BROADCAST_RANK = {"DIV": 2, "MAXIMUM": 3, "MINIMUM": 3, "SUB": 3}
 def lowest_version(name: str, inputs: Sequence[Any], result: Any, options: Any) -> int:
     """The tensors and the options are the schema's."""
     x = inputs[{"SELECT": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}.get(name, 0)]
-    versions = [dict(zip((_TYPE.INT8, _TYPE.INT16), _BY_TYPE.get(name, ()), strict=False)).get(x.type, 1)]
+    by_type = dict(zip((_TYPE.INT8, _TYPE.INT16), _BY_TYPE.get(name, ()), strict=False))
+    versions = [by_type.get(x.type, 1)]
     if max(len(each.shape) for each in (x, result)) > 4:
         is_broadcast = len({tuple(each.shape) for each in inputs}) > 1
-        versions += [_BY_RANK.get(name, 1), _BY_BROADCAST_RANK.get(name, 1) * is_broadcast]
+        versions.append(_BY_RANK.get(name, 1))
+        if is_broadcast:
+            versions.append(_BY_BROADCAST_RANK.get(name, 1))
     features = _features(name, inputs, result, options)
     return max(*versions, *(version for version, is_used in features.items() if is_used), 1)
 

@@ -25,7 +25,8 @@ _NO_TENSOR = Tensor(-1, (), "float32")
 
 class WeightsOnlyWriter:
     def __init__(self, job: Job) -> None:
-        self.builder, program = Builder(), job.program
+        self.builder = Builder()
+        program = job.program
         self.written = [node for node in program.nodes if has_weights_only_op(node)]
         self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}
         self._leftovers: list[Leftover] = []
@@ -33,8 +34,10 @@ class WeightsOnlyWriter:
             self.builder.layer = node.name
             if node not in self.written:
                 self._leave_to_converter(node)
+            elif isinstance(node.op, ops.Lookup):
+                self._lookup(node)
             else:
-                (self._lookup if isinstance(node.op, ops.Lookup) else self._dense)(node)
+                self._dense(node)
         self.inputs = {value.name: self._tensors[value] for value in program.inputs}
         self.outputs = dict(zip(job.output_names, map(self._tensors.__getitem__, program.outputs), strict=True))
         tensors = {str(x.index): x for x in self._tensors.values()}
@@ -51,11 +54,13 @@ class WeightsOnlyWriter:
         return self._tensors[result]
 
     def _float_op(self, name: str, inputs: Sequence[Tensor], shape: Shape, **options: Any) -> Value:
-        self._tensors[result := Value(shape)] = self.builder.op(name, inputs, shape, "float32", **options)
+        result = Value(shape)
+        self._tensors[result] = self.builder.op(name, inputs, shape, "float32", **options)
         return result
 
     def _lookup(self, node: Instruction) -> None:
-        ids, width = node.inputs[0], node.op.layout.shape[1]
+        ids = node.inputs[0]
+        width = node.op.layout.shape[1]
         count = None if None in ids.shape else math.prod(size or 0 for size in ids.shape)
         flat = self._converted(node, lambda x: tf.cast(tf.reshape(x, [-1]), "int32"), [ids], Value((count,), "int32"))
         table = self._matrix(node, rearranged(node.op.kernel, np.transpose))
@@ -66,7 +71,8 @@ class WeightsOnlyWriter:
         op, x = node.op, node.inputs[0]
         channels = [axis % len(op.layout.shape) for axis in op.layout.channel_axes]
         summed = [axis for axis in range(len(op.layout.shape)) if axis not in channels]
-        sizes, kept = [op.layout.shape[axis] for axis in channels], x.rank - len(summed)
+        sizes = [op.layout.shape[axis] for axis in channels]
+        kept = x.rank - len(summed)
         kernel = rearranged(op.kernel, lambda w: w.transpose(summed + channels).reshape(-1, math.prod(sizes)))
         rows = Value((*x.shape[:kept], len(kernel.qvalues)))  # type: ignore[union-attr]
         flat = (
@@ -90,11 +96,13 @@ class WeightsOnlyWriter:
 
     def _matrix(self, node: Instruction, kernel: Any) -> Tensor:
         """`kernel` has its channels last, and the file has them first."""
-        builder, size = self.builder, kernel.format.block_size
+        builder = self.builder
+        size = kernel.format.block_size
         if not size:
             qvalues = builder.weights(kernel.qvalues.T, kernel.scales.ravel(), 0, pack=kernel.qtype.packs)
             return builder.name(qvalues, f"{node.name}/kernel")
-        qvalues, scales = builder.weights(kernel.qvalues.T, np.ones(0), 0, pack=True), kernel.scales[::size].T
+        qvalues = builder.weights(kernel.qvalues.T, np.ones(0), 0, pack=True)
+        scales = kernel.scales[::size].T
         builder.graph.tensors[qvalues.index].quantization = schema.QuantizationParametersT(
             detailsType=schema.QuantizationDetails.BlockwiseQuantization,
             details=schema.BlockwiseQuantizationT(builder.constant(scales, "float16").index, _NO_TENSOR.index, size),

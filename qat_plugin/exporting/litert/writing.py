@@ -38,8 +38,10 @@ _WIDE_SLACK = 3
 class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
         self.floats = IntegerFlow(job.program, job.target).floats
-        program, self.builder = lowered(job.program, self.floats), Builder()
-        program = absorb_flattening(program) if job.device and job.device.is_embedded else program
+        self.builder = Builder()
+        program = lowered(job.program, self.floats)
+        if job.device and job.device.is_embedded:
+            program = absorb_flattening(program)
         self.program = halved_kernels(program) if job.halves_kernels else program
         self._job, self._worker = job, worker
         # A value may be in the file quantized, unquantized, or both.
@@ -76,8 +78,9 @@ class Writer:
             return self._job.int8_io
         if end not in self.program.inputs:
             return end in self._job.program.quantizer_of
-        all_qparams = {isinstance(node.op, ops.Quantize) and node.op.qparams for node in self.program.consumers[end]}
-        return len(all_qparams) == 1 and all(all_qparams)
+        readers = [node.op for node in self.program.consumers[end]]
+        all_qparams = {op.qparams if isinstance(op, ops.Quantize) else None for op in readers}
+        return len(all_qparams) == 1 and None not in all_qparams
 
     def _layer_of(self, node: Instruction) -> str:
         """The layer that `node`'s ops belong to. For a quantizer, that is the layer before it."""
@@ -85,7 +88,8 @@ class Writer:
         return (source or node).name
 
     def _write(self, node: Instruction) -> None:
-        op, self.builder.layer = node.op, self._layer_of(node)
+        op = node.op
+        self.builder.layer = self._layer_of(node)
         if isinstance(op, ops.Quantize):
             self._quantize(node)
         elif not node.inputs:
@@ -97,9 +101,9 @@ class Writer:
             self._plain.update(zip(node.outputs, results, strict=True))
         elif isinstance(op, ops.Rearrange | ops.Position):
             x = self._as_qvalues(node.inputs[0])
-            given = (
-                self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0) if x.qparams.is_wide else x
-            )
+            given = x
+            if x.qparams.is_wide:
+                given = self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0)
             self._leave_to_converter(node, [given, *map(self._unquantized, node.inputs[1:])], x.qparams)
         elif isinstance(op, ops.Move):
             self._qvalues[node.result] = self._emit(node, self._as_qvalues(node.inputs[0]).qparams)[0]
@@ -152,9 +156,11 @@ class Writer:
             self.qvalues[node.name] = self.builder.name(qvalues, node.name)
 
     def _rounded(self, quantizer: Instruction) -> Tensor:
-        value, qparams, bounds = quantizer.inputs[0], quantizer.op.qparams, quantizer.op.bounds
+        value = quantizer.inputs[0]
+        qparams, bounds = quantizer.op.qparams, quantizer.op.bounds
         origin, chain = pointwise_chain(self.program, value)
-        source, fused = self.program.producer.get(value), 0
+        source = self.program.producer.get(value)
+        fused = 0
         if chain or (value in self._qvalues and self._qvalues[value].qparams != qparams):
             return self._function_of(self._as_qvalues(origin), chain, quantizer)
         if value in self._qvalues:
@@ -170,7 +176,8 @@ class Writer:
         return x if fused else pointwise.clip(self.builder, x, *qparams.qvalue(bounds))
 
     def _function_of(self, x: Tensor, chain: list[Instruction], quantizer: Instruction) -> Tensor:
-        values, qparams = results_of(chain, pointwise.values_of(x.qparams), quantizer), quantizer.op.qparams
+        values = results_of(chain, pointwise.values_of(x.qparams), quantizer)
+        qparams = quantizer.op.qparams
         if len(chain) == 1 and isinstance(chain[0].op, ops.LeakyRelu):
             own = pointwise.leaky_relu(self._worker, self.builder, x, values, qparams, chain[0].op.slope)
             if own:
@@ -196,10 +203,13 @@ class Writer:
         own = qparams.widened() if is_wide else qparams
         shares = self._shares_kernel(node)
         request = Request(builder, self._worker, node, inputs, own, fused, packs, shares, self._job.device)
-        result, error = row_of(op).emit(request), row_of(op).error(request)
+        row = row_of(op)
+        result = row.emit(request)
+        error = row.error(request)
         if own == qparams:
             return result, error
-        return builder.each("QUANTIZE", result, kind=qparams), 0.5 + (error + _WIDE_SLACK) * own.scale / qparams.scale
+        narrowed_error = 0.5 + (error + _WIDE_SLACK) * own.scale / qparams.scale
+        return builder.each("QUANTIZE", result, kind=qparams), narrowed_error
 
     def _widened(self, x: Tensor) -> Tensor:
         if x not in self._wide:

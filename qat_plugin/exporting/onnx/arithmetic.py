@@ -35,7 +35,8 @@ def pointwise(builder: Builder, node: Instruction) -> Tensor | None:
 
 
 def clip(builder: Builder, node: Instruction) -> Tensor:
-    x, bounds = builder.read(node.inputs[0]), node.op.bounds
+    x = builder.read(node.inputs[0])
+    bounds = node.op.bounds
     if bounds == (0, math.inf):
         x = builder.node("Relu", x)
     elif np.isfinite(bounds).any():
@@ -55,7 +56,8 @@ def prelu(builder: Builder, node: Instruction) -> Tensor:
 
 def affine(builder: Builder, node: Instruction) -> Tensor:
     """Also for a `Line`."""
-    op, x = node.op, builder.read(node.inputs[0])
+    op = node.op
+    x = builder.read(node.inputs[0])
     operations = [("Sub", getattr(op, "centre", 0), 0), ("Mul", op.factor, 1), ("Add", op.offset, 0)]
     needed = [(op_type, operand) for op_type, operand, neutral in operations if np.any(operand != neutral)]
     for op_type, operand in needed:
@@ -92,13 +94,14 @@ def merge(op_type: str) -> Emitter:
 
 
 def norm(builder: Builder, node: Instruction) -> Tensor:
-    op, order = node.op, plain_order(node.result)
-    x, factor = (
-        builder.read(node.inputs[0], order),
-        np.ones(node.result.shape[-1] or 0) if op.factor is None else op.factor,
-    )
+    op = node.op
+    order = plain_order(node.result)
+    x = builder.read(node.inputs[0], order)
+    factor = np.ones(node.result.shape[-1] or 0) if op.factor is None else op.factor
     if op.centres:
-        constants = map(builder.constant, [factor, *([] if op.offset is None else [op.offset])])
+        constants = [builder.constant(factor)]
+        if op.offset is not None:
+            constants.append(builder.constant(op.offset))
         return Tensor(builder.node("LayerNormalization", x, *constants, epsilon=op.epsilon), order)
     # An RMS norm, in the form that both runtimes fuse. ONNX's own op would need their latest releases.
     mean = builder.reduction("ReduceMean", builder.node("Pow", x, builder.constant(2)), [-1], keepdims=True)

@@ -17,24 +17,27 @@ def product(builder: Builder, node: Instruction) -> Tensor | None:
     if not _is_one_matmul(node.op):
         return None
     attention = next((each for each in builder.attentions if node in (each.scores, each.result)), None)
-    operands, result = list(zip(node.inputs, node.op.axes[:2], strict=True)), node.op.axes[2]
+    operands = list(zip(node.inputs, node.op.axes[:2], strict=True))
+    result = node.op.axes[2]
     if attention and node is attention.scores and _has_the_keys_first(builder, node):
         operands.reverse()
     (left, first), (right, second) = operands
-    stack, summed = [x for x in first if x in second and x in result], [x for x in first if x not in result]
-    rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
+    stack = [x for x in first if x in second and x in result]
+    summed = [x for x in first if x not in result]
+    rows = [x for x in first if x not in second]
+    columns = [x for x in second if x not in first]
     if attention and node is attention.scores:
         stack.sort(key=result.index)
 
     def read(value: Value, axes: str, last: list[str]) -> str:
-        return builder.read(value, tuple(map(axes.index, stack + last)), as_qvalues=bool(attention) or None)
+        order = tuple(map(axes.index, stack + last))
+        return builder.read(value, order, as_qvalues=True if attention else None)
 
-    # TensorRT's log is read by these names.
-    name = (
-        f"{builder.name('scores' if node is attention.scores else 'attended')}/{attention.result.name}"
-        if attention
-        else ""
-    )
+    name = ""
+    if attention:
+        # TensorRT's log is read by these names.
+        tag = builder.name("scores" if node is attention.scores else "attended")
+        name = f"{tag}/{attention.result.name}"
     x = builder.node("MatMul", read(left, first, rows + summed), read(right, second, summed + columns), name=name)
     if node in builder.empty_rows:
         x = builder.node("Where", builder.empty_rows[node], x, builder.constant(0))
@@ -47,12 +50,15 @@ def _is_one_matmul(op: ops.Product) -> bool:
 
 
 def _has_the_keys_first(builder: Builder, scores: Instruction) -> bool:
-    reader, (first, _, result) = builder.program.sole_consumer(scores.result), scores.op.axes
-    return result[reader.op.order[-1] if reader and isinstance(reader.op, ops.Transpose) else -1] in first
+    reader = builder.program.sole_consumer(scores.result)
+    first, _, result = scores.op.axes
+    key_axis = reader.op.order[-1] if reader and isinstance(reader.op, ops.Transpose) else -1
+    return result[key_axis] in first
 
 
 def softmax(builder: Builder, node: Instruction) -> Tensor | None:
-    op, order = node.op, plain_order(node.result)
+    op = node.op
+    order = plain_order(node.result)
     if len(op.axes) > 1:
         return None
     x = builder.read(node.inputs[0], order)

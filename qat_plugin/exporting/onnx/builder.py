@@ -36,7 +36,9 @@ def channels_first_order(value: Value, is_first_already: bool) -> Order:
 
 
 def type_of(qtype: QType) -> int:
-    return getattr(TensorProto, "FLOAT8E4M3FN" if qtype == FP8 else "FLOAT4E2M1" if qtype.is_float else "INT4")
+    if qtype == FP8:
+        return TensorProto.FLOAT8E4M3FN
+    return TensorProto.FLOAT4E2M1 if qtype.is_float else TensorProto.INT4
 
 
 class Builder:
@@ -46,7 +48,9 @@ class Builder:
     """
 
     def __init__(self, program: Program, opset: int, *, in_integers: bool, packs: bool = False) -> None:
-        self.program, self.opset, self.in_integers = program, opset, in_integers
+        self.program = program
+        self.opset = opset
+        self.in_integers = in_integers
         self.packs = packs
         self.nodes: list[NodeProto] = []
         self.initializers: dict[str, TensorProto] = {}
@@ -122,9 +126,12 @@ class Builder:
         """In FP8, FP4 or INT4, which NumPy lacks."""
         patterns = bit_patterns(qvalues, qtype) if qtype.is_float else qvalues
         data = packed(patterns) if qtype.packs else patterns.tobytes()
-        if (key := (type_of(qtype), qvalues.shape, hashlib.sha256(data).digest())) not in self._made:
-            name = self._made[key] = self.name("constant")
-            self.initializers[name] = TensorProto(name=name, data_type=key[0], dims=qvalues.shape, raw_data=data)
+        data_type = type_of(qtype)
+        key = data_type, qvalues.shape, hashlib.sha256(data).digest()
+        if key not in self._made:
+            name = self.name("constant")
+            self._made[key] = name
+            self.initializers[name] = TensorProto(name=name, data_type=data_type, dims=qvalues.shape, raw_data=data)
         return self._made[key]
 
     def integers(self, values: Sequence[int]) -> str:
@@ -150,7 +157,9 @@ class Builder:
             name = self.once("Transpose", source, perm=tuple(map(have.index, order or ())))
         if value.is_float and self.dtypes[value] is not self.dtype:
             name = self.once("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
-        return self.requantized(value, name) if (self.in_integers if as_qvalues is None else as_qvalues) else name
+        if as_qvalues is None:
+            as_qvalues = self.in_integers
+        return self.requantized(value, name) if as_qvalues else name
 
     def requantized(self, value: Value, name: str) -> str:
         """Runtimes look for a DQ right at the op. Quantizing again with the same parameters changes no value."""
@@ -167,30 +176,33 @@ class Builder:
 
     def _in_dynamic_blocks(self, value: Value, name: str, quantizer: Instruction) -> str:
         """Round in blocks, at the product that reads the value only: finding the scales twice would cost time."""
-        qtype, unit = quantizer.op.qtype, float(unit_of_scales(quantizer.op.qparams.scale))
-        sizes = self.integers(
-            [*[0] * (value.rank - 1), (value.shape[-1] or 0) // qtype.dynamic_block, qtype.dynamic_block]
-        )
-        peaks = self.once(
-            "ReduceMax", self.once("Abs", self.once("Reshape", name, sizes)), self.integers([-1]), keepdims=0
-        )
+        qtype = quantizer.op.qtype
+        unit = float(unit_of_scales(quantizer.op.qparams.scale))
+        block_count = (value.shape[-1] or 0) // qtype.dynamic_block
+        sizes = self.integers([0] * (value.rank - 1) + [block_count, qtype.dynamic_block])
+        magnitudes = self.once("Abs", self.once("Reshape", name, sizes))
+        peaks = self.once("ReduceMax", magnitudes, self.integers([-1]), keepdims=0)
         scales = self.once("Mul", peaks, self.constant(1 / qtype.high))
         scales = self.once("Max", scales, self.constant(unit * LEAST_BLOCK_QVALUE))
         scales = self._rounded(scales, self.parameters(QParams(unit, 0), FP8))
         blocks = {"axis": value.rank - 1, "block_size": qtype.dynamic_block}
         qvalues = self.once("QuantizeLinear", name, scales, output_dtype=type_of(qtype), **blocks)
-        self.qvalues[quantizer.name] = Tensor(
-            self.once("DequantizeLinear", qvalues, scales, **blocks), plain_order(value)
-        )
-        return self.qvalues[quantizer.name].name
+        dequantized = self.once("DequantizeLinear", qvalues, scales, **blocks)
+        self.qvalues[quantizer.name] = Tensor(dequantized, plain_order(value))
+        return dequantized
 
     def parameters(self, qparams: QParams, qtype: QType | None = None) -> list[str]:
         """The last two inputs of a Q or a DQ."""
         scale = np.maximum(qparams.scale, np.finfo(self.dtype).smallest_subnormal)
         if qtype == FP8:
             return [self.constant(scale), self.small_constant(np.zeros((), np.float32), FP8)]
-        qvalues = np.int16 if qparams.is_wide else np.uint8 if self.in_integers or qparams.zero_point else np.int8
-        return [self.constant(scale), self.constant(qparams.zero_point, qvalues)]
+        if qparams.is_wide:
+            dtype: type = np.int16
+        elif self.in_integers or qparams.zero_point:
+            dtype = np.uint8
+        else:
+            dtype = np.int8
+        return [self.constant(scale), self.constant(qparams.zero_point, dtype)]
 
     def require_fit(self, name: str, reach: float) -> None:
         if reach > float(np.finfo(self.dtype).max):

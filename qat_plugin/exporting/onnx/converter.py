@@ -22,9 +22,8 @@ _LAST_OPSET = 18
 def convert(job: Job, leftovers: Sequence[Leftover], wanted: Sequence[str], opset: int) -> onnx.GraphProto:
     """A graph that computes the `wanted` ones of their outputs, with the names that they have in ours."""
     function, given = function_of(job, leftovers, wanted)
-    graph = onnx.shape_inference.infer_shapes(
-        _to_onnx(function, job.name, min(opset, _LAST_OPSET)), data_prop=True
-    ).graph
+    model = _to_onnx(function, job.name, min(opset, _LAST_OPSET))
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     theirs = [tensor.name for tensor in (*function.inputs, *function.outputs)]
     rename(graph, dict(zip(theirs, [*given, *wanted], strict=True)))
     return graph

@@ -27,7 +27,8 @@ def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list
         for index, name in enumerate(reader.input):
             readers[name].append((reader, index))
     for node, placeholder in ((each.node, each.kernel) for each in leftovers if each.kernel):
-        kernel, builder.products[node.name] = node.op.kernel, builder.products.get(node.name, [])
+        kernel = node.op.kernel
+        builder.products.setdefault(node.name, [])
         pending = [(placeholder, kernel.qvalues, np.broadcast_to(kernel.scales, kernel.qvalues.shape))]
         while pending:
             name, qvalues, scales = pending.pop()
@@ -39,10 +40,8 @@ def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list
                 elif reader.op_type in RESHAPES and all(shape):
                     pending.append((reader.output[0], qvalues.reshape(shape), scales.reshape(shape)))
                 elif reader.op_type in WEIGHTED_OPS and index == 1:
-                    reader.input[1], reader.name = (
-                        _kernel(builder, node, reader, qvalues, scales),
-                        builder.product_name(node.name),
-                    )
+                    reader.input[1] = _kernel(builder, node, reader, qvalues, scales)
+                    reader.name = builder.product_name(node.name)
                     if dequantizer_above(producers, reader.input[0]):
                         reader.input[0] = builder.requantized(node.inputs[0], reader.input[0])
                 else:
@@ -51,7 +50,8 @@ def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list
 
 def _kernel(builder: Builder, node: Instruction, reader: NodeProto, qvalues: np.ndarray, scales: np.ndarray) -> str:
     axis = _output_axis(reader, qvalues.ndim)
-    qvalues, scales = np.moveaxis(qvalues, axis, -1), np.moveaxis(scales, axis, -1).reshape(-1, qvalues.shape[axis])
+    scales = np.moveaxis(scales, axis, -1).reshape(-1, qvalues.shape[axis])
+    qvalues = np.moveaxis(qvalues, axis, -1)
     if (scales != scales[0]).any():
         raise _no_integer_form(node, f"its channel axis is not the output axis of its {reader.op_type}")
     own = scales[0] if node.op.format.block else np.asarray(scales[0, 0])

@@ -1,6 +1,7 @@
 """A protobuf holds at most 2 GB. A larger model has its weights in a second file, which the first one names."""
 
 import itertools
+import math
 from pathlib import Path
 
 import onnx
@@ -23,7 +24,8 @@ def moved_out_if_large(constants: list[TensorProto], path: Path) -> list[TensorP
     with data_file(path).open("wb") as file:
         for tensor in constants:
             if len(data := tensor.raw_data) >= _LEAST_BYTES:
-                start = file.seek(-(-file.tell() // _PAGE) * _PAGE)
+                pages = math.ceil(file.tell() / _PAGE)
+                start = file.seek(pages * _PAGE)
                 external_data_helper.set_external_data(tensor, data_file(path).name, start, file.write(data))
                 tensor.ClearField("raw_data")
     return constants

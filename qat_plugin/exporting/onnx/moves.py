@@ -31,7 +31,9 @@ def transpose(builder: Builder, node: Instruction) -> Tensor:
 
 
 def reshape(builder: Builder, node: Instruction) -> Tensor | None:
-    value, like, kept, shape = node.inputs[0], node.inputs[-1], node.op.kept, node.result.shape
+    value, like = node.inputs[0], node.inputs[-1]
+    kept = node.op.kept
+    shape = node.result.shape
     if shape[kept:].count(None) > 1:
         return None
     # Where only axes of size one are out of place, the values are in order already.
@@ -59,13 +61,15 @@ def pad(builder: Builder, node: Instruction) -> Tensor:
 def strided_slice(builder: Builder, node: Instruction) -> Tensor | None:
     if node.op.new_axes:
         return None
-    (x, order), spans = identity(builder, node), []
+    x, order = identity(builder, node)
+    spans = []
     for axis, part in enumerate(node.op.key):
         part = part if isinstance(part, slice) else slice(part, part + 1 or None)
         if part != slice(None):
             step = part.step or 1
-            start = (0 if step > 0 else -1) if part.start is None else part.start
-            stop = (_FAR if step > 0 else -_FAR) if part.stop is None else part.stop
+            open_start, open_stop = (0, _FAR) if step > 0 else (-1, -_FAR)
+            start = open_start if part.start is None else part.start
+            stop = open_stop if part.stop is None else part.stop
             spans.append((start, stop, order.index(axis), step))
     x = builder.node("Slice", x, *map(builder.integers, zip(*spans, strict=True))) if spans else x
     if dropped := {axis for axis, part in enumerate(node.op.key) if isinstance(part, int)}:
@@ -81,8 +85,11 @@ def concatenate(builder: Builder, node: Instruction) -> Tensor:
 
 
 def depth_to_space(builder: Builder, node: Instruction) -> Tensor:
-    value, factors, rank = node.inputs[0], node.op.factors, len(node.op.factors)
-    x, shape = builder.read(value, plain_order(value)), node.result.shape
+    value = node.inputs[0]
+    factors = node.op.factors
+    rank = len(factors)
+    shape = node.result.shape
+    x = builder.read(value, plain_order(value))
     if None in shape[1:]:
         grown = builder.node("Mul", builder.node("Shape", x), builder.integers([1, *factors, 1]))
         sizes = builder.node("Div", grown, builder.integers([1] * (rank + 1) + [math.prod(factors)]))
@@ -96,7 +103,8 @@ def depth_to_space(builder: Builder, node: Instruction) -> Tensor:
 
 def pool(op_type: str) -> Emitter:
     def emit(builder: Builder, node: Instruction) -> Tensor | None:
-        op, padding = node.op, padding_attributes(node)
+        op = node.op
+        padding = padding_attributes(node)
         # The runtime would work out negative padding.
         if "auto_pad" in padding and np.less(op.window, op.strides).any():
             return None
@@ -123,13 +131,14 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
 
     def emit(builder: Builder, node: Instruction) -> Tensor:
         value, axes = node.inputs[0], node.op.axes
-        keeps_axes, others = node.result.rank == value.rank, sorted({*range(value.rank)} - {*axes})
+        keeps_axes = node.result.rank == value.rank
+        others = [axis for axis in range(value.rank) if axis not in axes]
         if global_pool and keeps_axes and axes and len(others) == 2 and others[0] == 0:
             order = (*others, *sorted(axes))
             x = builder.read(value, order)
-            return Tensor(
-                builder.node(global_pool, x if _has_safe_scale_ratio(builder, node) else hidden(builder, x)), order
-            )
+            if not _has_safe_scale_ratio(builder, node):
+                x = hidden(builder, x)
+            return Tensor(builder.node(global_pool, x), order)
         x, order = identity(builder, node)
         places = sorted(map(order.index, axes))
         x = builder.reduction(op_type, x, places, keepdims=keeps_axes)
@@ -140,8 +149,9 @@ def reduction(op_type: str, global_pool: str = "") -> Emitter:
 
 def _has_safe_scale_ratio(builder: Builder, node: Instruction) -> bool:
     program = builder.program
-    reader, read = program.sole_consumer(node.result), program.qparams_of(node.inputs[0])
+    reader = program.sole_consumer(node.result)
+    read = program.qparams_of(node.inputs[0])
     written = program.qparams_of(reader.result) if reader else None
-    return (
-        not (builder.in_integers and read and written) or _MEAN_RATIOS[0] < read.scale / written.scale < _MEAN_RATIOS[1]
-    )
+    if not (builder.in_integers and read and written):
+        return True
+    return _MEAN_RATIOS[0] < read.scale / written.scale < _MEAN_RATIOS[1]

@@ -25,7 +25,8 @@ class _SweepingTransposeOptimizer(TransposeOptimizer):
         return super()._add_handler(trans, node)
 
     def _sweep(self, graph: Any) -> bool:
-        pending, moved = graph.get_nodes()[::-1], False
+        pending = graph.get_nodes()[::-1]
+        moved = False
         known = set(pending)
         while pending:
             node = pending.pop()

@@ -16,9 +16,12 @@ def quantize(builder: Builder, node: Instruction) -> Tensor:
     builder.require_fit(node.name, op.qparams.scale * op.qtype.high)
     if op.qtype.is_float:
         return _float_qvalues(builder, node)
-    is_unsigned = builder.in_integers or op.qparams.zero_point
-    write = _wide_qvalues if op.qtype.is_wide else _unsigned_qvalues if is_unsigned else _signed_qvalues
-    qvalues = write(builder, node)
+    if op.qtype.is_wide:
+        qvalues = _wide_qvalues(builder, node)
+    elif builder.in_integers or op.qparams.zero_point:
+        qvalues = _unsigned_qvalues(builder, node)
+    else:
+        qvalues = _signed_qvalues(builder, node)
     if op.in_model:
         builder.qvalues[node.name] = Tensor(qvalues, builder.order_of(value))
     return Tensor(builder.node("DequantizeLinear", qvalues, *builder.parameters(op.qparams)), builder.order_of(value))
@@ -26,7 +29,8 @@ def quantize(builder: Builder, node: Instruction) -> Tensor:
 
 def _float_qvalues(builder: Builder, node: Instruction) -> Tensor:
     """NumPy has no type for FP8 or FP4, so the check reads the dequantized values."""
-    x, order = builder.read(node.inputs[0]), builder.order_of(node.inputs[0])
+    x = builder.read(node.inputs[0])
+    order = builder.order_of(node.inputs[0])
     if node.op.qtype.dynamic_block:
         return Tensor(x, order)
     parameters = builder.parameters(node.op.qparams, node.op.qtype)
@@ -47,7 +51,8 @@ def _wide_qvalues(builder: Builder, node: Instruction) -> str:
     """No runtime's kernel writes 16-bit integers, so nothing is lost by a clip in float."""
     op, x = node.op, builder.read(node.inputs[0])
     qparams = op.qparams._replace(scale=op.qparams.scale / op.factor)
-    if (ends := qparams.qvalue(op.bounds, op.qtype)).tolist() != [INT16.low, INT16.high]:
+    ends = qparams.qvalue(op.bounds, op.qtype)
+    if ends.tolist() != [INT16.low, INT16.high]:
         x = builder.node("Clip", x, *map(builder.constant, ends * qparams.scale))
     return builder.node("QuantizeLinear", x, *builder.parameters(qparams))
 
@@ -75,7 +80,8 @@ def _convolution_node(
 ) -> Tensor:
     """`channels` are the kernel's last two axes, in the order that the op wants them first."""
     op, value = node.op, node.inputs[0]
-    order, spatial = channels_first_order(value, op.channels_first), value.rank - 2
+    order = channels_first_order(value, op.channels_first)
+    spatial = value.rank - 2
     x = builder.read(value, order, as_qvalues=builder.in_integers or op.format is not None)
     kernel = weights(builder, node.name, op.kernel, (*(spatial + axis for axis in channels), *range(spatial)))
     window = getattr(op.kernel, "qvalues", op.kernel).shape[:-2]
@@ -107,7 +113,8 @@ def matmul(builder: Builder, node: Instruction) -> Tensor:
     op, value = node.op, node.inputs[0]
     order = plain_order(value)
     x = builder.read(value, order, as_qvalues=builder.in_integers or op.format is not None)
-    kernel = weights(builder, node.name, op.kernel, tuple(range(getattr(op.kernel, "qvalues", op.kernel).ndim)))
+    rank = getattr(op.kernel, "qvalues", op.kernel).ndim
+    kernel = weights(builder, node.name, op.kernel, tuple(range(rank)))
     bias = bias_of(builder, op.bias)
     if bias and value.rank == 2:
         return Tensor(_product(builder, node, "Gemm", [x, kernel, *bias]), order)

@@ -27,7 +27,8 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
         _packs(node.op) and not node.op.format.block_size for node in job.program.nodes
     )
     written = write_model(job, path, packs=wants_packing)
-    if not (is_packed := wants_packing and _loads(worker, written)) and wants_packing:
+    is_packed = wants_packing and _loads(worker, written)
+    if wants_packing and not is_packed:
         written = write_model(job, path)
     program = written.program
     wide = [node for node in program.integer_kernels() if _has_wide_qvalues(program, node)]
@@ -116,6 +117,5 @@ def _check_fusion(worker: Worker, written: Written, expected: dict[str, list[str
 def _float_file(worker: Worker, job: Job, path: Path) -> FloatFile:
     plain = job.in_float()
     model = write_model(plain, path).model
-    return FloatFile(
-        model.ByteSize() + size_of(data_file(path)), open_model(worker, plain, model, path, optimized=True)
-    )
+    size = model.ByteSize() + size_of(data_file(path))
+    return FloatFile(size, open_model(worker, plain, model, path, optimized=True))

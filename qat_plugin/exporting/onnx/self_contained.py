@@ -27,7 +27,8 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
         table = weights(builder, node.name, rearranged(kernel, np.transpose), (1, 0))
         builder.tables[builder.dtype].append((getattr(kernel, "qvalues", kernel), table))
         return [builder.node("Gather", table, ids)]
-    table, size = stored_qvalues(builder, kernel, (0, 1)), kernel.format.block_size
+    table = stored_qvalues(builder, kernel, (0, 1))
+    size = kernel.format.block_size
     builder.tables[builder.dtype].append((kernel.qvalues, table))
     table = builder.node("Cast", table, to=TensorProto.INT8) if size else table
     rows = builder.node("Cast", builder.node("Gather", table, ids), to=TensorProto.FLOAT)
@@ -41,7 +42,9 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
 class _Arithmetic(LoopArithmetic):
     def __init__(self, builder: Builder, node: Instruction) -> None:
         super().__init__(node.op)
-        self._builder, self._name, self._outside = builder, node.name, builder.nodes
+        self._builder = builder
+        self._name = node.name
+        self._outside = builder.nodes
 
     def apply(self, name: str, *inputs: str) -> str:
         return self._builder.node(name, *inputs)
@@ -60,7 +63,8 @@ class _Arithmetic(LoopArithmetic):
             with builder.writing_into(self._outside):
                 matrix = weights(builder, self._name, kernel, (0, 1))
             return builder.node("MatMul", state, matrix)
-        matrix, middle = (builder.constant(x + _MIDDLE, np.uint8) for x in (kernel.qvalues.astype(int), 0))
+        matrix = builder.constant(kernel.qvalues.astype(int) + _MIDDLE, np.uint8)
+        middle = builder.constant(_MIDDLE, np.uint8)
 
         def product(values: str) -> str:
             qvalues = builder.node("QuantizeLinear", values, self.constant(1), middle)
@@ -77,18 +81,29 @@ class _Arithmetic(LoopArithmetic):
 
 
 def recurrent(builder: Builder, node: Instruction) -> list[str]:
-    op, math, units = node.op, _Arithmetic(builder, node), node.op.layout.shape[0]
+    op = node.op
+    math = _Arithmetic(builder, node)
+    units = op.layout.shape[0]
+    returns_sequence = node.result.rank == 3
     x, *others = (builder.read(value, plain_order(value)) for value in node.inputs)
-    sequences = [x, *([builder.node("Unsqueeze", others.pop(), builder.integers([2]))] if op.masked else [])]
+    sequences = [x]
+    if op.masked:
+        sequences.append(builder.node("Unsqueeze", others.pop(), builder.integers([2])))
     batch = builder.node("Shape", x, end=1)
     zeros = builder.node("Expand", math.constant(0), builder.node("Concat", batch, builder.integers([units]), axis=0))
-    carried = [*[zeros] * op.masked, *(others or [zeros] * state_count(op))]
+    carried = others or [zeros] * state_count(op)
+    if op.masked:
+        carried = [zeros, *carried]
 
-    old, now = ([builder.name("step") for _ in each] for each in (carried, sequences))
-    types = [*[TensorProto.FLOAT] * (len(old) + 1), *[TensorProto.BOOL] * op.masked]
+    old = [builder.name("step") for _ in carried]
+    now = [builder.name("step") for _ in sequences]
+    types = [TensorProto.FLOAT] * (len(old) + 1)
+    if op.masked:
+        types.append(TensorProto.BOOL)
     with builder.writing_into([]) as nodes:
         new = next_carried(op, math, now[0], now[-1], old)
-        new += [builder.node("Identity", new[0])] if node.result.rank == 3 else []
+        if returns_sequence:
+            new.append(builder.node("Identity", new[0]))
     body = helper.make_graph(
         nodes,
         builder.name("body"),
@@ -96,9 +111,11 @@ def recurrent(builder: Builder, node: Instruction) -> list[str]:
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in new],
     )
     options = {"scan_input_axes": [1] * len(now), "scan_input_directions": [int(op.backwards)] * len(now)}
-    if node.result.rank == 3:
+    if returns_sequence:
         options |= {"scan_output_axes": [1], "scan_output_directions": [int(op.backwards and op.keeps_order)]}
     ends = builder.node_with_outputs(
         "Scan", [*carried, *sequences], len(new), body=body, num_scan_inputs=len(now), **options
     )
-    return [ends[-1 if node.result.rank == 3 else 0], *ends[op.masked : len(carried)]][: len(node.outputs)]
+    result = ends[-1] if returns_sequence else ends[0]
+    states = ends[1 if op.masked else 0 : len(carried)]
+    return [result, *states][: len(node.outputs)]

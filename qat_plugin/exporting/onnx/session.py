@@ -54,7 +54,8 @@ def optimized_graph(worker: Worker, written: Written) -> onnx.GraphProto:
 
 
 def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) -> Artifact:
-    model, details = written.model, {}
+    model = written.model
+    details = {}
     has_quantizers = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     if job.float16 and has_quantizers and not has_fp4(job.program) and worker.call(runtime.truncates_float16):
         model = rounding_in_float32(model)
@@ -71,9 +72,11 @@ def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) 
         return open_model(worker, job, opened, written.path, optimized=optimized)
 
     def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
-        results, count = probe()(inputs), len(job.output_names)
+        results = probe()(inputs)
+        count = len(job.output_names)
         found = zip(written.qvalues.items(), results[count:], strict=True)
-        return {name: qvalues.transpose(np.argsort(tensor.order)) for (name, tensor), qvalues in found}, results[:count]
+        by_name = {name: qvalues.transpose(np.argsort(tensor.order)) for (name, tensor), qvalues in found}
+        return by_name, results[:count]
 
     run = open_model(worker, job, model, written.path, optimized=optimized)
     name = runtime.REFERENCE if has_fp4(job.program) else runtime.NAME

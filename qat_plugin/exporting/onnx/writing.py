@@ -53,7 +53,8 @@ class Written:
 
 def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     """If the model is too large for one file, its weights are written beside `path` at once."""
-    program, in_integers = job.program, job.target.quantizes_results
+    program = job.program
+    in_integers = job.target.quantizes_results
     for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
         program = lower(program)
     program = halved_kernels(program) if job.halves_kernels else program
@@ -61,7 +62,8 @@ def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     builder = Builder(program, opset, in_integers=in_integers, packs=packs)
     inputs = [builder.name("input") for _ in program.inputs]
     for value, name in zip(program.inputs, inputs, strict=True):
-        builder.tensors[value], builder.dtypes[value] = Tensor(name, plain_order(value)), np.float32
+        builder.tensors[value] = Tensor(name, plain_order(value))
+        builder.dtypes[value] = np.float32
     leftovers: list[Leftover] = []
     for node in program.nodes:
         _write(builder, node, leftovers, job.float16)
@@ -161,16 +163,16 @@ def _outputs(builder: Builder, inputs: list[str]) -> list[str]:
 
 def _add_leftovers(job: Job, builder: Builder, leftovers: list[Leftover], outputs: list[str]) -> None:
     read = {*outputs, *(name for node in builder.nodes for name in node.input)}
-    converted = convert(
-        job, leftovers, [name for each in leftovers for name in each.outputs if name in read], builder.opset
-    )
+    wanted = [name for each in leftovers for name in each.outputs if name in read]
+    converted = convert(job, leftovers, wanted, builder.opset)
     builder.nodes += converted.node
     builder.initializers.update({tensor.name: tensor for tensor in converted.initializer})
     insert_qvalues(builder, converted, leftovers)
 
 
 def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], path: Path) -> onnx.GraphProto:
-    program, nodes = builder.program, in_order(builder.nodes, outputs)
+    program = builder.program
+    nodes = in_order(builder.nodes, outputs)
     needed = {*outputs, *(name for node in walk(nodes) for name in node.input)}
     graph = helper.make_graph(
         nodes,
@@ -187,10 +189,9 @@ def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], pa
 
 def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
     """The free axes of an input get names."""
-    shape = [
-        (f"{value.name}_{axis}" if axis else "batch") if size is None and value.name else size
-        for axis, size in enumerate(value.shape)
-    ]
-    return helper.make_tensor_value_info(
-        name, getattr(TensorProto, value.dtype.upper().replace("FLOAT32", "FLOAT")), shape
-    )
+    shape: list[int | str | None] = list(value.shape)
+    for axis, size in enumerate(value.shape):
+        if size is None and value.name:
+            shape[axis] = f"{value.name}_{axis}" if axis else "batch"
+    data_type = getattr(TensorProto, value.dtype.upper().replace("FLOAT32", "FLOAT"))
+    return helper.make_tensor_value_info(name, data_type, shape)

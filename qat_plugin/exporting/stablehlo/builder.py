@@ -25,8 +25,11 @@ class Tensor:
 
 
 def plain_type(dtype: Any) -> str:
-    kind, bits = np.dtype(dtype).kind, 8 * np.dtype(dtype).itemsize
-    return "i1" if kind == "b" else f"{'ui' if kind == 'u' else kind}{bits}"
+    kind = np.dtype(dtype).kind
+    if kind == "b":
+        return "i1"
+    prefix = "ui" if kind == "u" else kind
+    return f"{prefix}{8 * np.dtype(dtype).itemsize}"
 
 
 def activation_type(qparams: QParams) -> str:
@@ -59,7 +62,8 @@ class Builder:
     ) -> Tensor:
         result = Tensor(f"%{len(self._lines)}", tuple(shape), element)
         attributes = ", ".join(f"{key} = {value}" for key, value in fields.items())
-        operands, types = (", ".join(getattr(x, part) for x in inputs) for part in ("name", "type"))
+        operands = ", ".join(x.name for x in inputs)
+        types = ", ".join(x.type for x in inputs)
         self._lines.append(
             f'{result.name} = "stablehlo.{name}"({operands}){body} {{{attributes}}} : ({types}) -> {result.type}'
         )
@@ -115,6 +119,7 @@ class Builder:
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str:
         arguments = ", ".join(f"{x.name}: {x.type}" for x in inputs)
-        names, types = (", ".join(getattr(x, part) for x in outputs) for part in ("name", "type"))
+        names = ", ".join(x.name for x in outputs)
+        types = ", ".join(x.type for x in outputs)
         body = "".join(f"    {line}\n" for line in (*self._lines, f"return {names} : {types}"))
         return f"module {{\n  func.func @main({arguments}) -> ({types}) {{\n{body}  }}\n}}\n"

@@ -22,7 +22,8 @@ from qat_plugin.planning.refusals import floats_in_the_middle
 
 class _Function:
     def __init__(self, program: Program) -> None:
-        self.builder, self._program = Builder(), program
+        self.builder = Builder()
+        self._program = program
         self.inputs = [Tensor(f"%arg{i}", x.shape, plain_type(x.dtype)) for i, x in enumerate(program.inputs)]  # type: ignore[arg-type]
         # By quantizer.
         self.qvalues: dict[str, Tensor] = {}
@@ -32,7 +33,8 @@ class _Function:
     def _write(self, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
         if isinstance(node.op, ops.Quantize):
             return [self._quantize(node, inputs[0])]
-        emit, qparams = emitter_of(node.op), self._program.qparams_of(node.result)
+        emit = emitter_of(node.op)
+        qparams = self._program.qparams_of(node.result)
         assert emit is not None
         result = emit(self.builder, node, inputs)
         return [self.builder.as_type(result, activation_type(qparams)) if qparams else result]
@@ -70,11 +72,12 @@ def write(job: Job, path: Path) -> Artifact:
     kernels = [node for node in job.program.integer_kernels() if not job.program.qparams_of(node.inputs[0]).is_wide]  # type: ignore[union-attr]
     wide = {node.name: "it sums 16-bit integers" for node in job.program.integer_kernels() if node not in kernels}
     floats = IntegerFlow(job.program, job.target).floats
-    names = (", ".join(each) for each in ([spec.name for spec in job.inputs], job.output_names))
+    input_names = ", ".join(spec.name for spec in job.inputs)
+    output_names = ", ".join(job.output_names)
     artifact = Artifact(
         [node.name for node in kernels],
         details={
-            "Function": "main({}) -> ({})".format(*names),
+            "Function": f"main({input_names}) -> ({output_names})",
             "Verified by": f"StableHLO {stablehlo.get_current_version()}",
             **packing_note({node.name: False for node in kernels if node.op.format.type.packs}),
         },
@@ -109,7 +112,8 @@ def _verify(text: str) -> None:
 def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:
     from qat_plugin.exporting.stablehlo import runtime
 
-    worker, count = runtime.start_worker(), len(function.outputs)
+    worker = runtime.start_worker()
+    count = len(function.outputs)
 
     def run(file: OpenFile, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return file([x.astype(spec.dtype) for x, spec in zip(inputs, job.inputs, strict=True)])
@@ -119,4 +123,5 @@ def _open(artifact: Artifact, job: Job, function: _Function, text: str) -> None:
         return dict(zip(function.qvalues, map(unstored, results[count:]), strict=True)), results[:count]
 
     artifact.run = functools.partial(run, OpenFile(worker, runtime.Runner, text))
-    artifact.runtime, artifact.run_qvalues = runtime.NAME, run_qvalues
+    artifact.runtime = runtime.NAME
+    artifact.run_qvalues = run_qvalues

@@ -53,7 +53,8 @@ def _convolution(builder: Builder, node: Instruction, inputs: list[Tensor]) -> T
     around = np.array(padding_if_same(node) if op.padding == "same" else op.padding)
     if _is_depthwise(node) and around.any():
         # The convolution itself pads only int8.
-        x, around = _padded(builder, x, [(0, 0), *around.tolist(), (0, 0)]), 0 * around
+        x = _padded(builder, x, [(0, 0), *around.tolist(), (0, 0)])
+        around = np.zeros_like(around)
     axes = ", ".join(map(str, range(len(op.strides))))
     fields = {
         "dimension_numbers": f"#stablehlo.conv<[b, {axes}, f]x[{axes}, i, o]->[b, {axes}, f]>",
@@ -99,7 +100,8 @@ def _softmax(builder: Builder, node: Instruction, inputs: list[Tensor]) -> Tenso
     op, each = node.op, builder.each
     x = each("multiply", inputs[0], op.factor)
     x = each("subtract", x, _reduced(builder, "maximum", x, op.axes))
-    total = _reduced(builder, "add", powers := each("exponential", x), op.axes)
+    powers = each("exponential", x)
+    total = _reduced(builder, "add", powers, op.axes)
     return each("divide", powers, total) if op.function == "softmax" else each("subtract", x, each("log", total))
 
 

@@ -106,9 +106,8 @@ def _attention_note(built: Built) -> dict[str, str]:
     if not built.attentions:
         return {}
     kinds = Counter(filter(None, built.attentions.values()))
-    note = f"{kinds.total()} of {len(built.attentions)} fused" + "".join(
-        f", {n} in {kind}" for kind, n in kinds.items()
-    )
+    note = f"{kinds.total()} of {len(built.attentions)} fused"
+    note += "".join(f", {count} in {kind}" for kind, count in kinds.items())
     if apart := [name for name, kind in built.attentions.items() if not kind]:
         note += f". The builder's log shows no fused kernel for {some(apart)}; in float, that takes float16=True"
     return {"Attention": note}
@@ -117,8 +116,10 @@ def _attention_note(built: Built) -> dict[str, str]:
 def _sort_ops(engine: Engine, built: Built, types: dict[str, str], missing: str | None) -> None:
     for product in built.products:
         kind = types.get(product.tag, missing)
-        if kind in (product.type, UNTOLD):
-            (engine.integer_ops if kind == product.type else engine.untold_ops).append(product.name)
+        if kind == product.type:
+            engine.integer_ops.append(product.name)
+        elif kind == UNTOLD:
+            engine.untold_ops.append(product.name)
         else:
             source = engine.details["Precisions from"]
             engine.float_ops[product.name] = f"the builder chose {kind}" if kind else f"missing from {source}"

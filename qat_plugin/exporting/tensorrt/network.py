@@ -64,7 +64,8 @@ class Network:
         self._definition = new_definition()
         # It owns the weights, so it must outlive the build.
         self._parser = tools.trt.OnnxParser(self._definition, tools.logger)
-        is_read = (self._parser.parse_from_file if isinstance(model, str) else self._parser.parse)(model)
+        parse = self._parser.parse_from_file if isinstance(model, str) else self._parser.parse
+        is_read = parse(model)
         # First, since such blocks may be why the parser stopped.
         tools.require_block_sizes(_block_sizes(self._definition))
         if not is_read:
@@ -134,10 +135,8 @@ def build(definition: Any, signature: Signature) -> Built:
     # TensorRT-RTX complains of a missing GPU, which it does not need.
     handicap = "" if tools.is_rtx else tools.remedy_for(" ".join(tools.logger.errors + tools.logger.warnings))
     fused = precisions.fused_attention(tools.logger.messages)
-    named = (
-        match for layer in layers if layer.type.name in _PRODUCTS and (match := precisions.ATTENTION.match(layer.name))
-    )
-    attentions = {match.string[match.end() :]: fused.get(match[0], "") for match in named}
+    matches = (precisions.ATTENTION.match(layer.name) for layer in layers if layer.type.name in _PRODUCTS)
+    attentions = {match.string[match.end() :]: fused.get(match[0], "") for match in matches if match}
     return Built(bytes(engine), products, precisions.from_log(tools.logger.messages), handicap, attentions, least)
 
 
@@ -177,7 +176,8 @@ def _tag_products(definition: Any) -> list[Product]:
         return _type_of_qvalues(layer) if layer else ""
 
     taken = {tag for layer in layers for tag in precisions.TAG.findall(layer.name)}
-    fresh = (tag for number in itertools.count() if (tag := f"qat/weighted_{number}/") not in taken)
+    tags = (f"qat/weighted_{number}/" for number in itertools.count())
+    fresh = (tag for tag in tags if tag not in taken)
     products = []
     for layer in layers:
         operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
@@ -187,12 +187,7 @@ def _tag_products(definition: Any) -> list[Product]:
             if not precisions.TAG.match(layer.name):
                 layer.name = layer.metadata = next(fresh) + layer.name
             tag = precisions.TAG.findall(layer.name)[0]
-            products.append(
-                Product(
-                    tag,
-                    layer.name.removeprefix(tag),
-                    layer.type.name == "DECONVOLUTION",
-                    _TYPES[kinds[0] or kinds[1]][0],
-                )
-            )
+            is_transposed = layer.type.name == "DECONVOLUTION"
+            type_name, _ = _TYPES[kinds[0] or kinds[1]]
+            products.append(Product(tag, layer.name.removeprefix(tag), is_transposed, type_name))
     return products

@@ -63,7 +63,8 @@ class Toolkit:
     def name_gpus(self, config: Any, least: tuple[int, int]) -> None:
         """Build only for GPUs with kernels for the network's types. By default, TensorRT-RTX silently targets all."""
         if self.is_rtx and any(least):
-            config.num_compute_capabilities = len(named := _capabilities_from(least))
+            named = _capabilities_from(least)
+            config.num_compute_capabilities = len(named)
             for index, (major, minor) in enumerate(named):
                 config.set_compute_capability(getattr(self.trt.ComputeCapability, f"SM{major}{minor}"), index)
         elif too_old := self._too_old(least):
@@ -81,7 +82,9 @@ class Toolkit:
         return {"Builder": f"{self.trt.__name__} {self.trt.__version__}", "GPUs": gpus}
 
     def why_not_run(self, least: tuple[int, int] = (0, 0)) -> str:
-        return f"there is no GPU: {self._why_no_gpu}" if self.gpu is None else self.misfit() or self._too_old(least)
+        if self.gpu is None:
+            return f"there is no GPU: {self._why_no_gpu}"
+        return self.misfit() or self._too_old(least)
 
     def _too_old(self, least: tuple[int, int]) -> str:
         # Data-centre GPUs of Blackwell have FP4 too.
@@ -110,7 +113,8 @@ class Toolkit:
 
 def only_for_rtx(sizes: Mapping[str, int]) -> str:
     """Why full TensorRT does not take INT4 blocks of these sizes, by layer, or an empty string."""
-    if not (others := [f"{name!r} has {size}" for name, size in sizes.items() if size not in TENSORRT_BLOCKS]):
+    others = [f"{name!r} has {size}" for name, size in sizes.items() if size not in TENSORRT_BLOCKS]
+    if not others:
         return ""
     return (
         f"Full TensorRT takes INT4 blocks of {' or '.join(map(str, TENSORRT_BLOCKS))} only, but {some(others)}. "
@@ -141,6 +145,11 @@ def _recorder(trt: ModuleType) -> Any:
 
         def log(self, severity: Any, message: str) -> None:
             excess = int(severity) - int(trt.ILogger.WARNING)
-            (self.errors if excess < 0 else self.messages if excess else self.warnings).append(message)
+            if excess < 0:
+                self.errors.append(message)
+            elif excess == 0:
+                self.warnings.append(message)
+            else:
+                self.messages.append(message)
 
     return Recorder()

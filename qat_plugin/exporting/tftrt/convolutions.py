@@ -33,7 +33,8 @@ def convolve(
     if not isinstance(padding, str):
         x, padding = _padded(x, padding), "valid"
     if len(sizes) == 1:
-        image, flat = reshaped(x, 1, *x.shape[1:]), kernel.on(kernel.qvalues[None])
+        image = reshaped(x, 1, *x.shape[1:])
+        flat = kernel.on(kernel.qvalues[None])
         y = convolve(image, flat, [1, *strides], [1, *dilations], padding)
         return reshaped(y, *y.shape[2:])
     if kernel.qvalues.shape[-2] < channels:
@@ -47,7 +48,8 @@ def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
     """A plain convolution for each slice of the channels, whose kernel has its groups along the diagonal."""
     width, filters = kernel.qvalues.shape[-2:]
     groups = x.shape[-1] // width
-    each, together = filters // groups, max(SLICE_CHANNELS // width, 1)
+    each = filters // groups
+    together = max(SLICE_CHANNELS // width, 1)
     parts = []
     for first in range(0, groups, together):
         count = min(together, groups - first)
@@ -62,7 +64,8 @@ def _grouped(x: Any, kernel: IntegerKernel, *geometry: Any) -> Any:
 def _conv3d(x: Any, kernel: IntegerKernel, strides: Sequence[int], dilations: Sequence[int], padding: str) -> Any:
     """The planes under the kernel go side by side as channels, and the output planes into the batch."""
     taps, height, width, _, filters = kernel.qvalues.shape
-    stride, reach = strides[0], (taps - 1) * dilations[0] + 1
+    stride = strides[0]
+    reach = (taps - 1) * dilations[0] + 1
     if padding == "same":
         missing = max((math.ceil(x.shape[1] / stride) - 1) * stride + reach - x.shape[1], 0)
         x = _padded(x, [(missing // 2, missing - missing // 2), (0, 0), (0, 0)])

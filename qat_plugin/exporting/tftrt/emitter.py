@@ -48,7 +48,7 @@ class QdqEmitter(Emitter):
         return reshaped(x, *sizes)
 
     def _kernel(self, node: Instruction) -> IntegerKernel:
-        kernel, input_qparams = node.op.kernel, self.program.qparams_of(node.inputs[0])
-        return IntegerKernel(
-            kernel.qvalues, kernel.channel_scales(), node.op.bias, input_qparams and input_qparams.scale
-        )
+        kernel = node.op.kernel
+        input_qparams = self.program.qparams_of(node.inputs[0])
+        input_scale = input_qparams.scale if input_qparams else None
+        return IntegerKernel(kernel.qvalues, kernel.channel_scales(), node.op.bias, input_scale)

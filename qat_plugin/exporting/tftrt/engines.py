@@ -33,7 +33,8 @@ def build_engines(graph: FlatGraph, manifest: Manifest, batch_sizes: Sequence[in
     engines = {}
     with tempfile.TemporaryDirectory() as folder:
         for node in engine_nodes(graph.graph_def):
-            _write_cache(node.name, file := str(Path(folder, node.name)))
+            file = str(Path(folder, node.name))
+            _write_cache(node.name, file)
             engines[node.name] = read_engine(file)
     return engines
 

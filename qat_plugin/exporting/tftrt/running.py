@@ -40,7 +40,8 @@ def compare(
     worker: Worker, source: Path, engine: Run, batches: Iterable[list[np.ndarray]], sizes: BatchSizes
 ) -> tuple[float, int]:
     """The engine's relative error against `source` on the CPU, and on how many examples. Raises if too large."""
-    outputs, examples = len(Manifest.read(source).output_names), 0
+    outputs = len(Manifest.read(source).output_names)
+    examples = 0
     errors, noise = Errors(), Errors()
     graph = in_allowed_batches(functools.partial(worker.call, _run_source, source), sizes)
     for inputs in batches:
@@ -68,7 +69,8 @@ def _run_source(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 def _plain_and_nudged(path: Path) -> tuple[Any, Any]:
     graph = FlatGraph.load(path)
     nudged = replace(graph, graph_def=copy.deepcopy(graph.graph_def))
-    nodes, float32 = nudged.graph_def.node, tf.float32.as_datatype_enum
+    nodes = nudged.graph_def.node
+    float32 = tf.float32.as_datatype_enum
     for index, node in enumerate([node for node in nodes if node.op == QDQ]):
         # Up and down in turn, so that the nudges do not add up.
         value = tf.make_tensor_proto(1 + (-1) ** index * _FLOAT16_ERROR, tf.float32)
@@ -76,5 +78,6 @@ def _plain_and_nudged(path: Path) -> tuple[Any, Any]:
         factor.attr["dtype"].type = float32
         factor.attr["value"].tensor.CopyFrom(value)
         product = nodes.add(name=f"{node.name}/nudged", op="Mul", input=[node.input[0], factor.name])
-        product.attr["T"].type, node.input[0] = float32, product.name
+        product.attr["T"].type = float32
+        node.input[0] = product.name
     return graph.function(), nudged.function()

@@ -124,7 +124,8 @@ def judge(
     errors = zip(diagnosis.parts.parts, diagnosis.parts.errors(outputs or diagnosis.outputs), strict=True)
     if each := [f"{part.output_name} {error:.2%}" for part, error in errors if not part.words]:
         count = len(inputs[0])
-        artifact.details["Error from rounding"] = f"{some(each)}, on {count:,} example{'s' * (count > 1)}"
+        noun = "examples" if count > 1 else "example"
+        artifact.details["Error from rounding"] = f"{some(each)}, on {count:,} {noun}"
     damage = diagnosis.damage()
     if damage is None and shipped and shipped.added_quantizers:
         damage = Diagnosis(shipped.graph, inputs, shipped.added_quantizers).damage()

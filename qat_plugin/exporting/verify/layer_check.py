@@ -82,7 +82,8 @@ def check_layers(
             allowed = slack.levels
         else:
             distance = np.abs(theirs - exact)
-            allowed = max(0.5, (qvalue_errors or {}).get(node.name, 0.0)) + slack.levels * qtype.levels_in_a_byte_level
+            runtime_error = (qvalue_errors or {}).get(node.name, 0.0)
+            allowed = max(0.5, runtime_error) + slack.levels * qtype.levels_in_a_byte_level
         if not distance.max(initial=0) <= allowed + noise.get(node.inputs[0], 0.0) / scale:
             raise QATError(
                 f"The export computes something else than the model: at {node.name!r} its values are up to "
@@ -90,7 +91,8 @@ def check_layers(
                 "may not convert."
             )
         counts["all"] += exact.size
-        counts["ties"] += int((~np.isclose(theirs, ours, 2e-3 * qtype.is_float, 1e-4 if qtype.is_float else 0.5)).sum())
+        rtol, atol = (2e-3, 1e-4) if qtype.is_float else (0.0, 0.5)
+        counts["ties"] += int((~np.isclose(theirs, ours, rtol, atol)).sum())
         forced = ops.convert_to_tensor((theirs * np.float32(scale)).astype(np.float32))
         return in_place_of(rounded, forced)
 
@@ -117,5 +119,6 @@ def _excess_error(theirs: np.ndarray, ours: np.ndarray, exact: np.ndarray, qtype
         return excess
     excess, peaks = (np.abs(x).reshape(-1, qtype.dynamic_block).max(1) for x in (excess, exact))
     most_ties = max(slack.levels / 4 * len(excess), 1)
-    are_few = np.count_nonzero(excess > slack.levels) <= most_ties
-    return excess - are_few * _BLOCK_SCALE_TIE * peaks * (INT8.high / qtype.high)
+    if np.count_nonzero(excess > slack.levels) > most_ties:
+        return excess
+    return excess - _BLOCK_SCALE_TIE * peaks * (INT8.high / qtype.high)

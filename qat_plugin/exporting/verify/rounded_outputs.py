@@ -27,7 +27,8 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
     for twin in idle.values():
         twin.set_idle(False)
     names = [twin.name for twin in idle.values() if int8_io]
-    graph = graph.with_ops(lambda node: (idle[node.op] if int8_io else None) if node.op in idle else node.op)
+    replacements = idle if int8_io else dict.fromkeys(idle)
+    graph = graph.with_ops(lambda node: replacements.get(node.op, node.op))
     imported = Imported(graph)
     taken = graph.names()
     floats = IntegerFlow(imported.program, target).floats if target.qparams_of_functions else {}
@@ -37,10 +38,12 @@ def with_rounded_outputs(graph: Graph, target: Target, int8_io: bool = False) ->
         nodes.append(node.reading(rounded))
         result = node.outputs[0]
         read = imported.program.qparams_of(instruction.inputs[0])
-        fixed = None if instruction in floats else target.fixed_qparams(instruction.op, bool(read and read.is_wide))
+        is_wide = bool(read and read.is_wide)
+        fixed = None if instruction in floats else target.fixed_qparams(instruction.op, is_wide)
         if fixed and only_returned(imported.program, instruction.result):
             # Quantized values are found by name, so each call of a shared layer needs its own.
-            names.append(name := fresh_name(f"{node.name}.quant", taken))
+            name = fresh_name(f"{node.name}.quant", taken)
+            names.append(name)
             quantizer = FrozenQuantizer(
                 target.qtype_of(fixed), "output", fixed.scale, fixed.zero_point, name=name, target=target.name
             )
