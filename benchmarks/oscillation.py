@@ -1,4 +1,4 @@
-"""The two remedies of Nagel et al. 2022 for weights that oscillate between two codes, for the ablation."""
+"""The two remedies of Nagel et al. 2022 for weights that oscillate between two integer values, for the ablation."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Annealed(keras.callbacks.Callback):
 
 
 class Dampening(_Annealed):
-    """Adds the squared distance of each weight from its code to the loss, with a weight that rises to `last`."""
+    """Adds each weight's squared rounding error to the loss, with a factor that rises to `last`."""
 
     def __init__(self, last: float = 1e-2) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class Dampening(_Annealed):
 
 
 class Freezing(_Annealed):
-    """Holds a weight at its usual code once it turns back in more than a share of steps that falls to `last`."""
+    """Holds a weight at its usual integer once it turns back in too large a share of steps, at the end `last`."""
 
     def __init__(self, first: float = 0.3, last: float = 0.04, rate: float = 0.05) -> None:
         super().__init__()

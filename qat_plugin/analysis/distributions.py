@@ -1,4 +1,4 @@
-"""How the values that are rounded lie on their grid, and how many of them it clips."""
+"""How the values that are rounded lie in their quantizer's range, and how many of them are clipped."""
 
 import math
 from collections.abc import Sequence
@@ -18,17 +18,17 @@ _CHUNK = 2**18
 
 
 class Distribution:
-    """A histogram in units of the step, so that all channels of a kernel share it.
+    """A histogram in units of the scale, so that all channels of a kernel share it.
 
-    Its bins span the grid and as much again on each side. The outermost two also hold all that lies beyond.
+    Its bins span the range and as much again on each side. The outermost two also hold all that lies beyond.
     """
 
     def __init__(self, qtype: QType, zero_point: int = 0) -> None:
         self.qtype, self.zero_point = qtype, zero_point
-        qvalues = qtype.high - qtype.low + 1
-        # On a coarse grid, each code gets a whole number of bins.
-        inside = _BINS_IN_RANGE // qvalues * qvalues or _BINS_IN_RANGE
-        self.edges = np.linspace(qtype.low - 0.5 - qvalues, qtype.high + 0.5 + qvalues, 3 * inside + 1)
+        levels = qtype.high - qtype.low + 1
+        # In a format with few levels, each level gets a whole number of bins.
+        inside = _BINS_IN_RANGE // levels * levels or _BINS_IN_RANGE
+        self.edges = np.linspace(qtype.low - 0.5 - levels, qtype.high + 0.5 + levels, 3 * inside + 1)
         self.counts = np.zeros(3 * inside, np.int64)
         self.lowest, self.highest = math.inf, -math.inf
         self._clipped, self._clipping_squares, self._error_squares = 0, 0.0, 0.0
@@ -53,7 +53,7 @@ class Distribution:
 
     @property
     def clipped(self) -> float:
-        """The share of the values whose nearest code lies beyond the grid."""
+        """The share of the values whose nearest integer lies outside the range."""
         return float(self._clipped / max(self.counts.sum(), 1))
 
     @property

@@ -112,7 +112,7 @@ def _assist(own: RunSettings, team: Team, options: argparse.Namespace) -> None:
     """Train as a worker other than the chief. It takes the chief's settings, except for the paths of its files."""
     stage("Waiting for the chief")
     step = team.largest(0)
-    folder = RunFolder(options.output, as_guest=True)
+    folder = RunFolder(options.output, as_worker=True)
     elsewhere = QATError(f"The chief's run is not in {folder.path}. Give all workers one --output on a shared disk.")
     if "calibrated" not in folder.metrics:
         raise elsewhere

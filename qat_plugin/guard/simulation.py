@@ -48,7 +48,7 @@ def run_eagerly(graph: Graph, inputs: Sequence[np.ndarray], overrides: Overrides
 
 
 def visitor(overrides: Overrides, compute: Visit = infer) -> Visit:
-    """One call of `run`, for a caller that steps through the graph itself."""
+    """One call of `run`, for a caller that walks the graph itself."""
 
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(node.op, Rounder) or node.op not in overrides:

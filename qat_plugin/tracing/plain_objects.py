@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 _FRAMEWORKS = {"builtins", "jax", "jaxlib", "keras", "logging", "numpy", "qat_plugin", "tensorflow", "torch"}
-# Any object of a program can be reached from any other in enough steps.
+# Any object of a program can be reached from any other through enough references.
 MAX_DEPTH = 5
 
 

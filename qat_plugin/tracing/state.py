@@ -32,7 +32,7 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
 
 
 def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:
-    """Call `complain` with the variable's value while a step is traced. XLA would drop an assert op.
+    """Call `complain` with the variable's value while a function is traced. XLA would drop an assert op.
 
     On JAX, `predict` takes the values out of the variables first. `at_run_time` then checks in a host callback, which
     costs time.

@@ -52,7 +52,7 @@ def test_a_rule_keeps_what_the_users_own_gave_the_layer():
 
 
 @pytest.mark.filterwarnings("ignore:Quantization damages")
-def test_uneven_channels_get_steps_of_their_own():
+def test_uneven_channels_get_scales_of_their_own():
     model, factors = three_layers(), np.geomspace(1, 300, 8)
     scaled(model, "m", factors)
     scaled(model, "z", 1 / factors[:, None])
@@ -72,7 +72,7 @@ def test_uneven_channels_get_steps_of_their_own():
 def test_float_is_the_remedy_at_eight_bits_where_the_target_has_it(target, expected):
     model = three_layers()
     x = inputs_for(model, 64) * np.float32([0, 1, 1, 1, 1, 1, 1, 1])
-    # Huge weights on an input that is always zero set the steps, and add nothing to the output.
+    # Huge weights on an input that is always zero set the scales, and add nothing to the output.
     scaled(model, "a", np.array([200, 1, 1, 1, 1, 1, 1, 1])[:, None])
     assert advice_for(model, "w8a8", x, target=target) == expected
 

@@ -57,7 +57,7 @@ def test_mistakes(options, message):
         qat.allocate_bits(model, inputs_for(model), **options)
 
 
-def test_a_subclassed_models_codes_are_chosen_on_every_batch(monkeypatch):
+def test_a_subclassed_models_rounding_is_chosen_on_every_batch(monkeypatch):
     class Subclassed(keras.Model):
         def __init__(self):
             super().__init__()

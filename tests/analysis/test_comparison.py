@@ -98,7 +98,7 @@ def test_mistakes():
             qat.compare(*arguments)
 
 
-def test_drift_within_the_chosen_codes_is_no_error():
+def test_drift_that_changes_no_integer_value_is_no_error():
     model = randomize(residual_net())
     qmodel, x = calibrated(model, "w4a8")
     before = qat.compare(model, qmodel, x)

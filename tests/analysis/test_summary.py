@@ -6,7 +6,7 @@ from tests.shapes import chain
 from tests.support import calibrated, dense_net
 
 
-def test_bits_grids_and_sizes():
+def test_bits_formats_and_sizes():
     summary = qat.summary(calibrated(dense_net(), rules=[qat.Rule("a", weight_bits=4, activation_bits=None)])[0])
     assert [(row.name, row.weight_bits, row.activation_bits, row.size_bytes) for row in summary.rows] == [
         ("a", 4, None, 6 * 8 // 2 + 4 * (8 + 8)),

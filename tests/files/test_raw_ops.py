@@ -55,8 +55,8 @@ def decoded_boxes(x):
     """The grid of YOLOv3 is tiled by the batch size."""
     batch, size = tf.shape(x)[0], tf.shape(x)[1]
     centres, sides, scores = tf.split(tf.reshape(x, (batch, size, size, 1, 8)), [2, 2, -1], axis=-1)
-    qtype = tf.stack(tf.meshgrid(tf.range(size), tf.range(size)), -1)[None, :, :, None]
-    centres = (tf.sigmoid(centres) + tf.cast(tf.tile(qtype, [batch, 1, 1, 1, 1]), tf.float32)) * 8
+    grid = tf.stack(tf.meshgrid(tf.range(size), tf.range(size)), -1)[None, :, :, None]
+    centres = (tf.sigmoid(centres) + tf.cast(tf.tile(grid, [batch, 1, 1, 1, 1]), tf.float32)) * 8
     return [tf.concat([centres, tf.exp(sides) * [[3, 5]]], -1), tf.nn.softmax(scores)]
 
 

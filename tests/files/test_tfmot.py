@@ -77,10 +77,10 @@ def dense(name, activation="relu"):
     return layers.Dense(5, activation=activation, name=name)
 
 
-def with_ranges(model, x, scales=20):
+def with_ranges(model, x, steps=20):
     @tf.function
     def run():
-        for _ in tf.range(scales):
+        for _ in tf.range(steps):
             model(x, training=True)
 
     run()
@@ -177,10 +177,10 @@ def test_the_result_exports_to_onnx(imported, tmp_path):
     assert report.integer_layers == ["conv", "depthwise", "frozen", "head"]
 
 
-def test_four_bits_keep_tfmots_steps(tmp_path):
+def test_four_bits_keep_tfmots_scales(tmp_path):
     scheme = n_bit.DefaultNBitQuantizeScheme(num_bits_weight=4, num_bits_activation=4)
     model = tfmot.quantize_apply(tfmot.quantize_annotate_model(stack(dense("a"), dense("b", None))), scheme)
-    with_ranges(model, ROWS, scales=8000).save(tmp_path / "model.h5")
+    with_ranges(model, ROWS, steps=8000).save(tmp_path / "model.h5")
     qmodel, report = qat.from_tfmot(tmp_path / "model.h5")
     assert (kernels(qmodel), widths(qmodel)) == (dict.fromkeys("ab", ("-7..7", None)), [4, 4])
     assert qmodel.get_layer("b").qvalues_and_scales()[1] == pytest.approx(limit(model, "quant_b", "kernel_max") / 7)

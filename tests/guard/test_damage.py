@@ -121,7 +121,7 @@ def test_outlier_channels_in_a_quantized_residual_stream(target):
 
 
 @pytest.mark.once
-def test_one_step_for_uneven_kernel_channels():
+def test_one_scale_for_uneven_kernel_channels():
     sizes, x = np.float32([100, 0.1, 0.1, 0.1]), normal(64, 6)
     norm = layers.BatchNormalization(epsilon=1e-9, moving_variance_initializer=keras.initializers.Constant(sizes**2))
     model = chain((6,), layers.Dense(4, name="uneven"), norm, layers.Dense(2))

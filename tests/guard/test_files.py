@@ -59,7 +59,7 @@ def test_the_command_warns_once(tmp_path):
     assert len(found) == 1
 
 
-def test_probabilities_finer_than_the_files_grid(tmp_path):
+def test_probabilities_finer_than_the_files_scale(tmp_path):
     logits, x = chain((8,), layers.Dense(1000)), normal(64, 8)
     model = keras.Model(logits.input, layers.Softmax(name="probabilities")(logits.output))
     qmodel, alarm = quantized(model, x, target="litert")
@@ -99,12 +99,12 @@ def test_the_reports_rules_heal_and_each_output_has_its_error():
     assert re.search(r"large [\d.]+%, other [\d.]+%, small [\d.]+%", repr(report))
 
 
-def test_a_model_that_was_trained_on_narrow_grids_is_no_damage_unless_it_got_worse(tmp_path):
-    """Its float weights have drifted within their codes, and it has learned what the float model never knew."""
+def test_a_model_that_was_trained_with_few_bits_is_no_damage_unless_it_got_worse(tmp_path):
+    """Its float weights have drifted without changing their integers, and it has learned what the float model never knew."""
     model, x = dense_net(16), normal(256, 6)
     y = x[:, :3].argmax(-1)
     qmodel = qat.quantize(model, dataclasses.replace(throughout("w4a4"), weight_bits=2, activation_bits=3))
-    # At a constant rate, the last flips of two-bit codes would decide the accuracy.
+    # At a constant rate, the last flips of two-bit weights would decide the accuracy.
     qmodel.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 240)), crossentropy())
     qmodel.fit(x, y, epochs=30, verbose=0)
     file, alarm = exported(qmodel, tmp_path / "m", (x, y), "saved_model")

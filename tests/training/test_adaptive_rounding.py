@@ -48,7 +48,7 @@ def test_the_moments_are_those_of_what_the_kernel_meets(name):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["dense", "strided", "depthwise"])
-def test_it_beats_the_nearest_codes_on_new_data_and_leaves_the_float_weights(name):
+def test_it_beats_rounding_to_nearest_on_new_data_and_leaves_the_float_weights(name):
     shape, make = LAYERS[name]
     model, new = chain(shape, make()), alike(shape, 64, 1)
     nearest, adaptive = (qat.quantize(model, s, calibration_data=alike(shape, 256, 0)) for s in (NEAREST, ADAPTIVE))
@@ -58,7 +58,7 @@ def test_it_beats_the_nearest_codes_on_new_data_and_leaves_the_float_weights(nam
     assert_same(model.get_weights(), qat.strip(adaptive).get_weights())
 
 
-def test_codes_are_chosen_once_are_saved_and_go_on_training(tmp_path):
+def test_integer_values_are_chosen_once_are_saved_and_go_on_training(tmp_path):
     def qvalues(qmodel):
         return wrappers(qmodel)["a"].qvalues_and_scales()[0]
 
@@ -84,13 +84,13 @@ def test_data_that_says_little_does_little_harm(x):
 
 
 @pytest.mark.parametrize("scheme", [NEAREST, ADAPTIVE], ids=["nearest", "adaptive"])
-def test_strip_moves_the_float_weights_only_as_far_as_their_codes_moved(scheme):
+def test_strip_moves_the_float_weights_only_as_far_as_their_integer_values_moved(scheme):
     model, x = chain((24,), layers.Dense(8, name="a")), alike((24,), 64, 0)
     qmodel = qat.quantize(model, scheme, calibration_data=x)
     assert_same(model.get_weights(), qat.strip(qmodel).get_weights())
     wrapper = wrappers(qmodel)["a"]
     start = np.multiply(*wrapper.qvalues_and_scales())
-    # As in training: all weights drift the same way, a few by enough to change their codes.
+    # As in training: all weights drift the same way, a few by enough to change their integer values.
     wrapper.gain.assign(wrapper.gain + 1e-3)
     wrapper.kernel.assign(wrapper.kernel + wrapper.base_scale * np.where(np.eye(24, 8), 1.0, 0.3).astype("float32"))
     end, stripped = np.multiply(*wrapper.qvalues_and_scales()), qat.strip(qmodel)

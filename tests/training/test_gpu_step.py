@@ -32,7 +32,7 @@ def gpu_in_sight(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(), (5,)])
 @pytest.mark.parametrize("qtype", QTYPES, ids=repr)
-def test_the_codes_are_the_real_ops_also_beside_each_tie(qtype, shape):
+def test_the_quantized_values_are_the_real_ops_also_beside_each_tie(qtype, shape):
     # As a graph, so that TensorFlow's optimizer has its say.
     on_device = tf.function(
         lambda x, scale, zero: fake_quant.snap_on_device(x, scale, qtype, zero if qtype.asymmetric else 0)
@@ -158,7 +158,7 @@ def test_training_ends_with_the_same_weights_either_way(monkeypatch):
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")
 @pytest.mark.parametrize("shape", [(), (64,)])
-def test_a_real_gpu_gives_the_codes_of_the_real_op(shape):
+def test_a_real_gpu_gives_the_quantized_values_of_the_real_op(shape):
     rng, qtype = np.random.default_rng(0), QType(8, narrow=True)
     x, scale = np.float32(rng.normal(size=(4096, 64))), tf.constant(rng.uniform(0.01, 0.03, shape), tf.float32)
     ours, theirs = (np.round(snap(x, scale, qtype) / scale) for snap in (fake_quant.snap_on_device, fake_quant.snap))

@@ -38,7 +38,7 @@ def test_a_histogram_finds_both_ends(method):
     assert (scale * 255, zero_point) == pytest.approx((4, 64), rel=0.03)
 
 
-def test_gradients_pass_inside_the_shifted_range_and_reach_a_learned_step():
+def test_gradients_pass_inside_the_shifted_range_and_reach_a_learned_scale():
     quantizer = ActivationQuantizer(NIBBLE, "", learned=True)
     quantizer.set_scale(0.5, 3)
     x = tf.constant([[-2.0, -1.3, 0.0, 5.9, 6.5]])
@@ -75,7 +75,7 @@ def test_it_learns_without_calibration(target, scheme, policy):
 @pytest.mark.parametrize("build", [residual_net, nested_twice_and_frozen])
 @pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_the_model_rounds_its_biases_as_the_frozen_one_does_also_once_reloaded(build, tmp_path):
-    """On these coarse grids, unrounded biases would flip many codes."""
+    """With so few bits, unrounded biases would change many integer values."""
     qmodel, x = calibrated(randomize(build()), qat.Scheme(weight_bits=3, activation_bits=3), target="litert")
     loaded = reloaded(qmodel, tmp_path)
     assert target_of(loaded).name == "litert"
@@ -95,7 +95,7 @@ def test_a_shared_quantizer_survives_saving_and_follows_only_its_first_tensor(tm
 
 
 @pytest.mark.once
-def test_retargeting_keeps_the_trained_codes_steps_and_four_bit_ranges():
+def test_retargeting_keeps_the_trained_integer_values_scales_and_four_bit_ranges():
     source, x = calibrated(scheme="w4a4", rules=[qat.Rule("project", weight_bits=3, activation_bits=4)])
     for layer in source.layers:
         if getattr(layer, "gain", None) is not None:

@@ -55,7 +55,7 @@ def test_products_are_in_16_bits_and_all_else_in_32(ask, policy):
     ops = traced_ops(mixed, x, training=True)
     products = [op.outputs[0].dtype.name for op in ops if op.type in ("Conv2D", "DepthwiseConv2dNative", "MatMul")]
     assert products == [half] * 3 + ["float32" if ask is ask_in_quantize else half]
-    # The kernel reaches the rounding without a detour through 16 bits, so its codes are those of float32.
+    # The kernel reaches the rounding without a detour through 16 bits, so it rounds as in float32.
     for op in (op for op in ops if op.type == "FakeQuantWithMinMaxVarsPerChannel"):
         while op.type != "ReadVariableOp":
             op = op.inputs[0].op

@@ -33,7 +33,7 @@ def test_the_statistics_become_those_of_the_rounded_model_and_nothing_else_moves
     assert_same(before, [v.numpy() for v in others])
 
 
-def test_frozen_statistics_stay_and_masked_steps_do_not_count():
+def test_frozen_statistics_stay_and_masked_time_steps_do_not_count():
     stack = layers.Masking(), layers.BatchNormalization(name="live"), layers.Dense(2)
     qmodel = qat.quantize(chain((4, 2), *stack, layers.BatchNormalization(name="frozen", trainable=False)), "w8")
     x = np.zeros((32, 4, 2), "float32")

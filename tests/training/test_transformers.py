@@ -70,7 +70,7 @@ def test_a_language_model_trains_on_batches_of_any_size_and_length(scheme):
 
 
 @pytest.mark.parametrize("scheme", ["w4-block", "nvfp4"])
-def test_calibration_chooses_better_codes_than_the_nearest(scheme):
+def test_calibration_rounds_better_than_to_nearest(scheme):
     model = chain((4,), layers.Dense(128), layers.Dense(128, name="inner"), layers.Dense(8))
     rules = [qat.Rule("*", activation_bits=None)]
     qmodel, x = qat.quantize(model, scheme, rules=rules), inputs_for(model, 512)
@@ -94,7 +94,7 @@ def test_blocks_move_to_another_target_and_have_a_report():
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("scheme", ["w4-block", "w8a8"])
-def test_adapters_train_through_the_rounding_and_merge_into_the_codes(scheme, tmp_path):
+def test_adapters_train_through_the_rounding_and_merge_into_the_integer_values(scheme, tmp_path):
     model = chain((8,), layers.Dense(128), layers.Dense(16, name="inner"), layers.Dense(3))
     for layer in model.layers:
         layer.trainable = layer.name == "inner"

@@ -39,10 +39,10 @@ def rounding() -> str:
     differences = []
     x = random.normal(size=(16384, 64)).astype(np.float32)
     for shape in (), (64,):
-        step = tf.constant(random.uniform(0.01, 0.03, shape), tf.float32)
+        scale = tf.constant(random.uniform(0.01, 0.03, shape), tf.float32)
         with tf.device("CPU"):
-            expected = snap(x, step, qtype)
-        differences.append(np.round((snap_on_device(x, step, qtype) - expected) / step))
+            expected = snap(x, scale, qtype)
+        differences.append(np.round((snap_on_device(x, scale, qtype) - expected) / scale))
     found = (
         f"{np.count_nonzero(differences)} of {np.size(differences):,} integer values differ from the CPU's FakeQuant"
     )

@@ -43,8 +43,8 @@ class RunFolder:
     From the moment that the folder holds a run until `close`, no other process can use it.
     """
 
-    def __init__(self, path: Path, *, as_guest: bool = False) -> None:
-        """A guest is a worker that reads the chief's run, and takes no lock."""
+    def __init__(self, path: Path, *, as_worker: bool = False) -> None:
+        """With `as_worker`, it only reads the chief's run, and takes no lock."""
         self.path = path.expanduser()
         self.float_model = self.path / "float.keras"
         self.calibrated_model = self.path / "calibrated.keras"
@@ -56,7 +56,7 @@ class RunFolder:
         self._lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
         if self.path.is_file():
             raise QATError(f"{self.path} is a file, but a run needs a folder. Choose another --output.")
-        if as_guest:
+        if as_worker:
             self.metrics = self._read_metrics() if self._metrics.exists() else {}
         elif self._metrics.exists():
             self._read_metrics()  # A folder that is no run's gets no lock file.

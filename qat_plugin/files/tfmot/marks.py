@@ -45,7 +45,7 @@ class TfmotQuantizer:
         return 2**self.bits - self.narrow
 
     def nudged(self) -> tuple[float, float]:
-        """The ends of the grid, which the op shifts until zero is on it."""
+        """The ends of the range, which the op shifts until zero is one of its levels."""
         scale = float(np.max(self.high) - np.min(self.low)) / (self.levels - 1)
         low = -scale * np.clip(round(-float(np.min(self.low)) / scale), 0, self.levels - 1)
         return low + 0.0, low + scale * (self.levels - 1)

@@ -88,7 +88,7 @@ def _rule(node: Node, mark: Mark, spans: dict[Tensor, Span]) -> Rule:
 
 
 def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
-    """Set each quantizer's steps, and say what became of every quantizer of either model."""
+    """Set each quantizer's scales, and say what became of every quantizer of either model."""
     quantizers = [node for node in graph.layers() if isinstance(node.op, ActivationQuantizer)]
     spans = spans_of(graph, marks, exact=any(node.op.qtype.asymmetric for node in quantizers))
     sites = {node: spans.get(node.inputs[0]) for node in quantizers}
@@ -101,7 +101,7 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
             whole = mark or (marks.get(node.part.whole) if node.part else None)
             yield _carry_kernel(node, whole.kernel if whole else None)
         elif mark and mark.kernel:
-            yield Change(f"{node.name} kernel", _kernel_qtype(mark.kernel), "float", "dropped")
+            yield Change(f"{node.name} kernel", _describe_kernel(mark.kernel), "float", "dropped")
         elif holds_kernels(node):
             yield Change(f"{node.name} kernel", "float", "float", "kept")
         if mark and mark.applied:
@@ -111,7 +111,7 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
                 ("output", None if node.name in used else mark.output),
             ]
             yield from (
-                Change(f"{node.name} {part}", _qtype(old), "float", "dropped")
+                Change(f"{node.name} {part}", _describe_activation(old), "float", "dropped")
                 for part, old in unused
                 if old and f"{node.name} {part}" not in used
             )
@@ -135,40 +135,40 @@ def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> 
         marks[name].output if name in marks else marks[name.rpartition(" before ")[0]].before_function
         for name in sources
     )
-    old = "; ".join(map(_qtype, filter(None, olds)))
+    old = "; ".join(map(_describe_activation, filter(None, olds)))
     return Change(node.name, old or "float", f"{qtype.bits} bits{ends}", outcome)
 
 
 def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
     wrapper, qtype = node.op, node.op.qtype
-    name, new = f"{node.name} kernel", f"{qtype.bits} bits, {_scales(wrapper.channels or 1)}"
+    name, new = f"{node.name} kernel", f"{qtype.bits} bits, {_describe_scales(wrapper.channels or 1)}"
     if old is None or not old.has_range:
-        return Change(name, _kernel_qtype(old) if old else "float", new, "scales from the weights")
-    same_qvalues = old.levels == qtype.high - qtype.low + 1
-    same_scales = same_qvalues and np.size(old.high) == (wrapper.channels or 1)
+        return Change(name, _describe_kernel(old) if old else "float", new, "scales from the weights")
+    same_levels = old.levels == qtype.high - qtype.low + 1
+    same_scales = same_levels and np.size(old.high) == (wrapper.channels or 1)
     scale = (old.high - old.low) / (old.levels - 1)
-    # Within half a step, the op's nudge makes tfmot's grid the symmetric one.
+    # The op's nudge makes tfmot's range symmetric, if it is within half a level of that.
     symmetric = same_scales and bool(np.all(np.abs(old.low - scale * qtype.low) <= scale / 2))
-    if wrapper.learned and same_qvalues:
-        # tfmot clipped no weight, so the model was trained on steps that cover the peak, not those of least error.
+    if wrapper.learned and same_levels:
+        # tfmot clipped no weight, so the model was trained on scales that cover the peak, not those of least error.
         columns = as_columns(keras.ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
         scales = (
             scale if symmetric else keras.ops.convert_to_numpy(covering_scales(columns, qtype, wrapper.per_channel))
         )
         wrapper.base_scale.assign(np.maximum(scales, MIN_SCALE).reshape(wrapper.base_scale.shape))
     kept = symmetric and (wrapper.learned or qtype.narrow) and not old.fixed
-    return Change(name, _kernel_qtype(old), new, "kept" if kept else "symmetric scales from the weights")
+    return Change(name, _describe_kernel(old), new, "kept" if kept else "symmetric scales from the weights")
 
 
-def _scales(count: int) -> str:
+def _describe_scales(count: int) -> str:
     return "one scale" if count == 1 else f"{count} scales"
 
 
-def _kernel_qtype(old: TfmotQuantizer) -> str:
-    return f"{old.bits} bits, {_scales(np.size(old.high)) if old.has_range else 'never trained'}"
+def _describe_kernel(old: TfmotQuantizer) -> str:
+    return f"{old.bits} bits, {_describe_scales(np.size(old.high)) if old.has_range else 'never trained'}"
 
 
-def _qtype(old: TfmotQuantizer) -> str:
+def _describe_activation(old: TfmotQuantizer) -> str:
     return f"{old.bits} bits" + (" over {:.3g}..{:.3g}".format(*old.nudged()) if old.has_range else ", never trained")
 
 

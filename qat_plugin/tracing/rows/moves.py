@@ -100,7 +100,7 @@ def max_pool(call: Call) -> ops.Op:
 
 
 def mean(call: Call, axes: tuple[int, ...], *, masked: bool = False) -> ops.Op:
-    """A mean over all spatial axes is a global pool. One over the last axis alone is more likely a step of a norm."""
+    """A mean over all spatial axes is a global pool. One over the last axis alone is more likely part of a norm."""
     rank = len(call.shape)
     channels_last, channels_first = set(range(1, rank - 1)), set(range(2, rank))
     is_pool = set(axes) in (channels_last, channels_first) and set(axes) not in (set(), {rank - 1})
