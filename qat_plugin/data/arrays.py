@@ -15,7 +15,8 @@ from qat_plugin.data.source import TEST, TRAINING, VALIDATION, Source
 from qat_plugin.errors import QATError, some, warn
 
 Pair = tuple[np.ndarray, np.ndarray]
-_KEYS = ("x", "images", "arr_0"), ("y", "labels", "arr_1")
+_INPUT_KEYS = ("x", "images", "arr_0")
+_LABEL_KEYS = ("y", "labels", "arr_1")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,9 +62,10 @@ def splits_in(path: Path, arrays: dict[str, np.ndarray]) -> tuple[Pair | None, P
         raise QATError(f"{path} has the arrays {list(arrays)}. Name them x and y, or x_train, y_train, x_val, y_val.")
     # A test split is kept apart on purpose.
     known = {id(x) for pair in (training, validation, pair_in(arrays, TEST)) for x in pair or ()}
-    if unread := [
-        k for k, x in arrays.items() if id(x) not in known and x.ndim > 1 and x.shape[1:] == first[0].shape[1:]
-    ]:
+    example_shape = first[0].shape[1:]
+    others = {key: x for key, x in arrays.items() if id(x) not in known}
+    unread = [key for key, x in others.items() if x.ndim > 1 and x.shape[1:] == example_shape]
+    if unread:
         warn(
             f"The examples in {path} are read without {some(unread)}. To use those, join them to the training arrays, "
             "or name them x_val with labels y_val; otherwise leave them out."
@@ -76,10 +78,16 @@ def pair_in(arrays: dict[str, np.ndarray], splits: tuple[str, ...]) -> Pair | No
     by_key = {key.lower(): array for key, array in arrays.items()}
     for split in splits:
         forms = [f"{{}}_{split}", f"{split}_{{}}"] if split else ["{}"]
-        x, y = ([key for word in words for form in forms if (key := form.format(word)) in by_key] for words in _KEYS)
-        if x and y:
-            return by_key[x[0]], by_key[y[0]]
+        x = _first_named(by_key, _INPUT_KEYS, forms)
+        y = _first_named(by_key, _LABEL_KEYS, forms)
+        if x is not None and y is not None:
+            return x, y
     return None
+
+
+def _first_named(arrays: dict[str, np.ndarray], words: tuple[str, ...], forms: list[str]) -> np.ndarray | None:
+    keys = (form.format(word) for word in words for form in forms)
+    return next((arrays[key] for key in keys if key in arrays), None)
 
 
 def open_arrays(path: Path, x: np.ndarray, y: np.ndarray, shape: tuple[int, ...]) -> Arrays:
@@ -138,7 +146,10 @@ def _warn_of_odd_names(path: Path, names: list[str]) -> None:
     """NumPy turns a list of mixed types into text, where 1 and 1.0 differ and a missing value is a name."""
     meanings = [name.strip().removesuffix(".0") for name in names]
     counts = Counter(meanings)
-    if odd := [repr(n) for n, m in zip(names, meanings, strict=True) if counts[m] > 1 or m in ("", "nan", "None")]:
+    repeated = {meaning for meaning, count in counts.items() if count > 1}
+    suspect = repeated | {"", "nan", "None"}
+    odd = [repr(name) for name, meaning in zip(names, meanings, strict=True) if meaning in suspect]
+    if odd:
         warn(
             f"Each of the labels {some(odd)} in {path} counts as a class of its own. Spell each class one way, and "
             "leave out the examples that have none."

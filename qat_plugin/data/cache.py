@@ -18,7 +18,8 @@ from qat_plugin.exporting.staging import staged
 
 
 def _hashed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), "little", signed=True)
+    digest = hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def stamp(file: str | Path) -> int:
@@ -29,7 +30,8 @@ def stamp(file: str | Path) -> int:
 
 def content_hashes(files: Sequence[str | Path], *key: object) -> list[int]:
     """A hash of each file's bytes. A file is read again only once its stamp has changed."""
-    stamps, rows = list(map(stamp, files)), recall("hashes", *key)
+    stamps = list(map(stamp, files))
+    rows = recall("hashes", *key)
     known = {} if rows is None else dict(rows.tolist())
     if new := {each: file for each, file in zip(stamps, files, strict=True) if each not in known}:
         known |= {each: _content_hash(file) for each, file in new.items()}

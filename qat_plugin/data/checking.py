@@ -12,7 +12,8 @@ from qat_plugin.data.decoding import File, judged
 from qat_plugin.data.faintness import KINDS, tell_of_faint
 from qat_plugin.errors import QATError, some
 
-_AT_A_TIME, _WORTH_KEEPING = 256, 100
+_CHUNK = 256
+_MIN_IMAGES_TO_CACHE = 100
 
 
 def require_readable(
@@ -37,10 +38,12 @@ def require_readable(
     rows = cache.recall(*key)
     known = {} if rows is None else {stamp: (kind, faint) for stamp, kind, faint in rows.tolist()}
     new = [index for index, stamp in enumerate(stamps) if stamp not in known]
-    faults, progress = [], keras.utils.Progbar(len(new), interval=1, unit_name="image")
+    faults = []
+    progress = keras.utils.Progbar(len(new), interval=1, unit_name="image")
     try:
         with ThreadPoolExecutor() as pool:
-            for part in (new[start : start + _AT_A_TIME] for start in range(0, len(new), _AT_A_TIME)):
+            for start in range(0, len(new), _CHUNK):
+                part = new[start : start + _CHUNK]
                 for index, found in zip(part, pool.map(look, part), strict=True):
                     if isinstance(found, str):
                         faults.append(found)
@@ -48,7 +51,7 @@ def require_readable(
                         known[stamps[index]] = found
                 progress.add(len(part))
     finally:
-        if new and len(known) >= _WORTH_KEEPING:
+        if new and len(known) >= _MIN_IMAGES_TO_CACHE:
             cache.remember(np.array([(stamp, *found) for stamp, found in known.items()], np.int64), *key)
     if faults:
         raise QATError(f"Cannot decode {some(faults)}. Remove such images, or save them again as JPEG or PNG.")

@@ -20,8 +20,10 @@ def numbered(
     sources: Sequence[Source], count: int | None, order: Sequence[str] | None, first_label: int | None
 ) -> tuple[list[Source], list[str]]:
     """The sources with labels from 0, and the classes' names. `count` is the number of the model's outputs."""
-    # A single score tells two classes apart.
-    first, count = sources[0], count and max(count, 2)
+    first = sources[0]
+    if count:
+        # A single score tells two classes apart.
+        count = max(count, 2)
     for source in sources:
         if set(source.labels) == {""}:
             remedy = "Give each class a folder" + ("" if source is first else ", or pass the training folder alone")
@@ -35,7 +37,8 @@ def numbered(
             raise QATError(f"The labels of {first.path} are numbers, which have their order. Leave out class_names.")
         labels = np.concatenate([source.labels for source in sources])
         start, count = _numbering(first, int(labels.min()), int(labels.max()), count, first_label)
-        return [replace(s, labels=s.labels - start) for s in sources], [str(start + n) for n in range(count)]
+        from_zero = [replace(source, labels=source.labels - start) for source in sources]
+        return from_zero, [str(start + index) for index in range(count)]
     names = _names(first, order, order_matters=count is not None)
     if len(names) < 2:
         raise QATError(f"{first.path} has the one class {names[0]!r}. Give the folder that holds a folder for each.")
@@ -81,8 +84,10 @@ def _require_same(training: Source, validation: Source, first_label: int | None)
         return
     message = f"The classes differ: {', and '.join(lines)}."
     named = training.labels.dtype.kind == "U"
+    are_named_apart = named and training.path != validation.path
+    has_untrained_class = bool(theirs - ours) and (named or first_label is None)
     # A part of a large data set, or a class with a single example, is no mistake.
-    if (named and training.path != validation.path) or (theirs - ours and (named or first_label is None)):
+    if are_named_apart or has_untrained_class:
         raise QATError(f"{message} Give both the same classes.")
     warn(message)
 

@@ -15,10 +15,12 @@ from qat_plugin.errors import QATError
 
 File = str | Path | bytes
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-# The first is just under the size at which Pillow stops.
-_MAX_FILE_PIXELS, _MAX_INPUT_SIDE = 175_000_000, 8192
+# Just under the size at which Pillow stops.
+_MAX_FILE_PIXELS = 175_000_000
+_MAX_INPUT_SIDE = 8192
 # Larger images are decoded one at a time, so that memory does not grow with the number of cores.
-_LARGE, _DECODING_LARGE = 50_000_000, threading.Lock()
+_LARGE = 50_000_000
+_DECODING_LARGE = threading.Lock()
 # From this size on, getting the pixels out of Pillow takes as long as decoding them.
 _PHOTO = 1_000_000
 
@@ -52,7 +54,8 @@ def decode(file: File, channels: int) -> np.ndarray:
         ImageOps.exif_transpose(image, in_place=True)
         # Pillow would clip 16-bit values at 255.
         if image.mode.startswith("I"):
-            image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
+            in_8_bits = (np.asarray(image, np.uint32) + 128) // 257
+            image = Image.fromarray(in_8_bits.astype(np.uint8))
         return np.asarray(_in_mode(image, _MODES[channels])).reshape(image.height, image.width, channels)
 
 

@@ -45,7 +45,8 @@ def tell_of_faint(verdicts: Sequence[tuple[int, bool]], name_of: Callable[[int],
     kinds, faint = np.array(verdicts, int).reshape(-1, 2).T
     for number, kind in enumerate(KINDS):
         found = np.flatnonzero((kinds == number) & (faint == 1))
-        if 2 * len(found) > (len(kinds) if kind == "8 bits" else np.count_nonzero(kinds == number)):
+        total = len(kinds) if kind == "8 bits" else np.count_nonzero(kinds == number)
+        if 2 * len(found) > total:
             names = some(list(map(name_of, found[:MOST_NAMED])), len(found))
             message = f"{len(found):,} of {len(kinds):,} images {_FAULTS[kind].format(names)}"
             # A model may have been trained on dark images, but not on blank ones.

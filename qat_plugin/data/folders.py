@@ -30,7 +30,8 @@ class Folder(Source):
 
     def content(self) -> Iterator[bytes]:
         # Both splits may lie in one folder, so the first file tells their caches apart.
-        yield np.array(content_hashes(self.items.tolist(), self.path.resolve(), *self.items[:1]), "<i8").tobytes()
+        hashes = content_hashes(self.items.tolist(), self.path.resolve(), *self.items[:1])
+        yield np.array(hashes, "<i8").tobytes()
 
 
 def subfolders(path: Path) -> list[Path]:
@@ -41,9 +42,9 @@ def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
     """Without class folders, the images are all of one class, which is enough to calibrate on."""
     require_image_shape(shape, path)
     loose = [str(entry) for entry in entries(path) if not entry.is_dir()]
-    walk, folders = Walk(path), subfolders(path)
+    walk = Walk(path)
     classes: dict[str, list[str]] = {}
-    for folder in folders:
+    for folder in subfolders(path):
         # Two spellings of an accented letter make two folders of one name.
         classes.setdefault(plain_name(folder.name), []).extend(walk.files(folder))
     if not classes:
@@ -53,7 +54,8 @@ def open_folder(path: Path, shape: tuple[int, ...]) -> Folder:
         raise QATError(f"There is no image in {some(empty)}. Each folder in {path} is a class: fill or remove it.")
     items = [file for files in images.values() for file in files]
     labels = np.repeat(list(images), list(map(len, images.values())))
-    others = sorted(map(Path, {*loose, *(file for files in classes.values() for file in files)}.difference(items)))
+    all_files = set(loose).union(*classes.values())
+    others = sorted(map(Path, all_files.difference(items)))
     shared = sorted(set.intersection(*(_inner_names(path, files) for files in images.values())))
     return Folder(path, shape, np.array(items, object), labels, others, inner_names=shared)
 

@@ -31,7 +31,8 @@ class Layout:
 
 def layout_of(path: Path, class_names: Sequence[str] | None) -> Layout:
     """Data without splits is all for training. `class_names` settle that the folders in `path` are no splits."""
-    inside, folders = _checked_entries(path), subfolders(path)
+    inside = _checked_entries(path)
+    folders = subfolders(path)
     if class_names and {plain_name(str(name)) for name in class_names} == {plain_name(f.name) for f in folders}:
         return Layout(Location(path), None, [])
     splits = [_split_in(path, folders, names) for names in (TRAINING, VALIDATION)]
@@ -55,7 +56,8 @@ def layout_of(path: Path, class_names: Sequence[str] | None) -> Layout:
 
 def warn_of_unread(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> None:
     """`read` holds the paths that the examples came from, such as a validation folder that was given apart."""
-    walk, used = Walk(path), {place.resolve() for place in read}
+    walk = Walk(path)
+    used = {place.resolve() for place in read}
     left = [entry for entry in unread if walk.finds_examples(entry) and entry.resolve() not in used]
     if not left:
         return
@@ -68,7 +70,8 @@ def warn_of_unread(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> 
 
 
 def _checked_entries(folder: Path) -> list[Path]:
-    for entry in (inside := entries(folder)):
+    inside = entries(folder)
+    for entry in inside:
         check_link(entry)
     return inside
 
@@ -88,23 +91,26 @@ def _split_in(path: Path, folders: list[Path], names: tuple[str, ...]) -> list[P
         named = [f for f in folders if f.name.lower() == name] or [f for f in folders if is_named(f, [name])]
         # "train" and "test tube" are classes too. A split has folders in it, or nothing but splits beside it.
         named = [f for f in named if not others or any(e.is_dir() or is_records(e) for e in entries(f))]
-        rivals = named[1:] + [other for other in others if named and any(map(is_image, entries(other)))]
+        if not named:
+            continue
+        rivals = named[1:] + [other for other in others if any(map(is_image, entries(other)))]
         if rivals:
             raise QATError(
                 f"{named[0]} looks like a split, but beside it are {some([rival.name for rival in rivals])}. If it is "
                 f"one, pass it alone, and any other as validation_data (--validation-data). {IF_CLASSES.format(path)}"
             )
-        if named:
-            return named
+        return named
     return []
 
 
 def _whole(folder: Path) -> tuple[Location, list[Path]]:
     """All of `folder` as one split, and what that leaves unread."""
-    inside, inner = _checked_entries(folder), folder / folder.name
+    inside = _checked_entries(folder)
+    inner = folder / folder.name
     # An archive often unpacks into a second folder of its own name.
     if [entry for entry in inside if entry.is_dir()] == [inner] and inner.resolve() != folder.resolve():
         location, unread = _whole(inner)
         return location, unread + [entry for entry in inside if entry != inner]
     records = list(filter(is_records, inside))
-    return Location(folder, records), sorted(set(inside).difference(records)) if records else []
+    unread = sorted(set(inside).difference(records)) if records else []
+    return Location(folder, records), unread

@@ -12,7 +12,7 @@ from qat_plugin.errors import QATError, warn
 _IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gp]m|png|tiff?|webp)", re.IGNORECASE)
 # Compressed TFRecords match too, so that they get an error and are not passed over.
 _RECORDS = re.compile(r"(.*[-_]\d+-of-\d+|.+\.tfrec\w*)(?P<packing>\.(gz|gzip|zlib|zz))?", re.IGNORECASE)
-_LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
 
 
 def plain_name(name: str) -> str:
@@ -37,7 +37,7 @@ def entries(folder: Path) -> list[Path]:
 def _scan(folder: Path) -> list[os.DirEntry[str]]:
     """In the order of their names, without what systems and editors leave behind."""
     try:
-        found = [x for x in os.scandir(folder) if not x.name.startswith(".") and x.name.lower() not in _LITTER]
+        found = [x for x in os.scandir(folder) if not x.name.startswith(".") and x.name.lower() not in _SYSTEM_FILES]
     except OSError as error:
         raise QATError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
     return sorted(found, key=lambda entry: plain_name(entry.name))
@@ -84,6 +84,7 @@ class Walk:
 
     def _reach(self, folder: Path) -> Path | None:
         """The path by which it was reached before, if it was."""
-        earlier = self._reached.get(real := folder.resolve())
+        real = folder.resolve()
+        earlier = self._reached.get(real)
         self._reached.setdefault(real, folder)
         return earlier

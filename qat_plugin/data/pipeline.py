@@ -12,9 +12,10 @@ from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError, warn
 
-RESIZINGS, AUGMENTATIONS = ("stretch", "crop"), ("none", "flip", "crop")
+RESIZINGS = ("stretch", "crop")
+AUGMENTATIONS = ("none", "flip", "crop")
 # ImageNet models are scored on the middle 224 pixels of 256.
-_MIDDLE = 0.875
+_CENTRE_CROP_SHARE = 0.875
 
 
 def _check_pixel_range(source: Arrays) -> None:
@@ -73,19 +74,23 @@ class Pipeline:
         """
         import tensorflow as tf
 
-        size, steps = self.training_batch_size(source), self.steps(source)
-        count, own = size * steps, share or range(size)
+        size = self.training_batch_size(source)
+        steps = self.steps(source)
+        count = size * steps
+        own = share or range(size)
 
         def draw(number: int) -> tuple[np.ndarray, ...]:
             random = np.random.default_rng([self.seed, number])
-            drawn = random.permutation(len(source))[:count], random.integers(2**31, size=count)
-            return tuple(values.reshape(steps, size)[:, own].ravel() for values in drawn)
+            indices = random.permutation(len(source))[:count]
+            seeds = random.integers(2**31, size=count)
+            return tuple(values.reshape(steps, size)[:, own].ravel() for values in (indices, seeds))
 
         def epoch(number: Any) -> Any:
             drawn = tf.numpy_function(draw, [number], [tf.int64, tf.int64])
             return tf.data.Dataset.from_tensor_slices(tuple(tf.ensure_shape(x, [steps * len(own)]) for x in drawn))
 
-        return self._batches(source, numbers.flat_map(epoch).skip(skip * len(own)), self.augment, len(own))
+        indices_and_seeds = numbers.flat_map(epoch).skip(skip * len(own))
+        return self._batches(source, indices_and_seeds, self.augment, len(own))
 
     def _batches(self, source: Source, indices_and_seeds: Any, augment: str, size: int) -> Any:
         import tensorflow as tf
@@ -120,8 +125,9 @@ class Pipeline:
             )
             image = tf.slice(image, start, extent)
         elif self.resize == "crop":
-            scale = _MIDDLE * tf.reduce_min(tf.shape(image)[:2] / size)
-            height, width = tf.unstack(tf.maximum(tf.cast(tf.round(scale * size), tf.int32), 1))
+            scale = _CENTRE_CROP_SHARE * tf.reduce_min(tf.shape(image)[:2] / size)
+            crop_size = tf.cast(tf.round(scale * size), tf.int32)
+            height, width = tf.unstack(tf.maximum(crop_size, 1))
             image = tf.image.resize_with_crop_or_pad(image, height, width)
         image = tf.image.resize(image, size)
         return image if augment == "none" else tf.image.stateless_random_flip_left_right(image, tf.stack([seed, 1]))

@@ -19,8 +19,9 @@ from qat_plugin.errors import QATError, warn
 _SHARD = re.compile(r".*[-_]\d+-of-(\d+)(\.tfrec\w*)?", re.IGNORECASE)
 _IMAGE, _LABEL, _NAME = "image/encoded", "image/class/label", "image/filename"
 # Each record has its length and a checksum before it, and another checksum after it.
-_HEADER, _FOOTER = struct.Struct("<QI"), 4
-_WORTH_AN_INDEX = 100
+_HEADER = struct.Struct("<QI")
+_FOOTER = 4
+_MIN_RECORDS_TO_CACHE = 100
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,14 @@ class Records(Source):
 
     def check(self) -> None:
         def named(index: int) -> tuple[str, bytes]:
-            features = (record := self.items[index]).features()
+            record = self.items[index]
+            features = record.features()
             name = b"".join(features[_NAME].bytes_list.value).decode(errors="replace") or "the image"
             return f"{name} at byte {record.start:,} of {record.file}", features[_IMAGE].bytes_list.value[0]
 
         files = {file: cache.stamp(file) for file in {record.file for record in self.items}}
-        require_readable(self.path, [files[record.file] ^ record.start for record in self.items], named, self.shape[-1])
+        stamps = [files[record.file] ^ record.start for record in self.items]
+        require_readable(self.path, stamps, named, self.shape[-1])
 
     def content(self) -> Iterator[bytes]:
         files = sorted({record.file for record in self.items})
@@ -81,7 +84,7 @@ def _index(file: Path) -> np.ndarray:
         raise
     except Exception as error:  # struct and protobuf each have their own error types.
         raise QATError(_why_unreadable(file, error)) from error
-    if len(rows) >= _WORTH_AN_INDEX:
+    if len(rows) >= _MIN_RECORDS_TO_CACHE:
         cache.remember(rows, *key)
     return rows
 
@@ -103,7 +106,8 @@ def _records_in(path: Path) -> Iterator[_Record]:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         while header := file.read(_HEADER.size):
-            length, start = _HEADER.unpack(header)[0], file.tell()
+            length, _ = _HEADER.unpack(header)
+            start = file.tell()
             if start + length + _FOOTER > size:
                 raise EOFError(f"the record at byte {start:,} passes its end")
             yield _Record(path, start, length)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 # The words that name a split, the preferred first.
-TRAINING, TEST = ("train", "training"), ("test", "testing")
+TRAINING = ("train", "training")
+TEST = ("test", "testing")
 VALIDATION = ("val", "valid", "validation", *TEST)
 
 

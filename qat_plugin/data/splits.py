@@ -22,7 +22,9 @@ Opener = Callable[[Shape], Source]
 def open_split(path: Path, shape: Shape, class_names: Sequence[str] | None, *, training: bool) -> Source:
     """The split that is asked for or, where `path` has only the other, that one."""
     openers, unread = _find(path, class_names)
-    source = _opened(next(filter(None, openers if training else reversed(openers))), shape)
+    preferred_first = openers if training else openers[::-1]
+    opener = next(filter(None, preferred_first))
+    source = _opened(opener, shape)
     warn_of_unread(path, unread + source.ignored, [])
     return source
 
@@ -41,14 +43,15 @@ def open_splits(
     if validation is not None:
         warn_of_unread(path, unread + source.ignored, [validation])
         return source, open_split(validation, shape, class_names, training=False)
-    other = own and _opened(own, shape)
+    other = _opened(own, shape) if own else None
     warn_of_unread(path, unread + source.ignored + (other.ignored if other else []), [])
     return (source, other) if other else _held_out(source, share)
 
 
 def _opened(opener: Opener, shape: Shape) -> Source:
     allow_large_photos()
-    if not len(source := opener(shape)):
+    source = opener(shape)
+    if not len(source):
         raise QATError(f"{source.path} holds no examples. Check the path.")
     return source
 
@@ -64,15 +67,14 @@ def _find(path: Path, class_names: Sequence[str] | None) -> tuple[list[Opener | 
         return [partial(_open_location, location) if location else None for location in locations], layout.unread
     if is_records(path):
         return [partial(open_records, path, [path]), None], []
-    return [pair and partial(open_arrays, path, *pair) for pair in splits_in(path, read_npz(path))], []
+    pairs = splits_in(path, read_npz(path))
+    return [partial(open_arrays, path, *pair) if pair else None for pair in pairs], []
 
 
 def _open_location(location: Location, shape: Shape) -> Source:
-    return (
-        open_records(location.folder, location.records, shape)
-        if location.records
-        else open_folder(location.folder, shape)
-    )
+    if location.records:
+        return open_records(location.folder, location.records, shape)
+    return open_folder(location.folder, shape)
 
 
 def _held_out(source: Source, share: float) -> tuple[Source, Source]:
@@ -82,8 +84,11 @@ def _held_out(source: Source, share: float) -> tuple[Source, Source]:
     order = np.random.default_rng(0).permutation(len(source))
     order = order[np.argsort(source.labels[order], kind="stable")]
     held = np.zeros(len(source), bool)
-    for members in np.split(order, np.unique(source.labels[order], return_index=True)[1][1:]):
-        held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    _, class_starts = np.unique(source.labels[order], return_index=True)
+    for members in np.split(order, class_starts[1:]):
+        wanted = max(round(share * len(members)), 1)
+        count = min(wanted, len(members) - 1)
+        held[members[:count]] = True
     if not held.any():
         raise QATError(f"{source.path} has one example a class, so none can be held out for validation. Add more.")
     return source.subset(np.flatnonzero(~held)), source.subset(np.flatnonzero(held))

@@ -52,7 +52,9 @@ def load_model(
     opened = open_file(path, custom_objects, compile, safe_mode)
     if not isinstance(opened, Converted):
         return opened
-    return transfer_and_warn(opened, Settings(Scheme(), ()), quantize_keras3) if opened.marked else opened.layer
+    if opened.marked:
+        return transfer_and_warn(opened, Settings(Scheme(), ()), quantize_keras3)
+    return opened.layer
 
 
 @paths_for_torch()

@@ -31,8 +31,10 @@ def open_block(node: Node, *, with_effects: bool = False) -> Graph:
     # The block's code runs on a copy, so whatever it records or counts leaves the caller's alone.
     copier = Copier(dtype="float32", share_weights=True, in_float=True)
     scratch = replace(node, op=copier(block))
-    remembered, earlier_calls = remembered_tensors(scratch.op), _call_count(copier)
-    training, inference = (_record(scratch, mode) for mode in (True, False))
+    remembered = remembered_tensors(scratch.op)
+    earlier_calls = _call_count(copier)
+    training = _record(scratch, True)
+    inference = _record(scratch, False)
     needed = sum(isinstance(call.op, keras.Layer) for call in (*training.nodes, *inference.nodes))
     remembers = not remembered_tensors(scratch.op).keys() <= remembered.keys()
     if with_effects and (remembers or _call_count(copier) - earlier_calls > needed):
@@ -42,8 +44,8 @@ def open_block(node: Node, *, with_effects: bool = False) -> Graph:
         raise Untraceable("it returns other outputs in training than in inference")
     if len(training.nodes) > len(inference.nodes):
         # `if training: x = dropout(x)` is what dropout does anyway. The comparison below rules out the rest.
-        idle = (call for call in training.nodes if isinstance(call.op, keras.layers.Dropout))
-        if len(training.nodes) - len(inference.nodes) <= len(list(idle)):
+        dropouts = [call for call in training.nodes if isinstance(call.op, keras.layers.Dropout)]
+        if len(training.nodes) - len(inference.nodes) <= len(dropouts):
             training = inference = training.with_nodes([replace(call, training=None) for call in training.nodes])
     if [type(call.op) for call in training.nodes] != [type(call.op) for call in inference.nodes]:
         raise Untraceable("its call() makes different calls in training and in inference")
@@ -83,7 +85,8 @@ def _record(node: Node, training: bool) -> Graph:
     parameters = inspect.signature(block.call).parameters
     masked = any(mask_of(tensor) is not None for tensor in node.inputs)
     own_masks = type(block).compute_mask.__qualname__ != "Layer.compute_mask"
-    if own_masks or (masked and any(name == "mask" or name.removesuffix("_mask") != name for name in parameters)):
+    takes_masks = any(name == "mask" or name.endswith("_mask") for name in parameters)
+    if own_masks or (masked and takes_masks):
         raise Untraceable("it handles Keras masks itself")
     args, kwargs = stand_ins((node.args, node.kwargs))
     inputs = tensors_in((args, kwargs))
@@ -116,7 +119,8 @@ def _compare(node: Node, body: Graph, training: bool) -> None:
     class Replay(keras.Layer):
         def call(self, inputs: Any) -> Any:
             def visit(call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                return call.op(*args, **kwargs, **({} if call.training is None else {"training": call.training}))
+                mode = {} if call.training is None else {"training": call.training}
+                return call.op(*args, **kwargs, **mode)
 
             return body.run(inputs, visit)
 
@@ -130,7 +134,8 @@ def _compare(node: Node, body: Graph, training: bool) -> None:
             actual = Replay(dtype="float32")([examples[t] for t in node.inputs], training=training)
     except Exception as error:
         raise Untraceable(f"it does not run on a trial input ({type(error).__name__})") from error
-    for ours, theirs in zip(*(map(ops.convert_to_numpy, side) for side in (actual, expected)), strict=True):
+    for pair in zip(actual, expected, strict=True):
+        ours, theirs = map(ops.convert_to_numpy, pair)
         tolerance = 1e-5 * np.abs(np.nan_to_num(theirs * 1.0)).max(initial=0)
         if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-4, tolerance, equal_nan=True):
             raise Untraceable(f"its trace gives other results in {'training' if training else 'inference'}")

@@ -36,7 +36,8 @@ class Call:
 
     @property
     def spatial_axes(self) -> tuple[int, ...]:
-        return tuple(range(2, len(self.shape)) if self.channels_first else range(1, len(self.shape) - 1))
+        rank = len(self.shape)
+        return tuple(range(2, rank) if self.channels_first else range(1, rank - 1))
 
     @property
     def has_given_mask(self) -> bool:

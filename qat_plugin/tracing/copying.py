@@ -124,8 +124,9 @@ class Copier:
         if isinstance(value, keras.Operation):
             return self(value)
         if isinstance(value, keras.Variable | keras.random.SeedGenerator | keras.Metric):
-            self._done[id(value)] = value, value if self._share_weights else self._state(value)
-            return self._done[id(value)][1]
+            twin = value if self._share_weights else self._state(value)
+            self._done[id(value)] = value, twin
+            return twin
         if isinstance(value, Graph):
             return value.with_ops(lambda node: self._value(node.op))
         if isinstance(value, Holder):
@@ -207,8 +208,10 @@ class Copier:
             return isinstance(value, keras.Layer | keras.Variable) or self._is_shared(value)
 
         def copied(cell: types.CellType) -> types.CellType:
-            filled = cell != types.CellType()
-            return types.CellType(self._value(cell.cell_contents)) if filled and is_state(cell.cell_contents) else cell
+            is_empty = cell == types.CellType()
+            if is_empty or not is_state(cell.cell_contents):
+                return cell
+            return types.CellType(self._value(cell.cell_contents))
 
         scope = function.__globals__
         old_cells = function.__closure__ or ()

@@ -8,8 +8,10 @@ from qat_plugin.tracing.graph import Node
 
 
 def is_reversed(node: Node) -> bool:
-    is_reversible = isinstance(node.op, keras.layers.ReversibleEmbedding)
-    return is_reversible and bool(node.args[1] if len(node.args) > 1 else node.kwargs.get("reverse"))
+    if not isinstance(node.op, keras.layers.ReversibleEmbedding):
+        return False
+    reverse = node.args[1] if len(node.args) > 1 else node.kwargs.get("reverse")
+    return bool(reverse)
 
 
 def ids_of_a_plain_lookup(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -91,5 +91,6 @@ def _filled_in(op: Any) -> dict[str, Any]:
     filled: dict[str, Any] = {"mask": None} if isinstance(op, keras.layers.BatchNormalization) else {}
     if takes_training(op):
         default = inspect.signature(op.call).parameters["training"].default
-        filled |= {"training": default} if isinstance(default, bool) else {}
+        if isinstance(default, bool):
+            filled["training"] = default
     return filled

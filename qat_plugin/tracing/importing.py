@@ -31,9 +31,11 @@ class Imported:
         self.instruction: dict[Node, Instruction] = {}
         for node in graph.nodes:
             self.value.update({tensor: _value(tensor) for tensor in node.outputs})
-            inputs, outputs = ([self.value[tensor] for tensor in side] for side in (node.inputs, node.outputs))
+            inputs = [self.value[tensor] for tensor in node.inputs]
+            outputs = [self.value[tensor] for tensor in node.outputs]
             self.instruction[node] = Instruction(node.name, op_of(node, reads_weights), inputs, outputs)
-        inputs, outputs = ([self.value[tensor] for tensor in side] for side in (graph.inputs, graph.outputs))
+        inputs = [self.value[tensor] for tensor in graph.inputs]
+        outputs = [self.value[tensor] for tensor in graph.outputs]
         self.program = Program(inputs, outputs, list(self.instruction.values()))
         self.node = {instruction: node for node, instruction in self.instruction.items()}
         self.tensor = {value: tensor for tensor, value in self.value.items()}
@@ -53,19 +55,25 @@ def op_of(node: Node, reads_weights: bool = False) -> Any:
         op = ops.Opaque()
     if isinstance(op, ops.Opaque) and isinstance(node.op, keras.Layer):
         op = _with_what_is_inside(op, node)
-        op = (reads_weights and op.may_normalize and is_foreign(node.op) and as_rms_norm(call)) or op
-    changes_state = node.training and (
-        node.op.trainable
-        if isinstance(op, ops.BatchNorm)
-        else draws_random_numbers(node.op) and not is_foreign(node.op)
-    )
+        if reads_weights and op.may_normalize and is_foreign(node.op):
+            op = as_rms_norm(call) or op
+    operand_count = len(node.inputs) - 1 if op.masked else len(node.inputs)
+    is_unary = operand_count == len(node.outputs) == 1
     return replace(
         op,
         origin=type(node.op).__name__,
         training=bool(node.training),
-        state=CHANGES_STATE if changes_state else op.state,
-        exact=op.exact and (len(node.inputs) - op.masked == len(node.outputs) == 1 or isinstance(op, _OF_SEVERAL)),
+        state=CHANGES_STATE if _changes_state(node, op) else op.state,
+        exact=op.exact and (is_unary or isinstance(op, _OF_SEVERAL)),
     )
+
+
+def _changes_state(node: Node, op: ops.Op) -> bool:
+    if not node.training:
+        return False
+    if isinstance(op, ops.BatchNorm):
+        return node.op.trainable
+    return draws_random_numbers(node.op) and not is_foreign(node.op)
 
 
 def keeps_quantization(node: Node) -> bool:
@@ -124,7 +132,8 @@ def _described(call: Call) -> ops.Op:
         return _declared(call, meaning)
     if meaning is None or meaning.__name__ not in ROWS:
         return ops.Opaque()
-    op, order = ROWS[meaning.__name__](call), type(call.layer).__mro__
+    op = ROWS[meaning.__name__](call)
+    order = type(call.layer).__mro__
     subclasses = [cls for cls in order[: order.index(meaning)] if not is_from("qat_plugin", cls)]
     overridden = {name for cls in subclasses for name in vars(cls)} - _BOOKKEEPING
     is_altered = any(callable(getattr(meaning, name, None)) for name in overridden)
@@ -144,12 +153,14 @@ def _declared(call: Call, declaration: Declaration) -> ops.Op:
 
 
 def _with_what_is_inside(op: ops.Opaque, node: Node) -> ops.Opaque:
-    parts, kernels_inside = sublayers(node.op), holds_kernels(node)
+    parts = sublayers(node.op)
+    kernels_inside = holds_kernels(node)
     # A layer of the user's own that keeps the shape, at the head of a residual branch, is most likely a norm.
     is_unknown = op.is_unknown and is_foreign(node.op) and not kernels_inside
     may_normalize = op.may_normalize or (is_unknown and node.inputs[0].shape == node.outputs[0].shape)
     # The state of a recurrent layer that the graph shows becomes an input and an output of the file.
-    state = CHANGES_STATE if any(isinstance(part, keras.layers.RNN) and part.stateful for part in parts[1:]) else ""
+    hides_state = any(isinstance(part, keras.layers.RNN) and part.stateful for part in parts[1:])
+    state = CHANGES_STATE if hides_state else ""
     if any(isinstance(part, keras.layers.StringLookup | keras.layers.IntegerLookup) for part in parts):
         state = READS_A_TABLE
     return replace(op, holds_kernels=kernels_inside, may_normalize=may_normalize, state=state)

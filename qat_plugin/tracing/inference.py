@@ -74,9 +74,11 @@ def compiled(graph: Graph, function: Callable[[list[Any]], Any], calls: int = 0)
 
     @true_float32()
     def run(inputs: Sequence[Any]) -> Any:
-        seen[shapes := tuple(map(np.shape, inputs))] += 1
+        shapes = tuple(map(np.shape, inputs))
+        seen[shapes] += 1
         if may_wait and seen[shapes] <= _RUNS_IN_A_TRACE and seen.total() <= 4 * _RUNS_IN_A_TRACE:
-            return keras.tree.map_structure(keras.ops.convert_to_numpy, function(list(map(_as_fed, inputs))))
+            results = function(list(map(_as_fed, inputs)))
+            return keras.tree.map_structure(keras.ops.convert_to_numpy, results)
         return program.predict_on_batch(tuple(inputs))
 
     return run

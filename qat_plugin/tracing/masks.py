@@ -9,7 +9,8 @@ from qat_plugin.tracing.keras_private import mask_on, takes_mask, with_mask
 
 def in_place_of(old: Any, new: Any) -> Any:
     """`new`, with the mask of `old`."""
-    return new if (mask := mask_on(old)) is None else with_mask(new, mask)
+    mask = mask_on(old)
+    return new if mask is None else with_mask(new, mask)
 
 
 def heeds_masks(layer: Any) -> bool:

@@ -55,7 +55,7 @@ def write_part(op: Any, part: Part | None) -> None:
     if type(op) in (*_RECORDING, *_STOCK):
         op.__class__ = _RECORDING[stock_class(op)] if part else stock_class(op)
     if isinstance(op, Versioned):
-        op.note(part=part and list(part), parts_unrecorded=None)
+        op.note(part=list(part) if part else None, parts_unrecorded=None)
 
 
 def read_part(op: Any) -> Part | None:

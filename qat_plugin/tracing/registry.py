@@ -70,8 +70,11 @@ def declaration_of(cls: type, recorded: Recorded) -> Declaration | None:
 
 def record_of(layers: Iterable[keras.Layer], recorded: Recorded) -> Recorded:
     record = {name: list(entry) for name, entry in recorded.items() if name.startswith(_WHY_FLOAT)}
-    for cls in dict.fromkeys(cls for layer in layers for cls in type(layer).__mro__ if issubclass(cls, keras.Layer)):
-        if (declaration := declaration_of(cls, recorded)) or not (is_from("keras", cls) or is_from("qat_plugin", cls)):
+    classes = (cls for layer in layers for cls in type(layer).__mro__ if issubclass(cls, keras.Layer))
+    for cls in dict.fromkeys(classes):
+        declaration = declaration_of(cls, recorded)
+        is_built_in = is_from("keras", cls) or is_from("qat_plugin", cls)
+        if declaration or not is_built_in:
             record[_saved_name(cls)] = list(declaration or ())
     return record
 

@@ -26,7 +26,8 @@ def tie_shared_layers(model: keras.Model) -> None:
     first: dict[tuple[str, type], keras.Layer] = {}
     for layer in sorted(model.layers, key=lambda layer: type(layer) is FixedMode):
         own = without_fixed_mode(layer)
-        if (shared := first.setdefault((own.name, type(own)), own)) is not own:
+        shared = first.setdefault((own.name, type(own)), own)
+        if shared is not own:
             with unlocked(layer):
                 untrack(layer, own)
                 layer.layer = shared
@@ -34,7 +35,8 @@ def tie_shared_layers(model: keras.Model) -> None:
 
 def layer_paths(model: keras.Model) -> dict[keras.Layer, str]:
     """Where a weights file has each of the model's layers: they are numbered by class."""
-    counts, paths = Counter[str](), {}
+    counts = Counter[str]()
+    paths = {}
     for layer in model.layers:
         cls = class_in_files(type(layer))
         paths[layer] = f"layers/{cls}_{counts[cls]}" if counts[cls] else f"layers/{cls}"
@@ -56,7 +58,9 @@ class WeightsFile:
     """The whole file behind the `store` that Keras hands to a model. Paths start at that model."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._root, self._get = store, current_path_in(store), store.get
+        self._store = store
+        self._root = current_path_in(store)
+        self._get = store.get
 
     def write(self, path: str, entries: Mapping[str, Any]) -> None:
         group = self._store.make(posixpath.join(self._root, path))
@@ -67,12 +71,12 @@ class WeightsFile:
         return self._read(posixpath.join(self._root, path))
 
     def entry(self, path: str, key: str) -> Any:
-        with self._undirected():
+        with self._without_redirection():
             return self._get(posixpath.join(self._root, path))[key][()]
 
     def keys(self, path: str) -> list[str]:
         """Those of `read`, without reading the values."""
-        with self._undirected():
+        with self._without_redirection():
             return list(self._get(posixpath.join(self._root, path)).keys())
 
     def layer_names(self) -> dict[str, str]:
@@ -95,7 +99,8 @@ class WeightsFile:
 
         def note(shard: int, path: str, item: Any) -> None:
             if isinstance(item, h5py.Dataset):
-                layer, end = f"layers/{path.partition('/')[0]}", (shard, h5py.h5o.get_info(item.id).addr)
+                layer = f"layers/{path.partition('/')[0]}"
+                end = shard, h5py.h5o.get_info(item.id).addr
                 ends[layer] = max(end, ends.get(layer, end))
 
         for index, layers in enumerate(self._groups_of_layers()):
@@ -111,7 +116,8 @@ class WeightsFile:
         if not hasattr(store, "sharding_config"):
             yield store.h5_file
             return
-        for name in sorted(set(keras.tree.flatten(list(store.sharding_config["weight_map"].values())))):
+        names = keras.tree.flatten(list(store.sharding_config["weight_map"].values()))
+        for name in sorted(set(names)):
             switch_shard(store, name)
             yield store.h5_file
 
@@ -131,12 +137,12 @@ class WeightsFile:
         self._store.get = get
 
     def _read(self, path: str) -> dict[str, Any]:
-        with self._undirected():
+        with self._without_redirection():
             group = self._get(path)
             return {key: group[key][()] for key in list(group.keys())}
 
     @contextlib.contextmanager
-    def _undirected(self) -> Iterator[None]:
+    def _without_redirection(self) -> Iterator[None]:
         """Suspend the redirection, because a sharded store calls its own `get` when it switches shards."""
         redirected, self._store.get = self._store.get, self._get
         try:

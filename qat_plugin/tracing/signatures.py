@@ -34,7 +34,9 @@ class Signature:
 
     def is_that_of(self, node: Node) -> bool:
         given = self.matched(node.args, node.kwargs)
-        return given is not None and self.fits(given) and [x.shape for x in given] == [x.shape for x in self.tensors]
+        if given is None or not self.fits(given):
+            return False
+        return [x.shape for x in given] == [x.shape for x in self.tensors]
 
     def matched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """The call's tensors in the order of `tensors`, or None if its other arguments differ from the traced ones."""

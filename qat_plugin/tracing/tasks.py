@@ -52,4 +52,5 @@ def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:
             if config.get("class_name") == type(model).__name__ and config["config"].get("name") == model.name:
                 arguments = inspect.signature(own_class(type(model)).__init__).parameters  # type: ignore[misc]
                 flags = {name: getattr(model, name, None) for name in arguments}
-                config["config"] = {name: x for name, x in flags.items() if isinstance(x, bool)} | config["config"]
+                flags = {name: x for name, x in flags.items() if isinstance(x, bool)}
+                config["config"] = flags | config["config"]

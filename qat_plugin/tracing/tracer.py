@@ -42,11 +42,13 @@ def trace_call(model: keras.Layer, inputs: Any, body: Graph, opener: Opener) -> 
 def trace_whole(node: Node, opener: Opener) -> Graph:
     """The graph of one call on tensors of its own. If the call has no name, those inside it keep theirs."""
     inputs = node.args[0] if len(tensors_in(node.args[:1])) == len(node.inputs) else node.inputs
-    tracer, model = _Tracer(opener, Graph("", inputs, [], None, [])), functional_of(node.op)
+    tracer = _Tracer(opener, Graph("", inputs, [], None, []))
+    model = functional_of(node.op)
     whole = replace(node, outputs=[])
     outputs = tracer.add(whole, node)
     structure = tree.pack_sequence_as(whole.kept.body.output_structure, outputs) if whole.kept else outputs
-    return tracer.finish(node.op.name, inputs, structure, model and model.output_names)
+    output_names = None if model is None else model.output_names
+    return tracer.finish(node.op.name, inputs, structure, output_names)
 
 
 def inlined_model(node: Node) -> keras.Model | None:
@@ -86,7 +88,8 @@ class _Tracer:
             if parent is not None:
                 if node.part is not None:
                     # A part that was split off just now does not know its whole's name.
-                    node.part = node.part._replace(whole=".".join(filter(None, (parent.name, node.part.whole))))
+                    names = filter(None, (parent.name, node.part.whole))
+                    node.part = node.part._replace(whole=".".join(names))
                 node.parents = (*parent.parents, parent)
                 node.training = parent.training if training is None else training
             return self.add(node, call)
@@ -114,13 +117,15 @@ class _Tracer:
         return self._names[id(op)][1]
 
     def add(self, node: Node, recorded: Node) -> list[Tensor]:
-        body, model = self._opener(node) if self._opener else None, inlined_model(node)
+        body = self._opener(node) if self._opener else None
+        model = inlined_model(node)
         if node.kept:
             node.kept.before = self._nodes
         if model is not None:
             body = body or recorded_graph(model.inputs, model.outputs)
         if body is not None:
-            node.outputs = self.inline(body, node.inputs if model is None else self._fit_inputs(node, model), node)
+            inputs = node.inputs if model is None else self._fit_inputs(node, model)
+            node.outputs = self.inline(body, inputs, node)
             return node.outputs
         # A nested model may have been defined without the masks that it is called with.
         masked = _has_masks(node) and not _has_masks(recorded)
@@ -145,6 +150,7 @@ class _Tracer:
             if tensor.dtype != expected.dtype and not ("float" in tensor.dtype and "float" in expected.dtype):
                 result = ops.cast(result, expected.dtype)
             if tensor.ndim != expected.ndim:
-                result = (ops.expand_dims if tensor.ndim < expected.ndim else ops.squeeze)(result, -1)
+                mend = ops.expand_dims if tensor.ndim < expected.ndim else ops.squeeze
+                result = mend(result, -1)
             fitted += self.inline(recorded_graph([source], [result]), [tensor], node)
         return fitted

@@ -100,7 +100,7 @@ def test_the_reports_rules_heal_and_each_output_has_its_error():
 
 
 def test_a_model_that_was_trained_with_few_bits_is_no_damage_unless_it_got_worse(tmp_path):
-    """Its float weights have drifted without changing their integers, and it has learned what the float model never knew."""
+    """Its float weights have drifted but round as before, and it has learned what the float model never knew."""
     model, x = dense_net(16), normal(256, 6)
     y = x[:, :3].argmax(-1)
     qmodel = qat.quantize(model, dataclasses.replace(throughout("w4a4"), weight_bits=2, activation_bits=3))

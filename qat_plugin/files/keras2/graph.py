@@ -71,7 +71,7 @@ class ModelBuilder:
         if entry.get("shared_object_id") in self._shared:
             return self._shared[entry["shared_object_id"]]
         config, mark = entry["config"], None
-        with _blaming(entry):
+        with _naming_the_layer_in_errors(entry):
             if entry["class_name"] == "Sequential":
                 layer, children = self._sequential(entry)
             elif "input_layers" in config:
@@ -128,12 +128,13 @@ class ModelBuilder:
             if key in calls:
                 name = key[0]
                 first, kwargs = keras.tree.map_structure(resolve, calls[key])
-                with _blaming(entries[name]):
+                with _naming_the_layer_in_errors(entries[name]):
                     if name in children:
                         results[key] = keras.tree.flatten(_call_layer(children[name].layer, first, kwargs))
                         continue
                     if entries[name]["class_name"] == RAW_OP_CLASS:
-                        results[key] = call_raw_op(entries[name]["config"], list(map(resolve, _tensors_in(calls[key]))))
+                        operands = list(map(resolve, _tensors_in(calls[key])))
+                        results[key] = call_raw_op(entries[name]["config"], operands)
                     else:
                         results[key] = call_op(entries[name], first, kwargs)
                     _name_operations(results[key], [first, kwargs], keras3_name(name))
@@ -157,7 +158,7 @@ def _as_graph(config: dict[str, Any], shape: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming(entry: dict[str, Any]) -> Iterator[None]:
+def _naming_the_layer_in_errors(entry: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except QATError:
@@ -209,7 +210,8 @@ def _parse(value: Any, entries: dict[str, Any]) -> Any:
 def _parse_call(node: Any, entries: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A call's first argument and keywords. Keras 2 repeats the keywords on each tensor of that argument."""
     if _is_reference(node, entries):
-        return _parse(node, entries), _parse(node[3], entries) if len(node) == 4 else {}
+        kwargs = _parse(node[3], entries) if len(node) == 4 else {}
+        return _parse(node, entries), kwargs
     if not isinstance(node, (list, dict)):
         raise QATError(
             f"The graph refers to {node!r}, which is not in it. Keras 2 writes such .h5 files when a model "
@@ -233,7 +235,8 @@ def _name_operations(outputs: list[Any], arguments: Any, name: str) -> None:
     `keras.ops` takes no name, and its own, such as "multiply", may be that of a saved layer.
     """
     done = {id(each.tensor if isinstance(each, FreeSize) else each) for each in keras.tree.flatten(arguments)}
-    tensors, count = list(outputs), 0
+    tensors = list(outputs)
+    count = 0
     while tensors:
         tensor = tensors.pop(0)
         if isinstance(tensor, keras.KerasTensor) and id(tensor) not in done:

@@ -133,9 +133,9 @@ class LayerBuilder:
         if key.endswith("activation"):
             return self._activation(value)
         if key.endswith("_regularizer"):
-            return self._helper(value, keras.regularizers)
+            return self._regularizer_or_constraint(value, keras.regularizers)
         if key.endswith("_constraint"):
-            return self._helper(value, keras.constraints)
+            return self._regularizer_or_constraint(value, keras.constraints)
         if key in ("layer", "backward_layer", "cell"):
             return self._build_inner(value)
         if key == "cells":
@@ -155,10 +155,11 @@ class LayerBuilder:
             raise _unknown("activation", name)
         return keras.activations.get(name)
 
-    def _helper(self, value: Any, stock: ModuleType) -> Any:
-        """A regularizer or constraint: an object, or a function given by its name."""
+    def _regularizer_or_constraint(self, value: Any, stock: ModuleType) -> Any:
+        """`value` describes an object, or a function given by its name."""
         is_object = isinstance(value, dict) and value["class_name"] != "function"
-        name = value if isinstance(value, str) else value["class_name" if is_object else "config"]
+        key = "class_name" if is_object else "config"
+        name = value if isinstance(value, str) else value[key]
         found = self._custom(name) or getattr(stock, name, None)
         if found is None:
             raise _unknown("regularizer or constraint", name)

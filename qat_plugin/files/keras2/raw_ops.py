@@ -53,7 +53,8 @@ def _on_sizes(op: str, attributes: dict[str, Any], arguments: list[Any]) -> list
     ):
         return None
     stand_ins = {id(size): _FIRST_STAND_IN + index for index, size in enumerate(free)}
-    moved = _on_numbers(op, attributes, [tree.map_structure(lambda x: stand_ins.get(id(x), x), first), *others])
+    numbers = tree.map_structure(lambda x: stand_ins.get(id(x), x), first)
+    moved = _on_numbers(op, attributes, [numbers, *others])
     sizes = dict(enumerate(free, _FIRST_STAND_IN))
     return tree.map_structure(lambda number: sizes.get(number, number), moved)
 

@@ -56,7 +56,13 @@ def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
         for _, leaf in node.walk():
             scopes = (f".{keras3_name(leaf.name)}", f".{leaf.layer.name}")
             if not leaf.children:
-                yield from _pair_named(leaf, [n for n in named if f".{n[0]}".rpartition(".")[0].endswith(scopes)])
+                own = [(name, value) for name, value in named if _scope_of(name).endswith(scopes)]
+                yield from _pair_named(leaf, own)
+
+
+def _scope_of(variable_name: str) -> str:
+    """With a dot before each of its parts."""
+    return f".{variable_name}".rpartition(".")[0]
 
 
 def weights_in_archive(file: h5py.File, root: Converted) -> WeightPairs:
@@ -83,7 +89,8 @@ def _stored_model(tree: dict[str, Any], node: Converted, seen: set[int]) -> Weig
     for child in node.children:
         if id(child) not in seen:  # A shared layer is stored where it first appears.
             seen.add(id(child))
-            yield from _stored_model(next(branches[_class_key(child.class_name)], {}), child, seen)
+            branch = next(branches[_class_key(child.class_name)], {})
+            yield from _stored_model(branch, child, seen)
 
 
 def _stored_layer(tree: dict[str, Any], layer: keras.Layer) -> WeightPairs:
@@ -96,7 +103,8 @@ def _stored_layer(tree: dict[str, Any], layer: keras.Layer) -> WeightPairs:
             branches = _branches_by_class(branch)
             for item in held.values() if isinstance(held, dict) else held:
                 if isinstance(item, keras.Layer):
-                    pairs += _stored_layer(next(branches[_class_key(type(item).__name__)], {}), item)
+                    of_its_class = branches[_class_key(type(item).__name__)]
+                    pairs += _stored_layer(next(of_its_class, {}), item)
     inner = {id(variable) for variable, _ in pairs}
     own = [variable for variable in layer.weights if id(variable) not in inner]
     return [*pairs, *_pair(layer.name, own, _in_order(tree))]
@@ -110,7 +118,8 @@ def _inside_wrapper(tree: dict[str, Any], node: Converted) -> dict[str, Any]:
     if not node.mark.applied:
         return inner
     taken = _take_ranges(node, _in_order(tree))
-    values = taken[len(taken) - len(node.mark.weights or ()) :] + _in_order(inner)
+    quantized_count = len(node.mark.weights or ())
+    values = taken[len(taken) - quantized_count :] + _in_order(inner)
     return {**inner, "vars": {str(index): value for index, value in enumerate(values)}}
 
 
@@ -126,7 +135,8 @@ def _take_ranges(node: Converted, values: list[Any]) -> list[Any]:
     weights, limits = values[:counter], values[counter + 1 :]
     if node.class_name == "QuantizeLayer":
         weights, limits = limits, weights
-    if len(limits) % 2 or len(limits) < 2 * sum(not quantizer.fixed for quantizer in node.mark.weights or ()):
+    learned = [quantizer for quantizer in node.mark.weights or () if not quantizer.fixed]
+    if len(limits) % 2 or len(limits) < 2 * len(learned):
         raise QATError(
             f"The quantizers of {node.name!r} keep other variables than a min and a max, so their range is unknown. "
             "Copy the weights into the float model and quantize that."
@@ -136,7 +146,8 @@ def _take_ranges(node: Converted, values: list[Any]) -> list[Any]:
 
 
 def _pair_named(node: Converted, named: Named) -> WeightPairs:
-    variables, values = _trainable_first(node), [value for _, value in named]
+    variables = _trainable_first(node)
+    values = [value for _, value in named]
     if node.mark and node.mark.applied:
         values = _take_ranges(node, values)
         # tfmot's first wrapper class lists the kernel after the bias.
@@ -187,7 +198,8 @@ def _split_by_trainable(node: Converted) -> tuple[list[keras.Variable], list[ker
     if not node.children:
         return node.layer.trainable_weights, node.layer.non_trainable_weights
     parts = [_split_by_trainable(child) for child in node.children]
-    trainable, frozen = ([variable for part in parts for variable in part[side]] for side in (0, 1))
+    trainable = [variable for variables, _ in parts for variable in variables]
+    frozen = [variable for _, variables in parts for variable in variables]
     return (trainable, frozen) if node.trainable else ([], trainable + frozen)
 
 

@@ -42,12 +42,13 @@ class TfmotQuantizer:
 
     @property
     def levels(self) -> int:
-        return 2**self.bits - self.narrow
+        return 2**self.bits - 1 if self.narrow else 2**self.bits
 
     def nudged(self) -> tuple[float, float]:
         """The ends of the range, which the op shifts until zero is one of its levels."""
         scale = float(np.max(self.high) - np.min(self.low)) / (self.levels - 1)
-        low = -scale * np.clip(round(-float(np.min(self.low)) / scale), 0, self.levels - 1)
+        zero_point = round(-float(np.min(self.low)) / scale)
+        low = -scale * np.clip(zero_point, 0, self.levels - 1)
         return low + 0.0, low + scale * (self.levels - 1)
 
 
@@ -75,7 +76,8 @@ class Mark:
         if self.activation is None:
             return
         found = [replace(self.activation, low=low, high=high) for low, high in pairs]
-        found += [self.activation] * self.activation.fixed
+        if self.activation.fixed:
+            found.append(self.activation)
         if found and self.function in _QUANTIZED_BEFORE:
             self.before_function = found.pop(0)
         self.output = found[-1] if found else None
@@ -158,14 +160,17 @@ def _stored_config(
         return [], _stored_config(config["quantize_config"], layer)[1]
     if name == "FixedQuantizeConfig":
         weights, activation = _stored_config(config["config"], layer)
-        return weights, activation and _stored_quantizer({"class_name": "FixedQuantizer", "config": config}, layer)
+        if activation is None:
+            return weights, None
+        return weights, _stored_quantizer({"class_name": "FixedQuantizer", "config": config}, layer)
     if name not in _DEFAULT_CONFIGS:
         raise QATError(
             f"The layer {layer!r} uses the QuantizeConfig {name}, whose bit widths are in your code and not in the "
             f'file. Open the file with tf_keras.models.load_model inside quantize_scope({{"{name}": {name}}}), '
             "and pass that model to qat_plugin.from_tfmot."
         )
-    bits, per_axis = config.get("num_bits_weight", 8), name.endswith("ConvQuantizeConfig")
+    bits = config.get("num_bits_weight", 8)
+    per_axis = name.endswith("ConvQuantizeConfig")
     weights = [TfmotQuantizer(bits, True, per_axis) for _ in np.ravel(config.get("weight_attrs", []))]
     rounds = config.get("activation_attrs") or config.get("quantize_output", True)
     return weights, TfmotQuantizer(config.get("num_bits_activation", 8)) if rounds else None

@@ -46,7 +46,8 @@ def from_tfmot(
         custom_objects: As in `load_model`.
         safe_mode: As in `load_model`.
     """
-    settings, is_path = Settings(Scheme(), rules), isinstance(source, str | os.PathLike)
+    settings = Settings(Scheme(), rules)
+    is_path = isinstance(source, str | os.PathLike)
     root: object = None
     if is_path:
         root = open_file(source, custom_objects, False, safe_mode)
@@ -57,9 +58,8 @@ def from_tfmot(
             f"from_tfmot takes a model that tfmot quantized or annotated, or its file, but {source!r} has no tfmot "
             "layers. For other models use qat_plugin.load_model and qat_plugin.quantize."
         )
-    qmodel, report = transfer(
-        root, settings, partial(quantize_keras3, calibration_data=calibration_data, target=target)
-    )
+    quantize = partial(quantize_keras3, calibration_data=calibration_data, target=target)
+    qmodel, report = transfer(root, settings, quantize)
     if validation_data is None:
         return qmodel, replace(report, not_measured="no validation_data was given")
     graph = trace(qmodel)

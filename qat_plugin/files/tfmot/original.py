@@ -66,7 +66,8 @@ def open_with_tfmot(path: Path, safe_mode: bool) -> Any:
             for layer in sublayers(model):
                 if isinstance(layer, tfmot.quantization.keras.QuantizeWrapper):
                     layer.load_own_variables = partial(_load_wrapper, layer)
-            model.load_weights(str(shutil.copyfile(path, Path(folder, f"model{suffix}"))))
+            with_suffix = shutil.copyfile(path, Path(folder, f"model{suffix}"))
+            model.load_weights(str(with_suffix))
     except Exception as error:  # Mostly a custom layer, of which we have only the Keras 3 class.
         raise QATError(f"Pass the live model instead ({str(error).splitlines()[0][:200]}).") from error
     return model
@@ -95,6 +96,7 @@ def with_agreement(report: TfmotReport, original: Any, graph: Graph, batches: Ba
         samples += len(batch.inputs[0])
         if expected[0].ndim > 1 and expected[0].shape[-1] > 1:
             same = expected[0].argmax(-1) == actual[0].argmax(-1)
-            matches, predictions = matches + int(same.sum()), predictions + same.size
+            matches += int(same.sum())
+            predictions += same.size
     top1 = matches / predictions if predictions else None
     return replace(report, samples=samples, relative_error=float(relative(sums).max()), top1_agreement=top1)

@@ -61,7 +61,10 @@ def spans_of(graph: Graph, marks: dict[str, Mark], *, exact: bool = False) -> di
 
 
 def _own(node: Node, name: str, marks: dict[str, Mark], *, early: bool) -> Span | None:
-    if name in marks and (output := marks[name].before_function if early else marks[name].output):
+    output = None
+    if name in marks:
+        output = marks[name].before_function if early else marks[name].output
+    if output:
         low, high = output.nudged() if output.has_range else (0.0, 0.0)
         source = f"{name} before {marks[name].function}" if early else name
         return Span(low, high, output.bits, (source,), output.has_range)

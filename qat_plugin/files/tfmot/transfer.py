@@ -120,7 +120,10 @@ def _carry(graph: Graph, marks: dict[str, Mark]) -> Iterator[Change]:
 def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> Change:
     quantizer, qtype = node.op, node.op.qtype
     sources = span.sources if span else ()
-    limit = max(span.high, span.low * qtype.high / qtype.low if qtype.low else 0.0) if span and span.learned else 0.0
+    limit = 0.0
+    if span and span.learned:
+        limit_for_low_end = span.low * qtype.high / qtype.low if qtype.low else 0.0
+        limit = max(span.high, limit_for_low_end)
     if span and limit > 0:
         if qtype.asymmetric:
             exact = (span.high - span.low) / qtype.high
@@ -141,7 +144,8 @@ def _carry_activation(node: Node, span: Span | None, marks: dict[str, Mark]) -> 
 
 def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
     wrapper, qtype = node.op, node.op.qtype
-    name, new = f"{node.name} kernel", f"{qtype.bits} bits, {_describe_scales(wrapper.channels or 1)}"
+    name = f"{node.name} kernel"
+    new = f"{qtype.bits} bits, {_describe_scales(wrapper.channels or 1)}"
     if old is None or not old.has_range:
         return Change(name, _describe_kernel(old) if old else "float", new, "scales from the weights")
     same_levels = old.levels == qtype.high - qtype.low + 1
@@ -152,9 +156,10 @@ def _carry_kernel(node: Node, old: TfmotQuantizer | None) -> Change:
     if wrapper.learned and same_levels:
         # tfmot clipped no weight, so the model was trained on scales that cover the peak, not those of least error.
         columns = as_columns(keras.ops.cast(wrapper.kernel, "float32"), wrapper.channel_axes)
-        scales = (
-            scale if symmetric else keras.ops.convert_to_numpy(covering_scales(columns, qtype, wrapper.per_channel))
-        )
+        if symmetric:
+            scales = scale
+        else:
+            scales = keras.ops.convert_to_numpy(covering_scales(columns, qtype, wrapper.per_channel))
         wrapper.base_scale.assign(np.maximum(scales, MIN_SCALE).reshape(wrapper.base_scale.shape))
     kept = symmetric and (wrapper.learned or qtype.narrow) and not old.fixed
     return Change(name, _describe_kernel(old), new, "kept" if kept else "symmetric scales from the weights")
@@ -169,7 +174,10 @@ def _describe_kernel(old: TfmotQuantizer) -> str:
 
 
 def _describe_activation(old: TfmotQuantizer) -> str:
-    return f"{old.bits} bits" + (" over {:.3g}..{:.3g}".format(*old.nudged()) if old.has_range else ", never trained")
+    if not old.has_range:
+        return f"{old.bits} bits, never trained"
+    low, high = old.nudged()
+    return f"{old.bits} bits over {low:.3g}..{high:.3g}"
 
 
 def _notes(graph: Graph, marks: dict[str, Mark]) -> Iterator[str]:

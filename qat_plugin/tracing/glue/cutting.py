@@ -58,8 +58,9 @@ def cut_block(node: Node) -> Opened:
         )
         for call in graph.nodes
     ]
-    counts = _call_counts(inference), _call_counts(training)
-    irregular = [originals[id(layer)] for layer in layers if counts[0][layer] != counts[1][layer]]
+    at_inference = _call_counts(inference)
+    in_training = _call_counts(training)
+    irregular = [originals[id(layer)] for layer in layers if at_inference[layer] != in_training[layer]]
     return Opened(graph.with_nodes(nodes), is_complete, irregular)
 
 
@@ -131,7 +132,8 @@ class _Cutter:
         if not is_traced(marked.tensor):
             return Tensor((), "float32")
         tensor = like(_stand_in(marked.tensor), marked.mask is not None)
-        self._tensors[marked.tensor.ref()], self._masks[tensor] = tensor, marked.mask
+        self._tensors[marked.tensor.ref()] = tensor
+        self._masks[tensor] = marked.mask
         self._origins[marked.tensor.ref()] = frozenset({VALUES})
         return tensor
 
@@ -147,7 +149,8 @@ class _Cutter:
         if self._masks.get(tensor) is marked.mask:
             return tensor
         mask = [] if marked.mask is None else [self._tensor(marked.mask)]
-        return self._call(Remasked(), [tensor, *mask], like(Tensor(tensor.shape, tensor.dtype), bool(mask)))
+        result = like(Tensor(tensor.shape, tensor.dtype), masked=bool(mask))
+        return self._call(Remasked(), [tensor, *mask], result)
 
     def _call(self, layer: keras.Layer, inputs: Any, result: Tensor) -> Tensor:
         self._nodes.append(Node(layer.name, layer, (inputs,), {}, [result]))
@@ -193,12 +196,16 @@ class _Cutter:
         if seeds:
             fragment, sources = Fragment.computing([result, *map(assigned.get, seeds)], is_source)
         keys = [source.ref() for source in sources]
-        held, read = ([key for key in keys if (key in variables) == is_held] for is_held in (True, False))
+        held = [key for key in keys if key in variables]
+        read = [key for key in keys if key not in variables]
         operands = [("weight", held.index(key)) if key in held else ("input", read.index(key)) for key in keys]
         stand_in = _stand_in(result)
-        layer = Glue(fragment, operands, [variables[key] for key in held], stand_in.shape, list(map(held.index, seeds)))
+        weights = [variables[key] for key in held]
+        updates = [held.index(seed) for seed in seeds]
+        layer = Glue(fragment, operands, weights, stand_in.shape, updates)
+        inputs = [self._tensor(key.deref()) for key in read]
         # Every call in a graph needs an input, so glue that reads none gets the block's first.
-        return self._call(layer, [self._tensor(key.deref()) for key in read] or self._inputs[:1], stand_in)
+        return self._call(layer, inputs or self._inputs[:1], stand_in)
 
 
 def _stand_in(traced: Any) -> Tensor:

@@ -24,7 +24,8 @@ class Fragment:
         """The ops from which `results` follow, back to the tensors that `is_source` accepts, and those tensors."""
         import tensorflow as tf
 
-        graph, graph_def = results[0].graph, tf.compat.v1.GraphDef()
+        graph = results[0].graph
+        graph_def = tf.compat.v1.GraphDef()
         captured = {inner.ref(): outer for outer, inner in graph.captures}
         names: dict[Any, str] = {}
         sources: list[Any] = []
@@ -40,7 +41,8 @@ class Fragment:
             operands = list(map(name_of, tensor.op.inputs))
             node = graph_def.node.add(name=f"op_{len(graph_def.node)}", op=tensor.op.type, input=operands)
             if tensor.ref() in captured:
-                node.op, node.attr["dtype"].type = "Const", tensor.dtype.as_datatype_enum
+                node.op = "Const"
+                node.attr["dtype"].type = tensor.dtype.as_datatype_enum
                 node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured[tensor.ref()].numpy()))
             else:
                 for key, value in tensor.op.node_def.attr.items():
@@ -52,7 +54,8 @@ class Fragment:
             return names[tensor.ref()]
 
         outputs = list(map(name_of, results))
-        if any(value.HasField("func") or value.list.func for node in graph_def.node for value in node.attr.values()):
+        attributes = (value for node in graph_def.node for value in node.attr.values())
+        if any(value.HasField("func") or value.list.func for value in attributes):
             graph_def.library.CopyFrom(graph.as_graph_def().library)
         return cls(graph_def.SerializeToString(deterministic=True), outputs), sources
 
@@ -81,7 +84,9 @@ class Fragment:
         import tensorflow as tf
 
         nodes = tf.compat.v1.GraphDef.FromString(self.serialized).node
-        read = {*self.outputs, *(name for node in nodes if node.op not in ("Shape", "Size") for name in node.input)}
+        value_readers = (node for node in nodes if node.op not in ("Shape", "Size"))
+        read = {name for node in value_readers for name in node.input}
+        read.update(self.outputs)
         return {index for index in range(len(nodes)) if f"input_{index}:0" in read}
 
     @cached_property

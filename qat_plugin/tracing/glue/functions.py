@@ -72,13 +72,20 @@ def _split(x: Any, num_or_size_splits: int | list[int], axis: int = 0) -> Severa
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     a, b = _constant_like(a, b), _constant_like(b, a)
-    return ops.matmul(ops.swapaxes(a, -1, -2) if transpose_a else a, ops.swapaxes(b, -1, -2) if transpose_b else b)
+    if transpose_a:
+        a = ops.swapaxes(a, -1, -2)
+    if transpose_b:
+        b = ops.swapaxes(b, -1, -2)
+    return ops.matmul(a, b)
 
 
 def _bias_add(x: Any, bias: Any, data_format: str | None = None) -> Any:
     bias = _constant_like(bias, x)
     is_channels_first = data_format is not None and data_format.startswith("NC")
-    return x + (ops.reshape(bias, (-1, *[1] * (x.ndim - 2))) if is_channels_first else bias)
+    if is_channels_first:
+        spatial_ones = [1] * (x.ndim - 2)
+        bias = ops.reshape(bias, (-1, *spatial_ones))
+    return x + bias
 
 
 def _pad(x: Any, paddings: Any, mode: str = "CONSTANT", constant_values: float = 0) -> Any:
@@ -98,7 +105,8 @@ def _resize(
 
 
 def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12) -> Any:
-    return x * ops.rsqrt(ops.maximum(ops.sum(ops.square(x), _tuple(axis), keepdims=True), epsilon))
+    squared_length = ops.sum(ops.square(x), _tuple(axis), keepdims=True)
+    return x * ops.rsqrt(ops.maximum(squared_length, epsilon))
 
 
 _UNARY = (

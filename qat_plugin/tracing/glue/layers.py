@@ -31,7 +31,9 @@ class Glue(OwnLayer, Versioned, keras.Layer):
     ) -> None:
         super().__init__(**{"name": "glue", **kwargs, "dtype": "float32"})
         self.fragment = Fragment.from_config(fragment) if isinstance(fragment, dict) else fragment
-        self.operands, self.shape, self.updates = list(map(list, operands)), list(shape), list(updates)
+        self.operands = list(map(list, operands))
+        self.shape = list(shape)
+        self.updates = list(updates)
         self.held = [self.add_weight(initializer="zeros", **v) if isinstance(v, dict) else v for v in held]
         self.built = True
 
@@ -48,7 +50,8 @@ class Glue(OwnLayer, Versioned, keras.Layer):
     def as_op(self, call: Call) -> ops.Op:
         state = CHANGES_STATE if self.updates else ""
         valued = (self.operands[place] for place in self.fragment.valued_sources)
-        sized = frozenset(range(len(call.node.inputs))) - {index for kind, index in valued if kind == "input"}
+        valued_inputs = {index for kind, index in valued if kind == "input"}
+        sized = frozenset(range(len(call.node.inputs))) - valued_inputs
         return ops.Opaque(origin="code of a block", state=state, read_for_sizes=sized)
 
     def save_own_variables(self, store: Any) -> None:

@@ -97,7 +97,7 @@ def _with_keras(op: Any, operand: Any, origins: Mapping[Any, frozenset[str]]) ->
         return [keras.ops.reshape(operand(op.inputs[0]), sizes)] if sizes.count(-1) <= 1 else None
     kind, attributes = read_node(json_format.MessageToDict(op.node_def))
     results = with_keras(kind, attributes, by_argument(kind, attributes, list(map(operand, op.inputs))))
-    return results and tree.flatten(list(results))
+    return None if results is None else tree.flatten(list(results))
 
 
 def _with_a_weight(op: Any, x: Tensor, weight: Any, variables: Mapping[Any, keras.Variable]) -> list[Any] | None:
@@ -108,14 +108,17 @@ def _with_a_weight(op: Any, x: Tensor, weight: Any, variables: Mapping[Any, kera
         return None
     fragment, sources = Fragment.computing([weight], lambda tensor: tensor.ref() in variables)
     held = [variables[source.ref()] for source in sources]
-    return [_WITH_A_WEIGHT[op.type](fragment, [("weight", i) for i in range(len(held))], held, weight.shape)(x)]
+    operands = [("weight", index) for index in range(len(held))]
+    layer = _WITH_A_WEIGHT[op.type](fragment, operands, held, weight.shape)
+    return [layer(x)]
 
 
 def _product(x: Tensor, weight: Any, is_transposed: bool, variables: Mapping[Any, keras.Variable]) -> list[Any] | None:
     """A stock layer on the same variable, which may be the block's own or be tied to another layer's."""
     while weight.shape.rank == 2 and weight.op.type in ("Identity", "Transpose"):
         order = _constant(weight.op.inputs[1]) if weight.op.type == "Transpose" else None
-        is_transposed ^= order is not None and order[0] == 1
+        if order is not None and order[0] == 1:
+            is_transposed = not is_transposed
         weight = weight.op.inputs[0]
     if weight.shape.rank != 2 or weight.ref() not in variables:
         return None

@@ -26,18 +26,20 @@ def _strided_slice(x: Any, begin: list[int], end: list[int], strides: list[int],
             return ... if "ellipsis" in has else None
         if "shrink_axis" in has:
             return begin[axis]
+        start = None if "begin" in has else begin[axis]
+        stop = None if "end" in has else end[axis]
         step = None if strides[axis] == 1 else strides[axis]
-        return slice(None if "begin" in has else begin[axis], None if "end" in has else end[axis], step)
+        return slice(start, stop, step)
 
     return x[tuple(map(part, range(len(begin))))]
 
 
 def _slice(x: Any, begin: list[int], size: list[int], **_: Any) -> Any:
-    return x[
-        tuple(
-            slice(start or None, None if count < 0 else start + count) for start, count in zip(begin, size, strict=True)
-        )
-    ]
+    key = []
+    for start, count in zip(begin, size, strict=True):
+        stop = None if count < 0 else start + count
+        key.append(slice(start or None, stop))
+    return x[tuple(key)]
 
 
 def _resize(method: str, x: Any, size: list[int], *, align_corners: bool, half_pixel_centers: bool, **_: Any) -> Any:
@@ -68,7 +70,8 @@ def _convolution(function: Any, x: Any, kernel: Any, *, strides: list[int], padd
 
 def _einsum(operands: list[Any], *, equation: str, **_: Any) -> Any:
     """Rename the axes, as Keras infers shapes only for lowercase letters."""
-    letters = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), string.ascii_lowercase, strict=False))
+    axes = dict.fromkeys(filter(str.isalpha, equation))
+    letters = dict(zip(axes, string.ascii_lowercase, strict=False))
     return ops.einsum("".join(letters.get(sign, sign) for sign in equation), *operands)
 
 

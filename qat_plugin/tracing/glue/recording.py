@@ -54,8 +54,10 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
     """The node's block and its `layers` must be scratch copies."""
     import tensorflow as tf
 
-    block, recorder = node.op, _Recorder(Recording(graph_that_keeps_sizes()))
-    recording, before = recorder.recording, remembered_tensors(block)
+    block = node.op
+    recording = Recording(graph_that_keeps_sizes())
+    recorder = _Recorder(recording)
+    before = remembered_tensors(block)
     variables = [*block.variables, global_seed_state()]
 
     def placeholder(like: Any) -> Any:
@@ -70,10 +72,12 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
     try:
         with recording.graph.as_default(), tracing_functions(inline=True), recorder.watching(layers):
             args, kwargs = tree.map_structure(placeholder, (node.args, node.kwargs))
-            recording.inputs, state = _marked((args, kwargs)), [(v, placeholder(v)) for v in variables]
+            recording.inputs = _marked((args, kwargs))
+            state = [(v, placeholder(v)) for v in variables]
             with keras.StatelessScope(state, collect_losses=True) as scope:
                 state = [(v, scope.get_current_value(v)) for v in variables]
-                recording.output_structure = tree.map_structure(_in_graph, block(*args, **kwargs, training=training))
+                results = block(*args, **kwargs, training=training)
+                recording.output_structure = tree.map_structure(_in_graph, results)
     except Untraceable:
         raise
     except Exception as error:
@@ -88,8 +92,9 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
         if scope.get_current_value(variable) is not value:
             recording.assigned[value.ref()] = scope.get_current_value(variable)
     own_ops = (op for op in recording.graph.get_operations() if op._id not in recorder.ops_of_layers)
+    assigns_other_variables = len(scope.state_mapping) > len(set(map(id, variables)))
     recording.has_effects = (
-        bool(recording.assigned or scope.losses or len(scope.state_mapping) > len(set(map(id, variables))))
+        bool(recording.assigned or scope.losses or assigns_other_variables)
         or not remembered_tensors(block).keys() <= before.keys()
         or any(_has_an_effect(op) for op in own_ops)
     )
@@ -139,7 +144,8 @@ class _Recorder:
     @contextlib.contextmanager
     def watching(self, layers: list[keras.Layer]) -> Iterator[None]:
         for layer in layers:
-            vars(layer)["recorder"], layer.__class__ = self, _watched(type(layer))
+            vars(layer)["recorder"] = self
+            layer.__class__ = _watched(type(layer))
         try:
             yield
         finally:
@@ -157,7 +163,8 @@ class _Recorder:
         args, kwargs = tree.map_structure(_in_graph, (args, kwargs))
         given = {key: value for key, value in kwargs.items() if key != "training" and not _is_no_mask(key, value)}
         call = LayerCall(layer, (args, given), _marked((args, given)), kwargs.get("training"))
-        first, self._is_inside_a_layer = graph.version + 1, True
+        first = graph.version + 1
+        self._is_inside_a_layer = True
         try:
             # A scope of its own, so that the layer's assignments and losses do not count as the block's.
             with keras.StatelessScope():
@@ -178,7 +185,8 @@ def _fresh(value: Any) -> Any:
     """A copy of the tensor and of its mask, so that a layer's output is distinct from all other tensors."""
     import tensorflow as tf
 
-    if not is_traced(value := _in_graph(value)):
+    value = _in_graph(value)
+    if not is_traced(value):
         return value
     twin = tf.identity(value)
     if (mask := mask_on(value)) is not None:

@@ -19,7 +19,7 @@ def graph_that_keeps_sizes() -> Any:
         def _create_op_internal(self, *args: Any, **kwargs: Any) -> Any:
             op = super()._create_op_internal(*args, **kwargs)
             if op.type == "Reshape" and _has_only_a_free_batch(op.inputs[0]):
-                _settle(op.outputs[0])
+                _recover_sizes(op.outputs[0])
             return op
 
     return Graph("block")
@@ -29,7 +29,7 @@ def _has_only_a_free_batch(tensor: Any) -> bool:
     return bool(tensor.shape.rank) and tensor.shape[1:].is_fully_defined()
 
 
-def _settle(result: Any) -> None:
+def _recover_sizes(result: Any) -> None:
     import tensorflow as tf
 
     if not result.shape.rank or result.shape.as_list().count(None) < 2:
@@ -45,7 +45,8 @@ def _settle(result: Any) -> None:
         # Two inputs need not have batches of one size.
         free = [x for x in sources if not x.shape.is_fully_defined()]
         if len(free) == 1 and _has_only_a_free_batch(free[0]):
-            specs = (
-                [tf.TensorSpec([own or size for own in x.shape], x.dtype) for x in sources] for size in BATCH_SIZES
-            )
-            result.set_shape([a if a == b else None for a, b in zip(*map(fragment.shape_for, specs), strict=True)])
+            shapes = []
+            for size in BATCH_SIZES:
+                specs = [tf.TensorSpec([own or size for own in x.shape], x.dtype) for x in sources]
+                shapes.append(fragment.shape_for(specs))
+            result.set_shape([a if a == b else None for a, b in zip(*shapes, strict=True)])

@@ -47,7 +47,8 @@ def read_node(node_def: dict[str, Any] | str) -> tuple[str, dict[str, Any]]:
 
     def plain(holder: Any, kind: str) -> Any:
         convert: dict[str, Any] = {"s": bytes.decode, "type": lambda code: tf.as_dtype(code).name}
-        value, function = getattr(holder, kind), convert.get(kind, lambda same: same)
+        value = getattr(holder, kind)
+        function = convert.get(kind, lambda same: same)
         if kind == "list":
             return [item for field, _ in value.ListFields() for item in plain(value, field.name)]
         if kind == "shape":
@@ -60,7 +61,11 @@ def read_node(node_def: dict[str, Any] | str) -> tuple[str, dict[str, Any]]:
     else:
         json_format.ParseDict(node_def, node, ignore_unknown_fields=True)
     values = {each.name: node.attr.get(each.name, each.default_value) for each in definition_of(node.op).attr}
-    return node.op, {name: plain(value, kind) for name, value in values.items() if (kind := value.WhichOneof("value"))}
+    attributes = {}
+    for name, value in values.items():
+        if kind := value.WhichOneof("value"):
+            attributes[name] = plain(value, kind)
+    return node.op, attributes
 
 
 def by_argument(op: str, attributes: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
@@ -91,7 +96,8 @@ def run(op: str, attributes: dict[str, Any], arguments: Sequence[Any]) -> list[A
     names = list(inspect.signature(function).parameters)
     given = dict(zip(names, map(typed, arguments, definition_of(op).input_arg), strict=False))
     named = {"axis" if key == "squeeze_dims" else key: value for key, value in attributes.items()}
-    return tf.nest.flatten(function(**{key: named[key] for key in names if key in named} | given))
+    settings = {key: named[key] for key in names if key in named}
+    return tf.nest.flatten(function(**settings | given))
 
 
 @serializable
@@ -119,7 +125,8 @@ class TensorFlowOp(keras.Layer):
         if keras.backend.backend() != "tensorflow":
             raise QATError(f"The layer {self.name!r} is a TensorFlow op. Run with KERAS_BACKEND=tensorflow.")
         record = json.loads(self._record)
-        results = list(map(tf.convert_to_tensor, run(record["op"], record["attributes"], filled(record["arguments"]))))
+        outputs = run(record["op"], record["attributes"], filled(record["arguments"]))
+        results = list(map(tf.convert_to_tensor, outputs))
         return results if len(results) > 1 else results[0]
 
     def get_config(self) -> dict[str, Any]:

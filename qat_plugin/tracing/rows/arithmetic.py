@@ -79,10 +79,11 @@ def _known_by_its_values(function: Callable[[Any], Any]) -> str:
         found = [as_array(function(keras.ops.reshape(values, shape))).ravel() for shape in ((2, 60), (4, 5, 6))]
     except Exception:  # It is the user's code, and may need other shapes.
         return ""
-    expected = ((name, as_array(known(values))) for name, known in _GELUS.items())
-    return next(
-        (name for name, y in expected if all(x.shape == y.shape and np.allclose(x, y, 1e-6, 1e-6) for x in found)), ""
-    )
+    for name, known in _GELUS.items():
+        expected = as_array(known(values))
+        if all(x.shape == expected.shape and np.allclose(x, expected, 1e-6, 1e-6) for x in found):
+            return name
+    return ""
 
 
 def _acts_on_single_values(function: Callable[[Any], Any]) -> bool:
@@ -99,7 +100,8 @@ def softmax_zeroes_what_is_masked() -> bool:
 
 
 def softmax(call: Call) -> ops.Op:
-    axes, (scores, *masks) = call.axes(call.layer.axis), call.node.inputs
+    axes = call.axes(call.layer.axis)
+    scores, *masks = call.node.inputs
     if len(masks) == 1 and "float" not in masks[0].dtype and axes == (scores.ndim - 1,):
         zeros = softmax_zeroes_what_is_masked()
         return ops.Softmax(axes=axes, never_negative=True, masked=True, zeros_where_masked=zeros)
@@ -125,12 +127,14 @@ def merge(kind: type[ops.Merge] | None) -> Callable[[Call], ops.Op]:
 
     def row(call: Call) -> ops.Op:
         operands = call.operands()
-        is_layer, constants = isinstance(call.layer, keras.Layer), [x for x in operands if not isinstance(x, Tensor)]
+        is_layer = isinstance(call.layer, keras.Layer)
+        constants = [x for x in operands if not isinstance(x, Tensor)]
         if kind and len(call.node.inputs) > 1:
             return kind(missing_axes_at=int(is_layer), exact=not constants)
         if (len(operands), len(constants)) != (2, 1) or call.shape != call.result_shape:
             return kind(exact=False) if kind in (ops.Add, ops.Multiply) else ops.Opaque()
-        constant, comes_first = constants[0].astype(float), not isinstance(operands[0], Tensor)
+        constant = constants[0].astype(float)
+        comes_first = not isinstance(operands[0], Tensor)
         if is_layer and constant.ndim:
             constant = np.expand_dims(constant, tuple(range(1, len(call.shape) - constant.ndim + 1)))
         if constant.ndim == len(call.shape) and (constant == constant[:1]).all():

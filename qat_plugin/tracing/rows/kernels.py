@@ -54,7 +54,9 @@ def depthwise(call: Call) -> ops.Op:
 
 def transposed(call: Call) -> ops.Op:
     # What is cut from each end does not depend on the input's size, so work it out for an arbitrary one.
-    layer, size, crops = call.layer, 64, []
+    size = 64
+    layer = call.layer
+    crops = []
     shape = layer.compute_output_shape((1, *[size] * (len(call.shape) - 1)))
     for axis, taps, stride, gap in zip(
         call.spatial_axes, layer.kernel_size, layer.strides, layer.dilation_rate, strict=True

@@ -32,7 +32,8 @@ def pad(call: Call) -> ops.Op:
         return ops.Opaque()
     if call.layer.mode != "constant":
         return rearrangement(call)
-    widths = tuple(map(tuple, np.broadcast_to(call.layer.pad_width, (len(call.shape), 2)).tolist()))
+    by_axis = np.broadcast_to(call.layer.pad_width, (len(call.shape), 2))
+    widths = tuple(map(tuple, by_axis.tolist()))
     return ops.PadWith(widths=widths, constant=float(values[0])) if np.any(values) else ops.Pad(widths=widths)
 
 
@@ -70,7 +71,8 @@ def joining(call: Call, axis: int | None) -> ops.Op:
 
 
 def roll(call: Call) -> ops.Op:
-    axes, shifts = call.axes(call.layer.axis), keras.tree.flatten(call.layer.shift)
+    axes = call.axes(call.layer.axis)
+    shifts = keras.tree.flatten(call.layer.shift)
     if 0 in axes or not all(isinstance(shift, int | np.integer) for shift in shifts):
         return ops.Opaque()
     return ops.Roll(shifts=tuple((int(axis), int(shift)) for axis, shift in np.broadcast(axes, shifts)))
@@ -84,8 +86,10 @@ def index(call: Call) -> ops.Op:
     if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
         return ops.Rearrange()
     gap = parts.index(...) if ... in parts else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * (len(call.shape) - sum(type(part) in (int, slice) for part in parts))
-    new_axes = [axis for axis, part in enumerate(part for part in parts if not isinstance(part, int)) if part is None]
+    indexed = [part for part in parts if type(part) in (int, slice)]
+    parts[gap : gap + 1] = [slice(None)] * (len(call.shape) - len(indexed))
+    in_result = [part for part in parts if not isinstance(part, int)]
+    new_axes = [axis for axis, part in enumerate(in_result) if part is None]
     return ops.Slice(key=tuple(part for part in parts if part is not None), new_axes=tuple(new_axes))
 
 

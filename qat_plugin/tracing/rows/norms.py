@@ -11,7 +11,8 @@ _LARGE, _SMALL = 2.0**12, 2.0**-30
 
 
 def norm(call: Call) -> ops.Op:
-    layer, centres = call.layer, isinstance(call.layer, keras.layers.LayerNormalization)
+    layer = call.layer
+    centres = isinstance(layer, keras.layers.LayerNormalization)
     is_plain = call.axes(layer.axis) == (len(call.shape) - 1,) and not getattr(layer, "rms_scaling", False)
     if not (is_plain and call.shape[-1]):
         return ops.Opaque(is_normalization=True, may_normalize=True)
@@ -34,7 +35,8 @@ def as_rms_norm(call: Call) -> ops.Norm | None:
     factor, small = (run(np.full(shape, size)).reshape(-1, shape[-1])[0] for size in (_LARGE, _SMALL))
     if not small.any():
         return None
-    epsilon = float(f"{(_SMALL * np.linalg.norm(factor) / np.linalg.norm(small)) ** 2:.4g}")
+    root_of_epsilon = _SMALL * np.linalg.norm(factor) / np.linalg.norm(small)
+    epsilon = float(f"{root_of_epsilon**2:.4g}")
     random = np.random.default_rng(0)
     for size in 1e-3, 1.0, 1e3:
         x = size * random.normal(0.3, 1, shape) * random.uniform(0.2, 5, (*shape[:-1], 1))

@@ -11,11 +11,17 @@ from qat_plugin.tracing.call import Call
 
 def _product(call: Call, first: str, second: str, result: str) -> ops.Op:
     shapes = [tuple(tensor.shape) for tensor in call.node.inputs]
-    if [len(first), len(second)] != list(map(len, shapes)) or not first[:1] == second[:1] == result[:1] != "":
+    names_every_axis = [len(first), len(second)] == list(map(len, shapes))
+    shares_batch_axis = first[:1] == second[:1] == result[:1] != ""
+    if not (names_every_axis and shares_batch_axis):
         return ops.Opaque()
     sizes = [dict(zip(axes, shape, strict=True)) for axes, shape in zip((first, second), shapes, strict=True)]
-    is_plain = all(len(set(axes)) == len(axes) for axes in (first, second)) and set(first) ^ set(second) <= set(result)
-    broadcasts = any(1 in (pair := {sizes[0][x], sizes[1][x]}) and len(pair) > 1 for x in set(first[1:]) & set(second))
+    repeats_an_axis = any(len(set(axes)) < len(axes) for axes in (first, second))
+    unshared = set(first) ^ set(second)
+    is_plain = not repeats_an_axis and unshared <= set(result)
+    shared = set(first[1:]) & set(second)
+    size_pairs = [(sizes[0][axis], sizes[1][axis]) for axis in shared]
+    broadcasts = any(a != b and 1 in (a, b) for a, b in size_pairs)
     return ops.Product(axes=(first, second, result)) if is_plain and not broadcasts else ops.Opaque()
 
 
