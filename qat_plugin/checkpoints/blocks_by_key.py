@@ -45,7 +45,9 @@ class _SavedQuantizer:
         return decoded(self.entries[MARK])[0] if MARK in self.entries else None
 
     def fits(self, quantizer: Quantizer) -> bool:
-        return self.plan == (quantizer.planned() if isinstance(quantizer, ActivationQuantizer) else None)
+        if not isinstance(quantizer, ActivationQuantizer):
+            return self.plan is None
+        return self.plan == quantizer.planned() or quantizer.lacks_width_of(self.entries)
 
 
 class BlocksByKey:
@@ -72,7 +74,15 @@ class BlocksByKey:
 
     @property
     def differs(self) -> bool:
-        return self._saved_plans != {layer: handler.plan() for layer, handler in self._handlers.items()}
+        if self._saved_plans != {layer: handler.plan() for layer, handler in self._handlers.items()}:
+            return True
+        for (layer, label), member in self._own.items():
+            path, key = self._saved_paths[layer], f"{label}|{MARK}"
+            if isinstance(member, ActivationQuantizer):
+                saved = decoded(self._file.entry(path, key)) if key in self._file.keys(path) else None
+                if saved != [member.planned()]:
+                    return True
+        return False
 
     @property
     def is_any_gone(self) -> bool:

@@ -142,7 +142,8 @@ class KeyedLoad:
                 raise OtherPlanError(f"The file quantizes {saved.name!r}, and this model does not. {REMEDY}")
             if entry := self._plan_of(saved):
                 adopt_saved_blocks(layer, entry)
-                require_same([entry], [layer.planned()], [layer.name])
+                if entry != layer.planned() and not layer.lacks_width_of(self._file.read(saved.path)):
+                    require_same([entry], [layer.planned()], [layer.name])
             self._take_layer(saved, layer)
         elif whole and isinstance(whole.op, keras.Layer) and self._is_saved_whole(saved, whole.op, layer):
             self._split.add(name)
@@ -277,7 +278,9 @@ class KeyedLoad:
 
     def _fits(self, saved: Listed, layer: Any) -> bool:
         if plan := self._plan_of(saved):
-            return isinstance(layer, ActivationQuantizer) and plan == layer.planned()
+            if not isinstance(layer, ActivationQuantizer):
+                return False
+            return plan == layer.planned() or layer.lacks_width_of(self._file.read(saved.path))
         entries = self._file.read(saved.path)
         shapes = [entries[key].shape for key in sorted(filter(str.isdigit, entries))]
         return saved.cls == _class_of(layer) and shapes == [tuple(x.shape) for x in layer.weights]

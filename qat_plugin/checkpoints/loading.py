@@ -90,8 +90,10 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
     require_same_target(saved, _plan(model))
     is_same = has_same_layout(file, model)
     has_same_settings = _compared(keys.get("settings"), origin.settings if origin else None)
-    if saved and (is_same or has_same_settings is False):
+    # Another release may have planned the same settings otherwise, but a model that was loaded has the plan it had.
+    if saved and (has_same_settings is False or (is_same and origin is None)):
         require_same(saved, _plan(model), [layer.name for layer in layers])
+    is_same = is_same and saved in ([], _plan(model))
     if is_same and has_handlers(model) and has_same_settings is not False:
         is_same = not BlocksByKey(file, model, lambda path: path).differs
     if not is_same:

@@ -16,6 +16,7 @@ from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.qtype import QParams, QType
+from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.replicas import from_all_replicas
 from qat_plugin.tracing.state import check, peek, read
@@ -108,12 +109,20 @@ class ActivationQuantizer(Widenable, Quantizer):
         self.learned = learned
         self.gain = add_gain(self, ()) if learned else None
         with keras.name_scope(self.name):
-            self.base_scale = self._add_state("step", 1 / self.qtype.high)
+            # A TensorFlow checkpoint finds a variable by the name of its attribute.
+            self.base_step = self._add_state("step", 1 / self.qtype.high)
             self.seen = self._add_state("batches_seen", 0.0)
             self.outliers = self._add_state("outliers_in_a_row", 0.0)
             self.clipped_and_error = self._add_state("clipped_and_error", 0.0, (2,))
             # Unrounded, so that it can drift by less than one per batch.
             self.offset = self._add_state("zero_point", 0.0) if self.qtype.asymmetric else None
+
+    @property
+    def base_scale(self) -> keras.Variable:
+        return self.base_step
+
+    def with_bits(self, bits: int) -> QType:
+        return target_named(self.target).activation_qtype(bits, self.qtype.unsigned)
 
     def _add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
         # No aggregation: each replica assigns the same value, worked out from the whole batch.

@@ -105,7 +105,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         twin = FrozenBlockLayer(
             layer, self.kernel_name, self.channel_axes, self.qtype, blocked_shape=self.blocked_shape
         )
-        twin.stored_scales.assign(self.block_scales())
+        twin.stored_steps.assign(self.block_scales())
         return twin
 
 
@@ -117,10 +117,11 @@ class FrozenBlockLayer(_InBlocks):
         super().__init__(*args, **kwargs)
         self.channels = math.prod(self._scale_shape())
         with keras.name_scope(self.name):
-            self.stored_scales = self.add_weight(self._scale_shape(), "ones", trainable=False, name="step")
+            # A TensorFlow checkpoint finds a variable by the name of its attribute.
+            self.stored_steps = self.add_weight(self._scale_shape(), "ones", trainable=False, name="step")
 
     def block_scales(self) -> Any:
-        return ops.convert_to_tensor(self.stored_scales)
+        return ops.convert_to_tensor(self.stored_steps)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)

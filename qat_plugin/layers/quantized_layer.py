@@ -69,9 +69,14 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             if learned:
                 self.gain = add_gain(self, self._scale_shape())
             if learned or self.adaptive:
-                self.base_scale = self._add_fixed("step", self._scale_shape(), "ones")
+                # A TensorFlow checkpoint finds a variable by the name of its attribute.
+                self.base_step = self._add_fixed("step", self._scale_shape(), "ones")
             if offset_shape is not None:
                 self.offset = self._add_fixed("offset", offset_shape, "zeros", self._offset_dtype())
+
+    @property
+    def base_scale(self) -> keras.Variable:
+        return self.base_step
 
     def _scale_shape(self) -> tuple[int, ...]:
         return () if self.channels is None else (self.channels,)

@@ -1,4 +1,4 @@
-"""A layer or quantizer that got more bits than its scheme's, and the checkpoints from before it did."""
+"""A layer or quantizer that got more bits than its scheme's, and the checkpoints in which others did."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -49,7 +49,9 @@ class Widenable:
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
-        if MARK in entries:
+        if self.lacks_width_of(entries):
+            self._widen(decoded(entries.pop(MARK))[0]["bits"])
+        elif MARK in entries:
             require_same(decoded(entries.pop(MARK)), [self.planned()], [self.name])
         bits = entries.pop(_WIDENED, None)
         if bits is not None:
@@ -58,6 +60,30 @@ class Widenable:
         super().load_own_variables(entries)  # type: ignore[misc]
         if bits is None:
             self.narrow_again()
+
+    def lacks_width_of(self, entries: Mapping[str, Any]) -> bool:
+        """Whether the file has it as a first or last layer, which it no longer is, and otherwise as it is."""
+        if _WIDENED not in entries or MARK not in entries:
+            return False
+        (saved,), own = decoded(entries[MARK]), self.planned()
+        if self.widened_from:
+            # It may have taken that width from a file already.
+            return saved["bits"] == own["bits"] and saved | {"adaptive": True} == own != saved
+        differing = {key for key in saved | own if saved.get(key) != own.get(key)}
+        return saved["bits"] > own["bits"] and differing <= {"bits", "adaptive"}
+
+    def with_bits(self, bits: int) -> QType:
+        return dataclasses.replace(self.qtype, bits=bits)
+
+    def _widen(self, bits: int) -> None:
+        if self.widened_from:
+            return
+        self.widened_from = self.qtype
+        self.qtype = self.with_bits(bits)
+        warn(
+            f"The file has {self.name!r} at {bits} bits, as a first or last layer, so this model now has too. If it "
+            "has run before, compile it again."
+        )
 
     def narrow_again(self) -> None:
         if self.widened_from:

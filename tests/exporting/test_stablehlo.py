@@ -24,9 +24,9 @@ def test_the_text_has_quantized_types_and_the_trained_integers(tmp_path):
     text = export(qmodel, tmp_path).path.read_text()
     qvalues, scales = integer_models.wrappers(qmodel)["conv"].qvalues_and_scales()
     pattern = r'"0x(\w+)"> : tensor<3x3x3x4xi8>.*quant.uniform<i8<-7:7>:f32:3, {(.*)}>'
-    stored, stored_scales = re.search(pattern, text).groups()
+    stored, stored_steps = re.search(pattern, text).groups()
     np.testing.assert_array_equal(np.frombuffer(bytes.fromhex(stored), np.int8), np.ravel(qvalues))
-    np.testing.assert_array_equal(np.float32(stored_scales.split(", ")), np.ravel(scales))
+    np.testing.assert_array_equal(np.float32(stored_steps.split(", ")), np.ravel(scales))
     assert "@main(%arg0: tensor<1x5x5x3xf32>) -> (tensor<1x3x3x4xf32>)" in text
     assert re.search(r'convolution".* -> tensor<1x3x3x4x!quant.uniform<i32:f32:3', text)
     with pytest.raises(qat.QATError, match="verifier of StableHLO refuses"):
