@@ -14,6 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from qat_plugin.checkpoints.keys import Names, translation
 from qat_plugin.errors import some
 from qat_plugin.in_place.flat_view import flat_view
 from qat_plugin.in_place.handler import InPlace
@@ -126,7 +127,19 @@ class BlocksByKey:
         return is_glue(label), (owner, label) not in self._saved_quantizers, order
 
     def _saved_labels(self, layer: keras.Layer) -> list[str]:
-        return self._saved_plans[layer]["labels"] if layer in self._saved_plans else []
+        return list(self._labels_today(layer).values())
+
+    def _labels_today(self, layer: keras.Layer) -> dict[str, str]:
+        """From the file's labels. A part may have an automatic name, which Keras numbers by process."""
+        saved = self._saved_plans[layer]["labels"] if layer in self._saved_plans else []
+        own = [label for label, _ in self._handlers[layer].stateful()] if layer in self._handlers else []
+        parts = [{_part_in(label) for label in side if not is_glue(label)} for side in (saved, own)]
+        renamed = translation(Names(parts[0], ()), Names(parts[1], ()))
+        labels = {}
+        for label in saved:
+            part = _part_in(label)
+            labels[label] = renamed.get(part, part) + label.removeprefix(part)
+        return labels
 
     @cached_property
     def _own(self) -> dict[Place, Any]:
@@ -138,11 +151,12 @@ class BlocksByKey:
     def _saved(self) -> dict[Place, dict[str, Any]]:
         found: dict[Place, dict[str, Any]] = {}
         for layer in self._saved_plans:
-            found |= {(layer, label): {} for label in self._saved_labels(layer)}
+            labels = self._labels_today(layer)
+            found |= {(layer, label): {} for label in labels.values()}
             for key, value in self._file.read(self._saved_paths[layer]).items():
                 label, is_of_a_member, own_key = key.rpartition("|")
                 if is_of_a_member:
-                    found[layer, label][own_key] = value
+                    found[layer, labels[label]][own_key] = value
         return found
 
     @cached_property
@@ -241,6 +255,11 @@ class BlocksByKey:
         while (node := self._graph.producer.get(tensor)) is not None and keeps_quantization(node):
             tensor = node.inputs[0]
         return tensor
+
+
+def _part_in(label: str) -> str:
+    slot = slot_of_all_calls(label)
+    return label if slot is None else slot.rsplit(" ", 2)[0]
 
 
 def _with_all_calls(place: Place) -> list[Place]:

@@ -30,10 +30,12 @@ from qat_plugin.tracing.bodies import Body
 from qat_plugin.tracing.call_paths import CallPath, giving_paths, path_inside, path_of_this_call
 from qat_plugin.tracing.graph import Graph, Node
 from qat_plugin.tracing.handlers import Holder, flat_inputs
-from qat_plugin.tracing.keras_private import with_mask
+from qat_plugin.tracing.keras_private import direct_sublayers, with_mask
 from qat_plugin.tracing.masks import in_place_of
 from qat_plugin.tracing.modes import mode_of_this_call, model_mode
 from qat_plugin.tracing.tracer import functional_of
+
+_MEMBER = "member_"
 
 
 @dataclass
@@ -73,17 +75,20 @@ class InPlace(keras.Layer):
     def __init__(self, contents: Contents) -> None:
         super().__init__(name="in_place", dtype="float32")
         self.contents = contents
-        self.members: list[keras.Layer] = []
         self.built = True
 
     def track_contents(self) -> None:
         quantizers = (use.quantizer for use in self.contents.slots.uses.values())
         members = [*quantizers, *self.contents.parts.values(), *self.contents.glue.values()]
-        self.members = [layer for layer in dict.fromkeys(members) if isinstance(layer, keras.Layer)]
+        for layer in members:
+            tracked = direct_sublayers(self)
+            if isinstance(layer, keras.Layer) and layer not in tracked:
+                # An attribute each, since a TensorFlow checkpoint does not look into a list.
+                setattr(self, f"{_MEMBER}{len(tracked)}", layer)
 
     def __dir__(self) -> list[str]:
         """Keras saves what it finds here, and the parts' weights are already saved as the layer's."""
-        return [name for name in super().__dir__() if name != "members"]
+        return [name for name in super().__dir__() if not name.startswith(_MEMBER)]
 
     def follow_attributes(self, op: keras.Layer, *, in_a_call: bool = False) -> None:
         """Bring the bodies up to date with any attribute that was set since they were made."""
@@ -213,7 +218,7 @@ class InPlace(keras.Layer):
         return graph.run(inputs, visit)
 
     def stateful(self, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
-        """The quantizers and wrappers to save, under labels that do not depend on the names of layers."""
+        """The quantizers and wrappers to save, by their labels."""
         for slot, use in self.contents.slots.uses.items():
             yield prefix + slot.label, use.quantizer
         yield from ((prefix + part, op) for part, op in self.contents.parts.items() if isinstance(op, KernelWrapper))

@@ -167,3 +167,10 @@ def test_a_class_that_keras_cannot_save_names_the_remedies(tmp_path):
     (model := Around(layers.Dense(2)))(X)
     with pytest.raises(qat.QATError, match="save_weights, or quantize with keep_class=False"):
         qat.quantize(model, "w8", keep_class=True).save(tmp_path / "model.keras")
+
+
+def test_a_tensorflow_checkpoint_has_its_ranges(tmp_path):
+    model = keras.Sequential([keras.Input(IMAGE), layers.Dense(2)])
+    qmodel, fresh = (qat.quantize(model, calibration_data=factor * X, keep_class=True) for factor in (1, 50))
+    tf.train.Checkpoint(model=fresh).read(tf.train.Checkpoint(model=qmodel).write(str(tmp_path / "checkpoint")))
+    assert_same(outputs(qmodel, X), outputs(fresh, X))

@@ -9,8 +9,8 @@ from qat_plugin.tables import Tabular
 
 class Change(NamedTuple):
     quantizer: str
-    old_format: str
-    new_format: str
+    old_grid: str
+    new_grid: str
     outcome: str
 
 
