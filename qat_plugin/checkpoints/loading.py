@@ -4,135 +4,21 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
 
-from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
-from qat_plugin.checkpoints.by_key import KeyedLoad, warn_of_other_places
-from qat_plugin.checkpoints.listing import has_same_layout, listing
-from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.errors import QATWarning
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.plans import (
-    MARK,
     REMEDY,
-    SETTINGS,
-    Entry,
     OtherPlanError,
-    decoded,
-    encoded,
-    require_same,
-    require_same_target,
 )
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.layers.saved_blocks import adopt_saved_blocks
-from qat_plugin.layers.widening import Widenable
-from qat_plugin.tracing.graph import Graph
-from qat_plugin.tracing.handlers import HANDLER, handler_of, has_handlers
 from qat_plugin.tracing.keras_private import own_variables, remake
-from qat_plugin.tracing.saving import (
-    WeightsFile,
-    layer_paths,
-    without_fixed_mode,
-)
-
-_TAKES_FLAT_FILES: ContextVar[keras.Model | None] = ContextVar("takes_flat_files", default=None)
-
-
-class FlatFile(BaseException):
-    """The file is of a flattened model. It is no `Exception`, because Keras would catch that and load on."""
-
-
-@contextlib.contextmanager
-def stopping_at_a_flat_file(model: keras.Model | None) -> Iterator[None]:
-    """In the block, a load into `model`, which keeps its class, may raise `FlatFile` before it changes anything."""
-    token = _TAKES_FLAT_FILES.set(model)
-    try:
-        yield
-    finally:
-        _TAKES_FLAT_FILES.reset(token)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What `quantize` made a model from."""
-
-    graph: Graph
-    # Tells a file of other settings from one that another release planned.
-    settings: Entry
-
-
-def write_keys(store: Any, model: keras.Model, origin: Origin | None) -> None:
-    if _is_in_memory(store):
-        return
-    keys = {"order": list(layer_paths(model).values()), "settings": origin and origin.settings}
-    # In an HDF5 group of its own, which a model of Keras's class ignores.
-    WeightsFile(store).write(MARK, {"layers": encoded(_plan(model)), "keys": encoded([keys])})
-
-
-def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
-    """For a flat model. It runs before Keras loads any layer."""
-    if _is_in_memory(store):
-        return
-    file, layers = WeightsFile(store), _layers_with_weights(model)
-    entries = file.read(MARK)
-    saved = decoded(entries["layers"]) if entries else []
-    (keys,) = decoded(entries["keys"]) if "keys" in entries else [{}]
-    if len(saved) == len(layers):
-        for layer, entry in zip(layers, saved, strict=True):
-            adopt_saved_blocks(layer, entry)
-    require_same_target(saved, _plan(model))
-    is_same = has_same_layout(file, model)
-    has_same_settings = _compared(keys.get("settings"), origin.settings if origin else None)
-    # Another release may have planned the same settings otherwise, but a model that was loaded has the plan it had.
-    if saved and (has_same_settings is False or (is_same and origin is None)):
-        require_same(saved, _plan(model), [layer.name for layer in layers])
-    is_same = is_same and saved in ([], _plan(model))
-    if is_same and has_handlers(model) and has_same_settings is not False:
-        is_same = not BlocksByKey(file, model, lambda path: path).differs
-    if not is_same:
-        KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings)).redirect(keys.get("order"))
-
-
-def find_quantizers(store: Any, model: keras.Model) -> None:
-    """For a model that keeps its class. It runs before Keras loads any layer."""
-    if _is_in_memory(store):
-        return
-    file = WeightsFile(store)
-    if MARK not in file.keys(HANDLER):
-        is_flat = bool(file.keys(MARK)) or any(saved.is_ours for saved in listing(file.layer_names()))
-        if is_flat and _TAKES_FLAT_FILES.get() is model:
-            raise FlatFile
-        if is_flat:
-            raise OtherPlanError(f"The file is of a flattened model, as keep_class=False gives. {REMEDY}")
-        # It is of a float model, and each quantized layer says so.
-        return
-    saved = decoded(file.entry(HANDLER, SETTINGS))[0] if SETTINGS in file.keys(HANDLER) else None
-    has_same_settings = _compared(saved, handler_of(model).contents.settings.get(SETTINGS))
-    blocks = BlocksByKey(file, model, lambda path: path)
-    # Where it is of other settings, each layer refuses what it cannot take.
-    if has_same_settings is False or not blocks.differs:
-        return
-    given = blocks.entries(has_same_settings=bool(has_same_settings))
-    given |= optimizer_entries(file, model, [SavedVariables("", 0, blocks.trained_variables(model))])
-    file.serve(given)
-    warn_of_other_places(blocks.is_any_gone, blocks.dormant)
-
-
-def _is_in_memory(store: Any) -> bool:
-    """Then our own loader has it. In a load, a model around this one has found everything already."""
-    return isinstance(store, dict)
-
-
-def _compared(saved: Entry | None, own: Entry | None) -> bool | None:
-    """None if one of them does not say."""
-    return None if saved is None or own is None else saved == own
 
 
 def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -170,15 +56,6 @@ def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held:
         model.optimizer.build(model.trainable_variables)
     held[:] = [warning for warning in held if warning.category is QATWarning]
     load()
-
-
-def _layers_with_weights(model: keras.Model) -> list[keras.Layer]:
-    return [without_fixed_mode(layer) for layer in model.layers if layer.weights]
-
-
-def _plan(model: keras.Model) -> list[Entry]:
-    layers = _layers_with_weights(model)
-    return [layer.planned() if isinstance(layer, Widenable) else {"class": type(layer).__name__} for layer in layers]
 
 
 def check_whole_h5_model(path: Any, model: keras.Model) -> None:

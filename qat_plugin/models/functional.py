@@ -4,10 +4,11 @@ from typing import Any
 
 import keras
 
-from qat_plugin.checkpoints.loading import Origin, check_whole_h5_model, find_layers, guard_loading, write_keys
+from qat_plugin.checkpoints.finding import Origin, find_layers, write_keys
+from qat_plugin.checkpoints.loading import check_whole_h5_model, guard_loading
 from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.models.groups import GroupFinder
+from qat_plugin.models.layer_group import GroupFinder
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.handlers import KeptClass
 from qat_plugin.tracing.keras_private import paths_for_torch

@@ -12,7 +12,8 @@ from typing import Any
 import keras
 from keras import tree
 
-from qat_plugin.checkpoints.loading import FlatFile, find_quantizers, guard_loading, stopping_at_a_flat_file
+from qat_plugin.checkpoints.finding import FlatFile, find_quantizers, stopping_at_a_flat_file
+from qat_plugin.checkpoints.loading import guard_loading
 from qat_plugin.errors import QATError
 from qat_plugin.in_place.flat_view import first_call, flat_view
 from qat_plugin.in_place.handler import InPlace

@@ -8,7 +8,7 @@ import keras
 
 from qat_plugin.calibration.batches import fits
 from qat_plugin.calibration.ranges import set_ranges
-from qat_plugin.checkpoints.loading import Origin
+from qat_plugin.checkpoints.finding import Origin
 from qat_plugin.errors import QATError, some, warn
 from qat_plugin.guard.damage import warn_of
 from qat_plugin.guard.diagnosis import find_damage
