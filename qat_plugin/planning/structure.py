@@ -16,6 +16,8 @@ class Structure:
         self.kernels_before, self.kernels_after = kernel_depths(program, _is_kernel)
         # Without the embeddings. What they give is as raw as an input, and a sum of them is not a residual add.
         self.products_before = kernel_depths(program, _is_product).before
+        # Nor does a head that is tied to an embedding take the place of the last layer.
+        self.products_after = kernel_depths(program, _has_own_matrix).after
         self.never_negative: set[Value] = set()
         for node in program.nodes:
             if node.op.never_negative or self._keeps_sign(node):
@@ -34,6 +36,10 @@ class Structure:
     def is_first_product(self, node: Instruction) -> bool:
         """Whether it multiplies by a kernel, and no kernel but an embedding comes before it."""
         return _is_product(node) and self.products_before[node.result] == 1
+
+    def is_last_product(self, node: Instruction) -> bool:
+        """Whether it multiplies by a kernel, and no kernel but an embedding's comes after it."""
+        return _is_product(node) and not any(self.products_after[value] for value in node.outputs)
 
     def skips(self, add: Instruction) -> list[Value]:
         """The operands of a residual add, less the one whose kernel can do the add too. Other adds have none."""
@@ -74,6 +80,10 @@ def _is_kernel(node: Instruction) -> bool:
 
 def _is_product(node: Instruction) -> bool:
     return _is_kernel(node) and not isinstance(node.op, Lookup)
+
+
+def _has_own_matrix(node: Instruction) -> bool:
+    return _is_product(node) and node.op.layout.attribute != "embeddings"
 
 
 def _is_arithmetic(node: Instruction) -> bool:

@@ -11,7 +11,9 @@ from qat_plugin.planning.structure import Structure
 
 
 def weight_bits(structure: Structure, node: Instruction, choice: Choice) -> int:
-    is_at_an_end = structure.is_first_or_last(node) or structure.is_first_product(node)
+    is_at_an_end = (
+        structure.is_first_or_last(node) or structure.is_first_product(node) or structure.is_last_product(node)
+    )
     is_widened = is_at_an_end and not choice.sets("weight_bits")
     least = choice.scheme.first_last_bits if is_widened else None
     return max(choice.scheme.weight_bits, least or 0)
@@ -22,7 +24,7 @@ def activation_bits(structure: Structure, asker: Instruction, value: Value, choi
     scheme = choice.scheme
     widths = [scheme.activation_bits]
     if not choice.sets("activation_bits"):
-        if structure.products_before[value] == 0 or structure.kernels_after[value] <= 1:
+        if structure.products_before[value] == 0 or structure.products_after[value] <= 1:
             widths.append(scheme.first_last_bits)
         if isinstance(asker.op, Add):
             widths.append(scheme.residual_bits)

@@ -84,3 +84,12 @@ def test_a_weights_file_brings_its_widths_or_is_refused(tmp_path):
     fresh = qat.quantize(two_blocks(), "w4a4")
     fresh.load_weights(path)
     assert_same(outputs(widened, x) * 2, outputs(fresh, x) + outputs(reloaded(fresh, tmp_path), x))
+
+
+def test_a_tied_head_does_not_take_the_place_of_the_last_layer():
+    ids, table = keras.Input((3,), dtype="int32"), layers.ReversibleEmbedding(5, 4, name="table")
+    x = table(ids)
+    for name in "abc":
+        x = layers.Dense(4, name=name)(x)
+    rows = qat.summary(qat.quantize(keras.Model(ids, table(x, reverse=True)), "w4")).rows
+    assert {row.name: row.weight_bits for row in rows if row.weight_bits} == {"table": 8, "a": 8, "b": 4, "c": 8}
