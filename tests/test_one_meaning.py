@@ -69,7 +69,7 @@ def test_every_example_of_every_op(start, target):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize(("seed", "target"), enumerate(TARGETS))
+@pytest.mark.parametrize(("seed", "target"), list(enumerate(TARGETS)))
 def test_random_graphs_with_a_shared_convolution(seed, target):
     graph = RandomGraph(seed, integer_only=False, steps=4, then=["step_shared"])
     assert_one_meaning(graph.model, graph.x, target=target)

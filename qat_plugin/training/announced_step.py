@@ -4,6 +4,7 @@ Keras tells no callback of Ctrl-C, so a change that was simply left on the model
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +60,10 @@ def withdraw(model: keras.Model) -> None:
 
 
 def _fresh_step(model: keras.Model, kind: str) -> Callable[..., Any]:
+    name = f"{kind}_step"
+    if name in vars(model):
+        # JAX would reuse its trace of a function object that it has seen.
+        vars(model)[name] = functools.partial(vars(model)[name])
     getattr(model, f"make_{kind}_function")(force=True)
     return getattr(model, f"{kind}_function")
 

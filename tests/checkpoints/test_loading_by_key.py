@@ -257,6 +257,7 @@ def with_optimizer_state(qmodel):
         once(drop_quantizers, "tensorrt", "q.weights.h5"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:export will refuse")
 def test_a_kept_class_gets_every_range_that_has_a_place(change, target, name, tmp_path, monkeypatch):
     saved = in_its_own_class(target)
     for variable in (*saved.weights, *saved.optimizer.variables):

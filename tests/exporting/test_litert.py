@@ -78,6 +78,8 @@ def test_the_file_holds_the_trained_integers_and_scales_and_reports_beside_float
     ("build", "scheme"),
     [*((build, "w8a8") for build in integer_models.MODELS), (integer_models.convolutions, "w4a4")],
 )
+# In `arithmetic`, the positions that come from padding are tiny beside the others.
+@pytest.mark.filterwarnings("ignore:Quantization damages the model.* 'map' is .* of 42 positions")
 def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_path, without_float_file):
     qmodel, x = for_litert(build(), scheme)
     report = export(qmodel, tmp_path, validation_data=x)

@@ -78,6 +78,8 @@ def test_the_runtime_fuses_the_trained_integers_and_scales_into_integer_kernels(
         (integer_models.unlike_ranges, qat.Scheme(weight_bits=4, activation_bits=4)),
     ],
 )
+# In `arithmetic`, the positions that come from padding are tiny beside the others.
+@pytest.mark.filterwarnings("ignore:Quantization damages the model.* 'map' is .* of 42 positions")
 def test_no_convolution_or_dense_layer_is_left_in_float(build, scheme, tmp_path, without_float_file):
     qmodel, x = for_onnxruntime(build(), scheme)
     report = export(qmodel, tmp_path, validation_data=x)

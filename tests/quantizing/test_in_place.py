@@ -1,5 +1,7 @@
 """Blocks that Keras's own trace cannot take apart are quantized where they stand."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -104,8 +106,9 @@ def test_a_block_that_cannot_run_in_a_graph_stays_in_float_with_its_reason():
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", blocks.MODELS)
 def test_a_block_trains_in_float16_for_litert_and_has_a_report(case):
-    model = model_of(case)
-    qmodel, x = calibrated(model, target="litert", dtype_policy="mixed_float16")
+    model, is_all_integer = model_of(case), blocks.MODELS[case][2]
+    with contextlib.nullcontext() if is_all_integer else pytest.warns(qat.QATWarning, match="export will refuse"):
+        qmodel, x = calibrated(model, target="litert", dtype_policy="mixed_float16")
     assert error(outputs(model, x), outputs(qmodel, x)) < 0.06
     assert qat.compare(model, qmodel, x).output_error < 0.06
     qmodel.compile("sgd", "mse")

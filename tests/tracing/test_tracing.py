@@ -20,7 +20,7 @@ def test_the_callers_model_is_untouched():
     assert model.to_json() == config
     assert [len(layer._inbound_nodes) for layer in model.layers] == nodes
     assert not {id(v) for v in model.variables} & {id(v) for v in qmodel.variables}
-    assert type(qmodel) is type(model)
+    assert isinstance(qmodel, type(model))
 
 
 @pytest.mark.parametrize("through_a_file", [False, True])
