@@ -59,9 +59,16 @@ def no_check_for_damage(monkeypatch):
     monkeypatch.setattr("qat_plugin.quantizing.pipeline.find_damage", lambda *_: None)
 
 
+def examples_and_targets():
+    """The targets take turns in the slow tier."""
+    for turn, start in enumerate(range(0, len(EXAMPLES), PER_MODEL)):
+        for index, target in enumerate(TARGETS):
+            is_its_turn = index == turn % len(TARGETS)
+            yield pytest.param(start, target, marks=[] if is_its_turn else [pytest.mark.exhaustive])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("start", range(0, len(EXAMPLES), PER_MODEL))
+@pytest.mark.parametrize(("start", "target"), list(examples_and_targets()))
 @pytest.mark.filterwarnings("ignore:export will refuse")
 def test_every_example_of_every_op(start, target):
     model = model_of(list(filter(runs_in_float, EXAMPLES[start : start + PER_MODEL])))
