@@ -125,7 +125,7 @@ class RoundedKernel:
             return snap_elementwise(columns, self.scales, qtype)
         if keras.backend.backend() == "tensorflow":
             # The same bits as the real op, which on a CPU takes longer for large kernels than all of the guard's runs.
-            return snap_on_device(columns, self.scales, qtype)
+            return snap_on_device(columns, ops.convert_to_tensor(self.scales), qtype)
         return snap(columns, self.scales, qtype)
 
     def __call__(self, _: Node) -> Any:

@@ -54,6 +54,15 @@ class QuantizedInPlace(KeptClass):
         """A new instance has no quantizers, so it is of the user's own class."""
         return cls.own_class(*args, **kwargs)
 
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras 3.12 takes the product of a tensor and a number for sparse, which a quantizer cannot round."""
+
+        def dense(x: Any) -> Any:
+            return like(Tensor(x.shape, x.dtype), mask_of(x) is not None) if isinstance(x, Tensor) and x.sparse else x
+
+        args, kwargs = tree.map_structure(dense, (args, kwargs))
+        return super().compute_output_spec(*args, **kwargs)  # type: ignore[misc]
+
     def get_config(self: Any) -> dict[str, Any]:
         call = first_call(self)
         # It refuses an attribute that no longer suits the quantizers, with which the file would not load.

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from qat_plugin.tracing.keras_private import (
+    add_sublayer,
     calls_of,
     mask_on,
     standardized_inputs,
@@ -51,6 +52,7 @@ def install_handler(layer: keras.Layer, handler: keras.Layer) -> None:
 
     with unlocked(layer):
         setattr(layer, HANDLER, handler)
+        add_sublayer(layer, handler)
     vars(layer)["call"] = MethodType(call, layer)
 
 

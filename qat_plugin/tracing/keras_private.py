@@ -68,6 +68,12 @@ def direct_sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._layers)
 
 
+def add_sublayer(layer: keras.Layer, inner: keras.Layer) -> None:
+    """In Keras 3.12, a Functional model does not notice a layer that is set as an attribute."""
+    if isinstance(layer, keras.Function) and inner not in layer._layers:
+        layer._layers.append(inner)
+
+
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """Without those of the layers inside it."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
