@@ -51,6 +51,8 @@ def wake_for_training(qmodel: keras.Model, is_forced: bool) -> None:
     """Only a run that is under way forces a new training step, and it may have frozen the ranges already."""
     if not is_forced:
         wake(qmodel, [layer for layer in dormant_layers(qmodel) if layer.trainable])
+        for wrapper in layers_of(qmodel, QuantizedLayer):
+            wrapper.review_pruning()
 
 
 def require_quantized(model: Any, caller: str) -> None:

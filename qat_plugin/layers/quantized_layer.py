@@ -19,7 +19,7 @@ from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
-from qat_plugin.numerics.sparsity import is_pruned
+from qat_plugin.numerics.sparsity import is_pruned, masks_of, waiting_runs
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
 from qat_plugin.tracing.graph import tensors_in
@@ -129,13 +129,27 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return bool(self.record.get("pruned"))
 
     def notice_pruning(self) -> None:
-        columns = ops.convert_to_numpy(as_columns(ops.cast(self.kernel, "float32"), self.channel_axes))
-        self.note(pruned=is_pruned(columns) or None)
+        kernel = ops.convert_to_numpy(ops.cast(self.kernel, "float32"))
+        waiting = waiting_runs(kernel, self.channel_axes)
+        if is_pruned(kernel, self.channel_axes, waiting):
+            self.note(pruned=True, waiting=waiting)
+        else:
+            self.note(pruned=None, waiting=None)
+
+    def review_pruning(self) -> None:
+        """A mark without `waiting` is from a release that took empty rows and columns for pruning too."""
+        if self.is_pruned and "waiting" not in self.record:
+            self.notice_pruning()
 
     def exact_kernel(self) -> Any:
         """A pruned weight gets no gradient and so stays zero, which makes the kernel its own mask."""
         kernel = super().exact_kernel()
-        return ops.where(ops.not_equal(self.kernel, 0), kernel, 0.0) if self.is_pruned else kernel
+        if not self.is_pruned:
+            return kernel
+        free = ops.not_equal(self.kernel, 0)
+        for waiting in masks_of(self.record.get("waiting", ()), self.kernel.shape):
+            free = ops.logical_or(free, waiting)
+        return ops.where(free, kernel, 0.0)
 
     def latent_kernel(self) -> Any:
         return self.exact_kernel() + ops.cast(self.offset, "float32") if self.adaptive else self.exact_kernel()

@@ -24,5 +24,7 @@ def introduce_neighbours(graph: Graph, *, starts_scales: bool = True) -> None:
                 # The norm is on the other side of a block's border.
                 node.op.note(norm_scale=NormScale.IN_SCALES.value, wants_one_scale=True)
         if starts_scales:
-            node.op.notice_pruning()
+            # A block that is being loaded has its mark from the file, and not yet its weights.
+            if not node.op.is_pruned:
+                node.op.notice_pruning()
             node.op.fit_scales()

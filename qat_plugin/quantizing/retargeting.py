@@ -95,9 +95,8 @@ class Retargeting:
         for node in graph.layers():
             if node.name in self._wrappers:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
-                node.op.note(
-                    **{key: self._wrappers[node.name].record.get(key) for key in ("wants_one_scale", "pruned")}
-                )
+                record = self._wrappers[node.name].record
+                node.op.note(**{key: record.get(key) for key in ("wants_one_scale", "pruned", "waiting")})
 
     def copy_learned_ranges(self, graph: Graph) -> None:
         """Below 8 bits the weights are tuned to their input's range, so it stays wherever the new target has it."""
