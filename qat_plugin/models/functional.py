@@ -7,6 +7,7 @@ import keras
 from qat_plugin.checkpoints.finding import Origin, find_layers, write_keys
 from qat_plugin.checkpoints.loading import check_whole_h5_model, guard_loading
 from qat_plugin.layers.lookup import wake_for_training
+from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.models.layer_group import GroupFinder
 from qat_plugin.tracing.fit_call import run_recorded
@@ -52,6 +53,7 @@ class Functional(StockFunctional):
 
     def make_train_function(self, force: bool = False) -> Any:
         wake_for_training(self, force)
+        adapt_optimizer(self)
         return super().make_train_function(force)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from qat_plugin.in_place.flat_view import first_call, flat_view
 from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.installing import install, record_of
 from qat_plugin.layers.lookup import layers_of, wake_for_training
+from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.quantizing.flat_weights import load_flat_weights
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
@@ -141,6 +142,7 @@ class _QuantizedModel(QuantizedInPlace):
 
     def make_train_function(self: Any, force: bool = False) -> Any:
         wake_for_training(self, force)
+        adapt_optimizer(self)
         return super().make_train_function(force)  # type: ignore[misc]
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:

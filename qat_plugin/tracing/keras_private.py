@@ -394,10 +394,21 @@ def was_resumed(model: keras.Model) -> bool:
     return bool(getattr(model, "_initial_epoch", None))
 
 
+def variable_key(optimizer: keras.Optimizer, variable: Any) -> object:
+    """The same for a Keras variable, the back end's own, and each replica's copy."""
+    return optimizer._var_key(variable)
+
+
 def spare_from_weight_decay(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
     """`exclude_from_weight_decay` would drop the user's own exclusions, and refuses a built optimizer."""
-    spared, decays = set(map(optimizer._var_key, variables)), type(optimizer)._use_weight_decay
-    optimizer._use_weight_decay = lambda v: optimizer._var_key(v) not in spared and decays(optimizer, v)
+    spared = set(map(optimizer._var_key, variables))
+
+    def decay(candidates: Sequence[Any]) -> None:
+        # Torch refuses an empty list.
+        if others := [variable for variable in candidates if optimizer._var_key(variable) not in spared]:
+            type(optimizer)._apply_weight_decay(optimizer, others)
+
+    optimizer._apply_weight_decay = decay
 
 
 def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:
