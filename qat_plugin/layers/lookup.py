@@ -11,6 +11,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT, target_named
+from qat_plugin.tracing.adapters import restart_dead_adapters
 from qat_plugin.tracing.graph import Graph, Node
 from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import sublayers
@@ -53,6 +54,7 @@ def wake_for_training(qmodel: keras.Model, is_forced: bool) -> None:
         wake(qmodel, [layer for layer in dormant_layers(qmodel) if layer.trainable])
         for wrapper in layers_of(qmodel, QuantizedLayer):
             wrapper.review_pruning()
+        restart_dead_adapters(qmodel)
 
 
 def require_quantized(model: Any, caller: str) -> None:

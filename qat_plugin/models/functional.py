@@ -10,6 +10,7 @@ from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.models.layer_group import GroupFinder
+from qat_plugin.models.saved_adapters import SavesAdapters
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.handlers import KeptClass
 from qat_plugin.tracing.keras_private import paths_for_torch
@@ -18,7 +19,7 @@ from qat_plugin.versioning import serializable
 
 
 @serializable
-class Functional(StockFunctional):
+class Functional(SavesAdapters, StockFunctional):
     """Named as Keras's class is, because the weights file of a model around this one finds it by that name."""
 
     # What `quantize` made it from. A model that was loaded does not know.
@@ -39,12 +40,14 @@ class Functional(StockFunctional):
         return super().from_config(config, custom_objects)
 
     def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        write_keys(store, self, self.origin)
+        with self._saving_adapters(store):
+            super().save_own_variables(store)
+            write_keys(store, self, self.origin)
 
     def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(store)
-        find_layers(store, self, self.origin)
+        with self._loading_adapters(store):
+            super().load_own_variables(store)
+            find_layers(store, self, self.origin)
 
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
         if not (skip_mismatch or kwargs.get("by_name")):

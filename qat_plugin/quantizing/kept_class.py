@@ -20,6 +20,7 @@ from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.installing import install, record_of
 from qat_plugin.layers.lookup import layers_of, wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
+from qat_plugin.models.saved_adapters import SavesAdapters, apply_lora_setup, lora_setup
 from qat_plugin.quantizing.flat_weights import load_flat_weights
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
@@ -86,6 +87,7 @@ class QuantizedInPlace(KeptClass):
             "arguments": keras.saving.serialize_keras_object(stand_ins),
             "masked": [mask_of(tensor) is not None for tensor in tensors_in(stand_ins)],
             "record": record_of(self),
+            "lora": lora_setup(self),
         }
 
     @classmethod
@@ -97,6 +99,8 @@ class QuantizedInPlace(KeptClass):
         layer.name = config["name"]
         call = Node(layer.name, layer, tuple(args), kwargs)
         build_on(call)
+        if config.get("lora"):
+            apply_lora_setup(layer, config["lora"])
         try:
             quantize_in_place(call, config["record"])
         except Untraceable as reason:
@@ -107,7 +111,7 @@ class QuantizedInPlace(KeptClass):
         return layer
 
 
-class _QuantizedModel(QuantizedInPlace):
+class _QuantizedModel(SavesAdapters, QuantizedInPlace):
     @property
     def layers(self) -> list[keras.Layer]:
         """The user's code may loop over these."""
@@ -136,9 +140,14 @@ class _QuantizedModel(QuantizedInPlace):
         except FlatFile:
             load_flat_weights(self, flatten, lambda twin: twin.load_weights(filepath, *args, **kwargs))
 
+    def save_own_variables(self: Any, store: Any) -> None:
+        with self._saving_adapters(store):
+            super().save_own_variables(store)  # type: ignore[misc]
+
     def load_own_variables(self: Any, store: Any) -> None:
-        super().load_own_variables(store)  # type: ignore[misc]
-        find_quantizers(store, self)
+        with self._loading_adapters(store):
+            super().load_own_variables(store)  # type: ignore[misc]
+            find_quantizers(store, self)
 
     def make_train_function(self: Any, force: bool = False) -> Any:
         wake_for_training(self, force)

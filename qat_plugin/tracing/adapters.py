@@ -1,12 +1,12 @@
 """A layer's kernel, with the update of Keras's LoRA adapters if it has them. `name` is the kernel's attribute."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.tracing.keras_private import kernel_without_lora
+from qat_plugin.tracing.keras_private import kernel_without_lora, sublayers
 
 
 def adapters_of(layer: keras.Layer, name: str) -> list[keras.Variable]:
@@ -32,3 +32,34 @@ def set_kernel(layer: keras.Layer, name: str, values: Any) -> None:
     stored_kernel(layer, name).assign(values)
     for adapter in adapters_of(layer, name)[1:]:
         adapter.assign(np.zeros(adapter.shape))
+
+
+class Adapted(NamedTuple):
+    """A kernel that has adapters."""
+
+    layer: keras.Layer
+    name: str
+
+
+def adapted_kernels(model: keras.Layer) -> list[Adapted]:
+    """Each once, though a layer and its parts share their variables."""
+    found: dict[int, Adapted] = {}
+    for layer in sublayers(model):
+        for name in ("kernel", "embeddings"):
+            if adapters_of(layer, name):
+                found.setdefault(id(stored_kernel(layer, name)), Adapted(layer, name))
+    return list(found.values())
+
+
+def freeze_adapted_kernels(model: keras.Layer) -> None:
+    """Setting a layer's `trainable` frees the kernel that LoRA had frozen."""
+    for kernel in adapted_kernels(model):
+        stored_kernel(*kernel).trainable = False
+
+
+def restart_dead_adapters(model: keras.Layer) -> None:
+    """Keras loads both adapters as zeros, and then neither gets a gradient. The update stays zero."""
+    for seed, kernel in enumerate(adapted_kernels(model)):
+        a, b = adapters_of(*kernel)
+        if a.trainable and not (ops.any(a != 0) or ops.any(b != 0)):
+            a.assign(keras.initializers.HeUniform(seed)(a.shape, a.dtype))

@@ -28,8 +28,7 @@ def test_zeros_stay_through_calibration_training_saving_and_retargeting(scheme, 
         inner["matrix"].enable_lora(2)
     x = inputs_for(model, 64)
     qmodel = qat.quantize(model, scheme, calibration_data=x)
-    # Keras merges adapters when it saves, and loads both of their halves as zeros.
-    qmodel = qmodel if lora else reloaded(qmodel, tmp_path)
+    qmodel = reloaded(qmodel, tmp_path)
     qmodel = qat.quantize(qmodel, target="onnxruntime", calibration_data=x)
     before = {name: wrapper.qvalues_and_scales()[0] for name, wrapper in wrappers(qmodel).items()}
     qmodel.compile(keras.optimizers.AdamW(0.03), "mse")
