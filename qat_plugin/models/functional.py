@@ -40,12 +40,12 @@ class Functional(SavesAdapters, StockFunctional):
         return super().from_config(config, custom_objects)
 
     def save_own_variables(self, store: Any) -> None:
-        with self._saving_adapters(store):
+        with self.saving_adapters(store):
             super().save_own_variables(store)
             write_keys(store, self, self.origin)
 
     def load_own_variables(self, store: Any) -> None:
-        with self._loading_adapters(store):
+        with self.loading_adapters(store):
             super().load_own_variables(store)
             find_layers(store, self, self.origin)
 

@@ -33,7 +33,7 @@ class SavesAdapters:
     """Mixin for models, whose `save_own_variables` and `load_own_variables` run inside these blocks."""
 
     @contextlib.contextmanager
-    def _saving_adapters(self: Any, store: Any) -> Iterator[None]:
+    def saving_adapters(self: Any, store: Any) -> Iterator[None]:
         kernels = {} if isinstance(store, dict) else _not_yet_written(self, store)
         file = WeightsFile(store) if kernels else None
         yield
@@ -43,7 +43,7 @@ class SavesAdapters:
             file.write(f"{_GROUP}/{index}", {**values, "factor": _factor(kernel)})
 
     @contextlib.contextmanager
-    def _loading_adapters(self: Any, store: Any) -> Iterator[None]:
+    def loading_adapters(self: Any, store: Any) -> Iterator[None]:
         kernels = [] if isinstance(store, dict) else adapted_kernels(self)
         file = WeightsFile(store) if kernels else None
         yield

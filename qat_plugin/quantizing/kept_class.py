@@ -141,11 +141,11 @@ class _QuantizedModel(SavesAdapters, QuantizedInPlace):
             load_flat_weights(self, flatten, lambda twin: twin.load_weights(filepath, *args, **kwargs))
 
     def save_own_variables(self: Any, store: Any) -> None:
-        with self._saving_adapters(store):
+        with self.saving_adapters(store):
             super().save_own_variables(store)  # type: ignore[misc]
 
     def load_own_variables(self: Any, store: Any) -> None:
-        with self._loading_adapters(store):
+        with self.loading_adapters(store):
             super().load_own_variables(store)  # type: ignore[misc]
             find_quantizers(store, self)
 
