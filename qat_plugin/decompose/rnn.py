@@ -47,6 +47,11 @@ def applies_to(node: Node) -> bool:
     return all(type(cell) in GATES for cell in cells) and (len(cells) == 1 or not directions[0].stateful)
 
 
+def has_one_last_loop(whole: Any) -> bool:
+    """Whether one loop gives all of the layer's results."""
+    return type(whole) is not layers.Bidirectional and not (whole.return_state and len(_cells(whole)) > 1)
+
+
 def split(parts: PartBuilder) -> list[Tensor]:
     whole = parts.whole.op
     given = inspect.signature(whole.call).bind(*parts.whole.args, **parts.whole.kwargs).arguments
@@ -118,7 +123,8 @@ def _loop(whole: Any, place: _Place, x: Tensor, name: str) -> keras.Layer:
     if feeds_a_cell:
         settings |= {"return_sequences": True, "keeps_mask": True}
     loop = Recurrence(**settings, name=name, **_like(cell))
-    loop.activity_regularizer = None if feeds_a_cell else rnn.activity_regularizer
+    if not feeds_a_cell and (rnn is not whole or has_one_last_loop(whole)):
+        loop.activity_regularizer = rnn.activity_regularizer
     mode = getattr(whole, "merge_mode", _ONE_WAY)
     loop.note(place=list(place), of=[type(rnn).__name__, rnn.name], merge_mode=mode)
     loop.build(x.shape)

@@ -13,6 +13,7 @@ from qat_plugin.decompose.table import Stage, decomposition_of
 from qat_plugin.tracing.graph import Graph, Node, Part, fresh_name, stand_ins
 from qat_plugin.tracing.history import recorded_graph
 from qat_plugin.tracing.keras_private import maker
+from qat_plugin.tracing.penalties import with_activity_penalty
 
 
 def is_split(node: Node) -> bool:
@@ -42,7 +43,8 @@ class Splitter:
             name = "" if call.op is namesake else call.name
             return replace(call, name=name, part=Part("", parts.roles[call.op]))
 
-        return body.with_nodes([with_role(call) for call in body.nodes])
+        body = body.with_nodes([with_role(call) for call in body.nodes])
+        return body if row.hands_on_penalty(node.op) else with_activity_penalty(body, node)
 
 
 def split(graph: Graph, stage: Stage, is_wanted: Callable[[Node], bool]) -> Graph:

@@ -30,6 +30,8 @@ class Decomposition(NamedTuple):
     join: Callable[[WholeBuilder, Node], Node | None] | None
     # For `Stage.KERNELS`: whether the part that gives the first result takes the whole's name.
     keeps_name: bool = False
+    # For `Stage.KERNELS`: whether a part gets this layer's activity regularizer. If not, a layer after the parts does.
+    hands_on_penalty: Callable[[Any], bool] = lambda layer: False
 
 
 # Outer layers come first, so joining goes from the last row to the first.
@@ -37,9 +39,13 @@ DECOMPOSITIONS = (
     Decomposition(
         Stage.KERNELS, time_distributed.applies_to, time_distributed.split, time_distributed.join, keeps_name=True
     ),
-    Decomposition(Stage.KERNELS, rnn.applies_to, rnn.split, rnn.join, keeps_name=True),
+    Decomposition(
+        Stage.KERNELS, rnn.applies_to, rnn.split, rnn.join, keeps_name=True, hands_on_penalty=rnn.has_one_last_loop
+    ),
     Decomposition(Stage.KERNELS, attention.applies_to, attention.split, attention.join),
-    Decomposition(Stage.KERNELS, separable.applies_to, separable.split, separable.join),
+    Decomposition(
+        Stage.KERNELS, separable.applies_to, separable.split, separable.join, hands_on_penalty=lambda layer: True
+    ),
     Decomposition(Stage.KERNELS, head.applies_to, head.split, join=None),
     Decomposition(
         Stage.ELEMENTWISE, elementwise.has_activation, elementwise.split_activation, elementwise.join_activation

@@ -1,5 +1,7 @@
 """`TimeDistributed` is its layer, on a batch that has time folded into it."""
 
+from typing import Any
+
 import keras
 from keras import layers
 
@@ -7,7 +9,24 @@ from qat_plugin.decompose.builders import PartBuilder, WholeBuilder
 from qat_plugin.decompose.primitives import Step
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Node, Tensor, mask_of
+from qat_plugin.tracing.keras_private import sublayers
 from qat_plugin.tracing.rebuilding import rebuild
+from qat_plugin.versioning import serializable
+
+
+@serializable
+class OverSteps(keras.Regularizer):
+    """Keras divides a penalty by the size of the batch, which now has `length` times as many rows."""
+
+    def __init__(self, regularizer: Any, length: int) -> None:
+        self.regularizer = keras.regularizers.get(regularizer)
+        self.length = length
+
+    def __call__(self, x: Any) -> Any:
+        return self.regularizer(x) * self.length
+
+    def get_config(self) -> dict[str, Any]:
+        return {"regularizer": keras.regularizers.serialize(self.regularizer), "length": self.length}
 
 
 def applies_to(node: Node) -> bool:
@@ -19,11 +38,21 @@ def split(parts: PartBuilder) -> Tensor:
     length = x.shape[1]
     fold = parts.layer("fold", lambda name: Step("fold_time", {}, name=name))
     # The inner layer is not given a role, so its own parts are joined as if it stood alone.
-    inner = parts.once("inner", lambda: Copier(share_weights=True)(parts.whole.op.layer))
+    inner = parts.once("inner", lambda: _for_all_steps(parts.whole.op.layer, length))
     unfold = parts.layer("unfold", lambda name: Step("unfold_time", {"length": length}, name=name), variant=length)
     frames = inner(fold([x]))
     needs_source = length is None or (mask_of(x) is not None and unfold.supports_masking)
     return unfold([frames, x] if needs_source else [frames])
+
+
+def _for_all_steps(layer: keras.Layer, length: int | None) -> keras.Layer:
+    copy = Copier(share_weights=True)(layer)
+    # Keras calls the layer's `call` directly, which leaves out its own regularizer.
+    copy.activity_regularizer = None
+    for inner in sublayers(copy):
+        if inner.activity_regularizer is not None and length:
+            inner.activity_regularizer = OverSteps(inner.activity_regularizer, length)
+    return copy
 
 
 def join(wholes: WholeBuilder, unfold: Node) -> Node | None:
@@ -52,4 +81,7 @@ def _whole(fold: Node, inner: list[Node], unfold: Node) -> keras.Layer:
         frame = keras.Input(batch_shape=frames.shape, dtype=frames.dtype, name=f"{fold.name}.frame")
         calls = [node.reading({frames: frame}) for node in inner]
         layer = rebuild(Graph(f"{name}.model", frame, unfold.inputs[0], None, calls), stock_only=True)
+    for part in sublayers(layer):
+        if isinstance(part.activity_regularizer, OverSteps):
+            part.activity_regularizer = part.activity_regularizer.regularizer
     return layers.TimeDistributed(layer, name=name, dtype=layer.dtype_policy)

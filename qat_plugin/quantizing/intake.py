@@ -1,6 +1,7 @@
 """Accept a user's model: check it, and trace it as deeply as the rules ask."""
 
 import contextlib
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Kept, Node
 from qat_plugin.tracing.importing import holds_kernels, is_unknown, op_of
 from qat_plugin.tracing.keras_private import sublayers
+from qat_plugin.tracing.penalties import adds_a_loss
 from qat_plugin.tracing.registry import Recorded, with_reason
 from qat_plugin.tracing.tasks import is_task
 from qat_plugin.tracing.tracer import functional_of, inlined_model, trace, trace_call, trace_whole
@@ -62,12 +64,26 @@ def trace_for_quantizing(
 ) -> Graph:
     """`example` has the shapes and types of the inputs, which a subclassed model does not state."""
     opener = _Opener(settings, target)
-    if (functional := functional_of(model)) is None:
-        graph = _trace_subclass(model, opener, example, keep_class)
-    else:
-        graph = trace_whole(Node("", model, (functional.input,), {}), opener) if keep_class else trace(model, opener)
+    graph = _traced(model, opener, example, keep_class)
+    if staying := _with_unread_losses(opener.seen, graph):
+        opener = _Opener(settings, target, staying)
+        graph = _traced(model, opener, example, keep_class)
     nodes = [replace(node, declared={**node.declared, **opener.reasons}) for node in graph.nodes]
     return consume_masks(graph.with_nodes(nodes))
+
+
+def _traced(model: keras.Model, opener: "_Opener", example: Any, keep_class: bool) -> Graph:
+    if (functional := functional_of(model)) is None:
+        return _trace_subclass(model, opener, example, keep_class)
+    return trace_whole(Node("", model, (functional.input,), {}), opener) if keep_class else trace(model, opener)
+
+
+def _with_unread_losses(seen: list[Node], graph: Graph) -> set[keras.Layer]:
+    """The nested models and blocks that add a loss on the way to a result which nothing reads, and a graph drops."""
+    read = {tensor for node in graph.nodes for tensor in node.outputs}
+    unread = (node for node in seen if node.parents and read.isdisjoint(node.outputs) and adds_a_loss(node.op))
+    wholes = (node.parents[0] for node in unread)
+    return {whole.op for whole in wholes if not whole.kept and (inlined_model(whole) or is_users_block(whole))}
 
 
 def _trace_subclass(model: keras.Model, opener: "_Opener", example: Any, keep_class: bool) -> Graph:
@@ -90,26 +106,29 @@ def _trace_subclass(model: keras.Model, opener: "_Opener", example: Any, keep_cl
 class _Opener:
     """Inlines a block if Keras's own trace shows what it computes. Otherwise it stays, as do the blocks inside it."""
 
-    def __init__(self, settings: Settings, target: Target) -> None:
+    def __init__(self, settings: Settings, target: Target, staying: Container[keras.Layer] = ()) -> None:
         self._settings, self._split, self._read = settings, Splitter(), BodyReader()
         self._all_integer = target.integer_only
+        self._staying = staying
         self.reasons: Recorded = {}
+        self.seen: list[Node] = []
 
     def __call__(self, node: Node) -> Graph | None:
         if not node.name:
             return self._kept(node)
-        is_in_a_kept_one = bool(node.parents and node.parents[-1].kept)
         if not isinstance(node.op, keras.Layer):
             return None
+        self.seen.append(node)
+        stays = node.op in self._staying or bool(node.parents and node.parents[-1].kept)
         if inlined_model(node) is not None:
-            return self._kept(node) if is_in_a_kept_one else None
+            return self._kept(node) if stays else None
         if (scheme := self._settings.scheme_for(node)) is None:
             return None
         if not is_users_block(node):
             wants_integers = self._all_integer and scheme.activation_bits is not None
             return self._split(node) or self._kept_if_that_helps(node, wants_integers)
         try:
-            return self._kept(node) if is_in_a_kept_one else self._apart_or_kept(node)
+            return self._kept(node) if stays else self._apart_or_kept(node)
         except Untraceable as reason:
             self.reasons = with_reason(self.reasons, type(node.op), str(reason))
             return None

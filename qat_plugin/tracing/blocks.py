@@ -12,6 +12,7 @@ from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Node, Tensor, is_tensor, mask_of, stand_ins, substitute, tensors_in
 from qat_plugin.tracing.history import recorded_graph
 from qat_plugin.tracing.keras_private import calls_of, own_variables
+from qat_plugin.tracing.penalties import adds_a_loss
 
 
 class Untraceable(Exception):
@@ -37,7 +38,8 @@ def open_block(node: Node, *, with_effects: bool = False) -> Graph:
     inference = _record(scratch, False)
     needed = sum(isinstance(call.op, keras.Layer) for call in (*training.nodes, *inference.nodes))
     remembers = not remembered_tensors(scratch.op).keys() <= remembered.keys()
-    if with_effects and (remembers or _call_count(copier) - earlier_calls > needed):
+    has_idle_calls = _call_count(copier) - earlier_calls > needed
+    if (with_effects and (remembers or has_idle_calls)) or (has_idle_calls and adds_a_loss(block)):
         raise Untraceable("its call() does more than compute its outputs")
     has_other_structure = with_effects and output_paths(training) != output_paths(inference)
     if has_other_structure or len(training.outputs) != len(inference.outputs):

@@ -266,7 +266,7 @@ def fresh_fields_of_layer(twin: keras.Layer, original: keras.Layer) -> set[str]:
 
 def fresh_fields_of_clone(clone: keras.Model) -> set[str]:
     """Those that `clone_model` has made, and that the original's must not replace."""
-    return set(vars(clone)) - _SIGNATURE - {"_auto_config", "_trainable"}
+    return set(vars(clone)) - _SIGNATURE - {"_auto_config", "_trainable", "activity_regularizer"}
 
 
 def uncalled_copy(op: keras.Operation) -> keras.Operation:

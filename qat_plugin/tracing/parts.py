@@ -79,6 +79,8 @@ def without_name_carriers(graph: Graph) -> Graph:
 def take_weights(variables: Sequence[keras.Variable], sources: Sequence[keras.Variable]) -> None:
     for variable, source in zip(variables, sources, strict=True):
         variable.assign(source)
+        variable.regularizer = source.regularizer
+        variable.constraint = source.constraint
     note_sources(variables, sources)
 
 

@@ -13,6 +13,7 @@ from qat_plugin.tracing.history import recorded_graph
 from qat_plugin.tracing.keras_private import functional_inside
 from qat_plugin.tracing.modes import FixedMode
 from qat_plugin.tracing.parts import read_part, without_name_carriers
+from qat_plugin.tracing.penalties import with_activity_penalty
 from qat_plugin.tracing.registry import DECLARED, is_from
 from qat_plugin.versioning import Versioned
 
@@ -25,7 +26,7 @@ def trace(model: keras.Model, opener: Opener | None = None) -> Graph:
     body = functional_of(model)
     if body is None:
         raise QATError(f"Expected a built Functional or Sequential Keras model, but got {model!r}.")
-    top = recorded_graph(body.inputs, body.outputs)
+    top = with_activity_penalty(recorded_graph(body.inputs, body.outputs), Node("", model, (), {}))
     tracer = _Tracer(opener, top)
     outputs = tracer.inline(top, body.inputs, None)
     structure = tree.pack_sequence_as(body.output, outputs)
@@ -122,7 +123,7 @@ class _Tracer:
         if node.kept:
             node.kept.before = self._nodes
         if model is not None:
-            body = body or recorded_graph(model.inputs, model.outputs)
+            body = with_activity_penalty(body or recorded_graph(model.inputs, model.outputs), node)
         if body is not None:
             inputs = node.inputs if model is None else self._fit_inputs(node, model)
             node.outputs = self.inline(body, inputs, node)
