@@ -12,10 +12,12 @@ from qat_plugin.ir.ops import BatchNorm, Opaque, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
 from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
 from qat_plugin.planning.support import Target
 from qat_plugin.tables import Tabular
+from qat_plugin.tracing.adapters import adapters_of
 from qat_plugin.tracing.graph import Graph, Node
 from qat_plugin.tracing.importing import op_of
 
@@ -33,6 +35,8 @@ class Row:
     grid: str
     size_bytes: int
     note: str
+    # Whether it has a quantized kernel that `trainable=False` keeps from training.
+    is_frozen: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +49,22 @@ class Summary(Tabular):
     def size_bytes(self) -> int:
         """The size of the weights, with the quantized values packed at their own width."""
         return sum(row.size_bytes for row in self.rows)
+
+    @property
+    def kernels(self) -> int:
+        """How many are quantized."""
+        return sum(row.weight_bits is not None for row in self.rows)
+
+    @property
+    def frozen_kernels(self) -> int:
+        return sum(row.is_frozen for row in self.rows)
+
+    def frozen_note(self) -> str:
+        """Empty if all kernels train."""
+        if not self.frozen_kernels:
+            return ""
+        verbs = "is frozen, and does" if self.frozen_kernels == 1 else "are frozen, and do"
+        return f"{self.frozen_kernels} of {self.kernels} quantized kernels {verbs} not train."
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
         rows = [
@@ -60,10 +80,11 @@ class Summary(Tabular):
             for row in self.rows
         ]
         total = (
-            f"{sum(row.weight_bits is not None for row in self.rows)} layers quantized for {self.target}. Weights take "
+            f"{self.kernels} layers quantized for {self.target}. Weights take "
             f"{decimal(self.size_bytes)} packed, and {decimal(self.float_bytes)} in float32."
         )
-        return ["Layer", "Type", "Weight bits", "Input bits", "Format", "Size", "Note"], rows, [total]
+        footer = [line for line in (total, self.frozen_note()) if line]
+        return ["Layer", "Type", "Weight bits", "Input bits", "Format", "Size", "Note"], rows, footer
 
 
 def summary(qmodel: keras.Model) -> Summary:
@@ -133,7 +154,14 @@ def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     quantizer = input_quantizer(graph, node)
     input_bits = quantizer.qtype.bits if quantizer else None
     notes = "; ".join(_wrapper_notes(node, quantizer is not None, among_blocks))
-    return Row(node.name, kind, wrapper.qtype.bits, input_bits, f"{wrapper.qtype}, {granularity}", size_bytes, notes)
+    grid = f"{wrapper.qtype}, {granularity}"
+    return Row(node.name, kind, wrapper.qtype.bits, input_bits, grid, size_bytes, notes, _is_frozen(wrapper))
+
+
+def _is_frozen(wrapper: KernelWrapper) -> bool:
+    """A kernel with LoRA trains through its adapters. After `freeze`, nothing is meant to train."""
+    variables = wrapper.kernel, *adapters_of(wrapper.layer, wrapper.kernel_name)
+    return isinstance(wrapper, QuantizedLayer) and not any(variable.trainable for variable in variables)
 
 
 def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) -> Iterator[str]:
@@ -142,6 +170,8 @@ def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) ->
         yield "no blocks: a first or last layer, or one that no 4-bit kernel takes"
     elif not (has_quantized_input or wrapper.block_size or isinstance(op_of(node), SelfContained)):
         yield "weights only: computes in float"
+    if _is_frozen(wrapper):
+        yield "frozen"
     if wrapper.record.get("pruned"):
         yield "pruned: its zeros stay"
     if narrow := getattr(wrapper, "widened_from", None):

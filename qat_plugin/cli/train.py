@@ -26,6 +26,7 @@ from qat_plugin.cli.training.examples import Examples
 from qat_plugin.cli.training.fingerprints import fingerprint_of_a_sample, is_of_a_sample
 from qat_plugin.cli.training.fitting import Run, fine_tune, settle, steps_done
 from qat_plugin.cli.training.folder import RunFolder, save_model
+from qat_plugin.cli.training.frozen_layers import unfreeze
 from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.scoring import compile_classifier, gives_logits, score
@@ -40,7 +41,6 @@ from qat_plugin.tables import text_table
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.handlers import handler_of
 
-_OTHERWISE = "Try a lower --learning-rate, --distill, or --epochs 0."
 # How far the same loss may differ, as between a CPU and a GPU.
 _BETWEEN_MACHINES = 0.01
 
@@ -85,6 +85,8 @@ def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool
         team.largest(steps_done(run))
         if folder.epochs_done < settings.epochs:
             stage(f"Fine-tuning on {team.replicas} devices" if team.replicas > 1 else "Fine-tuning")
+            if frozen := qat.summary(qmodel).frozen_note():
+                print(f"{frozen} To train all, start a run with --unfreeze.")
             fine_tune(run, qmodel, model if settings.distill else None)
         qmodel = better_of_start_and_end(qmodel, settings, examples, folder, allow_code)
         _deliver(None if is_quantized(model) else model, qmodel, settings, examples, folder)
@@ -157,6 +159,8 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
         )
     elif not has_ranges(model):
         qat.calibrate(model, examples.calibration)
+    if settings.unfreeze:
+        unfreeze(qmodel)
     require_fitting_target(qmodel, settings.formats or [])
     require_fitting_options(qmodel, settings.formats or [], settings.device, settings.export_options())
     if settings.device:
@@ -220,10 +224,20 @@ def _deliver(
     rows = [[name, f"{metrics[name]['accuracy']:.2%}", f"{metrics[name]['loss']:.4f}"] for name in names]
     print(f"\n{text_table(['Model', 'Accuracy', 'Loss'], rows if folder.epochs_done else rows[:-1])}")
     if folder.epochs_done and metrics["delivered"] == "calibrated":
-        print(f"Fine-tuning made the {settings.metric} worse, so the files hold the calibrated model. {_OTHERWISE}")
+        print(
+            f"Fine-tuning made the {settings.metric} worse, so the files hold the calibrated model. {_remedy(qmodel)}"
+        )
     elif metrics["trained"]["loss"] > metrics["calibrated"]["loss"]:
-        print(f"Fine-tuning raised the loss. {_OTHERWISE}")
+        print(f"Fine-tuning raised the loss. {_remedy(qmodel)}")
     ending = f"The files are in {folder.path}" if settings.no_report else f"Open {folder.report}"
     print(f"These are on {examples.description['validation']:,} validation examples. {ending}.")
     require_no_failures(failures)
     require_limit(settings, metrics)
+
+
+def _remedy(qmodel: keras.Model) -> str:
+    """For fine-tuning that did not help."""
+    summary = qat.summary(qmodel)
+    if summary.frozen_kernels > summary.kernels / 2:
+        return f"{summary.frozen_note()} Try --unfreeze."
+    return "Try a lower --learning-rate, --distill, or --epochs 0."

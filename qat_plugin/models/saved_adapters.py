@@ -17,7 +17,6 @@ from qat_plugin.tracing.adapters import (
     Adapted,
     adapted_kernels,
     adapters_of,
-    freeze_adapted_kernels,
     merged_kernel,
     stored_kernel,
 )
@@ -93,22 +92,15 @@ def _has_loaded(kernel: Adapted, entries: dict[str, Any]) -> bool:
     return bool(error.max() <= _MERGE_ERROR * np.abs(merged).max())
 
 
-def lora_setup(block: keras.Layer) -> dict[str, Any] | None:
-    """What `enable_lora` has done to the layers of a block, of which the config of its class knows nothing."""
-    if not adapted_kernels(block):
-        return None
-    layers = layers_in_files(block)
+def lora_settings(block: keras.Layer) -> dict[str, list[float]]:
+    """The arguments of `enable_lora` by each layer's path. The config of the block's class knows nothing of them."""
+    layers = layers_in_files(block) if adapted_kernels(block) else {}
     adapted = {path: layer for path, layer in layers.items() if getattr(layer, "lora_enabled", False)}
-    return {
-        "adapters": {path: [layer.lora_rank, layer.lora_alpha] for path, layer in adapted.items()},
-        "trainable": {path: layer.trainable for path, layer in layers.items()},
-    }
+    return {path: [layer.lora_rank, layer.lora_alpha] for path, layer in adapted.items()}
 
 
-def apply_lora_setup(block: keras.Layer, setup: dict[str, Any]) -> None:
-    for path, layer in layers_in_files(block).items():
-        if path in setup["adapters"] and not layer.lora_enabled:
-            layer.enable_lora(*setup["adapters"][path])
-        if layer.trainable != setup["trainable"].get(path, layer.trainable):
-            layer.trainable = not layer.trainable
-    freeze_adapted_kernels(block)
+def enable_lora(block: keras.Layer, settings: dict[str, list[float]]) -> None:
+    layers = layers_in_files(block) if settings else {}
+    for path, layer in layers.items():
+        if path in settings and not layer.lora_enabled:
+            layer.enable_lora(*settings[path])

@@ -20,8 +20,9 @@ from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.installing import install, record_of
 from qat_plugin.layers.lookup import layers_of, wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
-from qat_plugin.models.saved_adapters import SavesAdapters, apply_lora_setup, lora_setup
+from qat_plugin.models.saved_adapters import SavesAdapters, enable_lora, lora_settings
 from qat_plugin.quantizing.flat_weights import load_flat_weights
+from qat_plugin.tracing.adapters import freeze_adapted_kernels
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
 from qat_plugin.tracing.fit_call import run_recorded
@@ -87,7 +88,8 @@ class QuantizedInPlace(KeptClass):
             "arguments": keras.saving.serialize_keras_object(stand_ins),
             "masked": [mask_of(tensor) is not None for tensor in tensors_in(stand_ins)],
             "record": record_of(self),
-            "lora": lora_setup(self),
+            "lora": lora_settings(self),
+            "trainable_layers": [layer.trainable for layer in layers_of(self, keras.Layer)],
         }
 
     @classmethod
@@ -99,8 +101,7 @@ class QuantizedInPlace(KeptClass):
         layer.name = config["name"]
         call = Node(layer.name, layer, tuple(args), kwargs)
         build_on(call)
-        if config.get("lora"):
-            apply_lora_setup(layer, config["lora"])
+        enable_lora(layer, config.get("lora", {}))
         try:
             quantize_in_place(call, config["record"])
         except Untraceable as reason:
@@ -108,7 +109,20 @@ class QuantizedInPlace(KeptClass):
                 f"{layer.name!r} ({type(layer).__name__}) is not the block that was quantized: {reason}. Load the "
                 "model with the code, and on the back end, that it was saved with."
             ) from reason
+        _set_trainable(layer, config.get("trainable_layers", []))
         return layer
+
+
+def _set_trainable(block: keras.Layer, flags: list[bool]) -> None:
+    """The class's own config may not say what was frozen, and the saved optimizer fits only the same variables."""
+    layers = layers_of(block, keras.Layer)
+    if len(layers) != len(flags):
+        return
+    # Outer layers come first, as setting one sets all inside it.
+    for layer, trainable in zip(layers, flags, strict=True):
+        if layer.trainable != trainable:
+            layer.trainable = trainable
+    freeze_adapted_kernels(block)
 
 
 class _QuantizedModel(SavesAdapters, QuantizedInPlace):

@@ -21,6 +21,7 @@ from qat_plugin.tracing.keras_private import (
     fresh_fields_of_clone,
     fresh_fields_of_layer,
     paths_for_torch,
+    stored_value,
     track,
     tracked_by,
     uncalled_copy,
@@ -188,11 +189,13 @@ class Copier:
         variable = keras.Variable(
             keras.ops.convert_to_numpy(value),
             dtype="float32" if self.dtype and "float" in value.dtype else value.dtype,
-            trainable=value.trainable,
+            # TensorFlow gives no gradient to a variable that was made frozen, even once Keras unfreezes it.
+            trainable=value.trainable or getattr(stored_value(value), "trainable", False),
             autocast=autocasts(value),
             aggregation=value.aggregation,
             name=value.name,
         )
+        variable.trainable = value.trainable
         variable.regularizer = value.regularizer
         variable.constraint = value.constraint
         return variable

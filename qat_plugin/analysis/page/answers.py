@@ -61,6 +61,8 @@ def _quantized(findings: Findings) -> Answer:
     # Batch norms are folded away.
     if left := sum(not row.grid and row.kind != "BatchNormalization" for row in summary.rows):
         lines.append(f"Layers whose weights stay in float: {left}.")
+    if summary.frozen_kernels:
+        lines.append(summary.frozen_note())
     count = "1 layer" if len(rows) == 1 else f"{len(rows)} layers"
     return Answer("What is quantized?", count, lines)
 

@@ -84,6 +84,9 @@ class RunSettings(ImageOptions):
         metavar="X",
     )
     distill: bool = option("also learn from the float model's outputs", False, action="store_true")
+    unfreeze: bool = option(
+        "trains the layers that the file has frozen, except batch norms", False, action="store_true"
+    )
     dtype_policy: str | None = option("mixed_float16 suits most GPUs, and is loss-scaled", choices=POLICIES)
     seed: int = option(
         "of the order, the augmentation and dropout", 0, type=number(int, least=0, below=2**31), metavar="N"
