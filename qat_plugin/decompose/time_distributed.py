@@ -1,5 +1,6 @@
 """`TimeDistributed` is its layer, on a batch that has time folded into it."""
 
+import functools
 from typing import Any
 
 import keras
@@ -14,6 +15,15 @@ from qat_plugin.tracing.rebuilding import rebuild
 from qat_plugin.versioning import serializable
 
 
+@functools.cache
+def _keras_divides_by_the_batch() -> bool:
+    """Keras 3.12 does not."""
+    probe = layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="probe", dtype="float32")
+    with keras.StatelessScope(collect_losses=True) as scope:
+        probe(keras.ops.ones((2, 1), "float32"))
+    return float(scope.losses[0]) == 1
+
+
 @serializable
 class OverSteps(keras.Regularizer):
     """Keras divides a penalty by the size of the batch, which now has `length` times as many rows."""
@@ -21,9 +31,10 @@ class OverSteps(keras.Regularizer):
     def __init__(self, regularizer: Any, length: int) -> None:
         self.regularizer = keras.regularizers.get(regularizer)
         self.length = length
+        self._factor = length if _keras_divides_by_the_batch() else 1
 
     def __call__(self, x: Any) -> Any:
-        return self.regularizer(x) * self.length
+        return self.regularizer(x) * self._factor
 
     def get_config(self) -> dict[str, Any]:
         return {"regularizer": keras.regularizers.serialize(self.regularizer), "length": self.length}

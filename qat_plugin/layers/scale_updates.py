@@ -17,6 +17,8 @@ from qat_plugin.tracing.keras_private import spare_from_weight_decay, variable_k
 
 # These step in proportion to a variable's size, and a gain starts at zero.
 _PROPORTIONAL = keras.optimizers.Lamb, keras.optimizers.Adafactor
+# Keras 3.12 has none.
+_MULTI: Any = getattr(keras.optimizers, "MultiOptimizer", ())
 # Ftrl has its decay inside its step.
 _FTRL_PENALTIES = "l1_regularization_strength", "l2_regularization_strength", "l2_shrinkage_regularization_strength"
 
@@ -35,8 +37,7 @@ def _adapt(optimizer: keras.Optimizer, gains: Sequence[keras.Variable]) -> bool:
     """Whether that changed anything."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return _adapt(optimizer.inner_optimizer, gains)
-    # Keras 3.12 has no MultiOptimizer.
-    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
+    if isinstance(optimizer, _MULTI):
         if not optimizer.built:
             vars(optimizer)["build"] = functools.partial(_build_and_adapt, optimizer, optimizer.build, gains)
         changes = [_adapt(inner, gains) for inner in optimizer.optimizers]

@@ -24,7 +24,7 @@ _UNLIKELY = 0.02
 def waiting_runs(kernel: np.ndarray, channel_axes: Sequence[int]) -> Runs:
     """The empty slices that pruning does not explain."""
     nonzero = kernel != 0
-    used = [_by_slice(nonzero, axis).any(axis=1) for axis in range(kernel.ndim)]
+    used = [np.asarray(_by_slice(nonzero, axis).any(axis=1)) for axis in range(kernel.ndim)]
     if not nonzero.any() or all(map(np.all, used)):
         return [[] for _ in used]
     core = nonzero[np.ix_(*used)]

@@ -89,7 +89,7 @@ class QuantizedInPlace(KeptClass):
             "masked": [mask_of(tensor) is not None for tensor in tensors_in(stand_ins)],
             "record": record_of(self),
             "lora": lora_settings(self),
-            "trainable_layers": [layer.trainable for layer in layers_of(self, keras.Layer)],
+            "trainable_layers": [[type(layer).__name__, layer.trainable] for layer in layers_of(self, keras.Layer)],
         }
 
     @classmethod
@@ -113,13 +113,13 @@ class QuantizedInPlace(KeptClass):
         return layer
 
 
-def _set_trainable(block: keras.Layer, flags: list[bool]) -> None:
+def _set_trainable(block: keras.Layer, saved: list[list[Any]]) -> None:
     """The class's own config may not say what was frozen, and the saved optimizer fits only the same variables."""
     layers = layers_of(block, keras.Layer)
-    if len(layers) != len(flags):
+    if [type(layer).__name__ for layer in layers] != [name for name, _ in saved]:
         return
     # Outer layers come first, as setting one sets all inside it.
-    for layer, trainable in zip(layers, flags, strict=True):
+    for layer, (_, trainable) in zip(layers, saved, strict=True):
         if layer.trainable != trainable:
             layer.trainable = trainable
     freeze_adapted_kernels(block)
