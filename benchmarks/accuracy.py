@@ -1,11 +1,15 @@
-"""Top-1 accuracy of a classifier before fine-tuning, after it, and as exported, beside a float control and tfmot.
+"""Top-1 accuracy of a classifier before fine-tuning, after it, and as exported, beside a float control and two peers.
 
 Fine-tuning takes batches of 64 with random left-right flips, and Adam with a cosine decay from the rate of
-`qat-plugin train`. A contender is "float" or a scheme, then any options, each after a colon: w4a4:distill, w4a8:tfmot.
-The exports are scored on the first seed alone.
+`qat-plugin train`. A contender is "float" or a scheme, then any options, each after a colon: w4a4:distill, w4a8:tfmot,
+w4a4:brevitas:rate=1e-3. A seed chooses the batches and flips, which are the same for every contender. All seeds start
+from one calibration. The exports are scored on the first seed alone.
+
+The images are held in memory, all at the size of the first.
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -14,7 +18,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from contenders import OPTIONS, Contender, prepare
+from contenders import OPTIONS, Contender, Training, prepare
 
 import qat_plugin as qat
 from qat_plugin.cli.training.start import default_rate
@@ -28,16 +32,59 @@ DEFAULTS = ["float", "w8a8", "w4a8", "w4a4", "w4a8:tfmot", "w4a4:tfmot"]
 SELECTORS = ("contenders", "seeds", "record")
 
 
-def load_images(options: argparse.Namespace, size: tuple[int, int]) -> tuple[tf.data.Dataset, tf.data.Dataset]:
-    """Single training images, and batches to score."""
-    reading = {"image_size": size, "batch_size": None, "seed": 0, "verbose": False}
-    read = keras.utils.image_dataset_from_directory
-    if options.holdout:
-        parts = read(options.images / "train", validation_split=options.holdout, subset="both", **reading)
+@functools.cache
+def read_images(folder: Path, holdout: float | None) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """The uint8 images and the labels to train on, and those to score."""
+    first = keras.utils.load_img(min(folder.glob("train/*/[!.]*")))
+    reading = {"image_size": (first.height, first.width), "batch_size": 256, "seed": 0, "verbose": False}
+    read = functools.partial(keras.utils.image_dataset_from_directory, **reading)
+    if holdout:
+        parts = read(folder / "train", validation_split=holdout, subset="both")
     else:
-        parts = read(options.images / "train", **reading), read(options.images / "test", shuffle=False, **reading)
-    train, scored = (part.map(lambda x, y: (x * options.scale + options.offset, y)) for part in parts)
-    return train, scored.batch(BATCH).cache()
+        parts = read(folder / "train"), read(folder / "test", shuffle=False)
+
+    def joined(part: tf.data.Dataset) -> tuple[tf.Tensor, tf.Tensor]:
+        images, labels = zip(*((tf.cast(tf.round(x), tf.uint8), y) for x, y in part), strict=True)
+        return tf.concat(images, 0), tf.concat(labels, 0)
+
+    train, (images, labels) = map(joined, parts)
+    if holdout:
+        # The float model has memorized these images, and any training on the others would seem to do harm.
+        # A shift by one pixel takes that advantage away.
+        images = tf.pad(images, [(0, 0), (1, 0), (1, 0), (0, 0)], "REFLECT")[:, :-1, :-1]
+    return [train, (images, labels)]
+
+
+def load_images(
+    options: argparse.Namespace, size: tuple[int, int], seed: int = 0
+) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+    """Single training images, without end and in the seed's order, and batches to score."""
+
+    def batches(images: tf.Tensor, labels: tf.Tensor, order: tf.data.Dataset) -> tf.data.Dataset:
+        def gather(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            resized = tf.image.resize(tf.gather(images, indices), size)
+            return resized * options.scale + options.offset, tf.gather(labels, indices)
+
+        return order.batch(BATCH).map(gather)
+
+    train, scored = read_images(options.images, options.holdout)
+    count = len(train[0])
+
+    def epoch(number: tf.Tensor) -> tf.data.Dataset:
+        keys = tf.random.stateless_uniform([count], (seed, number))
+        return tf.data.Dataset.from_tensor_slices(tf.argsort(keys))
+
+    shuffled = tf.data.Dataset.counter().flat_map(epoch)
+    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+    return batches(*train, shuffled).unbatch().apply(endless), batches(*scored, tf.data.Dataset.range(len(scored[0])))
+
+
+def flipped(batches: tf.data.Dataset, seed: int) -> tf.data.Dataset:
+    def flip(step: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        # The negative half of the seeds, as the epochs have the other.
+        return tf.image.stateless_random_flip_left_right(batch[0], (seed, -1 - step)), batch[1]
+
+    return batches.enumerate().map(flip).prefetch(1)
 
 
 def score(model: Any, data: tf.data.Dataset, options: argparse.Namespace) -> tuple[float, float]:
@@ -48,21 +95,26 @@ def score(model: Any, data: tf.data.Dataset, options: argparse.Namespace) -> tup
     return 100 * float((scores.argmax(-1) == labels).mean()), float(loss)
 
 
-def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argparse.Namespace) -> dict[str, float]:
-    keras.utils.set_random_seed(seed)
-    train, scored = data[0].shuffle(4096, seed=seed).repeat().batch(BATCH), data[1]
-    job = prepare(contender, options, train.take(CALIBRATION_BATCHES))
+def training_of(contender: Contender, options: argparse.Namespace) -> Training:
+    own = contender.options
+    common_rate = options.rate or default_rate(SCHEMES.get(contender.scheme, qat.Scheme()))
+    (rate,) = own.get("rate", [common_rate])
+    return Training(options.steps, rate, "sgd" in own, "constant" in own, options.logits, options.xla)
+
+
+def run(
+    contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace, calibrated: Path
+) -> dict[str, float]:
+    train, scored = load_images(options, size)
+    keras.utils.set_random_seed(0)
+    job = prepare(contender, options, train.batch(BATCH).take(CALIBRATION_BATCHES), calibrated)
     result, first = {}, seed == options.seeds[0]
-    if options.steps and job.ours and not options.holdout:
+    if options.steps and first and (job.ours or "brevitas" in contender.options) and not options.holdout:
         result["before"] = score(job.model, scored, options)[0]
     if options.steps:
-        library = job.library
-        rate = options.rate or default_rate(SCHEMES.get(contender.scheme, qat.Scheme()))
-        optimizer = library.optimizers.Adam(library.optimizers.schedules.CosineDecay(rate, options.steps))
-        loss = library.losses.SparseCategoricalCrossentropy(from_logits=options.logits)
-        job.model.compile(optimizer, loss if job.labels else None, jit_compile=options.xla)
-        flipped = train.map(lambda x, y: (tf.image.random_flip_left_right(x), y)[: 1 + job.labels]).prefetch(1)
-        job.model.fit(flipped, steps_per_epoch=options.steps, callbacks=job.callbacks, shuffle=False, verbose=2)
+        keras.utils.set_random_seed(seed)
+        train, _ = load_images(options, size, seed)
+        job.fit(flipped(train.batch(BATCH), seed), training_of(contender, options))
     result["after"], result["loss"] = score(job.finish(), scored, options)
     for name in options.formats if job.ours and first else ():
         with tempfile.TemporaryDirectory() as folder:
@@ -71,14 +123,16 @@ def run(contender: Contender, seed: int, data: tuple[Any, Any], options: argpars
     return result
 
 
-def recorded_run(contender: Contender, seed: int, data: Any, options: argparse.Namespace) -> dict[str, float]:
+def recorded_run(
+    contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace, calibrated: Path
+) -> dict[str, float]:
     settings = {name: str(value) for name, value in vars(options).items() if name not in SELECTORS}
     key = {"contender": str(contender), "seed": seed, **settings}
     lines = options.record.read_text().splitlines() if options.record and options.record.exists() else []
     for entry in map(json.loads, lines):
         if entry["key"] == key:
             return entry["result"]
-    result = run(contender, seed, data, options)
+    result = run(contender, seed, size, options, calibrated)
     if options.record:
         with options.record.open("a") as file:
             print(json.dumps({"key": key, "result": result}), file=file)
@@ -107,9 +161,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("images", type=Path, help="holds train/ and test/, each with one folder a class")
     parser.add_argument("contenders", nargs="*", type=Contender.parse, help=f"default: {' '.join(DEFAULTS)}")
     parser.add_argument("--steps", type=int, default=0, help="of fine-tuning (default: none)")
-    parser.add_argument("--rate", type=float, help="the first learning rate of every contender")
+    parser.add_argument("--rate", type=float, help="the first learning rate of contenders without their own")
     parser.add_argument("--seeds", "--seed", type=int, nargs="+", default=[0])
-    parser.add_argument("--holdout", type=float, help="score this share of train/, for tuning; test/ is not read")
+    parser.add_argument("--holdout", type=float, help="score this share of train/, shifted by a pixel, and not test/")
     parser.add_argument("--scale", type=float, default=1.0, help="pixels 0..255 are multiplied by this")
     parser.add_argument("--offset", type=float, default=0.0, help="and then shifted by this")
     parser.add_argument("--logits", action="store_true", help="the model has no softmax at its end")
@@ -131,13 +185,14 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     model = qat.load_model(options.model, compile=False)
-    data = load_images(options, model.input_shape[1:3])
-    start, loss = score(model, data[1], options)
+    size = model.input_shape[1:3]
+    start, loss = score(model, load_images(options, size)[1], options)
     print(f"The float model as given: {start:.2f}, with a cross-entropy of {loss:.3f}")
-    rows = [
-        row(contender, [recorded_run(contender, seed, data, options) for seed in options.seeds], start, options.formats)
-        for contender in options.contenders
-    ]
+    rows = []
+    with tempfile.TemporaryDirectory() as calibrated:
+        for contender in options.contenders:
+            results = [recorded_run(contender, seed, size, options, Path(calibrated)) for seed in options.seeds]
+            rows.append(row(contender, results, start, options.formats))
     exports = [column for name in options.formats for column in (f"As {name}", "Agrees")]
     print(text_table(["Contender", "Before", "After", "By seed", "Lost", "Cross-entropy", *exports], rows))
 

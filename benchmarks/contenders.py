@@ -1,13 +1,13 @@
-"""The models that accuracy.py fine-tunes: float, ours with any method switched off or on, and tfmot's."""
+"""The models that accuracy.py fine-tunes: float, ours with any method switched off or on, tfmot's and Brevitas's."""
 
 import argparse
 import copy
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
-from oscillation import Dampening, Freezing
 
 import qat_plugin as qat
 from qat_plugin.calibration.ranges import set_ranges
@@ -21,33 +21,41 @@ from qat_plugin.numerics.kernel_scales import covering_scales
 from qat_plugin.planning.settings import Settings
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")
-OPTIONS = {
-    "tfmot": "tfmot at the scheme's widths, with its first and last layers at 8 bits as ours are",
-    **dict.fromkeys(POLICIES, "train under this policy"),
+SGD_MOMENTUM = 0.9
+# Contenders that differ only in these share one calibration.
+_TRAINING_OPTIONS = {
+    "rate": "rate=R sets its first learning rate",
+    "sgd": f"SGD with a momentum of {SGD_MOMENTUM}, not Adam",
+    "constant": "the learning rate does not decay",
     "distill": "distil from the float model; distill=W,T sets the weight and the temperature",
     "unlabelled": "distil with no labels",
+    "fixed-steps": "scales are not learned",
+    "freeze-bn": "batch norm's statistics freeze after 80% of the run",
+    "no-schedule": "no QuantizationSchedule",
+    "reestimate": "reestimate_batch_norm at the end",
+}
+OPTIONS = {
+    "tfmot": "tfmot at the scheme's widths, with its first and last layers at 8 bits as ours are",
+    "brevitas": "Brevitas, with our widths at our places; needs `pip install torch brevitas==0.13.4`",
+    "linear-scales": "Brevitas learns its scales themselves, not their logarithms",
+    **dict.fromkeys(POLICIES, "train under this policy"),
     "nearest": "no adaptive rounding",
     "apart": "no kernel's integer values make up for the rounding before it",
     "first-steps": "adaptive rounding does not search for scales",
     "narrow-range": "narrow range at 2 and 3 bits too",
-    "moving-steps": "scales are learned after adaptive rounding too",
     "narrow-ends": "first and last layers at the scheme's widths",
     "narrow-skips": "residual skips at the scheme's width",
-    "fixed-steps": "scales are not learned",
     "max-start": "scales start at the largest value, not at the least squared error",
     "signed": "no unsigned formats",
-    "freeze-bn": "batch norm's statistics freeze after 80% of the run",
-    "no-schedule": "no QuantizationSchedule",
-    "reestimate": "reestimate_batch_norm at the end",
-    "dampen": "oscillation dampening; dampen=L sets its last weight",
-    "freeze-codes": "iterative freezing of oscillating weights",
+    **_TRAINING_OPTIONS,
 }
 # The methods that have no switch, with the attribute and the value that undoes each.
 _CONSTANTS = {
     "first-steps": (adaptive_rounding, "_SCALE_FACTORS", (1.0,)),
-    "moving-steps": (QuantizedLayer, "_has_chosen_qvalues", lambda layer: False),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
+# Brevitas rounds each tensor of each batch twenty times to find its one scale.
+_BREVITAS_BATCHES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +70,31 @@ class Contender:
         pairs = [part.partition("=")[::2] for part in parts]
         if unknown := [name for name, _ in pairs if name not in OPTIONS]:
             raise argparse.ArgumentTypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
-        return cls(scheme, {name: [float(v) for v in values.split(",") if v] for name, values in pairs}, text)
+        options = {name: [float(v) for v in values.split(",") if v] for name, values in pairs}
+        if "rate" in options and len(options["rate"]) != 1:
+            raise argparse.ArgumentTypeError(f"the rate of {text!r} needs one value, as in rate=1e-3")
+        return cls(scheme, options, text)
+
+    def before_training(self) -> str:
+        """Its text without the options that only bear on training."""
+        parts = self.text.split(":")
+        return "+".join(part for part in parts if part.partition("=")[0] not in _TRAINING_OPTIONS)
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    steps: int
+    rate: float
+    sgd: bool
+    constant: bool
+    logits: bool
+    xla: bool
+
+    def schedule(self, library: Any) -> Any:
+        return library.optimizers.schedules.CosineDecay(self.rate, self.steps, alpha=1.0 if self.constant else 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +107,60 @@ class Job:
     labels: bool = True
     ours: bool = False
 
+    def fit(self, batches: Any, training: Training) -> None:
+        optimizers, schedule = self.library.optimizers, training.schedule(self.library)
+        optimizer = optimizers.SGD(schedule, SGD_MOMENTUM) if training.sgd else optimizers.Adam(schedule)
+        loss = self.library.losses.SparseCategoricalCrossentropy(from_logits=training.logits)
+        self.model.compile(optimizer, loss if self.labels else None, jit_compile=training.xla)
+        batches = batches if self.labels else batches.map(lambda x, y: (x,))
+        self.model.fit(batches, steps_per_epoch=training.steps, callbacks=self.callbacks, shuffle=False, verbose=2)
 
-def prepare(contender: Contender, arguments: argparse.Namespace, calibration: Any) -> Job:
+
+class BrevitasJob(Job):
+    def fit(self, batches: Any, training: Training) -> None:
+        schedule = training.schedule(keras)
+        rates = [float(schedule(step)) for step in range(training.steps)]
+        self.model.fit(batches.as_numpy_iterator(), rates, SGD_MOMENTUM if training.sgd else None)
+
+
+def prepare(contender: Contender, arguments: argparse.Namespace, calibration: Any, folder: Path) -> Job:
+    """`folder` keeps the calibrated weights for the next seed."""
     if "tfmot" in contender.options:
-        return _tfmot(Settings(contender.scheme, ()).scheme, arguments)
+        return _tfmot(_scheme(contender), arguments)
     model = qat.load_model(arguments.model, compile=False)
     for norm in layers_of(model, keras.layers.BatchNormalization):
         norm.momentum = arguments.momentum or norm.momentum
-    return Job(model, lambda: model) if contender.scheme == "float" else _ours(model, contender, calibration)
+    if contender.scheme == "float":
+        return Job(model, lambda: model)
+    build = _brevitas if "brevitas" in contender.options else _ours
+    return build(model, contender, calibration, folder / f"{contender.before_training()}.weights.h5")
+
+
+def _scheme(contender: Contender) -> qat.Scheme:
+    options = contender.options
+    narrowed = {"narrow-ends": "first_last_bits", "narrow-skips": "residual_bits"}
+    scheme = Settings(contender.scheme, ()).scheme
+    scheme = dataclasses.replace(scheme, **{field: None for name, field in narrowed.items() if name in options})
+    scheme = dataclasses.replace(scheme, adaptive_rounding=False) if "nearest" in options else scheme
+    return qat.Scheme(**dataclasses.asdict(scheme)) if "narrow-range" in options else scheme
+
+
+def _calibrate_once(model: Any, calibrate: Callable[[], Any], weights: Path) -> None:
+    if not weights.exists():
+        calibrate()
+        model.save_weights(weights)
+    # Also the first time, so that a result does not depend on the runs before it.
+    model.load_weights(weights)
+
+
+def _brevitas(model: keras.Model, contender: Contender, calibration: Any, weights: Path) -> Job:
+    from brevitas_peer import Network
+
+    network = Network(qat.quantize(model, _scheme(contender)), log_scales="linear-scales" not in contender.options)
+    batches = [images for images, _ in calibration.take(_BREVITAS_BATCHES).as_numpy_iterator()]
+    network.check_against(model, batches[0])
+    _calibrate_once(network, lambda: network.calibrate(batches), weights)
+    return BrevitasJob(network, lambda: network)
 
 
 def _tfmot(scheme: qat.Scheme, arguments: argparse.Namespace) -> Job:
@@ -123,23 +198,19 @@ def _widen_the_ends(model: Any) -> None:
             layer._output_quantizers = list(map(widened, layer._output_quantizers))
 
 
-def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
+def _ours(model: keras.Model, contender: Contender, calibration: Any, weights: Path) -> Job:
     options = contender.options
-    narrowed = {"narrow-ends": "first_last_bits", "narrow-skips": "residual_bits"}
-    scheme = Settings(contender.scheme, ()).scheme
-    scheme = dataclasses.replace(scheme, **{field: None for name, field in narrowed.items() if name in options})
-    scheme = dataclasses.replace(scheme, adaptive_rounding=False) if "nearest" in options else scheme
-    scheme = qat.Scheme(**dataclasses.asdict(scheme)) if "narrow-range" in options else scheme
     for name, (module, constant, value) in _CONSTANTS.items():
         setattr(module, constant, value if name in options else _DEFAULTS[name])
     policy = next((name for name in POLICIES if name in options), None)
-    qmodel = qat.quantize(model, scheme, dtype_policy=policy)
+    qmodel = qat.quantize(model, _scheme(contender), dtype_policy=policy)
     for quantizer in layers_of(qmodel, ActivationQuantizer) if "signed" in options else ():
         quantizer.qtype = dataclasses.replace(quantizer.qtype, unsigned=False)
     for layer in layers_of(qmodel, QuantizedLayer) if "max-start" in options else ():
         if layer.learned:
             layer.base_scale.assign(covering_scales(as_columns(layer.kernel, layer.channel_axes), layer.qtype, True))
-    set_ranges(qmodel, calibration, "max" if "max-start" in options else "mse", propagate_error="apart" not in options)
+    method, propagate = "max" if "max-start" in options else "mse", "apart" not in options
+    _calibrate_once(qmodel, lambda: set_ranges(qmodel, calibration, method, propagate_error=propagate), weights)
 
     phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}
     schedule = qat.callbacks.QuantizationSchedule(**dict(phases[name] for name in phases.keys() & options))
@@ -147,9 +218,6 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any) -> Job:
     if options.keys() & {"distill", "unlabelled"}:
         given = dict(zip(("weight", "temperature"), options.get("distill", ()), strict=False))
         callbacks.append(qat.callbacks.Distillation(model, **given))
-
-    remedies = {"dampen": Dampening, "freeze-codes": Freezing}
-    callbacks[:0] = [remedy(*options[name]) for name, remedy in remedies.items() if name in options]
 
     def finish() -> keras.Model:
         if "reestimate" in options:
