@@ -13,7 +13,7 @@ from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.numerics import tracking
+from qat_plugin.numerics import following, tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.qtype import QParams, QType
 from qat_plugin.planning.targets import target_named
@@ -99,6 +99,8 @@ class ActivationQuantizer(Widenable, Quantizer):
     phase = Phase()
     # Whether training keeps `clipped_and_error` up to date. It is read when the training step is traced.
     measuring = False
+    # The momentum of the optimizer's average of the weights, which `fit` ends with. It is read then too.
+    ema_momentum = 0.0
     _known_to_have_range = False
 
     def __init__(
@@ -138,7 +140,7 @@ class ActivationQuantizer(Widenable, Quantizer):
     def set_scale(self, scale: float, zero_point: int = 0) -> None:
         self._known_to_have_range = True
         self.base_scale.assign(scale)
-        self.seen.assign(tracking.MEMORY)
+        self.seen.assign(following.MEMORY)
         self.outliers.assign(0.0)
         if self.gain is not None:
             self.gain.assign(0.0)
@@ -175,13 +177,14 @@ class ActivationQuantizer(Widenable, Quantizer):
         """`observe=False` is for a second tensor that shares this quantizer, and must not affect the range."""
         if self.dormant:
             return self._unrounded(inputs)
-        moves = self.phase.switch("move_ranges") if training and self.trainable else False
-        if moves is not False:
-            self._known_to_have_range = True
-            if observe:
-                self._observe(ops.stop_gradient(ops.cast(inputs, "float32")), moves)
-        else:
+        # A range that stood still in a frozen part would clip as soon as something before that part trains.
+        moves = self.phase.switch("move_ranges") if training else False
+        covering = None
+        if moves is False:
             self.require_range()
+        else:
+            self._known_to_have_range = True
+            covering = self._observe(ops.stop_gradient(ops.cast(inputs, "float32")), moves, updates=observe)
         if training and self.measuring and observe:
             values = ops.cast(ops.stop_gradient(inputs), "float32")
             # A sample would break up the blocks.
@@ -191,15 +194,17 @@ class ActivationQuantizer(Widenable, Quantizer):
         if self.idle:
             return self._unrounded(inputs)
         rounds = self.phase.switch("quantize") if training else True
-        return either(rounds, lambda: self._rounded(inputs), lambda: self._unrounded(inputs))
+        return either(rounds, lambda: self._rounded(inputs, covering, moves), lambda: self._unrounded(inputs))
 
-    def _rounded(self, inputs: Any) -> Any:
+    def _rounded(self, inputs: Any, covering: following.Range | None, moves: Any) -> Any:
+        """A clipped value gets no gradient, so while the range can move, a batch is rounded on one that covers it."""
         snapped = fake_quantize(
             ops.cast(inputs, "float32"),
-            self.scale(),
+            self.scale() if covering is None else covering.scale,
             self.qtype,
+            clips=covering is None or moves is not True,
             log_scale=learner(self.gain),
-            zero_point=self.zero_point(),
+            zero_point=self.zero_point() if covering is None or self.offset is None else ops.round(covering.zero_point),
         )
         return ops.cast(snapped, inputs.dtype)
 
@@ -207,36 +212,52 @@ class ActivationQuantizer(Widenable, Quantizer):
         """Adding `gain * 0` gives the gain a gradient, so the optimizer gets the same variables in every phase."""
         return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
-    def _observe(self, x: Any, moves: Any) -> None:
-        state = self.base_scale, self.seen, self.outliers
-        scale, seen, outliers = map(read, state)
-        # An asymmetric range spans what the positive values need plus what the negative ones do.
+    def _observe(self, x: Any, moves: Any, *, updates: bool) -> following.Range | None:
+        """Returns a range that covers the batch, unless this quantizer is meant to clip."""
+        clips = self.learned or self.qtype.is_coarse
+        if clips and not updates:
+            return None
+        zero_point = None if self.offset is None else read(self.offset)
+        old = following.Range(self.scale(), zero_point, read(self.seen), read(self.outliers))
+        needs, peaks, count = self._measured(x)
+        if moves is not True:
+            # A batch of zeros leaves a range as it is.
+            needs = ops.where(moves, needs, 0.0)
+        if self.learned:
+            new = following.settle(old, needs, peaks, self.qtype.high, self.qtype.is_coarse)
+        else:
+            new, covering = following.follow(old, needs, count, self.qtype.high, self.ema_momentum)
+        if updates:
+            self._move(old, new)
+        return None if clips else covering
+
+    def _measured(self, x: Any) -> tuple[Any, Any, Any]:
+        """The scales that suit the batch, those that cover it, and its size. An asymmetric type has one per sign."""
         peaks = [ops.max(x, initial=0.0)]
         if self.offset is not None:
             peaks.append(-ops.min(x, initial=0.0))
         elif not self.qtype.unsigned:
             peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
-        peaks_by_replica = from_all_replicas(ops.stack(peaks))
-        covering = self.qtype.scale_for(ops.max(peaks_by_replica, axis=0))
-        needs = [covering[side] for side in range(len(peaks))]
-        if self.qtype.is_coarse:
-            values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, seen)
-            sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
-            statistics = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
-            needs = [tracking.clipping_scale(rows, self.qtype) for rows in statistics]
-        target = sum(needs[1:], needs[0])
-        if self.learned:
-            # A settled range is not too wide as long as some value reaches its end.
-            target = ops.where(seen < tracking.MEMORY, target, ops.clip(scale, target, ops.sum(covering)))
-        if moves is not True:
-            # `follow` leaves the scale as it is for a target of zero.
-            target = ops.where(moves, target, 0.0)
-        shrink_weight = ops.convert_to_tensor(1.0 if self.qtype.is_coarse else tracking.ema_weight(x), "float32")
-        *updated, weight = tracking.follow(scale, seen, outliers, target, shrink_weight, settles=self.learned)
+        by_replica = from_all_replicas(ops.stack([ops.cast(ops.size(x), "float32"), *peaks]))
+        count = ops.sum(by_replica[:, 0])
+        covering = self.qtype.scale_for(ops.max(by_replica[:, 1:], axis=0))
+        if not self.qtype.is_coarse:
+            return covering, covering, count
+        values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, read(self.seen))
+        sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
+        statistics = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
+        return ops.stack([tracking.clipping_scale(rows, self.qtype) for rows in statistics]), covering, count
+
+    def _move(self, old: following.Range, new: following.Range) -> None:
+        base = new.scale
+        if self.gain is not None:
+            base = read(self.base_scale)
+            base = ops.where(new.scale == old.scale, base, base / old.scale * new.scale)
+        self.base_scale.assign(base)
+        self.seen.assign(new.seen)
+        self.outliers.assign(new.outliers)
         if self.offset is not None:
-            self.offset.assign(tracking.follow_zero_point(read(self.offset), *needs, weight, self.qtype))
-        for variable, value in zip(state, updated, strict=True):
-            variable.assign(value)
+            self.offset.assign(new.zero_point)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "learned": self.learned}

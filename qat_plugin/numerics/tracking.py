@@ -1,4 +1,4 @@
-"""Follow a tensor's range and moments from batch to batch, inside the training graph."""
+"""Measure a training batch, and follow its moments, inside the training graph."""
 
 import math
 from typing import Any
@@ -7,34 +7,15 @@ import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.qtype import MIN_SCALE, QType
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.numerics.shared_trace import traced_once
 
-# The moving average spans about this many batches.
-MEMORY = 100.0
-# Ratios of a batch's range to the present one. Past the first, the batch has, or lacks, a rare large value.
-# Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
-_RARE_FACTOR = 2.0
-_OUTLIER_FACTOR = 8.0
-_ALIEN_FACTOR = 128.0
-# At 8 bits, the range with the least error is about the peak of so many values. A batch is taken to have 32 examples.
-_ENOUGH_PER_EXAMPLE = 2**15 / 32
-# This many outlying batches in a row count as a lasting change.
-_PATIENCE = 3.0
 # Caps a batch's variance relative to the moving one, which can still grow by a third per step at momentum 0.99.
 _MAX_VARIANCE_RATIO = 32.0
 
 
 def _size(x: Any) -> int:
     return math.prod(size or 32 for size in x.shape[1:])
-
-
-def ema_weight(x: Any) -> float:
-    """The weight, up to 1, of a batch that would shrink the range.
-
-    A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped.
-    """
-    return min(_size(x) / _ENOUGH_PER_EXAMPLE, 1.0)
 
 
 def _stride(x: Any, per_example: int) -> int:
@@ -93,55 +74,6 @@ def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0
     squared_error = ops.sum((qvalues - exact) ** 2)
     relative_error = ops.sqrt(squared_error / ops.sum(exact**2))
     return ops.nan_to_num(ops.stack([clipped, relative_error]))
-
-
-@traced_once
-def follow(
-    scale: Any, seen: Any, outliers: Any, target: Any, shrink_weight: Any, *, settles: bool
-) -> tuple[Any, Any, Any, Any]:
-    """The next `(scale, seen, outliers)`, and the batch's weight in them: a geometric moving average of `target`.
-
-    It ignores a stray batch, but covers a large value that comes again within `MEMORY` batches, and the batches
-    without that value do not pull it back down. With `settles`, the average stops after `MEMORY` batches.
-    Without, a later batch that falls short of the range has only `shrink_weight` times the weight.
-
-    `outliers` counts the batches in a row that were far above the range or, if negative, far below it. After one
-    above, it fades from just under 1, which tells how long ago that was.
-    """
-    usable = ops.logical_and(ops.isfinite(target), target > MIN_SCALE)
-    target = ops.where(usable, target, scale)
-    distance = ops.log(target) - ops.log(scale)
-    far = math.log(_OUTLIER_FACTOR if settles else _RARE_FACTOR)
-    above = distance > far
-    below = distance < -far
-    alien = ops.abs(distance) > math.log(_ALIEN_FACTOR)
-    had_recent_outlier = (outliers > 1 / math.e) & (outliers < 1.0)
-    again = above & ~alien & had_recent_outlier & (not settles)
-    faded = ops.clip(outliers, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
-    run_above = ops.floor(ops.maximum(outliers, 0.0)) + 1.0
-    run_below = ops.minimum(outliers, 0.0) - 1.0
-    outliers = ops.where(above, run_above, ops.where(below, run_below, faded))
-    # The longer a range has held, the longer its large values may stay away.
-    patience = ops.where(below & ~alien, ops.maximum(seen, _PATIENCE), _PATIENCE)
-    restart = (seen < 1.0) | (ops.abs(outliers) >= patience)
-    ignored = below | (distance > math.log(_OUTLIER_FACTOR)) | ~usable
-    later = 0.0 if settles else ops.where(distance < 0, shrink_weight, 1.0) / MEMORY
-    weight = ops.where(seen < MEMORY, 1.0 / (seen + 1.0), later)
-    jumps = restart | again
-    weight = ops.where(jumps, 1.0, ops.where(ignored, 0.0, weight))
-    seen = ops.minimum(seen + ops.where(below, 0.0, 1.0), MEMORY)
-    seen = ops.where(again, MEMORY, ops.where(restart, 1.0, seen))
-    scale = ops.where(jumps, target, scale * ops.exp(distance * weight))
-    outliers = ops.where(jumps, 0.0, outliers)
-    return scale, seen, outliers, ops.where(usable, weight, 0.0)
-
-
-@traced_once
-def follow_zero_point(zero_point: Any, above: Any, below: Any, weight: Any, qtype: QType) -> Any:
-    """The next zero point, from the batch's scales for its positive and negative values. `weight` is `follow`'s."""
-    _, of_batch = qtype.covering(-below, above)
-    moved = zero_point + (of_batch - zero_point) * weight
-    return ops.where(weight > 0, moved, zero_point)
 
 
 @traced_once

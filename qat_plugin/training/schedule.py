@@ -5,14 +5,16 @@ from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError, warn
+from qat_plugin.errors import QATError
 from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.averaged_weights import expect_averaged_weights
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm, has_renorm
 from qat_plugin.layers.lookup import has_ranges, layers_of, require_trainable
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.tracing.call_time import at_each_call
-from qat_plugin.tracing.keras_private import model_without_sync, spare_from_weight_decay, was_resumed
+from qat_plugin.tracing.keras_private import model_without_sync
 from qat_plugin.training.announced_step import Change, announce, withdraw
 from qat_plugin.training.loss_scaling import check_loss_scaling
 
@@ -48,9 +50,6 @@ class _Moment:
     unit: str
 
 
-_DEFAULT_FREEZE = _Moment(0.8, "fraction")
-
-
 class _RunPhase(Phase):
     """The phase that the layers share during one run."""
 
@@ -64,13 +63,13 @@ def float_steps(model: keras.Model) -> int:
 
 
 class QuantizationSchedule(keras.callbacks.Callback):
-    """Starts quantizing at `start`, then freezes the ranges and batch norm's statistics.
+    """Starts quantizing at `start`, keeps batch norm's statistics fresh, and can freeze those and the ranges.
 
     Moments count from the beginning of the run, in `unit`: `"fraction"` of the run, `"epoch"` or `"step"`.
     None means never. On data of unknown length, fractions round to whole epochs.
 
-    Left out, both freezes come after 80% of the run. In a model with fewer than 8 bits anywhere, nothing freezes,
-    and batch norm's statistics are re-estimated as it trains: they are those of the run's last tenth.
+    Left out, nothing freezes, since the model may change up to its last step. Batch norm's statistics are those of
+    the last tenth of the steps in which they move, unless `freeze_batch_norm` is None, which leaves them to Keras.
     """
 
     def __init__(
@@ -85,10 +84,9 @@ class QuantizationSchedule(keras.callbacks.Callback):
         if unit not in _UNITS:
             raise QATError(f"Unknown unit {unit!r}. Choose from {', '.join(_UNITS)}.")
         self._start = _moment("start", start, unit)
-        self._asked = (
-            _moment("freeze_ranges", freeze_ranges, unit),
-            _moment("freeze_batch_norm", freeze_batch_norm, unit),
-        )
+        self._freeze_ranges = _moment("freeze_ranges", freeze_ranges, unit)
+        self._freeze_batch_norm = _moment("freeze_batch_norm", freeze_batch_norm, unit)
+        self._reestimates = freeze_batch_norm not in (None, 0)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
@@ -101,12 +99,10 @@ class QuantizationSchedule(keras.callbacks.Callback):
         for layer in layers:
             layer.phase = self._live
         gains = [layer.gain for layer in layers if getattr(layer, "gain", None) is not None]
-        _spare_from_weight_decay(model, gains)
-        narrow = any(layer.qtype.is_coarse for layer in layers if hasattr(layer, "qtype"))
-        self._freeze_ranges, self._freeze_batch_norm = (
-            None if narrow and moment is _DEFAULT_FREEZE else moment for moment in self._asked
-        )
-        self._reestimation = self._shorter_memory() if narrow and self._asked[1] is _DEFAULT_FREEZE else None
+        # A model that is built around a quantized one has not done these itself.
+        adapt_optimizer(model)
+        expect_averaged_weights(model)
+        self._reestimation = self._shorter_memory() if self._reestimates else None
         self._holds = [_Hold(gain, self._live) for gain in gains] if self._freeze_ranges else []
         for hold in self._holds:
             hold.variable.constraint = hold
@@ -128,11 +124,18 @@ class QuantizationSchedule(keras.callbacks.Callback):
         return tuple(name for name, moment in moments.items() if moment and moment.value > 0)
 
     def _shorter_memory(self) -> Change | None:
-        """Lower batch norm's momentum. The statistics jump as integer weights change, and a long average would lag."""
-        steps = self.params["epochs"] * (self.params.get("steps") or _ASSUMED_STEPS)
+        """Lower batch norm's momentum. A long average would lag behind new data, and behind changes of the weights."""
+        steps = self._steps_until(self._freeze_batch_norm or _Moment(1.0, "fraction"))
         momentum = max(_LEAST_MOMENTUM, 0.01 ** (10 / max(steps, 1)))
         slow = [norm for norm in layers_of(self.model, ScheduledBatchNorm) if norm.momentum > momentum]
         return Change(slow, object(), {"momentum": momentum}) if slow else None
+
+    def _steps_until(self, moment: _Moment) -> float:
+        """How many steps the run has before then."""
+        per_epoch = self.params.get("steps") or _ASSUMED_STEPS
+        in_all = self.params["epochs"] * per_epoch
+        per_unit = {"step": 1, "epoch": per_epoch, "fraction": in_all}
+        return min(moment.value * per_unit[moment.unit], in_all)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not at the start of training, where a backup may not have been restored yet.
@@ -145,17 +148,7 @@ class QuantizationSchedule(keras.callbacks.Callback):
         else:
             # Keras begins one more batch before it finds that the data has run out, so that one's index counts.
             self._step += self._batch
-        if self._first_epoch and epoch:
-            self._warn_if_frozen_at_once(epoch)
         self._first_epoch = False
-
-    def _warn_if_frozen_at_once(self, epoch: int) -> None:
-        defaults = [moment for moment in (self._freeze_ranges, self._freeze_batch_norm) if moment is _DEFAULT_FREEZE]
-        if not was_resumed(self.model) and defaults and self._reached(defaults[0], 0):
-            warn(
-                f"The schedule counts from epoch 0, so with initial_epoch={epoch} this run is frozen from its start. "
-                "Unless it resumes a quantized run, drop initial_epoch or set freeze_ranges and freeze_batch_norm."
-            )
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._enter(
@@ -199,18 +192,9 @@ class QuantizationSchedule(keras.callbacks.Callback):
         announce(model_without_sync(self), change)
 
 
-def _spare_from_weight_decay(model: keras.Model, gains: list[keras.Variable]) -> None:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    if gains and optimizer.weight_decay:
-        spare_from_weight_decay(optimizer, gains)
-        model.make_train_function(force=True)
-
-
 def _moment(name: str, value: float | str | None, unit: str) -> _Moment | None:
-    if value is None:
+    if value is None or value == "auto":
         return None
-    if value == "auto":
-        return _DEFAULT_FREEZE
     if isinstance(value, str) or not value >= 0 or (unit == "fraction" and value > 1):
         raise QATError(
             f"{name}={value!r} is no {unit} of a run. A fraction lies between 0 and 1; "

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,7 +7,7 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.numerics import tracking
+from qat_plugin.numerics import following, tracking
 from qat_plugin.numerics.histogram import Histogram
 from qat_plugin.numerics.qtype import QType
 from tests.shapes import chain
@@ -54,18 +56,23 @@ def test_no_pixel_value_sits_on_a_rounding_tie(pixels):
     assert np.abs(qvalues % 1 - 0.5).min() > 1e-4
 
 
-def follow(targets, settles=False):
-    state = tf.constant(123.0), tf.constant(0.0), tf.constant(0.0)
+def follow(targets, *, learned=False, bits=8, count=2**15, ema_momentum=0.0):
+    """The scale after batches that need these."""
+    state = following.Range(tf.constant(123.0), None, tf.constant(0.0), tf.constant(0.0))
+    qtype = QType(bits)
     for target in targets:
-        *state, _ = tracking.follow(*state, tf.constant(float(target)), tf.constant(1.0), settles=settles)
-    return float(state[0])
+        needs = tf.constant([target], tf.float32)
+        if learned:
+            state = following.settle(state, needs, needs, qtype.high, qtype.is_coarse)
+        else:
+            state, _ = following.follow(state, needs, tf.constant(float(count)), qtype.high, ema_momentum)
+    return float(state.scale)
 
 
 @pytest.mark.parametrize(
     ("targets", "expected"),
     [
         ([2], 2),
-        ([1, 4], 2),
         ([2, np.nan, np.inf, 0, 1e30, 2], 2),
         ([1e30, 2, 2, 2], 2),
         ([2] * 5 + [500] * 3, 500),
@@ -74,20 +81,64 @@ def follow(targets, settles=False):
         ([2] * 100 + ([60] + [2] * 110) * 2, 2),
         ([2] * 5 + [1e6, 2, 2] * 5, 2),
         ([60] * 100 + [2] * 100, 2),
+        ([60] * 100 + [2] * 99, 60),
     ],
     ids=[
-        *("first", "average", "stray batches", "stray first batch", "lasting change", "a rare value is found"),
+        *("first", "stray batches", "stray first batch", "lasting change", "a rare value is found"),
         *("a rare value is kept", "strays far apart", "frequent bad batches", "a value that is gone"),
+        "sorted data",
     ],
 )
 def test_tracking(targets, expected):
     assert follow(targets) == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_learned_range_stops_following():
+@pytest.mark.parametrize("steps", [10, 40, 200])
+@pytest.mark.parametrize("factor", [100, 0.01])
+@pytest.mark.parametrize(("options", "least", "most"), [({}, 0.75, 4), ({"learned": True, "bits": 4}, 0.5, 2)])
+def test_a_range_keeps_up_with_a_hundredfold_change(steps, factor, options, least, most):
+    targets = [1] * 100 + list(np.geomspace(1, factor, steps)) + [factor] * 10
+    assert least < follow(targets, **options) / factor < most
+
+
+def test_a_small_batch_is_covered_soon_but_a_lone_one_adds_little():
+    assert follow([2] * 20 + [3] * 15, count=64) == pytest.approx(3, rel=0.02)
+    assert follow([2] * 20 + [12], count=64) < 2.35
+
+
+def test_a_range_shrinks_no_faster_than_averaged_weights_do():
+    targets = [1] * 20 + list(np.geomspace(1, 0.01, 20)) + [0.01] * 100
+    average = functools.reduce(lambda kept, new: 0.98 * kept + 0.02 * new, targets)
+    assert average < follow(targets, ema_momentum=0.98) < 1.5 * average
+
+
+@pytest.mark.parametrize("distribution", ["normal", "laplace"])
+@pytest.mark.parametrize("shape", [(32, 2), (32, 32), (32, 1024)])
+def test_a_steady_tensor_keeps_about_the_error_of_its_calibrated_range(distribution, shape):
+    draw = getattr(np.random.default_rng(0), distribution)
+    values, quantizer = np.float32(draw(size=2**18)), ActivationQuantizer(QType(8), "")
+    quantizer.set_scale(histogram_of(values).scale(QType(8), "mse"))
+    before = np.std(quantizer(values) - values)
+    train = tf.function(lambda batch: quantizer(batch, training=True))
+    for _ in range(200):
+        train(np.float32(draw(size=shape)))
+    assert np.std(quantizer(values) - values) < 1.2 * before
+
+
+def test_a_learned_range_is_an_average_and_then_stops_following():
+    assert follow([2, 3], learned=True) == pytest.approx(2.5)
     targets = [2] * 100 + [3] * 10
-    assert follow(targets, settles=True) == pytest.approx(2)
+    assert follow(targets, learned=True) == pytest.approx(2)
     assert follow(targets) > 2.05
+
+
+def test_a_learned_range_that_starts_again_allows_for_its_gain():
+    quantizer, x = ActivationQuantizer(QType(4), "", learned=True), np.ones((4, 4), "float32")
+    quantizer.set_scale(1e-3)
+    quantizer.gain.assign(0.1)
+    for _ in range(3):
+        quantizer(x, training=True)
+    assert quantizer.ends()[1] == pytest.approx(1, rel=0.01)
 
 
 def test_the_sample_reaches_every_channel():

@@ -54,7 +54,8 @@ class Watch(callbacks.Callback):
 @pytest.mark.parametrize(
     ("scheme", "options", "ranges", "statistics"),
     [
-        ("w8a8", {}, "xxxxxxxx..", "xxxxxxxx.."),
+        ("w8a8", {"freeze_ranges": 0.8, "freeze_batch_norm": 0.8}, "xxxxxxxx..", "xxxxxxxx.."),
+        once("w8a8", {}, "xxxxxxxxxx", "xxxxxxxxxx"),
         once("w4a4", {}, "xxxxxxxxxx", "xxxxxxxxxx"),
         ("w4a4", {"freeze_ranges": 3, "freeze_batch_norm": 7, "unit": "step"}, "xxx.......", "xxxxxxx..."),
         once("w8a8", {"freeze_ranges": None, "freeze_batch_norm": 1, "unit": "epoch"}, "xxxxxxxxxx", "xxxxx....."),
@@ -68,7 +69,7 @@ def test_phases(scheme, options, ranges, statistics):
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_second_fit_starts_over_and_one_without_a_schedule_is_free():
-    qmodel, schedule, watch = compiled(), QuantizationSchedule(), Watch()
+    qmodel, schedule, watch = compiled(), QuantizationSchedule(freeze_ranges=0.8), Watch()
     fit(qmodel, schedule)
     fit(qmodel, schedule, watch, epochs=1)
     assert watch.moved()[0] == "xxxx."
@@ -80,7 +81,9 @@ def test_a_second_fit_starts_over_and_one_without_a_schedule_is_free():
 def test_data_of_unknown_length():
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8).filter(lambda *_: True)
     fit(compiled(), QuantizationSchedule(freeze_ranges=7, unit="step"), watch := Watch(), data=data, epochs=3)
-    assert watch.moved()[:2] == ["xxxxxxx........", "xxxxxxxxxx....."]
+    assert watch.moved()[0] == "xxxxxxx........"
+    fit(compiled(), QuantizationSchedule(freeze_batch_norm=0.8), watch, data=data, epochs=3)
+    assert watch.moved()[1] == "xxxxxxxxxx....."
 
 
 @pytest.mark.slow
@@ -238,9 +241,9 @@ def test_an_interrupted_run_leaves_no_phase_behind(compile_again):
 
 
 @pytest.mark.once
-def test_an_initial_epoch_past_the_default_freeze_is_warned_of():
-    with pytest.warns(qat.QATWarning, match="initial_epoch=10"):
-        fit(compiled(), QuantizationSchedule(), epochs=11, initial_epoch=10)
+def test_a_late_initial_epoch_freezes_nothing():
+    fit(compiled(), QuantizationSchedule(), watch := Watch(), epochs=11, initial_epoch=10)
+    assert watch.moved() == ["xxxxx"] * 3
 
 
 @pytest.mark.slow_after(1)

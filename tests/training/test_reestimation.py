@@ -59,10 +59,11 @@ def test_mistakes_change_nothing():
     [
         ("w4a4", {}, 1 - 0.9**40),
         once("w4a4", {"freeze_batch_norm": None}, 1 - 0.999**40),
-        once("w8a8", {}, 1 - 0.999**32),
+        once("w8a8", {}, 1 - 0.9**40),
+        once("w8a8", {"freeze_batch_norm": 0.5}, 1 - 0.9**20),
     ],
 )
-def test_below_eight_bits_the_schedule_forgets_old_statistics(scheme, options, share):
+def test_the_schedule_forgets_old_statistics(scheme, options, share):
     qmodel = two_norms(scheme)
     qmodel.compile(keras.optimizers.SGD(0.0), "mse")
     x = np.tile(X, (40, 1))

@@ -1,0 +1,163 @@
+"""Move an activation's range from batch to batch, inside the training graph.
+
+Only each batch's extremes are known. From them a change of the model, which the range must follow at once, has to be
+told from a bad batch, and from a batch that merely lacks a rare large value. A change lasts, and a model's tensors
+shrink step by step, whereas a batch without the rare value falls short all at once.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from qat_plugin.numerics.qtype import MIN_SCALE
+from qat_plugin.numerics.shared_trace import traced_once
+
+# The moving average spans about this many batches, and a rare value may stay away for as long.
+MEMORY = 100.0
+# Ratios of a batch's range to the present one, either way up. Past the first, the batch has, or lacks, a rare large
+# value. Past the second, it may be a bad batch. Past the third, one range cannot serve both batches.
+_RARE_FACTOR = 2.0
+_OUTLIER_FACTOR = 8.0
+_ALIEN_FACTOR = 128.0
+# A range that is too wide by more than this is not left to the moving average.
+_SLACK = 4.0
+# This many batches in a row count as a lasting change: above the range, and at the least below it.
+_PATIENCE = 3.0
+_LEAST_WAIT = 8.0
+# Fewer values than this may all be small by chance.
+_TELLING_VALUES = 128.0
+# The weight of a batch that the range clips to its harm, and the most that this adds to the range.
+_HASTE = 1 / 3
+_MAX_GROWTH = 0.1
+# At 8 bits, the range with the least error is about the peak of so many values.
+_ENOUGH_VALUES = 2.0**15
+# Clipping one value by half costs as much as rounding so many to 8 bits.
+_VALUES_FOR_HALF = 3 * 2.0**16
+
+
+class Range(NamedTuple):
+    scale: Any
+    # Unrounded. None for a symmetric type.
+    zero_point: Any
+    # How long it waits for a large value or, if the scale is learned, how many batches it is the average of.
+    seen: Any
+    # The batches in a row that were far above it or, if negative, far below it. After one above, this fades from
+    # just under 1, which tells how long ago that was.
+    outliers: Any
+
+
+@traced_once
+def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> tuple[Range, Range]:
+    """The next range, and the one to round this batch on. That one covers the batch, unless the batch is corrupt.
+
+    `needs` has the scale that the batch's positive values need and, for an asymmetric type, that of its negative ones.
+    `count` is the number of its values, and `high` the type's highest integer. `lag` is the momentum of the weights'
+    moving average, if that is what ships.
+    """
+    ends = _ends(old, high)
+    covering = ops.maximum(ends, needs)
+    excess = ops.sum(covering) / old.scale
+    shortfall = old.scale / ops.sum(needs)
+    above = excess > _RARE_FACTOR
+    below = (shortfall > _RARE_FACTOR) & ~above
+    outliers = _counted(old.outliers, above, below)
+
+    is_first = old.seen < 1.0
+    recurs = above & (excess < _ALIEN_FACTOR) & (old.outliers > 1 / math.e) & (old.outliers < 1.0)
+    has_grown = outliers >= _PATIENCE
+    # A batch of few values lacks the tails. This is how much further those of a normal distribution reach.
+    tails = ops.sqrt(math.log(_ENOUGH_VALUES) / ops.log(ops.clip(count, 8.0, _ENOUGH_VALUES)))
+    wait = ops.where(shortfall > _SLACK * tails, old.seen, MEMORY)
+    wait = ops.where((shortfall > _ALIEN_FACTOR) | (old.seen < _LEAST_WAIT), _PATIENCE, wait)
+    wait = ops.clip(_TELLING_VALUES / count, wait, MEMORY)
+    is_sudden = (outliers == -1.0) & (shortfall > _OUTLIER_FACTOR) & (old.seen >= _LEAST_WAIT)
+    has_shrunk = -outliers >= wait
+    is_bad = (excess > _OUTLIER_FACTOR) & ~(recurs | has_grown)
+
+    moved = ops.where(below | is_bad, ends, _drifted(ends, needs, count, lag))
+    moved = ops.where(recurs | has_grown, covering, moved)
+    moved = ops.where(has_shrunk, ends * lag + needs * tails * (1 - lag), moved)
+    moved = ops.where(is_first, needs, moved)
+    # Clipping shields the weights from a corrupt batch. Short of that, one step of training may be the cause.
+    is_corrupt = (excess > _ALIEN_FACTOR) & (outliers == 1.0)
+    used = ops.where(is_corrupt, ends, ops.maximum(moved, needs))
+    used = ops.where(is_first | has_shrunk, needs, used)
+
+    # Averaged weights still give the large values, so their range goes on shrinking as they catch up.
+    restarts = is_first | has_grown | (has_shrunk & (lag == 0))
+    seen = ops.where(below, old.seen, _next_wait(old))
+    seen = ops.where(recurs | is_sudden, MEMORY, seen)
+    seen = ops.where(restarts, 1.0, seen)
+    outliers = ops.where(restarts | recurs, 0.0, outliers)
+    return _updated(old, moved, seen, outliers, needs, high), _updated(old, used, seen, outliers, needs, high)
+
+
+def _drifted(ends: Any, needs: Any, count: Any, lag: float) -> Any:
+    """A moving average of the batches' peaks, which makes haste where clipping would cost more than rounding does."""
+    # A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped.
+    shrink_weight = ops.minimum(count / _ENOUGH_VALUES, 1.0) * min(1 / MEMORY, 1 - lag)
+    average = ends + (needs - ends) * ops.where(needs < ends, shrink_weight, 1 / MEMORY)
+    harmless = 1.0 + ops.minimum(ops.sqrt(count / _VALUES_FOR_HALF), 1.0) / 2
+    clipped = ops.relu(needs / harmless - ends)
+    return average + ops.minimum(clipped * _HASTE, ops.sum(ends) * _MAX_GROWTH)
+
+
+def _next_wait(old: Range) -> Any:
+    """After a batch that reaches the range. The more regularly batches do, the sooner their absence tells."""
+    gap = ops.maximum(-old.outliers, 0.0)
+    without_gap = ops.minimum(old.seen + 1.0, ops.maximum(old.seen / 4, _LEAST_WAIT))
+    return ops.clip(2 * gap * gap, without_gap, MEMORY)
+
+
+@traced_once
+def settle(old: Range, needs: Any, peaks: Any, high: int, is_coarse: bool) -> Range:
+    """The next range of a learned scale: the average of `MEMORY` batches, which starts again after a lasting change.
+
+    `needs` is as for `follow`, and may clip. `peaks` is what would cover the batch.
+    """
+    is_young = old.seen < MEMORY
+    far = ops.where(is_young, _RARE_FACTOR, _OUTLIER_FACTOR)
+    excess = ops.sum(needs) / old.scale
+    # A range is not too wide as long as some value reaches its end.
+    outliers = _counted(old.outliers, excess > far, old.scale > ops.sum(peaks) * far)
+    # With few bits, such batches round to next to nothing.
+    longest_wait = _LEAST_WAIT if is_coarse else MEMORY
+    wait = ops.where(excess * _ALIEN_FACTOR < 1.0, _PATIENCE, ops.clip(old.seen, _PATIENCE, longest_wait))
+    restarts = (old.seen < 1.0) | (outliers >= _PATIENCE) | (-outliers >= wait)
+    counts = is_young & (outliers >= 0.0) & (excess < _OUTLIER_FACTOR)
+    ends = _ends(old, high)
+    moved = ops.where(counts, ends + (needs - ends) / (old.seen + 1.0), ends)
+    moved = ops.where(restarts, needs, moved)
+    seen = ops.where(restarts, 1.0, ops.where(counts, old.seen + 1.0, old.seen))
+    return _updated(old, moved, seen, ops.where(restarts, 0.0, outliers), needs, high)
+
+
+def _counted(outliers: Any, above: Any, below: Any) -> Any:
+    run_above = ops.floor(ops.maximum(outliers, 0.0)) + 1.0
+    run_below = ops.minimum(outliers, 0.0) - 1.0
+    faded = ops.clip(outliers, 0.0, 1.0) * (1.0 - 1.0 / MEMORY)
+    return ops.where(above, run_above, ops.where(below, run_below, faded))
+
+
+def _ends(old: Range, high: int) -> Any:
+    """The range in the form of `needs`."""
+    if old.zero_point is None:
+        return ops.stack([old.scale])
+    negative_share = old.zero_point / high
+    return old.scale * ops.stack([1.0 - negative_share, negative_share])
+
+
+def _updated(old: Range, ends: Any, seen: Any, outliers: Any, needs: Any, high: int) -> Range:
+    """The range with these `ends`, or `old` for a batch that is all zeros or not finite."""
+    need = ops.sum(needs)
+    is_usable = ops.isfinite(need) & (need > MIN_SCALE)
+    # A range that stays must do so to the last bit.
+    moves = is_usable & (ops.any(ends != _ends(old, high)))
+    scale = ops.sum(ends)
+    return Range(
+        ops.where(moves, scale, old.scale),
+        None if old.zero_point is None else ops.where(moves, high * ends[1] / scale, old.zero_point),
+        ops.where(is_usable, seen, old.seen),
+        ops.where(is_usable, outliers, old.outliers),
+    )
