@@ -16,6 +16,8 @@ from qat_plugin.numerics.adaptive_rounding import Moments
 from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_scales, storable
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
+from qat_plugin.numerics.kernel_training import peak_and_spread
+from qat_plugin.tracing.state import read
 from qat_plugin.versioning import serializable
 
 
@@ -80,7 +82,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         """The original weights, plus the change that training made to their rounded values."""
         begun = ops.any(self.gain != 0)
         moved = ops.reshape(self._qvalues() * self.block_scales() - self._on_base_scales(), self.kernel.shape)
-        return self.exact_kernel() + ops.where(begun, moved, 0.0)
+        return self.exact_kernel() + ops.where(begun, moved + self._stale_offset(), 0.0)
 
     def fit_scales(self, importance: Any = None) -> None:
         self.base_scale.assign(least_error_scales(self._in_blocks(self.exact_kernel()), self.qtype, importance))
@@ -91,9 +93,14 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.fit_scales(input_power.reshape(*self.blocked_shape[1:3], 1))
         super().choose_qvalues(moments)
 
+    def _scales_peaks_and_spreads(self) -> tuple[Any, Any, Any]:
+        return read(self.base_scale), *peak_and_spread(self._on_base_scales(), [2])
+
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        self._follow_kernel(training)
+
         def rounded() -> Any:
-            scales = self.base_scale, self.block_scales()
+            scales = read(self.base_scale), self.block_scales()
             return fake_quantize_blocks(self._on_base_scales(), *scales, self.qtype, learner(self.gain))
 
         rounds = self.phase.switch("quantize") if training else True

@@ -1,5 +1,6 @@
 """The wrapper that trains: its scales follow the kernel, or are learned."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,11 @@ from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
+from qat_plugin.numerics.blocks import summed_axes
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
+from qat_plugin.numerics.kernel_training import damping_of, peak_and_spread, refit_factor
 from qat_plugin.numerics.sparsity import is_pruned, masks_of, waiting_runs
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
@@ -33,6 +36,8 @@ _SMALLEST_GAMMA = 1e-12
 _SWEEPS = 2
 # In units of the scale: a weight that is no further than this from its integer value has not moved.
 _STILL = 1e-4
+# Adaptive rounding moves a channel's weights by fewer levels than this, on average.
+_MOST_LEVELS_OFF = 2.0
 
 
 @serializable
@@ -40,8 +45,8 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     """Its scales cover each channel's largest weight or, if `learned`, are trained.
 
     With `offset_shape`, which is the kernel's shape, a fixed `offset` is added to the kernel before it is rounded.
-    Calibration sets it to choose the integer values without changing the float weights. Scales that are not learned
-    are then fixed.
+    Calibration sets it to choose the integer values without changing the float weights. The scales are then stored,
+    as learned ones are. Training fits a stored scale anew once its weights have outgrown it, or shrunk far below it.
     """
 
     phase = Phase()
@@ -173,7 +178,18 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             return ops.where(ops.abs(error) > _STILL * scales, error, 0.0)
 
         begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
-        return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes), kernel)
+        return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes) + self._stale_offset(), kernel)
+
+    def _stale_offset(self) -> Any:
+        """The offset of channels that have shrunk so far that it is no rounding error any more, and zero elsewhere."""
+        if not self.adaptive:
+            return 0.0
+
+        def stale(offset: Any) -> Any:
+            levels = ops.mean(ops.abs(offset) / self.scales(offset), axis=0)
+            return ops.where(levels > _MOST_LEVELS_OFF, offset, 0.0)
+
+        return map_columns(stale, ops.cast(self.offset, "float32"), self.channel_axes)
 
     def has_left_its_chosen_qvalues(self) -> bool:
         """Whether training has moved weights away from the integer values that calibration gave them."""
@@ -234,7 +250,29 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         norm_scales = gamma * ops.rsqrt(ops.cast(norm.moving_variance, "float32") + norm.epsilon)
         return ops.stop_gradient(norm_scales / ops.mean(norm_scales))
 
+    def _follow_kernel(self, training: bool | None) -> None:
+        """In a training call, fit anew the stored scales that no longer suit their weights."""
+        is_changing = training and self.layer.trainable_weights and not self.dormant
+        moves = self.phase.switch("move_ranges") if is_changing and (self.learned or self.adaptive) else False
+        if moves is False:
+            return
+        scales, peaks, spreads = map(ops.stop_gradient, self._scales_peaks_and_spreads())
+        factor = refit_factor(*(ops.reshape(each, (-1,)) for each in (scales, peaks, spreads)), self.qtype)
+        factor = either(moves, lambda: ops.reshape(factor, self.base_scale.shape), lambda: 1.0)
+        self.base_scale.assign(self.base_scale * factor)
+
+    def _scales_peaks_and_spreads(self) -> tuple[Any, Any, Any]:
+        """The stored scales, and the peak and the root mean square of the weights of each."""
+        axes = summed_axes(self.kernel.ndim, self.channel_axes)
+        peaks, spreads = (as_columns(each, self.channel_axes) for each in peak_and_spread(self.latent_kernel(), axes))
+        if (norm_scales := self._norm_scales()) is not None:
+            peaks, spreads = peaks * norm_scales, spreads * norm_scales
+        if not self.per_channel:
+            peaks, spreads = ops.max(peaks), ops.sqrt(ops.mean(ops.square(spreads)))
+        return with_gain(self.base_scale, self.gain), peaks, spreads
+
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        self._follow_kernel(training)
         rounds = not self.dormant and (self.phase.switch("quantize") if training else True)
         if self.per_channel and rounds is not False:
             if (ids := ids_of_a_plain_lookup(self.layer, args, kwargs)) is not None:
@@ -255,9 +293,15 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             log_scale, learns = self._log_scales()
             if log_scale is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_scale = ops.broadcast_to(log_scale, scales.shape)
-            return fake_quantize(columns, scales, self.qtype, clips=self.learned, log_scale=log_scale, learns=learns)
+            return self._rounded(columns, scales, log_scale, learns)
 
         return map_columns(quantize, self.latent_kernel(), self.channel_axes)
+
+    def _rounded(self, columns: Any, scales: Any, log_scale: Any, learns: bool) -> Any:
+        damping = damping_of(math.prod(self.kernel.shape), self.qtype) if self.learned else 0.0
+        return fake_quantize(
+            columns, scales, self.qtype, clips=self.learned, damping=damping, log_scale=log_scale, learns=learns
+        )
 
     def _rounded_rows(self) -> Any:
         table = self.latent_kernel()
@@ -300,9 +344,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         log_scale, learns = self._log_scales()
         log_scale = None if log_scale is None else ops.take(log_scale, which)
         scales = self._scales_of_rows(rows, which)
-        columns = fake_quantize(
-            ops.transpose(rows), scales, self.qtype, clips=self.learned, log_scale=log_scale, learns=learns
-        )
+        columns = self._rounded(ops.transpose(rows), scales, log_scale, learns)
         rows = either(rounds, lambda: ops.transpose(columns), lambda: exact)
         rows = ops.reshape(rows, (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)

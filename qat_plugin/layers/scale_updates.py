@@ -1,5 +1,6 @@
-"""Make an optimizer treat the gain of a learned scale as what it is: a logarithm, whose size says nothing.
+"""Adapt an optimizer to the two kinds of variable that a float model does not have.
 
+The gain of a learned scale is a logarithm, whose size says nothing. A kernel of few bits changes only by whole levels.
 The optimizer keeps its class, config and variables, so it is saved, copied and pickled as before.
 """
 
@@ -13,10 +14,14 @@ from keras import ops
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.tracing.keras_private import spare_from_weight_decay, variable_key
+from qat_plugin.numerics.kernel_training import rate_for_levels
+from qat_plugin.numerics.qtype import QType
+from qat_plugin.tracing.keras_private import spare_from_weight_decay, update_one_by_one, variable_key
 
 # These step in proportion to a variable's size, and a gain starts at zero.
 _PROPORTIONAL = keras.optimizers.Lamb, keras.optimizers.Adafactor
+# These take steps of about their rate, whatever the gradient's size. With any other, a higher rate could diverge.
+_NORMALIZED = tuple(getattr(keras.optimizers, name) for name in ("Adam", "Adamax", "Nadam", "RMSprop", "Lion"))
 # Keras 3.12 has none.
 _MULTI: Any = getattr(keras.optimizers, "MultiOptimizer", ())
 # Ftrl has its decay inside its step.
@@ -24,53 +29,57 @@ _FTRL_PENALTIES = "l1_regularization_strength", "l2_regularization_strength", "l
 
 
 def adapt_optimizer(model: keras.Model) -> None:
-    """From now on no decay reaches the model's gains, and they move at the optimizer's rate. A repeat does nothing."""
-    gains = [layer.gain for layer in layers_of(model, ActivationQuantizer | QuantizedLayer) if layer.gain is not None]
+    """From now on no decay reaches the gains, and they and the kernels move at a useful rate. A repeat does nothing."""
+    layers = [layer for layer in layers_of(model, ActivationQuantizer | QuantizedLayer) if layer.gain is not None]
     # A model with a training step of its own may have several.
     optimizers = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
-    changes = [_adapt(optimizer, gains) for optimizer in optimizers if gains]
+    changes = [_adapt(optimizer, layers) for optimizer in optimizers if layers]
     if any(changes) and model.train_function is not None:
         model.make_train_function(force=True)
 
 
-def _adapt(optimizer: keras.Optimizer, gains: Sequence[keras.Variable]) -> bool:
+def _adapt(optimizer: keras.Optimizer, layers: Sequence[Any]) -> bool:
     """Whether that changed anything."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return _adapt(optimizer.inner_optimizer, gains)
+        return _adapt(optimizer.inner_optimizer, layers)
     if isinstance(optimizer, _MULTI):
         if not optimizer.built:
-            vars(optimizer)["build"] = functools.partial(_build_and_adapt, optimizer, optimizer.build, gains)
-        changes = [_adapt(inner, gains) for inner in optimizer.optimizers]
+            vars(optimizer)["build"] = functools.partial(_build_and_adapt, optimizer, optimizer.build, layers)
+        changes = [_adapt(inner, layers) for inner in optimizer.optimizers]
         return any(changes)
     if not isinstance(optimizer.update_step, _UpdateStep):
         vars(optimizer)["update_step"] = _UpdateStep(optimizer)
-    return optimizer.update_step.add(gains)
+    return optimizer.update_step.add(layers)
 
 
-def _build_and_adapt(optimizer: keras.Optimizer, build: Any, gains: Sequence[keras.Variable], variables: Any) -> None:
+def _build_and_adapt(optimizer: keras.Optimizer, build: Any, layers: Sequence[Any], variables: Any) -> None:
     """A MultiOptimizer whose map is a function knows its optimizers only once it is built."""
     build(variables)
-    _adapt(optimizer, gains)
+    _adapt(optimizer, layers)
 
 
 class _UpdateStep:
-    """Stands in for one optimizer's `update_step`, and knows the gains of all models that the optimizer trains."""
+    """Stands in for one optimizer's `update_step`, for all models that the optimizer trains."""
 
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
         self._update = optimizer.update_step
         self._gains: dict[object, keras.Variable] = {}
+        self._kernel_qtypes: dict[object, QType] = {}
 
-    def add(self, gains: Sequence[keras.Variable]) -> bool:
-        """Whether any of them is new."""
+    def add(self, layers: Sequence[Any]) -> bool:
+        """Whether any of these layers with a gain is new."""
         known = len(self._gains)
-        self._gains |= {variable_key(self._optimizer, gain): gain for gain in gains}
+        self._gains |= {variable_key(self._optimizer, layer.gain): layer.gain for layer in layers}
+        for layer in filter(_learns_by_levels, layers):
+            self._kernel_qtypes[variable_key(self._optimizer, layer.kernel)] = layer.qtype
+            update_one_by_one(self._optimizer)
         spare_from_weight_decay(self._optimizer, list(self._gains.values()))
         return len(self._gains) > known
 
     def __call__(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         optimizer = self._optimizer
-        update = functools.partial(self._update, gradient, variable, learning_rate)
+        update = functools.partial(self._update, gradient, variable, self._rate_of(variable, learning_rate))
         is_gain = variable_key(optimizer, variable) in self._gains
         if is_gain and isinstance(optimizer, _PROPORTIONAL):
             ones = ops.ones(variable.shape, "float32")
@@ -86,3 +95,18 @@ class _UpdateStep:
                 vars(optimizer).update(penalties)
         else:
             update()
+
+    def _rate_of(self, variable: Any, rate: Any) -> Any:
+        qtype = self._kernel_qtypes.get(variable_key(self._optimizer, variable))
+        if qtype is None or not isinstance(self._optimizer, _PROPORTIONAL + _NORMALIZED):
+            return rate
+        rate = ops.cast(rate, "float32")
+        if isinstance(self._optimizer, _PROPORTIONAL):
+            return rate_for_levels(rate, 1.0, qtype)
+        mean_square = ops.mean(ops.square(ops.cast(variable, "float32")))
+        return rate_for_levels(rate, ops.sqrt(mean_square), qtype)
+
+
+def _learns_by_levels(layer: Any) -> bool:
+    """A kernel in blocks also learns through the gains of its many scales, at any rate."""
+    return isinstance(layer, QuantizedLayer) and layer.qtype.has_few_bits and not layer.block_size

@@ -51,16 +51,19 @@ def statistics(peak: Any, values: Any) -> Any:
     return ops.stack([peak, sum_of_squares, nonzero_count])
 
 
+def clipping_limit(spread: Any, qtype: QType) -> Any:
+    """About where to clip a Laplace distribution of this root mean square, for the least squared error."""
+    return spread * (1.0 + 0.85 * math.log2(qtype.high + 1))
+
+
 @traced_once
 def clipping_scale(rows: Any, qtype: QType) -> Any:
     """The scale that suits one batch in a coarse type, from one row of `statistics` per replica."""
     sum_of_squares = ops.sum(rows[:, 1])
     nonzero_count = ops.sum(rows[:, 2])
     spread = ops.sqrt(sum_of_squares / ops.maximum(nonzero_count, 1.0))
-    # Rounding costs more here, so clip: about where a Laplace distribution has its least squared error.
-    limit = spread * (1.0 + 0.85 * math.log2(qtype.high + 1))
     peak = ops.max(rows[:, 0])
-    return qtype.scale_for(ops.minimum(peak, limit))
+    return qtype.scale_for(ops.minimum(peak, clipping_limit(spread, qtype)))
 
 
 def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:

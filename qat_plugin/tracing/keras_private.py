@@ -5,6 +5,7 @@ The private modules are imported only on use, so that a release which moves one 
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -409,6 +410,16 @@ def spare_from_weight_decay(optimizer: keras.Optimizer, variables: Sequence[kera
             type(optimizer)._apply_weight_decay(optimizer, others)
 
     optimizer._apply_weight_decay = decay
+
+
+def update_one_by_one(optimizer: keras.Optimizer) -> None:
+    """On torch, most optimizers update all variables in one call, which passes `update_step` by."""
+    if hasattr(optimizer, "_parallel_update_step"):
+        from keras.src.backend.torch.optimizers.torch_parallel_optimizer import TorchParallelOptimizer
+
+        # The function and not the bound method, which would be pickled as a name that leads back to torch's.
+        stock = super(TorchParallelOptimizer, type(optimizer))._backend_update_step
+        vars(optimizer)["_parallel_update_step"] = functools.partial(stock, optimizer)
 
 
 def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:

@@ -40,6 +40,14 @@ results["accuracy"] = float((qmodel.predict(x, verbose=0).argmax(-1) == y).mean(
 qmodel.save(folder / "trained.keras")
 np.save(folder / "frozen.npy", qat.freeze(qmodel).predict(x, verbose=0))
 
+# A kernel of few bits steps in units of its levels here too.
+dense = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8, name="a")])
+qmodel = qat.quantize(dense, qat.Scheme(weight_bits=2, activation_bits=None))
+qmodel.compile(keras.optimizers.Adam(1e-5), "mse")
+qmodel.train_on_batch(np.ones((1, 8)), np.full((1, 8), 100.0))
+moved = qmodel.get_layer("a").kernel.numpy() - dense.get_layer("a").kernel.numpy()
+assert np.median(moved) > 4e-5
+
 # Layers that are taken out of a block, or split, get names with dots, which torch refuses in a variable's path.
 inputs = keras.Input((4, 8))
 block = keras.Sequential([keras.layers.Dense(8), keras.layers.LayerNormalization()], name="block")

@@ -1,0 +1,85 @@
+"""How a kernel trains when its scales are stored, as they are below 8 bits.
+
+Its float weights are latent: the loss sees only the level that each is nearest to. Plain straight-through training
+does badly there in three ways.
+
+- A weight whose best value lies between two levels crosses back and forth for ever, and ends on either. `damped` lets
+  it settle on the nearer.
+- A usual fine-tuning rate does not carry a weight across half a level in a whole run. `rate_for_levels` does.
+- A kernel cannot outgrow its range, and one that shrinks rounds to zeros. `refit_factor` keeps its scales up with it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from qat_plugin.numerics.qtype import MIN_SCALE, QType
+from qat_plugin.numerics.shared_trace import traced_once
+from qat_plugin.numerics.tracking import clipping_limit
+
+_DAMPING = 50.0
+# More would hold back weights that have good reason to move.
+_MOST_DAMPING = 0.3
+# Divided by the number of levels, this is the share of a level that a step should span.
+_STEP = 0.09
+_MOST_RAISED = 6.0
+# A scale is left alone while it is at most this many times too small. Changing it rounds all of its weights anew.
+_SLACK_OF_FEW_BITS, _SLACK = 1.45, 1.05
+# And while the largest weight's level reaches this share of its range.
+_LEAST_USED = 0.65
+# However far the largest weight stands out, a new range reaches this share of it.
+_LEAST_COVERED = 0.4
+
+
+def _level_over_spread(qtype: QType) -> float:
+    """About the width of a level, where the weights are bell-shaped and their root mean square is 1."""
+    return 3 / (qtype.high - qtype.low) ** 0.8
+
+
+def damping_of(size: int, qtype: QType) -> float:
+    """The strength of `damped` for a kernel of `size` weights.
+
+    It stands for the loss's curvature along one weight, in units of a level and of that weight's gradient noise.
+    That is larger where levels are wider, and where fewer weights share the layer's effect.
+    """
+    return min(_DAMPING * _level_over_spread(qtype) / math.sqrt(size), _MOST_DAMPING)
+
+
+def damped(gradient: Any, off_level: Any, damping: float) -> Any:
+    """From the gradient at the rounded weight, an estimate of that at the latent one (Lee et al. 2021).
+
+    `off_level` is the latent weight less the rounded one, in levels.
+    """
+    return gradient + damping * ops.abs(gradient) * off_level
+
+
+def rate_for_levels(rate: Any, spread: Any, qtype: QType) -> Any:
+    """For an optimizer whose step is about its rate, and weights whose root mean square is `spread`.
+
+    A low rate is raised toward the one that suits the levels, but only by a limited factor, so that it still decays.
+    """
+    suitable = spread * (_STEP * _level_over_spread(qtype) / (qtype.high - qtype.low))
+    return ops.maximum(rate, ops.minimum(suitable, rate * _MOST_RAISED))
+
+
+def peak_and_spread(weights: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    """The largest magnitude and the root mean square along `axes`, which stay in the shape."""
+    squares = ops.square(ops.stop_gradient(weights))
+    peak = ops.max(squares, tuple(axes), keepdims=True)
+    mean = ops.mean(squares, tuple(axes), keepdims=True)
+    return ops.sqrt(peak), ops.sqrt(mean)
+
+
+@traced_once
+def refit_factor(scales: Any, peaks: Any, spreads: Any, qtype: QType) -> Any:
+    """What to multiply `scales` by, given the peak and the root mean square of their weights. 1 while they fit."""
+    reach = scales * ((qtype.high - qtype.low) / 2)
+    wanted = ops.clip(clipping_limit(spreads, qtype), peaks * _LEAST_COVERED, peaks)
+    edge = scales * (0.5 - qtype.low)
+    is_small = wanted > edge * (_SLACK_OF_FEW_BITS if qtype.has_few_bits else _SLACK)
+    is_large = peaks + scales / 2 < reach * _LEAST_USED
+    # A channel of zeros keeps its scale, and so does one that has diverged.
+    is_usable = ops.isfinite(spreads) & (peaks > MIN_SCALE * qtype.high)
+    return ops.where((is_small | is_large) & is_usable, wanted / reach, 1.0)
