@@ -15,7 +15,7 @@ from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.numerics import adaptive_rounding
+from qat_plugin.numerics import adaptive_rounding, kernel_training
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.kernel_scales import covering_scales
 from qat_plugin.planning.settings import Settings
@@ -31,6 +31,8 @@ _TRAINING_OPTIONS = {
     "unlabelled": "distil with no labels",
     "fixed-steps": "scales are not learned",
     "freeze-bn": "batch norm's statistics freeze after 80% of the run",
+    "undamped": "weights that oscillate between two levels are not damped",
+    "plain-rate": "a low rate is not raised for kernels",
     "no-schedule": "no QuantizationSchedule",
     "reestimate": "reestimate_batch_norm at the end",
 }
@@ -52,6 +54,8 @@ OPTIONS = {
 # The methods that have no switch, with the attribute and the value that undoes each.
 _CONSTANTS = {
     "first-steps": (adaptive_rounding, "_SCALE_FACTORS", (1.0,)),
+    "undamped": (kernel_training, "_MOST_DAMPING", 1e-9),
+    "plain-rate": (kernel_training, "_MOST_RAISED", 1.0),
 }
 _DEFAULTS = {name: getattr(module, constant) for name, (module, constant, _) in _CONSTANTS.items()}
 # Brevitas rounds each tensor of each batch twenty times to find its one scale.

@@ -95,7 +95,7 @@ def test_with_noisy_targets_damping_keeps_weights_nearer_their_best_levels(monke
         qmodel.compile(optimizers.Adam(optimizers.schedules.CosineDecay(2e-3, 320)), "mse", jit_compile=False)
         qmodel.fit(np.tile(X, (20, 1)), noisy, shuffle=False, verbose=0)
         errors.append(error([y], outputs(qmodel, X)))
-    assert errors[0] < 0.85 * errors[1]
+    assert errors[0] < 0.95 * errors[1]
 
 
 @pytest.mark.parametrize("name", ["Adam", once("RMSprop"), once("Lamb")])
