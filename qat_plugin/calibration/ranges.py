@@ -132,6 +132,8 @@ def _set_ranges(
     finish_progress(progress)
     for quantizer, histogram in histograms.items():
         quantizer.set_scale(*histogram.scale_and_zero_point(quantizer.qtype, method, percentile))
+        if not histogram.peak:
+            quantizer.mark_range_as_a_guess()
     if target_of_quantizers(graph).integer_only:
         _settle_ends(qmodel, source, graph, examples, awaiting)
     # Last, so that no kernel makes up for rounding at the ends that will not happen.

@@ -147,6 +147,10 @@ class ActivationQuantizer(Widenable, Quantizer):
         if self.offset is not None:
             self.offset.assign(float(zero_point))
 
+    def mark_range_as_a_guess(self) -> None:
+        """The first training batch that is not all zeros replaces it."""
+        self.seen.assign(0.5)
+
     def forget_range(self) -> None:
         self.set_scale(1 / self.qtype.high)
         self.seen.assign(0.0)

@@ -6,6 +6,7 @@ import keras
 
 from qat_plugin.checkpoints.finding import Origin, find_layers, write_keys
 from qat_plugin.checkpoints.loading import check_whole_h5_model, guard_loading
+from qat_plugin.layers.averaged_weights import expect_averaged_weights
 from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.layers.widening import Widenable
@@ -57,6 +58,7 @@ class Functional(SavesAdapters, StockFunctional):
     def make_train_function(self, force: bool = False) -> Any:
         wake_for_training(self, force)
         adapt_optimizer(self)
+        expect_averaged_weights(self)
         return super().make_train_function(force)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.in_place.flat_view import first_call, flat_view
 from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.installing import install, record_of
+from qat_plugin.layers.averaged_weights import expect_averaged_weights
 from qat_plugin.layers.lookup import layers_of, wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
 from qat_plugin.models.saved_adapters import SavesAdapters, enable_lora, lora_settings
@@ -166,6 +167,7 @@ class _QuantizedModel(SavesAdapters, QuantizedInPlace):
     def make_train_function(self: Any, force: bool = False) -> Any:
         wake_for_training(self, force)
         adapt_optimizer(self)
+        expect_averaged_weights(self)
         return super().make_train_function(force)  # type: ignore[misc]
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -390,11 +390,6 @@ def model_without_sync(callback: keras.callbacks.Callback) -> keras.Model:
     return callback._model
 
 
-def was_resumed(model: keras.Model) -> bool:
-    """Whether `BackupAndRestore` has resumed the fit from a backup."""
-    return bool(getattr(model, "_initial_epoch", None))
-
-
 def variable_key(optimizer: keras.Optimizer, variable: Any) -> object:
     """The same for a Keras variable, the back end's own, and each replica's copy."""
     return optimizer._var_key(variable)

@@ -178,7 +178,7 @@ def rounding(y, expected):
 COVERING = [
     Run("Adam", "plain", 100, "new head", "head", schedule=True),
     once(Run("SGD", "decay", 0.01, "trained", "head", "regularizers", keep_class=True)),
-    once(Run("AdamW", "ema", 0.01, "trained", "head", schedule=True)),
+    once(Run("AdamW", "ema", 0.01, "trained", "head")),
     once(Run("RMSprop", "plain", 100, "trained", "front", target="tensorrt")),
     once(Run("Adadelta", "plain", 1, "new head", "head", "constraints", target="onnxruntime")),
     once(Run("Adagrad", "plain", 1, "zeros", "lora", reloads=True)),
@@ -189,6 +189,7 @@ COVERING = [
     once(Run("Lion", "plain", 1, "small", "head", schedule=True)),
     once(Run("Lamb", "decay", 1, "new head", "head", target="onnxruntime")),
     once(Run("Muon", "plain", 1, "zeros", "head")),
+    once(Run("SGD", "plain", 0.01, "zeros", "head")),
     once(Run("ScheduleFreeAdamW", "plain", 100, "trained", "front", keep_class=True)),
     once(Run("MultiOptimizer", "decay", 0.01, "new head", "head")),
 ]
