@@ -26,7 +26,7 @@ def resnet18() -> keras.Model:
 
     images = keras.Input((224, 224, 3))
     x = layers.Normalization(mean=[-0.03, -0.088, -0.188], variance=[0.2098, 0.2007, 0.2025])(images)
-    x = layers.ReLU()(convolved(x, "conv1", "bn1"))
+    x = layers.ReLU()(convolved(x, "conv1", "bn1", 2))
     x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
     for block in (f"layer{stage}.{index}" for stage in range(1, 5) for index in range(2)):
         shrinks = f"{block}.downsample.0.weight" in weights
