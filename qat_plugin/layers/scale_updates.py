@@ -16,7 +16,7 @@ from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.kernel_training import rate_for_levels
 from qat_plugin.numerics.qtype import QType
-from qat_plugin.tracing.keras_private import spare_from_weight_decay, update_one_by_one, variable_key
+from qat_plugin.tracing.keras_private import peak_rate, spare_from_weight_decay, update_one_by_one, variable_key
 
 # These step in proportion to a variable's size, and a gain starts at zero.
 _PROPORTIONAL = keras.optimizers.Lamb, keras.optimizers.Adafactor
@@ -66,6 +66,7 @@ class _UpdateStep:
         self._update = optimizer.update_step
         self._gains: dict[object, keras.Variable] = {}
         self._kernel_qtypes: dict[object, QType] = {}
+        self._peak_rate = peak_rate(optimizer)
 
     def add(self, layers: Sequence[Any]) -> bool:
         """Whether any of these layers with a gain is new."""
@@ -102,9 +103,9 @@ class _UpdateStep:
             return rate
         rate = ops.cast(rate, "float32")
         if isinstance(self._optimizer, _PROPORTIONAL):
-            return rate_for_levels(rate, 1.0, qtype)
+            return rate_for_levels(rate, self._peak_rate, 1.0, qtype)
         mean_square = ops.mean(ops.square(ops.cast(variable, "float32")))
-        return rate_for_levels(rate, ops.sqrt(mean_square), qtype)
+        return rate_for_levels(rate, self._peak_rate, ops.sqrt(mean_square), qtype)
 
 
 def _learns_by_levels(layer: Any) -> bool:

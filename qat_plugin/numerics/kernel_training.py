@@ -22,9 +22,9 @@ from qat_plugin.numerics.tracking import clipping_limit
 _DAMPING = 50.0
 # More would hold back weights that have good reason to move.
 _MOST_DAMPING = 0.3
-# Divided by the number of levels, this is the share of a level that a step should span.
-_STEP = 0.09
-_MOST_RAISED = 6.0
+# At twice this, the noise of a constant rate undoes what adaptive rounding chose.
+_LEVELS_PER_STEP = 0.015
+_MOST_RAISED = 20.0
 # A scale is left alone while it is at most this many times too small. Changing it rounds all of its weights anew.
 _SLACK_OF_FEW_BITS, _SLACK = 1.45, 1.05
 # And while the largest weight's level reaches this share of its range.
@@ -55,13 +55,16 @@ def damped(gradient: Any, off_level: Any, damping: float) -> Any:
     return gradient + damping * ops.abs(gradient) * off_level
 
 
-def rate_for_levels(rate: Any, spread: Any, qtype: QType) -> Any:
+def rate_for_levels(rate: Any, peak_rate: float, spread: Any, qtype: QType) -> Any:
     """For an optimizer whose step is about its rate, and weights whose root mean square is `spread`.
 
-    A low rate is raised toward the one that suits the levels, but only by a limited factor, so that it still decays.
+    A run that peaks below the rate that suits the levels is raised by one factor throughout. Its decay must keep
+    its shape, as that is when the weights settle.
     """
-    suitable = spread * (_STEP * _level_over_spread(qtype) / (qtype.high - qtype.low))
-    return ops.maximum(rate, ops.minimum(suitable, rate * _MOST_RAISED))
+    suitable = spread * (_LEVELS_PER_STEP * _level_over_spread(qtype))
+    raised = rate * ops.minimum(suitable / max(peak_rate, MIN_SCALE), _MOST_RAISED)
+    # A callback may take the rate above the peak that was foreseen.
+    return ops.maximum(rate, ops.minimum(raised, suitable))
 
 
 def peak_and_spread(weights: Any, axes: Sequence[int]) -> tuple[Any, Any]:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
 # What a layer inherits from `keras.Layer` and its copy must keep. The rest is wiring, which is made afresh.
 _INHERITED = {
@@ -405,6 +407,16 @@ def spare_from_weight_decay(optimizer: keras.Optimizer, variables: Sequence[kera
             type(optimizer)._apply_weight_decay(optimizer, others)
 
     optimizer._apply_weight_decay = decay
+
+
+def peak_rate(optimizer: keras.Optimizer) -> float:
+    """About the highest rate of its schedule, or its present rate if it has no schedule."""
+    schedule = optimizer._learning_rate
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return float(ops.convert_to_numpy(optimizer.learning_rate))
+    steps = sorted({int(1.5**power) for power in range(-1, 32)})
+    rates = [schedule(ops.convert_to_tensor(step, optimizer._iterations.dtype)) for step in steps]
+    return float(np.nanmax([ops.convert_to_numpy(rate) for rate in rates]))
 
 
 def update_one_by_one(optimizer: keras.Optimizer) -> None:
