@@ -19,7 +19,7 @@ assert errors["w8a8"] < errors["w4a8"] < errors["w4a4"]
 assert output_error(models["w4a4, two rules"]) < errors["w4a4"]
 assert output_error(models["w4a8, 10% more bytes"]) < errors["w4a8"]
 assert scores["w4a4"] > scores["float"] - 0.05
-assert output_error(qmodel) < errors["w2a2"] and scores["w2a2, trained"] > scores["w2a2"] - 0.05
+assert output_error(qmodel) < errors["w2a2"] and scores["w2a2, trained"] > scores["w2a2"] + 0.05
 """,
     "mixed_precision": """
 assert log["skipped_steps"][0] == 5 > sum(log["skipped_steps"][-4:])

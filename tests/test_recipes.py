@@ -76,16 +76,52 @@ def test_resnet50_trains_in_float16_and_is_one_engine(run, imagenet, capsys):
     assert main(["build", "out/tftrt_graph", "--check"]) == 0
 
 
-@pytest.mark.once
-@pytest.mark.slow
-@pytest.mark.allow_minor_warnings
-def test_transfer_learning_trains_the_backbone_but_not_its_statistics(run, tmp_path):
-    photos = write_folder(tmp_path / "photos", each=4, size=40)
-    names = run("transfer_learning.py", keras.applications.MobileNet, photos, include_top=False)
+def tiny_backbone(shape, **_):
+    """It has MobileNet's first names."""
+    stack = [
+        keras.layers.Conv2D(16, 3, strides=2, name="conv1"),
+        keras.layers.BatchNormalization(name="conv1_bn"),
+        keras.layers.ReLU(),
+        keras.layers.Conv2D(32, 3, strides=2, activation="relu"),
+        keras.layers.Conv2D(64, 3, activation="relu"),
+        keras.layers.GlobalAveragePooling2D(),
+    ]
+    return keras.Sequential([keras.Input(shape), *stack], name="tiny")
+
+
+def assert_backbone_trained_but_not_its_statistics(names):
     before, after = names["backbone"], qat.strip(names["qmodel"])
     for layer, weight, moved in (("conv1", "kernel", True), ("conv1_bn", "moving_mean", False)):
         ours, theirs = after.get_layer(f"{before.name}.{layer}"), before.get_layer(layer)
         assert np.array_equal(getattr(ours, weight), getattr(theirs, weight)) != moved
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_transfer_learning_gains_from_fine_tuning(script, monkeypatch, capsys):
+    keras.utils.set_random_seed(0)
+    monkeypatch.setattr(keras.applications, "MobileNet", tiny_backbone)
+    (x, y), (x_test, y_test) = qat.data.load_sample()
+    x, x_test = ((255 * images).round().astype("uint8").repeat(3, -1) for images in (x, x_test))
+    np.savez("clothes.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    names = script("transfer_learning.py", "clothes.npz", "--size=16", "--epochs=2")
+    results = names["results"]
+    assert results["calibrated"] > results["float"] - 0.02
+    assert results["fine-tuned"] > max(results["float"], results["calibrated"]) + 0.04
+    assert re.search(r"float [\d.]+%, calibrated [\d.]+%, fine-tuned [\d.]+%", capsys.readouterr().out)
+    assert_backbone_trained_but_not_its_statistics(names)
+    assert Path("out/classes.txt").read_text().split() == list("0123456789")
+    assert Path("out/model.onnx").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.allow_minor_warnings
+def test_transfer_learning_takes_mobilenet_and_a_folder(run, tmp_path):
+    photos = write_folder(tmp_path / "photos", each=4, size=40)
+    names = run("transfer_learning.py", keras.applications.MobileNet, photos, include_top=False)
+    assert_backbone_trained_but_not_its_statistics(names)
     assert Path("out/classes.txt").read_text().split() == ["blue", "green", "red"]
     assert Path("out/model.onnx").exists()
 
