@@ -4,6 +4,7 @@ It lives outside the package because importing `qat_plugin` loads TensorFlow, wh
 settings only once.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib.util
@@ -41,6 +42,8 @@ def main() -> int:
     logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
     # Tracing makes millions of objects, which the collector would otherwise go over again and again.
     gc.set_threshold(100_000, 50, 50)
+    # It would also go over them as the process ends, which takes a second or two.
+    atexit.register(gc.freeze)
     import_without_keras()
     try:
         from qat_plugin.cli.main import main as run

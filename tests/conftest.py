@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import os
@@ -11,6 +12,7 @@ import hypothesis
 import keras
 import platformdirs
 import pytest
+from tensorflow.python import pywrap_tfe
 
 FOLDER = Path(__file__).parent
 # These take long although they have few tests.
@@ -29,6 +31,8 @@ LONG_FILES = {
 }
 TESTS = itertools.count()
 keras.config.disable_interactive_logging()
+CHILDREN = str(FOLDER / "children")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), CHILDREN]))
 # Tracing makes millions of objects, which the collector would otherwise go over again and again.
 gc.set_threshold(100_000, 50, 50)
 
@@ -113,8 +117,29 @@ def seeded_for_module_fixtures():
     keras.utils.set_random_seed(0)
 
 
+@pytest.fixture(scope="session")
+def worker_pool():
+    from tests.lent_workers import Pool
+
+    with contextlib.closing(Pool()) as made:
+        yield made
+
+
 @pytest.fixture
-def machine(monkeypatch):
+def new_workers():
+    """For a test that changes a worker's process, or watches it end."""
+
+
+@pytest.fixture(autouse=True)
+def lent_workers(worker_pool, request):
+    with pytest.MonkeyPatch.context() as patch:
+        if "new_workers" not in request.fixturenames:
+            worker_pool.lend_through(patch)
+        yield
+
+
+@pytest.fixture
+def machine(monkeypatch, new_workers):
     """Call it with a `fake_cuda.Machine`, which TensorRT's workers then find themselves on."""
     from qat_plugin.exporting.tensorrt import building
     from tests.exporting import fake_cuda
@@ -134,7 +159,10 @@ def machine(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def fresh_keras():
-    keras.utils.set_random_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        # Seeding drops all of TensorFlow's eager kernels, for the sake of `tf.random`. Once a module is enough.
+        patch.setattr(pywrap_tfe, "TFE_ContextClearCaches", lambda _: None)
+        keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
     # TensorFlow keeps much of each test alive. Frozen, that is not scanned during the later ones.

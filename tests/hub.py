@@ -76,7 +76,7 @@ def resnet(models):
 
 def retinanet(models):
     backbone = models.RetinaNetBackbone(_resnet(models), 3, 4, use_p5=False, image_shape=(32, 32, 3))
-    return models.RetinaNetObjectDetector(backbone, num_classes=3), images()
+    return models.RetinaNetObjectDetector(backbone, num_classes=3, pre_logits_num_conv_layers=1), images()
 
 
 def deeplab(models):

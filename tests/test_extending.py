@@ -60,7 +60,7 @@ def steps():
 
 def test_each_example_fails_before_its_addition_and_works_after(tmp_path):
     (tmp_path / "steps.json").write_text(json.dumps(list(steps())))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
     run = subprocess.run([sys.executable, "-c", RUNNER], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     outcomes = json.loads((tmp_path / "outcomes.json").read_text())

@@ -97,14 +97,20 @@ def is_refused(model, target, format, folder, rules=()):
 
 
 def check(examples, target, format, folder, monkeypatch, skipping=False, fallback=False):
-    """Gives the labels of the refused examples."""
+    """Gives the labels of the refused examples.
+
+    Those that should be taken are quantized together, where the warning of a refusal fails the test.
+    """
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     monkeypatch.setattr(agreement, "judge", lambda *_: None)
     monkeypatch.setattr(pipeline, "find_damage", lambda *_: None)
     examples = list(filter(runs_in_float, examples))
     models = [model_of([example]) for example in examples]
     rules = [[qat.Rule(call_in(*pair).name, skip=True)] * skipping for pair in zip(models, examples, strict=True)]
-    refused = [is_refused(model, target, format, folder, own) for model, own in zip(models, rules, strict=True)]
+    refused = [
+        (skipping or example.label in REFUSED[target]) and is_refused(model, target, format, folder, own)
+        for example, model, own in zip(examples, models, rules, strict=True)
+    ]
     # With allow_fallback, LiteRT takes all that has no state.
     options = {"allow_fallback": True} if fallback else {}
     taken = [i for i, model in enumerate(models) if not refused[i] or (fallback and not has_state(model))]
@@ -156,11 +162,15 @@ def test_state_at_inference_is_told_before_training(target, format, tmp_path):
         assert is_refused(keras.Model(x, layers.Dense(2)(result)), target, format, tmp_path)
 
 
-def routes_in_turn():
+def route_of(turn):
     """CI takes each example down one route."""
+    return FULL_ROUTES[turn % len(FULL_ROUTES)]
+
+
+def routes_in_turn():
     for turn, start in enumerate(range(0, len(EXAMPLES), PER_FILE)):
-        for index, route in enumerate(FULL_ROUTES):
-            yield pytest.param(*route, start, marks=[pytest.mark.exhaustive] * (index != turn % len(FULL_ROUTES)))
+        for route in FULL_ROUTES:
+            yield pytest.param(*route, start, marks=[pytest.mark.exhaustive] * (route != route_of(turn)))
 
 
 @pytest.mark.slow
@@ -173,8 +183,11 @@ def test_every_example(target, format, start, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_litert_refuses_no_other_example():
     """It is the target on which a row that stops applying becomes a refusal, so CI asks it about every example."""
-    refused = [example for example in EXAMPLES if quantized_with_refusals(model_of([example]), "litert")[1]]
-    assert labels(refused) == REFUSED["litert"] - LEFT_OUT
+    for turn, start in enumerate(range(0, len(EXAMPLES), PER_FILE)):
+        if route_of(turn)[0] != "litert":
+            examples = EXAMPLES[start : start + PER_FILE]
+            refused = [example for example in examples if quantized_with_refusals(model_of([example]), "litert")[1]]
+            assert labels(refused) == REFUSED["litert"] & labels(examples)
 
 
 @pytest.mark.slow

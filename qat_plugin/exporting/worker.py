@@ -4,6 +4,7 @@ The process has no Keras and no TensorFlow unless what it is sent imports them, 
 """
 
 import contextlib
+import gc
 import importlib
 import itertools
 import os
@@ -22,9 +23,10 @@ from qat_plugin.errors import QATError
 
 T = TypeVar("T")
 # Replies get the real standard output before any import can print to it. The search path is the caller's, so that no
-# file in the working directory stands in for a module.
+# file in the working directory stands in for a module. The collector waits until the imports are done.
 _MAIN = """
-import os, sys
+import gc, os, sys
+gc.disable()
 replies, module, sys.path[:] = os.dup(1), sys.argv[1], sys.argv[2:]
 os.dup2(2, 1)
 if module != "qat_plugin":
@@ -176,6 +178,8 @@ def serve(descriptor: int, module: str) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     with open(descriptor, "wb") as replies:
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             request = pickle.load(sys.stdin.buffer)

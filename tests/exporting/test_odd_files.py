@@ -127,7 +127,7 @@ def test_a_shared_kernel_is_stored_once(target, bits, tmp_path):
 
 
 @pytest.fixture
-def processes(monkeypatch, tmp_path):
+def processes(monkeypatch, tmp_path, new_workers):
     """The ids of the workers' processes. No file and none of these is left when the test ends."""
     pids, start = [], Worker._start
 

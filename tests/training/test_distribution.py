@@ -68,7 +68,8 @@ def test_a_model_trains_on_another_backend_and_exports_from_tensorflow(backend, 
     x, y = learnable_task()
     np.save(tmp_path / "x.npy", x), np.save(tmp_path / "y.npy", y)
     residual_net().save(tmp_path / "float.keras")
-    results = run_module("other_backend", tmp_path, KERAS_BACKEND=backend)
+    # JAX compiles hundreds of small programs that each run for a moment.
+    results = run_module("other_backend", tmp_path, KERAS_BACKEND=backend, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     assert results["backend"] == backend
     assert "no range yet" in results["before training"]
     assert results["accuracy"] > 0.95

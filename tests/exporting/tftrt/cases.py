@@ -250,7 +250,7 @@ APPLICATIONS = {
 }
 
 
-def application(name):
+def application(name, last_layer=None):
     """With batch norm fitted to the data: on its initial statistics the signal dies out, and any graph matches."""
     model = getattr(keras.applications, name)(
         input_shape=(32, 32, 3), weights=None, classes=10, classifier_activation=None, **APPLICATIONS[name]
@@ -260,6 +260,9 @@ def application(name):
             layer.momentum = 0.0
             # Mostly above the ReLU's knee, or an untrained network would blow rounding up into noise.
             layer.beta.assign(layer.beta + 2)
+    if last_layer:
+        pooled = layers.GlobalAveragePooling2D()(model.get_layer(last_layer).output)
+        model = keras.Model(model.input, layers.Dense(10)(pooled))
     qmodel = qat.quantize(model)
     qmodel(data_for(model), training=True)
     return qmodel

@@ -235,10 +235,18 @@ def test_refuses_an_order_that_a_saved_model_forgets(tmp_path):
 
 
 @needs_segmenter
-@pytest.mark.parametrize("name", cases.APPLICATIONS)
-def test_applications(name, worker, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "last_layer"),
+    [
+        *((name, None) for name in cases.APPLICATIONS if name != "ResNet50"),
+        # Up to there it has each kind of its blocks, and a sixth of its weights.
+        ("ResNet50", "conv4_block2_out"),
+        pytest.param("ResNet50", None, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_applications(name, last_layer, worker, tmp_path):
     """Layer by layer, since one rounding tie changes all that follows it in an untrained deep network."""
-    qmodel = cases.application(name)
+    qmodel = cases.application(name, last_layer)
     graph = frozen_graph(qmodel, trace(qmodel))
     report = graph_format.write(job_for(graph, None, None), tmp_path)
     data = [cases.data_for(qmodel, 2)]
