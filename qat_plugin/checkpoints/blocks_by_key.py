@@ -15,11 +15,12 @@ import keras
 import numpy as np
 
 from qat_plugin.checkpoints.keys import Names, translation
+from qat_plugin.checkpoints.matching import match_quantizers
 from qat_plugin.errors import some
 from qat_plugin.in_place.flat_view import flat_view
 from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.slots import READS, WRITES, Slot, numbered_calls, part_of, slot_of_all_calls
-from qat_plugin.layers.activation import ActivationQuantizer, Quantizer, SkipQuantizer
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import DORMANT
 from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.layers.plans import MARK, REMEDY, Entry, OtherPlanError, decoded, encoded, require_same_target
@@ -29,7 +30,7 @@ from qat_plugin.tracing.call_paths import kept_calls
 from qat_plugin.tracing.graph import Graph, Tensor
 from qat_plugin.tracing.handlers import HANDLER, handler_of
 from qat_plugin.tracing.importing import keeps_quantization
-from qat_plugin.tracing.keras_private import direct_sublayers, layers_in_files, own_variables
+from qat_plugin.tracing.keras_private import direct_sublayers, own_variables
 from qat_plugin.tracing.saving import WeightsFile
 
 # A layer, and the label of a quantizer or a wrapper at it.
@@ -52,15 +53,17 @@ class _SavedQuantizer:
 
 
 class BlocksByKey:
-    """`saved_path` gives the file's path for one of the model's, or None where the file has no such layer."""
+    """`layers` are a model's `layers_in_files`. `saved_path` gives the file's path for one of theirs, if it has one."""
 
-    def __init__(self, file: WeightsFile, model: keras.Layer, saved_path: Callable[[str], str | None]) -> None:
-        self._file, self._model = file, model
+    def __init__(
+        self, file: WeightsFile, layers: dict[str, keras.Layer], saved_path: Callable[[str], str | None]
+    ) -> None:
+        self._file, self._model = file, layers[""]
         # Of each layer's handler: the path in the model, the path in the file, and what the file says is there.
         self._own_paths: dict[keras.Layer, str] = {}
         self._saved_paths: dict[keras.Layer, str] = {}
         self._saved_plans: dict[keras.Layer, Entry] = {}
-        for path, layer in layers_in_files(model).items():
+        for path, layer in layers.items():
             own = f"{path}/{HANDLER}".lstrip("/")
             if isinstance(layer, InPlace) or (saved := saved_path(own)) is None:
                 continue
@@ -191,26 +194,17 @@ class BlocksByKey:
             [saved.plan for saved in self._saved_quantizers.values() if saved.plan],
             [quantizer.planned() for quantizer in places_of if isinstance(quantizer, ActivationQuantizer)],
         )
-        saved_on, saved_near = defaultdict(list), defaultdict(list)
+        # A slot counts before the tensors at it.
+        saved_on: dict[Place | Tensor, list[_SavedQuantizer]] = defaultdict(list)
         for place, saved in self._saved_quantizers.items():
-            for tensor in self._tensors_at(place):
-                saved_on[tensor].append(saved)
-                saved_near[self._root(tensor)].append(saved)
-        unlike = []
+            for key in place, *self._tensors_at(place):
+                saved_on[key].append(saved)
+        keys_of: dict[Quantizer, list[Place | Tensor]] = {}
         for quantizer, places in places_of.items():
-            tensors = [tensor for place in places for tensor in self._tensors_at(place)]
-            in_place = [self._saved_quantizers.get(each) for place in places for each in _with_all_calls(place)]
-            same = [*filter(None, in_place), *(saved for tensor in tensors for saved in saved_on[tensor])]
-            near = [saved for tensor in tensors for saved in saved_near[self._root(tensor)]]
-            candidates = same if isinstance(quantizer, SkipQuantizer) else same + near
-            if fitting := next((saved for saved in candidates if saved.fits(quantizer)), None):
-                self._taken[quantizer] = fitting
-            else:
-                self.dormant.append(quantizer.name)
-                unlike += [quantizer.name] if same else []
-        # A release gives a few tensors another format, and other settings do that to most.
-        if len(unlike) > len(self._taken):
-            raise OtherPlanError(f"The file has another number format for {some(unlike)}. {REMEDY}")
+            slots = [each for place in places for each in _with_all_calls(place)]
+            keys_of[quantizer] = [*slots, *(tensor for place in places for tensor in self._tensors_at(place))]
+        self._taken = match_quantizers(keys_of, saved_on, self._root, _SavedQuantizer.fits, each_once=False)
+        self.dormant += [quantizer.name for quantizer in places_of if quantizer not in self._taken]
 
     def _entries_for(self, layer: keras.Layer, label: str, member: Any) -> dict[str, Any]:
         if member in self._taken:

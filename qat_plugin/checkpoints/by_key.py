@@ -8,7 +8,7 @@ it stays in float until it is calibrated or trained.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
 from qat_plugin.checkpoints.keys import producer_of, stem_of
 from qat_plugin.checkpoints.listing import FROZEN, Listed, listing, own_listing, own_names
+from qat_plugin.checkpoints.matching import match_quantizers
 from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.errors import some, warn
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
@@ -68,8 +69,11 @@ class KeyedLoad:
         # The layers that the file has whole, and the model in parts.
         self._split: set[str] = set()
 
-    def redirect(self, order: list[str] | None) -> None:
-        """Have the rest of this load read each layer from its own place. `order` is that of the file's layers."""
+    def redirect(self, order: list[str] | None, kept: dict[str, keras.Layer]) -> None:
+        """Have the rest of this load read each layer from its own place.
+
+        `order` is that of the file's layers. If the model has kept blocks, `kept` is its `layers_in_files`.
+        """
         self._require_same_kind()
         for saved in self._saved:
             if not saved.is_quantizer:
@@ -87,9 +91,9 @@ class KeyedLoad:
                     self._given |= entries_of(layer, own.path)
                 if isinstance(layer, KernelWrapper) and layer.layer in self._sources.layers:
                     moved[f"{own.path}/layer"] = self._sources.layers[layer.layer]
-        if has_handlers(self._model):
+        if kept:
             with self._going_on():
-                blocks = self._find_in_blocks(moved)
+                blocks = self._find_in_blocks(kept, moved)
                 is_any_gone, dormant = is_any_gone or blocks.is_any_gone, dormant + blocks.dormant
         if (optimizer := getattr(self._model, "optimizer", None)) is not None:
             with self._going_on():
@@ -101,8 +105,8 @@ class KeyedLoad:
             raise self._errors[0]
         warn_of_other_places(is_any_gone, dormant)
 
-    def _find_in_blocks(self, moved: dict[str, str]) -> BlocksByKey:
-        blocks = BlocksByKey(self._file, self._model, lambda path: moved_path(path, moved))
+    def _find_in_blocks(self, kept: dict[str, keras.Layer], moved: dict[str, str]) -> BlocksByKey:
+        blocks = BlocksByKey(self._file, kept, lambda path: moved_path(path, moved))
         if blocks.differs:
             self._given |= blocks.entries(has_same_settings=self._has_same_settings)
             saved_at = {saved.path: saved for saved in self._saved}
@@ -217,37 +221,20 @@ class KeyedLoad:
 
     def _find_quantizers(self) -> bool:
         """Returns whether the file has any that the model has no place for."""
-        saved_on, left = defaultdict(list), set()
+        saved_on = defaultdict(list)
         for saved in sorted((each for each in self._saved if each.is_quantizer), key=lambda each: each.name):
             saved_on[self._producer_today(saved)].append(saved)
-            left.add(saved)
-        own = [(each, layer) for each, layer in self._own.items() if each.is_quantizer]
-        own.sort(key=lambda pair: pair[0].name)
-
-        def take(layer: Any, candidates: Iterable[Listed]) -> None:
-            if layer not in self._sources.layers and (saved := next(iter(candidates), None)):
-                self._sources.layers[layer] = saved.path
-                self._sources.trained.setdefault(saved, list(layer.trainable_variables))
-                left.discard(saved)
-
-        for each, layer in own:
-            take(layer, (x for x in saved_on[producer_of(each.name)] if x in left and self._fits(x, layer)))
-        unlike = [
-            each.name
-            for each, layer in own
-            if layer not in self._sources.layers and any(x in left for x in saved_on[producer_of(each.name)])
-        ]
-        # A release gives a few tensors another format, and other settings do that to most.
-        if 2 * len(unlike) > len(left) + sum(layer in self._sources.layers for _, layer in own):
-            raise OtherPlanError(f"The file has another number format for {some(unlike)}. {REMEDY}")
-        for each, layer in own:
-            root = self._root(producer_of(each.name))
-            near = (x for name, group in list(saved_on.items()) if name and self._root(name) == root for x in group)
-            if not isinstance(layer, SkipQuantizer):
-                take(layer, (x for x in near if x in left and self._fits(x, layer)))
-        for each, layer in own:
-            if layer not in self._sources.layers:
+        listed = sorted((each for each in self._own if each.is_quantizer), key=lambda each: each.name)
+        own: dict[Any, Listed] = {self._own[each]: each for each in listed}
+        producers = {layer: [producer_of(each.name)] for layer, each in own.items()}
+        taken = match_quantizers(producers, saved_on, self._root, self._fits, each_once=True)
+        for layer, saved in taken.items():
+            self._sources.layers[layer] = saved.path
+            self._sources.trained[saved] = list(layer.trainable_variables)
+        for layer, each in own.items():
+            if layer not in taken:
                 self._make_up_for(each, layer, saved_on[producer_of(each.name)])
+        left = {each for each in self._saved if each.is_quantizer} - set(taken.values())
         for saved in left:
             # A learned scale comes first, and so moves the one pair of values to the fifth place.
             self._sources.trained[saved] = [None] if np.shape(self._file.read(saved.path).get("4", 0)) == (2,) else []

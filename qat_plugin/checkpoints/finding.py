@@ -1,6 +1,7 @@
 """Compare a weights file with the model before Keras loads any layer, and load by key where the two differ."""
 
 import contextlib
+import posixpath
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -27,12 +28,15 @@ from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.tracing.graph import Graph
 from qat_plugin.tracing.handlers import HANDLER, handler_of, has_handlers
+from qat_plugin.tracing.keras_private import current_path_in, layers_in_files
 from qat_plugin.tracing.saving import (
     WeightsFile,
     layer_paths,
     without_fixed_mode,
 )
 
+# An attribute of the store, which lasts for one load.
+_SAME_UNDER = "qat_same_under"
 _TAKES_FLAT_FILES: ContextVar[keras.Model | None] = ContextVar("takes_flat_files", default=None)
 
 
@@ -71,7 +75,7 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
     """For a flat model."""
     if _is_in_memory(store):
         return
-    file = WeightsFile(store)
+    file, root = WeightsFile(store), current_path_in(store)
     layers = _layers_with_weights(model)
     entries = file.read(MARK)
     saved = decoded(entries["layers"]) if entries else []
@@ -86,17 +90,21 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
     if saved and (has_same_settings is False or (is_same and origin is None)):
         require_same(saved, _plan(model), [layer.name for layer in layers])
     is_same = is_same and saved in ([], _plan(model))
-    if is_same and has_handlers(model) and has_same_settings is not False:
-        is_same = not BlocksByKey(file, model, lambda path: path).differs
+    kept = layers_in_files(model) if has_handlers(model) else {}
+    if is_same and kept and has_same_settings is not False:
+        is_same = not BlocksByKey(file, kept, lambda path: path).differs
+        if is_same:
+            _note_as_same(store, root)
     if not is_same:
-        KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings)).redirect(keys.get("order"))
+        load = KeyedLoad(file, model, origin.graph if origin else None, bool(has_same_settings))
+        load.redirect(keys.get("order"), kept)
 
 
 def find_quantizers(store: Any, model: keras.Model) -> None:
     """For a model that keeps its class."""
-    if _is_in_memory(store):
+    if _is_in_memory(store) or _is_known_as_same(store):
         return
-    file = WeightsFile(store)
+    file, root = WeightsFile(store), current_path_in(store)
     if MARK not in file.keys(HANDLER):
         is_flat = bool(file.keys(MARK)) or any(saved.is_ours for saved in listing(file.layer_names()))
         if is_flat and _TAKES_FLAT_FILES.get() is model:
@@ -107,14 +115,26 @@ def find_quantizers(store: Any, model: keras.Model) -> None:
         return
     saved = decoded(file.entry(HANDLER, SETTINGS))[0] if SETTINGS in file.keys(HANDLER) else None
     has_same_settings = _compared(saved, handler_of(model).contents.settings.get(SETTINGS))
-    blocks = BlocksByKey(file, model, lambda path: path)
     # Where it is of other settings, each layer refuses what it cannot take.
-    if has_same_settings is False or not blocks.differs:
+    if has_same_settings is False:
+        return
+    blocks = BlocksByKey(file, layers_in_files(model), lambda path: path)
+    if not blocks.differs:
+        _note_as_same(store, root)
         return
     given = blocks.entries(has_same_settings=bool(has_same_settings))
     given |= optimizer_entries(file, model, [SavedVariables("", 0, blocks.trained_variables(model))])
     file.serve(given)
     warn_of_other_places(blocks.is_any_gone, blocks.dormant)
+
+
+def _note_as_same(store: Any, root: str) -> None:
+    """The file has the model at `root` as it is, so the models inside that need no comparison of their own."""
+    setattr(store, _SAME_UNDER, posixpath.join(root, ""))
+
+
+def _is_known_as_same(store: Any) -> bool:
+    return hasattr(store, _SAME_UNDER) and current_path_in(store).startswith(getattr(store, _SAME_UNDER))
 
 
 def _is_in_memory(store: Any) -> bool:

@@ -22,7 +22,7 @@ from keras import ops, tree
 from qat_plugin.errors import QATError, warn
 from qat_plugin.in_place.attributes import Attributes, attributes_read_by, changed_names
 from qat_plugin.in_place.following import hand_to_parts, traced_again
-from qat_plugin.in_place.slots import READS, WRITES, Rounding, Slots, rounding_call
+from qat_plugin.in_place.slots import READS, WRITES, Rounding, Slots
 from qat_plugin.layers.plans import MARK, REMEDY, SETTINGS, Entry, OtherPlanError, decoded, encoded
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -136,7 +136,7 @@ class InPlace(keras.Layer):
                 "call() gives it."
             )
             return own_call(*args, **kwargs)
-        results = self._replay(self.contents.slots.inserted(now.path, body.graph, rounding_call), inputs, now)
+        results = self._replay(self.contents.slots.to_run(now.path, body.graph), inputs, now)
         if isinstance(op, keras.layers.MultiHeadAttention):
             # Keras's own layer removes the masks from its inputs, and trained models depend on that.
             for tensor in inputs:

@@ -113,7 +113,7 @@ class Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Rounding(Holder):
     """The quantizers that a tensor may get. There are several only if it is not known which call this is."""
 
     uses: tuple[Use, ...]
@@ -151,6 +151,8 @@ class Slots(Holder):
     uses: dict[Slot, Use]
     # The path of each call, if the model makes several.
     calls: list[list[str]] = field(default_factory=list)
+    # What `to_run` has made, by the path and the graph's inputs.
+    _to_run: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
 
     def rounding(self, path: CallPath, slot: Slot) -> Rounding | None:
         """`slot` names no call."""
@@ -170,6 +172,13 @@ class Slots(Holder):
             if rounding and position < len(places):
                 leaves[places[position]] = rounding(leaves[places[position]], training)
         return tree.pack_sequence_as(structure, leaves)
+
+    def to_run(self, path: CallPath, graph: Graph) -> Graph:
+        """`inserted`, with each `Rounding` as an op."""
+        key = path, *graph.inputs
+        if key not in self._to_run:
+            self._to_run[key] = self.inserted(path, graph, _rounding_call)
+        return self._to_run[key]
 
     def inserted(self, path: CallPath, graph: Graph, call_of: Callable[[Rounding, Tensor], Node]) -> Graph:
         """`graph`, whose nodes are the parts' calls under the parts' names, with a call for each rounding."""
@@ -197,7 +206,7 @@ class Slots(Holder):
         return graph.with_nodes(nodes, replaced)
 
 
-def rounding_call(rounding: Rounding, tensor: Tensor) -> Node:
+def _rounding_call(rounding: Rounding, tensor: Tensor) -> Node:
     return Node("quant", rounding, (tensor,), {}, [like(tensor)])
 
 

@@ -11,6 +11,8 @@ from qat_plugin.layers.plans import MARK, Entry, decoded, encoded, require_same
 from qat_plugin.numerics.qtype import QType
 
 _WIDENED = "widened"
+# In the record of a layer to which a file gave another width: the bits that `quantize` gave it.
+_PLANNED_BITS = "narrowed_from"
 
 
 class Widenable:
@@ -29,8 +31,8 @@ class Widenable:
         self.widened_from = QType(**qtype) if isinstance(qtype, dict) else qtype
 
     def planned(self) -> Entry:
-        """How `quantize` made this layer, even if an old file has narrowed it since."""
-        entry = {"class": type(self).__name__, "bits": self.record.get("narrowed_from", self.qtype.bits)}
+        """How `quantize` made this layer, even if an old file has changed its width since."""
+        entry = {"class": type(self).__name__, "bits": self.record.get(_PLANNED_BITS, self.qtype.bits)}
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
         rare = {"block_size": getattr(self, "block_size", None), "float": self.qtype.is_float}
@@ -50,7 +52,8 @@ class Widenable:
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
         if self.lacks_width_of(entries):
-            self._widen(decoded(entries.pop(MARK))[0]["bits"])
+            del entries[MARK]
+            self._widen(int(np.asarray(entries[_WIDENED])))
         elif MARK in entries:
             require_same(decoded(entries.pop(MARK)), [self.planned()], [self.name])
         bits = entries.pop(_WIDENED, None)
@@ -66,18 +69,19 @@ class Widenable:
         if _WIDENED not in entries or MARK not in entries:
             return False
         (saved,), own = decoded(entries[MARK]), self.planned()
-        if self.widened_from:
-            # It may have taken that width from a file already.
-            return saved["bits"] == own["bits"] and saved | {"adaptive": True} == own != saved
         differing = {key for key in saved | own if saved.get(key) != own.get(key)}
-        return saved["bits"] > own["bits"] and differing <= {"bits", "adaptive"}
+        return int(np.asarray(entries[_WIDENED])) > own["bits"] and differing <= {"bits", "adaptive"}
 
     def with_bits(self, bits: int) -> QType:
         return dataclasses.replace(self.qtype, bits=bits)
 
+    def _note_planned_bits(self) -> None:
+        self.note(**{_PLANNED_BITS: self.planned()["bits"]})
+
     def _widen(self, bits: int) -> None:
         if self.widened_from:
             return
+        self._note_planned_bits()
         self.widened_from = self.qtype
         self.qtype = self.with_bits(bits)
         warn(
@@ -87,7 +91,7 @@ class Widenable:
 
     def narrow_again(self) -> None:
         if self.widened_from:
-            self.note(narrowed_from=self.qtype.bits)
+            self._note_planned_bits()
             self.qtype = self.widened_from
             self.widened_from = None
             warn(

@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 import qat_plugin as qat
+from tests.released.samples import samples_in
 
 FOLDER = Path(__file__).with_name("blocks_3")
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
@@ -42,16 +43,9 @@ def compiled(name):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
-    FOLDER.mkdir()
-    results = {}
-    for name in CASES:
-        qmodel = compiled(name)
-        qmodel.fit(X, Y, epochs=3, verbose=0)
-        qmodel.save_weights(FOLDER / f"{name}.weights.h5")
-        if name == "mixed":
-            qmodel.save(FOLDER / f"{name}.keras")
-        results[name] = qmodel(X)
-        qmodel.train_on_batch(X, Y)
-        results[f"{name}_a_step_later"] = qmodel(X)
-    np.savez(FOLDER / "outputs", **results)
+    with samples_in(FOLDER, X) as samples:
+        for name in CASES:
+            qmodel = compiled(name)
+            qmodel.fit(X, Y, epochs=3, verbose=0)
+            samples.add(name, qmodel, whole=name == "mixed")
+            samples.add_a_step_later(name, qmodel, Y)

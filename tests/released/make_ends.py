@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
+from tests.released.samples import samples_in
 
 FOLDER = Path(__file__).with_name("ends_3")
 X = np.random.default_rng(0).normal(size=(8, 3, 4)).astype("float32")
@@ -34,14 +35,11 @@ def plain():
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
-    FOLDER.mkdir()
-    results = {}
-    for name in CASES:
-        qmodel = compiled(name)
-        qmodel.train_on_batch(X, X)
-        qmodel.save_weights(FOLDER / f"{name}.weights.h5")
-        results[name] = qmodel(X)
-    qmodel = plain()
-    tf.train.Checkpoint(model=qmodel).write(str(FOLDER / "checkpoint"))
-    np.savez(FOLDER / "outputs", checkpoint=qmodel(X), **results)
+    with samples_in(FOLDER, X) as samples:
+        for name in CASES:
+            qmodel = compiled(name)
+            qmodel.train_on_batch(X, X)
+            samples.add(name, qmodel)
+        qmodel = plain()
+        tf.train.Checkpoint(model=qmodel).write(str(FOLDER / "checkpoint"))
+        samples.outputs["checkpoint"] = qmodel(X)

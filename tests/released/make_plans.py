@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 import qat_plugin as qat
+from tests.released.samples import samples_in
 
 FOLDER = Path(__file__).with_name("plans_2")
 X = np.random.default_rng(0).normal(size=(8, 3, 4)).astype("float32")
@@ -63,20 +64,17 @@ def expected(name):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
-    FOLDER.mkdir()
-    model = composite()
-    qat.quantize(model, target="onnxruntime", calibration_data=X).save(FOLDER / "composite.keras")
-    results = {"float": model(X)}
-    for name in CALLS:
-        qmodel = compiled(name)
-        qmodel.fit(X, X, epochs=3, verbose=0)
-        qmodel.save(FOLDER / f"{name}.keras")
-        qmodel.save_weights(FOLDER / f"{name}.weights.h5")
-        if name.startswith("stream"):
-            qmodel.optimizer = None
-            keras.Sequential([keras.Input((3, 4)), qmodel]).save_weights(FOLDER / f"{name}_nested.weights.h5")
-        results[name] = qmodel(X)
-    for target in "litert", "onnxruntime":
-        qat.quantize(gated(), target=target, calibration_data=X).save_weights(FOLDER / f"gated_{target}.weights.h5")
-    np.savez(FOLDER / "outputs", **results)
+    with samples_in(FOLDER, X) as samples:
+        model = composite()
+        qat.quantize(model, target="onnxruntime", calibration_data=X).save(FOLDER / "composite.keras")
+        samples.outputs["float"] = model(X)
+        for name in CALLS:
+            qmodel = compiled(name)
+            qmodel.fit(X, X, epochs=3, verbose=0)
+            samples.add(name, qmodel, whole=True)
+            if name.startswith("stream"):
+                qmodel.optimizer = None
+                keras.Sequential([keras.Input((3, 4)), qmodel]).save_weights(FOLDER / f"{name}_nested.weights.h5")
+        for target in "litert", "onnxruntime":
+            qmodel = qat.quantize(gated(), target=target, calibration_data=X)
+            qmodel.save_weights(FOLDER / f"gated_{target}.weights.h5")

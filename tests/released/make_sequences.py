@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 import qat_plugin as qat
+from tests.released.samples import samples_in
 
 FOLDER = Path(__file__).with_name("sequences_2")
 X = np.random.default_rng(0).integers(0, 9, (8, 4), "int32")
@@ -36,14 +37,9 @@ def compiled(target):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
-    FOLDER.mkdir()
-    results = {}
-    for target in SCHEMES:
-        qmodel = compiled(target)
-        qmodel.fit(X, Y, epochs=3, verbose=0)
-        qmodel.save_weights(FOLDER / f"{target}.weights.h5")
-        results[target] = qmodel(X)
-        qmodel.train_on_batch(X, Y)
-        results[f"{target}_a_step_later"] = qmodel(X)
-    np.savez(FOLDER / "outputs", **results)
+    with samples_in(FOLDER, X) as samples:
+        for target in SCHEMES:
+            qmodel = compiled(target)
+            qmodel.fit(X, Y, epochs=3, verbose=0)
+            samples.add(target, qmodel)
+            samples.add_a_step_later(target, qmodel, Y)

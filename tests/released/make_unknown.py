@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 import qat_plugin as qat
+from tests.released.samples import samples_in
 
 FOLDER = Path(__file__).with_name("unknown_2")
 X = np.random.default_rng(0).normal(size=(8, 3, 4)).astype("float32")
@@ -36,12 +37,8 @@ def quantized(target):
 
 
 if __name__ == "__main__":
-    keras.utils.set_random_seed(0)
-    FOLDER.mkdir()
-    results = {}
-    for target in SCHEMES:
-        qmodel = quantized(target)
-        qat.calibrate(qmodel, X)
-        qmodel.save_weights(FOLDER / f"{target}.weights.h5")
-        results[target] = qmodel(X)
-    np.savez(FOLDER / "outputs", **results)
+    with samples_in(FOLDER, X) as samples:
+        for target in SCHEMES:
+            qmodel = quantized(target)
+            qat.calibrate(qmodel, X)
+            samples.add(target, qmodel)
