@@ -72,7 +72,7 @@ class _Viewer:
         self.in_float = Copier(share_weights=True, in_float=True)
 
     def __call__(self, node: Node) -> Graph | None:
-        handler: InPlace | None = handler_of(node.op)
+        handler: InPlace | None = node.known.handler if node.known else handler_of(node.op)
         if handler is None and node.key:
             handler = handler_of(node.parents[-1].op).contents.glue.get(node.key)
         if handler is None:

@@ -106,9 +106,10 @@ class InPlace(keras.Layer):
             hand_to_parts(op, contents.parts.values(), changed)
         contents.attributes = present
 
-    def answer(self, op: Any, own_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def answer(self, op: Any, own_call: Callable[..., Any], args: Any, kwargs: dict[str, Any], path: CallPath) -> Any:
+        """`path` counts if no running block gives the call one, which would say more."""
         with mode_of_this_call() as training, model_mode(training) as model_trains:
-            now = _Situation(path_of_this_call(op), bool(training), model_trains)
+            now = _Situation(path_of_this_call(op) or path, bool(training), model_trains)
             return self._run(op, own_call, args, kwargs, now)
 
     def _run(self, op: Any, own_call: Callable[..., Any], args: Any, kwargs: dict[str, Any], now: _Situation) -> Any:

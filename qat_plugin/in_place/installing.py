@@ -18,13 +18,15 @@ from qat_plugin.in_place.slots import Slot, Slots, Use
 from qat_plugin.in_place.splitting import parts_of
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
+from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wiring import introduce_neighbours
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import Body, BodyReader, is_glue
-from qat_plugin.tracing.graph import Node
-from qat_plugin.tracing.handlers import handler_of, install_handler
+from qat_plugin.tracing.call_paths import path_inside
+from qat_plugin.tracing.graph import KnownCall, Node
+from qat_plugin.tracing.handlers import handler_of, install_handler, make_known
 from qat_plugin.tracing.signatures import Signature
 
 
@@ -72,6 +74,20 @@ def _restored(entry: dict[str, Any], **given: Any) -> Any:
     return cls.from_config(entry["settings"] | given)
 
 
+def _make_calls_known(contents: Contents) -> None:
+    """A model that is cut from a Functional one runs its calls without it, and must find the same quantizers."""
+    nodes = (node for body in contents.bodies if body.signature is None for node in body.graph.nodes)
+    for node in nodes:
+        handler = contents.glue.get(node.key) or handler_of(node.op)
+        if node.key in contents.glue or (handler is not None and _has_several_calls(node.op)):
+            make_known(node, KnownCall(handler, path_inside((), contents.name, node.key, node.call_number)))
+
+
+def _has_several_calls(layer: keras.Layer) -> bool:
+    """Or a layer inside it has."""
+    return any(handler.contents.slots.calls for handler in layers_of(layer, InPlace))
+
+
 class _Installer:
     def __init__(self, record: dict[str, Any]) -> None:
         self._record = record
@@ -89,6 +105,8 @@ class _Installer:
         for handler, entry in self._split_ones.items():
             if missing := entry["wrappers"].keys() - handler.contents.parts.keys():
                 raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
+        for handler in self._made:
+            _make_calls_known(handler.contents)
 
     def _visit(self, call: Node, entry: dict[str, Any], handler: InPlace | None = None) -> None:
         """`handler` is given for glue: an op between the block's layers, which has no layer to attach it to."""

@@ -1,7 +1,8 @@
 """Tell apart the calls of a layer that the user's own code calls more than once.
 
 A call's path has an entry for each kept block around it, which says what that block calls, and which time.
-A running block gives its layers their paths. A call from anywhere else, such as a training step, has an empty one.
+A running block gives its layers their paths. A model that was cut from a Functional one has them in Keras's records of
+its calls. A call from anywhere else, such as a training step, has an empty one.
 """
 
 import contextlib
@@ -50,7 +51,7 @@ def kept_calls(node: Node) -> list[Node]:
 
 def path_of(calls: Sequence[Node], name_of: Callable[[Node], str]) -> CallPath:
     """`calls` are as `kept_calls` gives them, and `name_of` names a block."""
-    path = outermost_path(calls[0].call_number)
+    path = calls[0].known.path if calls[0].known else outermost_path(calls[0].call_number)
     for block, call in itertools.pairwise(calls):
         path = path_inside(path, name_of(block), call.key, call.call_number)
     return path

@@ -63,6 +63,18 @@ class Part(NamedTuple):
     role: str
 
 
+# The keyword under which a call gets its `KnownCall`.
+KNOWN_CALL = "qat_known_call"
+
+
+@dataclass(frozen=True)
+class KnownCall:
+    """Which call of a kept Functional model a node of Keras is, and the handler that quantizes it."""
+
+    handler: Any
+    path: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class Node:
     """One call of a layer or of a `keras.ops` operation. Calls of the same layer share a name."""
@@ -85,6 +97,8 @@ class Node:
     key: str = ""
     # There, how many calls of the same layer come before it. A kept block that is called several times has one too.
     call_number: int | None = None
+    # For a call that a model has because it was cut from a kept one.
+    known: KnownCall | None = None
 
     def whole_if(self, *roles: str) -> str | None:
         """The layer that this one was split from, if it has one of these roles in it."""

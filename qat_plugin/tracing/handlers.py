@@ -6,10 +6,13 @@ from typing import Any
 
 import keras
 
+from qat_plugin.tracing.graph import KNOWN_CALL, KnownCall, Node
 from qat_plugin.tracing.keras_private import (
+    add_keyword,
     add_sublayer,
     calls_of,
     mask_on,
+    producing_call,
     standardized_inputs,
     sublayers,
     takes_mask,
@@ -44,16 +47,30 @@ def has_handlers(op: Any) -> bool:
 
 
 def install_handler(layer: keras.Layer, handler: keras.Layer) -> None:
-    """From now on, `handler.answer(layer, own_call, args, kwargs)` is the layer's `call`."""
-
-    @functools.wraps(type(layer).call, updated=())
-    def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        return handler_of(self).answer(self, type(self).call.__get__(self), args, kwargs)
-
+    """From now on, `handler.answer(layer, own_call, args, kwargs, path)` is the layer's `call`."""
     with unlocked(layer):
         setattr(layer, HANDLER, handler)
         add_sublayer(layer, handler)
-    vars(layer)["call"] = MethodType(call, layer)
+    _redirect_calls(layer)
+
+
+def make_known(node: Node, known: KnownCall) -> None:
+    """Keras's record of the call gets its path, and so does any model that is cut from the one which has the call."""
+    add_keyword(producing_call(node.outputs[0]), KNOWN_CALL, known)
+    _redirect_calls(node.op)
+
+
+def _redirect_calls(op: keras.Operation) -> None:
+    @functools.wraps(type(op).call, updated=())
+    def call(self: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+        own_call = type(self).call.__get__(self)
+        known = kwargs.pop(KNOWN_CALL, None) or KnownCall(handler_of(self), ())
+        if known.handler is None:
+            # It is glue, which its block rounds.
+            return own_call(*args, **kwargs)
+        return known.handler.answer(self, own_call, args, kwargs, known.path)
+
+    vars(op)["call"] = MethodType(call, op)
 
 
 def flat_inputs(model: keras.Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

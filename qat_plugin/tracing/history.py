@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from qat_plugin.tracing.graph import Graph, Node, StandInMask, Tensor
-from qat_plugin.tracing.keras_private import calls_after, calls_of, maker, producing_call, takes_training
+from qat_plugin.tracing.graph import KNOWN_CALL, Graph, Node, StandInMask, Tensor
+from qat_plugin.tracing.keras_private import added_keyword, calls_after, calls_of, maker, producing_call, takes_training
 
 
 def first_source(tensor: Tensor) -> Tensor | None:
@@ -83,7 +83,8 @@ def _read(op: Any, call: Any) -> Node:
     for key in [key for key in kwargs if key.endswith("mask")]:
         if all(mask is None or isinstance(mask, StandInMask) for mask in keras.tree.flatten(kwargs[key])):
             del kwargs[key]
-    return Node(op.name, op, tuple(call.arguments.args), kwargs, list(call.outputs), training)
+    known = added_keyword(call, KNOWN_CALL)
+    return Node(op.name, op, tuple(call.arguments.args), kwargs, list(call.outputs), training, known=known)
 
 
 def _filled_in(op: Any) -> dict[str, Any]:

@@ -234,6 +234,25 @@ def calls_after(op: keras.Operation) -> list[Any]:
     return op._outbound_nodes
 
 
+def add_keyword(call: Any, name: str, value: Any) -> None:
+    """Each model that runs the recorded call passes this argument too. Its config and its clones do not have it."""
+    op, arguments = call.operation, call.arguments
+
+    def fill_in(tensors: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
+        args, kwargs = type(arguments).fill_in(arguments, tensors)
+        is_symbolic = any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((args, kwargs)))
+        return args, kwargs if is_symbolic else {**kwargs, name: value}
+
+    vars(arguments).update({"fill_in": fill_in, name: value})
+    if isinstance(op, keras.Layer) and name not in (parameters := op._call_signature.parameters):
+        added = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        op._call_signature = inspect.Signature(sorted([*parameters.values(), added], key=lambda each: each.kind))
+
+
+def added_keyword(call: Any, name: str) -> Any:
+    return vars(call.arguments).get(name)
+
+
 def functional_inside(model: keras.Sequential) -> keras.Model | None:
     return model._functional
 
@@ -275,6 +294,8 @@ def fresh_fields_of_clone(clone: keras.Model) -> set[str]:
 def uncalled_copy(op: keras.Operation) -> keras.Operation:
     twin = object.__new__(type(op))
     vars(twin).update(vars(op), _inbound_nodes=[], _outbound_nodes=[])
+    # It would be bound to the original.
+    vars(twin).pop("call", None)
     return twin
 
 

@@ -84,7 +84,7 @@ class _Tracer:
             if type(op) is FixedMode:
                 op, training, number = op.layer, op.mode, op.call_number
             name = self._name(op, call.name, parent)
-            node = Node(name, op, args, kwargs, training=training, key=call.key, call_number=number)
+            node = Node(name, op, args, kwargs, training=training, key=call.key, call_number=number, known=call.known)
             node.part = call.part or read_part(op)
             if parent is not None:
                 if node.part is not None:

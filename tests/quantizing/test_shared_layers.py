@@ -150,3 +150,39 @@ def test_the_count_of_a_loop_can_be_set_later():
         qmodel.count = model.count
         assert error(outputs(model, X), outputs(qmodel, X)) < 0.08
         assert error(outputs(qmodel, X), outputs(qat.freeze(qmodel), X)) < 1e-3
+
+
+def with_calls_to_tell_apart(inner):
+    x = keras.Input((8,))
+    small = inner(x)
+    # These ops have quantizers, and no layer to hold them.
+    large = inner(ops.relu(small) * 100 + small)
+    return keras.Model(x, [layers.Dense(2, name="small")(small), layers.Dense(2, name="large")(large)])
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("inner", "target"),
+    [
+        (lambda: layers.Dense(8), "litert"),
+        once(lambda: keras.Sequential([keras.Input((8,)), layers.Dense(8)]), "tensorrt"),
+        once(Block, "onnxruntime"),
+    ],
+)
+def test_a_model_that_is_cut_from_a_kept_one_gives_what_that_gives(inner, target, tmp_path):
+    model = with_calls_to_tell_apart(inner())
+    qmodel = qat.quantize(model, calibration_data=X, keep_class=True, target=target)
+    expected = outputs(qmodel, X)
+    assert error(outputs(model, X), expected) < 0.04
+    for kept in qmodel, reloaded(qmodel, tmp_path):
+        for name, own in zip(["small", "large"], expected, strict=True):
+            assert_same([own], outputs(keras.Model(kept.input, kept.get_layer(name).output), X))
+    cut = keras.Model(qmodel.input, qmodel.output)
+    assert error(expected, cut.predict_on_batch(X)) < 1e-3
+    assert error(expected, outputs(qat.freeze(cut), X)) < 1e-3
+    qat.export(cut, tmp_path / "file", format=FORMATS[target], validation_data=X)
+    assert error(outputs(model, X), outputs(qat.strip(cut), X)) < 1e-5
+    # In training, each call moves its own range.
+    cut(10 * X, training=True)
+    assert_same(outputs(qmodel, X), outputs(cut, X))
+    assert error(outputs(model, X), outputs(cut, X)) < 0.3
