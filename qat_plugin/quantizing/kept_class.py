@@ -28,7 +28,7 @@ from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import build_on
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.graph import Node, Tensor, like, mask_of, tensors_in
-from qat_plugin.tracing.handlers import KeptClass, handler_of, own_class
+from qat_plugin.tracing.handlers import KeptClass, handler_of, own_class, saving_the_record
 from qat_plugin.tracing.keras_private import forget_compiled_metrics
 from qat_plugin.tracing.modes import model_mode
 from qat_plugin.tracing.rebuilding import computes_in_float16
@@ -72,7 +72,7 @@ class QuantizedInPlace(KeptClass):
         # It refuses an attribute that no longer suits the quantizers, with which the file would not load.
         flat_view(self)
         try:
-            with _in_their_own_classes(self):
+            with _in_their_own_classes(self), saving_the_record():
                 in_float = keras.saving.serialize_keras_object(self)
         except NotImplementedError as error:
             raise _Unsaveable(

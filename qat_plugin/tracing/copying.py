@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from qat_plugin.tracing.graph import Graph
-from qat_plugin.tracing.handlers import HANDLER, Holder, handler_of, own_class
+from qat_plugin.tracing.handlers import INSTALLED, Holder, handler_of, own_class
 from qat_plugin.tracing.keras_private import (
     attributes_of,
     autocasts,
@@ -73,7 +73,7 @@ class Copier:
 
     def _left_out(self, layer: keras.Layer) -> set[str]:
         """The attributes that the copy does not get."""
-        quantized = {"call", HANDLER} if self._in_float and handler_of(layer) is not None else set()
+        quantized = set(INSTALLED) if self._in_float and handler_of(layer) is not None else set()
         return quantized | fields_never_copied(layer)
 
     def _model(self, model: keras.Model) -> None:

@@ -1,11 +1,15 @@
 """Let a layer keep its class, attributes and weights, while a layer of ours, its handler, answers its calls."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
 import keras
 
+from qat_plugin.errors import QATError
 from qat_plugin.tracing.graph import KNOWN_CALL, KnownCall, Node
 from qat_plugin.tracing.keras_private import (
     add_keyword,
@@ -22,6 +26,9 @@ from qat_plugin.tracing.keras_private import (
 
 # The layer's attribute that holds the handler. It is part of the paths in weights files.
 HANDLER = "qat_in_place"
+# All the attributes that a layer gets with its handler.
+INSTALLED = frozenset({HANDLER, "call", "get_build_config"})
+_SAVES_THE_RECORD = ContextVar("saves_the_record", default=False)
 
 
 class Holder:
@@ -52,6 +59,28 @@ def install_handler(layer: keras.Layer, handler: keras.Layer) -> None:
         setattr(layer, HANDLER, handler)
         add_sublayer(layer, handler)
     _redirect_calls(layer)
+    vars(layer)["get_build_config"] = MethodType(_build_config, layer)
+
+
+@contextlib.contextmanager
+def saving_the_record() -> Iterator[None]:
+    """The layers that are serialized in the block may be so in float, as their kept class saves their quantizers."""
+    token = _SAVES_THE_RECORD.set(True)
+    try:
+        yield
+    finally:
+        _SAVES_THE_RECORD.reset(token)
+
+
+def _build_config(layer: keras.Layer) -> Any:
+    """Keras asks for it only to serialize the layer, which by itself would load in float."""
+    if not (isinstance(layer, KeptClass) or _SAVES_THE_RECORD.get()):
+        raise QATError(
+            f"{layer.name!r} belongs to a model or block that kept its class, and would lose its quantizers if it were "
+            "saved apart from that. Save the whole quantized model and cut it after loading, or use save_weights or "
+            "freeze, or quantize with keep_class=False."
+        )
+    return type(layer).get_build_config(layer)
 
 
 def make_known(node: Node, known: KnownCall) -> None:

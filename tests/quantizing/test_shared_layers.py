@@ -182,7 +182,9 @@ def test_a_model_that_is_cut_from_a_kept_one_gives_what_that_gives(inner, target
     assert error(expected, outputs(qat.freeze(cut), X)) < 1e-3
     qat.export(cut, tmp_path / "file", format=FORMATS[target], validation_data=X)
     assert error(outputs(model, X), outputs(qat.strip(cut), X)) < 1e-5
-    # In training, each call moves its own range.
-    cut(10 * X, training=True)
-    assert_same(outputs(qmodel, X), outputs(cut, X))
-    assert error(outputs(model, X), outputs(cut, X)) < 0.3
+    with pytest.raises(qat.QATError, match="would lose its quantizers"):
+        cut.save(tmp_path / "cut.keras")
+    qat.strip(cut).save(tmp_path / "cut.keras")
+    # In training too, each call moves its own range.
+    kept(2 * X, training=True), cut(2 * X, training=True)
+    assert error(outputs(kept, X), outputs(cut, X)) < 1e-6 < error(expected, outputs(cut, X))
