@@ -16,6 +16,7 @@ import numpy as np
 
 from qat_plugin.checkpoints.keys import Names, translation
 from qat_plugin.checkpoints.matching import match_quantizers
+from qat_plugin.checkpoints.optimizer_state import SavedVariables, Variables, optimizer_entries
 from qat_plugin.errors import some
 from qat_plugin.in_place.flat_view import flat_view
 from qat_plugin.in_place.handler import InPlace
@@ -30,7 +31,7 @@ from qat_plugin.tracing.call_paths import kept_calls
 from qat_plugin.tracing.graph import Graph, Tensor
 from qat_plugin.tracing.handlers import HANDLER, handler_of
 from qat_plugin.tracing.importing import keeps_quantization
-from qat_plugin.tracing.keras_private import direct_sublayers, own_variables
+from qat_plugin.tracing.keras_private import direct_sublayers, own_variables, sublayers, trained_by
 from qat_plugin.tracing.saving import WeightsFile
 
 # A layer, and the label of a quantizer or a wrapper at it.
@@ -53,19 +54,23 @@ class _SavedQuantizer:
 
 
 class BlocksByKey:
-    """`layers` are a model's `layers_in_files`. `saved_path` gives the file's path for one of theirs, if it has one."""
+    """`members` are a model's `members_in_files`. `saved_path` gives the file's path for one of theirs, or None."""
 
-    def __init__(
-        self, file: WeightsFile, layers: dict[str, keras.Layer], saved_path: Callable[[str], str | None]
-    ) -> None:
-        self._file, self._model = file, layers[""]
+    def __init__(self, file: WeightsFile, members: dict[str, Any], saved_path: Callable[[str], str | None]) -> None:
+        self._file, self._model = file, members[""]
+        # By its path in the model: an optimizer, and its path in the file.
+        self._optimizers = {
+            path: (member, saved)
+            for path, member in members.items()
+            if isinstance(member, keras.Optimizer) and member.built and (saved := saved_path(path)) is not None
+        }
         # Of each layer's handler: the path in the model, the path in the file, and what the file says is there.
         self._own_paths: dict[keras.Layer, str] = {}
         self._saved_paths: dict[keras.Layer, str] = {}
         self._saved_plans: dict[keras.Layer, Entry] = {}
-        for path, layer in layers.items():
+        for path, layer in members.items():
             own = f"{path}/{HANDLER}".lstrip("/")
-            if isinstance(layer, InPlace) or (saved := saved_path(own)) is None:
+            if isinstance(layer, InPlace | keras.Optimizer) or (saved := saved_path(own)) is None:
                 continue
             self._own_paths[layer], self._saved_paths[layer] = own, saved
             if MARK in file.keys(saved):
@@ -86,7 +91,9 @@ class BlocksByKey:
                 saved = decoded(self._file.entry(path, key)) if key in self._file.keys(path) else None
                 if saved != [member.planned()]:
                     return True
-        return False
+        if not any(_has_ops_that_train(layer) for layer in self._handlers):
+            return False
+        return any(0 < len(self._file.keys(saved)) < len(own.variables) for own, saved in self._optimizers.values())
 
     @property
     def is_any_gone(self) -> bool:
@@ -104,9 +111,34 @@ class BlocksByKey:
             given[self._own_paths[layer]] = entries
         return given
 
-    def trained_variables(self, layer: keras.Layer) -> list[keras.Variable | None]:
-        """The layer's, in the order that they had in the file. None is a learned scale that is gone."""
-        gains = {saved: quantizer.trainable_variables for quantizer, saved in reversed(self._taken.items())}
+    def optimizer_entries(self, but: keras.Optimizer | None = None) -> dict[str, dict[str, Any]]:
+        """What the file would hold for the optimizers, by path. `entries` must have been called."""
+        given: dict[str, dict[str, Any]] = {}
+        for path, (optimizer, saved_path) in self._optimizers.items():
+            if optimizer is not but:
+                readings = (self._saved_as(trained_by(optimizer), with_ops) for with_ops in (True, False))
+                given |= optimizer_entries(self._file.read(saved_path), optimizer, path, *readings)
+        return given
+
+    def _saved_as(self, variables: list[keras.Variable], with_ops: bool) -> Iterator[SavedVariables]:
+        """An optimizer may train only some layers, as a GAN's does. Each is the largest whose variables come next."""
+        owned = {layer: list(map(id, layer.trainable_variables)) for layer in self._own_paths}
+        ids, start = list(map(id, variables)), 0
+        found: Variables = []
+        while start < len(ids):
+            coming = [layer for layer, own in owned.items() if own and ids[start : start + len(own)] == own]
+            layer = max(coming, key=lambda layer: len(owned[layer]), default=None)
+            found += [variables[start]] if layer is None else self.trained_variables(layer, with_ops)
+            start += 1 if layer is None else len(owned[layer])
+        yield SavedVariables("", 0, found)
+
+    def trained_variables(self, layer: keras.Layer, with_ops: bool) -> Variables:
+        """The layer's, in the order that they had in the file. None is a learned scale that is gone.
+
+        On Keras 3.12, files of format 3 are without the scales at the `keras.ops` calls of a Functional model.
+        """
+        inside = set(sublayers(layer))
+        gains = {saved: own.trainable_variables for own, saved in reversed(self._taken.items()) if own in inside}
         seen: set[_SavedQuantizer] = set()
 
         def walk(owner: keras.Layer) -> Iterator[keras.Variable | None]:
@@ -114,6 +146,8 @@ class BlocksByKey:
             for inner in direct_sublayers(owner):
                 if not isinstance(inner, InPlace):
                     yield from walk(inner)
+            if isinstance(owner, keras.Function) and not with_ops:
+                return
             for label in sorted(self._saved_labels(owner), key=lambda label: self._rank(owner, label)):
                 saved = self._saved_quantizers.get((owner, label))
                 if saved is None:
@@ -249,6 +283,10 @@ class BlocksByKey:
         while (node := self._graph.producer.get(tensor)) is not None and keeps_quantization(node):
             tensor = node.inputs[0]
         return tensor
+
+
+def _has_ops_that_train(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.Function) and bool(handler_of(layer).trainable_variables)
 
 
 def _part_in(label: str) -> str:

@@ -19,7 +19,7 @@ from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
 from qat_plugin.checkpoints.keys import producer_of, stem_of
 from qat_plugin.checkpoints.listing import FROZEN, Listed, listing, own_listing, own_names
 from qat_plugin.checkpoints.matching import match_quantizers
-from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
+from qat_plugin.checkpoints.optimizer_state import SavedVariables, Variables, optimizer_entries
 from qat_plugin.errors import some, warn
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
 from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
@@ -47,6 +47,8 @@ class _Sources:
     variables: dict[int, tuple[str, str]] = field(default_factory=dict)
     # The variables that each layer of the file had, as far as they train. None stands for one that is gone.
     trained: dict[Listed, list[keras.Variable | None]] = field(default_factory=dict)
+    # The same for kept blocks, as `BlocksByKey.trained_variables` gives them without ops.
+    trained_without_ops: dict[Listed, list[keras.Variable | None]] = field(default_factory=dict)
 
 
 class KeyedLoad:
@@ -69,10 +71,10 @@ class KeyedLoad:
         # The layers that the file has whole, and the model in parts.
         self._split: set[str] = set()
 
-    def redirect(self, order: list[str] | None, kept: dict[str, keras.Layer]) -> None:
+    def redirect(self, order: list[str] | None, kept: dict[str, Any]) -> None:
         """Have the rest of this load read each layer from its own place.
 
-        `order` is that of the file's layers. If the model has kept blocks, `kept` is its `layers_in_files`.
+        `order` is that of the file's layers. If the model has kept blocks, `kept` is its `members_in_files`.
         """
         self._require_same_kind()
         for saved in self._saved:
@@ -97,7 +99,9 @@ class KeyedLoad:
                 is_any_gone, dormant = is_any_gone or blocks.is_any_gone, dormant + blocks.dormant
         if (optimizer := getattr(self._model, "optimizer", None)) is not None:
             with self._going_on():
-                self._given |= optimizer_entries(self._file, self._model, self._saved_variables(order))
+                trained = self._sources.trained
+                readings = (self._saved_variables(order, trained | x) for x in ({}, self._sources.trained_without_ops))
+                self._given |= optimizer_entries(self._file.read("optimizer"), optimizer, "optimizer", *readings)
             if self._errors:
                 self._given |= entries_of(optimizer, "optimizer")
         self._file.serve(self._given, lambda path: moved_path(path, moved))
@@ -105,14 +109,16 @@ class KeyedLoad:
             raise self._errors[0]
         warn_of_other_places(is_any_gone, dormant)
 
-    def _find_in_blocks(self, kept: dict[str, keras.Layer], moved: dict[str, str]) -> BlocksByKey:
+    def _find_in_blocks(self, kept: dict[str, Any], moved: dict[str, str]) -> BlocksByKey:
         blocks = BlocksByKey(self._file, kept, lambda path: moved_path(path, moved))
         if blocks.differs:
             self._given |= blocks.entries(has_same_settings=self._has_same_settings)
             saved_at = {saved.path: saved for saved in self._saved}
             for layer, path in self._sources.layers.items():
                 if has_handlers(layer):
-                    self._sources.trained[saved_at[path]] = blocks.trained_variables(layer)
+                    self._sources.trained[saved_at[path]] = blocks.trained_variables(layer, with_ops=True)
+                    self._sources.trained_without_ops[saved_at[path]] = blocks.trained_variables(layer, with_ops=False)
+            self._given |= blocks.optimizer_entries(but=getattr(self._model, "optimizer", None))
         return blocks
 
     @contextlib.contextmanager
@@ -291,12 +297,11 @@ class KeyedLoad:
             name, node = self._name_of_maker(node.inputs[0]), self._source.producer.get(node.inputs[0])
         return name
 
-    def _saved_variables(self, order: list[str] | None) -> Iterator[SavedVariables]:
+    def _saved_variables(self, order: list[str] | None, trained: dict[Listed, Variables]) -> Iterator[SavedVariables]:
         """The file's layers that train. Up to format 3, a file does not state their order."""
         rank = {place: index for index, place in enumerate(order or self._file.order_of_writing())}
-        trained = [saved for saved, variables in self._sources.trained.items() if variables]
-        for saved in sorted(trained, key=lambda saved: rank.get(saved.place, len(rank))):
-            yield SavedVariables(saved.cls, saved.number, self._sources.trained[saved])
+        for saved in sorted(filter(trained.get, trained), key=lambda saved: rank.get(saved.place, len(rank))):
+            yield SavedVariables(saved.cls, saved.number, trained[saved])
 
 
 def warn_of_other_places(is_any_gone: bool, dormant: list[str]) -> None:

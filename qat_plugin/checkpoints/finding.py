@@ -12,7 +12,6 @@ import keras
 from qat_plugin.checkpoints.blocks_by_key import BlocksByKey
 from qat_plugin.checkpoints.by_key import KeyedLoad, warn_of_other_places
 from qat_plugin.checkpoints.listing import has_same_layout, listing
-from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.layers.plans import (
     MARK,
     REMEDY,
@@ -28,7 +27,7 @@ from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.tracing.graph import Graph
 from qat_plugin.tracing.handlers import HANDLER, handler_of, has_handlers
-from qat_plugin.tracing.keras_private import current_path_in, layers_in_files
+from qat_plugin.tracing.keras_private import current_path_in, members_in_files
 from qat_plugin.tracing.saving import (
     WeightsFile,
     layer_paths,
@@ -90,7 +89,7 @@ def find_layers(store: Any, model: keras.Model, origin: Origin | None) -> None:
     if saved and (has_same_settings is False or (is_same and origin is None)):
         require_same(saved, _plan(model), [layer.name for layer in layers])
     is_same = is_same and saved in ([], _plan(model))
-    kept = layers_in_files(model) if has_handlers(model) else {}
+    kept = members_in_files(model) if has_handlers(model) else {}
     if is_same and kept and has_same_settings is not False:
         is_same = not BlocksByKey(file, kept, lambda path: path).differs
         if is_same:
@@ -118,12 +117,12 @@ def find_quantizers(store: Any, model: keras.Model) -> None:
     # Where it is of other settings, each layer refuses what it cannot take.
     if has_same_settings is False:
         return
-    blocks = BlocksByKey(file, layers_in_files(model), lambda path: path)
+    blocks = BlocksByKey(file, members_in_files(model), lambda path: path)
     if not blocks.differs:
         _note_as_same(store, root)
         return
     given = blocks.entries(has_same_settings=bool(has_same_settings))
-    given |= optimizer_entries(file, model, [SavedVariables("", 0, blocks.trained_variables(model))])
+    given |= blocks.optimizer_entries()
     file.serve(given)
     warn_of_other_places(blocks.is_any_gone, blocks.dormant)
 

@@ -18,7 +18,7 @@ from qat_plugin.layers.plans import (
     OtherPlanError,
 )
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.tracing.keras_private import own_variables, remake
+from qat_plugin.tracing.keras_private import optimizers_in, own_variables, remake
 
 
 def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +78,7 @@ def check_whole_h5_model(path: Any, model: keras.Model) -> None:
 def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage]]:
     """Keras goes on loading after an error. The layers' warnings wait for success, as an error undoes their cause."""
     optimizer = getattr(model, "optimizer", None)
-    variables = [*model.variables, *getattr(optimizer, "variables", ())]
+    variables = [*model.variables, *(variable for each in optimizers_in(model) for variable in each.variables)]
     wrappers = {layer: (type(layer), own_variables(layer)) for layer in layers_of(model, QuantizedLayer)}
     values = [variable.numpy() for variable in variables]
     attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}

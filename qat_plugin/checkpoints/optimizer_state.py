@@ -11,11 +11,12 @@ from typing import Any
 import keras
 
 from qat_plugin.layers.plans import OtherPlanError
-from qat_plugin.tracing.keras_private import unbuilt_twin
-from qat_plugin.tracing.saving import WeightsFile
+from qat_plugin.tracing.keras_private import trained_by, unbuilt_twin
 
 Shape = tuple[int, ...]
 Variables = list[keras.Variable | None]
+# A variable of an optimizer: the index of the model's variable that it is for, what it holds, and its shape.
+OptimizerSlot = tuple[int | None, str, Shape]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,20 +32,23 @@ class SavedVariables:
         return [() if variable is None else tuple(variable.shape) for variable in self.variables]
 
 
-def optimizer_entries(file: WeightsFile, model: keras.Model, layers: Iterable[SavedVariables]) -> dict[str, Any]:
-    """What the file would hold had it been saved from this model, by path. `layers` are in their likeliest order."""
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None or not optimizer.built or not (saved := file.read("optimizer")):
-        return {}
-    return moved_optimizer_entries(saved, model, list(layers))
+def optimizer_entries(
+    saved: dict[str, Any], optimizer: keras.Optimizer, path: str, *readings: Iterable[SavedVariables]
+) -> dict[str, Any]:
+    """What the file would hold for the optimizer at `path` had it been saved from this model, by path.
+
+    A reading has the layers that it trained, in their likeliest order. The first with the right count is taken.
+    """
+    for layers in map(list, readings) if optimizer.built and saved else ():
+        if len(slots := _slots(optimizer, _flat(layers))) == len(saved):
+            return _moved_entries(saved, optimizer, path, layers, slots)
+    # It is another optimizer, of which Keras warns.
+    return {}
 
 
-def moved_optimizer_entries(saved: dict[str, Any], model: keras.Model, layers: list[SavedVariables]) -> dict[str, Any]:
-    optimizer = model.optimizer
-    slots = _slots(optimizer, _flat(layers))
-    if len(slots) != len(saved):
-        # It is another optimizer, of which Keras warns.
-        return {}
+def _moved_entries(
+    saved: dict[str, Any], optimizer: Any, path: str, layers: list[SavedVariables], slots: list[OptimizerSlot]
+) -> dict[str, Any]:
     shapes = [saved[str(index)].shape for index in range(len(saved))]
     # The first slot of a variable has its shape, and its place does not depend on the others' shapes.
     first = {owner: shape for (owner, _, _), shape in reversed(list(zip(slots, shapes, strict=True)))}
@@ -56,10 +60,10 @@ def moved_optimizer_entries(saved: dict[str, Any], model: keras.Model, layers: l
         (None if owner is None else id(variables[owner]), role): saved[str(index)]
         for index, (owner, role, _) in enumerate(slots)
     }
-    own = model.trainable_variables
+    own = trained_by(optimizer)
     keys = [(None if owner is None else id(own[owner]), role) for owner, role, _ in _slots(optimizer, list(own))]
     found = {id(x): values.get(key, x) for x, key in zip(optimizer.variables, keys, strict=True)}
-    entries, path = {}, "optimizer"
+    entries = {}
     while optimizer is not None:
         entries[path] = {str(index): _as_array(found[id(x)]) for index, x in enumerate(optimizer.variables)}
         optimizer, path = getattr(optimizer, "inner_optimizer", None), f"{path}/inner_optimizer"
@@ -76,8 +80,8 @@ def _flat(layers: Iterable[SavedVariables]) -> Variables:
     return list({object() if x is None else id(x): x for x in variables}.values())
 
 
-def _slots(optimizer: keras.Optimizer, variables: Variables) -> list[tuple[int | None, str, Shape]]:
-    """For each variable of such an optimizer: which of `variables` it is for, what it holds, and its shape."""
+def _slots(optimizer: keras.Optimizer, variables: Variables) -> list[OptimizerSlot]:
+    """Those of such an optimizer for `variables`."""
     twin = unbuilt_twin(optimizer)
     # An optimizer names its variables after those that they are for. Muon also chooses its method by that name.
     kinds = [((), "") if x is None else (x.shape, x.path.replace("/", "_")) for x in variables]

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from qat_plugin.checkpoints.loading import undone_on_error
-from qat_plugin.checkpoints.optimizer_state import SavedVariables, moved_optimizer_entries
+from qat_plugin.checkpoints.optimizer_state import SavedVariables, optimizer_entries
 from qat_plugin.in_place.flat_view import flat_view
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.plans import OtherPlanError
@@ -38,7 +38,7 @@ def load_flat_weights(
         if optimizer is not None and optimizer.built:
             trained = SavedVariables("", 0, [own_variable[id(variable)] for variable in twin.trainable_variables])
             saved = {str(index): variable.numpy() for index, variable in enumerate(twin.optimizer.variables)}
-            optimizer.load_own_variables(moved_optimizer_entries(saved, qmodel, [trained])["optimizer"])
+            optimizer.load_own_variables(optimizer_entries(saved, optimizer, "", [trained])[""])
 
 
 def _same_calls(flat: Graph, kept: Graph) -> Iterator[tuple[Node, Node]]:

@@ -450,6 +450,20 @@ def update_one_by_one(optimizer: keras.Optimizer) -> None:
         vars(optimizer)["_parallel_update_step"] = functools.partial(stock, optimizer)
 
 
+def optimizers_in(layer: keras.Layer) -> list[keras.Optimizer]:
+    """Those in attributes of the layer and of the layers inside it, also in a list or a dict."""
+    found = []
+    for value in (value for inner in sublayers(layer) for value in vars(inner).values()):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        found += [item for item in items if isinstance(item, keras.Optimizer)]
+    return found
+
+
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables for which it was built."""
+    return list(optimizer._trainable_variables)
+
+
 def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:
     """One that makes the same variables. A stock schedule stands in for the user's, which may have no config."""
     if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
@@ -482,7 +496,12 @@ def entries_of(layer: keras.Layer, path: str) -> dict[str, dict[str, Any]]:
 
 def layers_in_files(layer: keras.Layer) -> dict[str, keras.Layer]:
     """The layer and those inside it, by their paths in its weights file."""
-    by_id = {id(inner): inner for inner in sublayers(layer)}
+    return {path: member for path, member in members_in_files(layer).items() if isinstance(member, keras.Layer)}
+
+
+def members_in_files(layer: keras.Layer) -> dict[str, Any]:
+    """`layers_in_files`, and the optimizers of them all."""
+    by_id = {id(member): member for member in (*sublayers(layer), *optimizers_in(layer))}
     return {path: by_id[saved] for path, saved in _saved_in_memory(layer, "")[1].items() if saved in by_id}
 
 
