@@ -43,7 +43,7 @@ assert exported.accuracy > scores["float"] - 0.02 and exported.top1_agreement > 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_draws_and_keeps_its_word(path, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("children")))
     notebook = nbformat.read(shutil.copy(path, tmp_path), as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs before committing."
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.stem]))
