@@ -48,7 +48,7 @@ def least_error_scales(blocks: Any, qtype: QType, importance: Any = None) -> Any
     for shrink in _SHRINKS if importance is None or qtype.is_float else _SHRINKS_BEFORE_ADAPTING:
         scales = storable(reach * shrink, qtype)
         errors = ops.square(nearest(blocks / scales, qtype) * scales - blocks)
-        errors = ops.sum(errors if importance is None else errors * importance, 2, keepdims=True)
+        errors = ops.sum(errors if importance is None else ops.multiply(errors, importance), 2, keepdims=True)
         best = ops.where(errors < least, scales, best)
         least = ops.minimum(errors, least)
     return storable(best, qtype)

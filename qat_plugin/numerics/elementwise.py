@@ -32,6 +32,8 @@ def fp8_scales(scales: Any, largest: Any) -> Any:
 
 def snap_elementwise(x: Any, scale: Any, qtype: QType) -> Any:
     """`scale` broadcasts against `x`."""
+    # Torch cannot divide a tensor that has a gradient by a NumPy array.
+    scale = ops.convert_to_tensor(scale, "float32")
     if not qtype.dynamic_block:
         return nearest(x / scale, qtype) * scale
     blocks = ops.reshape(x, (-1, qtype.dynamic_block))

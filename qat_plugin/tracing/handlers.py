@@ -58,6 +58,8 @@ def install_handler(layer: keras.Layer, handler: keras.Layer) -> None:
     with unlocked(layer):
         setattr(layer, HANDLER, handler)
         add_sublayer(layer, handler)
+    # Torch keeps an attribute that is a layer elsewhere.
+    vars(layer).setdefault(HANDLER, handler)
     _redirect_calls(layer)
     vars(layer)["get_build_config"] = MethodType(_build_config, layer)
 

@@ -48,6 +48,16 @@ qmodel.train_on_batch(np.ones((1, 8)), np.full((1, 8), 100.0))
 moved = qmodel.get_layer("a").kernel.numpy() - dense.get_layer("a").kernel.numpy()
 assert np.median(moved) > 4e-5
 
+# Kernels in blocks, small floats and a model that keeps its class calibrate and train.
+wide = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+rows = np.random.default_rng(0).normal(size=(64, 64)).astype("float32")
+in_blocks = qat.Scheme(weight_bits=4, activation_bits=None, block_size=32, adaptive_rounding=True)
+for scheme, keep_class in (in_blocks, False), ("fp8", True):
+    qmodel = qat.quantize(wide, scheme, calibration_data=rows, keep_class=keep_class)
+    qmodel.compile(keras.optimizers.Adam(0.02), "mse")
+    losses = [qmodel.train_on_batch(rows, rows) for _ in range(4)]
+    assert losses[-1] < 0.9 * losses[0]
+
 # Layers that are taken out of a block, or split, get names with dots, which torch refuses in a variable's path.
 inputs = keras.Input((4, 8))
 block = keras.Sequential([keras.layers.Dense(8), keras.layers.LayerNormalization()], name="block")
