@@ -67,7 +67,10 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         return "float16"
 
     def block_scales(self) -> Any:
-        return storable(with_gain(self.base_scale, self.gain), self.qtype)
+        return self._storable(with_gain(self.base_scale, self.gain))
+
+    def _storable(self, scales: Any) -> Any:
+        return storable(scales, self.qtype)
 
     def _on_base_scales(self) -> Any:
         return self._in_blocks(super().latent_kernel())

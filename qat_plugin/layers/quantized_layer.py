@@ -259,7 +259,11 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         scales, peaks, spreads = map(ops.stop_gradient, self._scales_peaks_and_spreads())
         factor = refit_factor(*(ops.reshape(each, (-1,)) for each in (scales, peaks, spreads)), self.qtype)
         factor = either(moves, lambda: ops.reshape(factor, self.base_scale.shape), lambda: 1.0)
-        self.base_scale.assign(self.base_scale * factor)
+        self.base_scale.assign(self._storable(self.base_scale * factor))
+
+    def _storable(self, scales: Any) -> Any:
+        """The nearest scales that the runtimes can hold."""
+        return scales
 
     def _scales_peaks_and_spreads(self) -> tuple[Any, Any, Any]:
         """The stored scales, and the peak and the root mean square of the weights of each."""

@@ -29,7 +29,7 @@ from qat_plugin.tracing.bodies import build_on
 from qat_plugin.tracing.fit_call import run_recorded
 from qat_plugin.tracing.graph import Node, Tensor, like, mask_of, tensors_in
 from qat_plugin.tracing.handlers import KeptClass, handler_of, own_class, saving_the_record
-from qat_plugin.tracing.keras_private import forget_compiled_metrics
+from qat_plugin.tracing.keras_private import as_pickled, forget_compiled_metrics
 from qat_plugin.tracing.modes import model_mode
 from qat_plugin.tracing.rebuilding import computes_in_float16
 from qat_plugin.tracing.tasks import add_forgotten_flags
@@ -57,6 +57,10 @@ class QuantizedInPlace(KeptClass):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A new instance has no quantizers, so it is of the user's own class."""
         return cls.own_class(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, which leads to the user's own."""
+        return as_pickled(self)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         """Keras 3.12 takes the product of a tensor and a number for sparse, which a quantizer cannot round."""

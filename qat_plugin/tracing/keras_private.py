@@ -413,6 +413,12 @@ def model_without_sync(callback: keras.callbacks.Callback) -> keras.Model:
     return callback._model
 
 
+def as_pickled(layer: keras.Layer) -> tuple[Any, ...]:
+    """What Keras's `__reduce__` returns, but without naming the layer's own class."""
+    _, arguments = keras.Layer.__reduce__(layer)
+    return keras.Layer._unpickle_model, arguments
+
+
 def variable_key(optimizer: keras.Optimizer, variable: Any) -> object:
     """The same for a Keras variable, the back end's own, and each replica's copy."""
     return optimizer._var_key(variable)
@@ -435,8 +441,11 @@ def peak_rate(optimizer: keras.Optimizer) -> float:
     schedule = optimizer._learning_rate
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return float(ops.convert_to_numpy(optimizer.learning_rate))
-    steps = sorted({int(1.5**power) for power in range(-1, 32)})
-    rates = [schedule(ops.convert_to_tensor(step, optimizer._iterations.dtype)) for step in steps]
+    rates = [optimizer.learning_rate]
+    # A user's schedule may be a table that ends with the run, and each back end has its own error for that.
+    with contextlib.suppress(Exception):
+        for step in sorted({int(1.5**power) for power in range(-1, 32)}):
+            rates.append(schedule(ops.convert_to_tensor(step, optimizer._iterations.dtype)))
     return float(np.nanmax([ops.convert_to_numpy(rate) for rate in rates]))
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from keras import layers, optimizers
+from keras import layers, ops, optimizers
 
 import qat_plugin as qat
 from qat_plugin.numerics import kernel_training
 from tests.shapes import chain
-from tests.support import error, once, outputs, wrappers
+from tests.support import error, once, outputs, throughout, wrappers
 
 X = np.random.default_rng(0).normal(size=(512, 64)).astype("float32")
 TRUTH = np.random.default_rng(1).normal(size=(64, 16)).astype("float32") / 8
@@ -64,6 +64,30 @@ def test_a_training_call_leaves_scales_that_fit_alone(bits, adaptive):
     qmodel = qat.quantize(linear(kernel), weights_only(bits, adaptive_rounding=adaptive), calibration_data=X)
     before = outputs(qmodel, X)
     np.testing.assert_array_equal(outputs(qmodel, X, training=True), before)
+
+
+@pytest.mark.parametrize(("scheme", "size"), [(weights_only(block_size=32), 1e-7), once(throughout("nvfp4"), 3.0)])
+def test_refitted_blocks_come_out_at_the_size_that_they_were_rounded_for(scheme, size):
+    qmodel = qat.quantize(linear(np.tile(TRUTH, 4)), scheme, calibration_data=X)
+    wrapper = wrappers(qmodel)["a"]
+    before = wrapper.base_scale.numpy()
+    wrapper.kernel.assign(wrapper.kernel * size)
+    qmodel(X, training=True)
+    assert (wrapper.base_scale.numpy() != before).mean() > 0.9
+    np.testing.assert_array_equal(wrapper.block_scales(), wrapper.base_scale)
+
+
+class Table(optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return ops.take(np.linspace(1e-4, 0.01, 17, dtype="float32"), step)
+
+
+@pytest.mark.once
+def test_a_rate_schedule_may_end_with_the_run():
+    qmodel, y = qat.quantize(linear(TRUTH), weights_only()), X @ TRUTH[::-1]
+    before = error([y], outputs(qmodel, X))
+    fit(qmodel, y, optimizers.Adam(Table()), 16)
+    assert error([y], outputs(qmodel, X)) < 0.9 * before
 
 
 @pytest.mark.once

@@ -140,3 +140,13 @@ def test_an_adapted_optimizer_keeps_its_exclusions_and_can_be_copied():
     before = kernel.numpy()
     optimizer.apply([keras.ops.zeros(kernel.shape)], [kernel])
     np.testing.assert_array_equal(kernel, before)
+
+
+@pytest.mark.once
+def test_a_model_that_keeps_its_class_can_be_pickled():
+    x, model = inputs_for(dense_net()), Net()
+    model(x)
+    qmodel = qat.quantize(model, throughout("w4a4"), calibration_data=x, keep_class=True)
+    twin = pickle.loads(pickle.dumps(qmodel))
+    assert isinstance(twin, Net)
+    np.testing.assert_array_equal(twin(x), qmodel(x))
