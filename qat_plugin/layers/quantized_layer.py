@@ -21,12 +21,13 @@ from qat_plugin.numerics.blocks import summed_axes
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
-from qat_plugin.numerics.kernel_training import damping_of, peak_and_spread, refit_factor
+from qat_plugin.numerics.kernel_training import damped, damping_of, peak_and_spread, refit_factor
 from qat_plugin.numerics.sparsity import is_pruned, masks_of, waiting_runs
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
 from qat_plugin.tracing.graph import tensors_in
 from qat_plugin.tracing.keras_private import has_history
+from qat_plugin.tracing.replicas import mean_of_replicas
 from qat_plugin.tracing.state import peek
 from qat_plugin.versioning import serializable
 
@@ -301,11 +302,16 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
 
         return map_columns(quantize, self.latent_kernel(), self.channel_axes)
 
-    def _rounded(self, columns: Any, scales: Any, log_scale: Any, learns: bool) -> Any:
-        damping = damping_of(math.prod(self.kernel.shape), self.qtype) if self.learned else 0.0
-        return fake_quantize(
-            columns, scales, self.qtype, clips=self.learned, damping=damping, log_scale=log_scale, learns=learns
-        )
+    def _rounded(self, columns: Any, scales: Any, log_scale: Any, learns: bool, is_whole: bool = True) -> Any:
+        """Unless `is_whole`, the columns are rows that were looked up, and each has the gradient of one example."""
+        if not self.learned:
+            return fake_quantize(columns, scales, self.qtype, clips=False)
+        damping = damping_of(math.prod(self.kernel.shape), self.qtype)
+
+        def gradient(upstream: Any, off_level: Any) -> Any:
+            return damped(upstream, mean_of_replicas(upstream) if is_whole else upstream, off_level, damping)
+
+        return fake_quantize(columns, scales, self.qtype, latent_gradient=gradient, log_scale=log_scale, learns=learns)
 
     def _rounded_rows(self) -> Any:
         table = self.latent_kernel()
@@ -348,7 +354,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         log_scale, learns = self._log_scales()
         log_scale = None if log_scale is None else ops.take(log_scale, which)
         scales = self._scales_of_rows(rows, which)
-        columns = self._rounded(ops.transpose(rows), scales, log_scale, learns)
+        columns = self._rounded(ops.transpose(rows), scales, log_scale, learns, is_whole=False)
         rows = either(rounds, lambda: ops.transpose(columns), lambda: exact)
         rows = ops.reshape(rows, (*ops.shape(ids), self.kernel.shape[1]))
         return ops.cast(rows, self.layer.compute_dtype)

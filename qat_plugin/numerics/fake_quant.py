@@ -1,12 +1,12 @@
 """Fake quantization: the real op going forward, and the gradients that training wants going back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from qat_plugin.numerics.elementwise import snap_elementwise
-from qat_plugin.numerics.kernel_training import damped
 from qat_plugin.numerics.qtype import QType
 
 
@@ -69,7 +69,7 @@ def fake_quantize(
     qtype: QType,
     *,
     clips: bool = True,
-    damping: float = 0.0,
+    latent_gradient: Callable[[Any, Any], Any] | None = None,
     log_scale: Any = None,
     learns: bool = True,
     zero_point: Any = 0,
@@ -77,8 +77,8 @@ def fake_quantize(
     """`snap`, with the straight-through gradient for `x`.
 
     `log_scale`, whose value is not used, gets LSQ's gradient for the scale's logarithm, or zeros unless it `learns`.
-    `clips=False` promises that the range covers `x`, which makes the backward pass free. With `damping`, `x` is a
-    latent kernel: it gets the `damped` gradient, also beyond the range, from where a weight could not return without.
+    `clips=False` promises that the range covers `x`, which makes the backward pass free. `latent_gradient` is for a
+    kernel: it makes the gradient of `x`, beyond the range too, from the upstream one and the rounding error in levels.
     """
     fixed = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
     # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
@@ -99,15 +99,15 @@ def fake_quantize(
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             passed = upstream
-            if clips and (learned or not damping):
+            if clips and (learned or not latent_gradient):
                 inside = x <= scale * (qtype.high - zero)
                 if not is_rectified:
                     inside = inside & (x >= scale * (qtype.low - zero))
                 passed = ops.where(inside, upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the scale: the rounding error inside the range, the bound outside it.
             by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)] if learned else []
-            if damping:
-                passed = damped(upstream, (x - snapped) / scale, damping)
+            if latent_gradient:
+                passed = latent_gradient(upstream, (x - snapped) / scale)
             return passed, ops.zeros_like(scale), *map(ops.zeros_like, fixed), *by_log_scale
 
         return snapped, gradient

@@ -47,12 +47,13 @@ def damping_of(size: int, qtype: QType) -> float:
     return min(_DAMPING * _level_over_spread(qtype) / math.sqrt(size), _MOST_DAMPING)
 
 
-def damped(gradient: Any, off_level: Any, damping: float) -> Any:
+def damped(gradient: Any, pooled: Any, off_level: Any, damping: float) -> Any:
     """From the gradient at the rounded weight, an estimate of that at the latent one (Lee et al. 2021).
 
-    `off_level` is the latent weight less the rounded one, in levels.
+    `off_level` is the latent weight less the rounded one, in levels. `pooled` is the replicas' mean gradient, with
+    which the result does not depend on how a batch is split.
     """
-    return gradient + damping * ops.abs(gradient) * off_level
+    return gradient + damping * ops.abs(pooled) * off_level
 
 
 def rate_for_levels(rate: Any, peak_rate: float, spread: Any, qtype: QType) -> Any:

@@ -35,6 +35,15 @@ def from_all_replicas(vector: Any) -> Any:
     return context.all_reduce("SUM", tf.where(own_row[:, None], vector, 0.0))
 
 
+def mean_of_replicas(values: Any) -> Any:
+    if replica_count() == 1:
+        return values
+    import tensorflow as tf
+
+    context = tf.distribute.get_replica_context()
+    return values if context is None else context.all_reduce("SUM", tf.convert_to_tensor(values)) / replica_count()
+
+
 def outside_any_strategy(function: Callable[P, T]) -> Callable[P, T]:
     """Run the function in another thread, where no strategy's scope applies, so its variables are not distributed."""
 
