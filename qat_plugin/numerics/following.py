@@ -107,7 +107,7 @@ def _next_wait(old: Range) -> Any:
     """After a batch that reaches the range. The more regularly batches do, the sooner their absence tells."""
     gap = ops.maximum(-old.outliers, 0.0)
     without_gap = ops.minimum(old.seen + 1.0, ops.maximum(old.seen / 4, _LEAST_WAIT))
-    return ops.clip(2 * gap * gap, without_gap, MEMORY)
+    return ops.clip(gap * gap, without_gap, MEMORY)
 
 
 @traced_once
