@@ -85,7 +85,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         """The original weights, plus the change that training made to their rounded values."""
         begun = ops.any(self.gain != 0)
         moved = ops.reshape(self._qvalues() * self.block_scales() - self._on_base_scales(), self.kernel.shape)
-        return self.exact_kernel() + ops.where(begun, moved + self._stale_offset(), 0.0)
+        return self.exact_kernel() + ops.where(begun, moved + self.stale_offset(), 0.0)
 
     def fit_scales(self, importance: Any = None) -> None:
         self.base_scale.assign(least_error_scales(self._in_blocks(self.exact_kernel()), self.qtype, importance))
@@ -100,7 +100,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         return read(self.base_scale), *peak_and_spread(self._on_base_scales(), [2])
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        self._follow_kernel(training)
+        self.follow_kernel(training)
 
         def rounded() -> Any:
             scales = read(self.base_scale), self.block_scales()

@@ -179,9 +179,9 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             return ops.where(ops.abs(error) > _STILL * scales, error, 0.0)
 
         begun = ops.logical_or(ops.any(self.gain != 0), ops.any(latent != kernel))
-        return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes) + self._stale_offset(), kernel)
+        return ops.where(begun, kernel + map_columns(shift, latent, self.channel_axes) + self.stale_offset(), kernel)
 
-    def _stale_offset(self) -> Any:
+    def stale_offset(self) -> Any:
         """The offset of channels that have shrunk so far that it is no rounding error any more, and zero elsewhere."""
         if not self.adaptive:
             return 0.0
@@ -251,7 +251,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         norm_scales = gamma * ops.rsqrt(ops.cast(norm.moving_variance, "float32") + norm.epsilon)
         return ops.stop_gradient(norm_scales / ops.mean(norm_scales))
 
-    def _follow_kernel(self, training: bool | None) -> None:
+    def follow_kernel(self, training: bool | None) -> None:
         """In a training call, fit anew the stored scales that no longer suit their weights."""
         is_changing = training and self.layer.trainable_weights and not self.dormant
         moves = self.phase.switch("move_ranges") if is_changing and (self.learned or self.adaptive) else False
@@ -277,7 +277,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         return with_gain(self.base_scale, self.gain), peaks, spreads
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        self._follow_kernel(training)
+        self.follow_kernel(training)
         rounds = not self.dormant and (self.phase.switch("quantize") if training else True)
         if self.per_channel and rounds is not False:
             if (ids := ids_of_a_plain_lookup(self.layer, args, kwargs)) is not None:
@@ -309,7 +309,13 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
         damping = damping_of(math.prod(self.kernel.shape), self.qtype)
 
         def gradient(upstream: Any, off_level: Any) -> Any:
-            return damped(upstream, mean_of_replicas(upstream) if is_whole else upstream, off_level, damping)
+            pooled = mean_of_replicas(upstream) if is_whole else upstream
+            passed = damped(upstream, pooled, off_level, damping)
+            if self.adaptive or not self.qtype.has_few_bits:
+                return passed
+            # A learned scale answers the outward push of clipped weights, which would otherwise run away from it.
+            is_pushed_out = (ops.abs(off_level) > 0.5) & (pooled * off_level < 0)
+            return ops.where(is_pushed_out, 0.0, passed)
 
         return fake_quantize(columns, scales, self.qtype, latent_gradient=gradient, log_scale=log_scale, learns=learns)
 

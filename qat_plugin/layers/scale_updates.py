@@ -17,6 +17,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.kernel_training import rate_for_levels
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.keras_private import peak_rate, spare_from_weight_decay, update_one_by_one, variable_key
+from qat_plugin.tracing.state import outside_any_trace
 
 # These step in proportion to a variable's size, and a gain starts at zero.
 _PROPORTIONAL = keras.optimizers.Lamb, keras.optimizers.Adafactor
@@ -66,7 +67,9 @@ class _UpdateStep:
         self._update = optimizer.update_step
         self._gains: dict[object, keras.Variable] = {}
         self._kernel_qtypes: dict[object, QType] = {}
-        self._peak_rate = peak_rate(optimizer)
+        # A MultiOptimizer may be built while the training step is traced.
+        with outside_any_trace():
+            self._peak_rate = peak_rate(optimizer)
 
     def add(self, layers: Sequence[Any]) -> bool:
         """Whether any of these layers with a gain is new."""

@@ -1,6 +1,7 @@
 """Read variables while a graph is being traced."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -25,10 +26,17 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
         return None
     if keras.backend.backend() != "tensorflow":
         return keras.ops.convert_to_numpy(value)
+    with outside_any_trace():
+        return np.asarray(value.numpy())
+
+
+def outside_any_trace() -> AbstractContextManager[Any]:
+    """Ops run at once in it, even while TensorFlow traces a function."""
+    if keras.backend.backend() != "tensorflow":
+        return nullcontext()
     import tensorflow as tf
 
-    with tf.init_scope():
-        return np.asarray(value.numpy())
+    return tf.init_scope()
 
 
 def check(variable: keras.Variable, complain: Callable[[Any], None], *, at_run_time: bool) -> None:

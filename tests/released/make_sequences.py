@@ -42,4 +42,4 @@ if __name__ == "__main__":
             qmodel = compiled(target)
             qmodel.fit(X, Y, epochs=3, verbose=0)
             samples.add(target, qmodel)
-            samples.add_a_step_later(target, qmodel, Y)
+            samples.add_after_coasting(target, qmodel)

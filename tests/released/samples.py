@@ -21,6 +21,16 @@ class Samples:
         qmodel.train_on_batch(self.x, y)
         self.outputs[f"{name}_a_step_later"] = qmodel(self.x)
 
+    def add_after_coasting(self, name, qmodel):
+        coast(qmodel)
+        self.outputs[f"{name}_after_coasting"] = qmodel(self.x)
+
+
+def coast(qmodel):
+    """A step without gradients. It depends on the optimizer's state alone, and not on how a release trains."""
+    variables = qmodel.trainable_variables
+    qmodel.optimizer.apply([keras.ops.zeros(variable.shape) for variable in variables], variables)
+
 
 @contextlib.contextmanager
 def samples_in(folder, x):

@@ -11,6 +11,7 @@ from qat_plugin.cli.main import main
 from qat_plugin.versioning import FORMAT_VERSION
 from tests.released import make_blocks, make_plans, make_sequences, make_unknown
 from tests.released.make_checkpoint import STEM, X, compiled
+from tests.released.samples import coast
 from tests.support import assert_same, error, once, outputs, reloaded, wrappers
 
 
@@ -98,10 +99,10 @@ def test_a_checkpoint_from_when_the_stream_was_quantized_loads_with_its_ranges_a
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", [once("tensorrt"), "litert"])
-def test_a_checkpoint_from_when_loops_and_tables_were_float_computes_and_trains_as_it_did(target, tmp_path):
+def test_a_checkpoint_from_when_loops_and_tables_were_float_computes_as_it_did_and_trains_on(target, tmp_path):
     x, y, qmodel = make_sequences.X, make_sequences.Y, make_sequences.compiled(target)
     with np.load(make_sequences.FOLDER / "outputs.npz") as arrays:
-        expected, a_step_later = [arrays[target]], [arrays[f"{target}_a_step_later"]]
+        expected, after_coasting = [arrays[target]], [arrays[f"{target}_after_coasting"]]
     qmodel.optimizer.build(qmodel.trainable_variables)
     with pytest.warns(qat.QATWarning, match="will not round, as in the file, until you call calibrate"):
         qmodel.load_weights(make_sequences.FOLDER / f"{target}.weights.h5")
@@ -112,9 +113,8 @@ def test_a_checkpoint_from_when_loops_and_tables_were_float_computes_and_trains_
     again.load_weights(tmp_path / "again.weights.h5")
     for model in again, qat.freeze(again):
         assert error(expected, outputs(model, x)) < 1e-5
-    # Unlike `fit`, the bare step leaves the new quantizers dormant, so it shows that the optimizer's state is in place.
-    qmodel.train_step((x, y))
-    assert error(a_step_later, outputs(qmodel, x)) < 1e-4
+    coast(qmodel)
+    assert error(after_coasting, outputs(qmodel, x)) < 1e-4 < error(after_coasting, expected)
     assert "gru" not in [row.name for row in qat.summary(again).rows if row.weight_bits]
     qat.calibrate(again, x)
     qmodel.fit(x, y, verbose=0)
