@@ -372,6 +372,9 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         layer = super().from_config({key: value for key, value in config.items() if key != "between"})
+        # Keras 3.12 forgets this setting of a Dense or Embedding layer as it builds it.
+        if isinstance(config["layer"], dict) and (alpha := config["layer"].get("config", {}).get("lora_alpha")):
+            layer.layer.lora_alpha = alpha
         if config["format_version"] < 3:
             if "between" in config:
                 layer.note(sits_between=[neighbour is not None for neighbour in config["between"]])
