@@ -15,7 +15,8 @@ COARSE = qat.Scheme(weight_bits=3, activation_bits=3)
 
 
 def two_modes():
-    base = chain((4,), layers.Dense(4, name="dense"), layers.BatchNormalization(), layers.Dense(4, "swish"))
+    stack = layers.Dense(4, name="dense"), layers.BatchNormalization(), layers.Dense(4, "swish", name="second")
+    base = chain((4,), *stack)
     a, b = keras.Input((4,)), keras.Input((4,))
     return keras.Model([a, b], layers.Dense(2)(layers.Add()([base(a), base(b, training=False), a])))
 
