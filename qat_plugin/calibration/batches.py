@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,10 @@ _BATCH_SIZE = 32
 _SEEN_BATCHES = 128
 _SEEN_VALUES = 2**24
 _SEEN_OF_INDEXED = 16
+# A stream has to be read up to each batch that is taken. Only a repeated one is likely to have more batches than this.
+_MOST_STREAMED = 2**17
+# Larger batches give only some of their examples, so that the sample comes from many places.
+_PLACES, _ALWAYS_WHOLE = 16, 256
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Batch:
 
 
 class Batches:
-    """At most `max_samples` examples: spread evenly over data that can be indexed, else the first ones."""
+    """At most `max_samples` examples: spread evenly over data of known length, else the first ones."""
 
     def __init__(self, data: Any, graph: Graph, argument: str, max_samples: int | None, shuffle: bool = False) -> None:
         if max_samples is not None and max_samples < 1:
@@ -37,14 +41,13 @@ class Batches:
         self._argument = argument
         self._limit = max_samples
         self._shuffle = shuffle
+        # How many batches it gives, if the data knows its length.
         self.count: int | None = None
-        self._length = int(data.cardinality()) if hasattr(data, "cardinality") else -1
-        self._elements = self._open(_lists_as_arrays(data))
+        self._batches = self._open(_lists_as_arrays(data))
 
     def __iter__(self) -> Iterator[Batch]:
         seen = 0
-        for element in self._elements:
-            batch = self._checked(element)
+        for batch in self._batches:
             if len(batch.inputs[0]):
                 yield batch
             seen += len(batch.inputs[0])
@@ -53,22 +56,12 @@ class Batches:
         if not seen:
             raise QATError(f"{self._argument} is empty. Pass at least one batch; a generator can be read only once.")
 
-    def estimate(self, batch_size: int) -> int | None:
-        """How many batches a dataset will give, if it knows its length and they are of this size."""
-        if self._length <= 0:
-            return None
-        return min(self._length, math.ceil(self._limit / batch_size)) if self._limit else self._length
-
-    def _open(self, data: Any) -> Iterable[Any]:
+    def _open(self, data: Any) -> Iterator[Batch]:
         if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:
-            size = len(self._checked(data[0]).inputs[0]) if data.num_batches else 1
-            batch_limit = math.ceil(self._limit / max(size, 1)) if self._limit else None
-            indices = _spread(data.num_batches, batch_limit)
-            self.count = len(indices)
-            return (data[int(index)] for index in indices)
+            return self._across(data.__getitem__, data.num_batches)
         # A list of like arrays for a model with one input is a list of batches. Otherwise it has an array per input.
         if _is_arrays(data) and not (isinstance(data, list) and self._lists_batches(data)):
-            return self._slices(data)
+            return map(self._checked, self._slices(data))
         is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
         if isinstance(data, str | bytes) or not is_iterable:
             raise QATError(
@@ -79,7 +72,29 @@ class Batches:
         endless = isinstance(data, keras.utils.PyDataset) or repeats_forever
         if endless and self._limit is None:
             raise QATError(f"{self._argument} never ends, so max_samples cannot be None.")
-        return map(data.__getitem__, itertools.count()) if isinstance(data, keras.utils.PyDataset) else data
+        if isinstance(data, keras.utils.PyDataset):
+            return map(self._checked, map(data.__getitem__, itertools.count()))
+        length = _length_of(data)
+        if length and self._limit:
+            return self._across(_forward_reader(data), min(length, _MOST_STREAMED))
+        self.count = length or None
+        return map(self._checked, data)
+
+    def _across(self, read: Callable[[int], Any], length: int) -> Iterator[Batch]:
+        """A batch from each of as many equal stretches as the limit allows. `read` gives None past the end."""
+        if not length or (element := read(0)) is None:
+            return iter(())
+        size = share = max(len(self._checked(element).inputs[0]), 1)
+        limit = self._limit or size * length
+        # A model that states its batch size may rely on it.
+        if size * length > limit and not self._graph.inputs[0].shape[0]:
+            share = min(size, max(math.ceil(limit / min(length, _PLACES)), _ALWAYS_WHOLE))
+        self.count = count = min(math.ceil(limit / share), length)
+        bounds = np.arange(count + 1) * length // count
+        indices = np.random.default_rng(0).integers(bounds[:-1], bounds[1:]).tolist()
+        chosen = (read(index) if index else element for index in indices)
+        batches = (self._checked(each) for each in chosen if each is not None)
+        return batches if share == size else (_thinned(batch, share) for batch in batches)
 
     def _lists_batches(self, data: list[Any]) -> bool:
         if len(self._graph.inputs) != 1:
@@ -160,6 +175,33 @@ class Batches:
                 f"{self._argument} holds NaN, infinity or text for the input {name!r}. Remove or repair those examples."
             )
         return array.astype(expected.dtype, copy=False)
+
+
+def _length_of(data: Any) -> int:
+    """The number of its batches, or zero if it does not tell."""
+    if hasattr(data, "cardinality"):
+        return max(int(data.cardinality()), 0)
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def _forward_reader(data: Any) -> Callable[[int], Any]:
+    """Gives the element at each of a rising series of indices, in one pass."""
+    numbered = enumerate(data)
+    return lambda wanted: next((element for index, element in numbered if index == wanted), None)
+
+
+def _thinned(batch: Batch, count: int) -> Batch:
+    size = len(batch.inputs[0])
+    rows = _spread(size, count)
+
+    def take(value: Any) -> Any:
+        has_a_row_each = tuple(getattr(value, "shape", ()))[:1] == (size,)
+        return as_numpy(value)[rows] if has_a_row_each else value
+
+    return Batch(list(map(take, batch.inputs)), tree.map_structure(take, batch.labels))
 
 
 def first_batches(data: Any, input_count: int | None) -> tuple[list[Any], Any]:

@@ -121,7 +121,6 @@ def _set_ranges(
     for batch in stream:
         examples.add(batch.inputs)
         reconstruction.add(batch.inputs)
-        progress.target = progress.target or batches.estimate(len(batch.inputs[0]))
         observed = run(batch.inputs) if watched else ()
         for node, (values, ends) in zip(watched, observed, strict=True):
             if not (np.isfinite(ends).all() and np.isfinite(values).all()):

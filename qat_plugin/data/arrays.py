@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from qat_plugin.data.faintness import picture_is_in_alpha
 from qat_plugin.data.listing import plain_name
 from qat_plugin.data.source import TEST, TRAINING, VALIDATION, Source
-from qat_plugin.errors import QATError, some, warn
+from qat_plugin.errors import QATError, some
 
 Pair = tuple[np.ndarray, np.ndarray]
 _INPUT_KEYS = ("x", "images", "arr_0")
@@ -66,9 +65,9 @@ def splits_in(path: Path, arrays: dict[str, np.ndarray]) -> tuple[Pair | None, P
     others = {key: x for key, x in arrays.items() if id(x) not in known}
     unread = [key for key, x in others.items() if x.ndim > 1 and x.shape[1:] == example_shape]
     if unread:
-        warn(
-            f"The examples in {path} are read without {some(unread)}. To use those, join them to the training arrays, "
-            "or name them x_val with labels y_val; otherwise leave them out."
+        raise QATError(
+            f"The examples in {path} would be read without {some(unread)}. To use those, join them to the training "
+            "arrays, or name them x_val with labels y_val. Otherwise leave them out."
         )
     return training, validation
 
@@ -138,19 +137,4 @@ def _labels(path: Path, y: np.ndarray) -> np.ndarray:
             f"The label {error.args[1]!r} in {path} is not UTF-8. Save the labels as text, for example as "
             'numpy.char.decode(labels, "latin-1").'
         ) from error
-    _warn_of_odd_names(path, sorted(set(map(str, names))))
     return names
-
-
-def _warn_of_odd_names(path: Path, names: list[str]) -> None:
-    """NumPy turns a list of mixed types into text, where 1 and 1.0 differ and a missing value is a name."""
-    meanings = [name.strip().removesuffix(".0") for name in names]
-    counts = Counter(meanings)
-    repeated = {meaning for meaning, count in counts.items() if count > 1}
-    suspect = repeated | {"", "nan", "None"}
-    odd = [repr(name) for name, meaning in zip(names, meanings, strict=True) if meaning in suspect]
-    if odd:
-        warn(
-            f"Each of the labels {some(odd)} in {path} counts as a class of its own. Spell each class one way, and "
-            "leave out the examples that have none."
-        )

@@ -1,6 +1,7 @@
 """Number the classes as the model's outputs are, or say how they differ."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,8 @@ def numbered(
             remedy = "Give each class a folder" + ("" if source is first else ", or pass the training folder alone")
             raise QATError(f"{source.path} has no class folders. {remedy}.")
     if order is None:
-        _warn_of_inner_classes(first, count)
+        _require_no_inner_classes(first, count)
+        _require_plain_names(first)
     for source in sources[1:]:
         _require_same(first, source, first_label)
     if first.labels.dtype.kind != "U":
@@ -50,13 +52,13 @@ def numbered(
     return [replace(s, labels=np.array([number[name] for name in s.labels])) for s in sources], names
 
 
-def _warn_of_inner_classes(source: Source, count: int | None) -> None:
+def _require_no_inner_classes(source: Source, count: int | None) -> None:
     """Splits under unknown names look just like classes that are each sorted into the same folders."""
     if not isinstance(source, Folder) or len(source.inner_names) < 2:
         return
     outer = sorted(set(map(str, source.labels)))
     if any(is_named(Path(name), VALIDATION) for name in source.inner_names):
-        doubt = "If those are splits, which are now mixed, move them above the classes, as in train/cat"
+        doubt = "If those are splits, which would be mixed, move them above the classes, as in train/cat"
     elif count == len(outer) != len(source.inner_names):
         return
     else:
@@ -64,10 +66,25 @@ def _warn_of_inner_classes(source: Source, count: int | None) -> None:
             "If those are the classes, pass the training folder alone, and the validation folder as validation_data "
             "(--validation-data)"
         )
-    warn(
-        f"The classes of {source.path} are taken to be {some(outer)}, but each has the folders "
+    raise QATError(
+        f"The classes of {source.path} seem to be {some(outer)}, but each has the folders "
         f"{some(source.inner_names)}. {doubt}. If not, list the classes in class_names (--class-names)."
     )
+
+
+def _require_plain_names(source: Source) -> None:
+    """NumPy turns a list of mixed types into text, where 1 and 1.0 differ and a missing value is a name."""
+    if isinstance(source, Folder) or source.labels.dtype.kind != "U":
+        return
+    names = sorted(set(map(str, source.labels)))
+    meanings = [name.strip().removesuffix(".0") for name in names]
+    repeated = {meaning for meaning, count in Counter(meanings).items() if count > 1}
+    suspect = repeated | {"", "nan", "None"}
+    if odd := [repr(name) for name, meaning in zip(names, meanings, strict=True) if meaning in suspect]:
+        raise QATError(
+            f"Each of the labels {some(odd)} in {source.path} would be a class of its own. Spell each class one way, "
+            "and leave out the examples that have none. If they are classes, list all in class_names (--class-names)."
+        )
 
 
 def _require_same(training: Source, validation: Source, first_label: int | None) -> None:

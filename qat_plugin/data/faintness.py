@@ -50,6 +50,6 @@ def tell_of_faint(verdicts: Sequence[tuple[int, bool]], name_of: Callable[[int],
             names = some(list(map(name_of, found[:MOST_NAMED])), len(found))
             message = f"{len(found):,} of {len(kinds):,} images {_FAULTS[kind].format(names)}"
             # A model may have been trained on dark images, but not on blank ones.
-            if kind == "alpha" and 2 * len(found) > len(kinds):
+            if kind == "alpha":
                 raise QATError(message)
             warn(message)

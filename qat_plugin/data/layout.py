@@ -1,4 +1,4 @@
-"""Tell a folder's splits from its classes, and name the images that go unread."""
+"""Tell a folder's splits from its classes, and refuse one whose images would go unread."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from qat_plugin.data.folders import subfolders
 from qat_plugin.data.listing import Walk, check_link, entries, is_image, is_records, plain_name
 from qat_plugin.data.source import TEST, TRAINING, VALIDATION
-from qat_plugin.errors import QATError, some, warn
+from qat_plugin.errors import QATError, some
 
 IF_CLASSES = "If the folders in {} are the classes, list them all in class_names (--class-names)."
 
@@ -54,7 +54,7 @@ def layout_of(path: Path, class_names: Sequence[str] | None) -> Layout:
     return Layout(locations[0], locations[1], unread)
 
 
-def warn_of_unread(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> None:
+def require_all_read(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> None:
     """`read` holds the paths that the examples came from, such as a validation folder that was given apart."""
     walk = Walk(path)
     used = {place.resolve() for place in read}
@@ -62,10 +62,10 @@ def warn_of_unread(path: Path, unread: Iterable[Path], read: Sequence[Path]) -> 
     if not left:
         return
     names = some([plain_name(str(entry.relative_to(path))) for entry in left])
-    warn(
-        f"The examples in {path} are read without {names}. To use those, move them into a class or a split, or pass "
-        "a validation split as validation_data (--validation-data); otherwise move them away."
-        + (f" {IF_CLASSES.format(path)}" if any(entry.is_dir() for entry in left) else "")
+    raise QATError(
+        f"The examples in {path} would be read without {names}. To use those, move them into a class or a split, or "
+        "pass a validation split as validation_data (--validation-data). Otherwise move them away, or pass the "
+        "training folder alone." + (f" {IF_CLASSES.format(path)}" if any(entry.is_dir() for entry in left) else "")
     )
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from qat_plugin.data import cache
 from qat_plugin.data.checking import require_readable
 from qat_plugin.data.decoding import decode, require_image_shape
 from qat_plugin.data.source import Source
-from qat_plugin.errors import QATError, warn
+from qat_plugin.errors import QATError
 
-_SHARD = re.compile(r".*[-_]\d+-of-(\d+)(\.tfrec\w*)?", re.IGNORECASE)
+_SHARD = re.compile(r"(?P<stem>.*)[-_](?P<number>\d+)-of-(?P<total>\d+)(\..+)?", re.IGNORECASE)
 _IMAGE, _LABEL, _NAME = "image/encoded", "image/class/label", "image/filename"
 # Each record has its length and a checksum before it, and another checksum after it.
 _HEADER = struct.Struct("<QI")
@@ -63,14 +64,26 @@ class Records(Source):
 
 def open_records(path: Path, files: Sequence[Path], shape: tuple[int, ...]) -> Records:
     require_image_shape(shape, path)
-    if (shard := _SHARD.fullmatch(files[0].name)) and len(files) < int(shard[1]):
-        warn(f"Only {len(files)} of {int(shard[1])} shards are in {path}.")
+    if path.is_dir():
+        _require_all_shards(path, files)
     records, labels = [], []
     for file in files:
         for start, length, label in _index(file).tolist():
             records.append(_Record(file, start, length))
             labels.append(label)
     return Records(path, shape, np.array(records, object), np.array(labels, int))
+
+
+def _require_all_shards(folder: Path, files: Sequence[Path]) -> None:
+    present = defaultdict(set)
+    for shard in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
+        present[shard["stem"], int(shard["total"])].add(int(shard["number"]))
+    for (stem, total), numbers in present.items():
+        if len(numbers) < total:
+            raise QATError(
+                f"Only {len(numbers)} of {total} shards of {stem!r} are in {folder}. Copy the others. To use a part on "
+                f"purpose, pass one file, or name the files without their total, as in {stem}-0.tfrecord."
+            )
 
 
 def _index(file: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from qat_plugin.data.arrays import open_arrays, read_npz, splits_in
 from qat_plugin.data.decoding import allow_large_photos
 from qat_plugin.data.folders import open_folder
-from qat_plugin.data.layout import IF_CLASSES, Location, layout_of, warn_of_unread
+from qat_plugin.data.layout import IF_CLASSES, Location, layout_of, require_all_read
 from qat_plugin.data.listing import check_link, is_records
 from qat_plugin.data.records import open_records
 from qat_plugin.data.source import Source
@@ -25,7 +25,7 @@ def open_split(path: Path, shape: Shape, class_names: Sequence[str] | None, *, t
     preferred_first = openers if training else openers[::-1]
     opener = next(filter(None, preferred_first))
     source = _opened(opener, shape)
-    warn_of_unread(path, unread + source.ignored, [])
+    require_all_read(path, unread + source.ignored, [])
     return source
 
 
@@ -41,10 +41,10 @@ def open_splits(
         )
     source = _opened(training, shape)
     if validation is not None:
-        warn_of_unread(path, unread + source.ignored, [validation])
+        require_all_read(path, unread + source.ignored, [validation])
         return source, open_split(validation, shape, class_names, training=False)
     other = _opened(own, shape) if own else None
-    warn_of_unread(path, unread + source.ignored + (other.ignored if other else []), [])
+    require_all_read(path, unread + source.ignored + (other.ignored if other else []), [])
     return (source, other) if other else _held_out(source, share)
 
 

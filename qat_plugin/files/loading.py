@@ -19,7 +19,7 @@ from qat_plugin.errors import QATError, warn
 from qat_plugin.files.keras2.conversion import convert
 from qat_plugin.files.keras2.graph import Converted
 from qat_plugin.files.keras2.layers import LAMBDA_REFUSAL
-from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5
+from qat_plugin.files.keras2.weights import weights_in_archive, weights_in_h5, with_names_from_h5
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.models.functional import adopt
 from qat_plugin.planning.schemes import Scheme
@@ -119,7 +119,7 @@ def _open_h5(
                 f"Build the model in code and call model.load_weights on the file. {_SAVE_AGAIN}"
             )
         if file.attrs["keras_version"][:2] in ("2.", b"2."):
-            config = json.loads(file.attrs["model_config"])
+            config = with_names_from_h5(file, json.loads(file.attrs["model_config"]))
             weights = partial(weights_in_h5, file)
             return convert(config, weights, custom_objects=custom_objects, safe_mode=safe_mode)
         compile = compile and "training_config" in file.attrs  # Keras would log a complaint.

@@ -31,7 +31,7 @@ def test_splits_are_known_by_their_names(splits, tmp_path):
 @pytest.mark.parametrize("outer", [("check", "learn"), ("PetsTest", "PetsTrain")])
 def test_classes_that_each_hold_the_same_folders_are_asked_about(outer, tmp_path):
     write_each(tmp_path, outer)
-    with pytest.warns(qat.QATWarning, match="but each has the folders blue, green, red. If those are the classes"):
+    with pytest.raises(qat.QATError, match=r"but each has the folders blue, green, red\. If those are the classes"):
         load(tmp_path)
     assert load(tmp_path / outer[1], validation_data=tmp_path / outer[0]).class_names == list(NAMES)
     for answer in {"class_names": outer}, {"classes": 2}:
@@ -39,14 +39,14 @@ def test_classes_that_each_hold_the_same_folders_are_asked_about(outer, tmp_path
 
 
 def test_splits_inside_the_classes_are_asked_about(tmp_path):
-    with pytest.warns(qat.QATWarning, match="If those are splits"):
+    with pytest.raises(qat.QATError, match="If those are splits"):
         load(write_each(tmp_path, NAMES, ("train", "test")), classes=3)
 
 
 @pytest.mark.parametrize("classes", [("bus", "car", "train"), ("invalid", "valid"), ("bullet_train", "goods_train")])
 def test_class_names_settle_that_a_folder_is_no_split(classes, tmp_path):
     write_each(tmp_path, classes, ("day", "night"))
-    with pytest.raises((qat.QATWarning, qat.QATError), match="list them all in class_names"):
+    with pytest.raises(qat.QATError, match="list them all in class_names"):
         load(tmp_path)
     images = load(tmp_path, class_names=classes)
     assert (images.class_names, count(images)) == (list(classes), 4 * len(classes))
@@ -63,7 +63,7 @@ def test_class_names_settle_that_a_folder_is_no_split(classes, tmp_path):
 )
 def test_a_folder_that_goes_unread_is_named(folders, unread, tmp_path):
     write_each(tmp_path, folders)
-    with pytest.warns(qat.QATWarning, match=f"read without {unread}\\. "):
+    with pytest.raises(qat.QATError, match=f"read without {unread}\\. "):
         load(tmp_path)
     assert count(load(tmp_path, validation_data=tmp_path / unread)) == 12
 
@@ -75,7 +75,7 @@ def test_records_images_and_arrays_that_go_unread_are_named(tmp_path):
     (write_folder(tmp_path / "c") / "loose.png").write_bytes(encoded(X[0]))
     np.savez(tmp_path / "d.npz", x=X, y=Y, x_val=X)
     for name, unread in ("a", "extra.tfrecord"), ("b", "more"), ("c", "loose.png"), ("d.npz", "x_val"):
-        with pytest.warns(qat.QATWarning, match=f"read without {unread}\\. "):
+        with pytest.raises(qat.QATError, match=f"read without {unread}\\. "):
             load(tmp_path / name)
 
 
@@ -126,7 +126,7 @@ def test_latin_1_folders_keep_the_order_that_keras_gives_them(tmp_path):
 
 def test_labels_of_mixed_types_are_named(tmp_path):
     np.savez(tmp_path / "d.npz", x=X, y=[0, 1, 1.0, "cat", "cat ", np.nan] * 3)
-    with pytest.warns(qat.QATWarning, match="labels '1', '1.0', 'cat', 'cat ', 'nan' in"):
+    with pytest.raises(qat.QATError, match=r"labels '1', '1\.0', 'cat', 'cat ', 'nan' in"):
         load(tmp_path / "d.npz")
-    np.savez(tmp_path / "d.npz", x=X, y=[1, "a", "A"] * 6)
-    assert load(tmp_path / "d.npz", class_names=[1, "a", "A"]).class_names == ["1", "a", "A"]
+    np.savez(tmp_path / "d.npz", x=X, y=[1, "None", "A"] * 6)
+    assert load(tmp_path / "d.npz", class_names=[1, "None", "A"]).class_names == ["1", "None", "A"]

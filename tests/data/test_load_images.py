@@ -168,10 +168,15 @@ def test_some_of_a_models_classes_need_the_first_label(tmp_path):
     assert contents(*arrays(load(tmp_path, classes=1000, first_label=1).validation)) == contents(*examples(2, 50))
 
 
-def test_missing_shards_are_counted(tmp_path):
+def test_missing_shards_are_refused_unless_a_part_is_asked_for(tmp_path):
     (write_shards(tmp_path) / "train-00001-of-00002").unlink()
-    with pytest.warns(qat.QATWarning, match="Only 1 of 2 shards"):
+    with pytest.raises(qat.QATError, match="Only 1 of 2 shards of 'train'"):
         load(tmp_path)
+    (tmp_path / "part").mkdir()
+    write_records(tmp_path / "part/train-00000-of-00009", map(encoded, examples()[0]), examples()[1])
+    assert len(load(tmp_path / "part/train-00000-of-00009").class_names) == 3
+    (tmp_path / "part/train-00000-of-00009").rename(tmp_path / "part/train-0.tfrecord")
+    assert len(load(tmp_path / "part").class_names) == 3
 
 
 def test_one_output_means_two_classes_and_a_run_among_them_is_none(tmp_path):

@@ -59,7 +59,7 @@ def test_ink_is_found_in_records_in_arrays_and_among_photos(tmp_path):
         with pytest.raises(qat.QATError, match="in the alpha channel"):
             load(tmp_path / name)
     Image.fromarray(ink(0)).save(write_folder(tmp_path / "photos") / "red/logo.png")
-    with pytest.warns(qat.QATWarning, match=r"1 of \d+ images .*logo.png"):
+    with pytest.raises(qat.QATError, match=r"1 of \d+ images .*logo.png"):
         load(tmp_path / "photos")
 
 

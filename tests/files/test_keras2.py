@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -257,3 +258,36 @@ def test_files_open_without_tf_keras(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.strip() == "(None, 3) (None, 3)", result.stderr
+
+
+def stack(name, *more, **first):
+    return tf_keras.Sequential([layers.Dense(4, **first), layers.BatchNormalization(), *more], name=name)
+
+
+def after_a_graph():
+    x = tf_keras.Input((4,))
+    return tf_keras.Sequential([tf_keras.Model(x, stack("inner", input_shape=(4,))(x)), stack("head")])
+
+
+OF_2018 = {
+    "flat": sequential,
+    "nested": lambda: tf_keras.Sequential([stack("b", stack("c"), input_shape=(4,)), layers.ReLU(), stack("a")]),
+    "after a graph": after_a_graph,
+    "in a wrapper": lambda: tf_keras.Sequential([layers.TimeDistributed(stack("frames"), input_shape=(3, 4))]),
+}
+
+
+@pytest.mark.parametrize("case", OF_2018)
+def test_a_sequential_whose_config_is_the_list_of_its_layers(case, tmp_path):
+    def as_in_keras_2_2_2(entry):
+        if entry.get("class_name") == "Sequential":
+            entry["config"] = [inner for inner in entry["config"]["layers"] if inner["class_name"] != "InputLayer"]
+        return entry
+
+    source, path = OF_2018[case](), tmp_path / "old.h5"
+    source.save(path)
+    with h5py.File(path, "r+") as file:
+        config = json.loads(file.attrs["model_config"], object_hook=as_in_keras_2_2_2)
+        file.attrs.update(model_config=json.dumps(config), keras_version="2.2.2")
+    x = np.random.default_rng(0).normal(size=(2, *source.input_shape[1:])).astype("float32")
+    np.testing.assert_allclose(load_model(path)(x), source(x), atol=1e-5)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
+from qat_plugin.calibration.batches import Batches
+from qat_plugin.in_place.flat_view import trace_quantized
 from tests.shapes import chain, dicts_in_and_out, siamese
 from tests.support import calibrated, dense_net, inputs_for, scales
 
@@ -68,8 +70,57 @@ def test_methods_clip_differently(qmodel):
     assert scales(coarse)[0] * 3 < 6
 
 
-def test_a_sample_of_sorted_arrays_covers_all_of_them(qmodel):
-    qat.calibrate(qmodel, np.concatenate([X / 100] * 5 + [np.ones_like(X)] * 5), "max", max_samples=32)
+class Indexed(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+class Loader:
+    """As torch's has, a length but no indexing."""
+
+    def __init__(self, batches, length=None):
+        self.batches, self.length = batches, length or len(batches)
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+OF_KNOWN_LENGTH = {
+    "array": np.concatenate,
+    "list": list,
+    "list of pairs": lambda batches: [(x, x[:, 0]) for x in batches],
+    "tf.data": lambda batches: tf.data.Dataset.from_tensor_slices((batches, batches)),
+    "PyDataset": Indexed,
+    "loader": Loader,
+    "loader that ends early": lambda batches: Loader(batches, len(batches) + 1),
+}
+
+
+@pytest.mark.parametrize("size", [16, 1024])
+@pytest.mark.parametrize("source", OF_KNOWN_LENGTH)
+def test_a_sample_of_sorted_data_covers_all_of_it(qmodel, source, size):
+    rows = np.linspace(0, 1, 8192, dtype="float32")[:, None].repeat(6, 1)
+    data = OF_KNOWN_LENGTH[source](rows.reshape(-1, size, 6))
+    batches = list(Batches(data, trace_quantized(qmodel, "calibrate"), "The data", 2048))
+    taken = np.concatenate([batch.inputs[0][:, 0] for batch in batches])
+    assert 1700 < len(np.unique(taken)) == len(taken) <= 2048
+    assert np.histogram(taken, 4, (0, 1))[0].min() >= 256
+    assert all(batch.labels is None or len(batch.labels) == len(batch.inputs[0]) for batch in batches)
+
+
+def test_calibration_sees_the_end_of_a_sorted_dataset(qmodel):
+    rows = np.concatenate([X / 100] * 5 + [np.ones_like(X)] * 5)
+    qat.calibrate(qmodel, tf.data.Dataset.from_tensor_slices(rows).batch(16), "max", max_samples=32)
     assert input_range(qmodel) == pytest.approx(1, rel=1e-3)
 
 

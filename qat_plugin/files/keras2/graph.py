@@ -79,7 +79,7 @@ class ModelBuilder:
             else:
                 plain, mark = unwrap(entry)
                 layer, children = self._layers.build(plain), []
-        name = config.get("name", layer.name)
+        name = config.get("name") or layer.name
         converted = Converted(name, entry["class_name"], config.get("trainable", True), layer, children, mark)
         if "shared_object_id" in entry:
             self._shared[entry["shared_object_id"]] = converted
@@ -87,18 +87,14 @@ class ModelBuilder:
 
     def _sequential(self, entry: dict[str, Any]) -> tuple[keras.Model, list[Converted]]:
         config = entry["config"]
-        shape = (
-            config["layers"][0]["config"].get("batch_input_shape")
-            or config.get("build_input_shape")
-            or entry.get("build_config", {}).get("input_shape")
-        )
+        shape = _input_shape(entry)
         if shape and any(inner["class_name"] == RAW_OP_CLASS for inner in config["layers"]):
             return self._functional(_as_graph(config, shape))
         children = [self._build(inner) for inner in config["layers"]]
         layers = [child.layer for child in children]
         if shape and not isinstance(layers[0], keras.layers.InputLayer):
             layers.insert(0, keras.Input(batch_shape=shape))
-        return keras.Sequential(layers, name=keras3_name(config["name"])), children
+        return keras.Sequential(layers, name=config["name"] and keras3_name(config["name"])), children
 
     def _functional(self, config: dict[str, Any]) -> tuple[keras.Model, list[Converted]]:
         entries = {entry["name"]: entry for entry in config["layers"]}
@@ -143,6 +139,13 @@ class ModelBuilder:
         return keras.Model(inputs, outputs, name=keras3_name(config["name"])), list(children.values())
 
 
+def _input_shape(sequential: dict[str, Any]) -> Any:
+    config = sequential["config"]
+    first = config["layers"][0]
+    stated = _input_shape(first) if first["class_name"] == "Sequential" else first["config"].get("batch_input_shape")
+    return stated or config.get("build_input_shape") or sequential.get("build_config", {}).get("input_shape")
+
+
 def _as_graph(config: dict[str, Any], shape: Any) -> dict[str, Any]:
     """A Sequential config as a Functional one, since a Keras 3 Sequential cannot hold raw ops."""
     entries = config["layers"]
@@ -171,7 +174,7 @@ def _naming_the_layer_in_errors(entry: dict[str, Any]) -> Iterator[None]:
 
 
 def _decode(value: Any) -> Any:
-    """Undo the tags with which Keras 2's two formats put Python values into JSON."""
+    """Undo the tags with which Keras 2's two formats put Python values into JSON, and complete old configs."""
     if isinstance(value, list):
         return [_decode(item) for item in value]
     if not isinstance(value, dict):
@@ -186,6 +189,9 @@ def _decode(value: Any) -> Any:
             return items
         case {"class_name": "__ellipsis__"}:
             return ...
+        # Up to Keras 2.2.2, a Sequential's config was the bare list of its layers.
+        case {"class_name": "Sequential", "config": list(layers)}:
+            return {**value, "config": {"name": value.get("name"), "layers": layers}}
     return value
 
 

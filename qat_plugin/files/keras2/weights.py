@@ -48,7 +48,7 @@ def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
         if not (node.layer.weights or node.marked):
             continue
         group = file["model_weights"][node.name]
-        named = [(keras3_name(name), group[name]) for name in _weight_names(group)]
+        named = [(keras3_name(name), group[name]) for name in _names(group, "weight_names")]
         if not (node.children and node.applied):
             yield from _pair_named(node, named)
             continue
@@ -58,6 +58,16 @@ def weights_in_h5(file: h5py.File, root: Converted) -> WeightPairs:
             if not leaf.children:
                 own = [(name, value) for name, value in named if _scope_of(name).endswith(scopes)]
                 yield from _pair_named(leaf, own)
+
+
+def with_names_from_h5(file: h5py.File, model: dict[str, Any]) -> dict[str, Any]:
+    """Up to Keras 2.2.2, the name of a Sequential in another is only in the list of the stored layers."""
+    entries = model["config"]
+    if not isinstance(entries, list):
+        return model
+    # Either list may begin with an input layer that the other lacks.
+    names = [None, *_names(file["model_weights"], "layer_names")][-len(entries) :]
+    return {**model, "config": [{**entry, "name": name} for entry, name in zip(entries, names, strict=True)]}
 
 
 def _scope_of(variable_name: str) -> str:
@@ -181,9 +191,9 @@ def _branches_by_class(tree: dict[str, Any]) -> dict[str, Iterator[dict[str, Any
     return defaultdict(lambda: iter(()), {key: iter(branches) for key, branches in groups.items()})
 
 
-def _weight_names(group: h5py.Group) -> list[str]:
+def _names(group: h5py.Group, attribute: str) -> list[str]:
     """Keras 2 splits a list that exceeds HDF5's attribute size into numbered parts."""
-    keys = [key for key in group.attrs if key.startswith("weight_names")]
+    keys = [key for key in group.attrs if key.startswith(attribute)]
     names = [name for key in sorted(keys, key=lambda key: (len(key), key)) for name in group.attrs[key]]
     return [name.decode() if isinstance(name, bytes) else name for name in names]
 
