@@ -14,15 +14,14 @@ from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
+from qat_plugin.layers.pruning import MayBePruned
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.blocks import summed_axes
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
-from qat_plugin.numerics.kernel_training import damped, damping_of, peak_and_spread, refit_factor
-from qat_plugin.numerics.sparsity import is_pruned, masks_of, waiting_runs
+from qat_plugin.numerics.kernel_training import damped, damping_of, held_in_range, peak_and_spread, refit_factor
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
 from qat_plugin.tracing.graph import tensors_in
@@ -42,7 +41,7 @@ _MOST_LEVELS_OFF = 2.0
 
 
 @serializable
-class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
+class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
     """Its scales cover each channel's largest weight or, if `learned`, are trained.
 
     With `offset_shape`, which is the kernel's shape, a fixed `offset` is added to the kernel before it is rounded.
@@ -129,33 +128,6 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
                 "The file's per_channel=False kernels were trained without their batch norms' scales, so this model "
                 "now rounds them so too, and exports a scale per channel. If it has run before, compile it again."
             )
-
-    @property
-    def is_pruned(self) -> bool:
-        return bool(self.record.get("pruned"))
-
-    def notice_pruning(self) -> None:
-        kernel = ops.convert_to_numpy(ops.cast(self.kernel, "float32"))
-        waiting = waiting_runs(kernel, self.channel_axes)
-        if is_pruned(kernel, self.channel_axes, waiting):
-            self.note(pruned=True, waiting=waiting)
-        else:
-            self.note(pruned=None, waiting=None)
-
-    def review_pruning(self) -> None:
-        """A mark without `waiting` is from a release that took empty rows and columns for pruning too."""
-        if self.is_pruned and "waiting" not in self.record:
-            self.notice_pruning()
-
-    def exact_kernel(self) -> Any:
-        """A pruned weight gets no gradient and so stays zero, which makes the kernel its own mask."""
-        kernel = super().exact_kernel()
-        if not self.is_pruned:
-            return kernel
-        free = ops.not_equal(self.kernel, 0)
-        for waiting in masks_of(self.record.get("waiting", ()), self.kernel.shape):
-            free = ops.logical_or(free, waiting)
-        return ops.where(free, kernel, 0.0)
 
     def latent_kernel(self) -> Any:
         return self.exact_kernel() + ops.cast(self.offset, "float32") if self.adaptive else self.exact_kernel()
@@ -313,9 +285,7 @@ class QuantizedLayer(Widenable, MayBeDormant, KernelWrapper):
             passed = damped(upstream, pooled, off_level, damping)
             if self.adaptive or not self.qtype.has_few_bits:
                 return passed
-            # A learned scale answers the outward push of clipped weights, which would otherwise run away from it.
-            is_pushed_out = (ops.abs(off_level) > 0.5) & (pooled * off_level < 0)
-            return ops.where(is_pushed_out, 0.0, passed)
+            return held_in_range(passed, pooled, off_level)
 
         return fake_quantize(columns, scales, self.qtype, latent_gradient=gradient, log_scale=log_scale, learns=learns)
 

@@ -77,6 +77,7 @@ class _UpdateStep:
         self._gains |= {variable_key(self._optimizer, layer.gain): layer.gain for layer in layers}
         for layer in filter(_learns_by_levels, layers):
             self._kernel_qtypes[variable_key(self._optimizer, layer.kernel)] = layer.qtype
+        if self._kernel_qtypes:
             update_one_by_one(self._optimizer)
         spare_from_weight_decay(self._optimizer, list(self._gains.values()))
         return len(self._gains) > known

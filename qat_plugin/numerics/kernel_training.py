@@ -56,6 +56,12 @@ def damped(gradient: Any, pooled: Any, off_level: Any, damping: float) -> Any:
     return gradient + damping * ops.abs(pooled) * off_level
 
 
+def held_in_range(gradient: Any, pooled: Any, off_level: Any) -> Any:
+    """Without the outward push on clipped weights. A learned scale answers that push, and they would run from it."""
+    is_pushed_out = (ops.abs(off_level) > 0.5) & (pooled * off_level < 0)
+    return ops.where(is_pushed_out, 0.0, gradient)
+
+
 def rate_for_levels(rate: Any, peak_rate: float, spread: Any, qtype: QType) -> Any:
     """For an optimizer whose step is about its rate, and weights whose root mean square is `spread`.
 
