@@ -5,91 +5,36 @@ Fine-tuning takes batches of 64 with random left-right flips, and Adam with a co
 w4a4:brevitas:rate=1e-3. A seed chooses the batches and flips, which are the same for every contender. All seeds start
 from one calibration. The exports are scored on the first seed alone.
 
-The images are held in memory, all at the size of the first.
+Only the exports and tfmot need TensorFlow, so the rest also runs with KERAS_BACKEND=jax.
 """
 
 import argparse
-import functools
 import json
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from contenders import OPTIONS, Contender, Training, prepare
+from image_batches import ImageBatches, Images
 
 import qat_plugin as qat
 from qat_plugin.cli.training.start import default_rate
 from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.tables import text_table
 
-BATCH = 64
 CALIBRATION_BATCHES = 16
 DEFAULTS = ["float", "w8a8", "w4a8", "w4a4", "w4a8:tfmot", "w4a4:tfmot"]
 # These say what to run and where to keep it. Every other argument bears on a run's result.
-SELECTORS = ("contenders", "seeds", "record")
+SELECTORS = ("contenders", "seeds", "record", "calibrated", "processes")
 
 
-@functools.cache
-def read_images(folder: Path, holdout: float | None) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """The uint8 images and the labels to train on, and those to score."""
-    first = keras.utils.load_img(min(folder.glob("train/*/[!.]*")))
-    reading = {"image_size": (first.height, first.width), "batch_size": 256, "seed": 0, "verbose": False}
-    read = functools.partial(keras.utils.image_dataset_from_directory, **reading)
-    if holdout:
-        parts = read(folder / "train", validation_split=holdout, subset="both")
-    else:
-        parts = read(folder / "train"), read(folder / "test", shuffle=False)
-
-    def joined(part: tf.data.Dataset) -> tuple[tf.Tensor, tf.Tensor]:
-        images, labels = zip(*((tf.cast(tf.round(x), tf.uint8), y) for x, y in part), strict=True)
-        return tf.concat(images, 0), tf.concat(labels, 0)
-
-    train, (images, labels) = map(joined, parts)
-    if holdout:
-        # The float model has memorized these images, and any training on the others would seem to do harm.
-        # A shift by one pixel takes that advantage away.
-        images = tf.pad(images, [(0, 0), (1, 0), (1, 0), (0, 0)], "REFLECT")[:, :-1, :-1]
-    return [train, (images, labels)]
-
-
-def load_images(
-    options: argparse.Namespace, size: tuple[int, int], seed: int = 0
-) -> tuple[tf.data.Dataset, tf.data.Dataset]:
-    """Single training images, without end and in the seed's order, and batches to score."""
-
-    def batches(images: tf.Tensor, labels: tf.Tensor, order: tf.data.Dataset) -> tf.data.Dataset:
-        def gather(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            resized = tf.image.resize(tf.gather(images, indices), size)
-            return resized * options.scale + options.offset, tf.gather(labels, indices)
-
-        return order.batch(BATCH).map(gather)
-
-    train, scored = read_images(options.images, options.holdout)
-    count = len(train[0])
-
-    def epoch(number: tf.Tensor) -> tf.data.Dataset:
-        keys = tf.random.stateless_uniform([count], (seed, number))
-        return tf.data.Dataset.from_tensor_slices(tf.argsort(keys))
-
-    shuffled = tf.data.Dataset.counter().flat_map(epoch)
-    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-    return batches(*train, shuffled).unbatch().apply(endless), batches(*scored, tf.data.Dataset.range(len(scored[0])))
-
-
-def flipped(batches: tf.data.Dataset, seed: int) -> tf.data.Dataset:
-    def flip(step: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        # The negative half of the seeds, as the epochs have the other.
-        return tf.image.stateless_random_flip_left_right(batch[0], (seed, -1 - step)), batch[1]
-
-    return batches.enumerate().map(flip).prefetch(1)
-
-
-def score(model: Any, data: tf.data.Dataset, options: argparse.Namespace) -> tuple[float, float]:
+def score(model: Any, data: list[Images], options: argparse.Namespace) -> tuple[float, float]:
     """Top-1 in percent, and the cross-entropy, which is the less noisy of the two."""
-    pairs = [(model.predict_on_batch(x), y) for x, y in data.as_numpy_iterator()]
+    pairs = [(model.predict_on_batch(x), y) for x, y in data]
     scores, labels = map(np.concatenate, zip(*pairs, strict=True))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=options.logits)(labels, scores)
     return 100 * float((scores.argmax(-1) == labels).mean()), float(loss)
@@ -102,29 +47,29 @@ def training_of(contender: Contender, options: argparse.Namespace) -> Training:
     return Training(options.steps, rate, "sgd" in own, "constant" in own, options.logits, options.xla)
 
 
-def run(
-    contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace, calibrated: Path
-) -> dict[str, float]:
-    train, scored = load_images(options, size)
+def run(contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace) -> dict[str, float]:
+    images = ImageBatches(options, size)
+    scored = images.scored()
     keras.utils.set_random_seed(0)
-    job = prepare(contender, options, train.batch(BATCH).take(CALIBRATION_BATCHES), calibrated)
+    job = prepare(contender, options, images.calibration(CALIBRATION_BATCHES))
     result, first = {}, seed == options.seeds[0]
     if options.steps and first and (job.ours or "brevitas" in contender.options) and not options.holdout:
         result["before"] = score(job.model, scored, options)[0]
     if options.steps:
         keras.utils.set_random_seed(seed)
-        train, _ = load_images(options, size, seed)
-        job.fit(flipped(train.batch(BATCH), seed), training_of(contender, options))
+        job.fit(images.training(seed), training_of(contender, options))
+        if "mixed_float16" in contender.options:
+            print(f"{contender}, seed {seed}: {sum(job.model.history.history['skipped_steps']):.0f} steps skipped")
     result["after"], result["loss"] = score(job.finish(), scored, options)
     for name in options.formats if job.ours and first else ():
         with tempfile.TemporaryDirectory() as folder:
-            report = qat.export(job.model, Path(folder, name), format=name, validation_data=scored)
+            report = qat.export(job.model, Path(folder, name), format=name, validation_data=iter(scored))
         result |= {name: 100 * report.accuracy, f"{name} agrees": 100 * report.top1_agreement}
     return result
 
 
 def recorded_run(
-    contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace, calibrated: Path
+    contender: Contender, seed: int, size: tuple[int, int], options: argparse.Namespace
 ) -> dict[str, float]:
     settings = {name: str(value) for name, value in vars(options).items() if name not in SELECTORS}
     key = {"contender": str(contender), "seed": seed, **settings}
@@ -132,7 +77,7 @@ def recorded_run(
     for entry in map(json.loads, lines):
         if entry["key"] == key:
             return entry["result"]
-    result = run(contender, seed, size, options, calibrated)
+    result = run(contender, seed, size, options)
     if options.record:
         with options.record.open("a") as file:
             print(json.dumps({"key": key, "result": result}), file=file)
@@ -172,6 +117,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--formats", nargs="*", default=["onnx"], help="exports to score (default: onnx)")
     parser.add_argument("--keras2", type=Path, help="the model as a Keras 2 file, for tfmot (default: MODEL.h5)")
     parser.add_argument("--record", type=Path, help="a file that keeps each run, so that none is done twice")
+    parser.add_argument("--calibrated", type=Path, help="a folder that keeps this model's calibrated weights")
+    parser.add_argument("--processes", type=int, default=1, help="runs at a time")
     options = parser.parse_args()
     options.keras2 = options.keras2 or options.model.with_suffix(".h5")
     if not options.contenders:
@@ -186,13 +133,17 @@ def main() -> None:
     options = parse()
     model = qat.load_model(options.model, compile=False)
     size = model.input_shape[1:3]
-    start, loss = score(model, load_images(options, size)[1], options)
-    print(f"The float model as given: {start:.2f}, with a cross-entropy of {loss:.3f}")
-    rows = []
-    with tempfile.TemporaryDirectory() as calibrated:
-        for contender in options.contenders:
-            results = [recorded_run(contender, seed, size, options, Path(calibrated)) for seed in options.seeds]
-            rows.append(row(contender, results, start, options.formats))
+    processes = ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory() as folder, processes:
+        options.calibrated = options.calibrated or Path(folder)
+        runs = [
+            [processes.submit(recorded_run, contender, seed, size, options) for seed in options.seeds]
+            for contender in options.contenders
+        ]
+        start, loss = score(model, ImageBatches(options, size).scored(), options)
+        print(f"The float model as given: {start:.2f}, with a cross-entropy of {loss:.3f}")
+        results = [[each.result() for each in seeds] for seeds in runs]
+    rows = [row(*each, start, options.formats) for each in zip(options.contenders, results, strict=True)]
     exports = [column for name in options.formats for column in (f"As {name}", "Agrees")]
     print(text_table(["Contender", "Before", "After", "By seed", "Lost", "Cross-entropy", *exports], rows))
 

@@ -23,9 +23,11 @@ from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.graph import Node
+from qat_plugin.tracing.inference import true_float32
 
 # Keras's default.
 _ADAM_EPSILON = 1e-7
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Network(nn.Module):
@@ -41,11 +43,11 @@ class Network(nn.Module):
         self.sources = [[places[id(tensor)] for tensor in node.inputs] for node in graph.nodes]
         self.steps = nn.ModuleList(map(self._module, graph.nodes))
         self.ends_in_softmax = _activation_of(graph.nodes[-1].op) == "softmax"
-        self.to(memory_format=torch.channels_last).eval()
+        self.to(_DEVICE, memory_format=torch.channels_last).eval()
 
     def forward(self, images: np.ndarray) -> torch.Tensor:
         # Only the strides change, which leaves the images in torch's channels_last format.
-        values = [torch.tensor(images).permute(0, 3, 1, 2)]
+        values = [torch.tensor(images, device=_DEVICE).permute(0, 3, 1, 2)]
         for step, sources in zip(self.steps, self.sources, strict=True):
             values.append(step(*(values[source] for source in sources)))
         return values[-1]
@@ -53,20 +55,24 @@ class Network(nn.Module):
     @torch.no_grad()
     def predict_on_batch(self, images: np.ndarray) -> np.ndarray:
         outputs = self(images)
-        return (outputs.softmax(-1) if self.ends_in_softmax else outputs).numpy()
+        return (outputs.softmax(-1) if self.ends_in_softmax else outputs).cpu().numpy()
 
     def penalty(self) -> torch.Tensor:
-        return sum((regularizer.l2 * weight.square().sum() for weight, regularizer in self.penalties), torch.zeros(()))
+        terms = (regularizer.l2 * weight.square().sum() for weight, regularizer in self.penalties)
+        return sum(terms, torch.zeros((), device=_DEVICE))
 
     @torch.no_grad()
     def check_against(self, model: keras.Model, images: np.ndarray) -> None:
         """Without rounding, it must give the outputs and the penalty of the float model."""
-        with quantization_status_manager(self, disable_act_quant=True, disable_weight_quant=True, is_training=False):
+        unrounded = quantization_status_manager(
+            self, disable_act_quant=True, disable_weight_quant=True, is_training=False
+        )
+        with unrounded, torch.backends.cudnn.flags(enabled=True, allow_tf32=False), true_float32():
             outputs = self.predict_on_batch(images)
-        expected = model(keras.tree.pack_sequence_as(model.input, [images]), training=False)
+            expected = model(keras.tree.pack_sequence_as(model.input, [images]), training=False)
         np.testing.assert_allclose(outputs, expected, atol=1e-4, err_msg="The copy computes something else.")
         penalty = float(sum(model.losses))
-        np.testing.assert_allclose(self.penalty(), penalty, rtol=1e-4, err_msg="The copy has another penalty.")
+        np.testing.assert_allclose(self.penalty().item(), penalty, rtol=1e-4, err_msg="The copy has another penalty.")
 
     @torch.no_grad()
     def calibrate(self, batches: list[np.ndarray]) -> None:
@@ -80,7 +86,7 @@ class Network(nn.Module):
         torch.save(self.state_dict(), path)
 
     def load_weights(self, path: Path) -> None:
-        self.load_state_dict(torch.load(path))
+        self.load_state_dict(torch.load(path, _DEVICE))
 
     def fit(self, batches: Iterable[Any], rates: list[float], sgd_momentum: float | None) -> None:
         """One step for each of the `rates`, by Adam unless there is a momentum for SGD."""
@@ -93,10 +99,11 @@ class Network(nn.Module):
         for rate, (images, labels) in zip(rates, batches, strict=False):
             optimizer.param_groups[0]["lr"] = rate
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(self(images), torch.tensor(labels).long()) + self.penalty()
+            targets = torch.tensor(labels, device=_DEVICE).long()
+            loss = nn.functional.cross_entropy(self(images), targets) + self.penalty()
             loss.backward()
             optimizer.step()
-            total += loss.item()
+            total += loss.detach()
         print(f"{len(rates)} steps - loss: {total / len(rates):.4f}")
         self.eval()
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
+from filelock import FileLock
+from image_batches import BATCH, Images
 
 import qat_plugin as qat
 from qat_plugin.calibration.ranges import set_ranges
@@ -26,6 +29,7 @@ SGD_MOMENTUM = 0.9
 _TRAINING_OPTIONS = {
     "rate": "rate=R sets its first learning rate",
     "sgd": f"SGD with a momentum of {SGD_MOMENTUM}, not Adam",
+    **dict.fromkeys(POLICIES, "train under this policy"),
     "constant": "the learning rate does not decay",
     "distill": "distil from the float model; distill=W,T sets the weight and the temperature",
     "unlabelled": "distil with no labels",
@@ -40,7 +44,6 @@ OPTIONS = {
     "tfmot": "tfmot at the scheme's widths, with its first and last layers at 8 bits as ours are",
     "brevitas": "Brevitas, with our widths at our places; needs `pip install torch brevitas==0.13.4`",
     "linear-scales": "Brevitas learns its scales themselves, not their logarithms",
-    **dict.fromkeys(POLICIES, "train under this policy"),
     "nearest": "no adaptive rounding",
     "apart": "no kernel's integer values make up for the rounding before it",
     "first-steps": "adaptive rounding does not search for scales",
@@ -116,7 +119,7 @@ class Job:
         optimizer = optimizers.SGD(schedule, SGD_MOMENTUM) if training.sgd else optimizers.Adam(schedule)
         loss = self.library.losses.SparseCategoricalCrossentropy(from_logits=training.logits)
         self.model.compile(optimizer, loss if self.labels else None, jit_compile=training.xla)
-        batches = batches if self.labels else batches.map(lambda x, y: (x,))
+        batches = batches if self.labels else ((x,) for x, _ in batches)
         self.model.fit(batches, steps_per_epoch=training.steps, callbacks=self.callbacks, shuffle=False, verbose=2)
 
 
@@ -124,11 +127,10 @@ class BrevitasJob(Job):
     def fit(self, batches: Any, training: Training) -> None:
         schedule = training.schedule(keras)
         rates = [float(schedule(step)) for step in range(training.steps)]
-        self.model.fit(batches.as_numpy_iterator(), rates, SGD_MOMENTUM if training.sgd else None)
+        self.model.fit(batches, rates, SGD_MOMENTUM if training.sgd else None)
 
 
-def prepare(contender: Contender, arguments: argparse.Namespace, calibration: Any, folder: Path) -> Job:
-    """`folder` keeps the calibrated weights for the next seed."""
+def prepare(contender: Contender, arguments: argparse.Namespace, calibration: list[Images]) -> Job:
     if "tfmot" in contender.options:
         return _tfmot(_scheme(contender), arguments)
     model = qat.load_model(arguments.model, compile=False)
@@ -137,7 +139,8 @@ def prepare(contender: Contender, arguments: argparse.Namespace, calibration: An
     if contender.scheme == "float":
         return Job(model, lambda: model)
     build = _brevitas if "brevitas" in contender.options else _ours
-    return build(model, contender, calibration, folder / f"{contender.before_training()}.weights.h5")
+    weights = arguments.calibrated / f"{contender.before_training()}.weights.h5"
+    return build(model, contender, np.concatenate([images for images, _ in calibration]), weights)
 
 
 def _scheme(contender: Contender) -> qat.Scheme:
@@ -150,18 +153,19 @@ def _scheme(contender: Contender) -> qat.Scheme:
 
 
 def _calibrate_once(model: Any, calibrate: Callable[[], Any], weights: Path) -> None:
-    if not weights.exists():
-        calibrate()
-        model.save_weights(weights)
+    with FileLock(weights.with_suffix(".lock")):
+        if not weights.exists():
+            calibrate()
+            model.save_weights(weights)
     # Also the first time, so that a result does not depend on the runs before it.
     model.load_weights(weights)
 
 
-def _brevitas(model: keras.Model, contender: Contender, calibration: Any, weights: Path) -> Job:
+def _brevitas(model: keras.Model, contender: Contender, calibration: np.ndarray, weights: Path) -> Job:
     from brevitas_peer import Network
 
     network = Network(qat.quantize(model, _scheme(contender)), log_scales="linear-scales" not in contender.options)
-    batches = [images for images, _ in calibration.take(_BREVITAS_BATCHES).as_numpy_iterator()]
+    batches = np.split(calibration[: _BREVITAS_BATCHES * BATCH], _BREVITAS_BATCHES)
     network.check_against(model, batches[0])
     _calibrate_once(network, lambda: network.calibrate(batches), weights)
     return BrevitasJob(network, lambda: network)
@@ -202,7 +206,7 @@ def _widen_the_ends(model: Any) -> None:
             layer._output_quantizers = list(map(widened, layer._output_quantizers))
 
 
-def _ours(model: keras.Model, contender: Contender, calibration: Any, weights: Path) -> Job:
+def _ours(model: keras.Model, contender: Contender, calibration: np.ndarray, weights: Path) -> Job:
     options = contender.options
     for name, (module, constant, value) in _CONSTANTS.items():
         setattr(module, constant, value if name in options else _DEFAULTS[name])
@@ -219,13 +223,15 @@ def _ours(model: keras.Model, contender: Contender, calibration: Any, weights: P
     phases = {"fixed-steps": ("freeze_ranges", 0), "freeze-bn": ("freeze_batch_norm", 0.8)}
     schedule = qat.callbacks.QuantizationSchedule(**dict(phases[name] for name in phases.keys() & options))
     callbacks = [] if "no-schedule" in options else [schedule]
+    if policy == "mixed_float16":
+        callbacks.append(qat.callbacks.LossScaleMonitor())
     if options.keys() & {"distill", "unlabelled"}:
         given = dict(zip(("weight", "temperature"), options.get("distill", ()), strict=False))
         callbacks.append(qat.callbacks.Distillation(model, **given))
 
     def finish() -> keras.Model:
         if "reestimate" in options:
-            qat.reestimate_batch_norm(qmodel, calibration.repeat(2))
+            qat.reestimate_batch_norm(qmodel, calibration)
         return qat.freeze(qmodel)
 
     return Job(qmodel, finish, callbacks=callbacks, labels="unlabelled" not in options, ours=True)

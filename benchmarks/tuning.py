@@ -9,7 +9,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from accuracy import BATCH, load_images, score
+from accuracy import score
+from image_batches import ImageBatches
 
 import qat_plugin as qat
 from qat_plugin.analysis.tuning.search import Candidates, Search
@@ -37,8 +38,9 @@ def main() -> None:
     parser.set_defaults(holdout=0.04, logits=False)
     options = parser.parse_args()
     model = qat.load_model(options.model, compile=False)
-    train, held_out = load_images(options, model.input_shape[1:3])
-    data = [images for images, _ in train.batch(BATCH).take(4).as_numpy_iterator()]
+    batches = ImageBatches(options, model.input_shape[1:3])
+    data = [images for images, _ in batches.calibration(4)]
+    held_out = np.concatenate([images for images, _ in batches.scored()])
     exact = model.predict(held_out, verbose=0)
 
     def evaluate(candidate: keras.Model) -> float:
@@ -55,7 +57,7 @@ def main() -> None:
             str(len(result.trials)),
             f"{qat.summary(result.model).size_bytes - ours.trials[0].size_bytes:,}",
             f"{-result.score:.4f}",
-            f"{score(result.model, held_out, options)[0]:.2f}",
+            f"{score(result.model, batches.scored(), options)[0]:.2f}",
         ]
         for name, result in (("tune", ours), ("smallest first", control.result()))
     ]
