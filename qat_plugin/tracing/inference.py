@@ -33,16 +33,29 @@ def in_precision(graph: Graph, dtype: str) -> Graph:
 
 @shared_by_threads
 def true_float32() -> Iterator[None]:
-    """From Ampere on, TensorFlow keeps only 10 bits of a product's operands unless told otherwise."""
-    if keras.backend.backend() != "tensorflow":
-        yield
-        return
-    import tensorflow as tf
+    """From Ampere on, each back end keeps only 10 bits of a convolution's operands unless told otherwise."""
+    if keras.backend.backend() == "jax":
+        import jax
 
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    yield
-    tf.config.experimental.enable_tensor_float_32_execution(before)
+        precision = jax.config.jax_default_matmul_precision
+        jax.config.update("jax_default_matmul_precision", "highest")
+        yield
+        jax.config.update("jax_default_matmul_precision", precision)
+    elif keras.backend.backend() == "torch":
+        import torch
+
+        convolutions: Any = torch.backends.cudnn
+        was_allowed = convolutions.allow_tf32
+        convolutions.allow_tf32 = False
+        yield
+        convolutions.allow_tf32 = was_allowed
+    else:
+        import tensorflow as tf
+
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        yield
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
 def as_tensor(array: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ import keras  # noqa: E402
 import numpy as np  # noqa: E402
 
 import qat_plugin as qat  # noqa: E402
+from qat_plugin.tracing.inference import true_float32  # noqa: E402
 
 folder = Path(sys.argv[1])
 x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
@@ -47,6 +48,17 @@ qmodel.compile(keras.optimizers.Adam(1e-5), "mse")
 qmodel.train_on_batch(np.ones((1, 8)), np.full((1, 8), 100.0))
 moved = qmodel.get_layer("a").kernel.numpy() - dense.get_layer("a").kernel.numpy()
 assert np.median(moved) > 4e-5
+
+
+def allows_tensor_float_32():
+    if results["backend"] == "torch":
+        return sys.modules["torch"].backends.cudnn.allow_tf32
+    return sys.modules["jax"].config.jax_default_matmul_precision != "highest"
+
+
+with true_float32():
+    assert not allows_tensor_float_32()
+assert allows_tensor_float_32()
 
 # Kernels in blocks, small floats and a model that keeps its class calibrate and train.
 wide = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
