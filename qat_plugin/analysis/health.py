@@ -6,13 +6,11 @@ import numpy as np
 
 from qat_plugin.calibration.batches import Batch
 from qat_plugin.exporting.verify.classes import class_labels
-from qat_plugin.exporting.verify.rounded_outputs import with_rounded_outputs
 from qat_plugin.guard.damage import Damage
 from qat_plugin.guard.diagnosis import RUINED, Diagnosis
-from qat_plugin.guard.examples import Examples, Inputs
+from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.parts import OutputSlice, OutputSlices
 from qat_plugin.guard.simulation import float_reference, run_eagerly
-from qat_plugin.layers.lookup import target_of_quantizers
 from qat_plugin.tracing.graph import Graph
 
 # A tensor is listed if this share of its channels or positions is starved. Every trained network starves a few.
@@ -52,7 +50,7 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
         parts = diagnosis.parts
     errors = list(zip(parts.parts, parts.errors(diagnosis.outputs).tolist(), strict=True))
 
-    damage = diagnosis.damage() or _damage_in_the_file(graph, inputs)
+    damage = diagnosis.damage()
     moved = [part.described(error) for part, error in errors if part.is_whole and error > RUINED]
     # The diagnosis compares with the model's own unrounded weights. If it found nothing, the weights must differ.
     if reference and moved and not diagnosis.is_suspicious() and not _is_no_worse(graph, reference, batches[0]):
@@ -67,11 +65,6 @@ def health_of(graph: Graph, reference: Graph | None, batches: list[Batch]) -> He
         if suspect.starved and suspect.starved.share >= _WORTH_LISTING
     }
     return Health(len(inputs[0]), _by_output(errors), starved, damage)
-
-
-def _damage_in_the_file(graph: Graph, inputs: Inputs) -> Damage | None:
-    shipped, added = with_rounded_outputs(graph, target_of_quantizers(graph))
-    return Diagnosis(shipped, inputs, added).damage() if added else None
 
 
 def _by_output(errors: list[tuple[OutputSlice, float]]) -> list[OutputError]:

@@ -24,7 +24,7 @@ from qat_plugin.errors import some, warn
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
 from qat_plugin.layers.dormancy import DORMANT, MayBeDormant
 from qat_plugin.layers.learned_scale import with_gain
-from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.lookup import layers_of, target_of
 from qat_plugin.layers.plans import MARK, REMEDY, OtherPlanError, decoded, require_same
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
@@ -244,7 +244,7 @@ class KeyedLoad:
         for saved in left:
             # A learned scale comes first, and so moves the one pair of values to the fifth place.
             self._sources.trained[saved] = [None] if np.shape(self._file.read(saved.path).get("4", 0)) == (2,) else []
-        if any(saved.cls == FROZEN for saved in left) and not layers_of(self._model, FrozenQuantizer):
+        if any(saved.cls == FROZEN for saved in left) and not target_of(self._model).qparams_of_functions:
             raise OtherPlanError(f"The file is of a model for another target. {REMEDY}")
         return bool(left)
 

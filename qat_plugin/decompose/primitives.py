@@ -142,7 +142,7 @@ _KINDS = {
     "times": _Kind(lambda x, *, factor: x * factor, lambda _, *, factor: ops.Line(factor=factor)),
     "reciprocal": _function(k.reciprocal),
     "reciprocal_or_zero": _function(lambda x: k.divide_no_nan(1.0, x)),
-    "exp": _function(k.exp),
+    "exp": _function(k.exp, function="exponential"),
     "log": _function(k.log),
     "root": _Kind(lambda x, *, count: k.sqrt(k.maximum(x / count, _TINY)), lambda _, **__: ops.Pointwise()),
     "inverse_root": _function(_inverse_root, may_normalize=True),

@@ -276,6 +276,8 @@ class Affine(Op):
     factor: Any = 1.0
     offset: Any = 0.0
     centre: Any = 0.0
+    # Whether its constants come from weights that were not made to train, as a stored mask is.
+    is_buffer: bool = False
 
     @property
     def is_addition(self) -> bool:

@@ -1,10 +1,11 @@
 """Questions about a program that planning, freezing and export must answer alike."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qat_plugin.ir.dataflow import Dataflow, NodeT
-from qat_plugin.ir.ops import BatchNorm, Lookup, Op, Opaque, Recurrent, Weighted
+from qat_plugin.ir.ops import BatchNorm, Clip, Lookup, Op, Opaque, Pointwise, Position, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 
 
@@ -60,12 +61,22 @@ def norm_after(program: Program, node: Instruction) -> Instruction | None:
     return norm if norm.op.axis == channel_axis else None
 
 
+def computes_nothing(node: Instruction) -> bool:
+    """Whether it only moves, ranks or casts values, which floats serve as well as integers."""
+    op = node.op
+    is_linear = isinstance(op, Clip) and op.bounds == (-math.inf, math.inf)
+    is_cast = isinstance(op, Pointwise) and op.function == "cast"
+    return keeps_quantization(op) or is_cast or is_linear or isinstance(op, Position)
+
+
 def only_returned(program: Program, value: Value) -> bool:
-    """Whether nothing computes with `value`: at most, it is rearranged on its way to an output."""
-    readers = program.consumers[value]
-    return all(
-        keeps_quantization(node.op) and node.is_float and only_returned(program, node.result) for node in readers
-    )
+    """Whether nothing computes with `value` on its way to an output."""
+
+    def hands_on(node: Instruction) -> bool:
+        floats = (output for output in node.outputs if output.is_float)
+        return computes_nothing(node) and all(only_returned(program, output) for output in floats)
+
+    return all(map(hands_on, program.consumers[value]))
 
 
 def before_any_kernel(program: Program) -> set[str]:

@@ -9,9 +9,10 @@ from collections.abc import Container, Mapping
 
 from qat_plugin.ir import ops
 from qat_plugin.ir.attention import attentions
-from qat_plugin.ir.patterns import norm_after, positions
+from qat_plugin.ir.patterns import computes_nothing, norm_after, positions
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.planning.integer_ops import are_one_table, integer_operands, is_rounded_only_in_the_file
+from qat_plugin.planning.integer_ops import are_one_table, integer_operands
+from qat_plugin.planning.masks import MaskedScores
 from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.streams import FloatStreams
 from qat_plugin.planning.structure import Structure
@@ -44,8 +45,9 @@ class Execution:
         # Those of them that are fused into the instruction before.
         self.fused: set[Instruction] = set()
         exact = positions(program)
+        masked = MaskedScores(program).nodes
         for node in program.nodes:
-            row = target.support(node)
+            row = None if node in masked else target.support(node)
             choice = choices.get(node)
             # If a tensor holds both ids and features, the features are rounded only after they are sliced out.
             picks_from_ids = row and row.result is Result.MOVED and node.inputs[0] in exact
@@ -58,6 +60,29 @@ class Execution:
             folds = choice and choice.scheme.narrow_range and node.name not in unfoldable
             if folds and ops.BatchNorm in row.fuses and (norm := norm_after(program, node)):
                 self.fused.add(norm)
+        # The scale that a runtime prescribes for a softmax, 1/256, is too coarse for a loss and for a rare event.
+        self._unrounded: set[Instruction] = set()
+        for node in [node for node in self.rows if target.fixed_qparams(node.op)]:
+            if (between := self._up_to_floats(node.result)) is not None:
+                self._unrounded.add(node)
+                self.rows = {other: row for other, row in self.rows.items() if other not in between}
+
+    def _up_to_floats(self, value: Value) -> set[Instruction] | None:
+        """If only float ops or the caller compute with `value`, the ops that hand it to them. Otherwise None."""
+        found = set()
+        for reader in self._program.consumers[value]:
+            row = self.rows.get(reader)
+            if row is None or row.limit(reader):
+                continue
+            if not computes_nothing(reader):
+                return None
+            found.add(reader)
+            for output in reader.outputs:
+                further = self._up_to_floats(output) if output.is_float else set()
+                if further is None:
+                    return None
+                found |= further
+        return found
 
     def operands(self, node: Instruction) -> list[Value]:
         """The inputs that `node` needs quantized."""
@@ -88,7 +113,7 @@ class Execution:
         if reader and next_op and node not in self.fused and are_one_table(node, reader):
             return False
         if self._target.fixed_qparams(node.op):
-            return not is_rounded_only_in_the_file(self._program, node, self._target)
+            return node not in self._unrounded
         is_needed = self._leads_to_a_kernel(node.result)
         goes_into_a_loop = isinstance(next_op, ops.Recurrent)
         is_unread = not self._is_read_as_qvalues(node.result)

@@ -6,15 +6,20 @@ It checks the conditions of `integer_ops`, and that the `limit` of the op's row 
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import norm_after, only_returned
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.planning.integer_ops import integer_operands, is_rounded_only_in_the_file, may_round_after
+from qat_plugin.planning.integer_ops import integer_operands, may_round_after
+from qat_plugin.planning.masks import MaskedScores
 from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 
 BETWEEN_FLOATS = "what it reads or writes stays in float"
+_MASKED = "a mask and the scores of a softmax cannot share a range"
+_FINE = "its int8 op would round the output too coarsely"
 
 
 class IntegerFlow:
     def __init__(self, program: Program, target: Target) -> None:
         self._program, self._target = program, target
+        # These are float by design, also between kernels.
+        self.masked = MaskedScores(program).nodes
         self._limits = {node: self._limit(node) for node in program.nodes}
         # Values that go nowhere but into a quantizer.
         self._rounded: set[Value] = set()
@@ -26,7 +31,7 @@ class IntegerFlow:
         self.floats: dict[Instruction, str] = {}
         for node in program.nodes:
             if reason := self._limits[node] or self._reason(node):
-                self.floats[node] = reason
+                self.floats[node] = _MASKED if node in self.masked else reason
             elif isinstance(node.op, ops.Pointwise | ops.Identity) and node.inputs[0] in self._tables:
                 self._tables.add(node.result)
 
@@ -46,9 +51,6 @@ class IntegerFlow:
         return "its scheme or a rule leaves it in float" if is_unquantized else ""
 
     def _is_rounded(self, source: Instruction, value: Value) -> bool:
-        if is_rounded_only_in_the_file(self._program, source, self._target):
-            return True
-
         def rounds(reader: Instruction) -> bool:
             if isinstance(reader.op, ops.Quantize):
                 return True
@@ -64,7 +66,8 @@ class IntegerFlow:
             return ""
         may_write_floats = row is not None and row.result is Result.FLOAT
         if not (self._can_read(node, row) and (may_write_floats or node.result in self._rounded)):
-            return BETWEEN_FLOATS
+            is_last = self._target.fixed_qparams(node.op) and only_returned(self._program, node.result)
+            return _FINE if is_last else BETWEEN_FLOATS
         if row and not self._can_write(node, row):
             return "a rule gives its result a range that the op cannot write"
         return ""
@@ -88,7 +91,7 @@ class IntegerFlow:
         if row.result is Result.ROUNDED_LIKE_INPUT and read:
             # When frozen, each call of a shared quantizer has a name of its own.
             return quantizer is not None and (quantizer.op.qparams or quantizer.name) == (read.op.qparams or read.name)
-        if isinstance(node.op, ops.Softmax) and not only_returned(self._program, node.result):
+        if isinstance(node.op, ops.Softmax):
             is_wide = quantizer is not None and quantizer.op.qtype.is_wide
             return quantizer is not None and quantizer.op.qparams == self._target.fixed_qparams(node.op, is_wide)
         return True

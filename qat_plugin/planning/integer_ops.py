@@ -6,9 +6,9 @@ a given quantized model, which a rule, an older release or the guard may have sh
 """
 
 from qat_plugin.ir import ops
-from qat_plugin.ir.patterns import norm_after, only_returned
+from qat_plugin.ir.patterns import norm_after
 from qat_plugin.ir.program import Instruction, Program, Value
-from qat_plugin.planning.support import Operands, Support, Target
+from qat_plugin.planning.support import Operands, Support
 
 
 def integer_operands(node: Instruction, row: Support) -> list[Value]:
@@ -26,8 +26,3 @@ def may_round_after(program: Program, source: Instruction, reader: Instruction) 
     """Whether `source` is still an integer op if only the result of `reader` is rounded."""
     is_folded = norm_after(program, source) is reader
     return is_folded or reader.op.commutes_with_rounding or are_one_table(source, reader)
-
-
-def is_rounded_only_in_the_file(program: Program, node: Instruction, target: Target) -> bool:
-    """A loss needs finer probabilities than 1/256, so a model's last softmax or sigmoid has no quantizer."""
-    return target.fixed_qparams(node.op) is not None and only_returned(program, node.result)

@@ -71,8 +71,9 @@ def floats_in_the_middle(program: Program, target: Target) -> dict[Instruction, 
     Those that are float only because their neighbours are come last.
     """
     middle = between_kernels(program, lambda node: has_kernel(node.op))
-    floats = IntegerFlow(program, target).floats
-    inner = [node for node in floats if node in middle and node.touches_floats]
+    flow = IntegerFlow(program, target)
+    floats = flow.floats
+    inner = [node for node in floats if node in middle and node.touches_floats and node not in flow.masked]
     return {node: floats[node] for node in sorted(inner, key=lambda node: floats[node] == BETWEEN_FLOATS)}
 
 

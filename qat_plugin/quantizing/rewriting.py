@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.ir.patterns import before_any_kernel
+from qat_plugin.ir.patterns import before_any_kernel, positions
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
 from qat_plugin.layers.batch_norm import training_class
 from qat_plugin.layers.block_layer import BlockLayer
@@ -64,9 +64,12 @@ def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_poli
     last = [graph.producer[tensor] for tensor in graph.outputs if tensor in graph.producer]
     wide = {call.name for node in last for call in (node, *node.parents)} | before_any_kernel(imported.program)
     wide |= {node.name for node in graph.nodes if isinstance(node.op, keras.layers.Lambda)}
+    # Ids need float32 even where the layer's own policy has 16 bits.
+    ids = positions(imported.program)
+    on_ids = {node.name for node in imported.program.nodes if ids.intersection(node.outputs)}
     calls = Counter(node.name for node in graph.nodes)
     for name, node in {node.name: node for node in graph.nodes}.items():
-        copier.dtype = "float32" if dtype_policy and name in wide else dtype_policy
+        copier.dtype = "float32" if name in on_ids or (dtype_policy and name in wide) else dtype_policy
         copies[name] = copier(node.op, name, training_class(node.op))
         note_sources(*(getattr(op, "variables", ()) for op in (copies[name], node.op)))
         if kernel := decisions.kernels.get(name):

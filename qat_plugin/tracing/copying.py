@@ -21,11 +21,11 @@ from qat_plugin.tracing.keras_private import (
     fresh_fields_of_clone,
     fresh_fields_of_layer,
     paths_for_torch,
-    stored_value,
     track,
     tracked_by,
     uncalled_copy,
     untrack,
+    was_made_trainable,
 )
 from qat_plugin.tracing.plain_objects import fields_of, holds_state, is_plain_object, state_in
 from qat_plugin.tracing.saving import StockFunctional
@@ -190,7 +190,7 @@ class Copier:
             keras.ops.convert_to_numpy(value),
             dtype="float32" if self.dtype and "float" in value.dtype else value.dtype,
             # TensorFlow gives no gradient to a variable that was made frozen, even once Keras unfreezes it.
-            trainable=value.trainable or getattr(stored_value(value), "trainable", False),
+            trainable=was_made_trainable(value),
             autocast=autocasts(value),
             aggregation=value.aggregation,
             name=value.name,

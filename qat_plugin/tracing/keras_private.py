@@ -133,6 +133,11 @@ def kernel_without_lora(layer: keras.Layer, name: str) -> keras.Variable:
     return getattr(layer, f"_{name}")
 
 
+def was_made_trainable(variable: keras.Variable) -> bool:
+    """TensorFlow's own flag stays when Keras freezes the variable."""
+    return variable.trainable or getattr(stored_value(variable), "trainable", False)
+
+
 def autocasts(variable: keras.Variable) -> bool:
     return variable._autocast
 

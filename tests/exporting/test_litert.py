@@ -82,7 +82,9 @@ def test_the_file_holds_the_trained_integers_and_scales_and_reports_beside_float
 @pytest.mark.filterwarnings("ignore:Quantization damages the model.* 'map' is .* of 42 positions")
 def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_path, without_float_file):
     qmodel, x = for_litert(build(), scheme)
-    report = export(qmodel, tmp_path, validation_data=x)
+    # A last softmax or sigmoid is integer only where the outputs are.
+    ends_in_probabilities = build in (integer_models.convolutions, integer_models.sequences)
+    report = export(qmodel, tmp_path, validation_data=x, int8_io=ends_in_probabilities)
     assert not report.float_layers
     assert report.relative_error < 0.03
     assert "match" in report.details["Layer by layer"]
@@ -147,7 +149,7 @@ def test_a_dilated_transposed_convolution_equals_one_with_zeros_in_its_kernel(tm
 def test_each_call_of_a_shared_last_softmax_is_checked_against_its_own_integers(tmp_path, without_float_file):
     inputs, head = [keras.Input((6,)), keras.Input((6,))], layers.Dense(3, "softmax")
     qmodel, x = for_litert(keras.Model(inputs, [head(tensor) for tensor in inputs]))
-    assert export(qmodel, tmp_path, validation_data=x).relative_error < 0.01
+    assert export(qmodel, tmp_path, validation_data=x, int8_io=True).relative_error < 0.01
 
 
 @pytest.mark.once

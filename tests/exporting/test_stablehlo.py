@@ -59,7 +59,8 @@ def test_iree_computes_the_models_integers(build, scheme, tmp_path):
     assert report.details["Compared through"].startswith("IREE")
     assert "match" in report.details["Layer by layer"]
     assert report.relative_error < 0.02
-    assert bool(report.float_layers) == (scheme == "w8a16")
+    inner = [reason for reason in report.float_layers.values() if "round the output" not in reason]
+    assert bool(inner) == (scheme == "w8a16")
 
 
 @pytest.mark.once

@@ -64,15 +64,15 @@ def test_probabilities_finer_than_the_files_scale(tmp_path):
     model = keras.Model(logits.input, layers.Softmax(name="probabilities")(logits.output))
     qmodel, alarm = quantized(model, x, target="litert")
     assert alarm is None
-    file, alarm = exported(qmodel, tmp_path / "model.tflite", x)
-    assert "the tensor 'probabilities.quant' are finer than the scale of 1/256" in alarm
-    assert alarm.endswith("Take the last softmax out of the model, and apply it to the file's output.")
-    assert repr(reported(qmodel, x, exports=file)[0]).startswith(alarm)
-    assert "are finer than the scale of 1/256" in repr(reported(qmodel, x)[0]).splitlines()[0]
+    with alarms() as found:
+        file = qat.export(qmodel, tmp_path / "model.tflite", format="litert", validation_data=x, int8_io=True)
+    assert "the tensor 'probabilities.quant' are finer than the scale of 1/256" in found[0]
+    assert found[0].endswith("Take the last softmax out of the model, and apply it to the file's output.")
+    assert repr(reported(qmodel, x, exports=file)[0]).startswith(found[0])
 
-    assert exported(quantized(logits, x, target="litert")[0], tmp_path / "model.tflite", x)[1] is None
-    (scores,) = Runner((tmp_path / "model.tflite").read_bytes()).run([x])
-    assert off(outputs(model, x)[0], np.asarray(keras.ops.softmax(scores))) < 0.1
+    assert reported(qmodel, x)[1] is exported(qmodel, tmp_path / "model.tflite", x)[1] is None
+    (probabilities,) = Runner((tmp_path / "model.tflite").read_bytes()).run([x])
+    assert off(outputs(model, x)[0], probabilities) < 0.1
 
 
 @pytest.mark.parametrize("factor", [1 / 255, 255])

@@ -18,7 +18,8 @@ from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
 from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.ir.ops import Pointwise
+from qat_plugin.ir.ops import Pointwise, Softmax
+from qat_plugin.ir.program import Instruction
 from qat_plugin.numerics.qtype import UINT8, QParams
 from qat_plugin.planning.targets import LITERT
 
@@ -26,6 +27,7 @@ Emit = Callable[[Builder, Tensor], Tensor]
 
 # Results closer than this share of an 8-bit scale count as equal.
 _SAME = 0.01
+_SQUASHING = {"sigmoid": "LOGISTIC", "tanh": "TANH"}
 
 
 def _every_qvalue(qparams: QParams) -> np.ndarray:
@@ -76,6 +78,15 @@ def leaky_relu(
         return None
     error = _measured_error(worker, emit, x.qparams, _exact_qvalues(results, qparams))
     return emit(builder, x) if error < 1 else None
+
+
+def in_float(node: Instruction) -> Emit | None:
+    """The float op for a function that most models end with. It spares them a run of the converter."""
+    op = node.op
+    function = getattr(op, "function", "") if op.exact and node.is_float and len(node.inputs) == 1 else ""
+    if isinstance(op, Softmax) and function == "softmax" and op.axes == (node.result.rank - 1,):
+        return lambda builder, x: builder.op("SOFTMAX", [x], x.shape, "float32", beta=op.factor)
+    return (lambda builder, x: builder.each(_SQUASHING[function], x)) if function in _SQUASHING else None
 
 
 def on_qparams(worker: Worker, builder: Builder, x: Tensor, qparams: QParams) -> Tensor:

@@ -21,18 +21,25 @@ from qat_plugin.exporting.litert.table import row_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import positions, states
-from qat_plugin.ir.program import Instruction, Value
+from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.flattening import absorb_flattening
 from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
 from qat_plugin.numerics.qtype import QParams
 from qat_plugin.planning.flow import IntegerFlow
+from qat_plugin.planning.masks import MaskedScores
 
 _FUSED = {(0.0, math.inf): schema.ActivationFunctionType.RELU, (0.0, 6.0): schema.ActivationFunctionType.RELU6}
 _BYTES = QParams(1.0, 0)
 # The error, in 16-bit integer values, from widening to 16 bits for one op and narrowing again.
 _WIDE_SLACK = 3
+
+
+def _mask_inputs(program: Program) -> set[Value]:
+    """The inputs that serve only as masks."""
+    masked = MaskedScores(program)
+    return {value for value in masked.masks.intersection(program.inputs) if masked.nodes >= {*program.consumers[value]}}
 
 
 class Writer:
@@ -54,7 +61,7 @@ class Writer:
         self.qvalues: dict[str, Tensor] = {}
         self.errors = errors_behind_loops(job.program)
         self.packed: set[str] = set()
-        self._never_qvalues = positions(job.program) | states(job.program)
+        self._never_qvalues = positions(job.program) | states(job.program) | _mask_inputs(job.program)
         self._inputs = {x: self.builder.tensor(x.shape, x.dtype) for x in self.program.inputs if not self._is_int8(x)}
         self._plain.update(self._inputs)
         for node in self.program.nodes:
@@ -94,6 +101,8 @@ class Writer:
             self._quantize(node)
         elif not node.inputs:
             self._plain[node.result] = self.builder.constant(op.op.call()[0], node.result.dtype)
+        elif isinstance(op, ops.InFloat) and (emit := pointwise.in_float(replace(node, op=op.op))):
+            self._plain[node.result] = emit(self.builder, self._unquantized(node.inputs[0]))
         elif isinstance(op, ops.InFloat):
             self._leave_to_converter(replace(node, op=op.op), list(map(self._unquantized, node.inputs)), None)
         elif isinstance(op, ops.Recurrent):

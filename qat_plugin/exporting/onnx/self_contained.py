@@ -20,7 +20,10 @@ _TINY = 1e-20
 
 def embedding(builder: Builder, node: Instruction) -> list[str]:
     value, kernel = node.inputs[0], node.op.kernel
+    # Whole numbers above 2,048 do not survive float16.
+    table_dtype, builder.dtype = builder.dtype, np.float32
     ids = builder.read(value, plain_order(value))
+    builder.dtype = table_dtype
     ids = ids if value.dtype in ("int32", "int64") else builder.node("Cast", ids, to=TensorProto.INT32)
     if isinstance(kernel, np.ndarray) or not builder.in_integers:
         # TensorRT takes integer constants only through a DQ.

@@ -10,6 +10,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.ops import CHANGES_STATE
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.glue.fragments import Fragment
+from qat_plugin.tracing.keras_private import was_made_trainable
 from qat_plugin.versioning import Versioned, serializable
 
 
@@ -86,7 +87,8 @@ class PlusWeight(Glue):
 
     def as_op(self, call: Call) -> ops.Op:
         offset = call.read(Glue.call(self, [])) if call.reads_weights else None
-        return ops.Affine(origin="sum with a weight", offset=offset)
+        is_buffer = not any(map(was_made_trainable, self.held))
+        return ops.Affine(origin="sum with a weight", offset=offset, is_buffer=is_buffer)
 
 
 @serializable
