@@ -18,8 +18,7 @@ from qat_plugin.tables import text_table
 
 _CALIBRATION_IMAGES, _CALIBRATION_SENTENCES = 32, 128
 _SCHEMES = {
-    # Weights of 7 bits need no session option on any CPU.
-    "onnxruntime": {"w8a8": "w8a8", "w7a8": "w7a8"},
+    "onnxruntime": {"default": None, "w8a8": "w8a8", "w7a8": "w7a8"},
     "litert": {"w8a8": "w8a8", "w8": "w8"},
 }
 
@@ -109,7 +108,7 @@ def distilbert(options: argparse.Namespace) -> None:
     for target in options.targets:
         with tempfile.TemporaryDirectory() as folder:
             paths = files_for(model, target, train, Path(folder))
-            runs = {name: side_by_side.opened(path, precise="w7a8" not in name) for name, path in paths.items()}
+            runs = {name: side_by_side.opened(path) for name, path in paths.items()}
             speeds, table = side_by_side.speeds(runs, rows(test, [0])), []
             for name in [*runs][1:]:
                 scores = np.concatenate([runs[name](rows(test, [index])) for index in range(len(labels))])

@@ -241,8 +241,6 @@ def run_litert(path: Path, data: np.ndarray) -> np.ndarray:
 def run_onnx(path: Path, data: np.ndarray, target: str) -> np.ndarray:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    # Without it, int8 sums saturate on CPUs that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if target == "tensorrt":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -6,7 +6,6 @@
 import argparse
 import itertools
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from zoo import stand_in_for_trained
 
 import qat_plugin as qat
 from qat_plugin.exporting.litert.runtime import Runner
-from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
 from qat_plugin.files.tfmot.original import import_tfmot
 from qat_plugin.tables import text_table
 
@@ -39,7 +37,6 @@ def images(options: argparse.Namespace, split: str, size: tuple[int, int], count
 def build(options: argparse.Namespace) -> None:
     keras.utils.set_random_seed(0)
     keras.config.disable_interactive_logging()
-    warnings.filterwarnings("ignore", "On x86", qat.QATWarning)
     path = Path(options.model)
     model = qat.load_model(path, compile=False) if path.exists() else None
     size = (224, 224) if model is None else model.input_shape[1:3]
@@ -48,8 +45,11 @@ def build(options: argparse.Namespace) -> None:
     model = model or stand_in_for_trained(options.model, train, classes=1000)
     folder, rows = options.folder / path.stem, []
     for scheme, target in itertools.product(options.schemes, options.targets):
-        qmodel, (kind, suffix) = qat.quantize(model, scheme, calibration_data=train, target=target), FILES[target]
+        kind, suffix = FILES[target]
+        qmodel = qat.quantize(model, None if scheme == "default" else scheme, calibration_data=train, target=target)
         report = qat.export(qmodel, folder / f"{scheme}.{suffix}", format=kind, validation_data=test)
+        if options.assume_vnni and (scheme, kind) == ("w8a8", "onnx"):
+            qat.export(qmodel, folder / "w8a8-vnni.onnx", format=kind, assume_vnni=True)
         counts = f"{len(report.integer_layers)} / {len(report.float_layers)}"
         shares = (f"{share:.2%}" for share in (report.top1_agreement, report.accuracy, report.model_accuracy))
         rows.append([target, scheme, counts, f"{report.relative_error:.2%}", *shares])
@@ -127,7 +127,7 @@ RIVALS: dict[str, Callable[..., Any]] = {
 }
 
 
-def runner(path: Path, precise: bool) -> Callable[[], Any]:
+def runner(path: Path) -> Callable[[], Any]:
     """One image on one thread."""
     if path.suffix == ".tflite":
         interpreter = Runner(path.read_bytes())
@@ -135,7 +135,6 @@ def runner(path: Path, precise: bool) -> Callable[[], Any]:
         return lambda: interpreter.run_raw([x])
     options = SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry(PRECISE_KERNELS[0], str(int(precise)))
     session = InferenceSession(path, options, ["CPUExecutionProvider"])
     spec = session.get_inputs()[0]
     feed = {spec.name: np.random.default_rng(0).normal(size=(1, *spec.shape[1:])).astype("float32")}
@@ -145,7 +144,7 @@ def runner(path: Path, precise: bool) -> Callable[[], Any]:
 def time_files(options: argparse.Namespace) -> None:
     rows = []
     for folder, suffix in itertools.product(sorted(options.folder.iterdir()), ("tflite", "onnx")):
-        runs = {path: runner(path, not options.saturating) for path in sorted(folder.glob(f"*.{suffix}"))}
+        runs = {path: runner(path) for path in sorted(folder.glob(f"*.{suffix}"))}
         seconds: dict[Path, list[float]] = {path: [] for path in runs}
         deadline = time.perf_counter() + options.seconds
         while runs and time.perf_counter() < deadline:
@@ -172,14 +171,14 @@ def main() -> None:
         "model", help="a model file, or a keras.applications name, which gets random weights at 224 px"
     )
     builder.add_argument("images", type=Path, help="holds train/ and test/, each with one folder a class")
-    builder.add_argument("--schemes", nargs="*", default=["w8a8", "w4a8"])
+    builder.add_argument("--schemes", nargs="*", default=["default", "w4a8"])
+    builder.add_argument("--assume-vnni", action="store_true", help="also write that form of the ONNX file of w8a8")
     builder.add_argument("--targets", nargs="+", default=list(FILES))
     builder.add_argument("--samples", type=int, default=5000, help="test images on which the files are compared")
     builder.add_argument("--scale", type=float, default=1.0, help="pixels 0..255 are multiplied by this")
     builder.add_argument("--offset", type=float, default=0.0, help="and then shifted by this")
     timer.set_defaults(run=time_files)
     timer.add_argument("--seconds", type=float, default=5.0, help="for each model in each runtime")
-    timer.add_argument("--saturating", action="store_true", help=f"leave out ONNX Runtime's {PRECISE_KERNELS[0]}")
     for command in builder, timer:
         command.add_argument("folder", type=Path)
     options = parser.parse_args()

@@ -83,8 +83,6 @@ def run_litert(content: bytes, x: np.ndarray) -> np.ndarray:
 def run_onnx(path: Path, x: np.ndarray, *, optimize: bool) -> np.ndarray:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    # Without it, sums of products saturate on an x86 processor that lacks VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)

@@ -14,7 +14,6 @@ from qat_plugin.decompose.splitting import split
 from qat_plugin.decompose.table import Stage
 from qat_plugin.exporting.importing import job_for
 from qat_plugin.exporting.litert.runtime import Runner
-from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS
 from qat_plugin.exporting.onnx.writing import write_model
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.lookup import target_of
@@ -30,14 +29,13 @@ def write_float_onnx(qmodel: keras.Model, path: Path, **sizes: Any) -> None:
     path.write_bytes(write_model(job.in_float(), path).model.SerializeToString())
 
 
-def opened(path: Path, precise: bool = False) -> Run:
-    """On one thread. `precise` keeps ONNX Runtime's kernels from saturating on a CPU without VNNI."""
+def opened(path: Path) -> Run:
+    """On one thread. In ONNX Runtime, the session has no other option."""
     if path.suffix == ".tflite":
         runner = Runner(path.read_bytes())
         return lambda x: runner.run([x[next(key for key in x if key in each["name"])] for each in runner.inputs])[0]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry(PRECISE_KERNELS[0], str(int(precise)))
     session = onnxruntime.InferenceSession(path, options)
     return lambda x: session.run(None, x)[0]
 

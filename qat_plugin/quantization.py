@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.exporting.rehearsal import target_for_device, try_on_device
+from qat_plugin.exporting.rehearsal import target_for_device, try_on_device, try_unusual_calls
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.planning.schemes import Rule, Scheme
@@ -19,7 +19,7 @@ from qat_plugin.quantizing.pipeline import check_policy, quantize_keras3
 @logging_left_unconfigured()
 def quantize(
     model: Any,
-    scheme: str | Scheme = "w8a8",
+    scheme: str | Scheme | None = None,
     *,
     calibration_data: Any = None,
     rules: Sequence[Rule] = (),
@@ -31,7 +31,8 @@ def quantize(
     """A new, uncompiled model that trains with fake quantization. `model` is left as it is.
 
     `scheme` is `"w8a8"`, `"w8a16"`, `"w7a8"`, `"w4a8"`, `"w4a4"`, `"w3a3"`, `"w2a8"`, `"w2a2"`, `"w8"`, `"w4"`,
-    `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`; `rules` make exceptions to it.
+    `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`; `rules` make exceptions to it. The default is `"w8a8"`, except
+    that for `"onnxruntime"` dense layers and convolutions get 7-bit weights, which are fast and right on every CPU.
     Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
     if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
     between preprocessing and the last one.
@@ -59,4 +60,6 @@ def quantize(
         qmodel = rewrite(converted.layer if converted else model, scheme, rules=rules, keep_class=keep_class)
     if device is not None:
         try_on_device(qmodel, device)
+    else:
+        try_unusual_calls(qmodel)
     return qmodel

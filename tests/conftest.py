@@ -43,7 +43,6 @@ hypothesis.settings.load_profile("seeded")
 # By the start of their text. Small random models give these in passing; any other warning of ours fails its test.
 OUR_USUAL_WARNINGS = [
     "Weights stay in float",
-    "On x86 CPUs without VNNI",
     "Every quantized layer is a first or a last one",
     "These layers run in float",
     "The model scores .*, and guessing",

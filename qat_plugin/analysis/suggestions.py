@@ -96,6 +96,9 @@ def _present_settings(remedies: Remedies, wrapper: KernelWrapper) -> dict[str, A
     if input_bits and _has_gated_activation(remedies.graph, remedies.name(wrapper)):
         input_bits = BYTE_BITS
     settings: dict[str, Any] = {"weight_bits": wrapper.qtype.bits, "activation_bits": input_bits}
+    if wrapper.qtype.reduced:
+        # Only a rule without a width leaves the kernel as it is.
+        del settings["weight_bits"]
     if not all(node.op.per_channel for node in remedies.kernels):
         settings["per_channel"] = wrapper.per_channel
     if not all(node.op.qtype.narrow for node in remedies.kernels):
@@ -112,13 +115,13 @@ def _added_bytes(wrapper: KernelWrapper, settings: dict[str, Any]) -> int:
     """As `summary` counts them."""
     weights = math.prod(wrapper.kernel.shape)
     scales = wrapper.channels or 1
-    before = math.ceil(weights * wrapper.qtype.bits / 8) + 4 * scales
+    before = math.ceil(weights * wrapper.qtype.nominal_bits / 8) + 4 * scales
     if settings.get("skip"):
         return 4 * weights - before
     loses_blocks = wrapper.block_size and "weight_bits" in settings
     if settings.get("per_channel") or loses_blocks:
         scales = len(_channel_peaks(wrapper))
-    bits = settings.get("weight_bits", wrapper.qtype.bits)
+    bits = settings.get("weight_bits", wrapper.qtype.nominal_bits)
     return math.ceil(weights * bits / 8) + 4 * scales - before
 
 

@@ -150,7 +150,7 @@ def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     weights = math.prod(wrapper.kernel.shape)
     # The scales, and the layer's other weights.
     floats = (wrapper.channels or 1) + parameters - weights
-    size_bytes = math.ceil(weights * wrapper.qtype.bits / 8) + 4 * floats
+    size_bytes = math.ceil(weights * wrapper.qtype.nominal_bits / 8) + 4 * floats
     quantizer = input_quantizer(graph, node)
     input_bits = quantizer.qtype.bits if quantizer else None
     notes = "; ".join(_wrapper_notes(node, quantizer is not None, among_blocks))
@@ -174,5 +174,7 @@ def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) ->
         yield "frozen"
     if wrapper.record.get("pruned"):
         yield "pruned: its zeros stay"
+    if wrapper.qtype.reduced:
+        yield "7 bits, to be fast on every CPU"
     if narrow := getattr(wrapper, "widened_from", None):
         yield f"first or last layer: {wrapper.qtype.bits} bits for {narrow.bits}, by first_last_bits"

@@ -18,13 +18,14 @@ from qat_plugin.layers.plans import (
     OtherPlanError,
 )
 from qat_plugin.layers.quantized_layer import QuantizedLayer
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.keras_private import optimizers_in, own_variables, remake
 
 
 def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
     """`load` is the model's own `load_weights`."""
     try:
-        with undone_on_error(model) as held:
+        with undone_on_error(model) as held, _traced_again_for_other_types(model):
             _load_with_new_variables(model, lambda: load(filepath, *args, **kwargs), held)
     except ValueError as error:
         # Keras puts the first layer's complaint between a heading and a list of all the others.
@@ -33,6 +34,15 @@ def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, 
             raise
         advice = complaint if REMEDY in complaint else f"{complaint} {REMEDY}"
         raise OtherPlanError(f"{filepath} does not fit this model, which stays as it was. {advice}") from error
+
+
+@contextlib.contextmanager
+def _traced_again_for_other_types(model: keras.Model) -> Iterator[None]:
+    """A kernel may take its number of bits from the file."""
+    before = {layer: layer.qtype for layer in layers_of(model, QuantizedLayer)}
+    yield
+    if any(layer.qtype != qtype for layer, qtype in before.items()):
+        model.train_function = model.test_function = model.predict_function = None
 
 
 def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held: list[warnings.WarningMessage]) -> None:
@@ -58,20 +68,29 @@ def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held:
     load()
 
 
-def check_whole_h5_model(path: Any, model: keras.Model) -> None:
+def match_whole_h5_model(path: Any, model: keras.Model) -> None:
     """Keras assigns the weights of such a file without asking any layer, but the file has the layers' configs."""
+    if not (Path(path).is_file() and h5py.is_hdf5(path)):
+        return
+    with h5py.File(path, "r") as file:
+        config = file.attrs.get("model_config")
+    if not config:
+        return
+    saved, own = (_rounding_layers(each) for each in (json.loads(config)["config"], model.get_config()))
+    if list(map(_outline, saved)) != list(map(_outline, own)):
+        raise OtherPlanError(f"{path} holds a model that is quantized otherwise. Open it with load_model.")
+    is_reduced = {ours["name"]: QType(**theirs["grid"]).reduced for theirs, ours in zip(saved, own, strict=True)}
+    for layer in model.layers:
+        if layer.name in is_reduced:
+            layer.qtype = layer.qtype.with_reduced(is_reduced[layer.name])
 
-    def qtypes(config: dict[str, Any]) -> list[Any]:
-        layers = (layer["config"] for layer in config.get("layers", ()))
-        return [
-            (layer["grid"]["bits"], layer.get("target"), layer.get("channels")) for layer in layers if "grid" in layer
-        ]
 
-    if Path(path).is_file() and h5py.is_hdf5(path):
-        with h5py.File(path, "r") as file:
-            saved = file.attrs.get("model_config")
-        if saved and qtypes(json.loads(saved)["config"]) != qtypes(model.get_config()):
-            raise OtherPlanError(f"{path} holds a model that is quantized otherwise. Open it with load_model.")
+def _rounding_layers(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [layer["config"] for layer in config.get("layers", ()) if "grid" in layer["config"]]
+
+
+def _outline(config: dict[str, Any]) -> tuple[Any, ...]:
+    return QType(**config["grid"]).nominal_bits, config.get("target"), config.get("channels")
 
 
 @contextlib.contextmanager

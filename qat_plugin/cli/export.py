@@ -42,6 +42,7 @@ def run(options: argparse.Namespace) -> None:
         allow_fallback=options.allow_fallback,
         int8_io=options.int8_io,
         int8_weights=options.int8_weights,
+        assume_vnni=options.assume_vnni,
         save_reference=options.save_reference,
     )
     print(report)

@@ -25,9 +25,7 @@ def as_quantized(
 ) -> keras.Model:
     """The file's model, quantized now if it is a float one."""
     if not is_quantized(model):
-        return quantize(
-            model, options.scheme or "w8a8", calibration_data=calibration_data, target=options.target or usual_target
-        )
+        return quantize(model, options.scheme, calibration_data=calibration_data, target=options.target or usual_target)
     if options.scheme:
         raise QATError(f"{options.model} is already quantized, so --scheme does not apply. Leave it out.")
     if options.target not in (None, target_of(model).name):

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
 def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool) -> None:
     doing("Opening the model")
     model = start.open_start(settings, allow_code)
-    settings = start.completed(folder.with_own_rate(settings), model)
+    settings = start.completed(folder.with_own_defaults(settings), model)
     resuming = folder.resumes(settings)
     folder.require_no_input(settings)
     if not settings.no_report:
@@ -151,7 +151,7 @@ def _calibrated(model: keras.Model, settings: RunSettings, examples: Examples, f
     if not is_quantized(model) or target_of_files(model).name != settings.target:
         qmodel = qat.quantize(
             model,
-            settings.scheme or "w8a8",
+            settings.scheme,
             calibration_data=examples.calibration,
             rules=rules,
             target=str(settings.target),

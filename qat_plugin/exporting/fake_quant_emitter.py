@@ -150,8 +150,10 @@ def _kernel(kernel: Weights, shape: tuple[int, ...], index: Any = ...) -> Any:
         return tf.constant(kernel[index].reshape(shape), tf.float32)
     scales = kernel.channel_scales() if kernel.format.block else kernel.scales
     values = _fake_quant(kernel.values()[index].reshape(shape), scales, 0, kernel.qtype)
+    if not (kernel.qtype.is_coarse or kernel.qtype.reduced):
+        return values
     # The converter would spread a narrow kernel's range over 8 bits, and so round it again.
-    return _fake_quant(values, scales, 0, replace(kernel.qtype, bits=BYTE_BITS)) if kernel.qtype.is_coarse else values
+    return _fake_quant(values, scales, 0, replace(kernel.qtype, bits=BYTE_BITS))
 
 
 def _with_bias(y: Any, bias: Any) -> Any:

@@ -19,7 +19,7 @@ class _Format:
     # Those that only the check on validation_data needs.
     packages_to_run: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    # The targets whose number formats and placement of quantizers the format can hold.
+    # The targets whose number formats and placement of quantizers the format can hold. The main one is first.
     targets: tuple[str, ...] = ("tensorrt",)
     # Whether the module has a `check_builder`, which raises where this machine cannot build the format.
     has_builder: bool = False
@@ -42,7 +42,7 @@ FORMATS = {
         "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
-        options=("float16", "int8_weights", "save_reference", "allow_fallback"),
+        options=("float16", "int8_weights", "assume_vnni", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
         decomposes_attention=True,
     ),
@@ -50,7 +50,7 @@ FORMATS = {
         "litert.file",
         extra="litert",
         packages=("ai_edge_litert",),
-        options=("int8_io", "int8_weights", "allow_fallback"),
+        options=("int8_io", "int8_weights", "assume_vnni", "allow_fallback"),
         targets=("litert",),
     ),
     "stablehlo": _Format(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.support import Target
 from qat_plugin.planning.targets import TENSORRT
 
+FOR_VNNI = {"Runs on": "ARM, and x86 with VNNI. It is wrong on other x86 CPUs, because of assume_vnni"}
 # Each activation quantizer's quantized values, by name and in Keras's layout, and then the file's outputs.
 QValues = tuple[dict[str, np.ndarray], list[np.ndarray]]
 
@@ -49,10 +50,15 @@ class Job:
     int8_weights: bool = False
     # Whether to make each input and output int8 where that loses nothing.
     prefers_int8_io: bool = False
-    halves_kernels: bool = False
+    assume_vnni: bool = False
     will_be_run: bool = False
     target: Target = TENSORRT
     device: Device | None = None
+
+    @property
+    def halves_kernels(self) -> bool:
+        """That is how OpenVINO is kept from saturating."""
+        return bool(self.device and self.device.may_overflow and not self.assume_vnni)
 
     def require_fixed_sizes(self, result: str = "An engine", *, takes_ranges: bool = False) -> None:
         free = [spec.name for spec in self.inputs if None in spec.shape[1:] and not (takes_ranges and spec.has_ranges)]
@@ -95,6 +101,11 @@ class Artifact:
     # Whether the runtime rounds the float inputs of kernels, to 8 bits for each row.
     rounds_inputs: bool = False
     float_file: Callable[[], FloatFile] | None = None
+
+    def as_a_stand_in(self) -> "Artifact":
+        """For a file that needs VNNI, on a CPU without it. What runs is the file's form for every CPU."""
+        note = "The file's own kernels and its latency, as this CPU lacks VNNI. Its form without assume_vnni was run."
+        return replace(self, float_file=None, not_checked=[*self.not_checked, note])
 
     def float_layers(self, job: Job) -> dict[str, str]:
         """Why each float layer is in float, by name."""

@@ -15,7 +15,7 @@ from qat_plugin.decompose.table import Stage
 from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.job import Artifact, Job
-from qat_plugin.exporting.report import DAMAGE, DEVICE_WARNINGS, ExportReport
+from qat_plugin.exporting.report import DAMAGE, ON_THE_CPU, ExportReport
 from qat_plugin.exporting.request import check_request, check_target, format_for, target_in, wanted_options
 from qat_plugin.exporting.staging import data_file, size_of, staged
 from qat_plugin.exporting.streaming import with_states
@@ -58,6 +58,7 @@ def export(
     allow_fallback: bool = False,
     int8_io: bool | None = None,
     int8_weights: bool = False,
+    assume_vnni: bool = False,
     save_reference: str | os.PathLike[str] | None = None,
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
@@ -68,7 +69,8 @@ def export(
     parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an engine that does
     some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops between its kernels.
     `int8_io` gives a `litert` file int8 inputs and outputs. `int8_weights` stores 4-bit integers unpacked, which
-    LiteRT runs faster.
+    LiteRT runs faster. `assume_vnni` gives ONNX Runtime or OpenVINO faster 8-bit kernels, which are right only on ARM
+    and on x86 with VNNI.
     `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
     `qat-plugin build` checks an engine on a machine without TensorFlow.
 
@@ -76,6 +78,7 @@ def export(
     that are left out, and that device's own tool judges the file.
     """
     options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
+    options["assume_vnni"] = assume_vnni
     request = {**options, "validation_data": validation_data, "save_reference": save_reference, "device": device}
     format = format_for(qmodel, format, device)
     destination = check_request(path, format, request)
@@ -86,7 +89,7 @@ def export(
     options = wanted_options(format, device, {**options, "batch_size": batch_size})
     options["will_be_run"] = validation_data is not None
     graph = trace_quantized(qmodel, "export")
-    target = target_in(format, qmodel)
+    target = target_in(format, qmodel, request)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
@@ -113,8 +116,8 @@ def export(
         artifact.details["Preprocessor"] = f"not in the file, which takes what that gives: {names}"
     if artifact.fallbacks:
         warn(f"These layers run in float: {artifact.fallbacks}.")
-    for key in artifact.details.keys() & DEVICE_WARNINGS:
-        warn(artifact.details[key])
+    if ON_THE_CPU in artifact.details:
+        warn(artifact.details[ON_THE_CPU])
     if int8_io and DAMAGE not in artifact.details and any(each.idle for each in layers_of(qmodel, Quantizer)):
         warn(_ROUNDED_ENDS)
     warn_of(artifact.details.get(DAMAGE))

@@ -5,6 +5,7 @@ import itertools
 import random
 import tempfile
 from collections.abc import Iterator, Sized
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,19 @@ from qat_plugin.errors import QATError, held_warnings, require_installed, warn
 from qat_plugin.exporting.devices.table import device_named
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, export
-from qat_plugin.exporting.report import DEVICE_WARNINGS
+from qat_plugin.exporting.report import ON_THE_CPU
 from qat_plugin.exporting.request import check_request, check_target, format_for
 from qat_plugin.exporting.staging import staged, trial_place
 from qat_plugin.exporting.streaming import with_states
 from qat_plugin.exporting.verify.agreement import check_shapes, require_repeatable, runner
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import ActivationQuantizer
-from qat_plugin.layers.lookup import has_ranges, layers_of
+from qat_plugin.layers.lookup import has_ranges, layers_of, target_of
+from qat_plugin.planning.refusals import refusals
+from qat_plugin.tracing.bodies import has_no_call
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.importing import Imported
 from qat_plugin.tracing.inference import in_precision
 from qat_plugin.tracing.replicas import outside_any_strategy
 
@@ -52,8 +56,8 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
             report = export(model, place, format=format, **without_data)
-    for key in report.details.keys() & DEVICE_WARNINGS:
-        warn(report.details[key])
+    if ON_THE_CPU in report.details:
+        warn(report.details[ON_THE_CPU])
 
 
 def target_for_device(name: str, target: str | None) -> str:
@@ -73,6 +77,28 @@ def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> 
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
     except QATError as error:
         warn(f"A trial of export(qmodel, device={device!r}) failed: {error}")
+
+
+def try_unusual_calls(qmodel: keras.Model) -> None:
+    """Warns if the target's converter does not take one of the model's calls."""
+    target = target_of(qmodel)
+    format = "litert" if target.integer_only else "onnx"
+    can_export = keras.backend.backend() == "tensorflow" and all(map(find_spec, FORMATS[format].packages))
+    if not can_export or has_no_call(qmodel):
+        return
+    from qat_plugin.exporting.unusual_calls import has_unusual_calls
+
+    graph = trace_quantized(qmodel, "quantize")
+    needs_input_shape = target.integer_only and any(None in x.shape[1:] for x in graph.inputs)
+    with _without_side_effects():
+        is_in_doubt = not needs_input_shape and has_unusual_calls(graph)
+    # `quantize` has warned of the refusals that the target's table tells.
+    if not is_in_doubt or refusals(Imported(graph).program, target):
+        return
+    try:
+        rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, {})
+    except QATError as error:
+        warn(f"export will refuse this model. {error}")
 
 
 @contextlib.contextmanager

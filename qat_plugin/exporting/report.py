@@ -10,8 +10,8 @@ from qat_plugin.tables import Tabular
 
 # The key in `details` of the warning that rounding has damaged the model or its file.
 DAMAGE = "Damage"
-# The keys of a device's warnings. Training cannot change these, so a trial export gives them too.
-DEVICE_WARNINGS = ON_THE_CPU, SATURATION = "Left on the CPU", "Saturation"
+# The key of a device's warning. Training cannot change it, so a trial export gives it too.
+ON_THE_CPU = "Left on the CPU"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -99,15 +99,16 @@ def _check_reference(path: Path, destination: Path, validation_data: Any) -> Non
     check_destination(path, is_folder=False)
 
 
-def target_in(name: str, qmodel: keras.Model) -> Target:
-    """The target to write for. A weights-only model takes the default one, unless the format is for its own alone."""
+def target_in(name: str, qmodel: keras.Model, options: dict[str, Any]) -> Target:
+    """The target to write for. A weights-only model takes the default one, unless the format is mainly for its own."""
     own = target_of(qmodel)
-    return own if FORMATS[name].targets == (own.name,) else target_of_files(qmodel)
+    is_for_an_engine = options.get("float16") or options.get("save_reference")
+    return own if FORMATS[name].targets[0] == own.name and not is_for_an_engine else target_of_files(qmodel)
 
 
 def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> None:
     require_quantized(qmodel, "export")
-    target = target_in(name, qmodel)
+    target = target_in(name, qmodel, options)
     fitting = FORMATS[name].targets
     has_floats = any(wrapper.qtype.is_float for wrapper in layers_of(qmodel, KernelWrapper))
     if (has_floats or has_blocks(qmodel)) and not FORMATS[name].has_all_formats:
@@ -131,6 +132,10 @@ def check_target(qmodel: keras.Model, name: str, options: dict[str, Any]) -> Non
         )
     if options.get("device") and (has_floats or options.get("float16")):
         raise QATError(f"A file for {options['device']} is in int8 and float32. Use neither FP8, FP4 nor float16.")
+    if options.get("assume_vnni") and not (
+        options.get("device") == "openvino" or (name == "onnx" and target.may_overflow)
+    ):
+        raise QATError('assume_vnni applies to the target onnxruntime and to device="openvino". Leave it out.')
     if options.get("float16") and target.quantizes_results:
         raise QATError(f"The integer kernels of {target.name} take float32 scales. Leave out float16.")
     if options.get("save_reference") and target.quantizes_results:

@@ -161,6 +161,11 @@ class Weighted(Op):
         """Whether it is exported as a runtime op that can add the bias itself."""
         return self.exact
 
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each of several channels makes one output channel. Runtimes have kernels of their own for that."""
+        return False
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(Weighted):
@@ -170,6 +175,10 @@ class Conv(Weighted):
     padding: str | Margins
     groups: int = 1
     depthwise: bool = False
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return self.groups > 1 and self.layout.shape[-2] * self.layout.shape[-1] == self.groups
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

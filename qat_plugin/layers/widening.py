@@ -11,6 +11,7 @@ from qat_plugin.layers.plans import MARK, Entry, decoded, encoded, require_same
 from qat_plugin.numerics.qtype import QType
 
 _WIDENED = "widened"
+_REDUCED = "reduced"
 # In the record of a layer to which a file gave another width: the bits that `quantize` gave it.
 _PLANNED_BITS = "narrowed_from"
 
@@ -32,7 +33,7 @@ class Widenable:
 
     def planned(self) -> Entry:
         """How `quantize` made this layer, even if an old file has changed its width since."""
-        entry = {"class": type(self).__name__, "bits": self.record.get(_PLANNED_BITS, self.qtype.bits)}
+        entry = {"class": type(self).__name__, "bits": self.record.get(_PLANNED_BITS, self.qtype.nominal_bits)}
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
         rare = {"block_size": getattr(self, "block_size", None), "float": self.qtype.is_float}
@@ -48,9 +49,12 @@ class Widenable:
         store[MARK] = encoded([self.planned()])
         if self.widened_from:
             store[_WIDENED] = self.qtype.bits
+        if self.qtype.reduced:
+            store[_REDUCED] = 1
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
+        self.qtype = self.qtype.with_reduced(entries.pop(_REDUCED, None) is not None)
         if self.lacks_width_of(entries):
             del entries[MARK]
             self._widen(int(np.asarray(entries[_WIDENED])))

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from qat_plugin.checkpoints.finding import Origin, find_layers, write_keys
-from qat_plugin.checkpoints.loading import check_whole_h5_model, guard_loading
+from qat_plugin.checkpoints.loading import guard_loading, match_whole_h5_model
 from qat_plugin.layers.averaged_weights import expect_averaged_weights
 from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
@@ -51,9 +51,14 @@ class Functional(SavesAdapters, StockFunctional):
             find_layers(store, self, self.origin)
 
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
-        if not (skip_mismatch or kwargs.get("by_name")):
-            check_whole_h5_model(filepath, self)
-        guard_loading(self, super().load_weights, filepath, skip_mismatch=skip_mismatch, **kwargs)
+        load_plainly = super().load_weights
+
+        def load(path: Any) -> None:
+            if not (skip_mismatch or kwargs.get("by_name")):
+                match_whole_h5_model(path, self)
+            load_plainly(path, skip_mismatch=skip_mismatch, **kwargs)
+
+        guard_loading(self, load, filepath)
 
     def make_train_function(self, force: bool = False) -> Any:
         wake_for_training(self, force)

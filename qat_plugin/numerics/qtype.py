@@ -1,6 +1,6 @@
 """The one definition of a quantized type, and of its scale and zero point, that training and export share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,16 @@ class QType:
     exponent_bits: int = 0
     # For activations: the size of blocks on the last axis that each get a scale at run time, at most the tensor's.
     dynamic_block: int = 0
+    # For weights: 8 bits less one, so that no CPU's sums of products overflow. It trains as 8 bits do.
+    reduced: bool = False
+
+    @property
+    def nominal_bits(self) -> int:
+        """The width that the scheme asked for."""
+        return self.bits + self.reduced
+
+    def with_reduced(self, reduced: bool) -> "QType":
+        return replace(self, bits=self.nominal_bits - reduced, reduced=reduced)
 
     @property
     def is_float(self) -> bool:
@@ -70,7 +80,7 @@ class QType:
 
     @property
     def has_few_bits(self) -> bool:
-        return self.bits < BYTE_BITS
+        return self.nominal_bits < BYTE_BITS
 
     @property
     def is_coarse(self) -> bool:

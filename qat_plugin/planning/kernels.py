@@ -12,8 +12,9 @@ from qat_plugin.ir.ops import BatchNorm, SelfContained, Weighted
 from qat_plugin.ir.patterns import norm_after
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.numerics.formats import NumberFormat
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.planning.plan import KernelPlan
-from qat_plugin.planning.schemes import NormScale, TrainedRule
+from qat_plugin.planning.schemes import DefaultScheme, NormScale, TrainedRule
 from qat_plugin.planning.settings import Choice
 from qat_plugin.planning.structure import Structure
 from qat_plugin.planning.support import Target
@@ -62,6 +63,16 @@ class KernelPlanner:
                 self.plans[name] = replace(self.plans[name], norm_scale=NormScale.APART)
 
 
+def _gives_up_a_bit(node: Instruction, choice: Choice, target: Target) -> bool:
+    """Whether nobody chose the kernel's width, and its products of bytes are added in pairs, which can overflow."""
+    op, scheme = node.op, choice.scheme
+    if not (target.may_overflow and isinstance(scheme, DefaultScheme)) or choice.sets("weight_bits"):
+        return False
+    reads_bytes = scheme.activation_bits is not None and not QType(scheme.activation_bits).is_wide
+    is_a_table = isinstance(op, SelfContained) or op.layout.attribute == "embeddings"
+    return reads_bytes and not (is_a_table or op.is_one_to_one)
+
+
 def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> KernelPlan:
     scheme = choice.scheme
     layout = node.op.layout
@@ -72,6 +83,8 @@ def _plan(node: Instruction, choice: Choice, bits: int, target: Target) -> Kerne
             f"The target {target.name} has no integer weight value {qtype.low}, but {node.name!r} has "
             "narrow_range=False. Leave narrow_range at True."
         )
+    if _gives_up_a_bit(node, choice, target):
+        qtype = asked = qtype.with_reduced(True)
     per_channel = NumberFormat.per_channel(qtype, len(layout.shape), layout.channel_axes, scheme.block_size)
     # A tied head's inputs have outliers that smoothing cannot move, so it needs adaptive rounding even at 8 bits.
     needs_care = qtype.has_few_bits or (layout.attribute == "embeddings" and not qtype.is_float)

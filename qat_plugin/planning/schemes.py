@@ -45,6 +45,11 @@ class FewBitScheme(Scheme):
     """A scheme in which kernels of 2 or 3 bits use the full range, unless a rule sets `narrow_range`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DefaultScheme(Scheme):
+    """That of a caller who names none: `w8a8`, but with 7 bits for a kernel whose sums a CPU could overflow."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """Settings for the layers that `pattern`, a glob on the layer's path or a layer class, matches.

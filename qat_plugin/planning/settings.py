@@ -15,7 +15,7 @@ from typing import Any
 from qat_plugin.errors import QATError
 from qat_plugin.ir.ops import Weighted
 from qat_plugin.ir.program import Instruction
-from qat_plugin.planning.schemes import SCHEMES, Rule, Scheme, overrides
+from qat_plugin.planning.schemes import SCHEMES, DefaultScheme, Rule, Scheme, overrides
 from qat_plugin.tracing.graph import Node
 from qat_plugin.tracing.importing import Imported
 
@@ -45,7 +45,9 @@ class Choice:
 class Settings:
     """A scheme together with its rules."""
 
-    def __init__(self, scheme: str | Scheme, rules: Sequence[Rule] | Rule) -> None:
+    def __init__(self, scheme: str | Scheme | None, rules: Sequence[Rule] | Rule) -> None:
+        if scheme is None:
+            scheme = DefaultScheme()
         if isinstance(scheme, str) and scheme.lower() in SCHEMES:
             scheme = SCHEMES[scheme.lower()]
         if not isinstance(scheme, Scheme):
@@ -56,9 +58,15 @@ class Settings:
             if not isinstance(rule, Rule):
                 raise QATError(f"rules must hold Rule objects, such as Rule('conv1', skip=True), not {rule!r}.")
 
+    @property
+    def is_w8a8(self) -> bool:
+        """Whether the scheme is that one, by name or by default."""
+        return self.scheme in (Scheme(), DefaultScheme())
+
     def described(self) -> dict[str, Any]:
         """As JSON that stays the same when a later release adds a setting, or changes what a named scheme means."""
-        name = next((name for name, scheme in SCHEMES.items() if scheme == self.scheme), None)
+        named = Scheme() if self.is_w8a8 else self.scheme
+        name = next((name for name, scheme in SCHEMES.items() if scheme == named), None)
         own = {key: value for key, value in vars(self.scheme).items() if value != getattr(Scheme(), key)}
         rules = [[getattr(x.pattern, "__name__", str(x.pattern)), x.skip, overrides(x)] for x in self.rules]
         return json.loads(json.dumps({"scheme": name or own, "rules": rules}, default=str))

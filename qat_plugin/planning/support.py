@@ -74,6 +74,8 @@ class Target:
     integer_only: bool = False
     widest_activation_bits: int = BYTE_BITS
     lowest_weight_qvalue: int = QType(BYTE_BITS).low
+    # On x86 CPUs without VNNI, its fastest kernels overflow on weights of 8 bits.
+    may_overflow: bool = False
     # No kernel gets smaller integer blocks, unless `block_size` itself asks for them.
     least_block_size: int = 32
     # The scales and zero points that the runtime prescribes for the results of activation functions, by name.

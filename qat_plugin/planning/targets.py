@@ -152,7 +152,9 @@ LITERT = Target(
         "tanh": QParams(1 / 128, 128),
     },
 )
-ONNXRUNTIME = Target(name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, widest_activation_bits=WORD_BITS)
+ONNXRUNTIME = Target(
+    name="onnxruntime", rows=_ONNXRUNTIME, asymmetric=True, widest_activation_bits=WORD_BITS, may_overflow=True
+)
 TARGETS = {target.name: target for target in (TENSORRT, LITERT, ONNXRUNTIME)}
 
 

@@ -57,7 +57,7 @@ def check_policy(dtype_policy: str | None) -> None:
 @paths_for_torch()
 def quantize_keras3(
     model: Any,
-    scheme: str | Scheme = "w8a8",
+    scheme: str | Scheme | None = None,
     *,
     calibration_data: Any = None,
     rules: Sequence[Rule] = (),

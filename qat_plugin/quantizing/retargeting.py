@@ -35,7 +35,7 @@ class Retargeting:
     """`graph` is the model without its quantization, and `settings` give each layer the widths that it has."""
 
     def __init__(self, qmodel: keras.Model, asked: Settings, target: Target) -> None:
-        if target_of(qmodel) == target_of_quantizers(qmodel) == target or asked.scheme != Scheme() or asked.rules:
+        if target_of(qmodel) == target_of_quantizers(qmodel) == target or not asked.is_w8a8 or asked.rules:
             raise QATError(
                 f"The model {qmodel.name!r} is already quantized, for {target_of(qmodel).name}. To start again, pass "
                 "strip(model). To move it as it is, name another target, and no scheme or rules."

@@ -15,14 +15,13 @@ def export_for(target, qmodel, path, **options):
 
 
 def run_every_way(target, path, x):
-    """The outputs from the runtime's plain kernels and, unless the file is for TensorRT, from its optimized ones."""
+    """The outputs from the runtime's plain kernels, and from its optimized ones."""
     run = in_litert if target == "litert" else in_onnx_runtime
-    return [run(path, x, optimized) for optimized in ([False] if target == "tensorrt" else [False, True])]
+    return [run(path, x, optimized) for optimized in (False, True)]
 
 
 def in_onnx_runtime(path, x, optimized):
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)

@@ -25,7 +25,6 @@ U55 = "ethos-u55-128"
 needs_micro, needs_ethos, needs_openvino = (
     pytest.mark.skipif(bool(reason), reason=str(reason)) for reason in map(why_not_here, ("micro", "ethos", "openvino"))
 )
-saturation = pytest.mark.filterwarnings("ignore:.*8-bit kernels saturate")
 
 
 def for_litert(model=None, scheme="w8a8"):
@@ -182,17 +181,19 @@ def test_a_file_that_kills_vela_is_an_error(tmp_path):
 
 
 @needs_openvino
-@saturation
 @pytest.mark.filterwarnings("error:A trial")
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", ["onnxruntime", "litert", "tensorrt"])
-def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_path):
-    model = chain((8, 8, 16), *(layers.Conv2D(16, 3, activation="relu") for _ in range(2)), layers.Dense(4))
+def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_path, monkeypatch):
+    # So it takes the kernels for CPUs without VNNI.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    model = chain((8, 8, 16), *(layers.Conv2D(16, 3, activation="relu", groups=n) for n in (1, 2)), layers.Dense(4))
     # The largest integer values side by side, on inputs near the top of their range.
-    kernel = model.layers[-3].kernel
-    kernel.assign(np.random.default_rng(0).uniform(0.7, 1, kernel.shape))
+    for layer in model.layers[-3:-1]:
+        layer.kernel.assign(np.random.default_rng(0).uniform(0.7, 1, layer.kernel.shape))
     x = np.abs(inputs_for(model)).clip(0, 1)
-    qmodel = qat.quantize(model, calibration_data=x, target=target, device="openvino" if target == "litert" else None)
+    device = "openvino" if target == "litert" else None
+    qmodel = qat.quantize(model, "w8a8", calibration_data=x, target=target, device=device)
     name = "m.tflite" if target == "litert" else "m.onnx"
     report = qat.export(qmodel, tmp_path / name, device="openvino", validation_data=x)
     assert report.details["Kernels in int8"].startswith("3 of 3")
@@ -200,6 +201,29 @@ def test_openvino_runs_every_kernel_in_int8_and_does_not_saturate(target, tmp_pa
     assert report.relative_error < 0.03
     assert min(report.latency_ms, report.float_latency_ms) > 0
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@needs_openvino
+@pytest.mark.slow
+def test_openvino_multiplies_no_two_tensors_of_bytes_unless_vnni_is_assumed(tmp_path, monkeypatch, without_float_file):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    attention = layers.MultiHeadAttention(1, 16, kernel_initializer=keras.initializers.RandomUniform(0.05, 0.07))
+    model = keras.Model(tokens := keras.Input((8, 16)), attention(tokens, tokens))
+    x = np.random.default_rng(0).uniform(0.6, 1, (8, 8, 16)).astype("float32")
+    qmodel = qat.quantize(model, calibration_data=x)
+    halved = qat.export(qmodel, tmp_path / "m.onnx", device="openvino", validation_data=x)
+    assert halved.relative_error < 0.01
+    whole = qat.export(qmodel, tmp_path / "whole.onnx", device="openvino", validation_data=x, assume_vnni=True)
+    assert whole.size_bytes < halved.size_bytes - 4 * 16 * 16
+    with pytest.raises(qat.QATError, match=r"would overflow in .*attention"):
+        qat.export(qat.quantize(model, calibration_data=x, target="litert"), tmp_path / "m.tflite", device="openvino")
+
+
+@needs_openvino
+def test_ids_that_openvino_may_round_are_refused_before_training():
+    model = chain((3,), layers.Embedding(300, 4), layers.Dense(2))
+    with pytest.warns(qat.QATWarning, match='dtype="int32"'):
+        qat.quantize(model, device="openvino")
 
 
 @needs_openvino
@@ -214,11 +238,9 @@ def test_a_kernel_that_openvino_runs_in_float_needs_allow_fallback(target, tmp_p
     with pytest.warns(qat.QATWarning, match="run in float.*wide"):
         report = qat.export(qmodel, path, device="openvino", allow_fallback=True)
     assert "wide" not in report.integer_layers
-    assert "Saturation" not in report.details
 
 
 @needs_openvino
-@saturation
 @pytest.mark.slow
 @pytest.mark.parametrize("build", integer_models.MODELS)
 def test_openvino_takes_the_ops_of_our_onnx_files(build, tmp_path, without_float_file):
@@ -252,7 +274,6 @@ def test_a_c_name_without_the_device_is_a_warning(tmp_path):
         qat.export(for_litert(dense_net())[0], tmp_path / "m.h", format="litert")
 
 
-@saturation
 @pytest.mark.parametrize(
     "device",
     [pytest.param("micro", marks=needs_micro), pytest.param("openvino", marks=[needs_openvino, pytest.mark.slow])],

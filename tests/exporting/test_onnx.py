@@ -136,10 +136,10 @@ def test_the_layer_check_catches_one_wrong_channel(tmp_path, monkeypatch):
     qmodel, x = calibrated()
     weights = quantized.weights
 
-    def faulty(builder, name, kernel, order):
-        if name == "depthwise":
+    def faulty(builder, node, kernel, order):
+        if node.name == "depthwise":
             kernel = dataclasses.replace(kernel, scales=kernel.scales * np.float32([1.02] + [1] * 15))
-        return weights(builder, name, kernel, order)
+        return weights(builder, node, kernel, order)
 
     monkeypatch.setattr(quantized, "weights", faulty)
     with pytest.raises(qat.QATError, match=r"at 'depthwise\.quant' its values are"):

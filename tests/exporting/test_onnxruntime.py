@@ -13,11 +13,10 @@ from qat_plugin.exporting.onnx import writing
 from qat_plugin.lowering.quantizers import fuse_quantizers
 from tests.exporting import integer_models
 from tests.exporting.integer_models import wrappers
-from tests.exporting.runtimes import FUSES_PER_CHANNEL
 from tests.shapes import chain, masked_attention
 from tests.support import calibrated, dense_net, error, inputs_for, outputs, quantizers, randomize
 
-pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs", "ignore:Weights stay in float")
+pytestmark = pytest.mark.filterwarnings("ignore:Weights stay in float")
 
 
 def for_onnxruntime(model=None, scheme="w8a8", **options):
@@ -28,16 +27,15 @@ def export(qmodel, folder, **options):
     return qat.export(qmodel, folder / "model.onnx", format="onnx", **options)
 
 
-def session(path, precise=True):
+def session(path):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.optimized_model_filepath = str(path.with_suffix(".optimized"))
-    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
     return onnxruntime.InferenceSession(path, options)
 
 
-def run(path, x, precise=True):
-    opened = session(path, precise)
+def run(path, x):
+    opened = session(path)
     return opened.run(None, {opened.get_inputs()[0].name: x})
 
 
@@ -52,18 +50,16 @@ def constants(path):
 
 def test_the_runtime_fuses_the_trained_integers_and_scales_into_integer_kernels(tmp_path):
     qmodel, x = for_onnxruntime()
-    with pytest.warns(qat.QATWarning, match="session.x64quantprecision"):
-        report = export(qmodel, tmp_path, validation_data=x)
+    report = export(qmodel, tmp_path, validation_data=x)
     ops = optimized_ops(report.path)
     assert (ops["QLinearConv"], ops["QGemm"], ops["QLinearAdd"], ops["QuantizeLinear"]) == (3, 1, 1, 1)
     assert not ops["DequantizeLinear"] + ops["Clip"] + ops["Relu"]
     assert report.relative_error < 0.005
     assert min(report.latency_ms, report.float_latency_ms, report.float_size_bytes) > 0
-    assert "x64quantprecision" in report.details["Session option"]
 
     stored, graph = constants(report.path), onnx.load(report.path).graph
     stem = wrappers(qmodel)["stem"].qvalues_and_scales()[0].transpose(3, 2, 0, 1)
-    assert any(np.array_equal(array, stem) for array in stored)
+    assert any(np.array_equal(array, stem.astype(int) + 128) for array in stored)
     by_name = {tensor.name: array for tensor, array in zip(graph.initializer, stored, strict=True)}
     all_qparams = {tuple(by_name[i].item() for i in n.input[1:]) for n in graph.node if n.op_type == "QuantizeLinear"}
     assert all_qparams == {(float(q.scale()), int(q.zero_point())) for q in quantizers(qmodel).values()}
@@ -94,16 +90,7 @@ def test_no_convolution_or_dense_layer_is_left_in_float(build, scheme, tmp_path,
 
 
 @pytest.mark.once
-def test_the_session_option_prevents_saturation(tmp_path):
-    model = chain((1, 1, 64), layers.Conv2D(16, 1, kernel_initializer="ones"))
-    x = np.ones((2, 1, 1, 64), "float32")
-    report = export(qat.quantize(model, calibration_data=x, target="onnxruntime"), tmp_path)
-    np.testing.assert_allclose(run(report.path, x)[0], 64, rtol=0.01)
-
-
-@pytest.mark.once
-@pytest.mark.filterwarnings("error:On x86 CPUs")
-def test_four_bit_kernels_are_packed_keep_their_integers_and_need_no_option(tmp_path):
+def test_four_bit_kernels_are_packed_and_keep_their_integers(tmp_path):
     qmodel, x = for_onnxruntime(dense_net(255), qat.Scheme(weight_bits=4))
     loose = export(qmodel, tmp_path, int8_weights=True).size_bytes
     report = export(qmodel, tmp_path)
@@ -112,7 +99,7 @@ def test_four_bit_kernels_are_packed_keep_their_integers_and_need_no_option(tmp_
         np.testing.assert_array_equal(stored, wrapper.qvalues_and_scales()[0])
     assert report.size_bytes < loose - 900
     assert optimized_ops(report.path)["QGemm"] == 2
-    assert error(outputs(qmodel, x), run(report.path, x, precise=False)) < 0.005
+    assert error(outputs(qmodel, x), run(report.path, x)) < 0.005
 
 
 @pytest.mark.once
@@ -174,23 +161,32 @@ def test_what_the_runtime_cannot_do_in_integers_is_an_error(tmp_path, monkeypatc
         export(qmodel, tmp_path)
 
 
-def test_a_dense_layer_on_a_float_input_is_checked_without_the_runtimes_own_rounding(tmp_path):
+def test_an_input_that_a_rule_leaves_in_float_is_not_rounded(tmp_path):
     stack = [keras.Input((64,)), layers.Dense(64, name="first"), layers.LayerNormalization(), layers.Dense(8)]
     qmodel, x = for_onnxruntime(keras.Sequential(stack), rules=[qat.Rule("first", activation_bits=None)])
     report = qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
     assert report.relative_error < 0.002
-    assert ("qdq_matmulnbits_accuracy_level" in report.details.get("Float inputs", "")) == FUSES_PER_CHANNEL
+    assert not optimized_ops(report.path)["MatMulNBits"]
+
+
+def test_weights_alone_are_multiplied_in_integers_with_a_scale_for_each_token(tmp_path):
+    hidden = (layers.Dense(64, use_bias=False, name=name) for name in "abc")
+    qmodel = qat.quantize(chain((5, 32), layers.Conv1D(64, 1, use_bias=False), *hidden), "w8", target="onnxruntime")
+    x = inputs_for(qmodel) * np.float32([1, 1000, 1, 0, 1e-3])[:, None]
+    report = export(qmodel, tmp_path, validation_data=x)
+    assert report.integer_layers == ["a", "b", "c"]
+    ops = optimized_ops(report.path)
+    # The last layer has two. No kernel is made float anew on each run.
+    assert (ops["MatMulIntegerToFloat"], ops["DequantizeLinear"], ops["Cast"]) == (4, 1, 0)
+    (expected,), (actual,) = outputs(qmodel, x), run(report.path, x)
+    assert not actual[:, 3].any()
+    assert max(error([expected[:, token]], [actual[:, token]]) for token in (0, 1, 2, 4)) < 0.025
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("scheme", ["w8a8", "w7a8"])
-def test_the_session_option_is_advised_for_this_cpu_exactly_if_results_need_it(scheme, tmp_path, recwarn):
-    dense = keras.layers.Dense(16, kernel_initializer="ones")
-    x = np.random.default_rng(0).uniform(0.8, 1, (16, 64)).astype("float32")
-    qmodel = qat.quantize(
-        keras.Sequential([keras.Input((64,)), dense]), scheme, calibration_data=x, target="onnxruntime"
-    )
-    report = export(qmodel, tmp_path, validation_data=x)
-    is_wrong = not np.allclose(run(report.path, x, precise=False)[0], qmodel.predict(x), rtol=0.02)
-    assert report.details.get("Session option", "").endswith("needs it") == is_wrong
-    assert any("VNNI" in str(warning.message) for warning in recwarn) == (scheme == "w8a8")
+def test_with_weights_alone_a_small_feature_counts_beside_a_large_one(tmp_path):
+    model = dense_net()
+    sizes = np.float32([100, 1, 1, 1, 1, 1])
+    model.layers[0].kernel.assign(model.layers[0].kernel / sizes[:, None] * 10)
+    qmodel, x = qat.quantize(model, "w8", target="onnxruntime"), inputs_for(model) * sizes
+    assert error(outputs(qmodel, x), run(export(qmodel, tmp_path).path, x)) < 0.01

@@ -12,7 +12,6 @@ from tests.exporting.shipping import FORMATS, assert_strips_to, shipped, side_by
 from tests.shapes import chain
 from tests.support import error, inputs_for, once, outputs, randomize, reloaded, wrappers
 
-pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs")
 TARGETS = ["litert", once("onnxruntime"), once("tensorrt")]
 
 

@@ -65,9 +65,9 @@ def test_a_layer_that_the_builder_makes_in_float_is_an_error_unless_allowed(tmp_
     # Scales along the input axis are valid ONNX, which the builder takes without a word and runs in float.
     weights = quantized.weights
 
-    def on_the_input_axis(builder, name, kernel, order):
-        if name != "project":
-            return weights(builder, name, kernel, order)
+    def on_the_input_axis(builder, node, kernel, order):
+        if node.name != "project":
+            return weights(builder, node, kernel, order)
         qvalues = kernel.qvalues.transpose(order)
         scales = kernel.scales.max() * (1 + abs(qvalues[0]).astype("float32"))
         return _dequantized(builder, builder.constant(qvalues, qvalues.dtype), kernel, scales, 1)

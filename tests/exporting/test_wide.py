@@ -13,8 +13,6 @@ from tests.exporting.shipping import shipped
 from tests.shapes import chain
 from tests.support import dense_net, once, quantizers, randomize, residual_net
 
-pytestmark = pytest.mark.filterwarnings("ignore:On x86 CPUs")
-
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(

@@ -152,8 +152,24 @@ def test_large_channels_do_not_hide_small_ones_that_the_file_lost(tmp_path, monk
         (layers.Identity, (6,), normal(16, 3), False),
         (lambda: layers.Activation("sigmoid"), (6,), None, False),
         (lambda: layers.Rescaling(SPREADS), (6,), None, False),
+        (layers.UnitNormalization, (6,), None, False),
+        (layers.UnitNormalization, (6,), np.zeros(16, int), False),
+        (layers.GlobalAveragePooling1D, (5, 6), None, False),
+        (layers.Identity, (6,), np.arange(16), False),
     ],
-    ids=["logits", "segmentation", "labelled positions", "feature map", "regression", "attributes", "uneven"],
+    ids=[
+        "logits",
+        "segmentation",
+        "labelled positions",
+        "feature map",
+        "regression",
+        "attributes",
+        "uneven",
+        "embedding",
+        "labelled embedding",
+        "pooled features",
+        "ids",
+    ],
 )
 def test_top_1_agreement_is_for_class_scores(last, shape, labels, shown, tmp_path):
     x = normal(16, *shape)

@@ -74,8 +74,10 @@ def test_a_registered_layer_is_quantized_along_its_own_axis(tmp_path):
     with pytest.raises(qat.QATError, match="no variable in its attribute 'weights_'"):
         qat.quantize(model)
     qat.register_layer(Projector, kernel="rows", channel_axis=1)
+    with pytest.warns(qat.QATWarning, match="export will refuse.*channel axis is not the output axis"):
+        wrong, _ = calibrated(model)
     with pytest.raises(qat.QATError, match="channel axis is not the output axis"):
-        qat.export(calibrated(model)[0], tmp_path / "wrong.onnx", format="onnx")
+        qat.export(wrong, tmp_path / "wrong.onnx", format="onnx")
 
     qat.register_layer(Projector, kernel="rows", channel_axis=0)
     qmodel, x = calibrated(model)

@@ -95,7 +95,7 @@ class Options:
     def _wider(self, layer: Rounder, widths: Sequence[int], values: int) -> Iterator[Option]:
         """A partial remedy is kept, since the user's score judges each trial."""
         for bits in widths:
-            if bits <= layer.qtype.bits:
+            if bits <= layer.qtype.nominal_bits:
                 continue
             added_bits = bits - layer.qtype.bits
             remedy = self._remedies.in_float(layer) if bits == _FLOAT_BITS else self._remedies.widened(layer, bits)

@@ -24,7 +24,7 @@ def tune(
     *,
     evaluate: Callable[[keras.Model], float],
     max_drop: float,
-    scheme: str | Scheme = "w8a8",
+    scheme: str | Scheme | None = None,
     rules: Sequence[Rule] = (),
     target: str = "tensorrt",
     keep_class: bool | None = None,

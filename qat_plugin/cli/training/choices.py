@@ -28,7 +28,7 @@ def tuned(
         examples.calibration,
         evaluate=Judge(settings.metric, examples.validation, gives_logits(model, examples.calibration)),
         max_drop=settings.max_drop,
-        scheme=str(settings.scheme),
+        scheme=settings.scheme,
         rules=rules,
         target=str(settings.target),
     )

@@ -114,10 +114,15 @@ class RunFolder:
     def has_trained(self) -> bool:
         return bool(self.epochs_done or self.under_way["steps"] or "trained" in self.metrics)
 
-    def with_own_rate(self, settings: RunSettings) -> RunSettings:
-        """Keep the run's learning rate unless one is given: the release that began it may have had another default."""
-        if settings.learning_rate is None and self.has_trained:
-            return dataclasses.replace(settings, learning_rate=self.metrics["settings"]["learning_rate"])
+    def with_own_defaults(self, settings: RunSettings) -> RunSettings:
+        """Keep what the run has for these unless it is given: the release that began it may have had other defaults."""
+        if not self.has_trained:
+            return settings
+        saved = self.metrics["settings"]
+        if settings.learning_rate is None:
+            settings = dataclasses.replace(settings, learning_rate=saved["learning_rate"])
+        if settings.scheme is None and saved["scheme"] == "w8a8":
+            settings = dataclasses.replace(settings, scheme="w8a8")
         return settings
 
     def resumes(self, settings: RunSettings) -> bool:

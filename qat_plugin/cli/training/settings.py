@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qat_plugin.cli.arguments.common import DEVICE_HELP, EXPORT_HELP
+from qat_plugin.cli.arguments.common import DEFAULT_SCHEME_HELP, DEVICE_HELP, EXPORT_HELP
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import from_json, given, number, one_or_all, option, require_known
 from qat_plugin.data.pipeline import AUGMENTATIONS
@@ -49,7 +49,9 @@ class RunSettings(ImageOptions):
     new_head: bool = option(
         "for a keras.applications name: first fit a new last layer to DATA's classes", False, action="store_true"
     )
-    scheme: str | None = option("bits of the weights and the activations (default: w8a8)", choices=list(SCHEMES))
+    scheme: str | None = option(
+        f"bits of the weights and the activations ({DEFAULT_SCHEME_HELP})", choices=list(SCHEMES)
+    )
     max_drop: float | None = option(
         "widen the fewest bytes of the scheme that keep the metric within this of the float model's; 0.01 is a point",
         type=number(float, least=0),
@@ -71,6 +73,7 @@ class RunSettings(ImageOptions):
     allow_fallback: bool = option(EXPORT_HELP["allow_fallback"], False, action="store_true")
     int8_io: bool | None = option(EXPORT_HELP["int8_io"], action=argparse.BooleanOptionalAction)
     int8_weights: bool = option(EXPORT_HELP["int8_weights"], False, action="store_true")
+    assume_vnni: bool = option(EXPORT_HELP["assume_vnni"], False, action="store_true")
     no_report: bool = option("leave out report.html", False, action="store_true")
     save_minutes: float = option("how often to save within an epoch", 10, type=number(float, least=0), metavar="X")
     epochs: int = option("of fine-tuning; 0 only calibrates", 3, type=number(int, least=0), metavar="N")

@@ -20,6 +20,7 @@ from qat_plugin.layers.lookup import is_quantized, layers_of, require_trainable,
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.qtype import BYTE_BITS, QType
 from qat_plugin.planning.schemes import SCHEMES, Scheme
+from qat_plugin.planning.targets import TARGETS
 
 _OWN_FORMATS = {"tensorrt": ["onnx", "tensorrt"], "litert": ["litert"], "onnxruntime": ["onnx"]}
 
@@ -94,6 +95,9 @@ def completed(settings: RunSettings, model: keras.Model | None) -> RunSettings:
         # A quantized model moves to the device's target unless its own suits it.
         suits = any(target in FORMATS[name].targets for name in DEVICES[settings.device].formats)
         defaults["target"] = target = target_for_device(settings.device, target if suits else settings.target)
+    if TARGETS[target].may_overflow:
+        # Its default has no name.
+        defaults["scheme"] = None
     defaults |= {"formats": _OWN_FORMATS[target], "learning_rate": rate}
     settings = dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
     for name in settings.formats or []:

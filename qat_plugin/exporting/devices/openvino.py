@@ -12,29 +12,34 @@ from pathlib import Path
 
 from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.devices import openvino_runtime as runtime
-from qat_plugin.exporting.job import Artifact, FloatFile, Job
+from qat_plugin.exporting.job import FOR_VNNI, Artifact, FloatFile, Job
 from qat_plugin.exporting.open_file import OpenFile
-from qat_plugin.exporting.report import SATURATION
 from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
+from qat_plugin.ir.ops import Lookup, Product
+from qat_plugin.ir.patterns import positions
 from qat_plugin.ir.program import Instruction, Program
-from qat_plugin.lowering.halving import can_be_halved
+from qat_plugin.lowering.halving import may_saturate
 
 _IN_FLOAT = "OpenVINO runs its kernel in float"
-_HALVED = "OpenVINO's 8-bit kernels saturate on this CPU, so the file has each in two halves, at twice the work."
-_WHOLE = "On x86 CPUs without VNNI, OpenVINO's 8-bit kernels saturate and compute this file wrongly."
-_SEVEN_BITS = "With Scheme(weight_bits=7), a file is right on every CPU at full speed."
+_EXACT_IN_BFLOAT16 = 256
+_HALVED = {"8-bit kernels": "each is in two halves, at twice the work, so that no CPU overflows. See assume_vnni"}
 
 
 def write(job: Job, path: Path) -> Artifact:
     if job.int8_io:
         raise QATError("OpenVINO takes and gives floats, and rounds them itself. Leave out int8_io.")
+    _require_exact_ids(job.program)
     with runtime.start_worker().stopped_on_error() as worker:
-        is_at_risk = any(can_be_halved(job.program, node) for node in job.program.nodes)
-        job = replace(job, halves_kernels=is_at_risk and worker.call(runtime.saturates))
+        at_risk = [node for node in job.program.nodes if may_saturate(job.program, node)]
+        _require_safe_products(job, at_risk)
         write_file = _litert if job.target.integer_only else _onnx
         artifact, program, write_float = write_file(job, path)
-        run = OpenFile(worker, runtime.Runner, path)
+        checked = path
+        if at_risk and job.assume_vnni and worker.call(runtime.saturates):
+            checked = path.with_name(f"portable-{path.name}")
+            write_file(replace(job, assume_vnni=False), checked)
+        run = OpenFile(worker, runtime.Runner, checked)
         kernels = worker.call(runtime.Runner.kernels, run.runner)
         in_float = _layers_in_float(kernels, program.integer_kernels())
         if in_float and not job.allow_fallback:
@@ -43,12 +48,11 @@ def write(job: Job, path: Path) -> Artifact:
                 "layers, or accept that with allow_fallback=True."
             )
     details = {
-        "Kernels in int8": f"{sum(kernel.is_integer for kernel in kernels)} of {len(kernels)}, in {runtime.NAME}",
-        "Compile with": str(runtime.PRECISION),
+        "Kernels in int8": f"{sum(kernel.is_integer for kernel in kernels)} of {len(kernels)}, in {runtime.NAME}"
     }
-    if is_at_risk:
-        details[SATURATION] = f"{_HALVED if job.halves_kernels else _WHOLE} {_SEVEN_BITS}"
-    return replace(
+    if at_risk:
+        details |= FOR_VNNI if job.assume_vnni else _HALVED
+    artifact = replace(
         artifact,
         integer_layers=[name for name in artifact.integer_layers if name not in in_float],
         fallbacks=artifact.fallbacks | dict.fromkeys(in_float, _IN_FLOAT),
@@ -57,6 +61,37 @@ def write(job: Job, path: Path) -> Artifact:
         details=artifact.details | details,
         float_file=functools.partial(_float_file, worker, write_float, path.with_name(f"float-{path.name}")),
     )
+    return artifact if checked == path else artifact.as_a_stand_in()
+
+
+def _require_exact_ids(program: Program) -> None:
+    rows = max((node.op.layout.shape[0] for node in program.nodes if isinstance(node.op, Lookup)), default=0)
+    ids = positions(program)
+    if rows > _EXACT_IN_BFLOAT16 and (names := [value.name for value in program.inputs if value in ids]):
+        raise QATError(
+            f"On some CPUs OpenVINO rounds float inputs to bfloat16, so the ids in {some(names)} would read other "
+            'rows. Give that keras.Input dtype="int32".'
+        )
+
+
+def _require_safe_products(job: Job, at_risk: Sequence[Instruction]) -> None:
+    """Raises for what would overflow and cannot be halved."""
+    if job.assume_vnni:
+        return
+    start = "On x86 CPUs without VNNI, OpenVINO would overflow in"
+    if unknown := [node.name for node in at_risk if not node.op.exact]:
+        raise QATError(f"{start} {some(unknown)}. Quantize with Rule(name, weight_bits=7), or pass assume_vnni=True.")
+    products = [node.name for node in job.program.nodes if _multiplies_bytes(job.program, node)]
+    if products and job.target.integer_only:
+        raise QATError(
+            f'{start} {some(products)}. Export quantize(qmodel, target="onnxruntime", calibration_data=...), or pass '
+            "assume_vnni=True."
+        )
+
+
+def _multiplies_bytes(program: Program, node: Instruction) -> bool:
+    all_qparams = map(program.qparams_of, node.inputs)
+    return isinstance(node.op, Product) and all(qparams and not qparams.is_wide for qparams in all_qparams)
 
 
 def _layers_in_float(kernels: Sequence[runtime.Kernel], quantized: Sequence[Instruction]) -> list[str]:

@@ -1,5 +1,6 @@
 """Run a file on OpenVINO's CPU plugin, in a worker."""
 
+import functools
 import importlib
 import math
 import sys
@@ -13,8 +14,7 @@ import numpy as np
 from qat_plugin.exporting.worker import Worker
 
 NAME = f"OpenVINO {version('openvino')}"
-# Left to itself it may choose bfloat16 for what is not integer.
-PRECISION = {"INFERENCE_PRECISION_HINT": "f32"}
+_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
 _KERNELS = "Convolution", "Deconvolution", "FullyConnected", "MatMul"
 
 
@@ -35,6 +35,7 @@ def _openvino() -> Any:
     return importlib.import_module("openvino")
 
 
+@functools.cache
 def saturates() -> bool:
     """Whether a convolution of the largest integer values comes out too small on this CPU."""
     openvino = _openvino()
@@ -47,16 +48,18 @@ def saturates() -> bool:
     kernel = opset.multiply(opset.convert(integers, "f32"), np.float32(1 / 127))
     rounded = opset.fake_quantize(x, zero, most, zero, most, 256)
     y = opset.convolution(rounded, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
-    compiled = openvino.Core().compile_model(openvino.Model(y, [x]), "CPU", PRECISION)
+    compiled = openvino.Core().compile_model(openvino.Model(y, [x]), "CPU", _FLOAT32)
     result = compiled(np.full(shape, most))[0]
     return bool(result.item() < 0.9 * most * np.prod(shape))
 
 
 class Runner:
-    """On one thread."""
+    """As by default, but on one thread."""
 
     def __init__(self, path: Path) -> None:
-        self._model = _openvino().Core().compile_model(path, "CPU", {**PRECISION, "INFERENCE_NUM_THREADS": 1})
+        # No CPU without VNNI has bfloat16. OpenVINO overlooks that if ONEDNN_MAX_CPU_ISA is what takes them away.
+        precision = _FLOAT32 if saturates() else {}
+        self._model = _openvino().Core().compile_model(path, "CPU", {**precision, "INFERENCE_NUM_THREADS": 1})
         self._request = self._model.create_infer_request()
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -18,6 +18,8 @@ class Device:
     # It plans all memory ahead and may have no float unit, so it wants one example at a time, and int8 at the ends.
     is_embedded: bool = False
     takes_packed_qvalues: bool = False
+    # On x86 CPUs without VNNI, its kernels overflow on weights of 8 bits.
+    may_overflow: bool = False
     # LiteRT's pointwise ops that the device lacks.
     lacks: tuple[str, ...] = ()
     # How far a builtin pointwise op's integer values may be off before a lookup table replaces it.
@@ -55,6 +57,7 @@ _DEVICES = [
         package="openvino",
         formats=("onnx", "litert"),
         target="onnxruntime",
+        may_overflow=True,
     ),
 ]
 DEVICES = {device.name: device for device in _DEVICES}

@@ -44,14 +44,16 @@ def type_of(qtype: QType) -> int:
 class Builder:
     """With `in_integers`, activations are unsigned, and every op reads its own DQ so that the runtime fuses it.
 
-    With `packs`, 4-bit weights that have a scale per channel are stored two a byte.
+    With `packs`, 4-bit weights that have a scale per channel are stored two a byte. With `avoids_overflow`, no
+    kernel is written in a form that x86 CPUs without VNNI compute wrongly.
     """
 
-    def __init__(self, program: Program, opset: int, *, in_integers: bool, packs: bool = False) -> None:
+    def __init__(self, program: Program, opset: int, *, in_integers: bool, packs: bool, avoids_overflow: bool) -> None:
         self.program = program
         self.opset = opset
         self.in_integers = in_integers
         self.packs = packs
+        self.avoids_overflow = avoids_overflow
         self.nodes: list[NodeProto] = []
         self.initializers: dict[str, TensorProto] = {}
         self.tensors: dict[Value, Tensor] = {}
@@ -65,6 +67,8 @@ class Builder:
         self.tables: dict[type, list[tuple[np.ndarray, str]]] = {np.float32: [], np.float16: []}
         # For a product of attention, a tensor that is false for the rows that have no key, and are to be zeros.
         self.empty_rows: dict[Instruction, str] = {}
+        # The products that round a float input as they run: see `rounded_rows`.
+        self.terms: dict[Instruction, int] = {}
         self.attentions = attentions(program)
         self._dequantized: set[str] = set()
         self._made: dict[Any, str] = {}
@@ -111,8 +115,8 @@ class Builder:
         if key not in self._made:
             self._made[key] = self.own_constant(array)
         elif self.in_integers and array.dtype == np.int8:
-            # With its precise kernels, ONNX Runtime fails on an int8 constant that two ops read. So each reader gets a
-            # copy, which the runtime makes when it loads the file.
+            # With session.x64quantprecision, ONNX Runtime fails on an int8 constant that two ops read. So each reader
+            # gets a copy, which the runtime makes when it loads the file.
             self._made[key] = self.node("Reshape", self._made[key], self.integers(array.shape))
         return self._made[key]
 

@@ -10,6 +10,7 @@ from tf2onnx import tf_loader, tfonnx
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
+from qat_plugin.exporting.onnx.complex_numbers import without_complex_numbers
 from qat_plugin.exporting.onnx.passes import optimize
 from qat_plugin.exporting.onnx.protos import rename
 from qat_plugin.exporting.onnx.repairs import prepare, repair
@@ -34,7 +35,8 @@ def _to_onnx(function: Any, name: str, opset: int) -> onnx.ModelProto:
     try:
         with deep_recursion():
             with tf.Graph().as_default():
-                graph_def = tf_loader.tf_optimize(inputs, outputs, function.graph.as_graph_def(add_shapes=True))
+                graph_def = without_complex_numbers(function.graph.as_graph_def(add_shapes=True))
+                graph_def = tf_loader.tf_optimize(inputs, outputs, graph_def)
             prepare(graph_def)
             with tf.Graph().as_default() as graph:
                 tf.import_graph_def(graph_def, name="")

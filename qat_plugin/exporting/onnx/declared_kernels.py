@@ -56,7 +56,7 @@ def _kernel(builder: Builder, node: Instruction, reader: NodeProto, qvalues: np.
         raise _no_integer_form(node, f"its channel axis is not the output axis of its {reader.op_type}")
     own = scales[0] if node.op.format.block else np.asarray(scales[0, 0])
     order = (*range(axis), qvalues.ndim - 1, *range(axis, qvalues.ndim - 1))
-    return weights(builder, node.name, QuantizedArray.along_last_axis(qvalues, own, node.op.format.type), order)
+    return weights(builder, node, QuantizedArray.along_last_axis(qvalues, own, node.op.format.type), order)
 
 
 def _output_axis(op: NodeProto, rank: int) -> int:

@@ -18,7 +18,7 @@ def write(job: Job, path: Path) -> Artifact:
     if job.target.quantizes_results:
         with start_worker().stopped_on_error() as worker:
             return runtime_file.write(worker, job, path)
-    written, artifact = build(job, path)
+    written, artifact = build(job, path, is_the_file=True)
     path.write_bytes(written.model.SerializeToString())
     if artifact.integer_layers and not any(node.op.qtype.is_float for node in job.program.quantizer_of.values()):
         artifact.details["Laid out for"] = (
@@ -34,13 +34,13 @@ def int4_block_sizes(job: Job) -> dict[str, int]:
     return {name: each.block_size for name, each in formats.items() if each.block_size and not each.type.is_float}
 
 
-def build(job: Job, path: Path) -> tuple[Written, Artifact]:
+def build(job: Job, path: Path, *, is_the_file: bool = False) -> tuple[Written, Artifact]:
+    """Unless `is_the_file`, the model goes to another runtime, and ONNX Runtime only computes what it means."""
     with start_worker().stopped_on_error() as worker:
-        written = write_model(job, path)
+        written = write_model(job, path, for_an_engine=not is_the_file)
         if not job.target.quantizes_results:
             check_structure(written)
-        # Optimized, the runtime would round the biases, which TensorRT does not.
-        artifact = artifact_of(worker, job, written, optimized=False)
+        artifact = artifact_of(worker, job, written, optimized=is_the_file)
     artifact.details["Opset"] = str(written.model.opset_import[0].version)
     return written, artifact
 

@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
+from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from qat_plugin.exporting.onnx.builder import Builder
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS, dequantizer_above, walk
@@ -48,23 +49,50 @@ def gates_into_ops(program: Program) -> Program:
     return program.rewritten(shortened)
 
 
-def hidden(builder: Builder, name: str) -> str:
+def hidden(builder: Builder, name: str, dtype: type = np.float32) -> str:
     """The tensor behind an op that changes nothing, but hides a DQ from the runtime's fusions."""
-    return builder.node("Min", name, builder.constant(np.finfo(np.float32).max))
+    return builder.node("Min", name, builder.constant(np.finfo(dtype).max, dtype))
 
 
 def keep_in_float(builder: Builder) -> None:
     """Hide the DQs before ops that the runtime must not run in integers, whether ours or tf2onnx's."""
     producers = {name: node for node in builder.nodes for name in node.output}
+    products = {name for names in builder.products.values() for name in names}
     for node in list(builder.nodes):
         # The runtime aborts when it moves a DQ up to a loop that reads the tensor by name.
         reads = [(inner, index) for inner in list(walk([node]))[1:] for index in range(len(inner.input))]
         # It would quantize a float kernel. Its integer softmax is off by one, and no faster.
-        if node.op_type == "Softmax" or (node.op_type in WEIGHTED_OPS and node.input[1] in builder.initializers):
+        is_float_kernel = node.op_type in WEIGHTED_OPS and node.input[1] in builder.initializers
+        is_made_float = node.name in products and not dequantizer_above(producers, node.input[1])
+        if is_float_kernel or is_made_float or (node.op_type == "Softmax" and builder.in_integers):
             reads.append((node, 0))
         for reader, index in reads:
             if dequantizer_above(producers, reader.input[index]):
-                reader.input[index] = hidden(builder, reader.input[index])
+                is_half = is_float_kernel and builder.initializers[node.input[1]].data_type == TensorProto.FLOAT16
+                reader.input[index] = hidden(builder, reader.input[index], np.float16 if is_half else np.float32)
+
+
+def keep_quantizers_apart(graph: GraphProto) -> None:
+    """Have the runtime compute a file for TensorRT as it is written.
+
+    Its optimizer would round biases, drop a ReLU before an FP8 Q, and use kernels that overflow. It does none of that
+    across a tensor with a second reader. So each side of a Q gets a Size, which costs nothing and which TensorRT drops.
+    """
+    in_int8 = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
+    quantizers = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    inputs = [node.input[0] for node in quantizers]
+    results = [node.output[0] for node in quantizers if node.input[-1] in in_int8]
+    for index, name in enumerate(dict.fromkeys(inputs + results)):
+        graph.node.append(helper.make_node("Size", [name], [f"qat/unused_{index}"], f"qat/unused_{index}"))
+
+
+def keep_attention_in_float(builder: Builder) -> None:
+    """OpenVINO's product of two tensors of bytes saturates on x86 CPUs without VNNI."""
+    producers = {name: node for node in builder.nodes for name in node.output}
+    kernels = {name for names in builder.products.values() for name in names}
+    for node in [node for node in builder.nodes if node.op_type == "MatMul" and node.name not in kernels]:
+        if all(dequantizer_above(producers, name) for name in node.input):
+            node.input[:] = [hidden(builder, name) for name in node.input]
 
 
 def keep_activations_apart(builder: Builder) -> None:
@@ -75,6 +103,20 @@ def keep_activations_apart(builder: Builder) -> None:
 def keep_reshapes_apart(builder: Builder) -> None:
     """OpenVINO moves a kernel's scales past a reshape, and may then apply them along another axis."""
     _hide_products_from(builder, ["Reshape"])
+
+
+def resize_sequences_as_images(builder: Builder) -> None:
+    """Where OpenVINO computes in bfloat16, it fails to resize a tensor of three axes."""
+    for node in [node for node in builder.nodes if node.op_type == "Resize" and len(node.input) == 3]:
+        if node.input[2] not in builder.initializers:
+            continue
+        factors = numpy_helper.to_array(builder.initializers[node.input[2]])
+        if len(factors) == 3:
+            height = builder.integers([2])
+            node.input[0] = builder.node("Unsqueeze", node.input[0], height)
+            node.input[2] = builder.constant(np.insert(factors, 2, 1))
+            result, node.output[0] = node.output[0], builder.name("resized")
+            builder.nodes.append(helper.make_node("Squeeze", [node.output[0], height], [result]))
 
 
 def _hide_products_from(builder: Builder, readers: Container[str]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from qat_plugin.exporting.onnx import rounded_rows
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, channels_first_order, plain_order
 from qat_plugin.exporting.onnx.weights import bias_of, weights
 from qat_plugin.ir.program import Instruction
@@ -83,7 +84,7 @@ def _convolution_node(
     order = channels_first_order(value, op.channels_first)
     spatial = value.rank - 2
     x = builder.read(value, order, as_qvalues=builder.in_integers or op.format is not None)
-    kernel = weights(builder, node.name, op.kernel, (*(spatial + axis for axis in channels), *range(spatial)))
+    kernel = weights(builder, node, op.kernel, (*(spatial + axis for axis in channels), *range(spatial)))
     window = getattr(op.kernel, "qvalues", op.kernel).shape[:-2]
     attributes |= {"kernel_shape": window, "strides": op.strides, "dilations": op.dilations}
     return Tensor(_product(builder, node, op_type, [x, kernel, *bias_of(builder, op.bias)], **attributes), order)
@@ -114,9 +115,12 @@ def matmul(builder: Builder, node: Instruction) -> Tensor:
     order = plain_order(value)
     x = builder.read(value, order, as_qvalues=builder.in_integers or op.format is not None)
     rank = getattr(op.kernel, "qvalues", op.kernel).ndim
-    kernel = weights(builder, node.name, op.kernel, tuple(range(rank)))
+    kernel = weights(builder, node, op.kernel, tuple(range(rank)))
     bias = bias_of(builder, op.bias)
-    if bias and value.rank == 2:
+    if node in builder.terms:
+        product = rounded_rows.product(builder, node, x, kernel)
+    elif bias and value.rank == 2:
         return Tensor(_product(builder, node, "Gemm", [x, kernel, *bias]), order)
-    product = _product(builder, node, "MatMul", [x, kernel])
+    else:
+        product = _product(builder, node, "MatMul", [x, kernel])
     return Tensor(builder.node("Add", product, *bias) if bias else product, order)

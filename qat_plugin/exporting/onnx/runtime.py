@@ -9,10 +9,6 @@ import onnxruntime
 
 from qat_plugin.exporting.worker import Worker
 
-# Without it, the integer kernels for x86 CPUs without VNNI saturate. On other x86 CPUs it only halves their speed.
-PRECISE_KERNELS = ("session.x64quantprecision", "1")
-# Without it, a dense layer that has only its kernel quantized gets its input rounded too.
-UNROUNDED_INPUTS = ("session.qdq_matmulnbits_accuracy_level", "1")
 REFERENCE = "ONNX's reference evaluator"
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _REMEDY = (
@@ -55,7 +51,7 @@ def truncates_float16() -> bool:
 
 
 class Runner:
-    """Unless `optimized`, the file's own arithmetic is done in float. Otherwise, in integer kernels on one thread."""
+    """Unless `optimized`, the file's own arithmetic is done in float. Otherwise, as by default, but on one thread."""
 
     def __init__(
         self, content: bytes | str, dtypes: Mapping[str, str], optimized: bool, save_to: Path | None = None
@@ -63,9 +59,6 @@ class Runner:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         if optimized:
-            if saturates():
-                options.add_session_config_entry(*PRECISE_KERNELS)
-            options.add_session_config_entry(*UNROUNDED_INPUTS)
             options.intra_op_num_threads = 1
         else:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -5,17 +5,17 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from qat_plugin.errors import QATError, warn
-from qat_plugin.exporting.job import Artifact, FloatFile, Job, loops_note, op_counts, packing_note
+from qat_plugin.errors import QATError
+from qat_plugin.exporting.job import FOR_VNNI, Artifact, FloatFile, Job, loops_note, op_counts, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
-from qat_plugin.exporting.onnx.runtime import PRECISE_KERNELS, UNROUNDED_INPUTS, saturates
+from qat_plugin.exporting.onnx.runtime import saturates
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.writing import Written, write_model
 from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir.ops import Op, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program
-from qat_plugin.lowering.halving import may_saturate
+from qat_plugin.lowering.halving import has_large_qvalues, may_saturate
 from qat_plugin.lowering.loops import errors_behind_loops
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
@@ -32,7 +32,7 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
         written = write_model(job, path)
     program = written.program
     wide = [node for node in program.integer_kernels() if _has_wide_qvalues(program, node)]
-    calls = [node for node in program.integer_kernels() if node not in wide]
+    calls = [node for node in program.integer_kernels() if node not in wide] + written.rounding
     small = [node for node in program.nodes if _packs(node.op)]
     in_blocks = [node for node in small if node.op.format.block_size]
     counts = _check_fusion(worker, written, {node.name: written.products[node.name] for node in calls})
@@ -47,28 +47,35 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
         ),
         **loops_note(program.self_contained_kernels()),
     }
-    if counts["MatMulNBits"]:
-        details["Float inputs"] = (
-            "ONNX Runtime rounds those of dense layers on the fly, unless the session has "
-            f"options.add_session_config_entry{UNROUNDED_INPUTS}, as the check's had"
-        )
-    if any(map(may_saturate, calls)):
-        advice = f"options.add_session_config_entry{PRECISE_KERNELS}"
-        here = "needs it" if worker.call(saturates) else "does not"
-        details["Session option"] = f"{advice}, only on x86 CPUs without VNNI. This CPU {here}"
-        warn(
-            f"On x86 CPUs without VNNI, ONNX Runtime computes this file wrongly unless the session has {advice}. That "
-            'halves the speed, so leave it out on other CPUs. The scheme "w7a8" needs no option anywhere.'
-        )
+    rounds_inputs = bool(counts["MatMulNBits"] or written.rounding)
+    if rounds_inputs:
+        details["Float inputs"] = "those of dense layers are rounded on the fly"
+    is_for_vnni = job.assume_vnni and any(_needs_vnni(written, node) for node in calls)
+    if is_for_vnni:
+        details |= FOR_VNNI
+    is_wrong_here = is_for_vnni and worker.call(saturates)
+    if is_wrong_here:
+        portable = replace(job, assume_vnni=False)
+        checked = write_model(portable, path.with_name(f"portable-{path.name}"), packs=is_packed)
+    else:
+        checked = written
+    artifact = artifact_of(worker, job, checked, optimized=True)
     integer = {*calls, *in_blocks, *program.self_contained_kernels()}
-    return replace(
-        artifact_of(worker, job, written, optimized=True),
+    artifact = replace(
+        artifact,
         integer_layers=[node.name for node in program.nodes if node in integer],
         float_ops={node.name: "ONNX Runtime computes in float between 16-bit integers" for node in wide},
         qvalue_errors=errors_behind_loops(job.program),
         details=details,
+        rounds_inputs=rounds_inputs,
+        run_qvalues=None if written.rounding else artifact.run_qvalues,
         float_file=functools.partial(_float_file, worker, job, path.with_name(f"float-{path.name}")),
     )
+    return artifact.as_a_stand_in() if is_wrong_here else artifact
+
+
+def _needs_vnni(written: Written, node: Instruction) -> bool:
+    return has_large_qvalues(node.op.kernel) if node in written.rounding else may_saturate(written.program, node)
 
 
 def _has_wide_qvalues(program: Program, node: Instruction) -> bool:

@@ -6,15 +6,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from qat_plugin.exporting.onnx.builder import Builder, plain_order
-from qat_plugin.exporting.onnx.weights import stored_qvalues, weights
+from qat_plugin.exporting.onnx.weights import MIDDLE, stored_qvalues, unsigned_qvalues, weights
 from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
 from qat_plugin.numerics.formats import QuantizedArray, rearranged
 from qat_plugin.numerics.qtype import INT8
 
-# The zero point of both operands of a product. Where both are unsigned, no CPU's kernel saturates.
-_MIDDLE = 128
 _TINY = 1e-20
 
 
@@ -27,7 +25,7 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
     ids = ids if value.dtype in ("int32", "int64") else builder.node("Cast", ids, to=TensorProto.INT32)
     if isinstance(kernel, np.ndarray) or not builder.in_integers:
         # TensorRT takes integer constants only through a DQ.
-        table = weights(builder, node.name, rearranged(kernel, np.transpose), (1, 0))
+        table = weights(builder, node, rearranged(kernel, np.transpose), (1, 0))
         builder.tables[builder.dtype].append((getattr(kernel, "qvalues", kernel), table))
         return [builder.node("Gather", table, ids)]
     table = stored_qvalues(builder, kernel, (0, 1))
@@ -46,7 +44,7 @@ class _Arithmetic(LoopArithmetic):
     def __init__(self, builder: Builder, node: Instruction) -> None:
         super().__init__(node.op)
         self._builder = builder
-        self._name = node.name
+        self._node = node
         self._outside = builder.nodes
 
     def apply(self, name: str, *inputs: str) -> str:
@@ -64,10 +62,10 @@ class _Arithmetic(LoopArithmetic):
         builder = self._builder
         if not builder.in_integers:
             with builder.writing_into(self._outside):
-                matrix = weights(builder, self._name, kernel, (0, 1))
+                matrix = weights(builder, self._node, kernel, (0, 1))
             return builder.node("MatMul", state, matrix)
-        matrix = builder.constant(kernel.qvalues.astype(int) + _MIDDLE, np.uint8)
-        middle = builder.constant(_MIDDLE, np.uint8)
+        matrix = unsigned_qvalues(builder, kernel, (0, 1))
+        middle = builder.constant(MIDDLE, np.uint8)
 
         def product(values: str) -> str:
             qvalues = builder.node("QuantizeLinear", values, self.constant(1), middle)

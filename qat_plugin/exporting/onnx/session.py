@@ -69,7 +69,9 @@ def artifact_of(worker: Worker, job: Job, written: Written, *, optimized: bool) 
         opened = onnx.ModelProto()
         opened.CopyFrom(model)
         opened.graph.output.extend(onnx.ValueInfoProto(name=tensor.name) for tensor in written.qvalues.values())
-        return open_model(worker, job, opened, written.path, optimized=optimized)
+        # Only integer kernels are meant to change the arithmetic. The optimizer also rounds some float inputs.
+        has_integer_kernels = job.target.quantizes_results and bool(written.program.quantizer_of)
+        return open_model(worker, job, opened, written.path, optimized=optimized and has_integer_kernels)
 
     def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
         results = probe()(inputs)

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
-from qat_plugin.exporting.onnx import fusion
+from qat_plugin.exporting.onnx import fusion, rounded_rows
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_qvalues
@@ -49,17 +49,22 @@ class Written:
     products: dict[str, list[str]]
     # The tensor that holds each quantizer's quantized values.
     qvalues: dict[str, Tensor]
+    # The products that round their float inputs themselves.
+    rounding: list[Instruction]
 
 
-def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
+def write_model(job: Job, path: Path, *, packs: bool = False, for_an_engine: bool = False) -> Written:
     """If the model is too large for one file, its weights are written beside `path` at once."""
     program = job.program
     in_integers = job.target.quantizes_results
     for lower in (*_PASSES, *(_INTEGER_PASSES if in_integers else ())):
         program = lower(program)
     program = halved_kernels(program) if job.halves_kernels else program
-    opset = _opset_for(program, job.float16, packs)
-    builder = Builder(program, opset, in_integers=in_integers, packs=packs)
+    terms = rounded_rows.terms_by_product(program) if in_integers else {}
+    opset = _opset_for(program, job.float16, packs or bool(terms))
+    avoids_overflow = in_integers and not (job.device or job.assume_vnni)
+    builder = Builder(program, opset, in_integers=in_integers, packs=packs, avoids_overflow=avoids_overflow)
+    builder.terms = terms
     inputs = [builder.name("input") for _ in program.inputs]
     for value, name in zip(program.inputs, inputs, strict=True):
         builder.tensors[value] = Tensor(name, plain_order(value))
@@ -71,15 +76,22 @@ def write_model(job: Job, path: Path, *, packs: bool = False) -> Written:
     outputs = _outputs(builder, inputs)
     if leftovers:
         _add_leftovers(job, builder, leftovers, outputs)
-    if in_integers:
+    is_for_other_runtimes = not in_integers and (job.device or for_an_engine)
+    if not is_for_other_runtimes:
         fusion.keep_in_float(builder)
+    if job.halves_kernels:
+        fusion.keep_attention_in_float(builder)
+    if in_integers:
         fusion.keep_activations_apart(builder)
     if job.device:
         fusion.keep_reshapes_apart(builder)
+        fusion.resize_sequences_as_images(builder)
     graph = _graph(job, builder, inputs, outputs, path)
+    if not (in_integers or is_for_other_runtimes):
+        fusion.keep_quantizers_apart(graph)
     model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset
-    return Written(model, path, program, builder.products, builder.qvalues)
+    return Written(model, path, program, builder.products, builder.qvalues, list(terms))
 
 
 def _opset_for(program: Program, float16: bool, packs: bool) -> int:

@@ -7,10 +7,14 @@ import numpy as np
 from keras import tree
 
 from qat_plugin.guard.parts import output_activation
+from qat_plugin.ir.ops import BatchNorm, Line, Op, Quantize, SelfContained, Softmax, Weighted
 from qat_plugin.tracing.graph import Graph
+from qat_plugin.tracing.importing import keeps_quantization, op_of
 
 # Scores of one classifier are of like size. Boxes beside scores, or a regressor's quantities, are not.
 _LIKE_SIZE = 16.0
+# Rounding changes the lengths of unit vectors by less than this share.
+_SAME_LENGTH = 0.02
 
 
 def class_labels(labels: Any, scores: np.ndarray) -> np.ndarray | None:
@@ -22,20 +26,31 @@ def class_labels(labels: Any, scores: np.ndarray) -> np.ndarray | None:
         return None
     if truth.shape == scores.shape and truth.min() >= 0 and np.allclose(truth.sum(-1), 1, atol=1e-3):
         return truth.argmax(-1)
-    whole = truth.size * scores.shape[-1] == scores.size and (truth % 1 == 0).all()
+    whole = truth.size * scores.shape[-1] == scores.size and np.isin(truth, np.arange(scores.shape[-1])).all()
     return truth.reshape(scores.shape[:-1]) if whole else None
+
+
+def _last_op(graph: Graph) -> Op | None:
+    """What computes the first output, which may since have been moved, scaled or rounded."""
+    node = graph.producer.get(graph.outputs[0])
+    while node and (keeps_quantization(node) or isinstance(op_of(node), Quantize | Line | BatchNorm)):
+        node = graph.producer.get(node.inputs[0])
+    return op_of(node) if node else None
 
 
 class ClassMatches:
     def __init__(self, graph: Graph) -> None:
         self._activation = output_activation(graph, graph.outputs[0])
+        self._last_op = _last_op(graph)
         self._counts: dict[str, Any] = defaultdict(int)
         self._has_classes: bool | None = None
 
     def add(self, expected: np.ndarray, actual: np.ndarray, labels: Any) -> None:
         truth = class_labels(labels, expected)
         if self._has_classes is None:
-            self._has_classes = truth is not None or self._looks_like_scores(expected, labels)
+            self._has_classes = (
+                self._looks_like_scores(expected, labels) if truth is None else not self._is_normalized(expected)
+            )
         if not self._has_classes:
             return
         ours = expected.argmax(-1)
@@ -50,13 +65,26 @@ class ClassMatches:
         names = "top1_agreement", "accuracy", "model_accuracy"
         return {name: float(np.divide(*self._counts[name])) if name in self._counts else None for name in names}
 
+    def _is_normalized(self, values: np.ndarray) -> bool:
+        """As an embedding is, which may well come with the labels of classes."""
+        if self._activation or isinstance(self._last_op, Softmax | Weighted):
+            return False
+        if self._last_op and self._last_op.is_normalization:
+            return True
+        lengths = np.linalg.norm(values.astype(float), axis=-1)
+        return lengths.size > 1 and bool(np.allclose(lengths, lengths.mean(), rtol=_SAME_LENGTH, atol=0))
+
     def _looks_like_scores(self, values: np.ndarray, labels: Any) -> bool:
-        """True for a softmax, or for one vector of like-sized values per example unless the labels rule out classes."""
+        """True for a softmax, or for a kernel's one vector of like-sized values, unless the labels rule out classes."""
         if values.ndim < 2 or values.shape[-1] < 2 or self._activation:
             return self._activation == "softmax" and values.ndim > 1 and values.shape[-1] > 1
         is_one_vector_each = values.size == len(values) * values.shape[-1]
         labels_allow_classes = labels is None or tree.is_nested(labels)
-        if not (is_one_vector_each and labels_allow_classes):
+        is_linear = isinstance(self._last_op, Weighted) and self._last_op.activation is None
+        gives_logits = isinstance(self._last_op, Softmax) or (
+            is_linear and not isinstance(self._last_op, SelfContained)
+        )
+        if not (is_one_vector_each and labels_allow_classes and gives_logits):
             return False
         sizes = np.abs(values.astype(float)).reshape(len(values), -1).mean(0)
         typical = np.median(sizes)

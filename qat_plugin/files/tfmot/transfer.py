@@ -15,7 +15,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.kernel_scales import covering_scales
 from qat_plugin.numerics.qtype import BYTE_BITS, MIN_SCALE
-from qat_plugin.planning.schemes import NormScale, Rule, Scheme, TrainedRule, exactly
+from qat_plugin.planning.schemes import NormScale, Rule, TrainedRule, exactly
 from qat_plugin.planning.settings import Settings
 from qat_plugin.tracing.graph import Graph, Node, Tensor
 from qat_plugin.tracing.importing import holds_kernels, op_of
@@ -27,7 +27,7 @@ def transfer(
     root: Converted, settings: Settings, quantize: Callable[..., keras.Model]
 ) -> tuple[keras.Model, TfmotReport]:
     """`quantize` is the public function with the caller's other options bound."""
-    if root.applied and settings.scheme != Scheme():
+    if root.applied and not settings.is_w8a8:
         raise QATError(
             "A model that tfmot quantized keeps its own bit widths, so leave the scheme out. "
             'To change them, pass rules, such as rules=[Rule("*", weight_bits=4)].'
