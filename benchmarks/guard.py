@@ -1,7 +1,7 @@
 """What the guard costs, as a share of the rest of calibration's CPU time, and whether it is quiet on healthy models.
 
 A model is a name in keras.applications, which gets random weights and images, or a .keras file, which gets images
-from a folder of class folders. Exits with 1 if any model raises an alarm.
+from a folder of class folders. Exits with 1 if any model is mended or raises an alarm.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from zoo import MODELS, smooth_images, stand_in_for_trained
 
 import qat_plugin as qat
 from qat_plugin.calibration.ranges import set_ranges
-from qat_plugin.guard.diagnosis import find_damage
+from qat_plugin.guard.damage import hold_damage_warnings
 from qat_plugin.tables import text_table
 
 HEADER = ["Model", "Scheme", "Target", "Calibration", "Guard", "Share", "Alarm"]
@@ -37,13 +37,18 @@ def variants(name: str, options: argparse.Namespace) -> Iterator[tuple[str, kera
 
 
 def measure(model: keras.Model, images: np.ndarray, scheme: str, target: str) -> list[str]:
-    qmodel = qat.quantize(model, scheme, target=target)
-    start = time.process_time()
-    calibrated = set_ranges(qmodel, images)
-    middle = time.process_time()
-    damage = find_damage(*calibrated)
-    calibration, guard = middle - start, time.process_time() - middle
-    return [f"{calibration:.2f} s", f"{guard:.2f} s", f"{guard / calibration:.0%}", str(damage or "")]
+    seconds = []
+    # The first round pays for what TensorFlow sets up once for each shape.
+    for guarded in False, False, True:
+        qmodel = qat.quantize(model, scheme, target=target)
+        start = time.process_time()
+        with hold_damage_warnings() as alarms:
+            set_ranges(qmodel, images, guarded=guarded)
+        seconds.append(time.process_time() - start)
+    _, calibration, both = seconds
+    guard = both - calibration
+    alarm = " ".join([*alarms, qat.summary(qmodel).mended_note()]).strip()
+    return [f"{calibration:.2f} s", f"{guard:.2f} s", f"{guard / calibration:.0%}", alarm]
 
 
 def main() -> int:

@@ -91,7 +91,8 @@ def main() -> None:
     scorer = Scorer(rows(passages, (8 if options.holdout else 9) * tenth + random.permutation(tenth)))
     model, calibration = pretrained.language_model(options.model), rows(train, slice(-_CALIBRATION_PASSAGES, None))
     scorer.model("float", model)
-    scorer.model("nearest", qat.quantize(model, "w4-block"))
+    if set(options.methods) - {"w8a8"}:
+        scorer.model("nearest", qat.quantize(model, "w4-block"))
     if "w4-block" in options.methods:
         qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime")
         scorer.model("calibrated", qmodel, f"guard: {guard}")
@@ -106,9 +107,9 @@ def main() -> None:
         qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime", rules=rules)
         scorer.model("with a 4-bit table", qmodel, f"guard: {guard}")
         score_files(qmodel, train, scorer)
-    if "w8a8" in options.methods:
-        qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)))
-        scorer.model("w8a8", qmodel, f"guard: {guard}")
+    for target in ("tensorrt", "onnxruntime") if "w8a8" in options.methods else ():
+        qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)), target=target)
+        scorer.model(f"w8a8, {target}", qmodel, f"guard: {guard}")
     if "gptq" in options.methods:
         scorer.model("Keras's GPTQ", keras_gptq(model, calibration))
 

@@ -53,11 +53,13 @@ def language_model(name: str) -> keras.Model:
 
 
 def guarded(model: keras.Model, scheme: str | qat.Scheme, data: Any, **options: Any) -> tuple[keras.Model, str]:
-    """The quantized model, and whether the guard warned."""
+    """The quantized model, and what the guard did."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         qmodel = qat.quantize(model, scheme, calibration_data=data, **options)
-    return qmodel, "warns" if any("damages the model" in str(each.message) for each in caught) else "silent"
+    if any("damages the model" in str(each.message) for each in caught):
+        return qmodel, "warns"
+    return qmodel, qat.summary(qmodel).mended_note() or "silent"
 
 
 def imagenet(folder: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -33,9 +33,9 @@ def quantize(
     `scheme` is `"w8a8"`, `"w8a16"`, `"w7a8"`, `"w4a8"`, `"w4a4"`, `"w3a3"`, `"w2a8"`, `"w2a2"`, `"w8"`, `"w4"`,
     `"w4-block"`, `"fp8"`, `"nvfp4"` or a `Scheme`; `rules` make exceptions to it. The default is `"w8a8"`, except
     that for `"onnxruntime"` dense layers and convolutions get 7-bit weights, which are fast and right on every CPU.
-    Without `calibration_data`, activation ranges come from the first training batches. With it, a `QATWarning` tells
-    if rounding damages an output. `dtype_policy`, such as `"mixed_float16"`, replaces the policy of the layers
-    between preprocessing and the last one.
+    Without `calibration_data`, activation ranges come from the first training batches. With it, the tensors whose
+    rounding damages an output are mended, as by `calibrate`. `dtype_policy`, such as `"mixed_float16"`, replaces the
+    policy of the layers between preprocessing and the last one.
 
     `target` is `"tensorrt"`, which is the default, `"litert"` or `"onnxruntime"`. A model that was quantized for
     another target moves to this one, and keeps its weights, their bit widths and their integer values. `device` is

@@ -125,6 +125,13 @@ def worker_pool():
 
 
 @pytest.fixture
+def without_mending(monkeypatch):
+    """For a test of the plan or the files, whose model calibration would change. It does not look for damage either."""
+    for name in "mend", "find_damage":
+        monkeypatch.setattr(f"qat_plugin.calibration.ranges.{name}", lambda *_, **__: None)
+
+
+@pytest.fixture
 def new_workers():
     """For a test that changes a worker's process, or watches it end."""
 

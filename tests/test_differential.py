@@ -18,7 +18,8 @@ def errors_over_noise(seed, target, path):
     graph = RandomGraph(seed, integer_only=target == "litert")
     qmodel = qat.quantize(graph.model, target=target, calibration_data=graph.x)
     # A free batch size and a fixed one take different ways through the converters.
-    export_for(target, qmodel, path, batch_size=len(graph.x) if seed % 2 else None, validation_data=graph.x)
+    batch_size = len(graph.x) if seed % 2 else None
+    export_for(target, qmodel, path, batch_size=batch_size, validation_data=graph.x, allow_damage=True)
     ratios = []
     for found in run_every_way(target, path, graph.x):
         for value, actual in zip(graph.outputs, found, strict=True):

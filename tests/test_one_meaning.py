@@ -54,9 +54,8 @@ def assert_one_meaning(model, x, scheme="w8a8", **options):
 
 
 @pytest.fixture(autouse=True)
-def no_check_for_damage(monkeypatch):
-    """It changes no model, and takes most of the time."""
-    monkeypatch.setattr("qat_plugin.quantizing.pipeline.find_damage", lambda *_: None)
+def no_check_for_damage(without_mending):
+    """It takes most of the time."""
 
 
 def examples_and_targets():

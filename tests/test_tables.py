@@ -16,7 +16,6 @@ import qat_plugin as qat
 from qat_plugin.exporting.verify import agreement
 from qat_plugin.ir import ops
 from qat_plugin.planning.targets import TARGETS
-from qat_plugin.quantizing import pipeline
 from qat_plugin.tracing.importing import op_of
 from qat_plugin.tracing.table import ROWS
 from qat_plugin.tracing.tracer import trace
@@ -103,7 +102,8 @@ def check(examples, target, format, folder, monkeypatch, skipping=False, fallbac
     """
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     monkeypatch.setattr(agreement, "judge", lambda *_: None)
-    monkeypatch.setattr(pipeline, "find_damage", lambda *_: None)
+    monkeypatch.setattr("qat_plugin.calibration.ranges.mend", lambda *_, **__: None)
+    monkeypatch.setattr("qat_plugin.calibration.ranges.find_damage", lambda *_, **__: None)
     examples = list(filter(runs_in_float, examples))
     models = [model_of([example]) for example in examples]
     rules = [[qat.Rule(call_in(*pair).name, skip=True)] * skipping for pair in zip(models, examples, strict=True)]

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 from rich.filesize import decimal
 
-from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.in_place.flat_view import trace_with_dormant
 from qat_plugin.ir.ops import BatchNorm, Opaque, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
-from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of
+from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of, without_dormant
+from qat_plugin.layers.mends import Mend, Mendable, tally
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
@@ -20,8 +21,6 @@ from qat_plugin.tables import Tabular
 from qat_plugin.tracing.adapters import adapters_of
 from qat_plugin.tracing.graph import Graph, Node
 from qat_plugin.tracing.importing import op_of
-
-_DORMANT = "not in the weights file, so float until calibrate or fit"
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class Row:
     note: str
     # Whether it has a quantized kernel that `trainable=False` keeps from training.
     is_frozen: bool = False
+    # What calibration changed here to mend damage.
+    mend: Mend | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,6 +67,11 @@ class Summary(Tabular):
         verbs = "is frozen, and does" if self.frozen_kernels == 1 else "are frozen, and do"
         return f"{self.frozen_kernels} of {self.kernels} quantized kernels {verbs} not train."
 
+    def mended_note(self) -> str:
+        """Empty if calibration mended nothing."""
+        mends = [row.mend for row in self.rows if row.mend]
+        return f"Calibration mended damage, with {tally(mends)}." if mends else ""
+
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
         rows = [
             [
@@ -83,27 +89,40 @@ class Summary(Tabular):
             f"{self.kernels} layers quantized for {self.target}. Weights take "
             f"{decimal(self.size_bytes)} packed, and {decimal(self.float_bytes)} in float32."
         )
-        footer = [line for line in (total, self.frozen_note()) if line]
+        footer = [line for line in (total, self.frozen_note(), self.mended_note()) if line]
         return ["Layer", "Type", "Weight bits", "Input bits", "Format", "Size", "Note"], rows, footer
 
 
 def summary(qmodel: keras.Model) -> Summary:
     """Each layer's bits, format and size, and every weight left in float with the reason. Print it."""
-    graph = trace_quantized(qmodel, "summary")
+    planned = without_dormant(trace_with_dormant(qmodel, "summary"), keeps_mended=True)
+    graph = without_dormant(planned)
+    calls = {node.name: node for node in graph.layers()}
     target = target_of(qmodel)
     in_blocks = has_blocks(qmodel)
     rows = []
     float_bytes = 0
-    for node in graph.layers():
+    for node in planned.layers():
         if isinstance(node.op, Quantizer):
-            rows.append(_quantizer_row(node))
+            rows.append(_with_mend(_quantizer_row(node), node))
         elif isinstance(node.op, KernelWrapper):
-            rows.append(_wrapper_row(graph, node, in_blocks))
+            row = _float_kernel_row(node) if is_dormant(node.op) else _wrapper_row(graph, calls[node.name], in_blocks)
+            rows.append(_with_mend(row, node))
             float_bytes += 4 * node.op.layer.count_params()
         elif node.op.weights:
-            rows.append(_float_row(graph, node, target))
+            rows.append(_float_row(graph, calls[node.name], target))
             float_bytes += 4 * node.op.count_params()
     return Summary(tuple(rows), float_bytes, target.name)
+
+
+def _with_mend(row: Row, node: Node) -> Row:
+    mend = node.op.mend if isinstance(node.op, Mendable) else None
+    return replace(row, note="; ".join(filter(None, [row.note, str(mend)])), mend=mend) if mend else row
+
+
+def _float_kernel_row(node: Node) -> Row:
+    layer = node.op.layer
+    return Row(node.name, type(layer).__name__, None, None, "", 4 * layer.count_params(), "")
 
 
 def _float_row(graph: Graph, node: Node, target: Target) -> Row:
@@ -125,8 +144,8 @@ def _is_rounded(graph: Graph, node: Node) -> bool:
 
 def _quantizer_row(node: Node) -> Row:
     qtype = node.op.qtype
-    if node.op.idle:
-        note = _DORMANT if is_dormant(node.op) else "stays in float, as rounding here harms an output"
+    if node.op.idle or is_dormant(node.op):
+        note = "stays in float, as rounding here harms an output" if node.op.idle else ""
         return Row(node.name, "quantizer", None, None, "", 0, note)
     if isinstance(node.op, ActivationQuantizer) and not node.op.has_range():
         span = "no range yet"
@@ -141,15 +160,14 @@ def _wrapper_row(graph: Graph, node: Node, among_blocks: bool) -> Row:
     wrapper = node.op
     kind = type(wrapper.layer).__name__
     parameters = wrapper.layer.count_params()
-    if is_dormant(wrapper):
-        return Row(node.name, kind, None, None, "", 4 * parameters, _DORMANT)
     if wrapper.block_size:
         granularity = f"blocks of {wrapper.block_size}"
     else:
         granularity = "per channel" if wrapper.per_channel else "per tensor"
     weights = math.prod(wrapper.kernel.shape)
     # The scales, and the layer's other weights.
-    floats = (wrapper.channels or 1) + parameters - weights
+    floats = math.prod(wrapper.format.scale_shape(wrapper.kernel.shape)) if wrapper.format.block else 1
+    floats += parameters - weights
     size_bytes = math.ceil(weights * wrapper.qtype.nominal_bits / 8) + 4 * floats
     quantizer = input_quantizer(graph, node)
     input_bits = quantizer.qtype.bits if quantizer else None

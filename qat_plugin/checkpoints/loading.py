@@ -12,7 +12,7 @@ import keras
 
 from qat_plugin.errors import QATWarning
 from qat_plugin.layers.dormancy import MayBeDormant
-from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.lookup import forget_traces, layers_of, mends_of
 from qat_plugin.layers.plans import (
     REMEDY,
     OtherPlanError,
@@ -60,7 +60,7 @@ def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held:
             raise
     if not has_adopted():
         return
-    model.train_function = model.test_function = model.predict_function = None
+    forget_traces(model)
     if (optimizer := getattr(model, "optimizer", None)) is not None and optimizer.built:
         model.optimizer = type(optimizer).from_config(optimizer.get_config())
         model.optimizer.build(model.trainable_variables)
@@ -101,6 +101,7 @@ def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage
     wrappers = {layer: (type(layer), own_variables(layer)) for layer in layers_of(model, QuantizedLayer)}
     values = [variable.numpy() for variable in variables]
     attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}
+    mends = mends_of(model)
     try:
         with warnings.catch_warnings(record=True) as held:
             yield held
@@ -116,5 +117,7 @@ def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage
             vars(layer).clear()
             vars(layer).update(own)
         raise
+    if mends != mends_of(model):
+        forget_traces(model)
     for warning in held:
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> None:
         input_shape=options.input_shape,
         float16=options.float16,
         allow_fallback=options.allow_fallback,
+        allow_damage=options.allow_damage,
         int8_io=options.int8_io,
         int8_weights=options.int8_weights,
         assume_vnni=options.assume_vnni,

@@ -19,6 +19,7 @@ from qat_plugin.layers.lookup import has_blocks, layers_of, target_of
 from qat_plugin.planning.targets import TARGETS
 
 FILE_NAMES = {name: f"model{SUFFIXES[name]}" if name in SUFFIXES else name for name in FORMATS}
+_FOR_ANY_FORMAT = "batch_size", "allow_damage"
 
 
 def target_for(formats: Sequence[str], device: str | None = None) -> str:
@@ -41,7 +42,7 @@ def require_fitting_target(qmodel: keras.Model, formats: Sequence[str]) -> None:
 
 
 def _options_for(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key == "batch_size" or key in FORMATS[name].options}
+    return {key: value for key, value in options.items() if key in (*_FOR_ANY_FORMAT, *FORMATS[name].options)}
 
 
 def _device_for(name: str, device: str | None) -> str | None:

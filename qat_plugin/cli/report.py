@@ -41,7 +41,9 @@ def run(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder, hold_damage_warnings():
         for name in options.formats:
             check_request(Path(folder, name), name, {})
-        exports, failures = export_each(qmodel, Path(folder), options.formats, data, shape)
+        exports, failures = export_each(
+            qmodel, Path(folder), options.formats, data, shape, options={"allow_damage": True}
+        )
     doing("Writing the report")
     page = qat.report(qmodel, data, float_model=float_model, exports=exports, max_samples=options.max_samples)
     page.save(output)

@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from qat_plugin.exporting.pipeline import export
 from qat_plugin.exporting.rehearsal import rehearse
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.request import format_for
+from qat_plugin.guard.damage import DamageError
 from qat_plugin.layers.lookup import require_quantized
 from qat_plugin.training.schedule import float_steps
 
@@ -26,7 +28,8 @@ class ExportModel(keras.callbacks.Callback):
     `mode` is `"min"` or `"max"`, and is needed unless the monitored metric declares which is better.
     A figure from training does not count in an epoch that ran in float, wholly or in part.
     `options` go to `export`, whose report becomes `report`. The model itself keeps its last weights.
-    Before training starts, a trial export finds mistakes in the request.
+    Before training starts, a trial export finds mistakes in the request. If the model is refused for damage at the
+    end, that epoch's weights are saved as `path` + `.refused.weights.h5` before the error is raised.
     """
 
     def __init__(
@@ -110,6 +113,12 @@ class ExportModel(keras.callbacks.Callback):
         self.model.set_weights(self._weights or last)
         try:
             self.report = export(self.model, self.path, format=self.format, **self.options)
+        except DamageError as error:
+            # The error ends the user's script before it can save the model.
+            rescued = Path(f"{Path(self.path).expanduser()}.refused.weights.h5")
+            rescued.parent.mkdir(parents=True, exist_ok=True)
+            self.model.save_weights(rescued)
+            raise DamageError(f"{error} The trained weights are in {rescued}.") from error
         finally:
             self.model.set_weights(last)
         if self.params.get("verbose"):

@@ -22,12 +22,16 @@ from qat_plugin.exporting.streaming import with_states
 from qat_plugin.exporting.verify.agreement import judge, measure
 from qat_plugin.exporting.verify.rounded_outputs import Shipped, with_rounded_outputs
 from qat_plugin.exporting.worker import ending_workers
-from qat_plugin.guard.damage import warn_of
+from qat_plugin.guard.damage import DamageError, warn_of
+from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples
+from qat_plugin.guard.verdict import Verdict, kept_examples, present_verdict
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import layers_of
+from qat_plugin.layers.lookup import layers_of, mends_of
+from qat_plugin.layers.mends import tally
 from qat_plugin.planning.refusals import message_of, refusals
+from qat_plugin.planning.support import Target
 from qat_plugin.process_settings import logging_left_unconfigured
 from qat_plugin.quantizing.freezing import frozen_graph
 from qat_plugin.tracing.graph import Graph
@@ -40,6 +44,9 @@ MAX_VALIDATION_SAMPLES = 10_000
 _ROUNDED_ENDS = (
     "int8_io rounds the ops before the first kernel or after the last, which calibration found to harm the outputs. "
     "Leave out int8_io, or take those ops out of the model."
+)
+_OUTDATED = (
+    "Whether the damage that calibration found is gone, as the weights have changed since. Pass validation_data."
 )
 
 
@@ -56,6 +63,7 @@ def export(
     input_shape: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
     float16: bool = False,
     allow_fallback: bool = False,
+    allow_damage: bool = False,
     int8_io: bool | None = None,
     int8_weights: bool = False,
     assume_vnni: bool = False,
@@ -63,8 +71,10 @@ def export(
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
-    With `validation_data`, the file is run and compared with `qmodel`, and a `QATWarning` tells if rounding has taken
-    an output far from the float model's. `batch_size` is a fixed size or `(min, opt, max)`. `input_shape`, without the
+    With `validation_data`, the file is run and compared with `qmodel`. A model is refused if rounding takes an output
+    far from the float model's, on that data or else on calibration's. `allow_damage` makes that a `QATWarning`.
+
+    `batch_size` is a fixed size or `(min, opt, max)`. `input_shape`, without the
     batch axis, fixes free axes, or gives an engine's `(min, opt, max)` for them. `float16` stores and computes the
     parts that are not integer in float16; inputs and outputs stay float32. `allow_fallback` accepts an engine that does
     some quantized layers in float or leaves them to TensorFlow, and a `litert` file with float ops between its kernels.
@@ -93,6 +103,10 @@ def export(
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
         raise QATError(message_of(refused))
+    verdict = present_verdict(graph) if validation_data is None else Verdict()
+    if validation_data is None and int8_io and not verdict.damage:
+        verdict = verdict._replace(damage=_damage_at_the_ends(graph, target))
+    _refuse(verdict.damage, allow_damage)
     with on_the_cpu(graph):
         frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
         if FORMATS[format].decomposes_attention:
@@ -111,6 +125,13 @@ def export(
             artifact = FORMATS[format].writer(job.device).write(job, draft)
         beside_bytes = size_of(data_file(draft))
         figures = _verify(reference, shipped, job, artifact, data, reference_draft)
+        _refuse(artifact.details.get(DAMAGE, ""), allow_damage)
+    if verdict.damage:
+        artifact.details[DAMAGE] = verdict.damage
+    if verdict.is_outdated:
+        artifact.not_checked.append(_OUTDATED)
+    if mends := mends_of(qmodel):
+        artifact.details["Mended with"] = tally(mends.values())
     if graph.preprocess:
         names = ", ".join(spec.name for spec in job.inputs)
         artifact.details["Preprocessor"] = f"not in the file, which takes what that gives: {names}"
@@ -131,6 +152,22 @@ def export(
         not_checked=artifact.not_checked,
         **figures,
     )
+
+
+def _refuse(damage: str, is_allowed: bool) -> None:
+    if damage and not is_allowed:
+        raise DamageError(f"{damage} To export it as it is, pass allow_damage=True, or --allow-damage to a command.")
+
+
+def _damage_at_the_ends(graph: Graph, target: Target) -> str:
+    """On calibration's examples, that of the rounding which int8 inputs and outputs add."""
+    examples = kept_examples(graph)
+    if examples is None:
+        return ""
+    shipped, added = with_rounded_outputs(in_precision(graph, "float32"), target, int8_io=True)
+    if not added:
+        return ""
+    return str(examples.tried(lambda: Diagnosis(shipped, examples.large_sample(), added).damage()) or "")
 
 
 def _verify(

@@ -41,7 +41,8 @@ _UNKNOWN = -2
 def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any]) -> None:
     """Exports once and throws the result away. An iterator in `options` is replaced by one with the same batches.
 
-    The file is not compared with the model, as training is about to change every value in both.
+    The file is not compared with the model, as training is about to change every value in both. Nor is
+    damage refused, which training may heal.
     """
     destination = check_request(path, format, options)
     check_target(qmodel, format, options)
@@ -55,7 +56,7 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
         without_data = {k: v for k, v in options.items() if k not in ("validation_data", "save_reference")}
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
-            report = export(model, place, format=format, **without_data)
+            report = export(model, place, format=format, **without_data | {"allow_damage": True})
     if ON_THE_CPU in report.details:
         warn(report.details[ON_THE_CPU])
 

@@ -3,10 +3,17 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from qat_plugin.errors import held_warnings, warn
+from qat_plugin.errors import QATError, held_warnings, warn
 from qat_plugin.guard.remedies import Changes
+from qat_plugin.guard.simulation import rounder_nodes
+from qat_plugin.layers.mends import VERDICT
+from qat_plugin.tracing.graph import Graph
 
 _OPENING = "Quantization damages the model"
+
+
+class DamageError(QATError):
+    """`export` refuses a damaged model."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,11 @@ class Damage:
 
     def __str__(self) -> str:
         return f"{_OPENING}: against the float model, {self.symptom}. {self.cause} {self.remedy}"
+
+
+def has_failed_to_mend(graph: Graph) -> bool:
+    """Whether the last calibration left damage."""
+    return any(VERDICT in node.op.record for node in rounder_nodes(graph))
 
 
 def warn_of(damage: Damage | str | None) -> None:

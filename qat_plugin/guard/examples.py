@@ -1,5 +1,6 @@
 """Keep a few examples of a stream that can be read only once."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,8 @@ class Examples:
         results = [tensor for node in graph.nodes for tensor in node.outputs]
         # The activations of one example, over all layers.
         self._work = sum(math.prod(size or 32 for size in tensor.shape[1:]) for tensor in results) or 1
+        # That counts a free axis as 32 long, and so does this.
+        self._assumed_values = sum(math.prod(size or 32 for size in x.shape[1:]) for x in graph.inputs) or 1
         self._rows: list[Inputs] = []
         self._seen, self._stride = 0, 1
         self._first_batch: Inputs = []
@@ -68,10 +71,28 @@ class Examples:
     def small_sample(self) -> Inputs:
         """So few that running them is a small part of the work on the whole stream."""
         share = min(self._seen // _GLANCE_SHARE, _MIN_FOR_A_CLOSE_LOOK)
-        return self._spread(max(share, _FREE_VALUES // self._work, _MIN_FOR_A_GLANCE))
+        return self._spread(max(share, _FREE_VALUES // self._work_each(), _MIN_FOR_A_GLANCE))
 
     def large_sample(self) -> Inputs:
-        return self._spread(max(_CLOSE_VALUES // self._work, _MIN_FOR_A_CLOSE_LOOK))
+        return self._spread(max(_CLOSE_VALUES // self._work_each(), _MIN_FOR_A_CLOSE_LOOK))
+
+    def in_batches(self) -> list[Inputs]:
+        """All that are kept."""
+        size = self._batch_size or len(self._first_batch[0])
+        if self._keeps_to_first_batch or len(self._rows) < size:
+            return [self._first_batch]
+        return [_joined(self._rows[end - size : end]) for end in range(size, len(self._rows) + 1, size)]
+
+    def reduced(self) -> "Examples":
+        """A copy that holds only the large sample."""
+        twin = copy.copy(self)
+        twin._first_batch = sample = self.large_sample()
+        twin._rows = [[array[index : index + 1] for array in sample] for index in range(len(sample[0]))]
+        return twin
+
+    def _work_each(self) -> int:
+        values = sum(array[0].size for array in self._first_batch)
+        return self._work * max(values // self._assumed_values, 1)
 
     def _spread(self, count: int) -> Inputs:
         if self._keeps_to_first_batch:
@@ -79,4 +100,8 @@ class Examples:
         # A model that states its batch size may rely on it.
         count = self._batch_size or min(count, len(self._rows))
         rows = [self._rows[round(place)] for place in np.linspace(0, len(self._rows) - 1, count)]
-        return [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
+        return _joined(rows)
+
+
+def _joined(rows: Sequence[Inputs]) -> Inputs:
+    return [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]

@@ -10,6 +10,7 @@ from qat_plugin.guard.trials import Suspect
 from qat_plugin.ir.ops import Concatenate, Conv, ConvTranspose
 from qat_plugin.ir.patterns import only_returned
 from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.mends import is_ruled
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.schemes import Rule, exactly
 from qat_plugin.tracing.graph import Graph, Node
@@ -51,9 +52,13 @@ def explain_few_bits(graph: Graph, narrow: Sequence[Rounder], symptom: str) -> D
     return Damage(symptom, cause, remedy)
 
 
-def explain_starving(graph: Graph, culprits: Sequence[Suspect], symptom: str) -> Damage:
+def explain_starving(graph: Graph, culprits: Sequence[Suspect], symptom: str, is_beyond_mending: bool) -> Damage:
     remedies = Remedies(graph)
     remedy, changes = _remedy(remedies, culprits)
+    if ruled := [culprit.node for culprit in culprits if is_ruled(culprit.node.op)]:
+        remedy = f"A rule of yours sets the format of {_named(ruled[0])}, so calibration keeps it. Drop that rule."
+    elif not is_beyond_mending and all(remedies.changes_in_place((culprit.node.op,)) for culprit in culprits):
+        remedy = "Call qat.calibrate(qmodel, data) on such data, which mends that."
     # The worst culprit leads, unless the remedy is a change to the model, which is about the first.
     if not remedies.target.integer_only:
         culprits = sorted(culprits, key=_worst_first)
@@ -160,7 +165,7 @@ def _without_rules(remedies: Remedies) -> str:
 
 
 def _on_other_target(graph: Graph, changes: Changes) -> str:
-    remedy = 'Try the scheme "w8a16", which is slower, or quantize the float model with target="onnxruntime"'
+    remedy = 'Quantize the float model with target="onnxruntime"'
     remedy += f" and {_as_argument(changes)}." if changes else "."
     if not any(isinstance(op_of(node), Conv | ConvTranspose) for node in graph.nodes):
         remedy += ' On a CPU, the scheme "w8" is the fastest: LiteRT then finds a range for each token as it runs.'

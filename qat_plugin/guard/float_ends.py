@@ -65,7 +65,11 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
     for node, instruction in imported.instruction.items():
         if not isinstance(node.op, Quantizer):
             continue
-        around = instruction, *_readers(program, instruction.result), *_writers(program, instruction.inputs[0])
+        around = (
+            instruction,
+            *readers_through_moves(program, instruction.result),
+            *_writers(program, instruction.inputs[0]),
+        )
         if node.op.qtype.is_coarse or not all(map(is_at_an_end, around)):
             needed.add(node.op)
         elif structure.kernels_before[instruction.result]:
@@ -75,12 +79,12 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
     return head - needed - tail, tail - needed - head
 
 
-def _readers(program: Program, value: Value) -> Iterator[Instruction]:
+def readers_through_moves(program: Program, value: Value) -> Iterator[Instruction]:
     for instruction in program.consumers[value]:
         yield instruction
         if keeps_quantization(instruction.op):
             for output in instruction.outputs:
-                yield from _readers(program, output)
+                yield from readers_through_moves(program, output)
 
 
 def _writers(program: Program, value: Value) -> set[Instruction]:

@@ -1,14 +1,15 @@
 """Measure each output, and each part of it, against its own size, so that large values cannot hide small ones."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from keras import tree
 
+from qat_plugin.ir.ops import Affine, Clip, Concatenate, Line
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.tracing.graph import Graph, Tensor
-from qat_plugin.tracing.importing import keeps_quantization
+from qat_plugin.tracing.importing import keeps_quantization, op_of
 from qat_plugin.tracing.modes import LayerWrapper
 from qat_plugin.tracing.rows.arithmetic import activation_name
 
@@ -24,6 +25,12 @@ WIDE = 64
 _FEW = 8
 # Smaller groups are ignored: they are a wide feature map's weakest channels, or examples that happen to be near zero.
 _MIN_SHARE = {"channel": 1 / 256, "position": 1 / 256, "example": 1 / 2}
+_BOUNDS = {
+    **dict.fromkeys(("tanh", "hard_tanh", "softsign"), (-1.0, 1.0)),
+    **dict.fromkeys(("sigmoid", "hard_sigmoid"), (0.0, 1.0)),
+}
+# Shares of a bounded output's range. Values within the first of a bound count as spreading over at least the second.
+_SATURATED, _LEAST_SPREAD = 1 / 16, 1 / 8
 # The squared error of a value that is not finite.
 _HUGE = 1e60
 
@@ -58,6 +65,32 @@ def output_activation(graph: Graph, tensor: Tensor) -> str:
     layer = node.op.layer if isinstance(node.op, LayerWrapper) else node.op
     name = activation_name(layer, any_package=True)
     return name if name in ("softmax", "sigmoid") else ""
+
+
+def _bounds(graph: Graph, tensor: Tensor) -> tuple[float, float] | None:
+    """The least and the largest value that `tensor` can hold, if a function such as tanh sets those."""
+    node = graph.producer.get(tensor)
+    if node is None:
+        return None
+    if isinstance(node.op, Quantizer) or keeps_quantization(node):
+        return _bounds(graph, node.inputs[0])
+    layer = node.op.layer if isinstance(node.op, LayerWrapper) else node.op
+    if bounds := _BOUNDS.get(activation_name(layer, any_package=True)):
+        return bounds
+    op = op_of(node)
+    if isinstance(op, Clip):
+        return op.bounds if np.isfinite(op.bounds).all() else None
+    if not isinstance(op, Line | Affine | Concatenate) or not op.exact or op.is_normalization:
+        return None
+    of_inputs = [_bounds(graph, source) for source in node.inputs]
+    if None in of_inputs:
+        return None
+    lows, highs = np.transpose(of_inputs)
+    if not isinstance(op, Concatenate):
+        lows, highs = (end[0] * op.factor + op.offset for end in (lows, highs))
+    ends = np.append(lows, highs)
+    # Channels of unlike ranges, such as boxes beside scores, are separate quantities.
+    return (ends.min(), ends.max()) if np.ptp(ends) <= _BAND * np.abs(highs - lows).min() else None
 
 
 def _output_names(graph: Graph) -> list[str]:
@@ -103,7 +136,9 @@ class OutputSlices:
         self.parts: list[OutputSlice] = []
         for index, values in self._expected.items():
             are_probabilities = self._are_logits or bool(output_activation(graph, graph.outputs[index]))
-            self.parts += _slices(index, names[index], values, are_probabilities)
+            slices = list(_slices(index, names[index], values, are_probabilities))
+            bounds = None if are_probabilities else _bounds(graph, graph.outputs[index])
+            self.parts += [_allowing_for_saturation(part, values, *bounds) for part in slices] if bounds else slices
         # For each part: whether its output is wide, and whether it is all of that output.
         self.is_wide = np.array([self._expected[part.output].shape[-1] > WIDE for part in self.parts], bool)
         self.is_whole = np.array([part.is_whole for part in self.parts], bool)
@@ -119,10 +154,13 @@ class OutputSlices:
 
     def _as_compared(self, values: np.ndarray) -> np.ndarray:
         """Logits become probabilities: a language model's have an offset per token that dwarfs their differences."""
-        values = in_three_axes(values.astype(float))
-        if self._are_logits:
-            values = np.exp(values - values.max(-1, keepdims=True))
-            values /= values.sum(-1, keepdims=True)
+        if not self._are_logits:
+            return in_three_axes(values.astype(float))
+        # In float32 and in place, or this would take longer than the model does.
+        values = in_three_axes(values.astype(np.float32))
+        values -= values.max(-1, keepdims=True)
+        np.exp(values, out=values)
+        values /= values.sum(-1, keepdims=True)
         return values
 
 
@@ -130,9 +168,12 @@ def _squared_errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     # The shape of a list of detections, for one, depends on the values.
     if actual.shape != expected.shape:
         return np.zeros_like(expected)
-    with np.errstate(invalid="ignore"):
-        squares = np.square(actual - expected)
-    squares = np.nan_to_num(squares, nan=_HUGE, posinf=_HUGE)
+    with np.errstate(invalid="ignore", over="ignore"):
+        squares = actual - expected
+        squares *= squares
+    if np.isfinite(squares.sum()):
+        return squares
+    squares = np.nan_to_num(squares.astype(float), nan=_HUGE, posinf=_HUGE)
     return np.where(np.isfinite(expected), squares, 0)
 
 
@@ -149,6 +190,15 @@ def _slices(output: int, name: str, values: np.ndarray, are_probabilities: bool)
         for indices, variances in _small_bands(values, view, whole):
             words = describe_indices(view, indices, len(variances))
             yield OutputSlice(output, name, words, view, indices, float(variances[indices].mean()))
+
+
+def _allowing_for_saturation(part: OutputSlice, values: np.ndarray, low: float, high: float) -> OutputSlice:
+    """Values at a bound hardly vary, as in an image's black border. What counts there is the whole range."""
+    own = np.mean(values, VIEWS[part.view])[part.indices]
+    span = high - low
+    if np.minimum(own - low, high - own).mean() > _SATURATED * span:
+        return part
+    return replace(part, variance=max(part.variance, (_LEAST_SPREAD * span) ** 2))
 
 
 def _small_bands(values: np.ndarray, view: str, whole: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,23 +1,31 @@
 """Which settings, on which layers of the float model, give a kernel or a quantizer more precision.
 
-The damage warning, the report's advice and `tune` each choose among these remedies in their own way.
+The damage warning, the report's advice and `tune` each choose among these remedies in their own way. Calibration
+makes the same changes in place, without rules.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+from rich.filesize import decimal
 
-from qat_plugin.guard.simulation import Rounder, kernel_nodes
-from qat_plugin.layers.activation import Quantizer
+from qat_plugin.guard.simulation import Rounder, kernel_nodes, quantizer_nodes
+from qat_plugin.ir.attention import attentions
+from qat_plugin.ir.ops import SelfContained
+from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_quantizers
+from qat_plugin.layers.mends import Change, is_ruled
+from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.planning.askers import askers_of
 from qat_plugin.tracing.graph import Graph, Node, Tensor
 from qat_plugin.tracing.handlers import handler_of
-from qat_plugin.tracing.importing import Imported, keeps_quantization
+from qat_plugin.tracing.importing import Imported, keeps_quantization, op_of
 
 # The arguments of a `Rule`, by the name of its layer.
 Changes = dict[str, dict[str, Any]]
@@ -71,6 +79,78 @@ class Remedies:
         changes = [change for call in self._calls[layer] for change in self._changes_that_remove(call)]
         description = "the layer in float" if self.target.quantizes_results else "float inputs"
         return _remedy(changes, description, goes_float=True)
+
+    def changes_in_place(self, group: tuple[Rounder, ...]) -> dict[Change, tuple[Rounder, ...]]:
+        """What calibration may do to a kernel, or to one of `groups_of_quantizers`, and the layers that each changes.
+
+        The cheapest comes first. The target runs all of them, and none goes against a rule.
+        """
+        if not all(map(self._may_change, group)):
+            return {}
+        first, changes = group[0], {}
+        if isinstance(first, QuantizedLayer):
+            # Stored scales are variables, whose shape has to stay.
+            if not (first.per_channel or first.learned or first.adaptive):
+                changes[Change.PER_CHANNEL] = group
+        elif QType(self.target.widest_activation_bits).is_wide and not first.qtype.is_wide:
+            changes[Change.WIDE] = group
+        # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
+        kernels = self._kernels_reading(first) if self.target.quantizes_results else []
+        if not self.target.integer_only and all(map(self._may_change, kernels)):
+            changes[Change.FLOAT] = (*group, *kernels)
+        return changes
+
+    def cost_in_place(self, layer: Rounder, change: Change) -> str:
+        if change is Change.FULL_RANGE:
+            return "it costs nothing"
+        if isinstance(layer, KernelWrapper):
+            weights = math.prod(layer.kernel.shape)
+            if change is Change.PER_CHANNEL:
+                channels = math.prod(layer.kernel.shape[axis] for axis in layer.channel_axes)
+                return f"it costs {decimal(4 * (channels - 1))}"
+            added = decimal(4 * weights - math.ceil(weights * layer.qtype.bits / 8))
+            return f"it costs {added}, and {self._share_of_work([layer])} of the kernels' work is done in float"
+        way = "in 16 bits" if self.target.integer_only else "in float"
+        if kernels := self._kernels_reading(layer):
+            return f"{self._share_of_work(kernels)} of the kernels' work is done {way}, which is slower"
+        return f"the ops that read it compute {way}, which is slower"
+
+    def groups_of_quantizers(self) -> list[tuple[Rounder, ...]]:
+        """Each alone, but for those of an attention that the runtime fuses only if all its inputs are quantized."""
+        group_of: dict[Rounder, tuple[Rounder, ...]] = {node.op: (node.op,) for node in quantizer_nodes(self.graph)}
+        program = self.imported.program
+        for attention in attentions(program) if self.target.fuses_attention else ():
+            sources = (program.quantizer_of.get(x) for x in (*attention.scores.inputs, *attention.result.inputs))
+            group = tuple(dict.fromkeys(self.imported.node[source].op for source in sources if source))
+            group_of |= dict.fromkeys(group, group)
+        return list(dict.fromkeys(group_of.values()))
+
+    def _may_change(self, layer: Rounder) -> bool:
+        if isinstance(layer, ActivationQuantizer | QuantizedLayer):
+            return not is_ruled(layer)
+        # Of the layers with constant scales, only those that the runtime prescribes have others to take.
+        source = self.graph.producer.get(self._calls[layer][0].inputs[0])
+        is_prescribed = isinstance(layer, Quantizer) and source and self.target.fixed_qparams(op_of(source))
+        return bool(is_prescribed) and not is_ruled(layer)
+
+    def _kernels_reading(self, layer: Rounder) -> list[Rounder]:
+        calls = self._calls[layer] if isinstance(layer, Quantizer) else []
+        readers = (reader.op for call in calls for reader in self._askers(call)[0])
+        return [op for op in dict.fromkeys(readers) if isinstance(op, KernelWrapper)]
+
+    def _share_of_work(self, kernels: Iterable[Rounder]) -> str:
+        """Of the multiplications. A free axis counts as 32 long."""
+
+        def work(call: Node) -> float:
+            if isinstance(op_of(call), SelfContained):
+                return 0
+            results = math.prod(size or 32 for size in call.outputs[0].shape[1:])
+            kernel = call.op.kernel.shape
+            return results * math.prod(kernel) / math.prod(kernel[axis] for axis in call.op.channel_axes)
+
+        own = sum(work(call) for kernel in kernels for call in self._calls[kernel])
+        share = own / (sum(work(call) for node in self.kernels for call in self._calls[node.op]) or 1)
+        return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
     def writer(self, quantizer: Quantizer) -> Node | None:
         """The call that has it round its result, whoever reads that. None if it is there for its readers."""

@@ -16,12 +16,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from qat_plugin.layers.activation import Quantizer
+from qat_plugin.layers.activation import FrozenQuantizer, Quantizer
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.channels import map_columns
 from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.fake_quant import snap, snap_on_device
+from qat_plugin.numerics.kernel_scales import covering_scales
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.graph import Graph, Node, Visit
 from qat_plugin.tracing.inference import as_tensor, infer, true_float32
@@ -82,6 +83,9 @@ def rounder_nodes(graph: Graph) -> list[Node]:
 
 def is_trained(layer: Rounder) -> bool:
     """Whether training has adapted to this rounding: its learned scale, or the integers from calibration, moved."""
+    if isinstance(layer, FrozenQuantizer):
+        # It no longer shows how its scale came about.
+        return layer.qtype.is_coarse
     gain = getattr(layer, "gain", None)
     if gain is not None and ops.convert_to_numpy(gain).any():
         return True
@@ -112,15 +116,17 @@ def rounded(layer: Rounder) -> Override:
 
 
 class RoundedKernel:
-    """The override that gives a wrapper its own rounded kernel."""
+    """The override that gives a wrapper its own rounded kernel, or the one that it would have `per_channel`."""
 
-    def __init__(self, wrapper: KernelWrapper) -> None:
+    def __init__(self, wrapper: KernelWrapper, per_channel: bool = False) -> None:
         self._wrapper = wrapper
+        self._per_channel = per_channel
         self.kernel = map_columns(self._round, wrapper.latent_kernel(), wrapper.channel_axes)
 
     def _round(self, columns: Any) -> Any:
         qtype = self._wrapper.qtype
-        self.scales = ops.convert_to_numpy(self._wrapper.scales(columns))
+        scales = covering_scales(columns, qtype, True) if self._per_channel else self._wrapper.scales(columns)
+        self.scales = ops.convert_to_numpy(scales)
         if self._wrapper.block_size or qtype.is_float:
             return snap_elementwise(columns, self.scales, qtype)
         if keras.backend.backend() == "tensorflow":

@@ -67,7 +67,7 @@ class Trials:
     def __init__(self, graph: Graph, inputs: Inputs, only: Collection[str] | None = None) -> None:
         idle = {node.op for node in quantizer_nodes(graph) if node.op.idle}
         self.graph = graph.with_ops(lambda node: None if node.op in idle else node.op) if idle else graph
-        self._inputs = inputs
+        self.inputs = inputs
         nodes = rounder_nodes(self.graph)
         self.trained = {node.op for node in nodes if is_trained(node.op)}
         adapted = {layer for layer in self.trained if layer.qtype.has_few_bits}
@@ -83,8 +83,18 @@ class Trials:
     def without(self, switched_off: Collection[Rounder], recalibrated: Collection[Rounder] = ()) -> Outputs:
         """The `recalibrated` quantizers get the range of the values that reach them here."""
         fitted = {layer: _rounded_to_own_range for layer in recalibrated if isinstance(layer, Quantizer)}
-        off = {layer: self._off.get(layer) or self._switched_off(layer) for layer in switched_off}
-        return self._run(fitted | off)
+        return self.run({**fitted, **self.switched_off(switched_off)})
+
+    def with_only(self, rounding: Collection[Rounder], overrides: Overrides) -> Outputs:
+        others = set(self.rounders).difference(rounding)
+        return self.run({**self.switched_off(others), **overrides})
+
+    def switched_off(self, layers: Collection[Rounder]) -> Overrides:
+        return {layer: self._off.get(layer) or self._switched_off(layer) for layer in layers}
+
+    def spared(self, wrapper: KernelWrapper) -> Overrides:
+        """With this, the kernel's starved weights stay unrounded."""
+        return {wrapper: lambda node: self._spare_weights(node)[0]}
 
     def without_starving(self) -> tuple[Outputs, list[Suspect]]:
         """The outputs with only the starved and clipped values left unrounded, and the layers that had such values."""
@@ -101,11 +111,11 @@ class Trials:
             suspects.append(suspect)
             return result
 
-        outputs = self._run({layer: values if isinstance(layer, Quantizer) else kernel for layer in self.rounders})
+        outputs = self.run({layer: values if isinstance(layer, Quantizer) else kernel for layer in self.rounders})
         return outputs, [suspect for suspect in suspects if suspect.share]
 
-    def _run(self, overrides: Overrides) -> Outputs:
-        return run_eagerly(self.graph, self._inputs, {**self._kernels, **self._ranges, **overrides})
+    def run(self, overrides: Overrides) -> Outputs:
+        return run_eagerly(self.graph, self.inputs, {**self._kernels, **self._ranges, **overrides})
 
     def _switched_off(self, layer: Rounder) -> Override:
         if isinstance(layer, Quantizer) and layer in self.trained:

@@ -12,8 +12,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.in_place.handler import InPlace
 from qat_plugin.in_place.slots import widest_quantizer_call
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.dormancy import is_dormant
-from qat_plugin.layers.lookup import is_quantized, require_quantized
+from qat_plugin.layers.lookup import is_quantized, require_quantized, without_dormant
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.call_paths import path_of
 from qat_plugin.tracing.copying import Copier
@@ -137,6 +136,10 @@ def _is_in_place(node: Node) -> bool:
 
 
 def trace_quantized(model: Any, caller: str) -> Graph:
+    return without_dormant(trace_with_dormant(model, caller))
+
+
+def trace_with_dormant(model: Any, caller: str) -> Graph:
     require_quantized(model, caller)
     graph = with_parts_of_old_formats(flat_view(model) if has_handlers(model) else trace(model))
     graph.preprocess, graph.gives_logits = preprocessing_of(model), gives_logits(model)
@@ -146,6 +149,4 @@ def trace_quantized(model: Any, caller: str) -> Graph:
                 f"{caller} cannot see the quantized layers inside {node.name!r}. Pass the quantized model "
                 "itself, or nest it in Functional and Sequential models only."
             )
-    if not any(is_dormant(node.op) for node in graph.nodes):
-        return graph
-    return graph.with_ops(lambda node: getattr(node.op, "layer", None) if is_dormant(node.op) else node.op)
+    return graph

@@ -11,11 +11,12 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
+from qat_plugin.layers.mends import Change
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import following, tracking
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
-from qat_plugin.numerics.qtype import QParams, QType
+from qat_plugin.numerics.qtype import INT16, QParams, QType
 from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.replicas import from_all_replicas
@@ -26,6 +27,8 @@ from qat_plugin.versioning import Versioned, serializable
 _MEASURED_PER_EXAMPLE = 2048
 _SPREAD_PER_EXAMPLE = 512
 _IDLE = "idle"
+# That of a 16-bit result which lies in ±1.
+WIDE_FIXED_SCALE = 1 / -INT16.low
 
 
 class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
@@ -38,6 +41,14 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         self.target = target
         self.supports_masking = True
         self.built = True
+
+    @property
+    def qtype(self) -> QType:
+        return INT16 if self.is_mended_with(Change.WIDE) else self.unmended_qtype
+
+    @qtype.setter
+    def qtype(self, qtype: QType) -> None:
+        self.unmended_qtype = qtype
 
     def scale(self) -> Any:
         raise NotImplementedError
@@ -88,7 +99,7 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
         return keras.KerasTensor(inputs.shape, dtype=inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"grid": dataclasses.asdict(self.qtype), "reason": self.reason, "target": self.target}
+        own = {"grid": dataclasses.asdict(self.unmended_qtype), "reason": self.reason, "target": self.target}
         return {**super().get_config(), **own}
 
 
@@ -135,7 +146,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         return with_gain(self.base_scale, self.gain)
 
     def zero_point(self) -> Any:
-        return 0 if self.offset is None else ops.round(self.offset)
+        return ops.round(self.offset) if self.qtype.asymmetric else 0
 
     def set_scale(self, scale: float, zero_point: int = 0) -> None:
         self._known_to_have_range = True
@@ -208,7 +219,9 @@ class ActivationQuantizer(Widenable, Quantizer):
             self.qtype,
             clips=covering is None or moves is not True,
             log_scale=learner(self.gain),
-            zero_point=self.zero_point() if covering is None or self.offset is None else ops.round(covering.zero_point),
+            zero_point=self.zero_point()
+            if covering is None or not self.qtype.asymmetric
+            else ops.round(covering.zero_point),
         )
         return ops.cast(snapped, inputs.dtype)
 
@@ -221,7 +234,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         clips = self.learned or self.qtype.is_coarse
         if clips and not updates:
             return None
-        zero_point = None if self.offset is None else read(self.offset)
+        zero_point = read(self.offset) if self.qtype.asymmetric else None
         old = following.Range(self.scale(), zero_point, read(self.seen), read(self.outliers))
         needs, peaks, count = self._measured(x)
         if moves is not True:
@@ -238,7 +251,7 @@ class ActivationQuantizer(Widenable, Quantizer):
     def _measured(self, x: Any) -> tuple[Any, Any, Any]:
         """The scales that suit the batch, those that cover it, and its size. An asymmetric type has one per sign."""
         peaks = [ops.max(x, initial=0.0)]
-        if self.offset is not None:
+        if self.qtype.asymmetric:
             peaks.append(-ops.min(x, initial=0.0))
         elif not self.qtype.unsigned:
             peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
@@ -248,7 +261,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         if not self.qtype.is_coarse:
             return covering, covering, count
         values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, read(self.seen))
-        sides = [values] if self.offset is None else [ops.relu(values), ops.relu(-values)]
+        sides = [ops.relu(values), ops.relu(-values)] if self.qtype.asymmetric else [values]
         statistics = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
         return ops.stack([tracking.clipping_scale(rows, self.qtype) for rows in statistics]), covering, count
 
@@ -260,7 +273,7 @@ class ActivationQuantizer(Widenable, Quantizer):
         self.base_scale.assign(base)
         self.seen.assign(new.seen)
         self.outliers.assign(new.outliers)
-        if self.offset is not None:
+        if self.offset is not None and new.zero_point is not None:
             self.offset.assign(new.zero_point)
 
     def get_config(self) -> dict[str, Any]:
@@ -279,18 +292,18 @@ class FrozenQuantizer(Quantizer):
         self._zero_point = zero_point
 
     def scale(self) -> np.float32:
-        return self._scale
+        return np.float32(WIDE_FIXED_SCALE) if self.is_mended_with(Change.WIDE) else self._scale
 
     def zero_point(self) -> int:
-        return self._zero_point
+        return 0 if self.is_mended_with(Change.WIDE) else self._zero_point
 
     def _fixed_qparams(self) -> QParams:
-        return QParams(float(self._scale), int(self._zero_point), self.qtype.is_wide)
+        return QParams(float(self.scale()), int(self.zero_point()), self.qtype.is_wide)
 
     def call(self, inputs: Any) -> Any:
         if self.idle or self.dormant:
             return inputs
-        scale, zero_point = np.asarray(self._scale), np.float32(self._zero_point)
+        scale, zero_point = np.asarray(self.scale()), np.float32(self.zero_point())
         return ops.cast(snap(ops.cast(inputs, "float32"), scale, self.qtype, zero_point), inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import keras
 
 from qat_plugin.errors import QATError
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
-from qat_plugin.layers.dormancy import is_dormant
+from qat_plugin.layers.dormancy import MayBeDormant, is_dormant
+from qat_plugin.layers.mends import Mend, Mendable
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.support import Target
@@ -31,13 +32,33 @@ def has_ranges(qmodel: keras.Model) -> bool:
 
 
 def dormant_layers(qmodel: keras.Model) -> list[Any]:
-    return list(filter(is_dormant, sublayers(qmodel)))
+    """Those that calibration or training will wake."""
+    return [layer for layer in layers_of(qmodel, MayBeDormant) if layer.awaits_waking]
+
+
+def without_dormant(graph: Graph, keeps_mended: bool = False) -> Graph:
+    dormant = {node.op for node in graph.nodes if is_dormant(node.op) and (node.op.awaits_waking or not keeps_mended)}
+    if not dormant:
+        return graph
+    return graph.with_ops(lambda node: getattr(node.op, "layer", None) if node.op in dormant else node.op)
+
+
+def mends_of(qmodel: keras.Model) -> dict[Any, Mend]:
+    """By the layer."""
+    return {layer: layer.mend for layer in layers_of(qmodel, Mendable) if layer.mend}
+
+
+def forget_traces(qmodel: keras.Model) -> None:
+    """For when a layer computes otherwise than it did."""
+    for model in layers_of(qmodel, keras.Model):
+        model.train_function = model.test_function = model.predict_function = None
 
 
 def wake(qmodel: keras.Model, dormant: list[Any]) -> None:
     """From now on these layers round. The quantizers among them still need their ranges."""
+    if dormant:
+        forget_traces(qmodel)
     for layer in dormant:
-        qmodel.train_function = qmodel.test_function = qmodel.predict_function = None
         layer.set_dormant(False)
         # What it had before the file was loaded was for other weights.
         if isinstance(layer, ActivationQuantizer):

@@ -24,6 +24,7 @@ class Widenable:
 
     name: str
     qtype: QType
+    unmended_qtype: QType
     record: Mapping[str, Any]
     note: Callable[..., None]
     widened_from: QType | None = None
@@ -33,12 +34,15 @@ class Widenable:
 
     def planned(self) -> Entry:
         """How `quantize` made this layer, even if an old file has changed its width since."""
-        entry = {"class": type(self).__name__, "bits": self.record.get(_PLANNED_BITS, self.qtype.nominal_bits)}
+        entry = {"class": type(self).__name__, "bits": self.record.get(_PLANNED_BITS, self.unmended_qtype.nominal_bits)}
         settings = ("target", "per_channel", "adaptive", "learned")
         own = {name: getattr(self, name) for name in settings if hasattr(self, name)}
-        rare = {"block_size": getattr(self, "block_size", None), "float": self.qtype.is_float}
+        if "per_channel" in own:
+            # A mend may have changed it since.
+            own["per_channel"] = getattr(self, "channels", None) is not None
+        rare = {"block_size": getattr(self, "block_size", None), "float": self.unmended_qtype.is_float}
         rare = {key: value for key, value in rare.items() if value}
-        return {**entry, "narrow_range": self.qtype.narrow, **own, **rare}
+        return {**entry, "narrow_range": self.unmended_qtype.narrow, **own, **rare}
 
     def get_config(self) -> dict[str, Any]:
         narrow = dataclasses.asdict(self.widened_from) if self.widened_from else None
@@ -48,13 +52,13 @@ class Widenable:
         super().save_own_variables(store)  # type: ignore[misc]
         store[MARK] = encoded([self.planned()])
         if self.widened_from:
-            store[_WIDENED] = self.qtype.bits
+            store[_WIDENED] = self.unmended_qtype.bits
         if self.qtype.reduced:
             store[_REDUCED] = 1
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
-        self.qtype = self.qtype.with_reduced(entries.pop(_REDUCED, None) is not None)
+        self.qtype = self.unmended_qtype.with_reduced(entries.pop(_REDUCED, None) is not None)
         if self.lacks_width_of(entries):
             del entries[MARK]
             self._widen(int(np.asarray(entries[_WIDENED])))
@@ -63,7 +67,7 @@ class Widenable:
         bits = entries.pop(_WIDENED, None)
         if bits is not None:
             saved = {**self.planned(), "bits": int(np.asarray(bits))}
-            require_same([saved], [{**saved, "bits": self.qtype.bits}], [self.name])
+            require_same([saved], [{**saved, "bits": self.unmended_qtype.bits}], [self.name])
         super().load_own_variables(entries)  # type: ignore[misc]
         if bits is None:
             self.narrow_again()
@@ -86,7 +90,7 @@ class Widenable:
         if self.widened_from:
             return
         self._note_planned_bits()
-        self.widened_from = self.qtype
+        self.widened_from = self.unmended_qtype
         self.qtype = self.with_bits(bits)
         warn(
             f"The file has {self.name!r} at {bits} bits, as a first or last layer, so this model now has too. If it "

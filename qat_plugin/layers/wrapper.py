@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
+from qat_plugin.layers.mends import Change, Mendable
 from qat_plugin.numerics.channels import as_columns, map_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.numerics.fake_quant import snap
@@ -67,10 +68,19 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     @property
     def per_channel(self) -> bool:
-        return self.channels is not None
+        return self.channels is not None or self._has_mended_scales()
+
+    @property
+    def unmended_qtype(self) -> QType:
+        return self.qtype
+
+    def _has_mended_scales(self) -> bool:
+        return isinstance(self, Mendable) and self.is_mended_with(Change.PER_CHANNEL)
 
     @property
     def norm_scale(self) -> NormScale:
+        if self._has_mended_scales():
+            return NormScale.APART
         return NormScale(self.record.get("norm_scale", NormScale.APART))
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.errors import some, warn
+from qat_plugin.guard.verdict import record_verdict, recorded_damage
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.ir.ops import BatchNorm, Identity
 from qat_plugin.ir.patterns import norm_after
@@ -38,7 +39,10 @@ def freeze(qmodel: keras.Model) -> keras.Model:
 
     For `litert` and `onnxruntime`, biases are rounded to int32 values.
     """
-    frozen = rebuild(frozen_graph(qmodel, trace_quantized(qmodel, "freeze")))
+    graph = trace_quantized(qmodel, "freeze")
+    frozen = rebuild(frozen_graph(qmodel, graph))
+    if damage := recorded_damage(graph):
+        record_verdict(trace_quantized(frozen, "freeze"), damage)
     frozen.trainable = False
     return frozen
 

@@ -10,8 +10,6 @@ from qat_plugin.calibration.batches import fits
 from qat_plugin.calibration.ranges import set_ranges
 from qat_plugin.checkpoints.finding import Origin
 from qat_plugin.errors import QATError, some, warn
-from qat_plugin.guard.damage import warn_of
-from qat_plugin.guard.diagnosis import find_damage
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.in_place.records import outermost
 from qat_plugin.layers.lookup import is_quantized, layers_of
@@ -67,7 +65,7 @@ def quantize_keras3(
     propagate_error: bool = True,
     guarded: bool = True,
 ) -> keras.Model:
-    """`propagate_error` is passed to `set_ranges`. `guarded=False` skips the check for damage after calibration."""
+    """`propagate_error` and `guarded` are passed to `set_ranges`."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example = None
@@ -97,13 +95,14 @@ def quantize_keras3(
     _warn_of_refusals(graph, runtime)
     if move:
         move.copy_kernel_scales(graph)
-    calibrated = None
-    if calibration_data is not None:
-        calibrated = set_ranges(_model_to_calibrate(qmodel, example), calibration_data, propagate_error=propagate_error)
-    if move:
-        move.copy_learned_ranges(graph)
-    if calibrated and guarded:
-        warn_of(find_damage(*calibrated))
+    adjust_ranges = (lambda: move.copy_learned_ranges(graph)) if move else lambda: None
+    if calibration_data is None:
+        adjust_ranges()
+    else:
+        model = _model_to_calibrate(qmodel, example)
+        set_ranges(
+            model, calibration_data, propagate_error=propagate_error, guarded=guarded, adjust_ranges=adjust_ranges
+        )
     return qmodel
 
 
@@ -116,7 +115,7 @@ def _planned(graph: Graph, settings: Settings, target: Target) -> tuple[Graph, I
 def _flattened(
     graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings
 ) -> keras.Model:
-    rewritten = rewrite(graph, imported, decisions, dtype_policy)
+    rewritten = rewrite(graph, imported, decisions, dtype_policy, settings)
     needs_loss_scaling = any(computes_in_float16(node.op) for node in rewritten.nodes)
     assembled = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=False)
     qmodel = rebuild(assembled, cls=Float16Model if needs_loss_scaling else Functional)
@@ -128,7 +127,7 @@ def _flattened(
 def _in_its_own_class(
     graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings, example: Any
 ) -> keras.Model:
-    rewritten = rewrite(graph, imported, decisions, dtype_policy)
+    rewritten = rewrite(graph, imported, decisions, dtype_policy, settings)
     qmodel = with_blocks_whole(rewritten, graph, imported, decisions, keep_class=True).nodes[0].op
     forget_sources(qmodel)
     contents = handler_of(qmodel).contents

@@ -6,7 +6,7 @@ import keras
 
 from qat_plugin.decompose.joining import join
 from qat_plugin.errors import QATError
-from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.in_place.flat_view import trace_with_dormant
 from qat_plugin.ir.ops import SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import (
@@ -15,8 +15,10 @@ from qat_plugin.layers.lookup import (
     require_trainable,
     target_of,
     target_of_quantizers,
+    without_dormant,
     without_quantization,
 )
+from qat_plugin.layers.mends import RULED, is_ruled
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.models.groups import record_groups, recorded_groups
 from qat_plugin.numerics.qtype import BYTE_BITS
@@ -46,11 +48,12 @@ class Retargeting:
                 f"The target {target.name} has no FP8 or FP4 kernels. Quantize strip(qmodel) with another scheme."
             )
         check_finite(qmodel)
-        self._source = trace_quantized(qmodel, "quantize")
+        # Mends are for one target, so the layers move as they were planned.
+        self._source = without_dormant(trace_with_dormant(qmodel, "quantize"), keeps_mended=True)
         self._wrappers = {node.name: node.op for node in self._source.nodes if isinstance(node.op, KernelWrapper)}
         layers = [node for node in self._source.layers() if holds_kernels(node)]
         # Adds and pools get 8 bits, which is no coarser than they were trained on.
-        bits = [quantizer.qtype.bits for quantizer in layers_of(qmodel, Quantizer)]
+        bits = [quantizer.unmended_qtype.bits for quantizer in layers_of(qmodel, Quantizer)]
         self._scheme = scheme = Scheme(activation_bits=max(min(bits), BYTE_BITS) if bits else None)
         self.settings = Settings(scheme, [self._rule(node) for node in layers])
         self._groups = recorded_groups(qmodel)
@@ -69,7 +72,7 @@ class Retargeting:
         own = (
             self._scheme.activation_bits
             if isinstance(op_of(node), SelfContained)
-            else quantizer and quantizer.qtype.bits
+            else quantizer and quantizer.unmended_qtype.bits
         )
         return TrainedRule(
             exactly(node.name),
@@ -96,7 +99,7 @@ class Retargeting:
             if node.name in self._wrappers:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
                 record = self._wrappers[node.name].record
-                node.op.note(**{key: record.get(key) for key in ("wants_one_scale", "pruned", "waiting")})
+                node.op.note(**{key: record.get(key) for key in ("wants_one_scale", "pruned", "waiting", RULED)})
 
     def copy_learned_ranges(self, graph: Graph) -> None:
         """Below 8 bits the weights are tuned to their input's range, so it stays wherever the new target has it."""
@@ -105,6 +108,8 @@ class Retargeting:
             old, new = input_quantizer(self._source, before), input_quantizer(graph, after)
             if not (isinstance(old, ActivationQuantizer) and isinstance(new, ActivationQuantizer)):
                 continue
+            if old.qtype.bits == new.qtype.bits and is_ruled(old):
+                new.note(**{RULED: True})
             zero_point = int(old.zero_point()) - old.qtype.low + new.qtype.low
             if (
                 old.qtype.bits == new.qtype.bits

@@ -8,16 +8,19 @@ from typing import Any
 
 import keras
 
+from qat_plugin.guard.float_ends import readers_through_moves
 from qat_plugin.ir.patterns import before_any_kernel, positions
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
 from qat_plugin.layers.batch_norm import training_class
 from qat_plugin.layers.block_layer import BlockLayer
 from qat_plugin.layers.integer_bias import IntegerBiasLayer
+from qat_plugin.layers.mends import RULED
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wiring import introduce_neighbours
 from qat_plugin.numerics.blocks import block_shape
 from qat_plugin.planning.plan import KernelPlan, Plan, Site
-from qat_plugin.planning.schemes import NormScale
+from qat_plugin.planning.schemes import NormScale, TrainedRule
+from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.support import Target
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Node, Tensor, fresh_name, like
@@ -25,8 +28,10 @@ from qat_plugin.tracing.importing import Imported
 from qat_plugin.tracing.keras_private import maker
 from qat_plugin.tracing.parts import note_sources
 
+_SETTINGS_OF_A_KERNEL = "weight_bits", "per_channel", "block_size", "narrow_range"
 
-def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None) -> Graph:
+
+def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None, settings: Settings) -> Graph:
     ops = _copied_layers(graph, imported, decisions, dtype_policy)
     nodes: list[Node] = []
     replaced: dict[Tensor, Tensor] = {}
@@ -51,10 +56,29 @@ def rewrite(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str
         inputs = {t: replaced[t] for t in node.inputs if t in replaced} | own
         nodes.append(replace(node.reading(inputs), op=ops[node.name]))
         replaced.update({t: place(site) for t in node.outputs if (site := decisions.outputs.get(imported.value[t]))})
+    _mark_ruled(imported, decisions, settings, ops, placed)
     graph = graph.with_nodes(nodes, replaced)
     # Kept blocks get new wrappers later, and all scales are initialized then.
     introduce_neighbours(graph, starts_scales=not any(block.kept for node in nodes for block in node.parents))
     return graph
+
+
+def _mark_ruled(
+    imported: Imported, decisions: Plan, settings: Settings, ops: dict[str, Any], placed: dict[Site, Node]
+) -> None:
+    """Mark the layers whose format the user has set, which calibration must leave as it is."""
+    choices = settings.choices(imported).items()
+    own = {node: choice for node, choice in choices if not isinstance(choice.rule, TrainedRule)}
+    for node, choice in own.items():
+        if node.name in decisions.kernels and any(map(choice.sets, _SETTINGS_OF_A_KERNEL)):
+            ops[node.name].note(**{RULED: True})
+    with_widths = {
+        node for node, choice in own.items() if choice.sets("activation_bits") and choice.scheme.activation_bits
+    }
+    for site, call in placed.items():
+        is_read = not with_widths.isdisjoint(readers_through_moves(imported.program, site.value))
+        if site.reason == "output" or is_read:
+            call.op.note(**{RULED: True})
 
 
 def _copied_layers(graph: Graph, imported: Imported, decisions: Plan, dtype_policy: str | None) -> dict[str, Any]:

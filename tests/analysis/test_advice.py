@@ -56,7 +56,7 @@ def test_uneven_channels_get_scales_of_their_own():
     model, factors = three_layers(), np.geomspace(1, 300, 8)
     scaled(model, "m", factors)
     scaled(model, "z", 1 / factors[:, None])
-    own = [Rule("z", skip=True)]
+    own = [Rule("z", skip=True), Rule("m", per_channel=False)]
     rules = advice_for(model, Scheme(activation_bits=None, per_channel=False), rules=own)
     assert rules == [Rule("m", weight_bits=8, activation_bits=None, per_channel=True)]
 
@@ -81,7 +81,8 @@ def test_float_is_the_remedy_at_eight_bits_where_the_target_has_it(target, expec
 def test_an_input_that_eight_bits_cannot_hold_goes_float_and_keeps_its_weights():
     model, spread = three_layers(), np.float32([200, 1, 1, 1, 1, 1, 1, 1])
     scaled(model, "a", np.where(spread > 1, 0, 1)[:, None])
-    assert advice_for(model, "w8a8", inputs_for(model, 64) * spread) == [Rule("a", weight_bits=8, activation_bits=None)]
+    rules = advice_for(model, "w8a8", inputs_for(model, 64) * spread, rules=[Rule("a", activation_bits=8)])
+    assert rules == [Rule("a", weight_bits=8, activation_bits=None)]
 
 
 def test_a_quantizer_is_relieved_through_every_layer_that_reads_it():

@@ -80,6 +80,7 @@ def test_the_file_holds_the_trained_integers_and_scales_and_reports_beside_float
 )
 # In `arithmetic`, the positions that come from padding are tiny beside the others.
 @pytest.mark.filterwarnings("ignore:Quantization damages the model.* 'map' is .* of 42 positions")
+@pytest.mark.usefixtures("without_mending")
 def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_path, without_float_file):
     qmodel, x = for_litert(build(), scheme)
     # A last softmax or sigmoid is integer only where the outputs are.

@@ -91,7 +91,8 @@ def test_a_mean_with_a_far_larger_scale_than_its_input(tmp_path):
     qmodel, x = calibrated(model, target="onnxruntime")
     mean = next(layer for layer in qmodel.layers if layer.name.startswith("global") and layer.name.endswith(".quant"))
     mean.set_scale(1e9, 128)
-    assert export_for("onnxruntime", qmodel, tmp_path / "file", validation_data=x).relative_error < 0.01
+    report = export_for("onnxruntime", qmodel, tmp_path / "file", validation_data=x, allow_damage=True)
+    assert report.relative_error < 0.01
 
 
 @pytest.mark.parametrize("target", ["tensorrt", pytest.param("onnxruntime", marks=pytest.mark.once)])

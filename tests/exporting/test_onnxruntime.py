@@ -76,9 +76,10 @@ def test_the_runtime_fuses_the_trained_integers_and_scales_into_integer_kernels(
 )
 # In `arithmetic`, the positions that come from padding are tiny beside the others.
 @pytest.mark.filterwarnings("ignore:Quantization damages the model.* 'map' is .* of 42 positions")
+@pytest.mark.usefixtures("without_mending")
 def test_no_convolution_or_dense_layer_is_left_in_float(build, scheme, tmp_path, without_float_file):
     qmodel, x = for_onnxruntime(build(), scheme)
-    report = export(qmodel, tmp_path, validation_data=x)
+    report = export(qmodel, tmp_path, validation_data=x, allow_damage=True)
     assert report.relative_error < 0.01
     assert set(wrappers(qmodel)) <= set(report.integer_layers)
     ops = optimized_ops(report.path)

@@ -1,7 +1,6 @@
 """Models that 8 bits ruin, each with its data and with the model that a remedy in words asks for."""
 
 import contextlib
-import re
 import warnings
 
 import keras
@@ -40,22 +39,27 @@ def alarm_of_int8_ends(model, x, folder, scheme="w8a8"):
     qmodel, alarm = quantized(model, x, scheme, target="litert")
     assert alarm is None
     with alarms() as found:
-        qat.export(qmodel, folder / "model.tflite", format="litert", validation_data=x, int8_io=True)
+        qat.export(qmodel, folder / "model.tflite", format="litert", validation_data=x, int8_io=True, allow_damage=True)
     assert len(found) == 1
     return found[0]
-
-
-def arguments_in(message):
-    """The arguments of `quantize` that the message spells out, as a user would paste them."""
-    spelled = re.findall(r'target="\w+"|rules=\[.*\]', message)
-    assert spelled, message
-    return eval(f"dict({', '.join(spelled)})", {"qat": qat})
 
 
 def off(expected, actual):
     """The error of the worst channel, against that channel's spread."""
     expected, actual = (np.reshape(values, (-1, values.shape[-1])) for values in (expected, actual))
     return float(np.max(np.sqrt(np.square(expected - actual).mean(0)) / expected.std(0)))
+
+
+def mends(qmodel):
+    return {row.name: row.mend.change for row in qat.summary(qmodel).rows if row.mend}
+
+
+def outlier_token(factor=200):
+    """One position of a hidden tensor is so many times the rest, and the output leaves it out."""
+    gamma = keras.initializers.Constant(np.where(np.arange(8) == 0, factor, 1))
+    gain = layers.BatchNormalization(axis=1, gamma_initializer=gamma, name="gain", trainable=False)
+    stack = keras.Input((8, 6)), layers.Dense(16), gain, layers.Dense(3, name="last"), layers.Cropping1D((1, 0))
+    return keras.Sequential(stack), normal(64, 8, 6)
 
 
 def detector():

@@ -1,4 +1,4 @@
-"""Each kind of damage raises one alarm, and its remedy, applied as it is worded, heals the model."""
+"""Damage that calibration cannot mend raises one alarm, whose remedy heals the model. Ordinary error raises none."""
 
 import keras
 import numpy as np
@@ -13,9 +13,8 @@ from tests.guard.models import (
     MEANS,
     SPREADS,
     alarm_of_int8_ends,
-    alarms,
-    arguments_in,
     detector,
+    mends,
     normal,
     off,
     pre_norm_transformer,
@@ -28,7 +27,7 @@ from tests.support import error, once, outputs, randomize, residual_net, through
 
 def assert_healthy(model, x, scheme="w8a8", limit=0.08, **options):
     qmodel, alarm = quantized(model, x, scheme, **options)
-    assert alarm is None
+    assert (alarm, mends(qmodel)) == (None, {})
     assert max(map(off, outputs(model, x), outputs(qmodel, x))) < limit
     return qmodel
 
@@ -53,36 +52,6 @@ def test_raw_features_before_normalization(scheme, tmp_path):
     assert "the tensor 'raw.quant', and leaves almost no levels for channels 1, 2" in alarm
     assert "move a Normalization layer out of it" in alarm
     assert_healthy(without_normalization, (x - MEANS) / SPREADS, scheme, target="litert")
-
-
-@pytest.mark.once
-@pytest.mark.filterwarnings("ignore:Weights stay in float")
-@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
-def test_a_regressor_that_was_trained_on_raw_features(target):
-    """Its kernel makes up for the features' sizes, and so is as uneven as they are."""
-    model, x = chain((3,), layers.Dense(16, name="first"), layers.ReLU(), layers.Dense(1)), normal(256, 3) * SPREADS
-    model.get_layer("first").kernel.assign(model.get_layer("first").kernel / SPREADS[:, None])
-    _, alarm = quantized(model, x, target=target)
-    assert_healthy(model, x, target=target, **arguments_in(alarm))
-
-
-@pytest.mark.once
-@pytest.mark.allow_minor_warnings
-@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime", "litert"])
-def test_a_small_branch_that_shares_a_tensor_with_a_large_one(target, tmp_path):
-    inputs = keras.Input((6,))
-    large, small = layers.Dense(4, name="large")(inputs), layers.Dense(4, name="small")(inputs)
-    joined = layers.Concatenate(name="joined")([layers.Rescaling(500.0)(large), small])
-    depthwise = layers.DepthwiseConv1D(1, depthwise_initializer="ones", name="each")(layers.Reshape((1, 8))(joined))
-    heads = {"large": layers.Dense(2)(depthwise[:, 0, :4]), "small": layers.Dense(2)(depthwise[:, 0, 4:])}
-    model, x = keras.Model(inputs, heads), normal(64, 6)
-    _, alarm = quantized(model, x, target=target)
-    assert "the output 'small' is" in alarm
-    assert ('target="onnxruntime"' in alarm) == (target == "litert")
-    qmodel = assert_healthy(model, x, **{"target": target} | arguments_in(alarm))
-    with alarms() as found:
-        qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
-    assert not found
 
 
 @pytest.mark.slow_after(1)
@@ -116,31 +85,9 @@ def test_outlier_channels_in_a_quantized_residual_stream(target):
     stream = [qat.Rule(layers.Add, quantize_output=True), qat.Rule("embedding", quantize_output=True)]
     qmodel, alarm = quantized(model, x, target=target, rules=stream)
     assert "leaves almost no levels" in alarm
-    rules = qat.report(qmodel, x).rules if "report(qmodel, data).rules" in alarm else arguments_in(alarm)["rules"]
+    assert "Drop that rule" in alarm
+    rules = qat.report(qmodel, x).rules
     assert_healthy(model, x, target=target, limit=0.15, rules=[*rules, *stream])
-
-
-@pytest.mark.once
-def test_one_scale_for_uneven_kernel_channels():
-    sizes, x = np.float32([100, 0.1, 0.1, 0.1]), normal(64, 6)
-    norm = layers.BatchNormalization(epsilon=1e-9, moving_variance_initializer=keras.initializers.Constant(sizes**2))
-    model = chain((6,), layers.Dense(4, name="uneven"), norm, layers.Dense(2))
-    model.get_layer("uneven").kernel.assign(model.get_layer("uneven").kernel * sizes)
-    scheme = qat.Scheme(per_channel=False)
-    _, alarm = quantized(model, x, scheme)
-    assert "the kernel of 'uneven'" in alarm
-    assert_healthy(model, x, scheme, **arguments_in(alarm))
-
-
-@pytest.mark.once
-@pytest.mark.filterwarnings("ignore:Weights stay in float")
-def test_a_small_difference_of_large_values():
-    stack = layers.Dense(1, name="difference"), layers.Dense(4, activation="tanh"), layers.Dense(1)
-    model, x = chain((2,), *stack), normal(256, 2) * [500, 1] @ np.float32([[1, 1], [0, 1]])
-    model.get_layer("difference").kernel.assign([[-1.0], [1.0]])
-    _, alarm = quantized(model, x)
-    assert "finer differences than the scale of the tensor" in alarm
-    assert_healthy(model, x, **arguments_in(alarm))
 
 
 @pytest.mark.once
@@ -167,18 +114,20 @@ def test_too_few_bits():
 
 
 @pytest.mark.once
-def test_one_faulty_example_in_the_calibration_data():
-    model, x = chain((6,), layers.Dense(8, activation="relu"), layers.Dense(2)), normal(64, 6)
-    _, alarm = quantized(model, np.concatenate([x, 1000 * x[:1]]))
+def test_one_faulty_example_is_not_mended_by_leaving_a_deep_model_in_float():
+    model, x = chain((6,), *(layers.Dense(6, kernel_initializer="orthogonal") for _ in range(10))), normal(64, 6)
+    qmodel, alarm = quantized(model, np.concatenate([x, 1000 * x[:1]]))
     assert "no levels for 64 of 65 examples" in alarm
     assert "are faulty, calibrate without them" in alarm
+    assert not mends(qmodel)
     assert_healthy(model, x)
 
 
 @pytest.mark.parametrize(("scheme", "target"), [("w8a8", "litert"), ("w4a8", "onnxruntime"), ("w4a4", "tensorrt")])
 def test_ordinary_error_is_no_damage(scheme, target):
     model, x = randomize(residual_net()), normal(32, 8, 8, 3)
-    assert quantized(model, x, throughout(scheme), target=target)[1] is None
+    qmodel, alarm = quantized(model, x, throughout(scheme), target=target)
+    assert (alarm, mends(qmodel)) == (None, {})
 
 
 def test_starved_channels_that_nothing_reads_are_no_damage():

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.once
 
 def exported(qmodel, path, x, format="litert"):
     with alarms() as found:
-        report = qat.export(qmodel, path, format=format, validation_data=x)
+        report = qat.export(qmodel, path, format=format, validation_data=x, allow_damage=True)
     assert len(found) <= 1
     return report, next(iter(found), None)
 
@@ -36,7 +36,7 @@ def reported(qmodel, x, **options):
 def test_damage_leads_the_export_and_the_report(tmp_path):
     joined, _, x = detector()
     model = with_a_kernel_behind(joined)
-    qmodel, first = quantized(model, x, target="litert")
+    qmodel, first = quantized(model, x, target="litert", rules=[qat.Rule("each", activation_bits=8)])
     file, alarm = exported(qmodel, tmp_path / "model.tflite", x)
     assert alarm == first
     assert file.top1_agreement is None
@@ -50,7 +50,8 @@ def test_damage_leads_the_export_and_the_report(tmp_path):
 
 def test_the_command_warns_once(tmp_path):
     joined, _, x = detector()
-    model = with_a_kernel_behind(joined)
+    rules = [qat.Rule("each", activation_bits=8)]
+    model = qat.quantize(with_a_kernel_behind(joined), target="litert", rules=rules)
     model.save(tmp_path / "model.keras")
     np.savez(tmp_path / "data.npz", x=x)
     files = [str(tmp_path / name) for name in ("model.keras", "data.npz", "report.html")]
@@ -65,7 +66,7 @@ def test_probabilities_finer_than_the_files_scale(tmp_path):
     qmodel, alarm = quantized(model, x, target="litert")
     assert alarm is None
     with alarms() as found:
-        file = qat.export(qmodel, tmp_path / "model.tflite", format="litert", validation_data=x, int8_io=True)
+        file = qat.export(qmodel, tmp_path / "model.tflite", format="litert", int8_io=True, allow_damage=True)
     assert "the tensor 'probabilities.quant' are finer than the scale of 1/256" in found[0]
     assert found[0].endswith("Take the last softmax out of the model, and apply it to the file's output.")
     assert repr(reported(qmodel, x, exports=file)[0]).startswith(found[0])
@@ -92,7 +93,7 @@ def test_the_reports_rules_heal_and_each_output_has_its_error():
     heads = [layers.Dense(1, name=name)(inputs[:, index : index + 1]) for index, name in enumerate(["large", "other"])]
     model, x = keras.Model(inputs, [*heads, layers.Dense(1, name="small")(inputs)]), normal(64, 3) * SPREADS
     model.get_layer("small").kernel.assign(np.float32([[0], [0], [1]]))
-    report, alarm = reported(quantized(model, x)[0], x)
+    report, alarm = reported(quantized(model, x, rules=[qat.Rule("small", activation_bits=8)])[0], x)
     assert "the output 'small' is" in alarm
     report, alarm = reported(quantized(model, x, rules=report.rules)[0], x, float_model=model)
     assert alarm is None

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import qat_plugin as qat
-from tests.guard.models import MEANS, SPREADS, alarm_of_int8_ends, alarms, normal, quantized
+from tests.guard.models import MEANS, SPREADS, alarm_of_int8_ends, alarms, mends, normal, quantized
 from tests.shapes import chain
 
 pytestmark = pytest.mark.once
@@ -60,3 +60,22 @@ def test_a_stateful_layer_keeps_its_state():
     )
     qmodel, _ = quantized(model, normal(16, 5, 3), "w8")
     assert not np.any(qmodel.get_layer("g").states[0].numpy())
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("activation", "black", "ending"),
+    [
+        ("tanh", -3.5, layers.Identity),
+        ("tanh", 3.5, lambda: layers.Rescaling(127.5, 127.5)),
+        ("sigmoid", -6.0, lambda: layers.Rescaling(255.0)),
+    ],
+)
+def test_a_saturated_border_is_no_damage(activation, black, ending, tmp_path):
+    last, is_border, x = layers.Dense(256, activation), np.arange(256) < 16, normal(64, 8)
+    model = chain((8,), layers.Dense(16, "relu"), last, layers.Reshape((16, 16, 1)), ending())
+    last.set_weights([normal(16, 256) * np.where(is_border, 0.06, 0.3), np.where(is_border, black, 0.0)])
+    qmodel, alarm = quantized(model, x, target="litert")
+    assert (alarm, mends(qmodel)) == (None, {})
+    report = qat.export(qmodel, tmp_path / "model.tflite", format="litert", validation_data=x, int8_io=True)
+    assert "Damage" not in report.details

@@ -79,6 +79,7 @@ def test_only_a_stream_that_is_read_through_norms_stays_in_float(name, target):
 @pytest.mark.once
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 @pytest.mark.filterwarnings("ignore:Quantization damages")
+@pytest.mark.usefixtures("without_mending")
 def test_one_huge_token_costs_the_others_nothing_and_a_kernel_on_the_stream_still_reads_integers(target, tmp_path):
     inputs, huge = keras.Input((6, 4)), np.zeros((6, 8), "float32")
     huge[5, 0] = 500
@@ -88,6 +89,6 @@ def test_one_huge_token_costs_the_others_nothing_and_a_kernel_on_the_stream_stil
     x = inputs_for(model)
     qmodel = qat.quantize(model, calibration_data=x, target=target)
     assert error(outputs(model, x), outputs(qmodel, x)) < 0.05
-    report = qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x)
+    report = qat.export(qmodel, tmp_path / "model.onnx", format="onnx", validation_data=x, allow_damage=True)
     assert "side" in report.integer_layers
     assert len(report.integer_layers) == 15

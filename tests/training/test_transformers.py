@@ -1,7 +1,6 @@
 """Calibrating and training in blocks, FP8 and NVFP4, through adapters, and with outliers."""
 
 import gc
-import warnings
 import weakref
 
 import keras
@@ -144,6 +143,7 @@ def test_outlier_channels_move_into_the_kernels_and_the_float_function_stays(mon
     qat.calibrate(qmodel, x)
     np.testing.assert_array_equal(qmodel.get_layer("norm").gamma, gamma)
     monkeypatch.setattr(ranges, "sites_of", lambda _: [])
+    monkeypatch.setattr(ranges, "mend", lambda *_, **__: None)
     plain, _ = calibrated(model)
     assert error(outputs(model, x), outputs(qmodel, x)) < error(outputs(model, x), outputs(plain, x)) / 3
 
@@ -156,7 +156,7 @@ def test_a_norm_that_more_than_kernels_read_keeps_its_weights():
 
 @pytest.mark.once
 @pytest.mark.slow
-def test_the_guard_tells_of_attention_whose_weights_round_to_zero():
+def test_attention_whose_weights_round_to_zero_goes_float_as_a_whole():
     """The first token draws half of all attention, and sets the range for the 399 others."""
     x, attention = keras.Input((400, 4)), layers.MultiHeadAttention(1, 16, name="attention")
     model = keras.Model(x, attention(x, x))
@@ -166,12 +166,10 @@ def test_the_guard_tells_of_attention_whose_weights_round_to_zero():
     weights[0][:], weights[2][:] = 0, 0
     weights[0][1, 0, 0], weights[2][0, 0, 0] = 4, 6
     attention.set_weights(weights)
-    with pytest.warns(qat.QATWarning, match="the small weights of attention") as caught:
-        qat.quantize(model, calibration_data=data)
-    rules = eval(str(caught.pop(qat.QATWarning).message).split("rules=")[1].split(" before")[0])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", qat.QATWarning)
-        qmodel = qat.quantize(model, calibration_data=data, rules=rules)
+    qmodel = qat.quantize(model, calibration_data=data)
+    mended = [row for row in qat.summary(qmodel).rows if row.mend]
+    assert [row.activation_bits for row in mended] == [None] * 4
+    assert any("the small weights of attention" in row.note for row in mended)
     assert error(outputs(model, data), outputs(qmodel, data)) < 0.03
 
 

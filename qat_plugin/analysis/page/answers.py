@@ -59,10 +59,12 @@ def _quantized(findings: Findings) -> Answer:
     size = f"Weights take {decimal(summary.size_bytes)} packed, and {decimal(summary.float_bytes)} in float32."
     lines = [f"{mix}, {target}.", size]
     # Batch norms are folded away.
-    if left := sum(not row.grid and row.kind != "BatchNormalization" for row in summary.rows):
+    if left := sum(not row.grid and row.kind not in ("BatchNormalization", "quantizer") for row in summary.rows):
         lines.append(f"Layers whose weights stay in float: {left}.")
     if summary.frozen_kernels:
         lines.append(summary.frozen_note())
+    if mended := [f"{row.name} is {row.mend}." for row in summary.rows if row.mend]:
+        lines += [summary.mended_note(), *mended]
     count = "1 layer" if len(rows) == 1 else f"{len(rows)} layers"
     return Answer("What is quantized?", count, lines)
 

@@ -12,6 +12,7 @@ DEFAULT_SCHEME_HELP = "default: w8a8, with 7-bit weights for onnxruntime"
 EXPORT_HELP = {
     "float16": "export the parts that are not integer in float16",
     "allow_fallback": "accept float layers in an engine or a litert file",
+    "allow_damage": "export a model even if rounding has ruined one of its outputs",
     "int8_io": "give a litert file int8 inputs and outputs",
     "int8_weights": "store 4-bit weights unpacked",
     "assume_vnni": "faster 8-bit kernels for ONNX Runtime or OpenVINO, which are wrong on x86 without VNNI",

@@ -66,7 +66,7 @@ class Routes:
                 raise
             raise Skipped(str(reason)) from reason
         options = {"validation_data": self._data, "batch_size": self._sizes, "input_shape": self._shapes}
-        self._reports[name] = export(self._qmodel, self._folder / name, format=name, **options)
+        self._reports[name] = export(self._qmodel, self._folder / name, format=name, allow_damage=True, **options)
         return self._reports[name]
 
     def _built(self, name: str) -> str:

@@ -71,6 +71,7 @@ class RunSettings(ImageOptions):
     )
     float16: bool = option(EXPORT_HELP["float16"], False, action="store_true")
     allow_fallback: bool = option(EXPORT_HELP["allow_fallback"], False, action="store_true")
+    allow_damage: bool = option(EXPORT_HELP["allow_damage"], False, action="store_true")
     int8_io: bool | None = option(EXPORT_HELP["int8_io"], action=argparse.BooleanOptionalAction)
     int8_weights: bool = option(EXPORT_HELP["int8_weights"], False, action="store_true")
     assume_vnni: bool = option(EXPORT_HELP["assume_vnni"], False, action="store_true")
