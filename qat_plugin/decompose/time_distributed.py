@@ -11,6 +11,7 @@ from qat_plugin.decompose.primitives import Step
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Node, Tensor, mask_of
 from qat_plugin.tracing.keras_private import sublayers
+from qat_plugin.tracing.penalties import calls_add_loss
 from qat_plugin.tracing.rebuilding import rebuild
 from qat_plugin.versioning import serializable
 
@@ -41,7 +42,8 @@ class OverSteps(keras.Regularizer):
 
 
 def applies_to(node: Node) -> bool:
-    return type(node.op) is layers.TimeDistributed
+    """Not with `add_loss` inside: Keras adds that once for each step, and it may be a sum or a mean over the batch."""
+    return type(node.op) is layers.TimeDistributed and not calls_add_loss(node.op)
 
 
 def split(parts: PartBuilder) -> Tensor:

@@ -49,6 +49,9 @@ class Contents(Holder):
     # For a block, by key: its layers, and an `InPlace` for each quantized op of the glue between them.
     layers: dict[str, keras.Layer] = field(default_factory=dict)
     glue: dict[str, "InPlace"] = field(default_factory=dict)
+    # For a layer of a kept Functional model: the glue next to it. A model that is cut from that one may have the glue's
+    # calls, but Keras saves only its layers, so these save the glue's state too.
+    beside: dict[str, "InPlace"] = field(default_factory=dict)
     # What the layer's attributes were when the bodies were made. None for glue, which has no layer.
     attributes: Attributes | None = None
     # For a model that `quantize` has just returned in its own class: makes the flattened one from its float model.
@@ -226,6 +229,11 @@ class InPlace(keras.Layer):
         for key, glue_handler in self.contents.glue.items():
             yield from glue_handler.stateful(f"{key} ")
 
+    def _stateful_beside(self) -> Iterator[tuple[str, keras.Layer]]:
+        """By the prefix of their entries in a file, which loading by key passes over."""
+        for key, glue_handler in self.contents.beside.items():
+            yield from ((f"beside {key} {label}:", layer) for label, layer in glue_handler.stateful())
+
     def plan(self) -> Entry:
         return {"labels": sorted(dict(self.stateful())), "inside": sorted(self.contents.settings.get("inside", ()))}
 
@@ -233,11 +241,12 @@ class InPlace(keras.Layer):
         store[MARK] = encoded([self.plan()])
         if SETTINGS in self.contents.settings:
             store[SETTINGS] = encoded([self.contents.settings[SETTINGS]])
-        for label, layer in self.stateful():
+        own = ((f"{label}|", layer) for label, layer in self.stateful())
+        for prefix, layer in (*own, *self._stateful_beside()):
             entries: dict[str, Any] = {}
             layer.save_own_variables(entries)
             for key, value in entries.items():
-                store[f"{label}|{key}"] = value
+                store[f"{prefix}{key}"] = value
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
@@ -249,6 +258,9 @@ class InPlace(keras.Layer):
             if MARK in own:
                 adopt_saved_blocks(layer, *decoded(own[MARK]))
             layer.load_own_variables(own)
+        for prefix, layer in self._stateful_beside():
+            if own := {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}:
+                layer.load_own_variables(own)
 
 
 def _adapters_in(op: Any) -> set[int]:

@@ -25,7 +25,7 @@ from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.blocks import Untraceable
 from qat_plugin.tracing.bodies import Body, BodyReader, is_glue
 from qat_plugin.tracing.call_paths import path_inside
-from qat_plugin.tracing.graph import KnownCall, Node
+from qat_plugin.tracing.graph import Graph, KnownCall, Node
 from qat_plugin.tracing.handlers import handler_of, install_handler, make_known
 from qat_plugin.tracing.signatures import Signature
 
@@ -83,6 +83,25 @@ def _make_calls_known(contents: Contents) -> None:
             make_known(node, KnownCall(handler, path_inside((), contents.name, node.key, node.call_number)))
 
 
+def _give_glue_to_its_neighbours(contents: Contents) -> None:
+    for graph in (body.graph for body in contents.bodies if body.signature is None):
+        for node in (node for node in graph.nodes if node.key in contents.glue):
+            for backwards in True, False:
+                if (handler := _nearest_handler(graph, node, backwards)) is not None:
+                    handler.contents.beside[f"{contents.name}.{node.key}"] = contents.glue[node.key]
+
+
+def _nearest_handler(graph: Graph, start: Node, backwards: bool) -> InPlace | None:
+    reached = [start]
+    for node in reached:
+        if (handler := handler_of(node.op)) is not None:
+            return handler
+        sources = [graph.producer[x] for x in node.inputs if x in graph.producer]
+        readers = [reader for x in node.outputs for reader in graph.consumers[x]]
+        reached += [other for other in (sources if backwards else readers) if other not in reached]
+    return None
+
+
 def _has_several_calls(layer: keras.Layer) -> bool:
     """Or a layer inside it has."""
     return any(handler.contents.slots.calls for handler in layers_of(layer, InPlace))
@@ -107,6 +126,7 @@ class _Installer:
                 raise Untraceable(f"{entry['path']!r} has no part {min(missing)!r}")
         for handler in self._made:
             _make_calls_known(handler.contents)
+            _give_glue_to_its_neighbours(handler.contents)
 
     def _visit(self, call: Node, entry: dict[str, Any], handler: InPlace | None = None) -> None:
         """`handler` is given for glue: an op between the block's layers, which has no layer to attach it to."""

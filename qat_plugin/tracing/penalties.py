@@ -14,11 +14,13 @@ def adds_a_loss(op: Any) -> bool:
     """Whether a call of it adds one, by an activity regularizer or by `add_loss`, at any depth."""
     if not isinstance(op, keras.Layer):
         return False
-    for layer in sublayers(op):
-        code = getattr(inspect.unwrap(type(layer).call), "__code__", None)
-        if layer.activity_regularizer is not None or (code and "add_loss" in code.co_names):
-            return True
-    return False
+    return calls_add_loss(op) or any(layer.activity_regularizer is not None for layer in sublayers(op))
+
+
+def calls_add_loss(layer: keras.Layer) -> bool:
+    """Or a layer inside it does."""
+    codes = (getattr(inspect.unwrap(type(part).call), "__code__", None) for part in sublayers(layer))
+    return any(code and "add_loss" in code.co_names for code in codes)
 
 
 def with_activity_penalty(body: Graph, whole: Node) -> Graph:

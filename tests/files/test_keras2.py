@@ -291,3 +291,16 @@ def test_a_sequential_whose_config_is_the_list_of_its_layers(case, tmp_path):
         file.attrs.update(model_config=json.dumps(config), keras_version="2.2.2")
     x = np.random.default_rng(0).normal(size=(2, *source.input_shape[1:])).astype("float32")
     np.testing.assert_allclose(load_model(path)(x), source(x), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.parametrize("last", [lambda: layers.GRU(2), lambda: layers.Dense(2)], ids=["reads it", "does not"])
+def test_a_mask_passes_through_time_distributed_or_the_model_is_refused(last):
+    steps = layers.Embedding(5, 4, mask_zero=True, input_length=3), layers.TimeDistributed(layers.Dense(4))
+    source, ids = tf_keras.Sequential([*steps, layers.Dropout(0.1), last()]), np.array([[1, 2, 0]])
+    drops_masks = not keras.layers.TimeDistributed(keras.layers.Identity()).supports_masking
+    if drops_masks and isinstance(source.layers[-1], layers.GRU):
+        with pytest.raises(QATError, match="drops the mask that 'gru"):
+            from_keras2(source)
+    else:
+        np.testing.assert_allclose(from_keras2(source)(ids), source(ids), atol=1e-5)

@@ -185,6 +185,10 @@ def test_a_model_that_is_cut_from_a_kept_one_gives_what_that_gives(inner, target
     with pytest.raises(qat.QATError, match="would lose its quantizers"):
         cut.save(tmp_path / "cut.keras")
     qat.strip(cut).save(tmp_path / "cut.keras")
+    cut.save_weights(tmp_path / "cut.weights.h5")
+    fresh = qat.quantize(model, keep_class=True, target=target)
+    keras.Model(fresh.input, fresh.output).load_weights(tmp_path / "cut.weights.h5")
+    assert_same(expected, outputs(fresh, X))
     # In training too, each call moves its own range.
     kept(2 * X, training=True), cut(2 * X, training=True)
     assert error(outputs(kept, X), outputs(cut, X)) < 1e-6 < error(expected, outputs(cut, X))

@@ -90,6 +90,7 @@ CASES = {
     "distributed model": lambda x: layers.TimeDistributed(encoder())(x),
     "block": lambda x: penalized(Block())(x),
     "add_loss": lambda x: keras.Sequential([layers.Dense(4), Spread()])(x),
+    "distributed add_loss": lambda x: layers.TimeDistributed(keras.Sequential([layers.Dense(4), Spread()]))(x),
     "idle call": lambda x: CallsForTheLoss()(x),
     "unread add_loss": lambda x: with_a_second_output(Spread())(x)[0],
     "unread penalty": lambda x: with_a_second_output(layers.ActivityRegularization(l1=0.1))(x)[0],

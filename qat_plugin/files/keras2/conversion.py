@@ -8,6 +8,7 @@ from typing import Any
 
 from qat_plugin.errors import QATError
 from qat_plugin.files.keras2.graph import Converted, ModelBuilder
+from qat_plugin.files.keras2.masks import require_masks_kept
 from qat_plugin.files.keras2.weights import Named, WeightPairs, assign_weights, weights_by_path
 from qat_plugin.files.tfmot.marks import TFMOT_LAYERS, live_config
 from qat_plugin.process_settings import deep_recursion
@@ -56,6 +57,7 @@ def convert(
         root = ModelBuilder(custom_objects or {}, safe_mode).build(config)
         if not root.layer.built:
             raise QATError("The model has no input shape. In Keras 2, start it with an Input and save it again.")
+        require_masks_kept(root.layer)
         assign_weights(root, weights(root))
         for _, node in root.walk():
             # Last, as it freezes every layer inside, and those layers' own flags order the saved weights.
