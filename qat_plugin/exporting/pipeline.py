@@ -113,7 +113,7 @@ def export(
             frozen = split(frozen, Stage.PRIMITIVES, is_attention)
         shipped = None
         if is_for_the_target and target.quantizes_results:
-            shipped = with_rounded_outputs(frozen, target, bool(int8_io), options.get("prefers_int8_io", False))
+            shipped = with_rounded_outputs(frozen, target, bool(int8_io), bool(options.get("prefers_int8_io")))
         job = job_for(shipped.graph if shipped else frozen, input_shape=input_shape, target=target, **options)
     reference = data = None
     if validation_data is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.errors import QATError, require, require_installed, warn
+from qat_plugin.errors import QATError, require, require_installed
 from qat_plugin.exporting.devices import c_array
 from qat_plugin.exporting.devices.table import Device, device_named
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
@@ -82,7 +82,7 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
     if options.get("device") is not None:
         _check_device(device_named(options["device"]), name, destination)
     elif name == "litert" and c_array.is_source(destination):
-        warn(f'{destination.name} will be a binary file. For a C array, pass device="micro".')
+        raise QATError(f'{destination.name} would be a binary file. For a C array, pass device="micro".')
     check_destination(destination, FORMATS[name].is_folder)
     if options.get("save_reference"):
         _check_reference(Path(options["save_reference"]).expanduser(), destination, options.get("validation_data"))

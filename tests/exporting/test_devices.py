@@ -269,8 +269,8 @@ def test_wrong_requests_name_their_remedy(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_c_name_without_the_device_is_a_warning(tmp_path):
-    with pytest.warns(qat.QATWarning, match='For a C array, pass device="micro"'):
+def test_a_c_name_without_the_device_is_refused(tmp_path):
+    with pytest.raises(qat.QATError, match='For a C array, pass device="micro"'):
         qat.export(for_litert(dense_net())[0], tmp_path / "m.h", format="litert")
 
 
