@@ -109,7 +109,7 @@ def test_last_probabilities_are_not_rounded(tmp_path):
 def test_int8_outputs_are_rounded_in_integer_ops(tmp_path):
     x = RNG.normal(size=(16, 4)).astype("float32")
     qmodel = qat.quantize(side_by_side(LAST, (4,)), target="litert", calibration_data=x)
-    assert not qat.export(qmodel, tmp_path / "file", format="litert", int8_io=True).float_layers
+    assert not qat.export(qmodel, tmp_path / "file", format="litert", int8_io=True, allow_damage=True).float_layers
     assert "DEQUANTIZE" not in versions((tmp_path / "file").read_bytes())
 
 
