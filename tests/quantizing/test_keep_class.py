@@ -53,10 +53,11 @@ def test_the_class_and_its_step_stay_and_the_callbacks_work(model, tmp_path):
 @pytest.mark.parametrize("target", ["litert", "onnxruntime", "tensorrt"])
 def test_the_model_and_its_parts_ship(model, target, tmp_path):
     qmodel = qat.quantize(model, calibration_data=X, target=target, keep_class=True)
+    bits = 7 if target == "onnxruntime" else 8
     for part, x, kernels in (qmodel, X, 4), (qmodel.encoder, X, 2), (qmodel.decoder, qmodel.embed(X).numpy(), 2):
         report = qat.export(part, tmp_path / part.name, format=FORMATS[target], validation_data=x)
         assert len(report.integer_layers) == kernels
-        assert sum(row.weight_bits == 8 for row in qat.summary(part).rows) == kernels
+        assert sum(row.weight_bits == bits for row in qat.summary(part).rows) == kernels
 
 
 @pytest.mark.once

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from qat_plugin.exporting.onnx.builder import Builder
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS, dequantizer_above, walk
@@ -83,7 +83,23 @@ def keep_quantizers_apart(graph: GraphProto) -> None:
     inputs = [node.input[0] for node in quantizers]
     results = [node.output[0] for node in quantizers if node.input[-1] in in_int8]
     for index, name in enumerate(dict.fromkeys(inputs + results)):
-        graph.node.append(helper.make_node("Size", [name], [f"qat/unused_{index}"], f"qat/unused_{index}"))
+        graph.node.append(_unused("Size", [name], index))
+    _keep_fp8_products_apart(graph)
+
+
+def _keep_fp8_products_apart(graph: GraphProto) -> None:
+    """Older runtimes take them for integer ones and fail, unless a Q is one of their result's readers."""
+    in_fp8 = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT8E4M3FN}
+    dequantizers = [node for node in graph.node if node.op_type == "DequantizeLinear" and node.input[-1] in in_fp8]
+    parameters = {node.output[0]: node.input[1:] for node in dequantizers}
+    products = [node for node in graph.node if node.op_type == "MatMul" and node.input[0] in parameters]
+    for index, node in enumerate(products):
+        graph.node.append(_unused("QuantizeLinear", [node.output[0], *parameters[node.input[0]]], index))
+
+
+def _unused(op_type: str, inputs: list[str], index: int) -> NodeProto:
+    name = f"qat/unused_{op_type}_{index}"
+    return helper.make_node(op_type, inputs, [name], name)
 
 
 def keep_attention_in_float(builder: Builder) -> None:

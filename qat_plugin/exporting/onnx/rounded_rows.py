@@ -13,7 +13,7 @@ from qat_plugin.lowering.halving import has_large_qvalues
 from qat_plugin.numerics.qtype import INT8, QParams, QType
 
 # Two products of these with 8-bit weights fit in 16 bits, so that no CPU saturates.
-SAFE_INPUTS = QType(7)
+_SAFE_INPUTS = QType(7)
 _TINY = 1e-20
 
 
@@ -34,19 +34,27 @@ def terms_by_product(program: Program) -> dict[Instruction, int]:
 def product(builder: Builder, node: Instruction, x: str, kernel: str) -> str:
     """`kernel` comes from a DQ. Products that read one tensor share its rounding."""
     is_at_risk = builder.avoids_overflow and has_large_qvalues(node.op.kernel)
-    high = (SAFE_INPUTS if is_at_risk else INT8).high
+    high = (_SAFE_INPUTS if is_at_risk else INT8).high
+    width = len(node.op.kernel.qvalues)
+    # This changes no value, but keeps the optimizer from moving a Transpose past a Q that has blocks.
+    x = builder.once("Reshape", x, builder.integers([0] * (node.inputs[0].rank - 1) + [width]))
     peaks = builder.once("ReduceMax", builder.once("Abs", x), builder.integers([-1]))
-    scales = builder.once("Max", builder.once("Mul", peaks, builder.constant(1 / high)), builder.constant(_TINY))
-    levels = builder.once("Div", x, scales)
+    peaks = builder.once("Max", peaks, builder.constant(_TINY))
 
-    def term(values: str, step: float) -> tuple[str, str]:
-        parameters = builder.parameters(QParams(step, high + 1))
-        rounded = builder.node("DequantizeLinear", builder.once("QuantizeLinear", values, *parameters), *parameters)
-        return rounded, builder.node("MatMul", rounded, kernel, name=builder.product_name(node.name))
+    def shares_of_the_peaks(values: str, step: float) -> str:
+        scale, zero_point = builder.parameters(QParams(step, high + 1))
+        scales = builder.once("Mul", peaks, scale)
+        zero_points = builder.once("Expand", zero_point, builder.once("Shape", peaks))
+        qvalues = builder.once("QuantizeLinear", values, scales, zero_points, axis=-1, block_size=width)
+        return builder.node("DequantizeLinear", qvalues, scale, zero_point)
 
-    rounded, total = term(levels, 1.0)
+    def multiplied(shares: str) -> str:
+        return builder.node("MatMul", shares, kernel, name=builder.product_name(node.name))
+
+    coarse = shares_of_the_peaks(x, 1 / high)
+    total = multiplied(coarse)
     if builder.terms[node] == 2:
-        _, rest = term(builder.node("Sub", levels, rounded), 0.5 / high)
+        rest = builder.node("Sub", x, builder.node("Mul", coarse, peaks))
         # With an Add, the runtime would make a float Gemm of a product of two matrices.
-        total = builder.node("Sum", total, rest)
-    return builder.node("Mul", total, scales)
+        total = builder.node("Sum", total, multiplied(shares_of_the_peaks(rest, 0.5 / high**2)))
+    return builder.node("Mul", total, peaks)

@@ -99,9 +99,12 @@ def _opset_for(program: Program, float16: bool, packs: bool) -> int:
     qtypes = [*(each.type for each in formats), *(node.op.qtype for node in program.quantizer_of.values())]
     needs = {
         17: True,
-        19: float16 or any(qtype.is_float for qtype in qtypes),
+        19: float16,
         20: any(getattr(node.op, "function", "").startswith("gelu") for node in program.nodes),
-        21: packs or any(qtype.is_wide for qtype in qtypes) or any(each.block_size for each in formats),
+        # FP8 came with 19, but the runtime's optimizer also transposes it.
+        21: packs
+        or any(qtype.is_wide or qtype.is_float for qtype in qtypes)
+        or any(each.block_size for each in formats),
         23: any(qtype.is_float and qtype.packs for qtype in qtypes),
     }
     return max(opset for opset, is_needed in needs.items() if is_needed)
