@@ -54,9 +54,10 @@ def rehearse(qmodel: keras.Model, path: Any, format: str, options: dict[str, Any
             with trial_place(Path(options["save_reference"]).expanduser()) as place, staged(place) as draft:
                 draft.touch()
         without_data = {k: v for k, v in options.items() if k not in ("validation_data", "save_reference")}
+        without_data["allow_damage"] = True
         # Every worker takes part, so that all of them stop together, but only the chief's disk matters.
         with trial_place(destination if is_chief() else Path(tempfile.gettempdir(), destination.name)) as place:
-            report = export(model, place, format=format, **without_data | {"allow_damage": True})
+            report = export(model, place, format=format, **without_data)
     if ON_THE_CPU in report.details:
         warn(report.details[ON_THE_CPU])
 
