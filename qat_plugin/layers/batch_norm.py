@@ -26,6 +26,11 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
 
     phase = Phase()
 
+    @property
+    def rounded_to_bits(self) -> int | None:
+        """The width of the quantizer after it, if that has few bits."""
+        return self.record.get("rounded_to_bits")
+
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         moves = self.phase.switch("move_statistics") if training and self.trainable else False
         if moves is False:

@@ -1,6 +1,7 @@
-"""Adapt an optimizer to the two kinds of variable that a float model does not have.
+"""Adapt an optimizer to the variables that train unlike those of a float model.
 
 The gain of a learned scale is a logarithm, whose size says nothing. A kernel of few bits changes only by whole levels.
+A batch norm before a quantizer of few bits decides where each channel lies on that quantizer's levels.
 The optimizer keeps its class, config and variables, so it is saved, copied and pickled as before.
 """
 
@@ -12,9 +13,10 @@ import keras
 from keras import ops
 
 from qat_plugin.layers.activation import ActivationQuantizer
+from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.numerics.kernel_training import rate_for_levels
+from qat_plugin.numerics.kernel_training import NORM_SPREAD, rate_for_levels
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.keras_private import peak_rate, spare_from_weight_decay, update_one_by_one, variable_key
 from qat_plugin.tracing.state import outside_any_trace
@@ -30,8 +32,9 @@ _FTRL_PENALTIES = "l1_regularization_strength", "l2_regularization_strength", "l
 
 
 def adapt_optimizer(model: keras.Model) -> None:
-    """From now on no decay reaches the gains, and they and the kernels move at a useful rate. A repeat does nothing."""
+    """From now on no decay reaches the gains, and those variables move at a useful rate. A repeat does nothing."""
     layers = [layer for layer in layers_of(model, ActivationQuantizer | QuantizedLayer) if layer.gain is not None]
+    layers += [norm for norm in layers_of(model, ScheduledBatchNorm) if norm.rounded_to_bits]
     # A model with a training step of its own may have several.
     optimizers = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
     changes = [_adapt(optimizer, layers) for optimizer in optimizers if layers]
@@ -67,6 +70,7 @@ class _UpdateStep:
         self._update = optimizer.update_step
         self._gains: dict[object, keras.Variable] = {}
         self._kernel_qtypes: dict[object, QType] = {}
+        self._norm_qtypes: dict[object, QType] = {}
         # A MultiOptimizer may be built while the training step is traced.
         with outside_any_trace():
             self._peak_rate = peak_rate(optimizer)
@@ -74,10 +78,16 @@ class _UpdateStep:
     def add(self, layers: Sequence[Any]) -> bool:
         """Whether any of these layers with a gain is new."""
         known = len(self._gains)
-        self._gains |= {variable_key(self._optimizer, layer.gain): layer.gain for layer in layers}
-        for layer in filter(_learns_by_levels, layers):
-            self._kernel_qtypes[variable_key(self._optimizer, layer.kernel)] = layer.qtype
-        if self._kernel_qtypes:
+        key_of = functools.partial(variable_key, self._optimizer)
+        for layer in layers:
+            if isinstance(layer, ScheduledBatchNorm):
+                variables = [variable for variable in (layer.gamma, layer.beta) if variable is not None]
+                self._norm_qtypes |= dict.fromkeys(map(key_of, variables), QType(layer.rounded_to_bits, narrow=False))
+            else:
+                self._gains[key_of(layer.gain)] = layer.gain
+            if _learns_by_levels(layer):
+                self._kernel_qtypes[key_of(layer.kernel)] = layer.qtype
+        if self._kernel_qtypes or self._norm_qtypes:
             update_one_by_one(self._optimizer)
         spare_from_weight_decay(self._optimizer, list(self._gains.values()))
         return len(self._gains) > known
@@ -102,7 +112,10 @@ class _UpdateStep:
             update()
 
     def _rate_of(self, variable: Any, rate: Any) -> Any:
-        qtype = self._kernel_qtypes.get(variable_key(self._optimizer, variable))
+        key = variable_key(self._optimizer, variable)
+        if key in self._norm_qtypes and isinstance(self._optimizer, _NORMALIZED):
+            return rate_for_levels(ops.cast(rate, "float32"), self._peak_rate, NORM_SPREAD, self._norm_qtypes[key])
+        qtype = self._kernel_qtypes.get(key)
         if qtype is None or not isinstance(self._optimizer, _PROPORTIONAL + _NORMALIZED):
             return rate
         rate = ops.cast(rate, "float32")

@@ -37,7 +37,7 @@ def true_float32() -> Iterator[None]:
     if keras.backend.backend() == "jax":
         import jax
 
-        precision = jax.config.jax_default_matmul_precision
+        precision = jax.default_matmul_precision.value
         jax.config.update("jax_default_matmul_precision", "highest")
         yield
         jax.config.update("jax_default_matmul_precision", precision)
