@@ -7,7 +7,7 @@ from keras import layers, ops, optimizers
 import qat_plugin as qat
 from qat_plugin.numerics import kernel_training
 from tests.shapes import chain
-from tests.support import error, once, outputs, throughout, wrappers
+from tests.support import error, once, outputs, reloaded, throughout, wrappers
 
 X = np.random.default_rng(0).normal(size=(512, 64)).astype("float32")
 TRUTH = np.random.default_rng(1).normal(size=(64, 16)).astype("float32") / 8
@@ -142,3 +142,29 @@ def test_a_rate_that_could_diverge_is_not_raised():
         fit(trainee, y, optimizers.SGD(1e-5), 16)
     own, floats = (np.linalg.norm(each.get_layer("a").kernel - TRUTH) for each in (qmodel, model))
     assert own == pytest.approx(floats, rel=0.05)
+
+
+def two_norms():
+    stack = [layers.Dense(8, name="a"), layers.BatchNormalization(name="narrow"), layers.ReLU()]
+    stack += [layers.Dense(8, name="b"), layers.BatchNormalization(name="wide"), layers.Dense(16, name="c")]
+    return chain((64,), *stack)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "keep_class", "factor"),
+    [
+        ("w2a2", "Adam", False, 9.34),
+        once("w4a4", "Adam", True, 2.58),
+        once("w4a8", "Adam", False, 1),
+        once("w2a2", "Adadelta", False, 1),
+    ],
+)
+def test_only_a_batch_norm_before_few_bits_has_its_rate_raised(scheme, name, keep_class, factor, tmp_path):
+    qmodel = reloaded(qat.quantize(two_norms(), scheme, calibration_data=X, keep_class=keep_class), tmp_path)
+    # Their first step is the rate, whatever the gradient.
+    options = {"rho": 0.0, "epsilon": 1.0} if name == "Adadelta" else {}
+    qmodel.compile(getattr(optimizers, name)(1e-3, **options), "mse", jit_compile=False)
+    qmodel.train_on_batch(X, 1e6 * X @ TRUTH)
+    for norm, expected in ("narrow", factor), ("wide", 1):
+        steps = np.abs(qmodel.get_layer(norm).gamma.numpy() - 1)
+        assert np.median(steps) == pytest.approx(1e-3 * expected, rel=0.02)
