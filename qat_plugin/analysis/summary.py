@@ -12,7 +12,7 @@ from qat_plugin.ir.ops import BatchNorm, Opaque, SelfContained
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.dormancy import is_dormant
 from qat_plugin.layers.lookup import has_blocks, input_quantizer, target_of, without_dormant
-from qat_plugin.layers.mends import Mend, Mendable, tally
+from qat_plugin.layers.mends import SMOOTHED, Mend, Mendable, tally
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.floats import why_float
@@ -190,6 +190,8 @@ def _wrapper_notes(node: Node, has_quantized_input: bool, among_blocks: bool) ->
         yield "weights only: computes in float"
     if _is_frozen(wrapper):
         yield "frozen"
+    if smoothed := wrapper.record.get(SMOOTHED):
+        yield f"smoothed: its input's outliers are up to {smoothed['factor']:g} times smaller; it costs nothing"
     if wrapper.record.get("pruned"):
         yield "pruned: its zeros stay"
     if wrapper.qtype.reduced:

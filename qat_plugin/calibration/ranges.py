@@ -30,7 +30,7 @@ from qat_plugin.layers.lookup import (
     wake,
     without_dormant,
 )
-from qat_plugin.layers.mends import Change
+from qat_plugin.layers.mends import SMOOTHED, Change
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.numerics.histogram import METHODS, Histogram
 from qat_plugin.numerics.tracking import sample
@@ -121,7 +121,10 @@ def _set_ranges(
     sites = sites_of(graph) if _is_untouched(graph) else []
     if sites:
         first = list(itertools.islice(stream, _SMOOTHING_BATCHES))
-        smooth(graph, sites, first)
+        factors = smooth(graph, sites, first)
+        for own, copy in zip(source.nodes, graph.nodes, strict=True):
+            if copy.op in factors:
+                own.op.note(**{SMOOTHED: {"factor": factors[copy.op]}})
         stream = itertools.chain(first, stream)
     reconstruction = Reconstruction(graph)
     awaiting = {node.op for node in reconstruction.calls}

@@ -103,8 +103,8 @@ def _scales_with_its_weights(node: Node) -> bool:
     return np.allclose(results[0] * factors, results[1], 1e-4, 1e-6)
 
 
-def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> None:
-    """`graph` is in float32, on the model's own variables."""
+def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> dict[QuantizedLayer, float]:
+    """`graph` is in float32, on the model's own variables. Returns the largest factor that each kernel took."""
     norms = {site.norm for site in sites}
 
     def measure(inputs: list[Any]) -> list[Any]:
@@ -122,8 +122,13 @@ def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> None:
 
     run = compiled(graph, measure)
     by_batch = [run(batch.inputs) for batch in batches]
+    largest = {}
     for site, peaks in zip(sites, zip(*by_batch, strict=True), strict=True):
-        _move(site, _factors(np.concatenate(peaks).max(0)))
+        factors = _factors(np.concatenate(peaks).max(0))
+        if factors is not None:
+            _move(site, factors)
+            largest |= {wrapper: float(factors.max()) for wrapper, _ in site.readers}
+    return largest
 
 
 def _factors(peaks: np.ndarray) -> np.ndarray | None:
@@ -135,9 +140,7 @@ def _factors(peaks: np.ndarray) -> np.ndarray | None:
     return np.exp2(exponents).astype(np.float32)
 
 
-def _move(site: Site, factors: np.ndarray | None) -> None:
-    if factors is None:
-        return
+def _move(site: Site, factors: np.ndarray) -> None:
     for weight in site.norm.op.weights:
         weight.assign(weight / factors)
     for wrapper, axis in site.readers:

@@ -4,7 +4,7 @@ Raw features of unlike sizes share one range there, and so do pixel coordinates 
 end stand idle. They keep their ranges, for a file with int8 inputs and outputs.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.parts import OutputSlices
 from qat_plugin.guard.simulation import Rounder
 from qat_plugin.guard.trials import Trials
-from qat_plugin.ir.ops import Quantize, Weighted
-from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
+from qat_plugin.ir.ops import Weighted
+from qat_plugin.ir.patterns import readers_through_moves, writers_since_rounding
+from qat_plugin.ir.program import Instruction
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.planning.structure import Structure
 from qat_plugin.tracing.graph import Graph
@@ -68,7 +69,7 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
         around = (
             instruction,
             *readers_through_moves(program, instruction.result),
-            *_writers(program, instruction.inputs[0]),
+            *writers_since_rounding(program, instruction.inputs[0]),
         )
         if node.op.qtype.is_coarse or not all(map(is_at_an_end, around)):
             needed.add(node.op)
@@ -77,22 +78,3 @@ def _quantizers_at_the_ends(graph: Graph) -> tuple[set[Quantizer], set[Quantizer
         else:
             head.add(node.op)
     return head - needed - tail, tail - needed - head
-
-
-def readers_through_moves(program: Program, value: Value) -> Iterator[Instruction]:
-    for instruction in program.consumers[value]:
-        yield instruction
-        if keeps_quantization(instruction.op):
-            for output in instruction.outputs:
-                yield from readers_through_moves(program, output)
-
-
-def _writers(program: Program, value: Value) -> set[Instruction]:
-    """All instructions between the previous quantizers and `value`."""
-    found, pending = set(), [value]
-    while pending:
-        instruction = program.producer.get(pending.pop())
-        if instruction and instruction not in found and not isinstance(instruction.op, Quantize):
-            found.add(instruction)
-            pending += instruction.inputs
-    return found

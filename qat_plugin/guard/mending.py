@@ -124,7 +124,11 @@ class _Search:
 
     def described(self, layer: Rounder, step: _Step) -> Mend:
         size = f"{step.effect:.0%}" if step.effect < 10 else "over 1000%"
-        cause = f"rounding it took an output {size} off"
+        rounded = "its attention" if sum(isinstance(each, Quantizer) for each in step.group) > 1 else "it"
+        cause = f"rounding {rounded} took an output {size} off"
+        if isinstance(layer, KernelWrapper) and isinstance(step.group[0], Quantizer):
+            cause = f"the runtime has no integer kernel beside {self.remedies.name(step.group[0])!r} in float"
+            return Mend(step.change, cause, self.remedies.cost_in_place(layer, step.change))
         suspect = self._suspects.get(layer)
         if suspect and suspect.starved and step.change is not Change.FULL_RANGE:
             cause += f", with almost no levels for {suspect.starved.description}"

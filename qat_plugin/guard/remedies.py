@@ -16,6 +16,7 @@ from rich.filesize import decimal
 from qat_plugin.guard.simulation import Rounder, kernel_nodes, quantizer_nodes
 from qat_plugin.ir.attention import attentions
 from qat_plugin.ir.ops import SelfContained
+from qat_plugin.ir.patterns import writers_since_rounding
 from qat_plugin.layers.activation import ActivationQuantizer, Quantizer
 from qat_plugin.layers.lookup import target_of_quantizers
 from qat_plugin.layers.mends import Change, is_ruled
@@ -23,6 +24,7 @@ from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.planning.askers import askers_of
+from qat_plugin.planning.support import Result
 from qat_plugin.tracing.graph import Graph, Node, Tensor
 from qat_plugin.tracing.handlers import handler_of
 from qat_plugin.tracing.importing import Imported, keeps_quantization, op_of
@@ -94,8 +96,10 @@ class Remedies:
                 changes[Change.PER_CHANNEL] = group
         elif QType(self.target.widest_activation_bits).is_wide and not first.qtype.is_wide:
             changes[Change.WIDE] = group
-        # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
-        kernels = self._kernels_reading(first) if self.target.quantizes_results else []
+        kernels = []
+        if self.target.quantizes_results and isinstance(first, Quantizer):
+            # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
+            kernels = list(dict.fromkeys([*self._kernels_reading(first), *self._kernels_that_must_write(first)]))
         if not self.target.integer_only and all(map(self._may_change, kernels)):
             changes[Change.FLOAT] = (*group, *kernels)
         return changes
@@ -137,6 +141,15 @@ class Remedies:
         calls = self._calls[layer] if isinstance(layer, Quantizer) else []
         readers = (reader.op for call in calls for reader in self._askers(call)[0])
         return [op for op in dict.fromkeys(readers) if isinstance(op, KernelWrapper)]
+
+    def _kernels_that_must_write(self, quantizer: Quantizer) -> Iterator[Rounder]:
+        """Those whose integer op cannot give a float result, and has this quantizer for it."""
+        imported = self.imported
+        for call in self._calls[quantizer]:
+            for writer in writers_since_rounding(imported.program, imported.instruction[call].inputs[0]):
+                layer, row = imported.node[writer].op, self.target.support(writer)
+                if isinstance(layer, KernelWrapper) and row and row.result is Result.ROUNDED:
+                    yield layer
 
     def _share_of_work(self, kernels: Iterable[Rounder]) -> str:
         """Of the multiplications. A free axis counts as 32 long."""

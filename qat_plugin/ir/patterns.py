@@ -1,11 +1,11 @@
 """Questions about a program that planning, freezing and export must answer alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from qat_plugin.ir.dataflow import Dataflow, NodeT
-from qat_plugin.ir.ops import BatchNorm, Clip, Lookup, Op, Opaque, Pointwise, Position, Recurrent, Weighted
+from qat_plugin.ir.ops import BatchNorm, Clip, Lookup, Op, Opaque, Pointwise, Position, Quantize, Recurrent, Weighted
 from qat_plugin.ir.program import Instruction, Program, Value, keeps_quantization
 
 
@@ -107,3 +107,22 @@ def states(program: Program) -> set[Value]:
     """The initial and final states of all recurrent loops."""
     loops = [node for node in program.nodes if isinstance(node.op, Recurrent)]
     return {value for node in loops for value in (*node.operands[1:], *node.outputs[1:])}
+
+
+def readers_through_moves(program: Program, value: Value) -> Iterator[Instruction]:
+    for instruction in program.consumers[value]:
+        yield instruction
+        if keeps_quantization(instruction.op):
+            for output in instruction.outputs:
+                yield from readers_through_moves(program, output)
+
+
+def writers_since_rounding(program: Program, value: Value) -> set[Instruction]:
+    """All instructions between the previous quantizers and `value`."""
+    found, pending = set(), [value]
+    while pending:
+        instruction = program.producer.get(pending.pop())
+        if instruction and instruction not in found and not isinstance(instruction.op, Quantize):
+            found.add(instruction)
+            pending += instruction.inputs
+    return found

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from qat_plugin.layers.plans import decoded, encoded
 
 # Keys of a layer's record. `RULED` marks a layer whose format is set by a rule of the user's.
-RULED, VERDICT, _MEND = "ruled", "verdict", "mend"
-# The entry of a weights file that has the mend and the verdict.
-_FINDINGS = "findings"
+RULED, SMOOTHED, VERDICT, _MEND = "ruled", "smoothed", "verdict", "mend"
+# A weights file has these in one entry.
+_FINDINGS, _FOUND_BY_CALIBRATION = "findings", (SMOOTHED, VERDICT, _MEND)
 
 
 class Change(enum.Enum):
@@ -57,13 +57,13 @@ class Mendable:
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)  # type: ignore[misc]
-        if findings := {key: dict(self.record[key]) for key in (_MEND, VERDICT) if key in self.record}:
+        if findings := {key: dict(self.record[key]) for key in _FOUND_BY_CALIBRATION if key in self.record}:
             store[_FINDINGS] = encoded([findings])
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
         (findings,) = decoded(entries.pop(_FINDINGS)) if _FINDINGS in entries else [{}]
-        self.note(**{key: findings.get(key) for key in (_MEND, VERDICT)})
+        self.note(**{key: findings.get(key) for key in _FOUND_BY_CALIBRATION})
         super().load_own_variables(entries)  # type: ignore[misc]
 
 

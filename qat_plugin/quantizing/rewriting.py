@@ -8,8 +8,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.guard.float_ends import readers_through_moves
-from qat_plugin.ir.patterns import before_any_kernel, positions
+from qat_plugin.ir.patterns import before_any_kernel, positions, readers_through_moves
 from qat_plugin.layers.activation import ActivationQuantizer, FrozenQuantizer, Quantizer, SkipQuantizer
 from qat_plugin.layers.batch_norm import training_class
 from qat_plugin.layers.block_layer import BlockLayer

@@ -62,7 +62,7 @@ def test_litert_has_no_more_than_sixteen_bits():
     assert not mends(qmodel)
 
 
-def test_summary_and_the_report_show_the_change_and_its_cost():
+def test_summary_and_the_report_show_the_change_and_its_cost(tmp_path):
     model, x = outlier_token()
     qmodel = mended(model, x)
     (note,) = (row.note for row in qat.summary(qmodel).rows if row.mend)
@@ -70,7 +70,10 @@ def test_summary_and_the_report_show_the_change_and_its_cost():
     # 16 × 3 multiplications of 6 × 16 + 16 × 3.
     assert "33% of the kernels' work is done in float" in note
     assert "Calibration mended damage, with float for 1 tensor." in repr(qat.summary(qmodel))
-    assert note in repr(qat.report(qmodel, x[:8]))
+    report = qat.report(qmodel, x[:8])
+    assert note in repr(report)
+    report.save(tmp_path / "report.html")
+    assert '<td class="name">gain.quant</td><td>float</td>' in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_range_that_clips_nothing_comes_before_float():
@@ -85,6 +88,26 @@ def test_where_sixteen_bits_are_too_few_the_kernel_goes_float_with_its_input(tmp
     qmodel = mended(model, x, target="onnxruntime")
     assert mends(qmodel) == {"gain.quant": Change.FLOAT, "last": Change.FLOAT}
     assert_exports(qmodel, x, "onnxruntime", tmp_path)
+
+
+def test_so_does_a_convolution_that_could_write_only_integers(tmp_path):
+    stack = layers.Conv1D(2, 1), layers.ReLU(), layers.Conv1D(2, 1, name="writer"), layers.Conv1D(2, 1, name="reader")
+    model, x = chain((4, 3), *stack), normal(64, 4, 3)
+    model.get_layer("writer").bias.assign([1e6, 0])
+    model.get_layer("reader").kernel.assign([[[0, 0], [1, -1]]])
+    qmodel = mended(model, x, target="onnxruntime")
+    assert mends(qmodel) == dict.fromkeys(["writer", "writer.quant", "reader"], Change.FLOAT)
+    assert_exports(qmodel, x, "onnxruntime", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_quantizer_whose_scale_is_learned_trains_on_with_sixteen_bits():
+    model, x = outlier_token()
+    qmodel, alarm = quantized(model, x, qat.Scheme(activation_bits=6), target="onnxruntime")
+    assert (alarm, mends(qmodel)) == (None, {"gain.quant": Change.WIDE})
+    qmodel.compile("sgd", "mse")
+    qmodel.fit(x, model(x), verbose=0)
+    assert off(outputs(model, x)[0], outputs(qmodel, x)[0]) < 0.15
 
 
 @pytest.mark.slow_after(1)

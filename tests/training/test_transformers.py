@@ -139,6 +139,7 @@ def test_outlier_channels_move_into_the_kernels_and_the_float_function_stays(mon
     model = with_outliers(layers.Dense(16), layers.Dense(16))
     qmodel, x = calibrated(model)
     assert_same(outputs(model, x), outputs(qat.strip(qmodel), x))
+    assert sum(row.note.startswith("smoothed") for row in qat.summary(qmodel).rows) == 2
     gamma = qmodel.get_layer("norm").gamma.numpy()
     qat.calibrate(qmodel, x)
     np.testing.assert_array_equal(qmodel.get_layer("norm").gamma, gamma)

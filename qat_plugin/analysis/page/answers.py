@@ -14,6 +14,8 @@ from qat_plugin.errors import some
 from qat_plugin.exporting.report import DAMAGE, ExportReport
 from qat_plugin.exporting.verify.distance import ALWAYS_ACCEPTED
 
+_MENDS_IN_AN_ANSWER = 3
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -64,7 +66,9 @@ def _quantized(findings: Findings) -> Answer:
     if summary.frozen_kernels:
         lines.append(summary.frozen_note())
     if mended := [f"{row.name} is {row.mend}." for row in summary.rows if row.mend]:
-        lines += [summary.mended_note(), *mended]
+        lines += [summary.mended_note(), *mended[:_MENDS_IN_AN_ANSWER]]
+        if more := mended[_MENDS_IN_AN_ANSWER:]:
+            lines.append(f"The page and summary(qmodel) list {len(more)} more.")
     count = "1 layer" if len(rows) == 1 else f"{len(rows)} layers"
     return Answer("What is quantized?", count, lines)
 
