@@ -63,7 +63,9 @@ def run(contender: Contender, seed: int, size: tuple[int, int], options: argpars
     result["after"], result["loss"] = score(job.finish(), scored, options)
     for name in options.formats if job.ours and first else ():
         with tempfile.TemporaryDirectory() as folder:
-            report = qat.export(job.model, Path(folder, name), format=name, validation_data=iter(scored))
+            report = qat.export(
+                job.model, Path(folder, name), format=name, validation_data=iter(scored), allow_damage=True
+            )
         result |= {name: 100 * report.accuracy, f"{name} agrees": 100 * report.top1_agreement}
     return result
 

@@ -100,7 +100,8 @@ class Remedies:
         if self.target.quantizes_results and isinstance(first, Quantizer):
             # Beside integer weights, ONNX Runtime rounds float inputs as it runs.
             kernels = list(dict.fromkeys([*self._kernels_reading(first), *self._kernels_that_must_write(first)]))
-        if not self.target.integer_only and all(map(self._may_change, kernels)):
+        leaves_a_kernel = not {*group, *kernels}.issuperset(node.op for node in self.kernels)
+        if not self.target.integer_only and leaves_a_kernel and all(map(self._may_change, kernels)):
             changes[Change.FLOAT] = (*group, *kernels)
         return changes
 

@@ -100,6 +100,13 @@ def test_so_does_a_convolution_that_could_write_only_integers(tmp_path):
     assert_exports(qmodel, x, "onnxruntime", tmp_path)
 
 
+def test_the_last_integer_kernels_get_sixteen_bits_where_float_would_take_them_all():
+    model, x = chain((4, 3), layers.Conv1D(2, 1, name="writer"), layers.Conv1D(1, 1, name="reader")), normal(64, 4, 3)
+    model.get_layer("writer").set_weights([np.full((1, 3, 2), 3**-0.5), np.float32([3000, 0])])
+    model.get_layer("reader").kernel.assign([[[0], [1]]])
+    assert mends(mended(model, x, target="onnxruntime")) == {"writer.quant": Change.WIDE}
+
+
 @pytest.mark.slow
 def test_a_quantizer_whose_scale_is_learned_trains_on_with_sixteen_bits():
     model, x = outlier_token()
