@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("model", choices=list(pretrained.LANGUAGE_MODELS))
     parser.add_argument("text", type=Path)
     parser.add_argument(
-        "--methods", nargs="*", choices=(methods := ["w4-block", "table", "w8a8", "gptq"]), default=methods
+        "--methods", nargs="*", choices=(methods := ["w4-block", "table", "w8a8", "default", "gptq"]), default=methods
     )
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--rate", type=float, default=3e-5)
@@ -91,7 +91,7 @@ def main() -> None:
     scorer = Scorer(rows(passages, (8 if options.holdout else 9) * tenth + random.permutation(tenth)))
     model, calibration = pretrained.language_model(options.model), rows(train, slice(-_CALIBRATION_PASSAGES, None))
     scorer.model("float", model)
-    if set(options.methods) - {"w8a8"}:
+    if set(options.methods) - {"w8a8", "default"}:
         scorer.model("nearest", qat.quantize(model, "w4-block"))
     if "w4-block" in options.methods:
         qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime")
@@ -110,6 +110,9 @@ def main() -> None:
     for target in ("tensorrt", "onnxruntime") if "w8a8" in options.methods else ():
         qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)), target=target)
         scorer.model(f"w8a8, {target}", qmodel, f"guard: {guard}")
+    if "default" in options.methods:
+        qmodel, guard = guarded(model, None, rows(calibration, slice(16)), target="onnxruntime")
+        scorer.model("default, onnxruntime", qmodel, f"guard: {guard}")
     if "gptq" in options.methods:
         scorer.model("Keras's GPTQ", keras_gptq(model, calibration))
 

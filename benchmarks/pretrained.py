@@ -52,7 +52,7 @@ def language_model(name: str) -> keras.Model:
     return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
 
 
-def guarded(model: keras.Model, scheme: str | qat.Scheme, data: Any, **options: Any) -> tuple[keras.Model, str]:
+def guarded(model: keras.Model, scheme: str | qat.Scheme | None, data: Any, **options: Any) -> tuple[keras.Model, str]:
     """The quantized model, and what the guard did."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

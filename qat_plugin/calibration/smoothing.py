@@ -122,7 +122,7 @@ def smooth(graph: Graph, sites: list[Site], batches: Iterable[Batch]) -> dict[Qu
 
     run = compiled(graph, measure)
     by_batch = [run(batch.inputs) for batch in batches]
-    largest = {}
+    largest: dict[QuantizedLayer, float] = {}
     for site, peaks in zip(sites, zip(*by_batch, strict=True), strict=True):
         factors = _factors(np.concatenate(peaks).max(0))
         if factors is not None:

@@ -15,7 +15,7 @@ import numpy as np
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Inputs
 from qat_plugin.guard.remedies import Remedies
-from qat_plugin.guard.simulation import Overrides, RoundedKernel, RoundedValues, Rounder
+from qat_plugin.guard.simulation import Override, Overrides, RoundedKernel, RoundedValues, Rounder
 from qat_plugin.layers.activation import WIDE_FIXED_SCALE, Quantizer
 from qat_plugin.layers.mends import Change, Mend
 from qat_plugin.layers.wrapper import KernelWrapper
@@ -110,7 +110,7 @@ class _Search:
         steps = steps[: free + max(affordable, 0)]
 
         def errors_after(count: int) -> np.ndarray:
-            overrides = {}
+            overrides: dict[Rounder, Override] = {}
             for step in steps[:count]:
                 overrides |= self._overrides(step.group, step.change)
             return diagnosis.damaged_errors(diagnosis.trials.run(overrides))

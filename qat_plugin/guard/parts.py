@@ -82,8 +82,8 @@ def _bounds(graph: Graph, tensor: Tensor) -> tuple[float, float] | None:
         return op.bounds if np.isfinite(op.bounds).all() else None
     if not isinstance(op, Line | Affine | Concatenate) or not op.exact or op.is_normalization:
         return None
-    of_inputs = [_bounds(graph, source) for source in node.inputs]
-    if None in of_inputs:
+    of_inputs = [bounds for source in node.inputs if (bounds := _bounds(graph, source))]
+    if len(of_inputs) < len(node.inputs):
         return None
     lows, highs = np.transpose(of_inputs)
     if not isinstance(op, Concatenate):

@@ -51,7 +51,7 @@ def record_verdict(graph: Graph, damage: Damage | str | None, examples: Examples
 def forget_verdict(graph: Graph) -> None:
     for layer in _rounders(graph):
         layer.note(**{VERDICT: None})
-        vars(layer).pop(_EVIDENCE, None)
+        setattr(layer, _EVIDENCE, None)
 
 
 def recorded_damage(graph: Graph) -> str:
