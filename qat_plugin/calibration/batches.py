@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import tree
 
+from qat_plugin.calibration.streams import Stream, length_of
 from qat_plugin.errors import QATError
 from qat_plugin.tracing.graph import Graph, Tensor
 from qat_plugin.tracing.keras_private import maker
@@ -19,8 +20,6 @@ _BATCH_SIZE = 32
 _SEEN_BATCHES = 128
 _SEEN_VALUES = 2**24
 _SEEN_OF_INDEXED = 16
-# A stream has to be read up to each batch that is taken. Only a repeated one is likely to have more batches than this.
-_MOST_STREAMED = 2**17
 # Larger batches give only some of their examples, so that the sample comes from many places.
 _PLACES, _ALWAYS_WHOLE = 16, 256
 
@@ -58,7 +57,7 @@ class Batches:
 
     def _open(self, data: Any) -> Iterator[Batch]:
         if isinstance(data, keras.utils.PyDataset) and data.num_batches is not None:
-            return self._across(data.__getitem__, data.num_batches)
+            return self._across(data)
         # A list of like arrays for a model with one input is a list of batches. Otherwise it has an array per input.
         if _is_arrays(data) and not (isinstance(data, list) and self._lists_batches(data)):
             return map(self._checked, self._slices(data))
@@ -74,27 +73,41 @@ class Batches:
             raise QATError(f"{self._argument} never ends, so max_samples cannot be None.")
         if isinstance(data, keras.utils.PyDataset):
             return map(self._checked, map(data.__getitem__, itertools.count()))
-        length = _length_of(data)
+        length = length_of(data)
         if length and self._limit:
-            return self._across(_forward_reader(data), min(length, _MOST_STREAMED))
+            return self._across(Stream(data))
         self.count = length or None
         return map(self._checked, data)
 
-    def _across(self, read: Callable[[int], Any], length: int) -> Iterator[Batch]:
-        """A batch from each of as many equal stretches as the limit allows. `read` gives None past the end."""
-        if not length or (element := read(0)) is None:
+    def _across(self, data: keras.utils.PyDataset) -> Iterator[Batch]:
+        length = data.num_batches
+        if not length or (element := data[0]) is None:
             return iter(())
-        size = share = max(len(self._checked(element).inputs[0]), 1)
-        limit = self._limit or size * length
-        # A model that states its batch size may rely on it.
-        if size * length > limit and not self._graph.inputs[0].shape[0]:
-            share = min(size, max(math.ceil(limit / min(length, _PLACES)), _ALWAYS_WHOLE))
-        self.count = count = min(math.ceil(limit / share), length)
-        bounds = np.arange(count + 1) * length // count
-        indices = np.random.default_rng(0).integers(bounds[:-1], bounds[1:]).tolist()
-        chosen = (read(index) if index else element for index in indices)
-        batches = (self._checked(each) for each in chosen if each is not None)
-        return batches if share == size else (_thinned(batch, share) for batch in batches)
+        first = self._checked(element)
+        size = max(len(first.inputs[0]), 1)
+        limit = self._limit or math.inf
+        # The last batch may be short. A model that states its batch size may rely on it.
+        is_thinned = size * (length - 1) >= limit and not self._graph.inputs[0].shape[0]
+        share = max(math.ceil(limit / min(length, _PLACES)), _ALWAYS_WHOLE) if is_thinned else None
+        self.count = math.ceil(min(limit / min(size, share or size), length))
+
+        def sample() -> Iterator[Batch]:
+            """After the first batch, one from each of as many equal stretches as the rest of the limit allows."""
+            random = np.random.default_rng(0)
+            batch, end, seen = first, 1, 0
+            for count in itertools.count(1):
+                batch = _thinned(batch, share) if share else batch
+                yield batch
+                seen += len(batch.inputs[0])
+                wanted = math.ceil(min((limit - seen) * count / max(seen, 1), length - end))
+                if wanted <= 0:
+                    return
+                start, end = end, end + (length - end) // wanted
+                if (element := data[int(random.integers(start, end))]) is None:
+                    return
+                batch = self._checked(element)
+
+        return sample()
 
     def _lists_batches(self, data: list[Any]) -> bool:
         if len(self._graph.inputs) != 1:
@@ -177,24 +190,10 @@ class Batches:
         return array.astype(expected.dtype, copy=False)
 
 
-def _length_of(data: Any) -> int:
-    """The number of its batches, or zero if it does not tell."""
-    if hasattr(data, "cardinality"):
-        return max(int(data.cardinality()), 0)
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return 0
-
-
-def _forward_reader(data: Any) -> Callable[[int], Any]:
-    """Gives the element at each of a rising series of indices, in one pass."""
-    numbered = enumerate(data)
-    return lambda wanted: next((element for index, element in numbered if index == wanted), None)
-
-
 def _thinned(batch: Batch, count: int) -> Batch:
     size = len(batch.inputs[0])
+    if size <= count:
+        return batch
     rows = _spread(size, count)
 
     def take(value: Any) -> Any:
@@ -212,7 +211,8 @@ def first_batches(data: Any, input_count: int | None) -> tuple[list[Any], Any]:
         return data if is_listed else [data], data
     if isinstance(data, keras.utils.PyDataset):
         count = _SEEN_OF_INDEXED if data.num_batches is None else data.num_batches
-        elements: Iterable[Any] = (data[int(index)] for index in _spread(count, _SEEN_OF_INDEXED))
+        taken = (data[int(index)] for index in _spread(count, _SEEN_OF_INDEXED))
+        elements: Iterable[Any] = (element for element in taken if element is not None)
     else:
         elements = data
     found = []

@@ -61,7 +61,7 @@ class Pipeline:
         return max(len(source) // self.batch_size, 1)
 
     def plain(self, source: Source, limit: int | None = None) -> Any:
-        """In one fixed order that mixes the classes, since checks and calibration read only the start."""
+        """In one fixed order that mixes the classes, so that its start is a sample of the whole."""
         import tensorflow as tf
 
         order = np.random.default_rng(0).permutation(len(source))[:limit]

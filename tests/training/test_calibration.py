@@ -118,6 +118,16 @@ def test_a_sample_of_sorted_data_covers_all_of_it(qmodel, source, size):
     assert all(batch.labels is None or len(batch.labels) == len(batch.inputs[0]) for batch in batches)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "limit", "least"),
+    [([32, 1], 32, 32), ([256, 1], 256, 256), ([512, 88], 1000, 600), ([2000] + [8] * 100, 1024, 512)],
+)
+def test_a_batch_of_another_size_does_not_shrink_the_sample(qmodel, sizes, limit, least):
+    data = Loader([np.ones((size, 6), "float32") for size in sizes])
+    batches = Batches(data, trace_quantized(qmodel, "calibrate"), "The data", limit)
+    assert least <= sum(len(batch.inputs[0]) for batch in batches) <= limit
+
+
 def test_calibration_sees_the_end_of_a_sorted_dataset(qmodel):
     rows = np.concatenate([X / 100] * 5 + [np.ones_like(X)] * 5)
     qat.calibrate(qmodel, tf.data.Dataset.from_tensor_slices(rows).batch(16), "max", max_samples=32)
