@@ -99,7 +99,7 @@ def try_unusual_calls(qmodel: keras.Model) -> None:
         return
     try:
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, {})
-    except QATError as error:
+    except Exception as error:  # Whatever stops this export, the model can still be trained.
         warn(f"export will refuse this model. {error}")
 
 

@@ -16,6 +16,8 @@ from qat_plugin.planning.refusals import cannot_be_frozen
 from qat_plugin.process_settings import deep_recursion, tracing_functions
 
 Compute = Callable[[Instruction, list[Any]], list[Any]]
+# What a traced tensor raises for `x.numpy()` and for `np.asarray(x)`.
+EAGER_ONLY_ERRORS = AttributeError, NotImplementedError
 
 
 @contextlib.contextmanager
@@ -27,6 +29,11 @@ def tracing_errors(shapes: Sequence[Shape]) -> Iterator[None]:
         raise QATError(
             f"The model cannot be traced on inputs of shape {shapes}. If it needs fixed sizes, pass batch_size or "
             f"input_shape. TensorFlow says: {error}"
+        ) from error
+    except EAGER_ONLY_ERRORS as error:
+        raise QATError(
+            "The model cannot be traced. If a layer computes with NumPy, write it in keras.ops. TensorFlow says: "
+            f"{error}"
         ) from error
 
 

@@ -41,10 +41,10 @@ def _is_unusual(node: Node) -> bool:
         op = op.activation
         node = replace(node, op=unwrapped(node.op))
     is_foreign = isinstance(op, ops.Opaque) or (type(op) is ops.Pointwise and not op.function)
-    return is_foreign and not _op_types(node).issubset(_USUAL_TYPES.split())
+    return is_foreign and _has_unusual_ops(node)
 
 
-def _op_types(node: Node) -> set[str]:
+def _has_unusual_ops(node: Node) -> bool:
     def call(*tensors: Any) -> list[Any]:
         args, kwargs = substitute((node.args, node.kwargs), dict(zip(node.inputs, tensors, strict=True)))
         return tree.flatten(infer(node, args, kwargs))
@@ -55,5 +55,7 @@ def _op_types(node: Node) -> set[str]:
             function = tf.function(call, autograph=False).get_concrete_function(*specs)
     except (TypeError, ValueError):
         # It may need fixed sizes, which are for the export's options to give.
-        return set()
-    return {op.type for op in function.graph.get_operations()}
+        return False
+    except Exception:  # The user's own code may raise anything in a trace.
+        return True
+    return not {op.type for op in function.graph.get_operations()}.issubset(_USUAL_TYPES.split())

@@ -55,6 +55,8 @@ def test_spectrograms_are_what_keras_computes(target, format, length, names, tmp
         ("onnxruntime", lambda: layers.Lambda(tf.linalg.inv, output_shape=(3, 3))),
         ("tensorrt", lambda: layers.Dense(3, activation=tf.math.digamma)),
         ("litert", lambda: layers.Lambda(tf.linalg.inv, output_shape=(3, 3))),
+        ("tensorrt", lambda: layers.Lambda(lambda x: x.numpy(), output_shape=(3, 3))),
+        ("litert", lambda: layers.Lambda(lambda x: x.__array__(), output_shape=(3, 3))),
     ],
 )
 def test_a_call_that_the_converter_lacks_is_told_before_training(target, last, tmp_path):
