@@ -72,8 +72,15 @@ class MaskedScores:
         operands = [value for value in node.sources if value.is_float]
         if isinstance(node.op, ops.Concatenate | ops.Move) or self._features.isdisjoint(operands):
             return []
-        raw = (value for value in operands if value not in self._features)
-        return [value for value in raw if not any(has_kernel(reader.op) for reader in self._program.consumers[value])]
+        return [value for value in operands if value not in self._features and not self._feeds_a_kernel(value)]
+
+    def _feeds_a_kernel(self, value: Value) -> bool:
+        """Directly, or after ops that combine it with nothing, such as padding."""
+        for reader in self._program.consumers[value]:
+            is_alone = reader.sources == [value]
+            if has_kernel(reader.op) or (is_alone and any(map(self._feeds_a_kernel, reader.outputs))):
+                return True
+        return False
 
 
 def _features(program: Program) -> set[Value]:

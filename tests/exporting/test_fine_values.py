@@ -81,6 +81,13 @@ def test_a_small_bias_before_a_softmax_stays_integer(tmp_path):
     assert not shipped(model, "litert", tmp_path, x[0])[1].float_layers
 
 
+def test_an_input_that_kernels_read_too_is_no_mask(tmp_path):
+    x = keras.Input((4, 4, 3))
+    correction = layers.Conv2D(3, 3)(layers.ZeroPadding2D()(x))
+    model = keras.Model(x, layers.Softmax()(x + correction))
+    assert not shipped(model, "litert", tmp_path, int8_io=True)[1].float_layers
+
+
 def rare(x):
     return layers.Dense(2, "sigmoid", bias_initializer=keras.initializers.Constant(-7.5))(x)
 
