@@ -16,7 +16,16 @@ def filtered(x):
     return tf.signal.inverse_stft(spectrum * tf.math.conj(spectrum) - 2j * spectrum, 12, 6, 16)
 
 
+def shifted(x):
+    spectrum = tf.signal.fftshift(tf.signal.fft(tf.cast(x, tf.complex64)), -1)
+    return tf.cast(tf.concat([tf.square(spectrum) / (3 + 4j), spectrum], -1), tf.float32)
+
+
 FRONT_ENDS = {
+    "mfcc": lambda: layers.Lambda(lambda x: tf.signal.mfccs_from_log_mel_spectrograms(tf.reshape(x, (-1, 4, 16)))),
+    "shifted": lambda: layers.Lambda(shifted, output_shape=(128,)),
+    # Its number of frames comes from the division of a negative integer.
+    "padded": lambda: layers.Lambda(lambda x: tf.abs(tf.signal.stft(x, 12, 7, pad_end=True)), output_shape=(None, 9)),
     "mel": lambda: layers.MelSpectrogram(32, 16, sampling_rate=8000, num_mel_bins=4, max_freq=3800),
     "stft": lambda: layers.Lambda(lambda x: ops.concatenate(ops.stft(x, 20, 8, 30), -1)),
     "prime": lambda: layers.Lambda(lambda x: ops.irfft(ops.rfft(x, 31), 31)),
@@ -30,8 +39,8 @@ FRONT_ENDS = {
 @pytest.mark.parametrize(
     ("target", "format", "length", "names"),
     [
-        ("onnxruntime", "onnx", None, ["mel", "magnitude"]),
-        once("tensorrt", "onnx", 64, ["stft", "prime", "filtered", "convolved"]),
+        ("onnxruntime", "onnx", None, ["mel", "magnitude", "padded"]),
+        once("tensorrt", "onnx", 64, ["stft", "prime", "filtered", "convolved", "mfcc", "shifted"]),
         once("tensorrt", "tensorrt", 64, ["mel"]),
     ],
 )
@@ -45,6 +54,19 @@ def test_spectrograms_are_what_keras_computes(target, format, length, names, tmp
     if names[1:]:
         assert error(outputs(qmodel, x)[1:], in_onnx_runtime(report.path, x, optimized=True)[1:]) < 1e-4
     assert report.relative_error < 0.01
+
+
+@pytest.mark.once
+def test_negative_integers_are_divided_as_in_keras(tmp_path):
+    def divided(x):
+        whole = tf.cast(10 * x, tf.int32)
+        return tf.cast(tf.concat([whole // 3, whole % 3, whole // -3, whole % -3], -1), tf.float32)
+
+    x = keras.Input((4,))
+    qmodel = qat.quantize(keras.Model(x, [layers.Dense(2)(x), layers.Lambda(divided)(x)]), "w8")
+    x = inputs_for(qmodel)
+    report = qat.export(qmodel, tmp_path / "file", format="onnx")
+    assert (outputs(qmodel, x)[1] == in_onnx_runtime(report.path, x, optimized=True)[1]).all()
 
 
 @pytest.mark.slow_after(1)

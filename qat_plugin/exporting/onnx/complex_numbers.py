@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-# They do to each part what they do to the whole. Only their first input is complex.
-_LINEAR = {"Identity", "Reshape", "Transpose", "StridedSlice", "Slice", "Pad", "Squeeze", "ExpandDims", "Neg"}
+# They do to each part what they do to the whole.
+_LINEAR = {
+    *("Identity", "Reshape", "Transpose", "Squeeze", "ExpandDims", "Pad", "Roll", "ReverseV2", "Tile"),
+    *("StridedSlice", "Slice", "ConcatV2", "Pack", "Neg", "AddV2", "Sub", "Sum", "Mean"),
+}
 
 
 class _Parts(NamedTuple):
@@ -54,11 +57,14 @@ def _in_parts(op: Any, inputs: list[Any]) -> Any:
     if op.type == "Const":
         return _constant(tf.get_static_value(op.outputs[0]))
     if op.type in _LINEAR:
-        return inputs[0].each(lambda part: _on_one_part(op, [part, *inputs[1:]]))
+        pairs = [x if isinstance(x, _Parts) else (x, x) for x in inputs]
+        return _Parts(*(_on_one_part(op, list(part)) for part in zip(*pairs, strict=True)))
     if op.type == "Shape":
         return _on_one_part(op, [inputs[0].real])
     if op.type == "Cast" and op.inputs[0].dtype == tf.float32:
         return _of_real(inputs[0])
+    if op.type == "Cast" and op.inputs[0].dtype == tf.complex64 and op.outputs[0].dtype == tf.float32:
+        return inputs[0].real
     if op.type in _TRANSFORMS:
         length = tf.get_static_value(inputs[1]) if inputs[1:] else op.outputs[0].shape[-1]
         return None if length is None else _TRANSFORMS[op.type](inputs[0], int(np.ravel(length)[0]))
@@ -82,6 +88,11 @@ def _of_real(x: Any) -> _Parts:
 def _product(a: _Parts, b: _Parts, multiply: Callable[[Any, Any], Any] = tf.multiply) -> _Parts:
     real = multiply(a.real, b.real) - multiply(a.imaginary, b.imaginary)
     return _Parts(real, multiply(a.real, b.imaginary) + multiply(a.imaginary, b.real))
+
+
+def _reciprocal(x: _Parts) -> _Parts:
+    power = x.real * x.real + x.imaginary * x.imaginary
+    return x.conjugate().each(lambda part: part / power)
 
 
 def _roots(rows: int, columns: int, length: int) -> _Parts:
@@ -130,6 +141,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Angle": lambda x: tf.atan2(x.imaginary, x.real),
     "Conj": _Parts.conjugate,
     "Mul": _product,
-    "AddV2": lambda a, b: _Parts(*map(tf.add, a, b)),
-    "Sub": lambda a, b: _Parts(*map(tf.subtract, a, b)),
+    "Square": lambda x: _product(x, x),
+    "RealDiv": lambda a, b: _product(a, _reciprocal(b)),
+    "Exp": lambda x: _Parts(tf.cos(x.imaginary), tf.sin(x.imaginary)).each(lambda part: tf.exp(x.real) * part),
 }

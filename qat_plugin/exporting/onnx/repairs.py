@@ -1,14 +1,35 @@
-"""Put right what tf2onnx converts wrongly at odd sizes."""
+"""Put right what tf2onnx converts wrongly at odd sizes, and for negative integers."""
 
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tf2onnx.utils import make_name
 
 _CENTRES = "tf_half_pixel_for_nn"
+_SIGNED = tf.int32.as_datatype_enum, tf.int64.as_datatype_enum
 
 
 def prepare(graph_def: Any) -> None:
+    _keep_pads_apart(graph_def)
+    for node in [node for node in graph_def.node if node.op in ("FloorDiv", "FloorMod")]:
+        if node.attr["T"].type in _SIGNED:
+            _round_down(graph_def, node)
+
+
+def _round_down(graph_def: Any, node: Any) -> None:
+    """tf2onnx divides integers towards zero. This form gives the same whichever way its divisions round."""
+    dividend, divisor = node.input[:2]
+
+    def add(op: str, *inputs: str) -> str:
+        name = f"{node.name}/{op}_{len(graph_def.node)}"
+        return graph_def.node.add(name=name, op=op, input=inputs, attr={"T": node.attr["T"]}).name
+
+    shifted = add("AddV2", add("FloorMod", dividend, divisor), divisor)
+    node.input[0] = shifted if node.op == "FloorMod" else add("Sub", dividend, add("FloorMod", shifted, divisor))
+
+
+def _keep_pads_apart(graph_def: Any) -> None:
     """tf2onnx would put a Pad's widths in the place of a dilated convolution's own, unless a node is in between."""
     pads = {node.name for node in graph_def.node if node.op == "Pad"}
     for node in [node for node in graph_def.node if node.op == "SpaceToBatchND" and node.input[0] in pads]:
