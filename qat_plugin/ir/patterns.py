@@ -91,14 +91,15 @@ def before_any_kernel(program: Program) -> set[str]:
     return names
 
 
-def positions(program: Program) -> set[Value]:
+def positions(program: Program, least_rows: int = 0) -> set[Value]:
     """The float values that pick the rows of a table, or on which those depend. Rounding would pick other rows."""
     found: set[Value] = set()
     raw = before_any_kernel(program)
     for node in reversed(program.nodes):
         needed = found.intersection(node.outputs)
         # Stop at integers that the network itself computes, as with an argmax: their inputs may be quantized.
-        if isinstance(node.op, Lookup) or any(value.is_float or node.name in raw for value in needed):
+        is_a_table = isinstance(node.op, Lookup) and node.op.layout.shape[0] >= least_rows
+        if is_a_table or any(value.is_float or node.name in raw for value in needed):
             found.update(node.inputs)
     return {value for value in found if value.is_float}
 

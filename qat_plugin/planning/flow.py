@@ -11,7 +11,7 @@ from qat_plugin.planning.masks import MaskedScores
 from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 
 BETWEEN_FLOATS = "what it reads or writes stays in float"
-_MASKED = "a mask and the scores of a softmax cannot share a range"
+_MASKED = "what may be a mask cannot share a range with the scores of a softmax"
 _FINE = "its int8 op would round the output too coarsely"
 
 

@@ -227,6 +227,14 @@ def test_ids_that_openvino_may_round_are_refused_before_training():
 
 
 @needs_openvino
+def test_only_the_ids_of_a_large_table_need_an_integer_input():
+    inputs = [keras.Input((3,), name=name) for name in ("few", "many")]
+    rows = [layers.Embedding(count, 4)(x) for count, x in zip((10, 300), inputs, strict=True)]
+    with pytest.warns(qat.QATWarning, match="the ids in many would"):
+        qat.quantize(keras.Model(inputs, layers.Dense(2)(layers.Add()(rows))), device="openvino")
+
+
+@needs_openvino
 @pytest.mark.parametrize("target", ["onnxruntime", pytest.param("litert", marks=pytest.mark.slow)])
 def test_a_kernel_that_openvino_runs_in_float_needs_allow_fallback(target, tmp_path):
     model = chain((6, 6, 4), layers.Conv2D(8, 3, name="narrow"), layers.Flatten(), layers.Dense(4, name="wide"))

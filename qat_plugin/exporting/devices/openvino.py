@@ -16,7 +16,7 @@ from qat_plugin.exporting.job import FOR_VNNI, Artifact, FloatFile, Job
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.staging import data_file, size_of
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.ir.ops import Lookup, Product
+from qat_plugin.ir.ops import Product
 from qat_plugin.ir.patterns import positions
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.lowering.halving import may_saturate
@@ -65,9 +65,8 @@ def write(job: Job, path: Path) -> Artifact:
 
 
 def _require_exact_ids(program: Program) -> None:
-    rows = max((node.op.layout.shape[0] for node in program.nodes if isinstance(node.op, Lookup)), default=0)
-    ids = positions(program)
-    if rows > _EXACT_IN_BFLOAT16 and (names := [value.name for value in program.inputs if value in ids]):
+    ids = positions(program, least_rows=_EXACT_IN_BFLOAT16 + 1)
+    if names := [value.name for value in program.inputs if value in ids]:
         raise QATError(
             f"On some CPUs OpenVINO rounds float inputs to bfloat16, so the ids in {some(names)} would read other "
             'rows. Give that keras.Input dtype="int32".'
