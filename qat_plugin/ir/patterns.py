@@ -61,12 +61,16 @@ def norm_after(program: Program, node: Instruction) -> Instruction | None:
     return norm if norm.op.axis == channel_axis else None
 
 
-def computes_nothing(node: Instruction) -> bool:
-    """Whether it only moves, ranks or casts values, which floats serve as well as integers."""
-    op = node.op
+def keeps_values(op: Op) -> bool:
+    """Whether it only moves or casts them."""
     is_linear = isinstance(op, Clip) and op.bounds == (-math.inf, math.inf)
     is_cast = isinstance(op, Pointwise) and op.function == "cast"
-    return keeps_quantization(op) or is_cast or is_linear or isinstance(op, Position)
+    return keeps_quantization(op) or is_cast or is_linear
+
+
+def computes_nothing(node: Instruction) -> bool:
+    """Whether it only moves, ranks or casts values, which floats serve as well as integers."""
+    return keeps_values(node.op) or isinstance(node.op, Position)
 
 
 def only_returned(program: Program, value: Value) -> bool:

@@ -8,8 +8,9 @@ from keras import tree
 
 from qat_plugin.guard.parts import output_activation
 from qat_plugin.ir.ops import BatchNorm, Line, Op, Quantize, SelfContained, Softmax, Weighted
+from qat_plugin.ir.patterns import keeps_values
 from qat_plugin.tracing.graph import Graph
-from qat_plugin.tracing.importing import keeps_quantization, op_of
+from qat_plugin.tracing.importing import op_of
 
 # Scores of one classifier are of like size. Boxes beside scores, or a regressor's quantities, are not.
 _LIKE_SIZE = 16.0
@@ -33,9 +34,15 @@ def class_labels(labels: Any, scores: np.ndarray) -> np.ndarray | None:
 def _last_op(graph: Graph) -> Op | None:
     """What computes the first output, which may since have been moved, scaled or rounded."""
     node = graph.producer.get(graph.outputs[0])
-    while node and (keeps_quantization(node) or isinstance(op_of(node), Quantize | Line | BatchNorm)):
+    while node and (keeps_values(op_of(node)) or isinstance(op_of(node), Quantize | Line | BatchNorm)):
         node = graph.producer.get(node.inputs[0])
     return op_of(node) if node else None
+
+
+def _may_give_logits(op: Op | None) -> bool:
+    if isinstance(op, Weighted) and not isinstance(op, SelfContained):
+        return op.activation is None or isinstance(op.activation, Softmax)
+    return isinstance(op, Softmax)
 
 
 class ClassMatches:
@@ -80,11 +87,7 @@ class ClassMatches:
             return self._activation == "softmax" and values.ndim > 1 and values.shape[-1] > 1
         is_one_vector_each = values.size == len(values) * values.shape[-1]
         labels_allow_classes = labels is None or tree.is_nested(labels)
-        is_linear = isinstance(self._last_op, Weighted) and self._last_op.activation is None
-        gives_logits = isinstance(self._last_op, Softmax) or (
-            is_linear and not isinstance(self._last_op, SelfContained)
-        )
-        if not (is_one_vector_each and labels_allow_classes and gives_logits):
+        if not (is_one_vector_each and labels_allow_classes and _may_give_logits(self._last_op)):
             return False
         sizes = np.abs(values.astype(float)).reshape(len(values), -1).mean(0)
         typical = np.median(sizes)
