@@ -8,15 +8,17 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 from zoo import MODELS, smooth_images, stand_in_for_trained
 
 import qat_plugin as qat
-from qat_plugin.calibration.ranges import set_ranges
+from qat_plugin.calibration import ranges
 from qat_plugin.guard.damage import hold_damage_warnings
 from qat_plugin.tables import text_table
 
@@ -36,17 +38,25 @@ def variants(name: str, options: argparse.Namespace) -> Iterator[tuple[str, kera
     yield f"{name}, fitted", stand_in_for_trained(name, images[:32]), images
 
 
-def measure(model: keras.Model, images: np.ndarray, scheme: str, target: str) -> list[str]:
-    seconds = []
-    # The first round pays for what TensorFlow sets up once for each shape.
-    for guarded in False, False, True:
-        qmodel = qat.quantize(model, scheme, target=target)
+def timed(function: Callable[..., Any], spent: list[float]) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         start = time.process_time()
-        with hold_damage_warnings() as alarms:
-            set_ranges(qmodel, images, guarded=guarded)
-        seconds.append(time.process_time() - start)
-    _, calibration, both = seconds
-    guard = both - calibration
+        result = function(*args, **kwargs)
+        spent.append(time.process_time() - start)
+        return result
+
+    return run
+
+
+def measure(model: keras.Model, images: np.ndarray, scheme: str, target: str) -> list[str]:
+    qmodel = qat.quantize(model, scheme, target=target)
+    spent: list[float] = []
+    steps = {name: timed(getattr(ranges, name), spent) for name in ("mend", "find_damage", "record_verdict")}
+    start = time.process_time()
+    with mock.patch.multiple(ranges, **steps), hold_damage_warnings() as alarms:
+        qat.calibrate(qmodel, images)
+    guard = sum(spent)
+    calibration = time.process_time() - start - guard
     alarm = " ".join([*alarms, qat.summary(qmodel).mended_note()]).strip()
     return [f"{calibration:.2f} s", f"{guard:.2f} s", f"{guard / calibration:.0%}", alarm]
 
