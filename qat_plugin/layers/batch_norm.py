@@ -9,6 +9,7 @@ from keras import ops
 from qat_plugin.ir.ops import Affine, Op
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import fused_norm
+from qat_plugin.numerics.qtype import QType
 from qat_plugin.numerics.tracking import averaged, contain
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.call_time import is_traced_for_xla
@@ -27,9 +28,10 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
     phase = Phase()
 
     @property
-    def rounded_to_bits(self) -> int | None:
-        """The width of the quantizer after it, if that has few bits."""
-        return self.record.get("rounded_to_bits")
+    def rounded_to(self) -> QType | None:
+        """The levels of the quantizer after it, if that has few bits."""
+        bits = self.record.get("rounded_to_bits")
+        return QType(bits) if bits else None
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         moves = self.phase.switch("move_statistics") if training and self.trainable else False

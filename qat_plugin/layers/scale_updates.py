@@ -34,7 +34,7 @@ _FTRL_PENALTIES = "l1_regularization_strength", "l2_regularization_strength", "l
 def adapt_optimizer(model: keras.Model) -> None:
     """From now on no decay reaches the gains, and those variables move at a useful rate. A repeat does nothing."""
     layers = [layer for layer in layers_of(model, ActivationQuantizer | QuantizedLayer) if layer.gain is not None]
-    layers += [norm for norm in layers_of(model, ScheduledBatchNorm) if norm.rounded_to_bits]
+    layers += [norm for norm in layers_of(model, ScheduledBatchNorm) if norm.rounded_to]
     # A model with a training step of its own may have several.
     optimizers = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
     changes = [_adapt(optimizer, layers) for optimizer in optimizers if layers]
@@ -80,9 +80,9 @@ class _UpdateStep:
         known = len(self._gains)
         key_of = functools.partial(variable_key, self._optimizer)
         for layer in layers:
-            if isinstance(layer, ScheduledBatchNorm):
+            if isinstance(layer, ScheduledBatchNorm) and layer.rounded_to:
                 variables = [variable for variable in (layer.gamma, layer.beta) if variable is not None]
-                self._norm_qtypes |= dict.fromkeys(map(key_of, variables), QType(layer.rounded_to_bits, narrow=False))
+                self._norm_qtypes |= dict.fromkeys(map(key_of, variables), layer.rounded_to)
             else:
                 self._gains[key_of(layer.gain)] = layer.gain
             if _learns_by_levels(layer):

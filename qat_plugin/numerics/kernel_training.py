@@ -25,7 +25,7 @@ _MOST_DAMPING = 0.3
 # At twice this, the noise of a constant rate undoes what adaptive rounding chose.
 _LEVELS_PER_STEP = 0.015
 _MOST_RAISED = 20.0
-# A batch norm's outputs have a spread of about 1. Its gamma and beta move a whole channel, so they go half as fast.
+# A batch norm's outputs have a spread of about 1. Its gamma and beta move a whole channel, so they get half that rate.
 NORM_SPREAD = 0.5
 # A scale is left alone while it is at most this many times too small. Changing it rounds all of its weights anew.
 _SLACK_OF_FEW_BITS, _SLACK = 1.45, 1.05
