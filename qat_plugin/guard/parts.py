@@ -82,6 +82,8 @@ def _bounds(graph: Graph, tensor: Tensor) -> tuple[float, float] | None:
         return op.bounds if np.isfinite(op.bounds).all() else None
     if not isinstance(op, Line | Affine | Concatenate) or not op.exact or op.is_normalization:
         return None
+    # Not before, since reading a kernel rounds it.
+    op = op_of(node, reads_weights=True)
     of_inputs = [bounds for source in node.inputs if (bounds := _bounds(graph, source))]
     if len(of_inputs) < len(node.inputs):
         return None

@@ -79,3 +79,16 @@ def test_a_saturated_border_is_no_damage(activation, black, ending, tmp_path):
     assert (alarm, mends(qmodel)) == (None, {})
     report = qat.export(qmodel, tmp_path / "model.tflite", format="litert", validation_data=x, int8_io=True)
     assert "Damage" not in report.details
+
+
+class Stretched(keras.Layer):
+    def build(self, shape):
+        self.dense, self.factor, self.shift = layers.Dense(4, "tanh"), *(self.add_weight((4,), "ones") for _ in "ab")
+
+    def call(self, x):
+        return self.dense(x) * self.factor + self.shift
+
+
+@pytest.mark.filterwarnings("ignore:Weights stay in float")
+def test_a_bounded_output_that_weights_scale_and_shift():
+    assert quantized(chain((6,), Stretched()), normal(16, 6))[1] is None
