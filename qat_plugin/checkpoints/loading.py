@@ -13,6 +13,7 @@ import keras
 from qat_plugin.errors import QATWarning
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.lookup import forget_traces, layers_of, mends_of
+from qat_plugin.layers.mends import Mendable
 from qat_plugin.layers.plans import (
     REMEDY,
     OtherPlanError,
@@ -25,7 +26,7 @@ from qat_plugin.tracing.keras_private import optimizers_in, own_variables, remak
 def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
     """`load` is the model's own `load_weights`."""
     try:
-        with undone_on_error(model) as held, _traced_again_for_other_types(model):
+        with undone_on_error(model) as held:
             _load_with_new_variables(model, lambda: load(filepath, *args, **kwargs), held)
     except ValueError as error:
         # Keras puts the first layer's complaint between a heading and a list of all the others.
@@ -34,15 +35,6 @@ def guard_loading(model: keras.Model, load: Callable[..., None], filepath: Any, 
             raise
         advice = complaint if REMEDY in complaint else f"{complaint} {REMEDY}"
         raise OtherPlanError(f"{filepath} does not fit this model, which stays as it was. {advice}") from error
-
-
-@contextlib.contextmanager
-def _traced_again_for_other_types(model: keras.Model) -> Iterator[None]:
-    """A kernel may take its number of bits from the file."""
-    before = {layer: layer.qtype for layer in layers_of(model, QuantizedLayer)}
-    yield
-    if any(layer.qtype != qtype for layer, qtype in before.items()):
-        model.train_function = model.test_function = model.predict_function = None
 
 
 def _load_with_new_variables(model: keras.Model, load: Callable[[], None], held: list[warnings.WarningMessage]) -> None:
@@ -79,10 +71,12 @@ def match_whole_h5_model(path: Any, model: keras.Model) -> None:
     saved, own = (_rounding_layers(each) for each in (json.loads(config)["config"], model.get_config()))
     if list(map(_outline, saved)) != list(map(_outline, own)):
         raise OtherPlanError(f"{path} holds a model that is quantized otherwise. Open it with load_model.")
-    is_reduced = {ours["name"]: QType(**theirs["grid"]).reduced for theirs, ours in zip(saved, own, strict=True)}
+    configs = {ours["name"]: theirs for theirs, ours in zip(saved, own, strict=True)}
     for layer in model.layers:
-        if layer.name in is_reduced:
-            layer.qtype = layer.qtype.with_reduced(is_reduced[layer.name])
+        if theirs := configs.get(layer.name):
+            layer.qtype = layer.unmended_qtype.with_reduced(QType(**theirs["grid"]).reduced)
+            if isinstance(layer, Mendable):
+                layer.take_findings(theirs.get("record", {}))
 
 
 def _rounding_layers(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -93,6 +87,11 @@ def _outline(config: dict[str, Any]) -> tuple[Any, ...]:
     return QType(**config["grid"]).nominal_bits, config.get("target"), config.get("channels")
 
 
+def _arithmetic(model: keras.Model) -> tuple[Any, ...]:
+    """What a file may change, and a trace has as constants."""
+    return mends_of(model), [layer.qtype for layer in layers_of(model, QuantizedLayer)]
+
+
 @contextlib.contextmanager
 def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage]]:
     """Keras goes on loading after an error. The layers' warnings wait for success, as an error undoes their cause."""
@@ -101,7 +100,7 @@ def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage
     wrappers = {layer: (type(layer), own_variables(layer)) for layer in layers_of(model, QuantizedLayer)}
     values = [variable.numpy() for variable in variables]
     attributes = {layer: dict(vars(layer)) for layer in layers_of(model, MayBeDormant)}
-    mends = mends_of(model)
+    arithmetic = _arithmetic(model)
     try:
         with warnings.catch_warnings(record=True) as held:
             yield held
@@ -117,7 +116,7 @@ def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage
             vars(layer).clear()
             vars(layer).update(own)
         raise
-    if mends != mends_of(model):
+    if arithmetic != _arithmetic(model):
         forget_traces(model)
     for warning in held:
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -55,6 +55,10 @@ class Mendable:
     def is_mended_with(self, change: Change) -> bool:
         return _MEND in self.record and self.record[_MEND]["change"] == change.name
 
+    def take_findings(self, record: Mapping[str, Any]) -> None:
+        """Replace what calibration found here with what it found in the layer that has `record`."""
+        self.note(**{key: record.get(key) for key in _FOUND_BY_CALIBRATION})
+
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)  # type: ignore[misc]
         if findings := {key: dict(self.record[key]) for key in _FOUND_BY_CALIBRATION if key in self.record}:
@@ -63,7 +67,7 @@ class Mendable:
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
         (findings,) = decoded(entries.pop(_FINDINGS)) if _FINDINGS in entries else [{}]
-        self.note(**{key: findings.get(key) for key in _FOUND_BY_CALIBRATION})
+        self.take_findings(findings)
         super().load_own_variables(entries)  # type: ignore[misc]
 
 

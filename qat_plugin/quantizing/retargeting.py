@@ -100,6 +100,9 @@ class Retargeting:
                 node.op.set_weights(self._wrappers[node.name].get_weights())
                 record = self._wrappers[node.name].record
                 node.op.note(**{key: record.get(key) for key in ("wants_one_scale", "pruned", "waiting", RULED)})
+                # Weights alone compute the same for every target, and need no new calibration.
+                if self._scheme.activation_bits is None:
+                    node.op.take_findings(record)
 
     def copy_learned_ranges(self, graph: Graph) -> None:
         """Below 8 bits the weights are tuned to their input's range, so it stays wherever the new target has it."""

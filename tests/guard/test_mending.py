@@ -221,3 +221,30 @@ def test_another_target_gets_its_own_mends(source, target):
     model, x = outlier_token()
     moved = mended(mended(model, x, target=source), x, target=target)
     assert mends(moved) == dict.fromkeys(WITH_THE_OUTLIER[target], CHEAPEST[target])
+
+
+def on_raw_features():
+    model, x = chain((3,), layers.Dense(16, name="first"), layers.Dense(1)), normal(64, 3) * SPREADS
+    model.get_layer("first").kernel.assign(model.get_layer("first").kernel / SPREADS[:, None])
+    return model, x
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+def test_a_whole_h5_model_gives_its_mends_with_its_weights(tmp_path):
+    model, x = on_raw_features()
+    qmodel, fresh = quantized(model, x, target="onnxruntime")[0], qat.quantize(model, target="onnxruntime")
+    qmodel.save(tmp_path / "model.h5")
+    fresh.load_weights(tmp_path / "model.h5")
+    assert mends(fresh) == mends(qmodel) != {}
+    assert_same(outputs(qmodel, x), outputs(fresh, x))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("target", ["onnxruntime", "litert"])
+def test_weights_alone_take_their_mends_to_another_target(target, tmp_path):
+    model, x = on_raw_features()
+    qmodel = quantized(model, x, "w8")[0]
+    moved = qat.quantize(qmodel, target=target)
+    assert mends(moved) == mends(qmodel) != {}
+    assert export_for(target, moved, tmp_path / "file", validation_data=x).relative_error < 0.02
