@@ -1,7 +1,8 @@
 """Take single batches from data that can only be read from its start, such as a `tf.data.Dataset` or a torch loader."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -13,16 +14,20 @@ _MOST_STREAMED = 2**17
 class Stream(keras.utils.PyDataset):
     """A rising series of indices takes one pass. Gives None where the data ends before its stated length."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, *, remembers: bool = False) -> None:
         super().__init__()
         self._data, self._length = data, min(length_of(data), _MOST_STREAMED)
         self._elements: Iterator[Any] | None = None
         self._next_index = 0
+        self._remembered = functools.cache(self._read) if remembers else None
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
+        return self._remembered(index) if self._remembered else self._read(index)
+
+    def _read(self, index: int) -> Any:
         if self._elements is None or index < self._next_index:
             self._elements, self._next_index = iter(self._data), 0
         skipped = index - self._next_index
@@ -38,3 +43,10 @@ def length_of(data: Any) -> int:
         return len(data)
     except (TypeError, NotImplementedError):
         return 0
+
+
+def for_repeated_sampling(data: Any) -> Any:
+    """A stream keeps the batches that are taken from it, so that the same sample takes no second pass."""
+    is_in_memory = isinstance(data, list | tuple | Mapping | str | bytes) or hasattr(data, "__array__")
+    is_a_stream = not (is_in_memory or isinstance(data, keras.utils.PyDataset)) and length_of(data)
+    return Stream(data, remembers=True) if is_a_stream else data

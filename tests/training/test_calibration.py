@@ -8,8 +8,10 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
+from qat_plugin.analysis.tuning.candidates import Candidates
 from qat_plugin.calibration.batches import Batches
 from qat_plugin.in_place.flat_view import trace_quantized
+from qat_plugin.planning.settings import Settings
 from tests.shapes import chain, dicts_in_and_out, siamese
 from tests.support import calibrated, dense_net, inputs_for, scales
 
@@ -126,6 +128,19 @@ def test_a_batch_of_another_size_does_not_shrink_the_sample(qmodel, sizes, limit
     data = Loader([np.ones((size, 6), "float32") for size in sizes])
     batches = Batches(data, trace_quantized(qmodel, "calibrate"), "The data", limit)
     assert least <= sum(len(batch.inputs[0]) for batch in batches) <= limit
+
+
+def test_the_trials_of_tune_take_no_pass_of_their_own_over_the_data():
+    passes = []
+
+    class Counting(Loader):
+        def __iter__(self):
+            passes.append(self)
+            return super().__iter__()
+
+    candidates = Candidates(dense_net(), Counting([X[:16]] * 2), Settings("w8a8", ()), "tensorrt", None)
+    np.testing.assert_array_equal(scales(candidates.quantized([])), scales(candidates.quantized([])))
+    assert len(passes) == 1
 
 
 def test_calibration_sees_the_end_of_a_sorted_dataset(qmodel):

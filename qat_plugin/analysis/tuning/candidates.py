@@ -12,6 +12,7 @@ from qat_plugin.analysis.sensitivity import Sensitivity, float32_view
 from qat_plugin.analysis.tuning.options import Options
 from qat_plugin.analysis.tuning.result import print_progress
 from qat_plugin.calibration.batches import Batch, Batches
+from qat_plugin.calibration.streams import for_repeated_sampling
 from qat_plugin.errors import held_warnings
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.planning.schemes import Rule
@@ -30,7 +31,7 @@ _CHOICES_PER_LAYER = 4
 class Candidates:
     def __init__(self, model: keras.Model, data: Any, settings: Settings, target: str, keep_class: bool | None) -> None:
         self.settings = settings
-        self._model, self._data, self._target = model, data, target_named(target)
+        self._model, self._data, self._target = model, for_repeated_sampling(data), target_named(target)
         self._keep_class = keep_class
 
     def _fresh_data(self) -> Any:
