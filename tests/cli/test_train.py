@@ -308,7 +308,8 @@ def test_a_quantized_file_trains_on_and_a_failed_export_costs_nothing_else(capsy
     plain = classifier()
     # ONNX lacks this function.
     model = keras.Model(plain.inputs[0], keras.ops.erfinv(keras.ops.tanh(plain.outputs[0]) / 2))
-    qat.quantize(model, "w4a8").save("float.keras")
+    with pytest.warns(qat.QATWarning, match="export will refuse this model. ONNX has no form"):
+        qat.quantize(model, "w4a8").save("float.keras")
     assert run(f"{COMMAND} onnx saved_model --epochs 1") == 1
     assert "The onnx export failed" in capsys.readouterr().err
     exports = read("qat-run/metrics.json")["exports"]

@@ -38,7 +38,7 @@ def test_every_conv_and_dense_layer_of_an_application_is_int8(name, kernels, sch
 @pytest.mark.parametrize(
     ("options", "sizes"), [once({"batch_size": 4}, "4"), ({"float16": True}, "1 to 32, tuned for 8")]
 )
-def test_the_report_names_the_builder_and_what_was_not_run(options, sizes, tmp_path):
+def test_the_report_names_the_builder_and_what_was_not_run(options, sizes, without_mending, tmp_path):
     qmodel, x = calibrated(awkward_net(), "w4a4")
     report = qat.export(qmodel, tmp_path / "model.engine", format="tensorrt", validation_data=x, **options)
     assert len(report.integer_layers) == 4
