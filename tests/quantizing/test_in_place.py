@@ -97,7 +97,10 @@ def test_a_block_that_cannot_run_in_a_graph_stays_in_float_with_its_reason():
         def call(self, x):
             return self.dense(x) * float(x.numpy().std() > 0)
 
-    with pytest.warns(qat.QATWarning, match=r"eager \(Eager cannot be opened, because .*numpy"):
+    with (
+        pytest.warns(qat.QATWarning, match="export will refuse this model. The model cannot be traced"),
+        pytest.warns(qat.QATWarning, match=r"eager \(Eager cannot be opened, because .*numpy"),
+    ):
         qmodel = qat.quantize(blocks.functional((6,), Eager(name="eager"), blocks.head()), "w8")
     assert list(wrappers(qmodel)) == ["head"]
 
