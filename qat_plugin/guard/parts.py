@@ -159,8 +159,8 @@ class OutputSlices:
         if not self._are_logits:
             return in_three_axes(values.astype(float))
         # In float32 and in place, or this would take longer than the model does.
-        values = in_three_axes(values.astype(np.float32))
-        values -= values.max(-1, keepdims=True)
+        values = in_three_axes(values)
+        values = (values - values.max(-1, keepdims=True)).astype(np.float32, copy=False)
         np.exp(values, out=values)
         values /= values.sum(-1, keepdims=True)
         return values
