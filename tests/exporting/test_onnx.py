@@ -37,7 +37,7 @@ class File:
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", once("w4a8"), "w4a4"])
-def test_the_trained_integers_feed_each_op_directly(scheme, tmp_path):
+def test_the_trained_integers_feed_each_op_directly(scheme, without_mending, tmp_path):
     qmodel, x = calibrated(awkward_net(), scheme)
     file = File(qmodel, tmp_path, validation_data=x)
     assert list(file.weighted) == file.report.integer_layers == ["stem", "depthwise", "project", "logits"]
@@ -157,8 +157,10 @@ def test_an_op_that_onnx_lacks_is_named(tmp_path):
     import tensorflow as tf
 
     model = chain((4,), layers.Dense(4), layers.Lambda(tf.math.digamma, output_shape=(4,)))
+    with pytest.warns(qat.QATWarning, match="export will refuse this model.*Digamma"):
+        qmodel, _ = calibrated(model)
     with pytest.raises(qat.QATError, match="Digamma"):
-        File(calibrated(model)[0], tmp_path)
+        File(qmodel, tmp_path)
 
 
 def test_float16_with_a_bilinear_resize_and_an_argmax(tmp_path):
