@@ -10,7 +10,7 @@ from qat_plugin.guard.examples import Examples
 from qat_plugin.guard.mending import cheapest_mends
 from qat_plugin.guard.simulation import Rounder
 from qat_plugin.layers.activation import Quantizer
-from qat_plugin.layers.lookup import forget_traces, without_dormant
+from qat_plugin.layers.lookup import without_dormant
 from qat_plugin.layers.mends import Change, Mend, tally
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.histogram import Histogram
@@ -23,7 +23,6 @@ Histograms = dict[Quantizer, Histogram]
 
 
 def mend(
-    qmodel: keras.Model,
     source: Graph,
     graph: Graph,
     examples: Examples,
@@ -35,7 +34,7 @@ def mend(
 ) -> Damage | None:
     """Returns the damage that is left.
 
-    `source` has the layers of `qmodel`, and `graph` is its copy in float32. Both get the mends. The kernels in
+    `source` has the model's own layers, and `graph` is its copy in float32. Both get the mends. The kernels in
     `unrounded` are judged as if in float.
     """
     own = {copy.op: node.op for node, copy in zip(source.nodes, graph.nodes, strict=True)}
@@ -53,7 +52,6 @@ def mend(
             damage = diagnosis.damage(after_mending=True)
             break
         made |= mends
-        forget_traces(qmodel)
         for layer, each in mends.items():
             layer.set_mend(each)
             own[layer].set_mend(each)

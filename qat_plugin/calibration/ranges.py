@@ -13,6 +13,7 @@ from qat_plugin.calibration.batches import Batches
 from qat_plugin.calibration.mending import Histograms, mend
 from qat_plugin.calibration.reconstruction import Reconstruction, not_finite
 from qat_plugin.calibration.smoothing import sites_of, smooth
+from qat_plugin.checkpoints.changes import follow_changes
 from qat_plugin.errors import QATError
 from qat_plugin.guard.damage import Damage, warn_of
 from qat_plugin.guard.diagnosis import find_damage
@@ -101,6 +102,8 @@ def set_ranges(
         for layer, each in mends.items():
             layer.set_mend(each)
         raise
+    if mends or mends_of(qmodel):
+        follow_changes(qmodel)
     warn_of(damage)
 
 
@@ -160,7 +163,6 @@ def _set_ranges(
     damage = None
     if guarded:
         damage = mend(
-            qmodel,
             source,
             graph,
             examples,

@@ -10,9 +10,10 @@ from typing import Any
 import h5py
 import keras
 
+from qat_plugin.checkpoints.changes import described_changes, follow_changes
 from qat_plugin.errors import QATWarning
 from qat_plugin.layers.dormancy import MayBeDormant
-from qat_plugin.layers.lookup import forget_traces, layers_of, mends_of
+from qat_plugin.layers.lookup import forget_traces, layers_of
 from qat_plugin.layers.mends import Mendable
 from qat_plugin.layers.plans import (
     REMEDY,
@@ -89,7 +90,7 @@ def _outline(config: dict[str, Any]) -> tuple[Any, ...]:
 
 def _arithmetic(model: keras.Model) -> tuple[Any, ...]:
     """What a file may change, and a trace has as constants."""
-    return mends_of(model), [layer.qtype for layer in layers_of(model, QuantizedLayer)]
+    return described_changes(model), [layer.qtype for layer in layers_of(model, QuantizedLayer)]
 
 
 @contextlib.contextmanager
@@ -117,6 +118,6 @@ def undone_on_error(model: keras.Model) -> Iterator[list[warnings.WarningMessage
             vars(layer).update(own)
         raise
     if arithmetic != _arithmetic(model):
-        forget_traces(model)
+        follow_changes(model)
     for warning in held:
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -11,7 +11,7 @@ from qat_plugin.errors import QATError
 from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
-from qat_plugin.layers.mends import Change
+from qat_plugin.layers.mends import IDLE, Change
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics import following, tracking
@@ -26,7 +26,6 @@ from qat_plugin.versioning import Versioned, serializable
 # Peaks are read from every value. The logged error, and the spread that a coarse type starts from, come from samples.
 _MEASURED_PER_EXAMPLE = 2048
 _SPREAD_PER_EXAMPLE = 512
-_IDLE = "idle"
 # That of a 16-bit result which lies in ±1.
 WIDE_FIXED_SCALE = 1 / -INT16.low
 
@@ -68,10 +67,10 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
     @property
     def idle(self) -> bool:
         """Whether it keeps its range but does not round, because the ops at that end of the model stay in float."""
-        return _IDLE in self.record
+        return IDLE in self.record
 
     def set_idle(self, idle: bool) -> None:
-        self.note(**{_IDLE: idle or None})
+        self.note(**{IDLE: idle or None})
 
     def frozen(self, name: str) -> "FrozenQuantizer":
         scale, zero_point = float(self.scale()), int(self.zero_point())
@@ -88,11 +87,11 @@ class Quantizer(OwnLayer, MayBeDormant, Versioned, keras.Layer):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         if self.idle:
-            store[_IDLE] = 1
+            store[IDLE] = 1
 
     def load_own_variables(self, store: Any) -> None:
         entries = {key: store[key] for key in list(store.keys())}
-        self.set_idle(entries.pop(_IDLE, None) is not None)
+        self.set_idle(entries.pop(IDLE, None) is not None)
         super().load_own_variables(entries)
 
     def compute_output_spec(self, inputs: Any, **_: Any) -> keras.KerasTensor:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from qat_plugin.layers.plans import decoded, encoded
 
 # Keys of a layer's record. `RULED` marks a layer whose format is set by a rule of the user's.
-RULED, SMOOTHED, VERDICT, _MEND = "ruled", "smoothed", "verdict", "mend"
+RULED, SMOOTHED, VERDICT, MEND, IDLE = "ruled", "smoothed", "verdict", "mend", "idle"
 # A weights file has these in one entry.
-_FINDINGS, _FOUND_BY_CALIBRATION = "findings", (SMOOTHED, VERDICT, _MEND)
+_FINDINGS, _FOUND_BY_CALIBRATION = "findings", (SMOOTHED, VERDICT, MEND)
 
 
 class Change(enum.Enum):
@@ -46,14 +46,14 @@ class Mendable:
 
     @property
     def mend(self) -> Mend | None:
-        entry = self.record.get(_MEND)
+        entry = self.record.get(MEND)
         return Mend(Change[entry["change"]], entry["cause"], entry["cost"]) if entry else None
 
     def set_mend(self, mend: Mend | None) -> None:
-        self.note(**{_MEND: mend and {"change": mend.change.name, "cause": mend.cause, "cost": mend.cost}})
+        self.note(**{MEND: mend and {"change": mend.change.name, "cause": mend.cause, "cost": mend.cost}})
 
     def is_mended_with(self, change: Change) -> bool:
-        return _MEND in self.record and self.record[_MEND]["change"] == change.name
+        return MEND in self.record and self.record[MEND]["change"] == change.name
 
     def take_findings(self, record: Mapping[str, Any]) -> None:
         """Replace what calibration found here with what it found in the layer that has `record`."""

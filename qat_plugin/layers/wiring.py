@@ -13,7 +13,7 @@ from qat_plugin.tracing.importing import Imported
 
 def introduce_neighbours(graph: Graph, *, starts_scales: bool = True) -> None:
     """Give wrappers the input quantizer and the batch norm that they depend on, and then initialize their scales."""
-    _note_few_bits_after_norms(graph)
+    note_few_bits_after_norms(graph)
     imported = Imported(graph)
     for node in graph.layers():
         if not isinstance(node.op, QuantizedLayer):
@@ -33,7 +33,7 @@ def introduce_neighbours(graph: Graph, *, starts_scales: bool = True) -> None:
             node.op.fit_scales()
 
 
-def _note_few_bits_after_norms(graph: Graph) -> None:
+def note_few_bits_after_norms(graph: Graph) -> None:
     """Tell each batch norm the fewest bits below 8 that its outputs are rounded to before they reach a kernel."""
     widths: dict[Tensor, set[int]] = {}
     for node in reversed(graph.nodes):

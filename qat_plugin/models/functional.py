@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.checkpoints.changes import CarriesChanges
 from qat_plugin.checkpoints.finding import Origin, find_layers, write_keys
 from qat_plugin.checkpoints.loading import guard_loading, match_whole_h5_model
 from qat_plugin.layers.averaged_weights import expect_averaged_weights
@@ -20,7 +21,7 @@ from qat_plugin.versioning import serializable
 
 
 @serializable
-class Functional(SavesAdapters, StockFunctional):
+class Functional(CarriesChanges, SavesAdapters, StockFunctional):
     """Named as Keras's class is, because the weights file of a model around this one finds it by that name."""
 
     # What `quantize` made it from. A model that was loaded does not know.

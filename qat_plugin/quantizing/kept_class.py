@@ -12,6 +12,7 @@ from typing import Any
 import keras
 from keras import tree
 
+from qat_plugin.checkpoints.changes import CarriesChanges
 from qat_plugin.checkpoints.finding import FlatFile, find_quantizers, stopping_at_a_flat_file
 from qat_plugin.checkpoints.loading import guard_loading
 from qat_plugin.errors import QATError
@@ -130,7 +131,7 @@ def _set_trainable(block: keras.Layer, saved: list[list[Any]]) -> None:
     freeze_adapted_kernels(block)
 
 
-class _QuantizedModel(SavesAdapters, QuantizedInPlace):
+class _QuantizedModel(CarriesChanges, SavesAdapters, QuantizedInPlace):
     @property
     def layers(self) -> list[keras.Layer]:
         """The user's code may loop over these."""

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -209,6 +210,13 @@ def infers_shapes() -> bool:
     from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
     return in_symbolic_scope()
+
+
+def is_stateless() -> bool:
+    """Whether a `StatelessScope` is open."""
+    from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+    return in_stateless_scope()
 
 
 # The graph that Keras records between symbolic tensors
@@ -495,6 +503,43 @@ def applied_steps(optimizer: keras.Optimizer) -> int:
 
 
 # Saved files
+
+
+# By the model. TensorFlow matches objects by identity, and an attribute would be copied and saved with the model.
+_TEXT_STATES = weakref.WeakKeyDictionary[Any, Any]()
+
+
+class CheckpointsText:
+    """Mixin for models. A TensorFlow checkpoint gets their text only if there is one, so older ones still match."""
+
+    text_name: str
+    checkpoint_text: Callable[[], str]
+    restore_text: Callable[[str], None]
+
+    def _text_state(self) -> Any:
+        import tensorflow as tf
+
+        model: Any = weakref.proxy(self)
+
+        class State(tf.train.experimental.PythonState):
+            def serialize(self) -> str:
+                return model.checkpoint_text()
+
+            def deserialize(self, text: Any) -> None:
+                model.restore_text(tf.compat.as_text(text))
+
+        return _TEXT_STATES.setdefault(self, State())
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
+        if save_type == "checkpoint" and self.checkpoint_text():
+            return {**children, self.text_name: self._text_state()}
+        return children
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == self.text_name:
+            return self._text_state()
+        return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
 
 
 def class_in_files(cls: type) -> str:

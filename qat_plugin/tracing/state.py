@@ -30,6 +30,14 @@ def peek(variable: keras.Variable) -> np.ndarray | None:
         return np.asarray(value.numpy())
 
 
+def is_traced_by_tensorflow() -> bool:
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return not tf.executing_eagerly()
+
+
 def outside_any_trace() -> AbstractContextManager[Any]:
     """Ops run at once in it, even while TensorFlow traces a function."""
     if keras.backend.backend() != "tensorflow":
