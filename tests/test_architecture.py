@@ -13,7 +13,7 @@ MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for p
 # From the bottom up. A module may import from its own row and from those before it.
 ROWS = [
     "errors platforms process_settings tables distribute",
-    "numerics",
+    "numerics preprocessing",
     "ir",
     "tracing versioning",
     "decompose",

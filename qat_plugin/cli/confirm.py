@@ -82,7 +82,7 @@ def _model_and_inputs(name: str, options: argparse.Namespace) -> tuple[keras.Mod
     if any(tensor.dtype == "string" for tensor in graph.inputs):
         raise QATError(f"{name} takes text, which no engine does. Pass the model without its text preprocessing.")
     if options.data:
-        data = read_examples(options.data, options, model, _DATA_EXAMPLES)
+        data, _ = read_examples(options.data, options, model, _DATA_EXAMPLES)
         batches = [batch.inputs for batch in Batches(data, graph, "--data", _DATA_EXAMPLES)]
         inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
     elif any(None in tensor.shape[1:] for tensor in graph.inputs):

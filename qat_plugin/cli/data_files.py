@@ -9,11 +9,12 @@ import keras
 import numpy as np
 from keras import tree
 
+from qat_plugin.cli.description import Description
 from qat_plugin.cli.image_options import ImageOptions
 from qat_plugin.cli.options import given
 from qat_plugin.data.arrays import pair_in, read_npz
 from qat_plugin.data.classes import numbered
-from qat_plugin.data.pipeline import Pipeline
+from qat_plugin.data.pipeline import Pipeline, holds_pixels
 from qat_plugin.data.source import TRAINING, VALIDATION
 from qat_plugin.data.splits import open_split
 from qat_plugin.errors import QATError, warn
@@ -50,17 +51,19 @@ def read_arrays(path: Path | None, training: bool = False) -> Any:
 
 def read_examples(
     path: Path | None, options: argparse.Namespace, model: keras.Model, limit: int, training: bool = False
-) -> Any:
-    """At most `limit` images, from the training or the validation split if `path` has both."""
+) -> tuple[Any, Description]:
+    """At most `limit` images, from the training or the validation split if `path` has both, and what they tell."""
     stated = given(ImageOptions, options)
-    if path is None or not (stated or path.expanduser().is_dir()):
-        return read_arrays(path, training)
+    if path is None or not (stated.keys() - {"class_names"} or path.expanduser().is_dir()):
+        return read_arrays(path, training), Description()
     images = ImageOptions(**stated)
     count = class_count(model)
     pipeline = Pipeline(images.scaling(), _BATCH_SIZE, images.resize or "stretch")
     source = open_split(path.expanduser(), images.shape_for(model), images.class_names, training=training)
+    # Numbers have their own order, so the names only say what they stand for.
+    order = images.class_names if source.labels.dtype.kind == "U" else None
     try:
-        (source,), names = numbered([source], count, images.class_names, images.first_label)
+        (source,), names = numbered([source], count, order, images.first_label)
     except QATError as reason:
         source = dataclasses.replace(source, labels=np.zeros(len(source), int))
         names = []
@@ -72,8 +75,9 @@ def read_examples(
     # Nothing else would show that the preprocessing is wrong.
     if len(names) == count and has_ranges(model):
         hits = []
-        for images, labels in batches.take(4):
-            scores = tree.flatten(model.predict_on_batch(images))[0]
+        for pixels, labels in batches.take(4):
+            scores = tree.flatten(model.predict_on_batch(pixels))[0]
             hits.append(scores.argmax(-1) == labels)
         warn_of_guessing(np.concatenate(hits).mean(), len(names))
-    return batches if names else batches.map(lambda x, _: x)
+    description = Description(names if count else None, images.scaling() if holds_pixels(source) else None)
+    return (batches if names else batches.map(lambda x, _: x)), description

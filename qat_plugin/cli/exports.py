@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from qat_plugin.cli.activity import stage
+from qat_plugin.cli.description import Description
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import DEVICES
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
@@ -81,6 +82,7 @@ def export_each(
     input_shape: Sequence[int] | None,
     device: str | None = None,
     options: dict[str, Any] | None = None,
+    description: Description | None = None,
 ) -> tuple[list[ExportReport], dict[str, str]]:
     """The reports, and the reason for each format that failed. A failure does not cost the others."""
     reports = []
@@ -92,6 +94,7 @@ def export_each(
             batches = _with_progress(data) if hasattr(data, "cardinality") else data
             own = _device_for(name, device)
             given: dict[str, Any] = _options_for(name, options or {}) | {"input_shape": input_shape}
+            given |= description.options_for(name, own, path) if description else {}
             reports.append(export(qmodel, path, format=name, device=own, validation_data=batches, **given))
             print(reports[-1])
         except QATError as error:

@@ -8,8 +8,8 @@ from typing import Any
 from qat_plugin.cli.options import add_options, number, option
 from qat_plugin.data.decoding import require_input_size
 from qat_plugin.data.pipeline import RESIZINGS
-from qat_plugin.data.preprocessing import SCALINGS, Scaling
 from qat_plugin.errors import QATError
+from qat_plugin.preprocessing import SCALINGS, Scaling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,9 @@ class ImageOptions:
         "stretch the whole image (the default), or crop its middle as ImageNet's models expect", choices=RESIZINGS
     )
     class_names: list[str] | None = option(
-        "the class folders in the order of the model's outputs (default: alphabetical)", nargs="+", metavar="NAME"
+        "the classes in the order of the model's outputs (default: the folders, alphabetical)",
+        nargs="+",
+        metavar="NAME",
     )
     first_label: int | None = option(
         "the label of the model's first output, where the data has only some of its classes",

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     if options.float_model:
         float_model = open_model(options.float_model, options.allow_code)
     doing("Reading the data")
-    data = read_examples(options.data, options, model, max(options.max_samples, CALIBRATION_SAMPLES))
+    data, _ = read_examples(options.data, options, model, max(options.max_samples, CALIBRATION_SAMPLES))
     ready = is_quantized(model) and has_ranges(model) and options.target in (None, target_of(model).name)
     doing("Quantizing")
     # The report tells of any damage, once.

@@ -32,6 +32,7 @@ from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.scoring import compile_classifier, gives_logits, score
 from qat_plugin.cli.training.settings import PATH_KEYS, RunSettings
 from qat_plugin.cli.training.team import Team
+from qat_plugin.data.pipeline import holds_pixels
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.rehearsal import try_on_device
 from qat_plugin.exporting.staging import check_destination
@@ -72,6 +73,7 @@ def _lead(settings: RunSettings, folder: RunFolder, team: Team, allow_code: bool
     if resuming and is_of_a_sample(folder.metrics["data"]["fingerprint"]):
         _complete_fingerprint(model, examples, folder)
     folder.begin(settings, {"model": start.fingerprint(settings), "data": examples.description}, resuming)
+    folder.record(holds_pixels=all(map(holds_pixels, examples.sources)))
     run = Run(settings, examples, folder, team, allow_code)
     try:
         if resuming:
@@ -208,6 +210,7 @@ def _deliver(
             examples.shape,
             settings.device,
             settings.export_options(),
+            folder.description(),
         )
     examples.require_unchanged()
     done: dict[str, Any] = {e.format: dataclasses.asdict(e) | {"path": e.path.name} for e in exports}

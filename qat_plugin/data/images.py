@@ -9,9 +9,9 @@ from typing import Any
 from qat_plugin.data.classes import numbered
 from qat_plugin.data.decoding import require_input_size
 from qat_plugin.data.pipeline import Pipeline
-from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.data.splits import open_splits
 from qat_plugin.errors import QATError
+from qat_plugin.preprocessing import function_for
 
 CALIBRATION_SAMPLES = 1024
 
@@ -55,11 +55,7 @@ def load_images(
     """
     import tensorflow as tf
 
-    scale = SCALINGS.get(preprocessing) if isinstance(preprocessing, str) else preprocessing
-    if not callable(scale):
-        raise QATError(
-            f"Unknown preprocessing {preprocessing!r}. Choose from {', '.join(SCALINGS)}, or pass a function."
-        )
+    scale = function_for(preprocessing)
     if not (isinstance(input_shape, Sequence) and all(isinstance(size, int) and size > 0 for size in input_shape)):
         raise QATError(f"input_shape is {input_shape}. Give every size but the batch's, as in (224, 224, 3).")
     if len(input_shape) == 3:

@@ -8,9 +8,9 @@ import numpy as np
 
 from qat_plugin.data.arrays import Arrays
 from qat_plugin.data.faintness import NEARLY_BLACK
-from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.data.source import Source
 from qat_plugin.errors import QATError, warn
+from qat_plugin.preprocessing import SCALINGS
 
 RESIZINGS = ("stretch", "crop")
 AUGMENTATIONS = ("none", "flip", "crop")
@@ -18,14 +18,20 @@ AUGMENTATIONS = ("none", "flip", "crop")
 _CENTRE_CROP_SHARE = 0.875
 
 
+def holds_pixels(source: Source) -> bool:
+    """Whether its values are in 0..255, as opposed to arrays that are scaled already."""
+    if not isinstance(source, Arrays):
+        return True
+    # Resizing or noise takes pixels of 0..1 a little past 1.
+    return bool(source.rows.min() >= 0 and 2 <= source.rows.max() <= 255)
+
+
 def _check_pixel_range(source: Arrays) -> None:
     brightest = source.rows.max(axis=tuple(range(1, source.rows.ndim))).astype(float)
-    lowest, highest = float(source.rows.min()), brightest.max()
     start = f"The preprocessing takes pixels of 0 to 255, but {source.path} holds"
     remedy = 'Scale them to that range or, if they are what the model takes, the preprocessing is "raw".'
-    # Resizing or noise takes pixels of 0..1 a little past 1.
-    if lowest < 0 or not 2 <= highest <= 255:
-        raise QATError(f"{start} {lowest:g} to {highest:g}. {remedy}")
+    if not holds_pixels(source):
+        raise QATError(f"{start} {float(source.rows.min()):g} to {brightest.max():g}. {remedy}")
     if (usual := np.median(brightest[brightest > 0])) <= NEARLY_BLACK:
         warn(f"{start} examples that mostly stay within 0 to {usual:g}. {remedy}")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 TFTRT_MANIFEST = Path("assets", "qat_plugin_tftrt_graph.json")
+# TensorFlow keeps this folder for what its own loader does not read.
+SAVED_METADATA = Path("assets.extra", "qat_plugin_metadata.json")
 NETWORK_NAME = "qat_plugin"
 
 _HEAD_BYTES = 1 << 16
@@ -63,7 +65,7 @@ def foreign_entry(folder: Path) -> Path | None:
         if assets is None or (folder / entry).is_symlink():
             return entry
         if (folder / entry).is_dir():
-            is_own = entry.as_posix() in ("assets", "debug", "variables")
+            is_own = entry.as_posix() in ("assets", "assets.extra", "debug", "variables")
         else:
             is_own = entry in assets or bool(_OF_A_SAVED_MODEL.fullmatch(entry.as_posix()))
         if not is_own:
@@ -84,7 +86,7 @@ def _assets_of_export(file: Path) -> set[Path] | None:
         return None
     if len(graphs) != 1 or not _serves_our_function(graphs[0].object_graph_def.nodes):
         return None
-    return {TFTRT_MANIFEST, *(Path("assets", asset.filename) for asset in graphs[0].asset_file_def)}
+    return {TFTRT_MANIFEST, SAVED_METADATA, *(Path("assets", asset.filename) for asset in graphs[0].asset_file_def)}
 
 
 def _serves_our_function(objects: Any) -> bool:

@@ -30,6 +30,8 @@ class _Format:
     # Whether its writer needs attention split into single ops.
     decomposes_attention: bool = False
     has_fixed_batch: bool = False
+    # Whether it has a place for class names and the preprocessing.
+    has_metadata: bool = False
 
     def writer(self, device: Device | None = None) -> ModuleType:
         module = f"devices.{device.module}" if device else self.module
@@ -37,13 +39,14 @@ class _Format:
 
 
 FORMATS = {
-    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS), simulates=True),
+    "saved_model": _Format("saved_model", is_folder=True, targets=tuple(TARGETS), simulates=True, has_metadata=True),
     "onnx": _Format(
         "onnx.file",
         extra="onnx",
         packages=_ONNX_PACKAGES,
         options=("float16", "int8_weights", "assume_vnni", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
+        has_metadata=True,
         decomposes_attention=True,
     ),
     "litert": _Format(
@@ -52,6 +55,7 @@ FORMATS = {
         packages=("ai_edge_litert",),
         options=("int8_io", "int8_weights", "assume_vnni", "allow_fallback"),
         targets=("litert",),
+        has_metadata=True,
     ),
     "stablehlo": _Format(
         "stablehlo.file",

@@ -9,6 +9,7 @@ import numpy as np
 
 from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.devices.table import Device
+from qat_plugin.exporting.metadata.content import Metadata
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run
 from qat_plugin.ir.ops import Recurrent
@@ -54,6 +55,7 @@ class Job:
     will_be_run: bool = False
     target: Target = TENSORRT
     device: Device | None = None
+    metadata: Metadata = field(default_factory=Metadata)
 
     @property
     def halves_kernels(self) -> bool:

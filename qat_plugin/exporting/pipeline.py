@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from qat_plugin.decompose.table import Stage
 from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.metadata.arguments import metadata_for
 from qat_plugin.exporting.report import DAMAGE, ON_THE_CPU, ExportReport
 from qat_plugin.exporting.request import check_request, check_target, format_for, target_in, wanted_options
 from qat_plugin.exporting.staging import data_file, size_of, staged
@@ -68,6 +69,8 @@ def export(
     int8_weights: bool = False,
     assume_vnni: bool = False,
     save_reference: str | os.PathLike[str] | None = None,
+    class_names: Sequence[str] | None = None,
+    preprocessing: str | Callable[[Any], Any] | None = None,
 ) -> ExportReport:
     """Write `qmodel` to `path` and report on the result. A failed check raises and leaves `path` as it was.
 
@@ -86,10 +89,14 @@ def export(
 
     `device` is `"micro"`, an Ethos-U such as `"ethos-u55-128"`, or `"openvino"`. It sets the format and the options
     that are left out, and that device's own tool judges the file.
+
+    `class_names` and `preprocessing` are as for `data.load_images`. The file states them in its metadata, for the
+    application to read. It still takes what the model takes.
     """
     options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
     options["assume_vnni"] = assume_vnni
     request = {**options, "validation_data": validation_data, "save_reference": save_reference, "device": device}
+    request |= {"class_names": class_names, "preprocessing": preprocessing}
     format = format_for(qmodel, format, device)
     destination = check_request(path, format, request)
     check_target(qmodel, format, request)
@@ -99,6 +106,7 @@ def export(
     options = wanted_options(format, device, {**options, "batch_size": batch_size})
     options["will_be_run"] = validation_data is not None
     graph = trace_quantized(qmodel, "export")
+    options["metadata"] = metadata_for(graph, class_names, preprocessing)
     target = target_in(format, qmodel, request)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
@@ -132,6 +140,7 @@ def export(
         artifact.not_checked.append(_OUTDATED)
     if mends := mends_of(qmodel):
         artifact.details["Mended with"] = tally(mends.values())
+    artifact.details |= _metadata_details(job, format)
     if graph.preprocess:
         names = ", ".join(spec.name for spec in job.inputs)
         artifact.details["Preprocessor"] = f"not in the file, which takes what that gives: {names}"
@@ -152,6 +161,17 @@ def export(
         not_checked=artifact.not_checked,
         **figures,
     )
+
+
+def _metadata_details(job: Job, format: str) -> dict[str, str]:
+    """It also warns of what a `.tflite` file cannot state."""
+    if not job.metadata or format != "litert" or (job.device and job.device.is_embedded):
+        return job.metadata.details()
+    # It imports LiteRT.
+    from qat_plugin.exporting.metadata import mediapipe, tflite
+
+    tflite.warn_of_gaps(job.metadata)
+    return job.metadata.details() | mediapipe.verdict(job)
 
 
 def _refuse(damage: str, is_allowed: bool) -> None:

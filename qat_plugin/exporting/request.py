@@ -64,6 +64,17 @@ def _check_device(device: Device, name: str, path: Path) -> None:
     require_installed(device.package, extra=device.extra, purpose=f'device="{device.name}"')
 
 
+def why_no_metadata(name: str, device: str | None, path: Path) -> str:
+    """Why the file cannot hold class names or a preprocessing, or nothing if it can."""
+    if not FORMATS[name].has_metadata:
+        takers = ", ".join(other for other, known in FORMATS.items() if known.has_metadata)
+        return f"Only the formats {takers} hold them, and {name} does not."
+    if device and device_named(device).is_embedded and not c_array.is_source(path):
+        other = " A C array, such as model.h, has them as constants." if device == "micro" else ""
+        return f"On {device} they would take flash, and nothing would read them.{other}"
+    return ""
+
+
 def check_request(path: str | os.PathLike[str], name: str, options: dict[str, Any]) -> Path:
     """The destination, if the format can be written there, on this machine and with these options."""
     if name not in FORMATS:
@@ -83,6 +94,9 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
         _check_device(device_named(options["device"]), name, destination)
     elif name == "litert" and c_array.is_source(destination):
         raise QATError(f'{destination.name} would be a binary file. For a C array, pass device="micro".')
+    described = [option for option in ("class_names", "preprocessing") if options.get(option) is not None]
+    if described and (reason := why_no_metadata(name, options.get("device"), destination)):
+        raise QATError(f"Leave out {' and '.join(described)}. {reason}")
     check_destination(destination, FORMATS[name].is_folder)
     if options.get("save_reference"):
         _check_reference(Path(options["save_reference"]).expanduser(), destination, options.get("validation_data"))

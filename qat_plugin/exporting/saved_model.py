@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.earlier_export import SAVED_METADATA
 from qat_plugin.exporting.fake_quant_emitter import FakeQuantEmitter
 from qat_plugin.exporting.job import Artifact, Job, Nesting
 from qat_plugin.exporting.signature import Run
@@ -20,6 +21,9 @@ def write(job: Job, path: Path) -> Artifact:
     emitter = FakeQuantEmitter(job)
     # Keras's XLA functions stay, as they are what lets a CPU run channels-first and grouped convolutions in 3D.
     save(job, program_function(job, emitter.program, emitter.compute, inline=False, any_op=True), path)
+    if job.metadata:
+        (path / SAVED_METADATA).parent.mkdir()
+        (path / SAVED_METADATA).write_text(job.metadata.as_json(), "utf-8")
     if missing := emitter.quantizers() - count_ops(path):
         raise QATError(f"The SavedModel lacks quantizers that the model has: {dict(missing)}.")
     return Artifact(

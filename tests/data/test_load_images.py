@@ -9,7 +9,7 @@ from PIL import Image
 
 import qat_plugin as qat
 from qat_plugin.data.decoding import decode
-from qat_plugin.data.preprocessing import SCALINGS
+from qat_plugin.preprocessing import SCALINGS
 from tests.images import NAMES, encoded, examples, load, pixels, write_folder, write_records, write_shards
 
 

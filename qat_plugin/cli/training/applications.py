@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
-from qat_plugin.data.preprocessing import SCALINGS
 from qat_plugin.errors import QATError, suggestion
+from qat_plugin.preprocessing import scaling_of
 
 
 def application_named(name: str) -> Callable[..., keras.Model]:
@@ -21,9 +20,10 @@ def application_named(name: str) -> Callable[..., keras.Model]:
 
 def own_preprocessing(application: Callable[..., keras.Model]) -> str:
     """The name of what its `preprocess_input` does."""
-    pixel = np.array([[[[10, 100, 200]]]], np.float32)
-    wanted = application.__globals__["preprocess_input"](pixel.copy())
-    return next(name for name, scaling in SCALINGS.items() if np.allclose(scaling(pixel), wanted, atol=1e-4))
+    scaling = scaling_of(application.__globals__["preprocess_input"], (1, 1, 3))
+    assert scaling
+    assert scaling.name
+    return scaling.name
 
 
 def build(

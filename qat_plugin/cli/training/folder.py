@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 import keras
 
+from qat_plugin.cli.description import Description
 from qat_plugin.cli.exports import FILE_NAMES
 from qat_plugin.cli.paths import require_no_input
 from qat_plugin.cli.training.settings import FORMAT_VERSION, FREE_KEYS, PATH_KEYS, RunSettings
@@ -35,6 +36,17 @@ def _write_json(values: dict[str, Any], path: Path) -> None:
     with staged(path, is_owned=True) as draft:
         # A path may hold bytes that are no UTF-8.
         draft.write_text(f"{text}\n", "utf-8", "backslashreplace")
+
+
+def description_of_run(model_file: Path) -> Description:
+    """What the run knows that wrote this model, if one did."""
+    file = model_file.expanduser().resolve()
+    folder = file.parent.parent if _CHECKPOINT.fullmatch(file.name) else file.parent
+    try:
+        run = RunFolder(folder, as_worker=True)
+    except QATError:  # The folder has another program's metrics.json.
+        return Description()
+    return run.description() if file in run.models() else Description()
 
 
 class RunFolder:
@@ -140,6 +152,21 @@ class RunFolder:
         if not self.checkpoint.exists():
             raise QATError(f"{self.checkpoint} is gone. qat-plugin export still takes a model.keras. {_ELSEWHERE}")
         return True
+
+    def models(self) -> set[Path]:
+        """The model files that the run has written."""
+        if "calibrated" not in self.metrics:
+            return set()
+        from_a_name = [self.float_model] if self.metrics["settings"]["weights"] else []
+        return {self.model, self.calibrated_model, *from_a_name, *self._checkpoints()}
+
+    def description(self) -> Description:
+        settings = RunSettings(**self.metrics["settings"])
+        # Arrays may have been scaled already, and an earlier release did not record whether they were.
+        holds_pixels = self.metrics.get(
+            "holds_pixels", settings.preprocessing != "raw" or not settings.data.endswith(".npz")
+        )
+        return Description(self.metrics["data"]["classes"], settings.scaling() if holds_pixels else None)
 
     def require_no_input(self, settings: RunSettings) -> None:
         inputs = [Path(name) for name in (settings.model, settings.weights) if name]

@@ -12,6 +12,7 @@ from qat_plugin.exporting.devices import c_array, micro_runtime
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.litert.file import IntegerFile
 from qat_plugin.exporting.litert.flatbuffer import Builder
+from qat_plugin.exporting.metadata.c_source import constants
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.worker import Worker
 
@@ -32,7 +33,7 @@ def write(job: Job, path: Path) -> Artifact:
     }
     if c_array.is_source(path):
         notes = ["A model for LiteRT Micro, written by qat_plugin.", details["Ops to register"]]
-        path.write_text(c_array.source_of(file.content, path, arena, notes), "ascii")
+        path.write_text(c_array.source_of(file.content, path, arena, notes) + constants(job.metadata, path), "ascii")
         details["C names"] = "{0}_data, {0}_size and {0}_arena_size".format(c_array.symbol_for(path))
     else:
         path.write_bytes(file.content)

@@ -13,6 +13,7 @@ from qat_plugin.exporting.litert import runtime
 from qat_plugin.exporting.litert.converter import convert_function
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
+from qat_plugin.exporting.metadata.tflite import finished
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.storage import unstored
@@ -44,7 +45,7 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
     left = [node.name for node in kernels if not has_weights_only_op(node)]
     writer = WeightsOnlyWriter(job)
-    content = writer.builder.finish(writer.inputs, writer.outputs)
+    content = finished(writer.builder, writer.inputs, writer.outputs, job)
     run = OpenFile(worker, runtime.Runner, content)
     ops, _ = worker.call(runtime.inspect, run.runner, content)
     path.write_bytes(content)
@@ -70,7 +71,7 @@ class IntegerFile:
             self._job = job
             self._worker = worker
             self.writer = Writer(job, worker)
-            self.content = self.writer.builder.finish(self.writer.inputs, self.writer.outputs)
+            self.content = finished(self.writer.builder, self.writer.inputs, self.writer.outputs, job)
             self._run = OpenFile(worker, runtime.Runner, self.content)
             self._ops, self._end_qparams = worker.call(runtime.inspect, self._run.runner, self.content)
 

@@ -209,7 +209,9 @@ class Builder:
                 found.append(WrittenOp(names[op.opcodeIndex], number, layers[result], graph.tensors[result].name))
         return found
 
-    def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
+    def finish(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], metadata: Mapping[str, bytes] | None = None
+    ) -> bytes:
         self.graph.inputs = [value.index for value in inputs.values()]
         self.graph.outputs = [value.index for value in outputs.values()]
         maps = [
@@ -218,6 +220,7 @@ class Builder:
         ]
         name_tensors([self.graph, *self.subgraphs], self._layers)
         opcodes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
+        entries = [schema.MetadataT(name, self.buffer(data)) for name, data in (metadata or {}).items()]
         model = schema.ModelT(
             version=3,
             operatorCodes=[
@@ -226,6 +229,7 @@ class Builder:
             subgraphs=[self.graph, *self.subgraphs],
             description="qat_plugin",
             buffers=[_AlignedBuffer(data) for data in self._buffers],
+            metadata=entries or None,
             signatureDefs=[schema.SignatureDefT(*maps, signatureKey="serving_default")],
         )
         builder = flatbuffers.Builder(sum(map(len, self._buffers)) + 2**20)

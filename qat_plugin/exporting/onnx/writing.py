@@ -91,6 +91,7 @@ def write_model(job: Job, path: Path, *, packs: bool = False, for_an_engine: boo
         fusion.keep_quantizers_apart(graph)
     model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset
+    helper.set_model_props(model, job.metadata.as_properties())
     return Written(model, path, program, builder.products, builder.qvalues, list(terms))
 
 
