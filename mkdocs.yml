@@ -32,6 +32,7 @@ nav:
       - reference/bit_widths.md
       - reference/targets.md
       - reference/export.md
+      - reference/metadata.md
       - reference/devices.md
       - reference/gpu.md
       - reference/tftrt.md

@@ -56,5 +56,13 @@ results["fine-tuned"] = fit(qmodel, [qat.callbacks.QuantizationSchedule()])
 options.output.mkdir(parents=True, exist_ok=True)
 qmodel.save(options.output / "model.keras")
 (options.output / "classes.txt").write_text("\n".join(images.class_names), encoding="utf-8")
-print(qat.export(qmodel, options.output / "model.onnx", format="onnx", validation_data=images.validation))
+exported = qat.export(
+    qmodel,
+    options.output / "model.onnx",
+    format="onnx",
+    validation_data=images.validation,
+    class_names=images.class_names,
+    preprocessing="tf",
+)
+print(exported)
 print("Validation accuracy:", ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in results.items()))

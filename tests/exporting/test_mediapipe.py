@@ -1,5 +1,6 @@
 """The real MediaPipe, in the environment that `scripts/test --slow` makes for it."""
 
+import ctypes.util
 import json
 import os
 import shutil
@@ -30,7 +31,7 @@ found = {}
 for path in sys.argv[1:]:
     try:
         found[path] = classify(path)
-    except (RuntimeError, ValueError, NotImplementedError) as error:
+    except Exception as error:
         found[path] = str(error)
 json.dump(found, open("found.json", "w"))
 """
@@ -56,9 +57,9 @@ def by_colour(preprocessing, kernel=None, activation="softmax"):
     return qat.quantize(model, target="litert", calibration_data=scaling(PIXELS))
 
 
-def with_own_preprocessing(qmodel):
-    pixels = keras.Input((8, 8, 3))
-    return keras.Model(pixels, qmodel(keras.applications.resnet.preprocess_input(pixels)))
+def behind(function, qmodel, dtype="float32"):
+    pixels = keras.Input((8, 8, 3), dtype=dtype)
+    return keras.Model(pixels, qmodel(function(pixels)))
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +67,16 @@ def classified(tmp_path_factory):
     """For each file, the model's scores, the export's verdict and MediaPipe's answers."""
     if not (python := os.environ.get("QAT_TEST_MEDIAPIPE_PYTHON")):
         pytest.skip("scripts/test --slow provides MediaPipe")
+    if not all(map(ctypes.util.find_library, ["EGL", "GLESv2", "GL"])):
+        pytest.skip("MediaPipe needs the libraries EGL, GLESv2 and GL")
     if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
         pytest.skip("MediaPipe cannot be kept off the network here")
     folder = tmp_path_factory.mktemp("mediapipe")
     qmodels = {name: by_colour(name) for name in SCALINGS}
     files = {name: (qmodels[scaling], scaling, options) for name, (scaling, options) in FILES.items()}
-    files["own"] = with_own_preprocessing(qmodels["caffe"]), "raw", {}
+    files["own"] = behind(keras.applications.resnet.preprocess_input, qmodels["caffe"]), "raw", {}
+    files["own_torch"] = behind(keras.applications.densenet.preprocess_input, qmodels["torch"]), "raw", {}
+    files["uint8"] = behind(layers.Rescaling(1 / 255), qmodels["unit"], "uint8"), "raw", {"preprocessing": None}
     is_red = by_colour("tf", np.array([[2], [-1], [-1]]), "sigmoid")
     files["one_score"] = is_red, "tf", {"class_names": ["other", "red"]}
     results = {}
@@ -85,7 +90,7 @@ def classified(tmp_path_factory):
     return {name: (*results[name], found[name]) for name in files}
 
 
-@pytest.mark.parametrize("name", ["raw", "unit", "tf", "own"])
+@pytest.mark.parametrize("name", ["raw", "unit", "tf", "own", "own_torch", "uint8"])
 def test_it_names_the_class_of_a_photo_with_the_models_scores(name, classified):
     expected, verdict, found = classified[name]
     assert verdict == "ImageClassifier takes it"

@@ -35,7 +35,7 @@ def _obstacle(job: Job) -> str:
     if any(isinstance(node.op, Recurrent) for node in job.program.nodes):
         return "takes no loops"
     if scaling is None:
-        return "needs to know the preprocessing. Pass that too"
+        return "" if image.dtype == "uint8" else "needs to know the preprocessing. Pass that too"
     if scaling.to_bgr:
         return f"feeds only RGB. {_INTO_THE_MODEL}"
     if len({*scaling.mean}) > 1 or len({*scaling.std}) > 1 or min(scaling.std) < 0:
