@@ -12,13 +12,14 @@ _MOST_STREAMED = 2**17
 
 
 class Stream(keras.utils.PyDataset):
-    """A rising series of indices takes one pass. Gives None where the data ends before its stated length."""
+    """A rising series of indices takes one pass at most. Gives None where the data ends before its stated length."""
 
     def __init__(self, data: Any, *, remembers: bool = False) -> None:
         super().__init__()
         self._data, self._length = data, min(length_of(data), _MOST_STREAMED)
         self._elements: Iterator[Any] | None = None
         self._next_index = 0
+        self._may_jump = hasattr(data, "cardinality")
         self._remembered = functools.cache(self._read) if remembers else None
 
     def __len__(self) -> int:
@@ -27,7 +28,27 @@ class Stream(keras.utils.PyDataset):
     def __getitem__(self, index: int) -> Any:
         return self._remembered(index) if self._remembered else self._read(index)
 
+    @functools.cached_property
+    def _unoptimized(self) -> Any:
+        """tf.data would fuse a map with its batch into a step that cannot jump."""
+        import tensorflow as tf
+
+        options = tf.data.Options()
+        options.experimental_optimization.apply_default_optimizations = False
+        options.autotune.enabled = False
+        return self._data.with_options(options)
+
     def _read(self, index: int) -> Any:
+        if self._may_jump and index > self._next_index:
+            import tensorflow as tf
+
+            # Its prefetching would run the user's code at the same time.
+            self._elements = None
+            try:
+                return tf.data.experimental.at(self._unoptimized, index)
+            except tf.errors.OpError:
+                # Not every step of its pipeline can. An error in the data itself will come again.
+                self._may_jump = False
         if self._elements is None or index < self._next_index:
             self._elements, self._next_index = iter(self._data), 0
         skipped = index - self._next_index

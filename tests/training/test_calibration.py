@@ -130,6 +130,24 @@ def test_a_batch_of_another_size_does_not_shrink_the_sample(qmodel, sizes, limit
     assert least <= sum(len(batch.inputs[0]) for batch in batches) <= limit
 
 
+@pytest.mark.parametrize("can_jump", [True, False])
+def test_a_dataset_decodes_only_the_sample_where_it_can_jump(qmodel, can_jump):
+    decoded = tf.Variable(0)
+
+    def decode(index):
+        decoded.assign_add(1)
+        return tf.fill([6], tf.cast(index, "float32")), index
+
+    indices = tf.data.Dataset.range(1024)
+    if not can_jump:
+        indices = indices.filter(lambda _: True).apply(tf.data.experimental.assert_cardinality(1024))
+    data = indices.map(decode, num_parallel_calls=2).batch(8).prefetch(1)
+    batches = list(Batches(data, trace_quantized(qmodel, "calibrate"), "The data", 64))
+    assert batches[-1].labels[0] > 800
+    assert all(np.array_equal(batch.inputs[0][:, 0], batch.labels) for batch in batches)
+    assert (int(decoded) < 128) == can_jump
+
+
 def test_the_trials_of_tune_take_no_pass_of_their_own_over_the_data():
     passes = []
 
