@@ -1,5 +1,7 @@
 """`ExportModel` ships the very model whose logged score chose the epoch."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -170,3 +172,36 @@ def test_a_figure_from_steps_in_float_chooses_no_epoch(monitor, start, is_listed
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=worsen), *(pair if is_listed_first else reversed(pair))]
     qmodel.fit(X, Y, batch_size=len(X) // 4, epochs=4, verbose=0, callbacks=callbacks)
     assert_same(exported[0], by_epoch[best])
+
+
+@pytest.mark.parametrize(
+    ("way", "stop", "best"), [("backup", 2, 1), ("backup", None, 1), ("checkpoint", 2, 1), ("another run", 2, 3)]
+)
+def test_a_resumed_run_knows_the_epochs_before_its_stop(way, stop, best, tmp_path, monkeypatch):
+    """Without an epoch to stop in, it is stopped while it exports."""
+    exported, by_epoch = [], {}
+    monkeypatch.setattr(callback, "rehearse", lambda *_: None)
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    def fit(qmodel, stop, **options):
+        def score(epoch, logs):
+            logs["val_loss"] = [3, 1, 4, 2][epoch]
+            by_epoch[epoch] = qmodel.get_weights()
+
+        own = keras.callbacks.LambdaCallback(lambda epoch, _: epoch == stop and interrupt(), score)
+        backups = [keras.callbacks.BackupAndRestore(tmp_path / "backup")] * (way == "backup")
+        qmodel.fit(X, Y, epochs=4, verbose=0, callbacks=[own, ExportModel(tmp_path / "m"), *backups], **options)
+
+    first, second = compiled(), compiled()
+    monkeypatch.setattr(callback, "export", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(first, stop)
+    monkeypatch.setattr(callback, "export", lambda model, *_, **__: exported.append(model.get_weights()))
+    if way == "checkpoint":
+        second.set_weights(first.get_weights())
+    with pytest.warns(qat.QATWarning, match="No epoch in") if way == "another run" else contextlib.nullcontext():
+        fit(second, None, initial_epoch=0 if way == "backup" else stop)
+    assert_same(exported[0], by_epoch[best])
+    assert not list(tmp_path.iterdir())
