@@ -14,6 +14,7 @@ from qat_plugin.planning.settings import Settings
 from qat_plugin.planning.targets import target_named
 from qat_plugin.process_settings import logging_left_unconfigured
 from qat_plugin.quantizing.pipeline import check_policy, quantize_keras3
+from qat_plugin.tracing.graph import Graph
 
 
 @logging_left_unconfigured()
@@ -50,8 +51,13 @@ def quantize(
         target = target_for_device(device, target)
     settings, runtime = Settings(scheme, rules), target_named("tensorrt" if target is None else target)
     check_policy(dtype_policy)
+    graphs: list[Graph] = []
     rewrite = partial(
-        quantize_keras3, calibration_data=calibration_data, target=runtime.name, dtype_policy=dtype_policy
+        quantize_keras3,
+        calibration_data=calibration_data,
+        target=runtime.name,
+        dtype_policy=dtype_policy,
+        on_trace=graphs.append,
     )
     converted = convert_live(model) if is_keras2_model(model) else None
     if converted and converted.marked:
@@ -61,5 +67,5 @@ def quantize(
     if device is not None:
         try_on_device(qmodel, device)
     else:
-        try_unusual_calls(qmodel)
+        try_unusual_calls(qmodel, graphs[-1])
     return qmodel

@@ -81,8 +81,8 @@ def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> 
         warn(f"A trial of export(qmodel, device={device!r}) failed: {error}")
 
 
-def try_unusual_calls(qmodel: keras.Model) -> None:
-    """Warns if the target's converter does not take one of the model's calls."""
+def try_unusual_calls(qmodel: keras.Model, graph: Graph) -> None:
+    """Warns if the target's converter does not take one of the model's calls. `graph` may lack its mends."""
     target = target_of(qmodel)
     format = "litert" if target.integer_only else "onnx"
     can_export = keras.backend.backend() == "tensorflow" and all(map(find_spec, FORMATS[format].packages))
@@ -90,12 +90,11 @@ def try_unusual_calls(qmodel: keras.Model) -> None:
         return
     from qat_plugin.exporting.unusual_calls import has_unusual_calls
 
-    graph = trace_quantized(qmodel, "quantize")
     needs_input_shape = target.integer_only and any(None in x.shape[1:] for x in graph.inputs)
     with _without_side_effects():
         is_in_doubt = not needs_input_shape and has_unusual_calls(graph)
     # `quantize` has warned of the refusals that the target's table tells.
-    if not is_in_doubt or refusals(Imported(graph).program, target):
+    if not is_in_doubt or refusals(Imported(trace_quantized(qmodel, "quantize")).program, target):
         return
     try:
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, {})

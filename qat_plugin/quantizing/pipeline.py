@@ -1,6 +1,6 @@
 """The work of `quantize`: trace, plan, and rewrite onto copies of the layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,9 @@ def quantize_keras3(
     keep_class: bool | None = None,
     propagate_error: bool = True,
     guarded: bool = True,
+    on_trace: Callable[[Graph], None] = lambda _: None,
 ) -> keras.Model:
-    """`propagate_error` and `guarded` are passed to `set_ranges`."""
+    """`propagate_error` and `guarded` are passed to `set_ranges`. `on_trace` gets the new model's graph."""
     settings, runtime = Settings(scheme, rules), target_named(target)
     move = Retargeting(model, settings, runtime) if isinstance(model, keras.Model) and is_quantized(model) else None
     example = None
@@ -92,6 +93,7 @@ def quantize_keras3(
         if move:
             move.keep_groups(qmodel)
     graph = trace_quantized(qmodel, "quantize")
+    on_trace(graph)
     _warn_of_refusals(graph, runtime)
     if move:
         move.copy_kernel_scales(graph)
