@@ -19,7 +19,7 @@ def errors_over_noise(seed, target, path):
     qmodel = qat.quantize(graph.model, target=target, calibration_data=graph.x)
     # A free batch size and a fixed one take different ways through the converters.
     batch_size = len(graph.x) if seed % 2 else None
-    export_for(target, qmodel, path, batch_size=batch_size, validation_data=graph.x, allow_damage=True)
+    export_for(target, qmodel, path, batch_size=batch_size, validation_data=graph.x)
     ratios = []
     for found in run_every_way(target, path, graph.x):
         for value, actual in zip(graph.outputs, found, strict=True):
@@ -30,7 +30,6 @@ def errors_over_noise(seed, target, path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "seed"), [(target, seed) for target in SEEDS for seed in SEEDS[target]])
-@pytest.mark.filterwarnings("ignore:Quantization damages")
 def test_the_file_is_as_near_to_the_float_model_as_8_bits_allow(target, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(agreement, "_costs", lambda *_: {})
     assert max(errors_over_noise(seed, target, tmp_path / "file")) < 3

@@ -304,6 +304,24 @@ def test_two_classes_on_one_logit_from_arrays_in_float16():
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Quantization damages")
+def test_a_damaged_model_is_exported_by_the_same_command_with_allow_damage(capsys):
+    """A rule keeps 8 bits for a tensor whose first channel is huge, and unused."""
+    stack = layers.Conv2D(4, 1, name="stem"), layers.Conv2D(3, 1, name="mid"), layers.GlobalAveragePooling2D()
+    model = chain((8, 8, 3), *stack)
+    model.get_layer("stem").bias.assign([1e4, 0, 0, 0])
+    model.get_layer("mid").kernel.assign(model.get_layer("mid").kernel * np.float32([[0], [1], [1], [1]]))
+    qat.quantize(model, rules=[qat.Rule("mid", activation_bits=8)]).save("float.keras")
+    command = f"{COMMAND} onnx --epochs 0 --no-report"
+    assert run(command) == 1
+    assert "--allow-damage" in capsys.readouterr().err
+    assert not Path("qat-run/model.onnx").exists()
+    assert run(f"{command} --allow-damage") == 0
+    assert "Damage" in read("qat-run/metrics.json")["exports"]["onnx"]["details"]
+
+
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_quantized_file_trains_on_and_a_failed_export_costs_nothing_else(capsys):
     plain = classifier()
     # ONNX lacks this function.

@@ -12,6 +12,7 @@ import numpy as np  # noqa: E402
 
 import qat_plugin as qat  # noqa: E402
 from qat_plugin.tracing.inference import true_float32  # noqa: E402
+from tests.guard.models import off, outlier_token  # noqa: E402
 
 folder = Path(sys.argv[1])
 x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
@@ -83,4 +84,17 @@ expected = qmodel.predict(sequences, verbose=0)
 for made in qat.load_model(folder / "dotted.keras"), qat.freeze(qmodel), qat.strip(qmodel):
     np.testing.assert_allclose(made.predict(sequences, verbose=0), expected, atol=0.1)
 keras.saving.load_model(folder / "trained.keras")
+
+# A mended model gives its mends with its weights, and trains. On torch, it is calibrated from a real loader.
+uneven, tokens = outlier_token()
+data = tokens
+if results["backend"] == "torch":
+    loading = sys.modules["torch"].utils.data
+    data = loading.DataLoader(list(zip(tokens, range(len(tokens)), strict=True)), batch_size=16)
+qmodel, fresh = qat.quantize(uneven, calibration_data=data), qat.quantize(uneven)
+fresh.set_weights(qmodel.get_weights())
+expected = uneven.predict(tokens, verbose=0)
+fresh.compile("sgd", "mse")
+fresh.fit(tokens, expected, verbose=0, callbacks=[keras.callbacks.EarlyStopping("loss", restore_best_weights=True)])
+assert off(expected, fresh.predict(tokens, verbose=0)) < 0.1
 print(json.dumps(results))

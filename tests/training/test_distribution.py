@@ -37,6 +37,11 @@ def test_a_mirrored_model_exports(mirrored):
     assert mirrored["export error"] < 0.02
 
 
+def test_a_mended_model_trains_on_two_replicas(mirrored):
+    assert mirrored["mended"]["mends"] == 2
+    assert mirrored["mended"]["error"] < 0.1
+
+
 def test_an_overflow_on_the_second_replica_alone_is_skipped(mirrored):
     assert mirrored["ours"] == {"finite": True, "scales": [2, 2], "warned": False}
     assert (mirrored["stock"]["finite"], mirrored["stock"]["warned"]) == (False, True)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import qat_plugin as qat
+from tests.guard.models import mends, off, outlier_token
 from tests.support import quantizers, scales, throughout
 
 tf.config.set_logical_device_configuration(
@@ -66,4 +67,13 @@ for name, wrap in [("ours", qat.LossScaleOptimizer), ("stock", keras.optimizers.
         "scales": [float(scale) for scale in copies(qmodel.optimizer.dynamic_scale)],
         "warned": any(warning.category is qat.QATWarning for warning in caught),
     }
+uneven, tokens = outlier_token()
+with mirrored.scope():
+    mended = qat.quantize(uneven, calibration_data=tokens, target="litert")
+    fresh = qat.quantize(uneven, target="litert")
+    fresh.set_weights(mended.get_weights())
+    fresh.compile("sgd", "mse")
+expected = uneven(tokens).numpy()
+fresh.fit(tokens, expected, verbose=0)
+results["mended"] = {"mends": len(mends(fresh)), "error": off(expected, fresh.predict(tokens, verbose=0))}
 print(json.dumps(results))
