@@ -29,11 +29,25 @@ from qat_plugin.tracing.graph import Graph, KnownCall, Node
 from qat_plugin.tracing.handlers import handler_of, install_handler, make_known
 from qat_plugin.tracing.signatures import Signature
 
+# A key in a block's entry. It marks one whose own policies would round ids.
+IN_FLOAT32 = "in_float32"
+
 
 def install(call: Node, record: dict[str, Any]) -> None:
     """Changes the call's layer, and the layers inside it. Raises `Untraceable` if the record does not fit them."""
+    if record["layer"].get(IN_FLOAT32):
+        _widen_to_float32(call.op)
     _Installer(record).run(call)
     introduce_neighbours(flat_view(call.op))
+
+
+def _widen_to_float32(block: keras.Layer) -> None:
+    """All of its layers, as its code may mix their results. The parts that run for the kernels keep their policies."""
+    for layer in layers_of(block, keras.Layer):
+        if layer.dtype_policy.name.startswith("mixed"):
+            layer.dtype_policy = "float32"
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
 
 
 def record_of(block: keras.Layer) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.in_place.installing import saved, saved_slots
+from qat_plugin.in_place.installing import IN_FLOAT32, saved, saved_slots
 from qat_plugin.in_place.slots import READS, WRITES, Slot, Slots, Use, numbered_calls, owner_of, part_of, relative
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
@@ -134,7 +134,8 @@ class Recorder:
             node = self._graph.producer.get(node.inputs[0]) if keeps_quantization(node) else None
         return node
 
-    def record_of(self, block: Node, target: Target) -> dict[str, Any]:
+    def record_of(self, block: Node, target: Target, ids: set[Tensor]) -> dict[str, Any]:
+        """`ids` are floats that pick the rows of a table."""
         nodes = [node for node in self._graph.nodes if _scope(node) == block.name]
         declared = record_of(sublayers(block.op), nodes[0].declared) or None
         entries: dict[tuple[str, ...], dict[str, Any]] = {}
@@ -161,7 +162,15 @@ class Recorder:
                 if is_needed:
                     outer["inside"][calls[end].key] = entry
                 entry, is_needed = outer, True
-        return {"target": target.name, "layer": entries[owner_of([block])], "quantizers": quantizers}
+        root = entries[owner_of([block])]
+        if any(_may_round(call.op) for node in nodes if ids.intersection(node.inputs) for call in kept_calls(node)):
+            root[IN_FLOAT32] = True
+        return {"target": target.name, "layer": root, "quantizers": quantizers}
+
+
+def _may_round(op: Any) -> bool:
+    """Whether it casts its float inputs to 16 bits."""
+    return isinstance(op, keras.Layer) and op.autocast and "16" in op.compute_dtype
 
 
 def _with_part(entry: dict[str, Any], node: Node, calls: list[Node]) -> dict[str, Any]:

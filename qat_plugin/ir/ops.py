@@ -21,6 +21,8 @@ from qat_plugin.numerics.qtype import QParams, QType
 Margins = tuple[tuple[int, int], ...]
 CHANGES_STATE = "changes a seed, a state or a metric"
 READS_A_TABLE = "reads a vocabulary table"
+# Adding this much to scores makes a weight of their softmax vanish, and costs the scores most of their levels.
+LARGE_OFFSET = 30.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +92,15 @@ class Op:
         return False
 
 
+class Masking(enum.Enum):
+    """What an unknown call has to do with the mask of a softmax."""
+
+    NONE = enum.auto()
+    # It makes one, or applies one to scores.
+    BEFORE_A_SOFTMAX = enum.auto()
+    WITH_THE_SOFTMAX = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Opaque(Op):
     """A call that no other op describes."""
@@ -97,6 +108,8 @@ class Opaque(Op):
     exact: bool = False
     # Whether there are layers inside it that could be quantized.
     holds_kernels: bool = False
+    # A function, because it runs the call.
+    masking: Callable[[], Masking] = lambda: Masking.NONE
 
     @property
     def is_unknown(self) -> bool:

@@ -7,7 +7,7 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import norm_after, only_returned
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.planning.integer_ops import integer_operands, may_round_after
-from qat_plugin.planning.masks import MaskedScores
+from qat_plugin.planning.masks import MaskedScores, is_masking
 from qat_plugin.planning.support import Result, Support, Target, no_int8_op
 
 BETWEEN_FLOATS = "what it reads or writes stays in float"
@@ -18,8 +18,7 @@ _FINE = "its int8 op would round the output too coarsely"
 class IntegerFlow:
     def __init__(self, program: Program, target: Target) -> None:
         self._program, self._target = program, target
-        # These are float by design, also between kernels.
-        self.masked = MaskedScores(program).nodes
+        suspects = MaskedScores(program).nodes
         self._limits = {node: self._limit(node) for node in program.nodes}
         # Values that go nowhere but into a quantizer.
         self._rounded: set[Value] = set()
@@ -29,8 +28,12 @@ class IntegerFlow:
         self._tables = {*program.quantizer_of, *(value for value in program.inputs if value.dtype == "uint8")}
         # The reason, for each instruction in float.
         self.floats: dict[Instruction, str] = {}
+        # Those that are float by design, also between kernels.
+        self.masked: set[Instruction] = set()
         for node in program.nodes:
             if reason := self._limits[node] or self._reason(node):
+                if is_masking(node, suspects, program):
+                    self.masked.add(node)
                 self.floats[node] = _MASKED if node in self.masked else reason
             elif isinstance(node.op, ops.Pointwise | ops.Identity) and node.inputs[0] in self._tables:
                 self._tables.add(node.result)

@@ -13,8 +13,6 @@ from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import has_kernel
 from qat_plugin.ir.program import Instruction, Program, Value
 
-# Adding this much makes a weight vanish, and costs the scores most of their levels.
-_LARGE_OFFSET = 30.0
 # A temperature is smaller.
 _LARGE_FACTOR = 1e3
 _ELEMENTWISE = ops.Pointwise, ops.Affine, ops.Merge, ops.Move, ops.Concatenate, ops.PadWith
@@ -83,6 +81,17 @@ class MaskedScores:
         return False
 
 
+def is_masking(node: Instruction, suspects: set[Instruction], program: Program) -> bool:
+    """Whether a float node is so because of a mask. `suspects` are the nodes of `MaskedScores`.
+
+    Those have any unknown call on the way to a softmax, to be safe. Here, one that reads features must prove it.
+    """
+    if isinstance(node.op, ops.Opaque) and node.op.is_unknown and _features(program).intersection(node.sources):
+        masking = ops.Masking.NONE if has_kernel(node.op) else node.op.masking()
+        return masking is not ops.Masking.NONE if node in suspects else masking is ops.Masking.WITH_THE_SOFTMAX
+    return node in suspects
+
+
 def _features(program: Program) -> set[Value]:
     """The floats that follow from a kernel or a product, other than through a comparison."""
     found: set[Value] = set()
@@ -102,9 +111,9 @@ def _may_swamp(op: ops.Op) -> bool:
     """Whether it has a constant that is large, or that nothing is known of."""
     if isinstance(op, ops.Line | ops.Affine) and not op.is_normalization:
         is_buffer = isinstance(op, ops.Affine) and op.is_buffer
-        return is_buffer or _reaches(op.offset, _LARGE_OFFSET) or _reaches(op.factor, _LARGE_FACTOR)
+        return is_buffer or _reaches(op.offset, ops.LARGE_OFFSET) or _reaches(op.factor, _LARGE_FACTOR)
     if isinstance(op, ops.PadWith):
-        return _reaches(op.constant, _LARGE_OFFSET)
+        return _reaches(op.constant, ops.LARGE_OFFSET)
     return op.is_unknown or (isinstance(op, ops.Merge | ops.Concatenate) and not op.exact)
 
 

@@ -10,6 +10,7 @@ from qat_plugin.decompose.attention import Unmasked
 from qat_plugin.errors import QATError
 from qat_plugin.in_place.flat_view import IS_THE_MODEL
 from qat_plugin.in_place.records import Recorder, outermost
+from qat_plugin.ir.patterns import positions
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.wiring import introduce_neighbours
 from qat_plugin.layers.wrapper import unwrapped
@@ -30,6 +31,7 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
     _number_calls_of_blocks(rewritten)
     rounded_for_all, target = {imported.tensor[value] for value in decisions.outputs}, decisions.target
     recorder, copier = Recorder(rewritten, rounded_for_all, keep_class), _copier(source, rewritten)
+    ids = {imported.tensor[value] for value in positions(imported.program)}
     nodes: list[Node] = []
     unrounded: dict[Tensor, Tensor] = {}
     latest: dict[Tensor, Tensor] = {}
@@ -48,7 +50,7 @@ def with_blocks_whole(rewritten: Graph, source: Graph, imported: Imported, decis
         for idle in Graph("", [], [x for x in block.inputs if x not in available], None, block.kept.before).nodes:
             if idle.outputs[0] not in available:
                 add(replace(idle.reading({x: current(x) for x in idle.inputs}), op=copier(idle.op, idle.name)))
-        op, record = copier(block.op, block.name or None), recorder.record_of(block, target)
+        op, record = copier(block.op, block.name or None), recorder.record_of(block, target, ids)
         # A block that is called again, or shares a layer with another, has quantizers already.
         originals = copier.originals()
         copies = [variable for variable in op.weights if id(variable) in originals]

@@ -1,5 +1,6 @@
 """From a graph of Keras calls to a program of ops, one for each call."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.tracing.call import Call, OwnLayer
 from qat_plugin.tracing.graph import Graph, Node, Tensor
 from qat_plugin.tracing.keras_private import draws_random_numbers, maker, sublayers
+from qat_plugin.tracing.masking import masking_of
 from qat_plugin.tracing.registry import OP_OF_ROLE, WEIGHTED, Declaration, Recorded, declaration_of, is_from
 from qat_plugin.tracing.rows import kernels
 from qat_plugin.tracing.rows.norms import as_rms_norm
@@ -33,7 +35,10 @@ class Imported:
             self.value.update({tensor: _value(tensor) for tensor in node.outputs})
             inputs = [self.value[tensor] for tensor in node.inputs]
             outputs = [self.value[tensor] for tensor in node.outputs]
-            self.instruction[node] = Instruction(node.name, op_of(node, reads_weights), inputs, outputs)
+            op = op_of(node, reads_weights)
+            if isinstance(op, ops.Opaque):
+                op = replace(op, masking=functools.cache(functools.partial(masking_of, node)))
+            self.instruction[node] = Instruction(node.name, op, inputs, outputs)
         inputs = [self.value[tensor] for tensor in graph.inputs]
         outputs = [self.value[tensor] for tensor in graph.outputs]
         self.program = Program(inputs, outputs, list(self.instruction.values()))

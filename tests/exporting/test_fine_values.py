@@ -22,6 +22,11 @@ def written_out(x):
     return powers / ops.sum(powers, -1, keepdims=True)
 
 
+def selected(both):
+    scores, mask = both
+    return tf.where(mask[:, None] > 0, scores, -1e9)
+
+
 # From the scores and a mask of zeros and ones to the weights.
 SPELLINGS = {
     "constant": lambda s, _: ops.softmax(s + CAUSAL),
@@ -33,6 +38,8 @@ SPELLINGS = {
     "blended": lambda s, m: ops.softmax(s * m[:, None] + (m[:, None] - 1) * 1e9),
     "compared": lambda s, m: ops.softmax(s + ops.cast(ops.equal(m, 0), "float32")[:, None] * -1e9),
     "selected": lambda s, m: ops.softmax(ops.where(m[:, None] > 0, s, -1e9)),
+    "in a Lambda": lambda s, m: ops.softmax(layers.Lambda(selected)([s, m])),
+    "all in a Lambda": lambda s, m: layers.Lambda(lambda both: tf.nn.softmax(selected(both)))([s, m]),
     "argument": lambda s, m: layers.Softmax()(s, mask=m[:, None]),
     "written out": lambda s, _: written_out(s + CAUSAL),
 }
@@ -79,6 +86,26 @@ def test_a_small_bias_before_a_softmax_stays_integer(tmp_path):
     inputs, x = masked_inputs()
     model = keras.Model(inputs[0], attending({"biased": lambda s, _: ops.softmax(s + LOWER)}, *inputs))
     assert not shipped(model, "litert", tmp_path, x[0])[1].float_layers
+
+
+@pytest.mark.parametrize(
+    "unknown",
+    [
+        lambda s, _: ops.softmax(ops.cumsum(s, -1)),
+        lambda s, _: ops.softmax(ops.where(s > 0, s, s / 8)),
+        lambda s, _: ops.softmax(ops.sort(s + CAUSAL) * ops.sort(s)),
+        lambda s, m: ops.softmax(layers.Lambda(lambda both: tf.cumsum(both[0] * both[1][:, None], -1))([s, m])),
+        lambda s, _: layers.Lambda(lambda x: tf.nn.softmax(tf.cumsum(x, -1)))(s),
+    ],
+    ids=["alone", "a choice", "after a mask", "with an input", "with the softmax"],
+)
+def test_an_unknown_call_that_masks_nothing_needs_allow_fallback(unknown, tmp_path):
+    inputs, x = masked_inputs()
+    model = keras.Model(inputs, [*attending({"": unknown}, *inputs).values(), layers.Dense(1)(inputs[1] * 2)])
+    with pytest.warns(qat.QATWarning, match="export will refuse"):
+        qmodel = qat.quantize(model, target="litert", calibration_data=x)
+    with pytest.raises(qat.QATError, match="allow_fallback"):
+        qat.export(qmodel, tmp_path / "file", format="litert")
 
 
 def test_an_input_that_kernels_read_too_is_no_mask(tmp_path):
@@ -145,6 +172,39 @@ def test_ids_keep_their_rows_in_training(policy, keep_class, tmp_path):
     for each in qmodel, reloaded(qmodel, tmp_path):
         found = each(ids, training=True)
         assert all(error([rows], [np.float32(found[name])]) < 0.05 for name, rows in model.predict(ids).items())
+
+
+@keras.saving.register_keras_serializable("fine_values")
+class Tagger(keras.Model):
+    """Its code mixes an input with the results of layers."""
+
+    def __init__(self, policy, **kwargs):
+        super().__init__(**{"dtype": policy, **kwargs})
+        self.policy = policy
+        self.rows, self.norm = layers.Reshape((6,), dtype=policy), layers.LayerNormalization(dtype=policy)
+        self.table, self.dense = layers.Embedding(5000, 4, dtype=policy), layers.Dense(4, dtype=policy)
+
+    def call(self, inputs):
+        ids, features = inputs
+        return self.dense(self.norm(self.table(self.rows(ids)) + features)) * features
+
+    def get_config(self):
+        return {"policy": self.policy}
+
+
+@pytest.mark.parametrize("keep_class", [True, False])
+def test_ids_keep_their_rows_in_a_class_that_was_built_in_16_bits(keep_class, tmp_path):
+    x = [RNG.integers(2100, 4990, (8, 6)).astype("float32"), RNG.normal(0, 0.03, (8, 6, 4)).astype("float32")]
+    exact, model = Tagger("float32"), Tagger("mixed_float16")
+    expected = outputs(exact, x)
+    model(x)
+    model.set_weights(exact.get_weights())
+    qmodel = qat.quantize(model, calibration_data=x, keep_class=keep_class)
+    for each in qmodel, reloaded(qmodel, tmp_path):
+        assert error(expected, outputs(each, x)) < 0.05
+        each.compile("sgd", "mse")
+        assert isinstance(each.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert model.rows.compute_dtype == "float16"
 
 
 def test_ids_keep_their_rows_in_a_float16_file(tmp_path):
