@@ -1,15 +1,16 @@
-"""`report`: one page on what is quantized, where the error is, what to change, and whether the export matches."""
+"""`report`: one page on the score, what is quantized, where the error is, what to change, and how exports match."""
 
 import html
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from qat_plugin.analysis.findings import examine
+from qat_plugin.analysis.findings import Findings, examine
 from qat_plugin.analysis.page.answers import answers, damage_in, rules_as_python
+from qat_plugin.analysis.page.scoreboard import scoreboard
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.report import ExportReport
 from qat_plugin.exporting.staging import check_destination, staged
@@ -51,6 +52,7 @@ def report(
     data: Any,
     *,
     float_model: keras.Model | None = None,
+    calibrated_model: keras.Model | None = None,
     exports: ExportReport | Iterable[ExportReport] = (),
     max_samples: int | None = 128,
 ) -> Report:
@@ -59,6 +61,10 @@ def report(
     `data` is whatever `fit` or `predict` takes; the model runs once for each layer on at most `max_samples`
     examples of it. Errors are against `float_model` or, without it, against `qmodel`'s own unrounded weights.
     `exports` is what `export` returned for this model, once or several times.
+
+    If `data` has labels, the page opens with the task's score for `float_model`, for `calibrated_model`, which is
+    `qmodel` from before training, for `qmodel` and for each file. Scores are on 80 times `max_samples` examples, up
+    to 10,000.
     """
     if float_model is not None and (not isinstance(float_model, keras.Model) or is_quantized(float_model)):
         raise QATError("float_model must be the Keras model from before quantize(). Pass that, or leave it out.")
@@ -69,14 +75,18 @@ def report(
                 f"exports takes what export() returns, but got {export!r}. "
                 "Pass exports=export(qmodel, path, format=..., validation_data=...)."
             )
-    findings = examine(qmodel, data, float_model, max_samples)
+    return report_of(examine(qmodel, data, float_model, max_samples, calibrated_model=calibrated_model), checked)
+
+
+def report_of(findings: Findings, exports: Sequence[ExportReport]) -> Report:
     # Imported here, as matplotlib is slow to load.
     from qat_plugin.analysis.page.rendering import render
 
     rules = [suggestion.rule for suggestion in findings.advice.suggestions]
-    lines = [f"{a.question} {a.verdict}. {' '.join(a.lines)}" for a in answers(findings, checked)]
-    if damage := damage_in(findings, checked):
+    lines = [f"{a.question} {a.verdict}. {' '.join(a.lines)}" for a in answers(findings, exports)]
+    lines.insert(0, str(scoreboard(findings.scores, exports)))
+    if damage := damage_in(findings, exports):
         warn_of(damage)
         lines.insert(0, damage)
     text = "\n".join([*lines, rules_as_python(findings.advice.suggestions)] if rules else lines)
-    return Report(render(findings, checked), text, rules)
+    return Report(render(findings, exports), text, rules)

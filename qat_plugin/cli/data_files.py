@@ -81,3 +81,8 @@ def read_examples(
         warn_of_guessing(np.concatenate(hits).mean(), len(names))
     description = Description(names if count else None, images.scaling() if holds_pixels(source) else None)
     return (batches if names else batches.map(lambda x, _: x)), description
+
+
+def first_images(examples: Any, count: int) -> Any:
+    """Of what `read_examples` gives, whose images are shuffled. Arrays stay whole."""
+    return examples.take(count // _BATCH_SIZE) if hasattr(examples, "cardinality") else examples

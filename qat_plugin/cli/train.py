@@ -10,6 +10,8 @@ from typing import Any
 import keras
 
 import qat_plugin as qat
+from qat_plugin.analysis.findings import examine
+from qat_plugin.analysis.reporting import report_of
 from qat_plugin.cli.activity import doing, stage
 from qat_plugin.cli.data_files import warn_of_guessing
 from qat_plugin.cli.exports import (
@@ -31,6 +33,7 @@ from qat_plugin.cli.training.judging import Judge
 from qat_plugin.cli.training.new_head import with_new_head
 from qat_plugin.cli.training.scoring import compile_classifier, gives_logits, score
 from qat_plugin.cli.training.settings import PATH_KEYS, RunSettings
+from qat_plugin.cli.training.stages import recorded_scores
 from qat_plugin.cli.training.team import Team
 from qat_plugin.data.pipeline import holds_pixels
 from qat_plugin.errors import QATError
@@ -219,7 +222,8 @@ def _deliver(
 
     if not settings.no_report:
         stage("Writing the report")
-        page = qat.report(qmodel, examples.for_report, float_model=model, exports=exports)
+        scores = recorded_scores(model, settings, examples, metrics)
+        page = report_of(examine(qmodel, examples.for_report, model, None, scores=scores), exports)
         examples.require_unchanged()
         page.save(folder.report)
         print(f"\n{page}")

@@ -22,6 +22,7 @@ from qat_plugin.exporting.staging import data_file, size_of, staged
 from qat_plugin.exporting.streaming import with_states
 from qat_plugin.exporting.verify.agreement import judge, measure
 from qat_plugin.exporting.verify.rounded_outputs import Shipped, with_rounded_outputs
+from qat_plugin.exporting.verify.scores import Scorer
 from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.guard.damage import DamageError, warn_of
 from qat_plugin.guard.diagnosis import Diagnosis
@@ -132,7 +133,7 @@ def export(
         with on_the_cpu(graph):
             artifact = FORMATS[format].writer(job.device).write(job, draft)
         beside_bytes = size_of(data_file(draft))
-        figures = _verify(reference, shipped, job, artifact, data, reference_draft)
+        figures = _verify(reference, shipped, job, artifact, data, reference_draft, lambda: Scorer(graph, qmodel))
         _refuse(artifact.details.get(DAMAGE, ""), allow_damage)
     if verdict.damage:
         artifact.details[DAMAGE] = verdict.damage
@@ -197,6 +198,7 @@ def _verify(
     artifact: Artifact,
     data: Iterable[Batch] | None,
     save_reference: Path | None,
+    new_scorer: Callable[[], Scorer],
 ) -> dict[str, Any]:
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
@@ -208,7 +210,9 @@ def _verify(
         examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
         examples.tried(lambda: judge(reference, shipped, artifact, examples.large_sample(), None))
         return {}
-    figures = dict(vars(measure(reference, shipped, job, artifact, data, save_reference)))
+    of_model, of_file = new_scorer(), new_scorer()
+    figures = dict(vars(measure(reference, shipped, job, artifact, data, save_reference, of_model, of_file)))
+    figures |= {"scores": of_file.scores(), "model_scores": of_model.scores()}
     artifact.details["Compared through"] = artifact.runtime
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check

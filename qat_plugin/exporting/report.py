@@ -1,7 +1,7 @@
 """What `export` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -31,6 +31,9 @@ class ExportReport(Tabular):
     top1_agreement: float | None = None
     accuracy: float | None = None
     model_accuracy: float | None = None
+    # The task's scores by name, of the file and of the model on the same examples.
+    scores: dict[str, float] = field(default_factory=dict)
+    model_scores: dict[str, float] = field(default_factory=dict)
     latency_ms: float | None = None
     # Of the same network without quantization, in the same runtime.
     float_latency_ms: float | None = None

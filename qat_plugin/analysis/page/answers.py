@@ -1,4 +1,4 @@
-"""The four answers that open the report, and its rules as text to paste."""
+"""The four answers at the top of the report, and its rules as text to paste."""
 
 import json
 from collections import Counter
@@ -81,6 +81,7 @@ def _error(findings: Findings) -> Answer:
     comparison, worst = findings.comparison, findings.worst[0].error
     lines = [
         f"At the output, against {findings.reference}, on {comparison.samples:,} examples.",
+        "That is a distance between outputs, and not a loss of score.",
         f"The worst layer is {worst.name}, with {percent(worst.effect)} by itself.",
     ]
     question, health = "Where is the error?", findings.health

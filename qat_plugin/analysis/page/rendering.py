@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from qat_plugin.analysis.findings import Findings
 from qat_plugin.analysis.page import figures
 from qat_plugin.analysis.page.answers import answers, damage_in, export_answer, percent, rules_as_json, rules_as_python
+from qat_plugin.analysis.page.scoreboard import scoreboard
 from qat_plugin.analysis.summary import Row
 from qat_plugin.exporting.report import ExportReport
 
@@ -36,6 +37,7 @@ def render(findings: Findings, exports: Sequence[ExportReport]) -> str:
     with figures.own_style():
         return environment.get_template("page.html").render(
             findings=findings,
+            scoreboard=scoreboard(findings.scores, exports),
             answers=answers(findings, exports),
             damage=damage_in(findings, exports),
             chart=figures.error_chart(findings.layers, findings.worst),

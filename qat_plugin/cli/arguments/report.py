@@ -1,4 +1,4 @@
-"""Write one HTML page: what is quantized, where the error is, what to change, and whether exports match.
+"""Write one HTML page: the score, what is quantized, where the error is, what to change, and whether exports match.
 
 A float model is first quantized and calibrated on DATA, without training.
 """
@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), help="default: report.html")
     parser.add_argument("--float-model", type=Path, metavar="FILE", help="the model that a quantized one came from")
     parser.add_argument(
+        "--calibrated-model", type=Path, metavar="FILE", help="a trained one, as it was before training"
+    )
+    parser.add_argument(
         "--formats",
         nargs="+",
         default=[],
@@ -35,6 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=number(int, least=1),
         default=128,
         metavar="N",
-        help="examples to measure on (default: 128)",
+        help="examples to measure errors on (default: 128); scores take 80 times as many, up to 10,000",
     )
     add_image_arguments(parser)

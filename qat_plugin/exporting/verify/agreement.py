@@ -19,6 +19,7 @@ from qat_plugin.exporting.verify.distance import ALWAYS_ACCEPTED, NEVER_CONFIRME
 from qat_plugin.exporting.verify.layer_check import FLOAT16, FLOAT32, check_layers
 from qat_plugin.exporting.verify.reference import Reference
 from qat_plugin.exporting.verify.rounded_outputs import Shipped
+from qat_plugin.exporting.verify.scores import Scorer
 from qat_plugin.exporting.verify.timing import median_milliseconds
 from qat_plugin.exporting.verify.tolerance import Nudged
 from qat_plugin.guard.damage import Damage
@@ -57,6 +58,8 @@ def measure(
     artifact: Artifact,
     data: Iterable[Batch],
     save_reference: Path | None,
+    model_scorer: Scorer,
+    file_scorer: Scorer,
 ) -> Agreement:
     """Compare the file with `reference`, the trained model in float32, and raise if they disagree.
 
@@ -97,6 +100,8 @@ def measure(
         is_far = shipped and not Errors.between(expected, actual) <= ALWAYS_ACCEPTED
         unexplained.add(tolerance.shipped(batch.inputs) if is_far else expected, actual)
         matches.add(expected[0], actual[0], batch.labels)
+        model_scorer.add(expected, batch.labels)
+        file_scorer.add(actual, batch.labels)
         examples.add(batch.inputs)
         samples += len(batch.inputs[0])
     tolerance.require(unexplained.worst)
