@@ -40,8 +40,10 @@ class Scaling:
 
     def __str__(self) -> str:
         mean, std = (f"{x[0]:g}" if len(x) == 1 else str(list(x)) for x in (self.mean, self.std))
-        pixels = "BGR pixels" if self.to_bgr else "pixels"
-        return f"({pixels} - {mean}) / {std}, of pixels in 0..255"
+        pixels = "BGR pixels in 0..255" if self.to_bgr else "pixels in 0..255"
+        shift = f", less {mean}" if any(self.mean) else ""
+        division = f", divided by {std}" if set(self.std) != {1} else ""
+        return pixels + shift + division
 
 
 # The last three are the modes of keras.applications, under its names.

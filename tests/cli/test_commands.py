@@ -1,5 +1,6 @@
 import re
 
+import keras
 import numpy as np
 import pytest
 
@@ -101,3 +102,18 @@ def test_arrays_under_their_usual_names(keys, tmp_path):
     arrays = {key: np.full(2, index) for index, key in enumerate(keys.split()) if key not in "ab"}
     np.savez("named.npz", **arrays)
     np.testing.assert_array_equal(read_arrays(tmp_path / "named.npz"), [[2, 2], [3, 3]])
+
+
+@pytest.mark.once
+@pytest.mark.allow_minor_warnings
+def test_report_scores_each_stage_by_the_files_own_metrics(capsys):
+    model = dense_net()
+    model.compile("sgd", "mse", metrics=[keras.metrics.RootMeanSquaredError(name="rmse")])
+    model.save("float.keras")
+    x = inputs_for(model)
+    np.savez("data.npz", x=x, y=x[:, :3])
+    expected = model.evaluate(x, x[:, :3], verbose=0)[1]
+    assert main(["report", "float.keras", "data.npz", "--formats", "onnx"]) == 0
+    assert re.search(rf"Rmse .* Float {expected:.4g}, Calibrated [\d.]+, model.onnx \d", capsys.readouterr().out)
+    assert main(["report", "quantized.keras", "data.npz", "--calibrated-model", "quantized.keras"]) == 0
+    assert re.search(r"Mean absolute error .* Calibrated ([\d.]+), Trained \1\.", capsys.readouterr().out)

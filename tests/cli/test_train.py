@@ -84,7 +84,10 @@ def test_a_run_that_is_stopped_three_times_ends_as_an_unbroken_one(capsys):
         loss = keras.losses.sparse_categorical_crossentropy(y, model.predict(x / 255))
         assert metrics[stage]["loss"] == pytest.approx(np.mean(loss), rel=1e-3)
     assert metrics["exports"]["onnx"]["accuracy"] == pytest.approx(metrics[metrics["delivered"]]["accuracy"])
-    assert "model.onnx" in Path("qat-run/report.html").read_text(encoding="utf-8")
+    page = Path("qat-run/report.html").read_text(encoding="utf-8")
+    stages = [metrics["float"], metrics["calibrated"], metrics["trained"], metrics["exports"]["onnx"]]
+    assert re.findall("<strong>(.*?)<", page)[:4] == [f"{stage['accuracy']:.2%}" for stage in stages]
+    assert "model.onnx" in page
     assert [path.name for path in Path("qat-run/checkpoints").iterdir()] == ["epoch-4.keras"]
 
     again = "train --settings qat-run/settings.json --output broken --no-report --formats"
@@ -474,3 +477,12 @@ def test_a_model_that_was_quantized_in_its_own_class_stays_so(is_sequential):
     assert isinstance(trained, type(model))
     assert not trained.compiled
     assert len(wrappers(trained)) == sum(row.weight_bits == 8 for row in qat.summary(trained).rows) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_page_has_the_metric_that_the_run_chooses_by():
+    assert run(f"{COMMAND} --epochs 0 --metric auc") == 0
+    page = Path("qat-run/report.html").read_text(encoding="utf-8")
+    assert re.findall(r"<span>(\w+)</span>", page) == ["Float", "Calibrated"]
+    assert re.findall(r">auc ([\d.]+)<", page)[1:] == [f"{read('qat-run/metrics.json')['scores']['calibrated']:.4g}"]

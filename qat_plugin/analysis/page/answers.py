@@ -28,7 +28,10 @@ class Answer:
 
 def answers(findings: Findings, exports: Sequence[ExportReport]) -> list[Answer]:
     advice = findings.advice
-    change = Answer("What should I change?", advice.verdict, [advice.explanation])
+    lines = [advice.explanation]
+    if advice.suggestions and findings.scores.by_stage and not findings.health.damage:
+        lines.append("That pays only if the score falls short.")
+    change = Answer("What should I change?", advice.verdict, lines)
     if not findings.health.damage and damage_in(findings, exports):
         change = Answer(change.question, "Mend the damage", ["The file has it, and not the model. See above."])
     return [_quantized(findings), _error(findings), change, export_answer(exports)]
@@ -81,7 +84,7 @@ def _error(findings: Findings) -> Answer:
     comparison, worst = findings.comparison, findings.worst[0].error
     lines = [
         f"At the output, against {findings.reference}, on {comparison.samples:,} examples.",
-        "That is a distance between outputs, and not a loss of score.",
+        "It is a distance, not a drop in the score.",
         f"The worst layer is {worst.name}, with {percent(worst.effect)} by itself.",
     ]
     question, health = "Where is the error?", findings.health

@@ -46,7 +46,7 @@ def scoreboard(scores: Scores, exports: Sequence[ExportReport]) -> Scoreboard:
         is_compared = stage != FLOAT and in_float is not None and lead in figures
         lines = [_distance(lead, figures[lead], in_float, "float")] if is_compared else []
         columns.append(Column(stage, _figure(lead, figures), lines, _listed(others, figures), stage == scores.subject))
-    columns += [_of_file(export, lead, others) for export in exports]
+    columns += [_of_file(export, lead, others, scores.subject) for export in exports]
 
     own = scores.by_stage[scores.subject]
     verdict = f"{lead[0].upper()}{_words(lead[1:])} {_figure(lead, own)}"
@@ -79,11 +79,11 @@ def _names(scores: Scores, exports: Sequence[ExportReport]) -> list[str]:
     return sorted(names, key=lambda name: name not in shared)
 
 
-def _of_file(export: ExportReport, lead: str, others: list[str]) -> Column:
+def _of_file(export: ExportReport, lead: str, others: list[str], subject: str) -> Column:
     """It has its own examples, so it is compared with the model on those."""
     lines = []
     if lead in export.scores and lead in export.model_scores:
-        distance = _distance(lead, export.scores[lead], export.model_scores[lead], "Keras")
+        distance = _distance(lead, export.scores[lead], export.model_scores[lead], subject.lower())
         lines = [
             distance,
             f"on {export.samples:,} examples, in {export.details.get('Compared through', 'its runtime')}",
