@@ -107,7 +107,7 @@ def export(
     options = wanted_options(format, device, {**options, "batch_size": batch_size})
     options["will_be_run"] = validation_data is not None
     graph = trace_quantized(qmodel, "export")
-    options["metadata"] = metadata_for(graph, class_names, preprocessing)
+    metadata = metadata_for(graph, class_names, preprocessing)
     target = target_in(format, qmodel, request)
     is_for_the_target = not FORMATS[format].simulates
     if is_for_the_target and (refused := refusals(Imported(graph).program, target, allow_fallback=allow_fallback)):
@@ -123,7 +123,9 @@ def export(
         shipped = None
         if is_for_the_target and target.quantizes_results:
             shipped = with_rounded_outputs(frozen, target, bool(int8_io), bool(options.get("prefers_int8_io")))
-        job = job_for(shipped.graph if shipped else frozen, input_shape=input_shape, target=target, **options)
+        job = job_for(
+            shipped.graph if shipped else frozen, input_shape=input_shape, target=target, metadata=metadata, **options
+        )
     reference = data = None
     if validation_data is not None:
         reference = streaming(in_cpu_form(in_precision(graph, "float32")))

@@ -103,6 +103,17 @@ def test_each_output_has_its_score(is_keyed):
     assert scored(model, x, y).scores() == pytest.approx(plain | {"loss": expected["loss"]}, rel=1e-5)
 
 
+def test_a_metric_may_give_several_figures():
+    class Both(Within):
+        def result(self):
+            return {"near": self.mean.result(), "far": 1 - self.mean.result()}
+
+    model = dense_net()
+    model.compile("sgd", metrics=[Both(100)])
+    x = inputs_for(model)
+    assert scored(model, x, x[:, :3]).own_scores() == {"near": 1, "far": 0}
+
+
 def test_a_metric_that_fails_is_named_and_costs_no_other_score():
     model = dense_net()
     model.compile("sgd", crossentropy(), metrics=[lambda y, scores: 1 / 0])

@@ -43,8 +43,9 @@ def scoreboard(scores: Scores, exports: Sequence[ExportReport]) -> Scoreboard:
     in_float = scores.by_stage.get(FLOAT, {}).get(lead)
     columns = []
     for stage, figures in scores.by_stage.items():
-        is_compared = stage != FLOAT and in_float is not None and lead in figures
-        lines = [_distance(lead, figures[lead], in_float, "float")] if is_compared else []
+        lines = []
+        if stage != FLOAT and in_float is not None and lead in figures:
+            lines.append(_distance(lead, figures[lead], in_float, "float"))
         columns.append(Column(stage, _figure(lead, figures), lines, _listed(others, figures), stage == scores.subject))
     columns += [_of_file(export, lead, others, scores.subject) for export in exports]
 

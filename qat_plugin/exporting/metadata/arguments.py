@@ -43,7 +43,7 @@ def _as_texts(class_names: Any) -> tuple[str, ...]:
         )
     try:
         return tuple((name if isinstance(name, bytes) else str(name).encode()).decode() for name in class_names)
-    except UnicodeError as error:
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise QATError(f"The class name {error.object!r} is not valid in UTF-8. Rename it.") from error
 
 

@@ -45,10 +45,12 @@ class Scorer:
         """The compiled metrics that are one number each."""
         if self._twin is None or "metrics" in self.failures:
             return {}
-        figures = self._twin.get_metrics_result()
-        # Keras holds the averages of the losses directly, and the compiled metrics inside one of its own.
-        losses = {metric.name for metric in self._twin.metrics}
-        numbers = {name: as_numpy(value) for name, value in figures.items() if name not in losses}
+        # The averages of the losses are numbers. The compiled metrics come as one dict, in the user's order.
+        groups = [result for metric in self._twin.metrics if isinstance(result := metric.result(), dict)]
+        numbers = {}
+        for name, result in (item for group in groups for item in group.items()):
+            parts = result if isinstance(result, dict) else {name: result}
+            numbers |= {key: as_numpy(value) for key, value in parts.items()}
         return _finite({name: float(value.item()) for name, value in numbers.items() if value.size == 1})
 
     def scores(self) -> dict[str, float]:
