@@ -4,24 +4,15 @@ import argparse
 import functools
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-from PIL import Image
+from class_folders import Images, read_images
 
 BATCH = 64
 _SCORED_BATCH = 250
-Images = tuple[np.ndarray, np.ndarray]
-
-
-@functools.cache
-def _read(folder: Path) -> Images:
-    classes = sorted(each for each in folder.iterdir() if each.is_dir())
-    files = [(file, label) for label, each in enumerate(classes) for file in sorted(each.glob("[!.]*"))]
-    pixels = [np.asarray(Image.open(file).convert("RGB")) for file, _ in files]
-    return np.stack(pixels), np.array([label for _, label in files], "int32")
+_read = functools.cache(read_images)
 
 
 class ImageBatches:

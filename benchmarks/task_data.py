@@ -1,7 +1,6 @@
 """The examples of tasks.py, made from CIFAR-10. Each function takes images of 0..255 and their classes."""
 
 import zlib
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -11,17 +10,6 @@ Examples = tuple[np.ndarray, np.ndarray]
 VEHICLES = (0, 1, 8, 9)
 SCENE, STRIDE = 64, 8
 CELLS = SCENE // STRIDE
-
-
-def read_images(folder: Path, count: int) -> Examples:
-    """A seeded choice of the images below a folder, each of which lies in a folder named for its class."""
-    files = sorted(file for file in folder.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
-    if len(files) < count:
-        raise SystemExit(f"{folder} has {len(files)} images, and {count} are needed. It should hold CIFAR-10.")
-    classes = sorted({file.parent.name for file in files})
-    chosen = np.random.default_rng(0).permutation(files)[:count]
-    images = [tf.io.decode_image(file.read_bytes(), channels=3).numpy() for file in chosen]
-    return np.uint8(images), np.int32([classes.index(file.parent.name) for file in chosen])
 
 
 def _resized(images: np.ndarray, size: int) -> np.ndarray:

@@ -15,7 +15,8 @@ import keras
 import numpy as np
 import shipping
 import tensorflow as tf
-from task_data import Examples, read_images
+from class_folders import read_images, with_tensorflow
+from task_data import Examples
 from task_models import TASKS, Task
 
 import qat_plugin as qat
@@ -36,7 +37,8 @@ def splits(images: Path, cache: Path, holdout: bool) -> list[Examples]:
     """For training, and for the scores."""
     path = cache / "images.npz"
     if not path.exists():
-        np.savez(path, *read_images(images / "train", TRAINING + SCORED), *read_images(images / "test", SCORED))
+        read = functools.partial(read_images, decode=with_tensorflow)
+        np.savez(path, *read(images / "train", TRAINING + SCORED), *read(images / "test", SCORED))
     with np.load(path) as file:
         x, y, *test = file.values()
     pairs = (x[:TRAINING], y[:TRAINING]), (x[TRAINING:], y[TRAINING:]) if holdout else test
