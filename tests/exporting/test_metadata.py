@@ -22,7 +22,7 @@ from qat_plugin.exporting.metadata.content import Metadata
 from qat_plugin.preprocessing import SCALINGS, Scaling, scaling_of
 from qat_plugin.tracing.tracer import trace
 from tests.shapes import chain
-from tests.support import assert_same, calibrated
+from tests.support import assert_same, calibrated, inputs_for
 
 pytestmark = pytest.mark.once
 NAMES = ['a, "b" \\n', "", "café 層 🐈", " same", " same", "??/ */"]
@@ -214,3 +214,12 @@ def test_the_callback_refuses_wrong_names_before_training_and_stores_right_ones(
     assert int(qmodel.optimizer.iterations) == 0
     fit(NAMES)
     assert json.loads(packed(tmp_path / "m.tflite", "metadata.json")) == {"class_names": NAMES}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs the extra openvino")
+def test_openvino_runs_a_file_that_has_the_archive_behind_it(qmodel, tmp_path):
+    options = {"class_names": NAMES, "preprocessing": "tf", "validation_data": inputs_for(qmodel)}
+    report = qat.export(qmodel, tmp_path / "m.tflite", device="openvino", **options)
+    assert report.relative_error < 0.03
+    assert json.loads(packed(report.path, "metadata.json"))["preprocessing"] == TF

@@ -31,7 +31,7 @@ def _obstacle(job: Job) -> str:
     if batch not in (None, 1):
         return "runs one image at a time. Leave out batch_size"
     if None in sizes:
-        return "resizes to the file's own size. Pass input_shape"
+        return "needs a size to resize photos to. Pass input_shape"
     if any(isinstance(node.op, Recurrent) for node in job.program.nodes):
         return "takes no loops"
     if scaling is None:

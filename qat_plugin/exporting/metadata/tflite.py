@@ -64,8 +64,9 @@ def _properties(scaling: Scaling, tensor: Tensor) -> Table:
     channels = tensor.shape[-1] if len(tensor.shape) == 4 else None
     if channels not in _COLOR_SPACE_OF:
         return table("FeatureProperties")
-    # The schema has no BGR. Readers refuse an unknown order, where with RGB they would feed the wrong colors.
-    space = "UNKNOWN" if scaling.to_bgr else _COLOR_SPACE_OF[channels]
+    # The schema has no BGR, and MediaPipe shrinks a photo to one pixel for free sizes. It refuses an unknown space.
+    is_misread = scaling.to_bgr or None in tensor.shape[1:]
+    space = "UNKNOWN" if is_misread else _COLOR_SPACE_OF[channels]
     return table("ImageProperties", color_space=COLOR_SPACES[space])
 
 
