@@ -92,7 +92,7 @@ def _of_file(export: ExportReport, lead: str, others: list[str], subject: str) -
     elif export.relative_error is None:
         lines = ["It was not run."]
     else:
-        lines = ["Its validation_data gave no such score."]
+        lines = ["Compile qmodel before export, and give validation_data labels."]
     return Column(export.path.name, _figure(lead, export.scores), lines, _listed(others, export.scores))
 
 
