@@ -90,9 +90,8 @@ def try_unusual_calls(qmodel: keras.Model, graph: Graph) -> None:
         return
     from qat_plugin.exporting.unusual_calls import has_unusual_calls
 
-    needs_input_shape = target.integer_only and any(None in x.shape[1:] for x in graph.inputs)
     with _without_side_effects():
-        is_in_doubt = not needs_input_shape and has_unusual_calls(graph)
+        is_in_doubt = has_unusual_calls(graph)
     # `quantize` has warned of the refusals that the target's table tells.
     if not is_in_doubt or refusals(Imported(trace_quantized(qmodel, "quantize")).program, target):
         return

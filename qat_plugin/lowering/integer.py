@@ -18,6 +18,7 @@ from qat_plugin.lowering.layout import (
 )
 from qat_plugin.lowering.padding import absorb_padding
 from qat_plugin.lowering.quantizers import fuse_quantizers
+from qat_plugin.lowering.transposed import without_transposed
 
 _PASSES = (
     absorb_padding,
@@ -30,7 +31,7 @@ _PASSES = (
 )
 
 
-def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
+def lowered(program: Program, floats: Collection[Instruction] = (), *, keeps_transposed: bool = True) -> Program:
     """The instructions in `floats` become `InFloat`, which no pass touches."""
 
     def set_aside(node: Instruction) -> list[Instruction] | None:
@@ -47,6 +48,8 @@ def lowered(program: Program, floats: Collection[Instruction] = ()) -> Program:
         return [replace(node, op=ops.InFloat(op=node.op), outputs=results), *quantizers]
 
     program = plain_kernels(program.rewritten(set_aside), channel_biases=True)
+    if not keeps_transposed:
+        program = without_transposed(program)
     for lower in _PASSES:
         program = lower(program)
     return fuse_quantizers(program, repeat_shared=True)

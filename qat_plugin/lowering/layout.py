@@ -83,10 +83,12 @@ def softmax_on_the_last_axis(program: Program) -> Program:
         order = [*others, *op.axes]
         pieces = Pieces(node)
         pieces.transpose(order)
-        unflattened = pieces.value.shape
-        pieces.reshape((*unflattened[: len(others)], math.prod(shape[axis] or 1 for axis in op.axes)))
+        unflattened = pieces.value
+        sizes = [shape[axis] for axis in op.axes]
+        count = None if None in sizes else math.prod(size or 1 for size in sizes)
+        pieces.reshape((*unflattened.shape[: len(others)], count), unflattened, len(others))
         pieces.add(replace(op, axes=(len(others),), call=None), pieces.value.shape)
-        pieces.reshape(unflattened)
+        pieces.reshape(unflattened.shape, unflattened, len(shape))
         pieces.transpose([order.index(axis) for axis in range(len(shape))])
         return pieces.finish()
 

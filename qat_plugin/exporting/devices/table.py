@@ -50,6 +50,7 @@ _DEVICES = [
         for kind, sizes in _ETHOS.items()
         for size in sizes
     ),
+    Device(name="npu", module="npu", extra="litert", package="ai_edge_litert", takes_packed_qvalues=True),
     Device(
         name="openvino",
         module="openvino",

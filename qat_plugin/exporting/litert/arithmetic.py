@@ -31,7 +31,7 @@ def multiply(request: Request) -> Tensor:
     fits = qparams.is_wide or 127 * unit < 255 * qparams.scale
     own = qparams if fits else QParams(unit, 128)
     x = builder.op("MUL", request.inputs, request.shape, own, fusedActivationFunction=request.fused)
-    return pointwise.on_qparams(request.worker, builder, x, qparams)
+    return pointwise.on_qparams(request, x)
 
 
 def average(request: Request) -> Tensor:
@@ -42,7 +42,12 @@ def average(request: Request) -> Tensor:
 
 
 def softmax(request: Request) -> Tensor:
-    return plain("SOFTMAX", beta=request.node.op.factor)(request)
+    """A GPU has no factor in its op, so for a phone that goes into the scale of the same integers."""
+    builder, x, factor = request.builder, request.x, request.node.op.factor
+    if request.device is None and factor != 1:
+        x = pointwise.rescale(builder, x, factor, x.qparams._replace(scale=x.qparams.scale * factor))
+        factor = 1.0
+    return builder.op("SOFTMAX", [x], request.shape, request.qparams, beta=factor)
 
 
 def softmax_error(request: Request) -> float:

@@ -9,8 +9,9 @@ import numpy as np
 
 from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, QValues, loops_note, op_counts, packing_note
-from qat_plugin.exporting.litert import runtime
+from qat_plugin.exporting.litert import gpu, runtime
 from qat_plugin.exporting.litert.converter import convert_function
+from qat_plugin.exporting.litert.sizes import choose_sizes
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
 from qat_plugin.exporting.metadata.tflite import finished
@@ -45,12 +46,14 @@ def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
     left = [node.name for node in kernels if not has_weights_only_op(node)]
     writer = WeightsOnlyWriter(job)
+    choose_sizes(worker, job, writer)
     content = finished(writer.builder, writer.inputs, writer.outputs, job)
     run = OpenFile(worker, runtime.Runner, content)
     ops, _ = worker.call(runtime.inspect, run.runner, content)
     path.write_bytes(content)
     details = {"Ops": op_counts(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
     details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.type.packs})
+    details |= gpu.note(writer.builder)
     return Artifact(
         [node.name for node in writer.written],
         run=run,
@@ -66,11 +69,13 @@ class IntegerFile:
     """A file whose ops pass integer values to each other. It is run once in LiteRT when it is made."""
 
     def __init__(self, job: Job) -> None:
-        job.require_fixed_sizes("A litert file")
+        if job.device:
+            job.require_fixed_sizes(f"A file for {job.device.name}")
         with runtime.start_worker().stopped_on_error() as worker:
             self._job = job
             self._worker = worker
             self.writer = Writer(job, worker)
+            choose_sizes(worker, job, self.writer)
             self.content = finished(self.writer.builder, self.writer.inputs, self.writer.outputs, job)
             self._run = OpenFile(worker, runtime.Runner, self.content)
             self._ops, self._end_qparams = worker.call(runtime.inspect, self._run.runner, self.content)
@@ -85,7 +90,10 @@ class IntegerFile:
         def run_qvalues(inputs: Sequence[np.ndarray]) -> QValues:
             content = writer.builder.finish(writer.inputs, taps)
             found = dict(zip(taps, output_qvalues(content, inputs), strict=True))
-            qvalues = {name: unstored(found[f"tap_{value.index}"]) for name, value in writer.qvalues.items()}
+            qvalues = {name: found[f"tap_{value.index}"] for name, value in writer.qvalues.items()}
+            for name, values in qvalues.items():
+                scale = writer.float_scales.get(name)
+                qvalues[name] = values / np.float32(scale) if scale else unstored(values)
             return qvalues, run(inputs)
 
         return run_qvalues
@@ -115,9 +123,10 @@ class IntegerFile:
         if writer.packed and self._job.device is None:
             details["Packed kernels"] = _NEEDS + self._cost_of_packing()
         details |= loops_note(weighted)
-        if wide := [name for name, tensor in writer.qvalues.items() if tensor.qparams.is_wide]:
-            count = f"{len(wide)} of {len(writer.qvalues)}"
-            details["16-bit activations"] = f"{count}. Their ops need LiteRT, and run outside XNNPACK, slowly"
+        details |= self._note_on_16_bits()
+        if self._job.device is None:
+            ranges = (node.op.qparams for node in self._job.program.quantizer_of.values())
+            details |= gpu.note(writer.builder, max(each.scale * each.storage.high for each in ranges))
         divided = [op.layer for op in writer.builder.ops() if op.name == "FLOOR_MOD"]
         if divided and self._job.device and self._job.device.is_embedded:
             details["Tables in float"] = f"{some(divided)}: LiteRT Micro divides only floats. The results are the same"
@@ -128,13 +137,25 @@ class IntegerFile:
                 details[name] = f"{dtype}, scale {scale:.9g}, zero point {zero_point}"
         return details
 
+    def _note_on_16_bits(self) -> dict[str, str]:
+        writer = self.writer
+        in_int16 = sum(tensor.qparams.is_wide for tensor in writer.qvalues.values())
+        in_float = len(writer.float_scales)
+        notes = [f"{in_int16 + in_float} of {len(writer.qvalues)}"]
+        if in_int16:
+            notes.append("Ops on int16 need LiteRT, and run outside XNNPACK, slowly")
+        if in_float:
+            notes.append(f'{in_float} are rounded in float ops, which a GPU has. For integer ops, pass device="npu"')
+        return {"16-bit activations": ". ".join(notes)} if in_int16 or in_float else {}
+
     def _cost_of_packing(self) -> str:
         """A measured note on the slowdown from packed convolutions, which XNNPACK lacks."""
         if not any(op.name == "CONV_2D" and op.layer in self.writer.packed for op in self.writer.builder.ops()):
             return ""
         loose = Writer(dataclasses.replace(self._job, int8_weights=True), self._worker)
         twin = OpenFile(self._worker, runtime.Runner, loose.builder.finish(loose.inputs, loose.outputs))
-        zeros = [spec.zeros(spec.shape[0] or 1) for spec in self._job.inputs]
+        sources = zip(self.writer.inputs.values(), self._job.inputs, strict=True)
+        zeros = [np.zeros(self.writer.builder.graph.tensors[x.index].shape, spec.dtype) for x, spec in sources]
         packed, unpacked = median_milliseconds([self._run, twin], zeros)
         return (
             f". Packed convolutions run outside XNNPACK, which is slower: this file takes "

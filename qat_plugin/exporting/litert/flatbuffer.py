@@ -1,6 +1,7 @@
 """Assemble a `.tflite` file from tensors and builtin ops."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.exporting.litert.naming import layers_of_tensors, name_tensors
 from qat_plugin.exporting.litert.versions import lowest_version
-from qat_plugin.exporting.storage import stored
+from qat_plugin.exporting.storage import stored, unstored
 from qat_plugin.ir.program import Shape
 from qat_plugin.numerics.formats import packed
 from qat_plugin.numerics.qtype import QParams
 
 OP_NAMES = {opcode: name for name, opcode in vars(schema.BuiltinOperator).items() if name.isupper()}
+_TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 # Each op's table of options.
 _OPTIONS = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
@@ -25,6 +27,7 @@ _OPTIONS = {
     "BATCH_MATMUL": "BatchMatMul",
     "CONCATENATION": "Concatenation",
     "CONV_2D": "Conv2D",
+    "DEPTH_TO_SPACE": "DepthToSpace",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
     "DIV": "Div",
     "FLOOR_DIV": "FloorDiv",
@@ -44,7 +47,8 @@ _OPTIONS = {
     "TRANSPOSE_CONV": "TransposeConv",
     "WHILE": "While",
 }
-_NO_QPARAMS = QParams(0.0, 0)
+# What a tensor that is not quantized has. As the kind of a new tensor, it means float32.
+NO_QPARAMS = QParams(0.0, 0)
 # The scale and zero point of a quantized tensor, or the name of another type.
 Kind = QParams | str
 
@@ -59,7 +63,7 @@ class Tensor:
 
     @property
     def qparams(self) -> QParams:
-        return _NO_QPARAMS if isinstance(self.kind, str) else self.kind
+        return NO_QPARAMS if isinstance(self.kind, str) else self.kind
 
 
 class WrittenOp(NamedTuple):
@@ -84,6 +88,7 @@ class Builder:
         self._layers: dict[Any, str] = {}
 
     def tensor(self, shape: Shape, kind: Kind) -> Tensor:
+        kind = "float32" if kind == NO_QPARAMS else kind
         tensor = schema.TensorT([1 if size is None else size for size in shape], hasRank=True)
         if None in shape:
             tensor.shapeSignature = [-1 if size is None else size for size in shape]
@@ -97,6 +102,18 @@ class Builder:
         tensor.type = getattr(schema.TensorType, zero_point.dtype.name.upper())
         return self.standing_for(result, kind.scale, int(zero_point))
 
+    def tensor_at(self, index: int) -> Tensor:
+        """Also one that the converter made."""
+        tensor = self.graph.tensors[index]
+        sizes = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
+        shape = tuple(None if size < 0 else int(size) for size in (() if sizes is None else sizes))
+        kind: Kind = _TYPE_NAMES[tensor.type]
+        scales = getattr(tensor.quantization, "scale", None)
+        if kind in ("int8", "int16") and scales is not None and len(scales) == 1:
+            zero_point = unstored(np.array(tensor.quantization.zeroPoint[0], str(kind)))
+            kind = QParams(float(scales[0]), int(zero_point), kind == "int16")
+        return Tensor(int(index), shape, kind)
+
     def standing_for(self, x: Tensor, scale: float, zero_point: int = 0) -> Tensor:
         """Declare what the values of an integer tensor stand for."""
         self.graph.tensors[x.index].quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero_point])
@@ -105,6 +122,11 @@ class Builder:
     def constant(self, values: Any, dtype: str) -> Tensor:
         array = np.asarray(values, dtype)
         return self._filled(self.tensor(array.shape, dtype), array.tobytes())
+
+    def values_of(self, x: Tensor) -> np.ndarray | None:
+        """Those of a constant that is not quantized."""
+        data = list(self._buffers)[self.graph.tensors[x.index].buffer]
+        return np.frombuffer(data, str(x.kind)).reshape([size or 1 for size in x.shape]) if data else None
 
     def integers(self, values: Any) -> Tensor:
         return self.constant(values, "int32")
@@ -140,11 +162,7 @@ class Builder:
     def copy(self, source: int, result: Tensor) -> None:
         given = Tensor(source, result.shape, result.kind)
         self.layer = self._layers[self.graph.tensors[result.index]]
-        if result.shape.count(None) > 1:
-            sizes = self.op("SHAPE", [given], (len(result.shape),), "int32", outType=schema.TensorType.INT32)
-        else:
-            sizes = self.integers([-1 if size is None else size for size in result.shape])
-        self.op_into("RESHAPE", [given, sizes], [result])
+        self.op_into("RESHAPE", [given, self._new_shape(result.shape, given)], [result])
 
     def name(self, value: Tensor, name: str) -> Tensor:
         self.graph.tensors[value.index].name = name
@@ -180,11 +198,30 @@ class Builder:
         shape = (*table.shape[:axis], *positions.shape, *table.shape[axis + 1 :])
         return self.op("GATHER", [table, positions], shape, table.kind, axis=axis)
 
-    def reshape(self, value: Tensor, shape: Shape) -> Tensor:
+    def sizes_of(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        sizes = self.op("SHAPE", [x], (len(x.shape),), "int32", outType=schema.TensorType.INT32)
+        return self.gather(sizes, self.integers(axes))
+
+    def reshape(self, value: Tensor, shape: Shape, like: Tensor | None = None) -> Tensor:
+        """The last free size is what remains. Those before it are the first free sizes of `like`, or of `value`."""
         if value.shape == tuple(shape):
             return value
-        sizes = self.integers([-1 if size is None else size for size in shape])
-        return self.op("RESHAPE", [value, sizes], tuple(shape), value.kind)
+        return self.op("RESHAPE", [value, self._new_shape(shape, like or value)], tuple(shape), value.kind)
+
+    def flattened(self, x: Tensor) -> Tensor:
+        return self.reshape(x, (None if None in x.shape else math.prod(size or 0 for size in x.shape),))
+
+    def _new_shape(self, shape: Shape, like: Tensor) -> Tensor:
+        free = [axis for axis, size in enumerate(shape) if size is None]
+        fixed = np.array([-1 if size is None else size for size in shape])
+        if len(free) < 2:
+            return self.integers(fixed)
+        given = [axis for axis, size in enumerate(like.shape) if size is None]
+        is_taken = np.isin(range(len(shape)), free[:-1])
+        axes = np.zeros(len(shape), int)
+        axes[is_taken] = given[: len(free) - 1]
+        taken = self.each("MUL", self.sizes_of(like, axes.tolist()), self.integers(is_taken))
+        return self.each("ADD", taken, self.integers(fixed * ~is_taken))
 
     def subgraph(self, like: Sequence[Tensor], compute: Callable[[list[Tensor]], list[Tensor]]) -> int:
         """Add a subgraph whose inputs are like these tensors, and return its index."""

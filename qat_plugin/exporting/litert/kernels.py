@@ -111,7 +111,7 @@ def transposed(request: Request) -> Tensor:
     # TRANSPOSE_CONV has no dilation, so the kernel's gaps are filled with zeros.
     qvalues = dilated(qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations))
     kernel, bias = _constants(request, qvalues.transpose(3, 0, 1, 2))
-    inputs = [_shape_tensor(builder, x, as_image(request.shape)), kernel, x, bias]
+    inputs = [builder.integers(as_image(request.shape)), kernel, x, bias]
     return _on_image(request, "TRANSPOSE_CONV", inputs, **window(op.padding, pair(op.strides)))
 
 
@@ -162,7 +162,7 @@ def affine(request: Request) -> Tensor:
     bias = integer_bias(offsets, scales, x.qparams.scale).qvalues.astype(bias_dtype)
     scales, bias_scales = _capped_scales(scales, x, qparams)
     constants = builder.weights(qvalues, scales, 3), builder.weights(bias, bias_scales, 0)
-    rows = math.prod(size or 1 for size in x.shape[1:]) // len(factors)
+    rows = None if None in x.shape[1:] else math.prod(example_shape) // len(factors)
     shape = x.shape if x.shape[3:] == factors.shape else (x.shape[0], 1, rows, len(factors))
     options = {**window("valid", (1, 1)), "depthMultiplier": 1, "fusedActivationFunction": request.fused}
     result = builder.op("DEPTHWISE_CONV_2D", [builder.reshape(x, shape), *constants], shape, qparams, **options)
@@ -172,11 +172,3 @@ def affine(request: Request) -> Tensor:
 def affine_error(request: Request) -> float:
     """The offset is rounded to a 127th of the factor times the input's scale."""
     return 0.5 + request.x.qparams.scale * float(np.abs(request.node.op.factor).max()) / 127 / request.qparams.scale
-
-
-def _shape_tensor(builder: Builder, x: Tensor, shape: Shape) -> Tensor:
-    if shape[0] is not None:
-        return builder.integers(shape)
-    sizes = builder.op("SHAPE", [x], (4,), "int32", outType=schema.TensorType.INT32)
-    batch = builder.op("GATHER", [sizes, builder.integers([0])], (1,), "int32")
-    return builder.op("CONCATENATION", [batch, builder.integers(shape[1:])], (4,), "int32")

@@ -1,8 +1,9 @@
 """The LiteRT ops without weights that move, pick or average integer values."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from qat_plugin.errors import QATError
 from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
@@ -16,7 +17,7 @@ def transpose(request: Request) -> Tensor:
 
 def on_result_qparams(request: Request) -> list[Tensor]:
     """The inputs, requantized to the result's scale and zero point, for an op that only picks among their values."""
-    return [pointwise.on_qparams(request.worker, request.builder, x, request.qparams) for x in request.inputs]
+    return [pointwise.on_qparams(request, x) for x in request.inputs]
 
 
 def concatenate(request: Request) -> Tensor:
@@ -45,7 +46,13 @@ def pool(name: str) -> Emitter:
 
 def resize(name: str) -> Emitter:
     def emit(request: Request) -> Tensor:
-        return _on_image(request, name, request.builder.integers(as_image(request.shape)[1:3]), halfPixelCenters=True)
+        builder, x = request.builder, request.builder.reshape(request.x, as_image(request.x.shape))
+        sizes = as_image(request.shape)[1:3]
+        if None in sizes:
+            wanted = builder.each("MUL", builder.sizes_of(x, [1, 2]), builder.integers(pair(request.node.op.factors)))
+        else:
+            wanted = builder.integers(sizes)
+        return _on_image(replace(request, inputs=[x]), name, wanted, halfPixelCenters=True)
 
     return emit
 
@@ -102,15 +109,19 @@ def strided_slice(request: Request) -> Tensor:
     builder, x = request.builder, request.x
     spans = []
     sizes = []
+    open_starts = 0
     open_ends = 0
-    for axis, (part, size) in enumerate(zip(request.node.op.key, x.shape, strict=True)):
-        if size is None and part != slice(None):
-            raise QATError(f"{request.node.name!r} slices the batch axis, so a litert file needs batch_size.")
-        picked = range(size or 1)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
-        spans.append((picked.start, picked.stop, picked.step))
-        sizes.append(size and len(picked))
-        if size is None or picked.stop < 0:
-            open_ends |= 1 << axis
+    for axis, (index, size) in enumerate(zip(request.node.op.key, x.shape, strict=True)):
+        part = index if isinstance(index, slice) else slice(index, index + 1 or None)
+        if size is None:
+            sizes.append(None if isinstance(index, slice) else 1)
+        else:
+            picked = range(size)[part]
+            part = slice(picked.start, None if picked.stop < 0 else picked.stop, picked.step)
+            sizes.append(len(picked))
+        spans.append((part.start or 0, part.stop or 0, part.step or 1))
+        open_starts |= (part.start is None) << axis
+        open_ends |= (part.stop is None) << axis
     bounds = map(builder.integers, zip(*spans, strict=True))
-    sliced = builder.op("STRIDED_SLICE", [x, *bounds], tuple(sizes), x.qparams, endMask=open_ends)
-    return builder.reshape(sliced, request.shape)
+    options = {"beginMask": open_starts, "endMask": open_ends}
+    return builder.reshape(builder.op("STRIDED_SLICE", [x, *bounds], tuple(sizes), x.qparams, **options), request.shape)

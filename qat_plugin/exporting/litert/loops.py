@@ -66,6 +66,15 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
     if op.masked:
         carried = [start, *carried]
 
+    def length_of(sequence: Tensor) -> Tensor:
+        return builder.integers(length) if length else builder.reshape(builder.sizes_of(sequence, [1]), ())
+
+    def last_time(sequence: Tensor) -> Tensor:
+        return builder.integers(length - 1) if length else builder.each("SUB", length_of(sequence), 1)
+
+    def goes_on(given: list[Tensor]) -> list[Tensor]:
+        return [builder.each("LESS", given[0], length_of(given[1]), kind="bool")]
+
     def step(time: Tensor, sequences: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
         now = [builder.gather(sequence, time, 1) for sequence in sequences]
         return next_carried(op, math, now[0], now[-1], carried)
@@ -75,7 +84,7 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
         own = rest[: len(sequences)]
         old = rest[len(sequences) :][: len(carried)]
         gathered = rest[-1]
-        time = builder.each("SUB", (length or 0) - 1, count) if op.backwards else count
+        time = builder.each("SUB", last_time(own[0]), count) if op.backwards else count
         new = step(time, own, old)
         if returns_sequence:
             place = builder.each("MUL", time if op.keeps_order else count, builder.integers([0, 1, 0]))
@@ -90,8 +99,8 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
         variables = [builder.integers(0), *sequences, *carried]
         if returns_sequence:
             variables.append(zeros)
-        goes_on = builder.subgraph(variables, lambda given: [builder.each("LESS", given[0], length or 0, kind="bool")])
-        numbers = {"condSubgraphIndex": goes_on, "bodySubgraphIndex": builder.subgraph(variables, body)}
+        condition = builder.subgraph(variables, goes_on)
+        numbers = {"condSubgraphIndex": condition, "bodySubgraphIndex": builder.subgraph(variables, body)}
         ends = builder.op_into("WHILE", variables, [builder.tensor(x.shape, x.kind) for x in variables], **numbers)
         last = ends[1 + len(sequences) :][: len(carried)]
         result = ends[-1] if returns_sequence else last[0]

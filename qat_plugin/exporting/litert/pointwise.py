@@ -14,20 +14,19 @@ import numpy as np
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.litert import tables
-from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.exporting.litert.emitting import Request
+from qat_plugin.exporting.litert.flatbuffer import Builder, Kind, Tensor
 from qat_plugin.exporting.litert.runtime import run_with_both_kernels
-from qat_plugin.exporting.storage import stored, unstored
+from qat_plugin.exporting.storage import INT8_OFFSET, stored, unstored
 from qat_plugin.exporting.worker import Worker
-from qat_plugin.ir.ops import Pointwise, Softmax
-from qat_plugin.ir.program import Instruction
+from qat_plugin.ir.ops import Pointwise
 from qat_plugin.numerics.qtype import UINT8, QParams
 from qat_plugin.planning.targets import LITERT
 
 Emit = Callable[[Builder, Tensor], Tensor]
 
 # Results closer than this share of an 8-bit scale count as equal.
-_SAME = 0.01
-_SQUASHING = {"sigmoid": "LOGISTIC", "tanh": "TANH"}
+SAME = 0.01
 
 
 def _every_qvalue(qparams: QParams) -> np.ndarray:
@@ -49,7 +48,7 @@ def apply(
 ) -> tuple[Tensor, float]:
     """`results` are the function of `values_of(x.qparams)`. Also gives how far an integer value may be off."""
     wanted = _exact_qvalues(results, qparams)
-    same = _SAME * qparams.storage.levels_in_a_byte_level
+    same = SAME * qparams.storage.levels_in_a_byte_level
     allowed = device.function_error if device else 0.5
     if x.qparams.is_wide or qparams.is_wide:
         candidates = _wide_candidates(values_of(x.qparams), results, qparams)
@@ -63,7 +62,18 @@ def apply(
     in_float = bool(device and device.is_embedded)
     if x.qparams.is_wide:
         return tables.interpolated(builder, x, wanted, qparams, same, in_float), 0.0
-    return tables.looked_up(builder, x, np.floor(wanted + 0.5), qparams, in_float), 0.0
+    table = np.floor(wanted + 0.5)
+    if device is None:
+        return tables.entries(builder, builder.qvalues(table, qparams), _positions(builder, x)), 0.0
+    return tables.looked_up(builder, x, table, qparams, in_float), 0.0
+
+
+def _positions(builder: Builder, x: Tensor) -> Tensor:
+    """The integer values as int32. CAST gives a CPU the stored integers and a GPU their values, so these agree."""
+    stored_zero = QParams(1.0, -INT8_OFFSET)
+    values = rescale(builder, x, 1 / x.qparams.scale, QParams(1.0, x.qparams.zero_point))
+    values = builder.each("ADD", values, builder.qvalues(x.qparams.zero_point, stored_zero))
+    return builder.each("SUB", builder.each("CAST", values, kind="int32"), INT8_OFFSET)
 
 
 def leaky_relu(
@@ -80,17 +90,11 @@ def leaky_relu(
     return emit(builder, x) if error < 1 else None
 
 
-def in_float(node: Instruction) -> Emit | None:
-    """The float op for a function that most models end with. It spares them a run of the converter."""
-    op = node.op
-    function = getattr(op, "function", "") if op.exact and node.is_float and len(node.inputs) == 1 else ""
-    if isinstance(op, Softmax) and function == "softmax" and op.axes == (node.result.rank - 1,):
-        return lambda builder, x: builder.op("SOFTMAX", [x], x.shape, "float32", beta=op.factor)
-    return (lambda builder, x: builder.each(_SQUASHING[function], x)) if function in _SQUASHING else None
-
-
-def on_qparams(worker: Worker, builder: Builder, x: Tensor, qparams: QParams) -> Tensor:
-    return x if x.qparams == qparams else apply(worker, builder, x, values_of(x.qparams), qparams)[0]
+def on_qparams(request: Request, x: Tensor) -> Tensor:
+    """With the scale and zero point of the request's result."""
+    if x.qparams == request.qparams:
+        return x
+    return apply(request.worker, request.builder, x, values_of(x.qparams), request.qparams, request.device)[0]
 
 
 def rescale(builder: Builder, x: Tensor, factor: float, qparams: QParams) -> Tensor:
@@ -125,28 +129,35 @@ def _candidates(
         )
 
 
-def _builtins(x: np.ndarray, qparams: QParams, lacking: Sequence[str]) -> Iterator[tuple[np.ndarray, Emit]]:
-    """Candidates whose builtin op takes any ranges. Each is one op that NPUs have, while a table is three ops."""
-
-    def op(name: str, count: int = 1, **options: Any) -> Emit:
-        return lambda builder, value: builder.op(name, [value] * count, value.shape, qparams, **options)
-
+def builtin_functions(x: np.ndarray) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
+    """The ops that take any ranges: each one's name, its values at `x`, and its options."""
     with np.errstate(all="ignore"):
-        functions = [
-            ("ABS", np.abs(x), op("ABS")),
-            ("ELU", np.where(x > 0, x, np.expm1(x)), op("ELU")),
-            ("EXP", np.exp(x), op("EXP")),
-            ("GELU", x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))), op("GELU")),
-            (
-                "GELU",
-                x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-                op("GELU", approximate=True),
-            ),
-            ("LOG", np.log(x), op("LOG")),
-            ("MUL", x * x, op("MUL", 2)),
-            ("RSQRT", 1 / np.sqrt(x), op("RSQRT")),
+        near_gelu = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        functions: list[tuple[str, np.ndarray, dict[str, Any]]] = [
+            ("ABS", np.abs(x), {}),
+            ("ELU", np.where(x > 0, x, np.expm1(x)), {}),
+            ("EXP", np.exp(x), {}),
+            ("GELU", x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))), {}),
+            ("GELU", near_gelu, {"approximate": True}),
+            ("LOG", np.log(x), {}),
+            ("MUL", x * x, {}),
+            ("RSQRT", 1 / np.sqrt(x), {}),
         ]
-    yield from ((np.nan_to_num(values), emit) for name, values, emit in functions if name not in lacking)
+    return [(name, np.nan_to_num(values), options) for name, values, options in functions]
+
+
+def builtin(builder: Builder, name: str, x: Tensor, kind: Kind, **options: Any) -> Tensor:
+    """MUL squares."""
+    return builder.op(name, [x, x] if name == "MUL" else [x], x.shape, kind, **options)
+
+
+def _builtins(x: np.ndarray, qparams: QParams, lacking: Sequence[str]) -> Iterator[tuple[np.ndarray, Emit]]:
+    """Each of these candidates is one op that NPUs have, while a table is several ops."""
+
+    def op(name: str, **options: Any) -> Emit:
+        return lambda builder, value: builtin(builder, name, value, qparams, **options)
+
+    yield from ((values, op(name, **options)) for name, values, options in builtin_functions(x) if name not in lacking)
 
 
 def _wide_candidates(x: np.ndarray, y: np.ndarray, qparams: QParams) -> Iterator[tuple[np.ndarray, Emit]]:
@@ -166,16 +177,16 @@ def widened(builder: Builder, x: Tensor) -> Tensor:
 
 
 def _sigmoid_and_tanh(x: np.ndarray, qparams: QParams, prepare: Emit) -> Iterator[tuple[np.ndarray, Emit]]:
-    def builtin(name: str) -> Emit:
+    def op(name: str) -> Emit:
         return lambda builder, value: builder.each(name, prepare(builder, value), kind=qparams)
 
     for function, name, values in ("sigmoid", "LOGISTIC", 0.5 + 0.5 * np.tanh(x / 2)), ("tanh", "TANH", np.tanh(x)):
         if qparams == LITERT.fixed_qparams(Pointwise(function=function, is_activation=True), qparams.is_wide):
-            yield values, builtin(name)
+            yield values, op(name)
 
 
 def _line(builder: Builder, x: Tensor, factor: float, offset: float, qparams: QParams) -> Tensor:
-    if abs(offset) < _SAME * qparams.scale:
+    if abs(offset) < SAME * qparams.scale:
         return rescale(builder, x, factor, qparams)
     # With this scale and zero point the product is exact, so only the sum is rounded.
     zero_point = x.qparams.zero_point if factor > 0 else 255 - x.qparams.zero_point

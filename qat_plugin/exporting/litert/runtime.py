@@ -52,9 +52,18 @@ class Runner:
         return list(map(decoded, self.run_raw(self.encode(inputs)), self.outputs))
 
 
+def _zeros_for(runner: Runner) -> list[np.ndarray]:
+    return [np.zeros(details["shape"], details["dtype"]) for details in runner.inputs]
+
+
+def run_on_zeros(content: bytes) -> None:
+    runner = Runner(content)
+    runner.run_raw(_zeros_for(runner))
+
+
 def inspect(runner: Runner, content: bytes) -> tuple[list[str], dict[str, tuple[float, int]]]:
     """Run the file once. Gives the names of its ops, and the scale and zero point of each input and output."""
-    runner.run_raw([np.zeros(details["shape"], details["dtype"]) for details in runner.inputs])
+    runner.run_raw(_zeros_for(runner))
     ops = [op["op_name"] for op in Runner(content, delegate=False).interpreter._get_ops_details()]
     return ops, {details["name"]: details["quantization"] for details in (*runner.inputs, *runner.outputs)}
 

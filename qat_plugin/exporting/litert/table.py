@@ -7,7 +7,7 @@ A chain of pointwise ops has no row, as `writing` makes it one function of an in
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qat_plugin.exporting.litert import arithmetic, kernels, layout, masked, tables
+from qat_plugin.exporting.litert import arithmetic, floats, kernels, layout, masked, reshaping, tables
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.ir import ops
 
@@ -18,6 +18,8 @@ class Row(NamedTuple):
     fuses: bool = False
     # How far an integer value may be off, where that is more than rounding explains.
     error: Callable[[Request], float] = lambda _: 0.0
+    # For float tensors, where `emit` does not take those.
+    on_floats: Emitter | None = None
 
 
 def _kernel(emit: Emitter) -> Row:
@@ -33,24 +35,25 @@ _ROWS: dict[type, Row] = {
     ops.MatMul: _kernel(kernels.dense),
     ops.Conv: _kernel(kernels.convolution),
     ops.ConvTranspose: _kernel(kernels.transposed),
-    ops.Affine: Row(kernels.affine, fuses=True, error=kernels.affine_error),
+    ops.Affine: Row(kernels.affine, fuses=True, error=kernels.affine_error, on_floats=floats.affine),
     ops.Add: Row(arithmetic.binary("ADD"), fuses=True),
     ops.Subtract: Row(arithmetic.binary("SUB"), fuses=True),
-    ops.Multiply: Row(arithmetic.multiply, fuses=True),
+    ops.Multiply: Row(arithmetic.multiply, fuses=True, on_floats=floats.multiply),
     ops.Maximum: Row(arithmetic.extreme("MAXIMUM")),
     ops.Minimum: Row(arithmetic.extreme("MINIMUM")),
-    ops.Average: Row(arithmetic.average),
+    ops.Average: Row(arithmetic.average, on_floats=floats.average),
     ops.Product: _fixed_point(arithmetic.plain("BATCH_MATMUL")),
-    ops.PRelu: Row(arithmetic.prelu, error=arithmetic.prelu_error),
+    ops.PRelu: Row(arithmetic.prelu, error=arithmetic.prelu_error, on_floats=floats.prelu),
     ops.Sum: _fixed_point(layout.reduction("SUM")),
-    ops.PadWith: Row(layout.pad_with),
-    ops.Softmax: Row(arithmetic.softmax, error=arithmetic.softmax_error),
-    ops.Lookup: Row(tables.embedding, error=tables.embedding_error),
+    ops.PadWith: Row(layout.pad_with, on_floats=floats.pad_with),
+    ops.Softmax: Row(arithmetic.softmax, error=arithmetic.softmax_error, on_floats=floats.softmax),
+    ops.Lookup: Row(tables.embedding, error=tables.embedding_error, on_floats=floats.embedding),
     ops.Mean: _fixed_point(layout.reduction("MEAN")),
     ops.AveragePool: _fixed_point(layout.pool("AVERAGE_POOL_2D")),
     ops.ResizeBilinear: _fixed_point(layout.resize("RESIZE_BILINEAR")),
     ops.Concatenate: Row(layout.concatenate),
-    ops.Reshape: Row(lambda request: request.builder.reshape(request.x, request.shape)),
+    ops.Reshape: Row(reshaping.reshape),
+    ops.DepthToSpace: Row(reshaping.depth_to_space),
     ops.Transpose: Row(layout.transpose),
     ops.Pad: Row(lambda request: kernels.pad(request.builder, request.x, request.node.op.widths)),
     ops.Slice: Row(layout.strided_slice),

@@ -1,5 +1,7 @@
 """The LiteRT ops that read a table: functions of one integer value, and embeddings."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qat_plugin.exporting.litert.emitting import Request
@@ -19,13 +21,34 @@ def looked_up(builder: Builder, x: Tensor, table: np.ndarray, qparams: QParams, 
     return builder.gather(builder.qvalues(table, qparams), positions)
 
 
+def entries(builder: Builder, table: Tensor, positions: Tensor) -> Tensor:
+    """A GPU gathers only by a flat list of positions."""
+    if positions.kind != "int32":
+        positions = builder.each("CAST", positions, kind="int32")
+    return builder.reshape(builder.gather(table, builder.flattened(positions)), positions.shape, positions)
+
+
 def interpolated(
     builder: Builder, x: Tensor, wanted: np.ndarray, qparams: QParams, tolerance: float, in_float: bool
 ) -> Tensor:
-    """`wanted` has the unrounded result for each 16-bit input, which as a table would take 128 kB.
+    """`wanted` has the unrounded result for each 16-bit input. LiteRT Micro gathers and divides only `in_float`."""
+    kind = "float32" if in_float else "int32"
+    position = builder.each("SUB", builder.each("CAST", x, kind=kind), builder.constant(INT16.low, kind))
+    results = on_pieces(builder, position, wanted + int(stored(0, qparams)), qparams, tolerance, builder.gather)
+    return builder.each("CAST", results, kind=qparams)
 
-    So the function is cut into straight pieces, which are short only where it bends. LiteRT Micro gathers and divides
-    wide numbers only `in_float`.
+
+def on_pieces(
+    builder: Builder,
+    position: Tensor,
+    wanted: np.ndarray,
+    qparams: QParams,
+    tolerance: float,
+    gather: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """The rounded entry of `wanted` at each position, in the position's type.
+
+    A table of them would take 128 kB. So the function is cut into straight pieces, which are short only where it bends.
     """
     unit = 2 ** (30 - qparams.storage.bits)
     widths = []
@@ -38,25 +61,24 @@ def interpolated(
         firsts.append(len(starts) - index * len(pieces))
         starts.extend(pieces[:, 0])
         slopes.extend(_slopes(pieces))
-    starts_as_stored = np.round((np.array(starts) + int(stored(0, qparams)) + 0.5) * unit)
+    starts_as_stored = np.round((np.array(starts) + 0.5) * unit)
 
-    kind = "float32" if in_float else "int32"
+    kind = str(position.kind)
     each = builder.each
 
     def number(value: object) -> Tensor:
         return builder.constant(value, kind)
 
     def entry(table: object, position: Tensor) -> Tensor:
-        return builder.gather(number(table), each("CAST", position, kind="int32") if in_float else position)
+        return gather(number(table), position if kind == "int32" else each("CAST", position, kind="int32"))
 
-    position = each("SUB", each("CAST", x, kind=kind), number(INT16.low))
     region = each("FLOOR_DIV", position, number(_STRETCH))
     width = entry(widths, region)
     piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
     slope = entry(np.round(np.array(slopes) * unit), piece)
     rise = each("MUL", slope, each("FLOOR_MOD", position, width))
     total = each("ADD", entry(starts_as_stored, piece), rise)
-    return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=qparams)
+    return each("FLOOR_DIV", total, number(unit))
 
 
 def _slopes(pieces: np.ndarray) -> np.ndarray:
@@ -71,19 +93,26 @@ def _straight_pieces(values: np.ndarray, tolerance: float) -> np.ndarray:
     return pieces
 
 
+def _ids(request: Request) -> Tensor:
+    ids = request.x
+    return ids if ids.kind in ("int32", "int64") else request.builder.each("CAST", ids, kind="int32")
+
+
+def integer_rows(request: Request) -> tuple[Tensor, Tensor]:
+    """The ids, and the kernel's own integers in those rows."""
+    builder, ids = request.builder, _ids(request)
+    table = builder.qvalues(request.node.op.kernel.qvalues.astype(int) + 128, QParams(1.0, 128))
+    return ids, builder.gather(builder.name(table, f"{request.node.name}/kernel"), ids)
+
+
 def embedding(request: Request) -> Tensor:
     """The table is stored with the result's scale and zero point, unless that would take more room than its own."""
     builder, qparams = request.builder, request.qparams
     kernel = request.node.op.kernel
-    ids = request.x
-    if ids.kind not in ("int32", "int64"):
-        ids = builder.each("CAST", ids, kind="int32")
-    name = f"{request.node.name}/kernel"
     if not (qparams.is_wide or request.shares_kernel):
         table = builder.qvalues(qparams.qvalue(kernel.values()), qparams)
-        return builder.gather(builder.name(table, name), ids)
-    table = builder.qvalues(kernel.qvalues.astype(int) + 128, QParams(1.0, 128))
-    rows = builder.gather(builder.name(table, name), ids)
+        return builder.gather(builder.name(table, f"{request.node.name}/kernel"), _ids(request))
+    ids, rows = integer_rows(request)
     scales = np.broadcast_to(kernel.scales, (len(kernel.qvalues), 1))
     own = QParams(float(scales.max()) / INT16.high, 0, True)
     factors = builder.gather(builder.qvalues(own.qvalue(scales), own), ids)

@@ -15,6 +15,7 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.litert.converter import convert
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.exporting.litert.repairs import repair_for_gpu
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Shape, Value
 from qat_plugin.numerics.formats import rearranged
@@ -43,6 +44,7 @@ class WeightsOnlyWriter:
         tensors = {str(x.index): x for x in self._tensors.values()}
         if self._leftovers:
             convert(job, self.builder, self._leftovers, tensors, self.outputs.values())
+        repair_for_gpu(self.builder, self.outputs.values())
 
     def _leave_to_converter(self, node: Instruction) -> None:
         self._tensors |= {value: self.builder.tensor(value.shape, value.dtype) for value in node.outputs}

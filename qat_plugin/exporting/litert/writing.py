@@ -1,7 +1,7 @@
 """From a program to LiteRT ops.
 
 Each quantizer asks for the op that computes its integer values. What has to be in float asks for its operands in float,
-and goes to the converter.
+and goes to the converter. A file for no device is for a phone, where `floats` writes what is around 16-bit values.
 """
 
 import math
@@ -13,20 +13,21 @@ from ai_edge_litert import schema_py_generated as schema
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
-from qat_plugin.exporting.litert import kernels, loops, pointwise
+from qat_plugin.exporting.litert import floats, kernels, loops, pointwise, reshaping
 from qat_plugin.exporting.litert.converter import convert
-from qat_plugin.exporting.litert.emitting import Request
-from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.exporting.litert.emitting import Emitter, Request
+from qat_plugin.exporting.litert.flatbuffer import NO_QPARAMS, Builder, Tensor
+from qat_plugin.exporting.litert.repairs import repair_for_gpu
 from qat_plugin.exporting.litert.table import row_of
 from qat_plugin.exporting.worker import Worker
 from qat_plugin.ir import ops
 from qat_plugin.ir.patterns import positions, states
-from qat_plugin.ir.program import Instruction, Program, Value
+from qat_plugin.ir.program import Instruction, Program, Value, multiplies_input
 from qat_plugin.lowering.flattening import absorb_flattening
 from qat_plugin.lowering.halving import halved_kernels
 from qat_plugin.lowering.integer import lowered, pointwise_chain, results_of
 from qat_plugin.lowering.loops import errors_behind_loops
-from qat_plugin.numerics.qtype import QParams
+from qat_plugin.numerics.qtype import INT16, QParams
 from qat_plugin.planning.flow import IntegerFlow
 from qat_plugin.planning.masks import MaskedScores
 
@@ -46,7 +47,20 @@ class Writer:
     def __init__(self, job: Job, worker: Worker) -> None:
         self.floats = IntegerFlow(job.program, job.target).floats
         self.builder = Builder()
-        program = lowered(job.program, self.floats)
+        self._is_for_a_phone = job.device is None
+        # The emitters of the ops that lowering leaves as they are, by their results.
+        self._whole_ops: dict[Value, Emitter] = {}
+        for node in job.program.nodes:
+            if node in self.floats:
+                emit = floats.at_an_end(node)
+            else:
+                emit = floats.whole_op(job.program, node) if self._is_for_a_phone else None
+            if emit:
+                self._whole_ops[node.result] = emit
+        set_aside = {*self.floats, *(job.program.producer[value] for value in self._whole_ops)}
+        # With a free size, TRANSPOSE_CONV runs outside XNNPACK, and keeps a GPU from loading the file.
+        is_fixed = all(None not in spec.shape for spec in job.inputs)
+        program = lowered(job.program, set_aside, keeps_transposed=is_fixed)
         if job.device and job.device.is_embedded:
             program = absorb_flattening(program)
         self.program = halved_kernels(program) if job.halves_kernels else program
@@ -59,6 +73,8 @@ class Writer:
         self._shared: dict[str, Tensor] = {}
         # Each quantizer's tensor, and how far the runtime's fixed-point arithmetic may move its integer values.
         self.qvalues: dict[str, Tensor] = {}
+        # The scale of each of those tensors that holds its values as floats.
+        self.float_scales: dict[str, float] = {}
         self.errors = errors_behind_loops(job.program)
         self.packed: set[str] = set()
         self._never_qvalues = positions(job.program) | states(job.program) | _mask_inputs(job.program)
@@ -77,6 +93,8 @@ class Writer:
                 self.builder.copy(x.index, self.outputs[name])
         if self._leftovers:
             convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.qvalues.values()])
+        if self._is_for_a_phone:
+            repair_for_gpu(self.builder, self.outputs.values())
 
     def _is_int8(self, end: Value) -> bool:
         if not end.is_float or end in self._never_qvalues:
@@ -101,21 +119,43 @@ class Writer:
             self._quantize(node)
         elif not node.inputs:
             self._plain[node.result] = self.builder.constant(op.op.call()[0], node.result.dtype)
-        elif isinstance(op, ops.InFloat) and (emit := pointwise.in_float(replace(node, op=op.op))):
-            self._plain[node.result] = emit(self.builder, self._unquantized(node.inputs[0]))
+        elif isinstance(op, ops.InFloat) and node.result in self._whole_ops:
+            self._emit_on_floats(replace(node, op=op.op), self._whole_ops[node.result])
         elif isinstance(op, ops.InFloat):
             self._leave_to_converter(replace(node, op=op.op), list(map(self._unquantized, node.inputs)), None)
         elif isinstance(op, ops.Recurrent):
             results = loops.recurrent(self.builder, node, list(map(self._unquantized, node.inputs)))
             self._plain.update(zip(node.outputs, results, strict=True))
-        elif isinstance(op, ops.Rearrange | ops.Position):
-            x = self._as_qvalues(node.inputs[0])
-            given = x
-            if x.qparams.is_wide:
-                given = self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0)
-            self._leave_to_converter(node, [given, *map(self._unquantized, node.inputs[1:])], x.qparams)
+        elif isinstance(op, ops.Rearrange | ops.Position) or reshaping.needs_converter(node):
+            self._move_by_converter(node)
+        elif self._is_on_floats(node):
+            row = row_of(op)
+            self._emit_on_floats(node, row.on_floats or row.emit)
         elif isinstance(op, ops.Move):
             self._qvalues[node.result] = self._emit(node, self._as_qvalues(node.inputs[0]).qparams)[0]
+
+    def _is_on_floats(self, node: Instruction) -> bool:
+        """Chains of pointwise ops are left to the quantizers at their ends."""
+        if not self._is_for_a_phone or multiplies_input(node.op) or isinstance(node.op, ops.Pointwise):
+            return False
+        if isinstance(node.op, ops.Move):
+            return node.inputs[0] not in self._qvalues and floats.is_wide(self.program, node.inputs[0])
+        return floats.touches_wide(self.program, node) or self._shares_kernel(node)
+
+    def _emit_on_floats(self, node: Instruction, emit: Emitter) -> None:
+        inputs = list(map(self._unquantized, node.inputs))
+        self._plain[node.result] = emit(Request(self.builder, self._worker, node, inputs, NO_QPARAMS))
+
+    def _move_by_converter(self, node: Instruction) -> None:
+        others = list(map(self._unquantized, node.inputs[1:]))
+        if self._is_for_a_phone and floats.is_wide(self.program, node.inputs[0]):
+            self._leave_to_converter(node, [self._unquantized(node.inputs[0]), *others], None)
+            return
+        x = self._as_qvalues(node.inputs[0])
+        given = x
+        if x.qparams.is_wide:
+            given = self.builder.standing_for(self.builder.each("CAST", x, kind="int32"), 1.0)
+        self._leave_to_converter(node, [given, *others], x.qparams)
 
     def _leave_to_converter(self, node: Instruction, inputs: list[Tensor], qparams: QParams | None) -> None:
         """Leave `node` to the converter. With `qparams`, its float results are quantized, in its first input's type."""
@@ -143,9 +183,11 @@ class Writer:
     def _as_qvalues(self, value: Value) -> Tensor:
         """The value as integers. After a float op that only moved values, quantizing as before it is exact."""
         if value not in self._qvalues:
-            qparams = self._job.program.qparams_of(value) or _BYTES
-            self._qvalues[value] = self._quantized(value, qparams)
+            self._qvalues[value] = self._quantized(value, self._qparams_of(value))
         return self._qvalues[value]
+
+    def _qparams_of(self, value: Value) -> QParams:
+        return self.program.qparams_of(value) or self._job.program.qparams_of(value) or _BYTES
 
     def _quantized(self, value: Value, qparams: QParams) -> Tensor:
         """QUANTIZE takes floats and quantized values. Of plain integers it would make zeros."""
@@ -158,11 +200,45 @@ class Writer:
 
     def _quantize(self, node: Instruction) -> None:
         self.errors.setdefault(node.name, 0.0)
+        if self._rounds_floats(node):
+            self._round_floats(node)
+            return
         # A format of fewer bits uses the lowest integer values, so int8's own saturation clips its lower end.
         qvalues = pointwise.clip(self.builder, self._rounded(node), node.op.qtype.low, node.op.qtype.high)
         self._qvalues[node.result] = qvalues
         if node.op.in_model:
             self.qvalues[node.name] = self.builder.name(qvalues, node.name)
+
+    def _rounds_floats(self, quantizer: Instruction) -> bool:
+        """Whether its 16-bit values are held as floats. Those of a kernel and of an integer input are not."""
+        value, qparams = quantizer.inputs[0], quantizer.op.qparams
+        is_integer_input = value in self.program.inputs and value not in self._plain
+        is_int16 = value in self._qvalues and self._qvalues[value].qparams == qparams
+        arrives_in_integers = is_integer_input or is_int16 or floats.is_from_a_kernel(self.program, value)
+        return self._is_for_a_phone and qparams.is_wide and not arrives_in_integers
+
+    def _round_floats(self, quantizer: Instruction) -> None:
+        op = quantizer.op
+        x = self._float_input_of(quantizer)
+        lowest, highest = op.qparams.qvalue(op.bounds, op.qtype)
+        is_unclipped = (lowest, highest) == (INT16.low, INT16.high)
+        if not (is_unclipped and self.program.qparams_of(quantizer.inputs[0]) == op.qparams):
+            x = floats.rounded(self.builder, x, op.qparams.scale, lowest, highest)
+        self._plain[quantizer.result] = x
+        if op.in_model:
+            self.qvalues[quantizer.name] = self.builder.name(x, quantizer.name)
+            self.float_scales[quantizer.name] = op.qparams.scale
+
+    def _float_input_of(self, quantizer: Instruction) -> Tensor:
+        origin, chain = pointwise_chain(self.program, quantizer.inputs[0])
+        x = self._unquantized(origin)
+        if not origin.is_float:
+            x = self.builder.each("CAST", x, kind="float32")
+        if not chain:
+            return x
+        source = self._qparams_of(origin)
+        results = results_of(chain, pointwise.values_of(source), quantizer)
+        return floats.function_of(self.builder, x, source, results, quantizer.op.qparams)
 
     def _rounded(self, quantizer: Instruction) -> Tensor:
         value = quantizer.inputs[0]
@@ -170,16 +246,21 @@ class Writer:
         origin, chain = pointwise_chain(self.program, value)
         source = self.program.producer.get(value)
         fused = 0
-        if chain or (value in self._qvalues and self._qvalues[value].qparams != qparams):
+        is_requantized = bool(chain) or (value in self._qvalues and self._qvalues[value].qparams != qparams)
+        if is_requantized and not (self._is_for_a_phone and floats.is_wide(self.program, origin)):
             return self._function_of(self._as_qvalues(origin), chain, quantizer)
-        if value in self._qvalues:
+        if is_requantized:
+            x = self.builder.each("QUANTIZE", self._float_input_of(quantizer), kind=qparams)
+        elif value in self._qvalues:
             x = self._qvalues[value]
         elif value in self._plain:
             x = self._quantized(value, qparams)
         elif source is None:
             x = self._int8_input(value, qparams)
         else:
-            fused = _FUSED.get(bounds, 0) if row_of(source.op).fuses else 0
+            # A GPU has no TRANSPOSE_CONV with an activation.
+            is_apart = self._is_for_a_phone and isinstance(source.op, ops.ConvTranspose)
+            fused = _FUSED.get(bounds, 0) if row_of(source.op).fuses and not is_apart else 0
             x, error = self._emit(source, qparams, fused)
             self._allow_error(quantizer, error)
         return x if fused else pointwise.clip(self.builder, x, *qparams.qvalue(bounds))
