@@ -16,6 +16,7 @@ from qat_plugin.exporting.litert.runtime import Runner
 from qat_plugin.exporting.worker import Worker
 
 DRIVER = Path(__file__).parents[1] / ".venv-vulkan"
+_MANIFEST = "share/vulkan/icd.d/lvp_icd*.json"
 
 
 class Outcome(NamedTuple):
@@ -28,9 +29,13 @@ class Outcome(NamedTuple):
     lacks: list[str]
 
 
+def is_installed() -> bool:
+    return any(DRIVER.glob(_MANIFEST))
+
+
 def start_worker() -> Worker:
     environment = {
-        "VK_DRIVER_FILES": str(next(DRIVER.glob("share/vulkan/icd.d/lvp_icd*.json"))),
+        "VK_DRIVER_FILES": str(next(DRIVER.glob(_MANIFEST))),
         "LD_LIBRARY_PATH": str(DRIVER / "lib"),
         "LP_NUM_THREADS": "1",
         "MESA_SHADER_CACHE_DISABLE": "true",
@@ -39,7 +44,7 @@ def start_worker() -> Worker:
 
 
 def run(worker: Worker, content: bytes, inputs: Sequence[np.ndarray], *, float32: bool = True) -> Outcome:
-    """The examples go in one at a time, so the file's batch size must be free or 1."""
+    """The first axis of each input counts the batches, which go in one after another."""
     on_gpu, is_whole = worker.call(_on_gpu, content, inputs, float32)
     log = worker.log
     count = len(schema.ModelT.InitFromPackedBuf(content).subgraphs[0].operators)
@@ -52,7 +57,7 @@ def run(worker: Worker, content: bytes, inputs: Sequence[np.ndarray], *, float32
 
 def _on_cpu(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     runner = Runner(content)
-    results = [runner.run_raw(runner.encode([x[None] for x in example])) for example in zip(*inputs, strict=True)]
+    results = [runner.run_raw(runner.encode(batch)) for batch in zip(*inputs, strict=True)]
     return [np.stack([part.ravel() for part in parts]) for parts in zip(*results, strict=True)]
 
 
@@ -62,12 +67,12 @@ def _on_gpu(content: bytes, inputs: Sequence[np.ndarray], float32: bool) -> tupl
     model = CompiledModel.from_buffer(content, options=options)
     ((key, signature),) = model.get_signature_list().items()
     for name, array in zip(signature["inputs"], inputs, strict=True):
-        if list(model.get_input_tensor_details(key)[name]["shape"][1:]) != list(array.shape[1:]):
-            model.resize_input_tensor_by_name(key, name, (1, *array.shape[1:]))
+        if list(model.get_input_tensor_details(key)[name]["shape"]) != list(array.shape[1:]):
+            model.resize_input_tensor_by_name(key, name, array.shape[1:])
     sources, results = model.create_input_buffers(0), model.create_output_buffers(0)
     found = []
-    for example in zip(*runner.encode(inputs), strict=True):
-        for buffer, array in zip(sources, example, strict=True):
+    for batch in zip(*runner.encode(inputs), strict=True):
+        for buffer, array in zip(sources, batch, strict=True):
             buffer.write(np.ascontiguousarray(array))
         model.run_by_index(0, sources, results)
         sizes = [int(np.prod(buffer.get_tensor_details()["shape"])) for buffer in results]

@@ -36,7 +36,7 @@ def noise():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (lambda: compiled(shape=(None, 6)), {}, "needs fixed sizes"),
+        (lambda: compiled(shape=(None, 6)), {"device": "npu"}, "needs fixed sizes"),
         (lambda: compiled(shape=(None, 6)), {"input_shape": (5, 6), "validation_data": X}, "but input_shape is"),
         (compiled, {"input_shape": (5, 6)}, "does not fit"),
         (compiled, {"batch_size": (8, 4, 1)}, "rising"),

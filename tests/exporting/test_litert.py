@@ -107,7 +107,7 @@ def test_every_op_is_integer_and_keeps_to_the_specification(build, scheme, tmp_p
 def test_int8_inputs_and_outputs_with_fixed_sizes(tmp_path):
     qmodel, x = for_litert(chain((None, None, 3), layers.Conv2DTranspose(4, 3, strides=2), layers.Dense(2)))
     with pytest.raises(qat.QATError, match="Pass input_shape"):
-        export(qmodel, tmp_path)
+        export(qmodel, tmp_path, device="npu")
     report = export(qmodel, tmp_path, int8_io=True, input_shape=(12, 12, 3), batch_size=2, validation_data=x)
     assert report.relative_error < 0.01
     assert {tensor.type for tensor in File(report.path).tensors} == {schema.TensorType.INT8, schema.TensorType.INT32}

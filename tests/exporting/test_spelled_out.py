@@ -63,9 +63,9 @@ def others():
 @pytest.mark.parametrize("calls", [usual, once(norms), once(others)])
 def test_they_are_integer_and_can_be_put_back(calls, tmp_path):
     model = randomize(side_by_side(between_kernels(calls()), (6, 8)))
-    qmodel, report = shipped(model, "litert", tmp_path)
+    qmodel, report = shipped(model, "litert", tmp_path, device="npu")
     assert not report.float_layers
-    assert report.details["Ops"].count("DEQUANTIZE") == 1
+    assert f" {len(model.outputs)} DEQUANTIZE" in f" {report.details['Ops']}"
     assert_strips_to(model, reloaded(qmodel, tmp_path), inputs_for(model))
 
 
@@ -83,7 +83,7 @@ def test_a_transformer_on_padded_tokens(length, dropout, scheme, tmp_path):
     model = randomize(keras.Model(ids, [layers.Dense(2)(layers.GlobalAveragePooling1D()(x)), layers.Dense(2)(x)]))
     tokens = np.random.default_rng(0).integers(1, 50, (16, length), "int32")
     tokens[::2, length // 2 :] = 0
-    _, report = shipped(model, "litert", tmp_path, tokens, scheme)
+    _, report = shipped(model, "litert", tmp_path, tokens, scheme, device="npu")
     assert not report.float_layers
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from qat_plugin.exporting.litert import pointwise
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Tensor
@@ -68,13 +70,30 @@ def _slope_qparams(request: Request) -> QParams:
 def prelu(request: Request) -> Tensor:
     builder, x = request.builder, request.x
     qparams = _slope_qparams(request)
-    slopes = builder.qvalues(qparams.qvalue(request.node.op.slopes), qparams)
+    qvalues = qparams.qvalue(request.node.op.slopes)
+    if request.device is None:
+        return _prelu_for_a_phone(request, qvalues, qparams)
+    slopes = builder.qvalues(qvalues, qparams)
     if not qparams.is_wide:
         return builder.op("PRELU", [x, slopes], request.shape, request.qparams)
     negative = pointwise.clip(builder, x, INT16.low, 0)
     scaled = builder.op("MUL", [negative, slopes], request.shape, request.qparams)
     positive = pointwise.clip(builder, x, 0, INT16.high)
     return builder.op("ADD", [positive, scaled], request.shape, request.qparams)
+
+
+def _prelu_for_a_phone(request: Request, qvalues: np.ndarray, qparams: QParams) -> Tensor:
+    """A GPU takes a slope for each channel, or one for each value of an image."""
+    builder, x = request.builder, request.x
+    qvalues = np.broadcast_to(qvalues, [1, *(size or 1 for size in x.shape[1:])])[0]
+    rows = qvalues.reshape(-1, qvalues.shape[-1])
+    if np.all(rows == rows[0]):
+        qvalues = rows[0]
+    elif len(x.shape) == 3:
+        x = builder.reshape(x, (x.shape[0], 1, *x.shape[1:]))
+        qvalues = qvalues[None]
+    result = builder.op("PRELU", [x, builder.qvalues(qvalues, qparams)], x.shape, request.qparams)
+    return builder.reshape(result, request.shape)
 
 
 def prelu_error(request: Request) -> float:

@@ -73,7 +73,7 @@ def convert(
     ours.operators += main.operators
     builder.subgraphs += model.subgraphs[1:]
     for index, result in copies:
-        builder.copy(places[index], result)
+        builder.copy(Tensor(places[index], result.shape, result.kind), result)
     _put_in_order(ours)
 
 

@@ -37,6 +37,7 @@ _OPTIONS = {
     "GELU": "Gelu",
     "LEAKY_RELU": "LeakyRelu",
     "MUL": "Mul",
+    "RANGE": "Range",
     "RESIZE_BILINEAR": "ResizeBilinear",
     "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor",
     "SHAPE": "Shape",
@@ -123,6 +124,9 @@ class Builder:
         array = np.asarray(values, dtype)
         return self._filled(self.tensor(array.shape, dtype), array.tobytes())
 
+    def is_constant(self, x: Tensor) -> bool:
+        return self.graph.tensors[x.index].buffer != 0
+
     def values_of(self, x: Tensor) -> np.ndarray | None:
         """Those of a constant that is not quantized."""
         data = list(self._buffers)[self.graph.tensors[x.index].buffer]
@@ -159,9 +163,9 @@ class Builder:
         inputs = [graph.tensors[index] for index in op.inputs if index >= 0]
         return lowest_version(name, inputs, graph.tensors[op.outputs[0]], op.builtinOptions)
 
-    def copy(self, source: int, result: Tensor) -> None:
-        given = Tensor(source, result.shape, result.kind)
-        self.layer = self._layers[self.graph.tensors[result.index]]
+    def copy(self, given: Tensor, result: Tensor) -> None:
+        """Into a tensor that exists. Their shapes may differ by axes of size one."""
+        self.layer = self._layers.get(self.graph.tensors[result.index], self.layer)
         self.op_into("RESHAPE", [given, self._new_shape(result.shape, given)], [result])
 
     def name(self, value: Tensor, name: str) -> Tensor:
@@ -198,30 +202,35 @@ class Builder:
         shape = (*table.shape[:axis], *positions.shape, *table.shape[axis + 1 :])
         return self.op("GATHER", [table, positions], shape, table.kind, axis=axis)
 
-    def sizes_of(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        sizes = self.op("SHAPE", [x], (len(x.shape),), "int32", outType=schema.TensorType.INT32)
-        return self.gather(sizes, self.integers(axes))
+    def _shape_of(self, x: Tensor) -> Tensor:
+        return self.op("SHAPE", [x], (len(x.shape),), "int32", outType=schema.TensorType.INT32)
+
+    def sizes_of(self, x: Tensor, axes: int | Sequence[int]) -> Tensor:
+        return self.gather(self._shape_of(x), self.integers(axes))
 
     def reshape(self, value: Tensor, shape: Shape, like: Tensor | None = None) -> Tensor:
         """The last free size is what remains. Those before it are the first free sizes of `like`, or of `value`."""
         if value.shape == tuple(shape):
             return value
+        if self.is_constant(value):
+            same = self.tensor(shape, value.kind)
+            self.graph.tensors[same.index].buffer = self.graph.tensors[value.index].buffer
+            return same
         return self.op("RESHAPE", [value, self._new_shape(shape, like or value)], tuple(shape), value.kind)
 
     def flattened(self, x: Tensor) -> Tensor:
         return self.reshape(x, (None if None in x.shape else math.prod(size or 0 for size in x.shape),))
 
     def _new_shape(self, shape: Shape, like: Tensor) -> Tensor:
-        free = [axis for axis, size in enumerate(shape) if size is None]
-        fixed = np.array([-1 if size is None else size for size in shape])
-        if len(free) < 2:
-            return self.integers(fixed)
-        given = [axis for axis, size in enumerate(like.shape) if size is None]
-        is_taken = np.isin(range(len(shape)), free[:-1])
-        axes = np.zeros(len(shape), int)
-        axes[is_taken] = given[: len(free) - 1]
-        taken = self.each("MUL", self.sizes_of(like, axes.tolist()), self.integers(is_taken))
-        return self.each("ADD", taken, self.integers(fixed * ~is_taken))
+        """In ops that the interpreter works out before it runs. XNNPACK and a GPU need that, and ADD is not one."""
+        fixed = self.integers([-1 if size is None else size for size in shape])
+        if shape.count(None) < 2:
+            return fixed
+        free, given = ([axis for axis, size in enumerate(each) if size is None] for each in (shape, like.shape))
+        picks = np.arange(len(shape))
+        picks[free[:-1]] = len(shape) + np.array(given[: len(free) - 1])
+        both = self.op("CONCATENATION", [fixed, self._shape_of(like)], (len(shape) + len(like.shape),), "int32")
+        return self.gather(both, self.integers(picks))
 
     def subgraph(self, like: Sequence[Tensor], compute: Callable[[list[Tensor]], list[Tensor]]) -> int:
         """Add a subgraph whose inputs are like these tensors, and return its index."""

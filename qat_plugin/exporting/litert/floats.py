@@ -4,7 +4,6 @@ LiteRT's GPU accelerator lacks most int16 ops, and computes the others without t
 XNNPACK. So only kernels get int16 tensors. A GPU may compute in float16, so constants stay within its normal numbers.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value, multiplies_input
-from qat_plugin.numerics.qtype import QParams
+from qat_plugin.numerics.qtype import INT16, QParams
 
 Function = Callable[[Builder, Tensor], Tensor]
 
@@ -103,12 +102,34 @@ def function_of(builder: Builder, x: Tensor, source: QParams, results: np.ndarra
             if np.abs(np.clip(found, *ends) - wanted).max() < tolerance * qparams.scale:
                 return emit(builder, x)
     qvalues = builder.each("ROUND", times(builder, x, 1 / source.scale))
-    positions = with_constant(builder, "ADD", qvalues, source.zero_point - source.storage.low)
-    if not source.is_wide:
-        return tables.entries(builder, builder.constant(wanted, "float32"), positions)
-    gather = functools.partial(tables.entries, builder)
-    results = tables.on_pieces(builder, positions, wanted / qparams.scale, qparams, tolerance, gather)
-    return times(builder, results, qparams.scale)
+    if source.is_wide:
+        pieces = tables.pieces_of(wanted / qparams.scale, tolerance)
+        return times(builder, _interpolated(builder, qvalues, pieces), qparams.scale)
+    positions = with_constant(builder, "ADD", qvalues, source.zero_point)
+    return tables.entries(builder, builder.constant(wanted, "float32"), positions)
+
+
+def _interpolated(builder: Builder, qvalues: Tensor, pieces: tables.Pieces) -> Tensor:
+    """It counts within a stretch, so that float16 holds each position."""
+    each = builder.each
+    flat = builder.flattened(qvalues)
+
+    def entries(positions: Tensor, *columns: np.ndarray) -> list[Tensor]:
+        whole = each("CAST", positions, kind="int32")
+        return [builder.gather(builder.constant(column, "float32"), whole) for column in columns]
+
+    def divided(x: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+        count = each("FLOOR", each("DIV", x, width))
+        return count, each("SUB", x, each("MUL", count, width))
+
+    # Float16 rounds the highest value up, into a stretch of one piece that goes on from the last.
+    end = pieces.starts[-1] + pieces.slopes[-1] * pieces.widths[-1]
+    widths, firsts, starts, slopes = map(np.append, pieces, (tables.STRETCH, len(pieces.starts), end, 0.0))
+    stretch, within = divided(flat, builder.constant(tables.STRETCH, "float32"))
+    width, first = entries(with_constant(builder, "SUB", stretch, INT16.low // tables.STRETCH), widths, firsts)
+    piece, run = divided(within, width)
+    start, slope = entries(each("ADD", first, piece), starts, slopes)
+    return builder.reshape(each("ADD", start, each("MUL", slope, run)), qvalues.shape, qvalues)
 
 
 def _candidates(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, Function]]:

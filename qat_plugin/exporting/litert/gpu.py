@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.errors import some
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
@@ -28,9 +29,10 @@ _REMEDIES = {
 def note(builder: Builder, largest_value: float = 0.0) -> dict[str, str]:
     """A line of the report. `largest_value` is the top of the widest range of an activation."""
     lacking: dict[str, list[str]] = {}
+    loops = {op.layer for op in builder.ops() if op.name == "WHILE"}
     for op, written in zip(builder.graph.operators, builder.ops(), strict=False):
         if what := _lack(builder, written.name, op):
-            lacking.setdefault(what, []).append(written.layer)
+            lacking.setdefault("loops" if written.layer in loops else what, []).append(written.layer)
     sentences = ["LiteRT's GPU accelerator has every op of the file"]
     if lacking:
         listed = "; ".join(f"{what} ({some(list(dict.fromkeys(layers)))})" for what, layers in lacking.items())
@@ -51,7 +53,7 @@ def _lack(builder: Builder, name: str, op: Any) -> str:
     if name == "SHAPE":
         return "free sizes"
     if name not in _HAS:
-        return "loops" if name == "WHILE" else name
+        return name
     if any(x.qparams.is_wide for x in tensors):
         return "kernels with 16-bit activations"
     if any(len(x.shape) > _MOST_AXES for x in tensors):
@@ -65,10 +67,14 @@ def _has_this_use(builder: Builder, name: str, inputs: list[Tensor], options: An
     match name:
         case "GATHER":
             return len(inputs[1].shape) == 1 and inputs[1].kind == "int32"
-        case "MIRROR_PAD" | "PAD" | "PADV2":
-            return len(inputs[0].shape) > 2 and not getattr(options, "mode", 0)
+        case "MIRROR_PAD":
+            return options.mode == schema.MirrorPadMode.REFLECT
+        case "PRELU":
+            return len(inputs[1].shape) == 1 or inputs[1].shape == inputs[0].shape[1:]
+        case "TOPK_V2":
+            return inputs[0].kind == "float32"
         case "STRIDED_SLICE":
             strides = builder.values_of(inputs[3])
             keeps_axes = not (options.shrinkAxisMask or options.newAxisMask or options.ellipsisMask)
-            return keeps_axes and strides is not None and bool(np.all(strides > 0))
+            return keeps_axes and inputs[0].kind != "bool" and strides is not None and bool(np.all(strides > 0))
     return True

@@ -71,8 +71,12 @@ def roll(request: Request) -> Tensor:
     """As two slices joined in swapped order, since NPUs have those ops."""
     builder, x = request.builder, request.x
     for axis, shift in request.node.op.shifts:
-        size = x.shape[axis] or 1
-        if cut := -shift % size:
+        size = x.shape[axis]
+        if size is None:
+            count = builder.sizes_of(x, axis)
+            places = builder.op("RANGE", [builder.integers(0), count, builder.integers(1)], (None,), "int32")
+            x = builder.gather(x, builder.each("FLOOR_MOD", builder.each("SUB", places, shift), count), axis)
+        elif cut := -shift % size:
             parts = [_part(builder, x, axis, start, stop) for start, stop in ((cut, size), (0, cut))]
             x = builder.op("CONCATENATION", parts, x.shape, x.qparams, axis=axis)
     return x

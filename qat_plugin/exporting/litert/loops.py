@@ -67,7 +67,7 @@ def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list
         carried = [start, *carried]
 
     def length_of(sequence: Tensor) -> Tensor:
-        return builder.integers(length) if length else builder.reshape(builder.sizes_of(sequence, [1]), ())
+        return builder.integers(length) if length else builder.sizes_of(sequence, 1)
 
     def last_time(sequence: Tensor) -> Tensor:
         return builder.integers(length - 1) if length else builder.each("SUB", length_of(sequence), 1)

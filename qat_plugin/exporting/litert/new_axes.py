@@ -1,4 +1,4 @@
-"""On free sizes, TensorFlow's converter has no op for a slice that only adds axes, as in `mask[:, None]`."""
+"""A slice that only adds axes, as in `mask[:, None]`. A GPU lacks it, and so does the converter on free sizes."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def with_axes_added_by_their_own_op(function: Any) -> Any:
 
 def _added_axes(op: Any) -> list[int]:
     """In rising order. Empty if the op does anything else."""
-    if op.type != "StridedSlice" or op.outputs[0].shape.rank is None or op.outputs[0].shape[1:].is_fully_defined():
+    if op.type != "StridedSlice" or op.outputs[0].shape.rank is None:
         return []
     new = op.get_attr("new_axis_mask")
     ellipsis = op.get_attr("ellipsis_mask")

@@ -1,15 +1,18 @@
 """Write round the faults of LiteRT's GPU accelerator, in the finished ops of a file for a phone.
 
-It takes some ops that it then gets wrong, or crashes on. And it opens no file with a tensor whose shape the interpreter
-finds only as it runs.
+It lacks two kinds of reshape, and takes some ops that it then gets wrong or crashes on. And it opens no file with a
+tensor whose shape the interpreter finds only as it runs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.ir.program import Shape
+
+_ARITHMETIC = "ADD", "DIV", "MAXIMUM", "MINIMUM", "MUL", "POW", "SQUARED_DIFFERENCE", "SUB"
 
 
 def repair_for_gpu(builder: Builder, outputs: Iterable[Tensor]) -> None:
@@ -17,24 +20,69 @@ def repair_for_gpu(builder: Builder, outputs: Iterable[Tensor]) -> None:
     written = list(zip(graph.operators, builder.ops(), strict=False))
     read = {index for op in graph.operators for index in op.inputs} | {x.index for x in outputs}
     graph.operators = []
-    for op, (name, _, builder.layer, _) in written:
-        if name == "PACK" and _packs_sizes(builder, op):
-            _as_concatenation(builder, op)
-        elif name == "REVERSE_V2":
-            _reverse(builder, op)
-        else:
-            if name in ("SLICE", "TOPK_V2"):
-                op.inputs = [_without_free_sizes(builder, builder.tensor_at(op.inputs[0])).index, *op.inputs[1:]]
-            graph.operators.append(op)
+    for op, own in written:
+        builder.layer = own.layer
         # It crashes on a quantized result that nothing reads.
-        for x in map(builder.tensor_at, set(op.outputs) - read):
-            if x.qparams.scale:
-                builder.each("DEQUANTIZE", x, kind="float32")
+        unread = [x for x in map(builder.tensor_at, op.outputs) if x.index not in read and x.qparams.scale]
+        _write(builder, own.name, op)
+        for x in unread:
+            builder.each("DEQUANTIZE", x, kind="float32")
 
 
-def _packs_sizes(builder: Builder, op: Any) -> bool:
-    first = builder.tensor_at(op.inputs[0])
-    return first.kind == "int32" and not first.shape
+def _write(builder: Builder, name: str, op: Any) -> None:
+    x, result = builder.tensor_at(op.inputs[0]), builder.tensor_at(op.outputs[0])
+    rank = len(result.shape)
+    if name == "PACK" and x.kind == "int32" and not x.shape:
+        _as_concatenation(builder, op)
+    elif name == "UNPACK" and x.kind == "int32" and len(x.shape) == 1:
+        # As the concatenation, these are worked out before the file runs.
+        for place, index in enumerate(op.outputs):
+            builder.op_into("GATHER", [x, builder.integers(place)], [builder.tensor_at(index)])
+    elif name in ("EXPAND_DIMS", "SQUEEZE") and result.shape.count(None) < 2:
+        builder.copy(x, result)
+    elif name == "REVERSE_V2":
+        _reverse(builder, op)
+    elif name in ("SLICE", "TOPK_V2"):
+        op.inputs = [_without_free_sizes(builder, x).index, *op.inputs[1:]]
+        builder.graph.operators.append(op)
+    elif name in ("MIRROR_PAD", "PAD", "PADV2") and rank < 4 and not (rank == 3 and result.shape[0] == 1):
+        # It pads only one example of a batch of sequences.
+        _on_more_axes(builder, op, 4, lambda widths: np.pad(widths, [(4 - rank, 0), (0, 0)]))
+    elif name == "CUMSUM" and (op.builtinOptions.exclusive or op.builtinOptions.reverse) and rank < 5:
+        # It ignores both options, and leaves an op with five axes to the CPU.
+        _on_more_axes(builder, op, 5, lambda axis: axis % rank - rank)
+    elif name in _ARITHMETIC and rank in (2, 3) and any(_varies_by_example(builder, each, rank) for each in op.inputs):
+        _on_more_axes(builder, op, 4)
+    else:
+        builder.graph.operators.append(op)
+
+
+def _varies_by_example(builder: Builder, index: int, rank: int) -> bool:
+    """Whether it is a constant whose first axis is the batch's, which the accelerator takes for another."""
+    x = builder.tensor_at(index)
+    return builder.is_constant(x) and len(x.shape) == rank and x.shape[0] != 1
+
+
+def _on_more_axes(builder: Builder, op: Any, rank: int, setting: Callable[[np.ndarray], Any] | None = None) -> None:
+    """Put the op between reshapes that add axes in front. `setting` adapts a second input that names axes."""
+
+    def longer(x: Tensor) -> Shape:
+        return (*[1] * (rank - len(x.shape)), *x.shape)
+
+    inputs = list(map(builder.tensor_at, op.inputs))
+    result = builder.tensor_at(op.outputs[0])
+    if setting:
+        values = builder.values_of(inputs[1])
+        if values is None:
+            builder.graph.operators.append(op)
+            return
+        inputs[1] = builder.integers(setting(values))
+    for place, x in enumerate(inputs[:1] if setting else inputs):
+        inputs[place] = builder.reshape(x, longer(x))
+    own = builder.tensor(longer(result), result.kind)
+    op.inputs, op.outputs = [x.index for x in inputs], [own.index]
+    builder.graph.operators.append(op)
+    builder.copy(own, result)
 
 
 def _as_concatenation(builder: Builder, op: Any) -> None:
@@ -65,6 +113,6 @@ def _without_free_sizes(builder: Builder, x: Tensor) -> Tensor:
     if None not in x.shape:
         return x
     same = builder.tensor(x.shape, x.kind)
-    builder.copy(x.index, same)
+    builder.copy(x, same)
     builder.graph.tensors[same.index].shapeSignature = None
     return same

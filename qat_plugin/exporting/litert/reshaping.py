@@ -12,8 +12,6 @@ def needs_converter(node: Instruction) -> bool:
     op, shape = node.op, node.result.shape
     if isinstance(op, ops.Reshape):
         return op.call is not None and shape[op.kept :].count(None) > 1
-    if isinstance(op, ops.Roll):
-        return any(shape[axis] is None for axis, _ in op.shifts)
     return isinstance(op, ops.ResizeNearest) and len(shape) > 4 and None in shape[1:] and op.call is not None
 
 

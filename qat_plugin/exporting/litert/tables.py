@@ -1,6 +1,6 @@
 """The LiteRT ops that read a table: functions of one integer value, and embeddings."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from qat_plugin.exporting.storage import INT8_OFFSET, stored
 from qat_plugin.numerics.qtype import INT16, QParams
 
 # The 16-bit range is cut into stretches of this many values. Within a stretch, all pieces have the same width.
-_STRETCH = 1024
+STRETCH = 1024
 
 
 def looked_up(builder: Builder, x: Tensor, table: np.ndarray, qparams: QParams, in_float: bool) -> Tensor:
@@ -28,57 +28,52 @@ def entries(builder: Builder, table: Tensor, positions: Tensor) -> Tensor:
     return builder.reshape(builder.gather(table, builder.flattened(positions)), positions.shape, positions)
 
 
+class Pieces(NamedTuple):
+    """A function of each 16-bit value, which as a table would take 128 kB, as straight pieces.
+
+    They are short only where it bends. `widths` and `firsts` have an entry for each stretch: the width of its pieces,
+    and the number of its first one.
+    """
+
+    widths: np.ndarray
+    firsts: np.ndarray
+    starts: np.ndarray
+    slopes: np.ndarray
+
+
+def pieces_of(wanted: np.ndarray, tolerance: float) -> Pieces:
+    stretches = [_straight_pieces(stretch, tolerance / 2) for stretch in wanted.reshape(-1, STRETCH)]
+    counts, widths = np.transpose([pieces.shape for pieces in stretches])
+    starts = np.concatenate([pieces[:, 0] for pieces in stretches])
+    return Pieces(widths, np.cumsum(counts) - counts, starts, np.concatenate(list(map(_slopes, stretches))))
+
+
 def interpolated(
     builder: Builder, x: Tensor, wanted: np.ndarray, qparams: QParams, tolerance: float, in_float: bool
 ) -> Tensor:
     """`wanted` has the unrounded result for each 16-bit input. LiteRT Micro gathers and divides only `in_float`."""
-    kind = "float32" if in_float else "int32"
-    position = builder.each("SUB", builder.each("CAST", x, kind=kind), builder.constant(INT16.low, kind))
-    results = on_pieces(builder, position, wanted + int(stored(0, qparams)), qparams, tolerance, builder.gather)
-    return builder.each("CAST", results, kind=qparams)
-
-
-def on_pieces(
-    builder: Builder,
-    position: Tensor,
-    wanted: np.ndarray,
-    qparams: QParams,
-    tolerance: float,
-    gather: Callable[[Tensor, Tensor], Tensor],
-) -> Tensor:
-    """The rounded entry of `wanted` at each position, in the position's type.
-
-    A table of them would take 128 kB. So the function is cut into straight pieces, which are short only where it bends.
-    """
     unit = 2 ** (30 - qparams.storage.bits)
-    widths = []
-    firsts = []
-    starts: list[float] = []
-    slopes: list[float] = []
-    for index, stretch in enumerate(wanted.reshape(-1, _STRETCH)):
-        pieces = _straight_pieces(stretch, tolerance / 2)
-        widths.append(pieces.shape[1])
-        firsts.append(len(starts) - index * len(pieces))
-        starts.extend(pieces[:, 0])
-        slopes.extend(_slopes(pieces))
-    starts_as_stored = np.round((np.array(starts) + 0.5) * unit)
+    widths, firsts, starts, slopes = pieces_of(wanted, tolerance)
+    firsts = firsts - np.arange(len(widths)) * STRETCH // widths
+    starts_as_stored = np.round((starts + int(stored(0, qparams)) + 0.5) * unit)
 
-    kind = str(position.kind)
+    kind = "float32" if in_float else "int32"
     each = builder.each
 
     def number(value: object) -> Tensor:
         return builder.constant(value, kind)
 
     def entry(table: object, position: Tensor) -> Tensor:
-        return gather(number(table), position if kind == "int32" else each("CAST", position, kind="int32"))
+        return builder.gather(number(table), each("CAST", position, kind="int32") if in_float else position)
 
-    region = each("FLOOR_DIV", position, number(_STRETCH))
+    position = each("SUB", each("CAST", x, kind=kind), number(INT16.low))
+    region = each("FLOOR_DIV", position, number(STRETCH))
     width = entry(widths, region)
     piece = each("ADD", entry(firsts, region), each("FLOOR_DIV", position, width))
-    slope = entry(np.round(np.array(slopes) * unit), piece)
+    slope = entry(np.round(slopes * unit), piece)
     rise = each("MUL", slope, each("FLOOR_MOD", position, width))
     total = each("ADD", entry(starts_as_stored, piece), rise)
-    return each("FLOOR_DIV", total, number(unit))
+    return each("CAST", each("FLOOR_DIV", total, number(unit)), kind=qparams)
 
 
 def _slopes(pieces: np.ndarray) -> np.ndarray:

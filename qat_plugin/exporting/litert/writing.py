@@ -90,7 +90,7 @@ class Writer:
             # A tensor has only one name, so a second output gets a copy.
             self.outputs[name] = self.builder.tensor(x.shape, x.kind) if x in self.outputs.values() else x
             if self.outputs[name] != x:
-                self.builder.copy(x.index, self.outputs[name])
+                self.builder.copy(x, self.outputs[name])
         if self._leftovers:
             convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.qvalues.values()])
         if self._is_for_a_phone:
