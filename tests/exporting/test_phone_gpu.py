@@ -155,6 +155,9 @@ def test_uses_that_it_would_get_wrong_or_leave(worker, tmp_path):
         slopes(),
         slopes(shared_axes=[1]),
         layers.Conv1DTranspose(3, 3, 2, "same", activation="relu"),
+        layers.Conv1DTranspose(3, 5, 3, "same"),
+        layers.Conv1D(3, 1, 2),
+        layers.DepthwiseConv1D(1, 2, depth_multiplier=2),
     )
     x = inputs_for(model, 4)
     for batch_size in None, 2:

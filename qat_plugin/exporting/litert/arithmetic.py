@@ -68,32 +68,20 @@ def _slope_qparams(request: Request) -> QParams:
 
 
 def prelu(request: Request) -> Tensor:
+    """The builtin op has no 16 bits, and a GPU's takes only a slope for each channel."""
     builder, x = request.builder, request.x
     qparams = _slope_qparams(request)
     qvalues = qparams.qvalue(request.node.op.slopes)
-    if request.device is None:
-        return _prelu_for_a_phone(request, qvalues, qparams)
-    slopes = builder.qvalues(qvalues, qparams)
-    if not qparams.is_wide:
+    rows = np.broadcast_to(qvalues, (*np.shape(qvalues)[:-1], x.shape[-1] or 1)).reshape(-1, x.shape[-1] or 1)
+    is_by_channel = bool(np.all(rows == rows[0]))
+    slopes = builder.qvalues(rows[0] if is_by_channel and not request.device else qvalues, qparams)
+    if not qparams.is_wide and (request.device or is_by_channel):
         return builder.op("PRELU", [x, slopes], request.shape, request.qparams)
-    negative = pointwise.clip(builder, x, INT16.low, 0)
+    storage, zero = x.qparams.storage, x.qparams.zero_point
+    negative = pointwise.clip(builder, x, storage.low, zero)
     scaled = builder.op("MUL", [negative, slopes], request.shape, request.qparams)
-    positive = pointwise.clip(builder, x, 0, INT16.high)
+    positive = pointwise.clip(builder, x, zero, storage.high)
     return builder.op("ADD", [positive, scaled], request.shape, request.qparams)
-
-
-def _prelu_for_a_phone(request: Request, qvalues: np.ndarray, qparams: QParams) -> Tensor:
-    """A GPU takes a slope for each channel, or one for each value of an image."""
-    builder, x = request.builder, request.x
-    qvalues = np.broadcast_to(qvalues, [1, *(size or 1 for size in x.shape[1:])])[0]
-    rows = qvalues.reshape(-1, qvalues.shape[-1])
-    if np.all(rows == rows[0]):
-        qvalues = rows[0]
-    elif len(x.shape) == 3:
-        x = builder.reshape(x, (x.shape[0], 1, *x.shape[1:]))
-        qvalues = qvalues[None]
-    result = builder.op("PRELU", [x, builder.qvalues(qvalues, qparams)], x.shape, request.qparams)
-    return builder.reshape(result, request.shape)
 
 
 def prelu_error(request: Request) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir.program import Shape
@@ -32,7 +33,14 @@ def repair_for_gpu(builder: Builder, outputs: Iterable[Tensor]) -> None:
 def _write(builder: Builder, name: str, op: Any) -> None:
     x, result = builder.tensor_at(op.inputs[0]), builder.tensor_at(op.outputs[0])
     rank = len(result.shape)
-    if name == "PACK" and x.kind == "int32" and not x.shape:
+    options = op.builtinOptions
+    if name in ("PAD", "RESHAPE") and x.qparams.is_wide:
+        _on_floats(builder, name, op)
+    elif name in ("CONV_2D", "DEPTHWISE_CONV_2D") and _only_skips_pixels(builder, op):
+        _after_skipping(builder, op)
+    elif name == "TRANSPOSE_CONV" and options.padding == schema.Padding.SAME:
+        _cropped_afterwards(builder, op)
+    elif name == "PACK" and x.kind == "int32" and not x.shape:
         _as_concatenation(builder, op)
     elif name == "UNPACK" and x.kind == "int32" and len(x.shape) == 1:
         # As the concatenation, these are worked out before the file runs.
@@ -48,13 +56,62 @@ def _write(builder: Builder, name: str, op: Any) -> None:
     elif name in ("MIRROR_PAD", "PAD", "PADV2") and rank < 4 and not (rank == 3 and result.shape[0] == 1):
         # It pads only one example of a batch of sequences.
         _on_more_axes(builder, op, 4, lambda widths: np.pad(widths, [(4 - rank, 0), (0, 0)]))
-    elif name == "CUMSUM" and (op.builtinOptions.exclusive or op.builtinOptions.reverse) and rank < 5:
+    elif name == "CUMSUM" and (options.exclusive or options.reverse) and rank < 5:
         # It ignores both options, and leaves an op with five axes to the CPU.
         _on_more_axes(builder, op, 5, lambda axis: axis % rank - rank)
     elif name in _ARITHMETIC and rank in (2, 3) and any(_varies_by_example(builder, each, rank) for each in op.inputs):
         _on_more_axes(builder, op, 4)
     else:
         builder.graph.operators.append(op)
+
+
+def _on_floats(builder: Builder, name: str, op: Any) -> None:
+    """It takes the moves around a kernel of 16 bits, and garbles int16 values."""
+    x, result = builder.tensor_at(op.inputs[0]), builder.tensor_at(op.outputs[0])
+    moved = builder.tensor(result.shape, "float32")
+    op.inputs, op.outputs = [builder.each("DEQUANTIZE", x, kind="float32").index, *op.inputs[1:]], [moved.index]
+    builder.set_opcode(builder.graph, op, name)
+    _write(builder, name, op)
+    builder.op_into("QUANTIZE", [moved], [result])
+
+
+def _only_skips_pixels(builder: Builder, op: Any) -> bool:
+    """Whether it is an int8 convolution of one tap with strides, which the accelerator ignores."""
+    x, kernel = map(builder.tensor_at, op.inputs[:2])
+    is_int8 = bool(x.qparams.scale) and not x.qparams.is_wide and kernel.kind != "int4"
+    options = op.builtinOptions
+    is_one_to_one = getattr(options, "depthMultiplier", 0) == 1
+    return is_int8 and kernel.shape[1:3] == (1, 1) and options.strideH * options.strideW > 1 and not is_one_to_one
+
+
+def _after_skipping(builder: Builder, op: Any) -> None:
+    """A depthwise convolution picks the pixels. XNNPACK has that, and neither a pool nor a slice that would."""
+    x, result = builder.tensor_at(op.inputs[0]), builder.tensor_at(op.outputs[0])
+    options, channels = op.builtinOptions, x.shape[-1] or 0
+    ones = builder.weights(np.ones((1, 1, 1, channels), "int8"), np.ones(1), 3)
+    zeros = builder.weights(np.zeros(channels, "int32"), np.array([x.qparams.scale]), 0)
+    shape = (*result.shape[:-1], channels)
+    strides = {"strideH": options.strideH, "strideW": options.strideW}
+    picked = builder.op("DEPTHWISE_CONV_2D", [x, ones, zeros], shape, x.kind, depthMultiplier=1, **strides)
+    options.strideH = options.strideW = 1
+    op.inputs = [picked.index, *op.inputs[1:]]
+    builder.graph.operators.append(op)
+
+
+def _cropped_afterwards(builder: Builder, op: Any) -> None:
+    """It pads wrongly where a stride does not divide the input's size."""
+    kernel, x = map(builder.tensor_at, op.inputs[1:3])
+    result, options = builder.tensor_at(op.outputs[0]), op.builtinOptions
+    strides = np.array([options.strideH, options.strideW])
+    if None in result.shape or x.qparams.is_wide or not np.any(x.shape[1:3] % strides):
+        builder.graph.operators.append(op)
+        return
+    surplus = np.array([0, *np.maximum(kernel.shape[1:3] - strides, 0), 0])
+    whole = builder.tensor(tuple((result.shape + surplus).tolist()), result.kind)
+    options.padding = schema.Padding.VALID
+    op.inputs, op.outputs = [builder.integers(whole.shape).index, *op.inputs[1:]], [whole.index]
+    builder.graph.operators.append(op)
+    builder.op_into("SLICE", [whole, builder.integers(surplus // 2), builder.integers(result.shape)], [result])
 
 
 def _varies_by_example(builder: Builder, index: int, rank: int) -> bool:

@@ -138,8 +138,6 @@ class Writer:
         """Chains of pointwise ops are left to the quantizers at their ends."""
         if not self._is_for_a_phone or multiplies_input(node.op) or isinstance(node.op, ops.Pointwise):
             return False
-        if isinstance(node.op, ops.Move):
-            return node.inputs[0] not in self._qvalues and floats.is_wide(self.program, node.inputs[0])
         return floats.touches_wide(self.program, node) or self._shares_kernel(node)
 
     def _emit_on_floats(self, node: Instruction, emit: Emitter) -> None:
