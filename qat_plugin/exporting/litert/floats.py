@@ -46,7 +46,7 @@ def _is_in_order(product: ops.Product) -> bool:
 def touches_wide(program: Program, node: Instruction) -> bool:
     """Whether it reads 16-bit values, or computes some."""
     readers = [] if isinstance(node.op, ops.Move) else program.consumers[node.result]
-    writes = any(isinstance(reader.op, ops.Quantize) and reader.op.qparams.is_wide for reader in readers)
+    writes = any(isinstance(reader.op, ops.Quantize) and reader.op.qtype.is_wide for reader in readers)
     return writes or any(is_wide(program, value) for value in node.inputs)
 
 

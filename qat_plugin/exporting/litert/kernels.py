@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,13 @@ def dense(request: Request) -> Tensor:
     return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.qparams, **options)
 
 
+def _has_groups_of_one_tap(request: Request) -> bool:
+    op = request.node.op
+    is_int8 = not (request.packs or request.qparams.is_wide)
+    is_plain = op.is_one_to_one if op.depthwise else op.groups == 1
+    return is_int8 and not is_plain and set(op.kernel.qvalues.shape[:-2]) == {1}
+
+
 def convolution(request: Request) -> Tensor:
     builder, op, x = request.builder, request.node.op, request.x
     qvalues = op.kernel.qvalues
@@ -88,6 +96,11 @@ def convolution(request: Request) -> Tensor:
         return dense(request)
     is_same = op.padding == "same" or (is_padded and op.padding == padding_if_same(request.node))
     padding = "same" if is_same else "valid"
+    if request.device is None and _has_groups_of_one_tap(request):
+        # A GPU would ignore the groups. A second tap, of zeros, reads the padding at the end.
+        qvalues = np.concatenate([qvalues, np.zeros_like(qvalues)], -3)
+        op = replace(op, dilations=(1,) * len(op.dilations))
+        padding = "same"
     if is_padded and not is_same:
         x = pad(builder, x, [(0, 0), *op.padding, (0, 0)])
     if qvalues.ndim != 4:

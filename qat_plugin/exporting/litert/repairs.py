@@ -36,7 +36,7 @@ def _write(builder: Builder, name: str, op: Any) -> None:
     options = op.builtinOptions
     if name in ("PAD", "RESHAPE") and x.qparams.is_wide:
         _on_floats(builder, name, op)
-    elif name in ("CONV_2D", "DEPTHWISE_CONV_2D") and _only_skips_pixels(builder, op):
+    elif name == "CONV_2D" and _only_skips_pixels(builder, op):
         _after_skipping(builder, op)
     elif name == "TRANSPOSE_CONV" and options.padding == schema.Padding.SAME:
         _cropped_afterwards(builder, op)
@@ -80,8 +80,7 @@ def _only_skips_pixels(builder: Builder, op: Any) -> bool:
     x, kernel = map(builder.tensor_at, op.inputs[:2])
     is_int8 = bool(x.qparams.scale) and not x.qparams.is_wide and kernel.kind != "int4"
     options = op.builtinOptions
-    is_one_to_one = getattr(options, "depthMultiplier", 0) == 1
-    return is_int8 and kernel.shape[1:3] == (1, 1) and options.strideH * options.strideW > 1 and not is_one_to_one
+    return is_int8 and kernel.shape[1:3] == (1, 1) and options.strideH * options.strideW > 1
 
 
 def _after_skipping(builder: Builder, op: Any) -> None:
