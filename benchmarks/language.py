@@ -110,6 +110,8 @@ def main() -> None:
     for target in ("tensorrt", "onnxruntime") if "w8a8" in options.methods else ():
         qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)), target=target)
         scorer.model(f"w8a8, {target}", qmodel, f"guard: {guard}")
+        if target == "onnxruntime":
+            score_files(qmodel, train, scorer)
     if "default" in options.methods:
         qmodel, guard = guarded(model, None, rows(calibration, slice(16)), target="onnxruntime")
         scorer.model("default, onnxruntime", qmodel, f"guard: {guard}")

@@ -47,7 +47,7 @@ def _take(model: keras.Model, description: str) -> None:
     before, layers = described_changes(model), layers_of(model, Mendable)
     if description == before:
         return
-    saved = json.loads(description) if description else {"layers": len(layers), "changes": []}
+    saved: Any = json.loads(description) if description else {"layers": len(layers), "changes": []}
     if saved["layers"] != len(layers):
         raise OtherPlanError(f"These weights are of a model that rounds in other places. {REMEDY}")
     # Earlier releases gave no description, and had no mends, but could have the other changes.
