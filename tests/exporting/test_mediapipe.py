@@ -46,13 +46,13 @@ FILES = {
 }
 
 
-def by_colour(preprocessing, kernel=None, activation="softmax"):
+def by_colour(preprocessing, kernel=None, activation="softmax", size=8):
     """Its scores move with any error in the scaling, and with the order of the channels."""
     kernel = np.eye(3)[::-1] if kernel is None else kernel
     scaling = SCALINGS[preprocessing]
     kernel = (kernel[::-1] if scaling.to_bgr else kernel) * np.mean(scaling.std) / 100
     head = layers.Dense(kernel.shape[1], activation, use_bias=False)
-    model = keras.Sequential([keras.Input((8, 8, 3)), layers.GlobalAveragePooling2D(), head])
+    model = keras.Sequential([keras.Input((size, size, 3)), layers.GlobalAveragePooling2D(), head])
     head.set_weights([kernel])
     return qat.quantize(model, target="litert", calibration_data=scaling(PIXELS))
 
@@ -77,6 +77,9 @@ def classified(tmp_path_factory):
     files["own"] = behind(keras.applications.resnet.preprocess_input, qmodels["caffe"]), "raw", {}
     files["own_torch"] = behind(keras.applications.densenet.preprocess_input, qmodels["torch"]), "raw", {}
     files["uint8"] = behind(layers.Rescaling(1 / 255), qmodels["unit"], "uint8"), "raw", {"preprocessing": None}
+    free = by_colour("tf", size=None)
+    files["free"] = free, "tf", {}
+    files["sized"] = free, "tf", {"input_shape": (8, 8, 3)}
     is_red = by_colour("tf", np.array([[2], [-1], [-1]]), "sigmoid")
     files["one_score"] = is_red, "tf", {"class_names": ["other", "red"]}
     results = {}
@@ -90,7 +93,7 @@ def classified(tmp_path_factory):
     return {name: (*results[name], found[name]) for name in files}
 
 
-@pytest.mark.parametrize("name", ["raw", "unit", "tf", "own", "own_torch", "uint8"])
+@pytest.mark.parametrize("name", ["raw", "unit", "tf", "own", "own_torch", "uint8", "sized"])
 def test_it_names_the_class_of_a_photo_with_the_models_scores(name, classified):
     expected, verdict, found = classified[name]
     assert verdict == "ImageClassifier takes it"
@@ -110,6 +113,7 @@ def test_one_score_names_the_second_class_or_none(classified):
         ("caffe", "only RGB", "Only RGB"),
         ("int8_io", "Leave out int8_io", "uint8/float32"),
         ("batch", "Leave out batch_size", "1 x height"),
+        ("free", "Pass input_shape", "Only RGB"),
         ("no_preprocessing", "the preprocessing", "NormalizationOptions"),
     ],
 )
