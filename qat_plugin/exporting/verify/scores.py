@@ -47,7 +47,7 @@ class Scorer:
             return {}
         # The averages of the losses are numbers. The compiled metrics come as one dict, in the user's order.
         groups = [result for metric in self._twin.metrics if isinstance(result := metric.result(), dict)]
-        numbers = {}
+        numbers: dict[str, np.ndarray] = {}
         for name, result in (item for group in groups for item in group.items()):
             parts = result if isinstance(result, dict) else {name: result}
             numbers |= {key: as_numpy(value) for key, value in parts.items()}
