@@ -56,6 +56,47 @@ def untied_llama(models):
     return llama(models, tied=False)
 
 
+def deberta(models):
+    sizes = _text_sizes() | {"hidden_dim": 2 * WIDTH}
+    return models.DebertaV3Backbone(**sizes, num_heads=2, max_sequence_length=16, bucket_size=8), texts()
+
+
+def _side(name, length):
+    return {f"{name}_{key}": value for key, value in texts(length=length).items()}
+
+
+def _pairs():
+    return _side("encoder", LENGTH) | _side("decoder", 6)
+
+
+def t5(models):
+    return models.T5Seq2SeqLM(models.T5Backbone(**_text_sizes(), num_heads=2)), _pairs()
+
+
+def bart(models):
+    return models.BartSeq2SeqLM(models.BartBackbone(**_text_sizes(), num_heads=2, max_sequence_length=16)), _pairs()
+
+
+def t5gemma(models):
+    side = WIDTH, 2 * WIDTH, 1, 2, 1, 32, ["sliding_attention"]
+    return models.T5GemmaBackbone(TOKENS, *side, *side, sliding_window=4), _pairs()
+
+
+def _noise(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
+def whisper(models):
+    lengths = {"max_encoder_sequence_length": 32, "max_decoder_sequence_length": 16}
+    backbone = models.WhisperBackbone(**_text_sizes(), num_heads=2, num_mels=8, **lengths)
+    return backbone, {"encoder_features": _noise(8, 16, 8), **_side("decoder", 6)}
+
+
+def moonshine(models):
+    audio = {"encoder_input_values": _noise(8, 4000, 1), "encoder_padding_mask": np.ones((8, 4000), bool)}
+    return models.MoonshineBackbone(TOKENS, WIDTH, 1, 1, WIDTH, WIDTH, 2, 2), audio | _side("decoder", 6)
+
+
 def vit(models):
     backbone = models.ViTBackbone((32, 32, 3), (4, 4), 1, 2, WIDTH, 2 * WIDTH)
     return models.ViTImageClassifier(backbone, num_classes=3), images()
@@ -95,7 +136,10 @@ def segformer(models):
 
 FAMILIES = {
     make.__name__: make
-    for make in (bert, distilbert, gpt2, llama, untied_llama, vit, dinov2, resnet, retinanet, deeplab, segformer)
+    for make in (
+        *(bert, distilbert, deberta, gpt2, llama, untied_llama, t5, bart, t5gemma, whisper, moonshine),
+        *(vit, dinov2, resnet, retinanet, deeplab, segformer),
+    )
 }
 
 

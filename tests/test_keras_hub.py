@@ -77,6 +77,52 @@ def test_a_family_trains_saves_and_exports(name, scheme, target, tmp_path, monke
         assert report.details["Attention"].startswith("1 of 1 fused")
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Weights stay in float")
+@pytest.mark.parametrize(
+    ("name", "scheme", "target", "kernels"),
+    [
+        ("t5", "w8a8", "litert", 18),
+        ("deberta", "w4-block", "litert", 6),
+        exhaustive("deberta", "w4-block", "onnxruntime", 6),
+        exhaustive("t5", "w8a8", "onnxruntime", 18),
+        exhaustive("t5", "w8", "litert", 18),
+        exhaustive("whisper", "w8a8", "onnxruntime", 18),
+        exhaustive("whisper", "w8a8", "litert", 18),
+        exhaustive("bart", "w8a8", "litert", 16),
+        exhaustive("t5gemma", "w8", "litert", 18),
+        exhaustive("moonshine", "w8a8", "onnxruntime", 19),
+    ],
+)
+def test_every_projection_of_attention_is_an_integer_kernel(name, scheme, target, kernels, tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "_costs", lambda *_: {})
+    model, x = hub.family(name)
+    qmodel = qat.quantize(model, scheme, target=target, calibration_data=x)
+    assert error(outputs(model, x), outputs(qmodel, x)) < 0.1
+    shapes = {key: value.shape[1:] for key, value in x.items()} if (scheme, target) == ("w8a8", "litert") else None
+    report = qat.export(qmodel, tmp_path / "file", format=FORMATS[target], validation_data=x, input_shape=shapes)
+    assert len(report.integer_layers) >= kernels
+    assert report.relative_error < 0.05
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["t5", "moonshine"])
+def test_an_encoder_decoder_trains_and_loads(name, tmp_path):
+    model, x = hub.family(name)
+    qmodel = qat.quantize(model, calibration_data=x)
+    if name == "moonshine":
+        qmodel.compile("adam", {"decoder_sequence_output": "mse"})
+    labels = x["decoder_token_ids"] if name == "t5" else {"decoder_sequence_output": np.ones((8, 6, hub.WIDTH))}
+    before = outputs(qmodel, x)
+    qmodel.fit(x, labels)
+    assert 0 < error(before, outputs(qmodel, x)) < 1
+    assert_same(outputs(qmodel, x), outputs(reloaded(qmodel, tmp_path), x))
+
+
 @pytest.mark.slow
 def test_a_familys_own_norm_is_no_cause_for_a_warning():
     with warnings.catch_warnings():

@@ -21,7 +21,8 @@ from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.layers.lookup import without_quantization
 from qat_plugin.layers.wrapper import KernelWrapper, unwrapped
 from qat_plugin.planning.floats import why_float
-from qat_plugin.tracing.graph import Graph, Node, Tensor, like, substitute
+from qat_plugin.tracing.glue.sizes import BATCH_SIZES
+from qat_plugin.tracing.graph import Graph, Node, Tensor, like, results_in, substitute
 from qat_plugin.tracing.importing import Imported, op_of
 from qat_plugin.tracing.inference import infer
 from qat_plugin.tracing.keras_private import maker
@@ -77,14 +78,23 @@ def _program(graph: Graph, inputs: list[Input]) -> Program:
     with tracing_errors([spec.shape for spec in inputs]):
         is_plain = all(map(_is_plain, Imported(graph).program.nodes))
         specs, masks = ({}, {}) if is_plain else _traced(graph, inputs)
-        shaped = _on_inputs(graph, inputs, specs)
+        shaped = _on_inputs(graph, inputs, _with_lost_sizes(graph, inputs, specs))
     imported = Imported(shaped, reads_weights=True)
     nodes = []
     made = set[Value]()
     for node, (call, instruction) in zip(graph.nodes, imported.instruction.items(), strict=True):
         instruction = replace(instruction, op=_with_call(instruction.op, call))
         nodes += with_explicit_masks(node, instruction, masks[node], made) if masks else [instruction]
-    return Program(imported.program.inputs, imported.program.outputs, nodes)
+    return Program(imported.program.inputs, imported.program.outputs, list(map(_with_fixed_sizes, nodes)))
+
+
+def _with_fixed_sizes(node: Instruction) -> Instruction:
+    """A block's reshape to free sizes is a plain one, once the file's inputs fix them."""
+    if not (isinstance(node.op, ops.Rearrange) and node.op.is_reshape) or None in node.result.shape[1:]:
+        return node
+    sizes = [size or -1 for size in node.result.shape]
+    op = ops.Reshape(origin=node.op.origin, call=lambda x: [tf.reshape(x, sizes)])
+    return replace(node, op=op, inputs=node.inputs[:1])
 
 
 def _is_plain(node: Instruction) -> bool:
@@ -101,7 +111,7 @@ def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSp
     def visit(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = zip(tree.flatten((node.args, node.kwargs)), tree.flatten((args, kwargs)), strict=True)
         arriving = trace.masks_on([tensor for declared, tensor in leaves if isinstance(declared, Tensor)])
-        results = tree.flatten(infer(node, args, kwargs))
+        results = results_in(infer(node, args, kwargs))
         found.update({x: tf.TensorSpec(y.shape, y.dtype) for x, y in zip(node.outputs, results, strict=True)})
         masks[node] = Seen(arriving, trace.masks_on(results))
         return results
@@ -109,6 +119,19 @@ def _traced(graph: Graph, inputs: list[Input]) -> tuple[dict[Tensor, tf.TensorSp
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs]
     tf.function(lambda *tensors: graph.run(tensors, visit), autograph=False).get_concrete_function(*specs)
     return found, masks
+
+
+def _with_lost_sizes(
+    graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.TensorSpec]
+) -> dict[Tensor, tf.TensorSpec]:
+    """TensorFlow leaves the -1 of a reshape unknown beside a free batch size. Traces on two fixed ones tell it."""
+    lost = [x for x, spec in traced.items() if None in x.shape[1:] and not spec.shape[1:].is_fully_defined()]
+    if not lost or any(spec.shape[0] or None in spec.shape[1:] for spec in inputs):
+        return traced
+    first, second = (
+        _traced(graph, [replace(spec, shape=(size, *spec.shape[1:])) for spec in inputs])[0] for size in BATCH_SIZES
+    )
+    return traced | {x: first[x].most_specific_common_supertype([second[x]]) or traced[x] for x in lost}
 
 
 def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.TensorSpec]) -> Graph:
@@ -125,7 +148,7 @@ def _on_inputs(graph: Graph, inputs: list[Input], traced: dict[Tensor, tf.Tensor
         if isinstance(op := op_of(call), ops.Einsum):
             results = [Tensor(op.result_shape(call.inputs[0].shape))]
         elif not has_traced_shapes and _input_shapes(call) != _input_shapes(node):
-            results = tree.flatten(node.op.compute_output_spec(*call.args, **call.kwargs))
+            results = results_in(node.op.compute_output_spec(*call.args, **call.kwargs))
         outputs = list(map(_as_traced, results, specs)) if specs else list(map(like, results))
         tensors.update(zip(node.outputs, outputs, strict=True))
         nodes.append(replace(call, outputs=outputs))
@@ -158,12 +181,12 @@ def _call_of(node: Node) -> Callable[..., list[Any]]:
     def call(*tensors: Any, kernel: Any = None) -> list[Any]:
         args, kwargs = substitute((node.args, node.kwargs), dict(zip(node.inputs, tensors, strict=True)))
         if kernel is not None:
-            return tree.flatten(node.op.call_with_kernel(kernel, *args, **kwargs))
+            return results_in(node.op.call_with_kernel(kernel, *args, **kwargs))
         if type(node.op).__name__ in ("Argmax", "Argmin") and not isinstance(node.op, keras.Layer):
             return [_position_of_extreme(node.op, args[0])]
         if type(node.op).__name__ == "Pad" and getattr(node.op, "mode", "") == "symmetric":
             return [_padded_symmetrically(node.op, args[0])]
-        return tree.flatten(infer(node, args, kwargs))
+        return results_in(infer(node, args, kwargs))
 
     return call
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
-from keras import tree
 
 from qat_plugin.ir import ops
 from qat_plugin.layers.wrapper import unwrapped
 from qat_plugin.process_settings import tracing_functions
-from qat_plugin.tracing.graph import Graph, Node, substitute
+from qat_plugin.tracing.graph import Graph, Node, results_in, substitute
 from qat_plugin.tracing.importing import op_of
 from qat_plugin.tracing.inference import infer
 
@@ -47,7 +46,7 @@ def _is_unusual(node: Node) -> bool:
 def _has_unusual_ops(node: Node) -> bool:
     def call(*tensors: Any) -> list[Any]:
         args, kwargs = substitute((node.args, node.kwargs), dict(zip(node.inputs, tensors, strict=True)))
-        return tree.flatten(infer(node, args, kwargs))
+        return results_in(infer(node, args, kwargs))
 
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in node.inputs]
     try:

@@ -16,7 +16,7 @@ from qat_plugin.layers.lookup import is_quantized, require_quantized, without_do
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.call_paths import path_of
 from qat_plugin.tracing.copying import Copier
-from qat_plugin.tracing.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, substitute
+from qat_plugin.tracing.graph import Graph, Kept, Node, Tensor, fresh_name, like, mask_of, results_in, substitute
 from qat_plugin.tracing.handlers import handler_of, has_handlers
 from qat_plugin.tracing.importing import keeps_quantization
 from qat_plugin.tracing.keras_private import with_mask
@@ -82,7 +82,7 @@ class _Viewer:
         path = path_of(calls, lambda block: handler_of(block.op).contents.name)
         if not (contents.is_block or contents.parts):
             outputs = node.op.compute_output_spec(*call.args, **call.kwargs)
-            own = Node("", self.in_float(node.op), call.args, call.kwargs, list(map(like, tree.flatten(outputs))))
+            own = Node("", self.in_float(node.op), call.args, call.kwargs, list(map(like, results_in(outputs))))
             graph = Graph("", call.tensors, own.outputs, None, [own])
             return contents.slots.inserted(path, graph, widest_quantizer_call)
         graph = contents.bodies[0].graph

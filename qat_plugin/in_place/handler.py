@@ -28,7 +28,7 @@ from qat_plugin.layers.saved_blocks import adopt_saved_blocks
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.bodies import Body
 from qat_plugin.tracing.call_paths import CallPath, giving_paths, path_inside, path_of_this_call
-from qat_plugin.tracing.graph import Graph, Node
+from qat_plugin.tracing.graph import Graph, Node, with_results
 from qat_plugin.tracing.handlers import Holder, flat_inputs
 from qat_plugin.tracing.keras_private import direct_sublayers, with_mask
 from qat_plugin.tracing.masks import in_place_of
@@ -176,7 +176,7 @@ class InPlace(keras.Layer):
         for index, tensor in enumerate(graph.outputs):
             if tensor in graph.producer and graph.producer[tensor].key not in self.contents.layers:
                 results[index] = _in_precision_of(op, results[index])
-        return tree.pack_sequence_as(graph.output_structure, results)
+        return with_results(graph.output_structure, results)
 
     def _counting(self, body: Body | None, now: _Situation) -> Callable[[Any], CallPath]:
         """Gives the calls that the block's own code makes their paths. Those that `body` does not explain get none."""

@@ -166,7 +166,8 @@ class Slots(Holder):
         if not positions:
             return structure
         leaves = tree.flatten(structure)
-        places = [index for index, leaf in enumerate(leaves) if side == WRITES or ops.is_tensor(leaf)]
+        counts = ops.is_tensor if side == READS else lambda leaf: leaf is not None
+        places = [index for index, leaf in enumerate(leaves) if counts(leaf)]
         for position in positions:
             rounding = self.rounding(path, Slot("", side, position))
             if rounding and position < len(places):

@@ -518,6 +518,8 @@ class Rearrange(Move):
 
     exact: bool = False
     keeps_every_value: bool = False
+    # Whether it is a reshape to sizes that it computes as it runs.
+    is_reshape: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

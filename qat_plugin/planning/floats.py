@@ -11,6 +11,7 @@ from qat_plugin.ir.ops import BatchNorm, Norm, Weighted
 from qat_plugin.tracing.glue.layers import Glue
 from qat_plugin.tracing.graph import Node
 from qat_plugin.tracing.importing import holds_kernels, op_of
+from qat_plugin.tracing.probes import is_a_table_of_positions
 from qat_plugin.tracing.registry import is_from, reason_in
 
 
@@ -21,6 +22,15 @@ def is_users_block(node: Node) -> bool:
 
 
 def float_by_nature(node: Node) -> bool:
+    return _is_a_norm(node) or _is_a_table(node)
+
+
+def _is_a_table(node: Node) -> bool:
+    is_unknown = isinstance(node.op, Glue) or op_of(node).is_unknown
+    return is_unknown and not holds_kernels(node) and is_a_table_of_positions(node)
+
+
+def _is_a_norm(node: Node) -> bool:
     op = op_of(node)
     if isinstance(op, BatchNorm) or op.is_normalization:
         return True
@@ -30,11 +40,13 @@ def float_by_nature(node: Node) -> bool:
 def why_float(node: Node) -> str:
     """The reason to show for a layer that has weights but no quantizing wrapper."""
     cls = type(node.op)
+    if _is_a_table(node):
+        return "a table of positions, or an offset, stays in float"
     if isinstance(node.op, Glue):
         return "a weight that its block's own code reads"
     if reason := reason_in(node.declared, cls):
         return f"{cls.__name__} cannot be opened, because {reason}"
-    if float_by_nature(node):
+    if _is_a_norm(node):
         return "normalization runs in float"
     if isinstance(op_of(node), Weighted) or is_split(node) or is_users_block(node):
         return "skipped by a rule"

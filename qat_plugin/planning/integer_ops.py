@@ -14,7 +14,7 @@ from qat_plugin.planning.support import Operands, Support
 def integer_operands(node: Instruction, row: Support) -> list[Value]:
     """The inputs that it must get as integers. For some rows, the planner narrows these by the network's structure."""
     count = {Operands.FIRST: 1, Operands.NONE: 0}.get(row.operands)
-    return [value for value in node.inputs[:count] if value.is_float]
+    return [value for value in node.sources[:count] if value.is_float]
 
 
 def are_one_table(source: Instruction, reader: Instruction) -> bool:

@@ -23,6 +23,18 @@ def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Tensor)]
 
 
+def results_in(structure: Any) -> list[Any]:
+    """What a call returns, without the Nones, such as a cache that it was not given."""
+    return [leaf for leaf in tree.flatten(structure) if leaf is not None]
+
+
+def with_results(structure: Any, results: Sequence[Any]) -> Any:
+    """The inverse of `results_in`."""
+    remaining = iter(results)
+    leaves = [None if leaf is None else next(remaining) for leaf in tree.flatten(structure)]
+    return tree.pack_sequence_as(structure, leaves)
+
+
 def substitute(structure: Any, values: dict[Tensor, Any]) -> Any:
     return tree.map_structure(lambda x: values.get(x, x) if isinstance(x, Tensor) else x, structure)
 
@@ -133,7 +145,7 @@ class Graph(Dataflow[Node, Tensor]):
     def __init__(
         self, name: str, inputs: Any, outputs: Any, output_names: Sequence[str] | None, nodes: Sequence[Node]
     ) -> None:
-        super().__init__(tree.flatten(inputs), tree.flatten(outputs), nodes)
+        super().__init__(tree.flatten(inputs), results_in(outputs), nodes)
         self.name = name
         self.input_structure = inputs
         self.output_structure = outputs
@@ -180,7 +192,7 @@ class Graph(Dataflow[Node, Tensor]):
     def compute(self, node: Node, values: dict[Tensor, Any], visit: Visit) -> None:
         """Add the node's results to `values`, and drop those that no later node reads."""
         result = visit(node, *substitute((node.args, node.kwargs), values))
-        values.update(zip(node.outputs, tree.flatten(result), strict=True))
+        values.update(zip(node.outputs, results_in(result), strict=True))
         for tensor in set(node.inputs):
             if self.consumers[tensor][-1] is node and not self.returns(tensor):
                 del values[tensor]

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from qat_plugin.tracing.declared_results import with_true_results
 from qat_plugin.tracing.graph import KNOWN_CALL, Graph, Node, StandInMask, Tensor
 from qat_plugin.tracing.keras_private import added_keyword, calls_after, calls_of, maker, producing_call, takes_training
 
@@ -73,7 +74,8 @@ def forget_default_mode(op: Any) -> None:
 
 
 def recorded_graph(inputs: Sequence[Tensor], outputs: Any) -> Graph:
-    return Graph("", list(inputs), outputs, None, calls_between(inputs, keras.tree.flatten(outputs)))
+    calls = calls_between(inputs, keras.tree.flatten(outputs))
+    return with_true_results(Graph("", list(inputs), outputs, None, calls))
 
 
 def _read(op: Any, call: Any) -> Node:

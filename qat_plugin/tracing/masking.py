@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator
 
-import keras
 import numpy as np
 
 from qat_plugin.ir.ops import LARGE_OFFSET, Masking
-from qat_plugin.tracing.call import as_array
-from qat_plugin.tracing.graph import Node, Tensor, substitute
-from qat_plugin.tracing.inference import infer
+from qat_plugin.tracing.graph import Node, Tensor
+from qat_plugin.tracing.probes import probe_shape, result_on
 
 # So small that only a mask makes one of them stand out, before a softmax or after it.
 _SCORES = 1e-3
-_BATCH, _FREE_SIZE = 4, 6
 
 
 def masking_of(node: Node) -> Masking:
     for inputs in _test_inputs(node):
-        result = _result(node, inputs)
+        result = result_on(node, inputs)
         if result is None or not result.size:
             continue
         if _are_masked_weights(result):
@@ -33,22 +30,8 @@ def _test_inputs(node: Node) -> Iterator[dict[Tensor, np.ndarray]]:
     floats = [tensor for tensor in node.inputs if "float" in tensor.dtype]
     for scores in floats:
         for factor in 1, -1e4:
-            masks = {x: random.integers(2, size=_shape(x)) * (factor if x in floats else 1) for x in node.inputs}
-            yield masks | {scores: random.normal(0, _SCORES, _shape(scores))}
-
-
-def _shape(tensor: Tensor) -> list[int]:
-    return [size or (_FREE_SIZE if axis else _BATCH) for axis, size in enumerate(tensor.shape)]
-
-
-def _result(node: Node, inputs: dict[Tensor, np.ndarray]) -> np.ndarray | None:
-    try:
-        tensors = {x: keras.ops.convert_to_tensor(values.astype(x.dtype)) for x, values in inputs.items()}
-        with keras.StatelessScope():
-            (result,) = keras.tree.flatten(infer(node, *substitute((node.args, node.kwargs), tensors)))
-        return as_array(result).astype(float)
-    except Exception:  # The user's own code may raise anything on inputs that it was not made for.
-        return None
+            masks = {x: random.integers(2, size=probe_shape(x)) * (factor if x in floats else 1) for x in node.inputs}
+            yield masks | {scores: random.normal(0, _SCORES, probe_shape(scores))}
 
 
 def _are_masked_scores(result: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from qat_plugin.errors import QATError
-from qat_plugin.tracing.graph import Graph, Node, Tensor, like, mask_of, tensors_in
+from qat_plugin.tracing.graph import Graph, Node, Tensor, like, mask_of, tensors_in, with_results
 from qat_plugin.tracing.history import recorded_graph
 from qat_plugin.tracing.keras_private import functional_inside
 from qat_plugin.tracing.modes import FixedMode
@@ -47,7 +47,7 @@ def trace_whole(node: Node, opener: Opener) -> Graph:
     model = functional_of(node.op)
     whole = replace(node, outputs=[])
     outputs = tracer.add(whole, node)
-    structure = tree.pack_sequence_as(whole.kept.body.output_structure, outputs) if whole.kept else outputs
+    structure = with_results(whole.kept.body.output_structure, outputs) if whole.kept else outputs
     output_names = None if model is None else model.output_names
     return tracer.finish(node.op.name, inputs, structure, output_names)
 

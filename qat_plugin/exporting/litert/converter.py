@@ -13,6 +13,7 @@ from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
 from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
 from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
+from qat_plugin.exporting.litert.signs import with_signs_by_extremes
 from qat_plugin.process_settings import shared_by_threads
 
 # 16-bit values come as int32, which every op that moves values takes.
@@ -30,7 +31,6 @@ def convert(
     read = {index for op in builder.graph.operators for index in op.inputs} | {tensor.index for tensor in exposed}
     wanted = [name for each in leftovers for name in each.outputs if tensors[name].index in read]
     function, given = function_of(job, leftovers, wanted, any_op=True)
-    function = with_axes_added_by_their_own_op(function)
     model = _converted(function, [each.node.name for each in leftovers])
     main = model.subgraphs[0]
     ours = builder.graph
@@ -91,6 +91,7 @@ def _without_useless_log() -> Iterator[None]:
 
 @_without_useless_log()
 def convert_function(function: Any) -> bytes:
+    function = with_signs_by_extremes(with_axes_added_by_their_own_op(function))
     return tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
 
 
@@ -99,6 +100,7 @@ def _converted(function: Any, names: list[str]) -> Any:
         return schema.ModelT.InitFromPackedBuf(convert_function(function))
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if "error" in line), str(error))
+        names = [name for name in dict.fromkeys(names) if f'"{name}/' in str(error)] or names
         remedy = "A loop needs batch_size" if "TensorList" in str(error) else "Take them out of the model"
         raise QATError(
             f"TensorFlow's converter cannot write the float layers ({some(names)}): {cause[-300:]}. {remedy}, or "

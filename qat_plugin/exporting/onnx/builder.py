@@ -138,6 +138,13 @@ class Builder:
             self.initializers[name] = TensorProto(name=name, data_type=data_type, dims=qvalues.shape, raw_data=data)
         return self._made[key]
 
+    def unshared(self, name: str, rank: int) -> str:
+        """A constant for one more reader. Each but the first gets a copy, which the runtime makes on loading."""
+        key = "unshared", name
+        # Reshape does not take INT4.
+        self._made[key] = self.node("Transpose", self._made[key], perm=range(rank)) if key in self._made else name
+        return self._made[key]
+
     def integers(self, values: Sequence[int]) -> str:
         return self.constant(values, np.int64)
 

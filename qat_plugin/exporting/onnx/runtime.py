@@ -11,6 +11,8 @@ from qat_plugin.exporting.worker import Worker
 
 REFERENCE = "ONNX's reference evaluator"
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
+_IS_OLD = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 23)
+UPGRADE_IF_OLD = " Or upgrade onnxruntime to 1.23 or later." if _IS_OLD else ""
 _REMEDY = (
     "It cannot run the converted model. Keep the layer that it names, or else the unusual ones, in float with "
     'Rule(name, skip=True), or use format="saved_model".'

@@ -8,7 +8,7 @@ from pathlib import Path
 from qat_plugin.errors import QATError
 from qat_plugin.exporting.job import FOR_VNNI, Artifact, FloatFile, Job, loops_note, op_counts, packing_note
 from qat_plugin.exporting.onnx.protos import WEIGHTED_OPS
-from qat_plugin.exporting.onnx.runtime import saturates
+from qat_plugin.exporting.onnx.runtime import UPGRADE_IF_OLD, saturates
 from qat_plugin.exporting.onnx.session import artifact_of, open_model, optimized_graph
 from qat_plugin.exporting.onnx.writing import Written, write_model
 from qat_plugin.exporting.staging import data_file, size_of
@@ -35,8 +35,7 @@ def write(worker: Worker, job: Job, path: Path) -> Artifact:
     calls = [node for node in program.integer_kernels() if node not in wide] + written.rounding
     small = [node for node in program.nodes if _packs(node.op)]
     in_blocks = [node for node in small if node.op.format.block_size]
-    counts = _check_fusion(worker, written, {node.name: written.products[node.name] for node in calls})
-    _check_blocks(counts, [node for node in in_blocks if program.is_quantized_product(node)])
+    counts = _check_fusion(worker, written, calls, list(filter(program.is_quantized_product, in_blocks)))
     path.write_bytes(written.model.SerializeToString())
 
     details = {
@@ -99,25 +98,25 @@ def _loads(worker: Worker, written: Written) -> bool:
     return True
 
 
-def _check_blocks(counts: Counter[str], products: list[Instruction]) -> None:
-    if counts["MatMulNBits"] < len(products):
-        raise QATError(
-            f"ONNX Runtime runs only {counts['MatMulNBits']} of the {len(products)} kernels in blocks with its 4-bit "
-            "kernel, and the others in float. Upgrade onnxruntime."
-        )
-
-
-def _check_fusion(worker: Worker, written: Written, expected: dict[str, list[str]]) -> Counter[str]:
-    """The ops of the optimized graph, unless it has fewer integer kernels than the model has integer layers."""
+def _check_fusion(
+    worker: Worker, written: Written, calls: list[Instruction], in_blocks: list[Instruction]
+) -> Counter[str]:
+    """The ops of the optimized graph, unless it has fewer quantized kernels than the model has such layers."""
     nodes = optimized_graph(worker, written).node
     counts = Counter(node.op_type for node in nodes)
-    if sum(counts[name] for name in _INTEGER_KERNELS) < sum(map(len, expected.values())):
-        in_float = [node.name for node in nodes if node.op_type in _FLOAT_KERNELS]
-        names = [layer for layer, ops in expected.items() if any(op in name for op in ops for name in in_float)]
-        raise QATError(
-            f"ONNX Runtime has no integer kernel for {names or 'some quantized layers'}. To accept that, quantize "
-            "with Rule(name, activation_bits=None)."
-        )
+    in_float = [node.name for node in nodes if node.op_type in _FLOAT_KERNELS]
+    checks = (
+        (calls, _INTEGER_KERNELS, "integer", "activation_bits=None"),
+        (in_blocks, {"MatMulNBits"}, "4-bit", "skip=True"),
+    )
+    for layers, kernels, kind, remedy in checks:
+        expected = {node.name: written.products[node.name] for node in layers}
+        if sum(counts[name] for name in kernels) < sum(map(len, expected.values())):
+            names = [layer for layer, ops in expected.items() if any(op in name for op in ops for name in in_float)]
+            raise QATError(
+                f"ONNX Runtime has no {kind} kernel for {names or 'some quantized layers'}. To accept that, quantize "
+                f"with Rule(name, {remedy}).{UPGRADE_IF_OLD}"
+            )
     return counts
 
 

@@ -39,6 +39,10 @@ def weights(builder: Builder, node: Instruction, kernel: Weights, order: tuple[i
     qvalues = tied or stored_qvalues(builder, kernel, order)
     if size := kernel.format.block_size:
         scales = _block_scales(builder, kernel, kernel.scales[::size].transpose(order))
+        if builder.in_integers:
+            # ONNX Runtime leaves a kernel in float if another reads the same integers or the same scales.
+            qvalues = qvalues if tied else builder.unshared(qvalues, len(order))
+            scales = builder.unshared(scales, len(order))
         return builder.node("DequantizeLinear", qvalues, scales, axis=order.index(0), block_size=size)
     if builder.in_integers and _is_best_in_float(builder.program, node):
         factors = spread(kernel.scales.squeeze(), kernel.qvalues.transpose(order).shape, [axis])
@@ -92,8 +96,7 @@ def _tied_table(builder: Builder, kernel: Weights) -> str | None:
 
 def _block_scales(builder: Builder, kernel: QuantizedArray, scales: np.ndarray) -> str:
     if not kernel.qtype.is_float:
-        # ONNX Runtime leaves a kernel in float if another reads the same scales.
-        return builder.own_constant(scales.astype(builder.dtype))
+        return builder.constant(scales) if builder.in_integers else builder.own_constant(scales.astype(builder.dtype))
     unit = unit_of_scales(float(scales.max()))
     return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))
 

@@ -16,7 +16,7 @@ from qat_plugin.tracing.glue.fragments import Fragment
 from qat_plugin.tracing.glue.layers import Glue, MaskOf, Remasked
 from qat_plugin.tracing.glue.lifting import SIZES, VALUES, WEIGHTS, Lifted, lift
 from qat_plugin.tracing.glue.recording import Marked, Recording, is_traced, record
-from qat_plugin.tracing.graph import Graph, Node, Tensor, like
+from qat_plugin.tracing.graph import Graph, Node, Tensor, like, with_results
 from qat_plugin.tracing.keras_private import sublayers
 
 
@@ -125,7 +125,7 @@ class _Cutter:
             counts[call.layer] += 1
             self._read_masks(outputs)
         outputs = list(map(self._with_its_mask, self._recording.outputs))
-        structure = tree.pack_sequence_as(self._recording.output_structure, outputs)
+        structure = with_results(self._recording.output_structure, outputs)
         return Graph("", self._inputs, structure, None, self._nodes)
 
     def _source(self, marked: Marked) -> Tensor:

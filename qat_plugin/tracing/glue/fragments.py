@@ -90,6 +90,15 @@ class Fragment:
         return {index for index in range(len(nodes)) if f"input_{index}:0" in read}
 
     @cached_property
+    def reshapes_its_first_source(self) -> bool:
+        """Whether that is all it does."""
+        import tensorflow as tf
+
+        last = tf.compat.v1.GraphDef.FromString(self.serialized).node[-1]
+        is_a_reshape = last.op == "Reshape" and last.input[0] == "input_0:0"
+        return is_a_reshape and self.outputs == [f"{last.name}:0"] and self.valued_sources == {0}
+
+    @cached_property
     def _function(self) -> Any:
         """Imported anew for each set of shapes, so that the results' shapes follow."""
         import tensorflow as tf

@@ -53,6 +53,11 @@ class Glue(OwnLayer, Versioned, keras.Layer):
         valued = (self.operands[place] for place in self.fragment.valued_sources)
         valued_inputs = {index for kind, index in valued if kind == "input"}
         sized = frozenset(range(len(call.node.inputs))) - valued_inputs
+        if self.fragment.reshapes_its_first_source and valued_inputs and "float" in call.node.inputs[0].dtype:
+            # To several free sizes, which no Keras call can say.
+            return ops.Rearrange(
+                origin="code of a block", keeps_every_value=True, is_reshape=True, read_for_sizes=sized
+            )
         return ops.Opaque(origin="code of a block", state=state, read_for_sizes=sized)
 
     def save_own_variables(self, store: Any) -> None:

@@ -12,7 +12,7 @@ from keras import tree
 from qat_plugin.process_settings import tracing_functions
 from qat_plugin.tracing.blocks import Untraceable, remembered_tensors
 from qat_plugin.tracing.glue.sizes import graph_that_keeps_sizes
-from qat_plugin.tracing.graph import Node, Tensor, mask_of
+from qat_plugin.tracing.graph import Node, Tensor, mask_of, results_in
 from qat_plugin.tracing.keras_private import global_seed_state, mask_on, with_mask
 
 # Stateful ops that have no effect in a run that succeeds.
@@ -85,7 +85,7 @@ def record(node: Node, layers: list[keras.Layer], training: bool) -> Recording:
         cause = next((line for line in lines if line and not line.startswith("Exception encountered")), "")
         raise Untraceable(f"its call() does not run in a graph: {type(error).__name__}: {cause[:160]}") from error
     recording.outputs = _marked(recording.output_structure)
-    if len(recording.outputs) != len(tree.flatten(recording.output_structure)):
+    if not recording.outputs or len(recording.outputs) != len(results_in(recording.output_structure)):
         raise Untraceable("it returns something else than dense tensors")
     for variable, value in state:
         recording.variables[value.ref()] = variable
@@ -172,7 +172,7 @@ class _Recorder:
         finally:
             self._is_inside_a_layer = False
         self.ops_of_layers.update(range(first, graph.version + 1))
-        call.outputs = [Marked(leaf, mask_on(leaf) if is_traced(leaf) else None) for leaf in tree.flatten(results)]
+        call.outputs = [Marked(leaf, mask_on(leaf) if is_traced(leaf) else None) for leaf in results_in(results)]
         self.recording.calls.append(call)
         return results
 
