@@ -25,6 +25,7 @@ from qat_plugin.in_place.following import hand_to_parts, traced_again
 from qat_plugin.in_place.slots import READS, WRITES, Rounding, Slots
 from qat_plugin.layers.plans import MARK, REMEDY, SETTINGS, Entry, OtherPlanError, decoded, encoded
 from qat_plugin.layers.saved_blocks import adopt_saved_blocks
+from qat_plugin.layers.updates import updating_together
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.tracing.bodies import Body
 from qat_plugin.tracing.call_paths import CallPath, giving_paths, path_inside, path_of_this_call
@@ -111,7 +112,7 @@ class InPlace(keras.Layer):
 
     def answer(self, op: Any, own_call: Callable[..., Any], args: Any, kwargs: dict[str, Any], path: CallPath) -> Any:
         """`path` counts if no running block gives the call one, which would say more."""
-        with mode_of_this_call() as training, model_mode(training) as model_trains:
+        with mode_of_this_call() as training, model_mode(training) as model_trains, updating_together():
             now = _Situation(path_of_this_call(op) or path, bool(training), model_trains)
             return self._run(op, own_call, args, kwargs, now)
 

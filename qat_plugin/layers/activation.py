@@ -12,10 +12,14 @@ from qat_plugin.ir.ops import Identity, Op, Quantize
 from qat_plugin.layers.dormancy import MayBeDormant
 from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.mends import IDLE, Change
+from qat_plugin.layers.moving_range import next_range, pooled, range_for
 from qat_plugin.layers.phase import Phase, either
+from qat_plugin.layers.updates import catch_up, update
 from qat_plugin.layers.widening import Widenable
-from qat_plugin.numerics import following, tracking
+from qat_plugin.numerics import block_ends, following, origins, tracking
+from qat_plugin.numerics.compiling import computed_once, is_traced_for_xla
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
+from qat_plugin.numerics.following import Range
 from qat_plugin.numerics.qtype import INT16, QParams, QType
 from qat_plugin.planning.targets import target_named
 from qat_plugin.tracing.call import Call, OwnLayer
@@ -23,9 +27,8 @@ from qat_plugin.tracing.replicas import from_all_replicas
 from qat_plugin.tracing.state import check, peek, read
 from qat_plugin.versioning import Versioned, serializable
 
-# Peaks are read from every value. The logged error, and the spread that a coarse type starts from, come from samples.
+# The logged error comes from a sample.
 _MEASURED_PER_EXAMPLE = 2048
-_SPREAD_PER_EXAMPLE = 512
 # That of a 16-bit result which lies in ±1.
 WIDE_FIXED_SCALE = 1 / -INT16.low
 
@@ -193,90 +196,64 @@ class ActivationQuantizer(Widenable, Quantizer):
             return self._unrounded(inputs)
         # A range that stood still in a frozen part would clip as soon as something before that part trains.
         moves = self.phase.switch("move_ranges") if training else False
-        covering = None
+        if observe:
+            catch_up(self.base_scale)
+        offset = read(self.offset) if self.qtype.asymmetric else None
         if moves is False:
             self.require_range()
-        else:
-            self._known_to_have_range = True
-            covering = self._observe(ops.stop_gradient(ops.cast(inputs, "float32")), moves, updates=observe)
-        if training and self.measuring and observe:
-            values = ops.cast(ops.stop_gradient(inputs), "float32")
-            # A sample would break up the blocks.
-            values = values if self.qtype.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
-            measured = tracking.clipped_and_error(values, self.scale(), self.qtype, self.zero_point())
-            self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
-        if self.idle:
-            return self._unrounded(inputs)
-        rounds = self.phase.switch("quantize") if training else True
-        return either(rounds, lambda: self._rounded(inputs, covering, moves), lambda: self._unrounded(inputs))
+            stored = Range(self.scale(), offset, seen=None, outliers=None)
+            if training and self.measuring and observe:
+                self._log_error(inputs, stored)
+            return self._rounded(inputs, stored, training, clips=True)
+        self._known_to_have_range = True
+        stored = Range(self.scale(), offset, read(self.seen), read(self.outliers))
+        batch = pooled(tracking.measure(inputs, self.qtype, stored.seen))
+        if self.measuring and observe:
+            self._log_error(inputs, range_for(batch, stored, moves, self.qtype, clips=True, lag=0.0))
+        clips = self.learned or self.qtype.is_coarse
+        used = range_for(batch, stored, moves, self.qtype, clips, self.ema_momentum)
+        # The update reads `scale`, and so comes after all that reads the old range.
+        used, scale = computed_once((used, stored.scale))
+        outputs = self._rounded(inputs, used, training, clips=clips or moves is not True)
+        if observe:
+            variables = [self.base_scale, self.seen, self.outliers, *([self.offset] if self.qtype.asymmetric else [])]
+            update(variables, next_range, (scale, batch), (self.qtype, self.learned, self.ema_momentum), only_if=moves)
+        return outputs
 
-    def _rounded(self, inputs: Any, covering: following.Range | None, moves: Any) -> Any:
-        """A clipped value gets no gradient, so while the range can move, a batch is rounded on one that covers it."""
-        snapped = fake_quantize(
-            ops.cast(inputs, "float32"),
-            self.scale() if covering is None else covering.scale,
-            self.qtype,
-            clips=covering is None or moves is not True,
-            log_scale=learner(self.gain),
-            zero_point=self.zero_point()
-            if covering is None or not self.qtype.asymmetric
-            else ops.round(covering.zero_point),
-        )
-        return ops.cast(snapped, inputs.dtype)
+    def _log_error(self, inputs: Any, stored: Range) -> None:
+        values = ops.cast(ops.stop_gradient(inputs), "float32")
+        # A sample would break up the blocks.
+        values = values if self.qtype.dynamic_block else tracking.sample(values, _MEASURED_PER_EXAMPLE)
+        measured = tracking.clipped_and_error(values, stored.scale, self.qtype, _whole_zero_point(stored))
+        self.clipped_and_error.assign(ops.mean(from_all_replicas(measured), axis=0))
+
+    def _rounded(self, inputs: Any, used: Range, training: bool | None, clips: bool) -> Any:
+        rounds = not self.idle and (self.phase.switch("quantize") if training else True)
+        return either(rounds, lambda: self._snapped(inputs, used, training, clips), lambda: self._unrounded(inputs))
+
+    def _snapped(self, inputs: Any, used: Range, training: bool | None, clips: bool) -> Any:
+        log_scale = learner(self.gain)
+        zero_point = _whole_zero_point(used)
+        options = {"clips": clips, "log_scale": log_scale, "zero_point": zero_point, "is_exact": not training}
+        snapped = fake_quantize(ops.cast(inputs, "float32"), used.scale, self.qtype, **options)
+        rounded = ops.cast(snapped, inputs.dtype)
+        total = origins.sum_before_relu(inputs) if training and is_traced_for_xla() else None
+        if total is not None and not clips:
+            return block_ends.after_covering(total, rounded)
+        if total is not None and self.learned and self.qtype.is_coarse:
+            return block_ends.after_clipping(total, rounded, used.scale, self.qtype.high - zero_point, log_scale)
+        return rounded
 
     def _unrounded(self, inputs: Any) -> Any:
         """Adding `gain * 0` gives the gain a gradient, so the optimizer gets the same variables in every phase."""
         return inputs if self.gain is None else inputs + ops.cast(self.gain * 0, inputs.dtype)
 
-    def _observe(self, x: Any, moves: Any, *, updates: bool) -> following.Range | None:
-        """Returns a range that covers the batch, unless this quantizer is meant to clip."""
-        clips = self.learned or self.qtype.is_coarse
-        if clips and not updates:
-            return None
-        zero_point = read(self.offset) if self.qtype.asymmetric else None
-        old = following.Range(self.scale(), zero_point, read(self.seen), read(self.outliers))
-        needs, peaks, count = self._measured(x)
-        if moves is not True:
-            # A batch of zeros leaves a range as it is.
-            needs = ops.where(moves, needs, 0.0)
-        if self.learned:
-            new = following.settle(old, needs, peaks, self.qtype.high, self.qtype.is_coarse)
-        else:
-            new, covering = following.follow(old, needs, count, self.qtype.high, self.ema_momentum)
-        if updates:
-            self._move(old, new)
-        return None if clips else covering
-
-    def _measured(self, x: Any) -> tuple[Any, Any, Any]:
-        """The scales that suit the batch, those that cover it, and its size. An asymmetric type has one per sign."""
-        peaks = [ops.max(x, initial=0.0)]
-        if self.qtype.asymmetric:
-            peaks.append(-ops.min(x, initial=0.0))
-        elif not self.qtype.unsigned:
-            peaks = [ops.maximum(peaks[0], -ops.min(x, initial=0.0))]
-        by_replica = from_all_replicas(ops.stack([ops.cast(ops.size(x), "float32"), *peaks]))
-        count = ops.sum(by_replica[:, 0])
-        covering = self.qtype.scale_for(ops.max(by_replica[:, 1:], axis=0))
-        if not self.qtype.is_coarse:
-            return covering, covering, count
-        values = tracking.sample_in_turn(x, _SPREAD_PER_EXAMPLE, read(self.seen))
-        sides = [ops.relu(values), ops.relu(-values)] if self.qtype.asymmetric else [values]
-        statistics = [from_all_replicas(tracking.statistics(*side)) for side in zip(peaks, sides, strict=True)]
-        return ops.stack([tracking.clipping_scale(rows, self.qtype) for rows in statistics]), covering, count
-
-    def _move(self, old: following.Range, new: following.Range) -> None:
-        base = new.scale
-        if self.gain is not None:
-            base = read(self.base_scale)
-            base = ops.where(new.scale == old.scale, base, base / old.scale * new.scale)
-        self.base_scale.assign(base)
-        self.seen.assign(new.seen)
-        self.outliers.assign(new.outliers)
-        if self.offset is not None and new.zero_point is not None:
-            self.offset.assign(new.zero_point)
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "learned": self.learned}
+
+
+def _whole_zero_point(stored: Range) -> Any:
+    return 0 if stored.zero_point is None else ops.round(stored.zero_point)
 
 
 @serializable

@@ -8,11 +8,11 @@ from keras import ops
 
 from qat_plugin.ir.ops import Affine, Op
 from qat_plugin.layers.phase import Phase
+from qat_plugin.layers.updates import update
 from qat_plugin.numerics import fused_norm
+from qat_plugin.numerics.moving_moments import contain, next_moments
 from qat_plugin.numerics.qtype import QType
-from qat_plugin.numerics.tracking import averaged, contain
 from qat_plugin.tracing.call import Call, OwnLayer
-from qat_plugin.tracing.call_time import is_traced_for_xla
 from qat_plugin.tracing.keras_private import batch_moments
 from qat_plugin.tracing.state import read
 from qat_plugin.versioning import Versioned, serializable
@@ -38,19 +38,15 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
         if moves is False:
             return super().call(inputs, training=False, mask=mask)
         old: tuple[Any, ...] = read(self.moving_mean), read(self.moving_variance)
+        moving = self.moving_mean, self.moving_variance
         if has_renorm(self):
             outputs = super().call(inputs, training=True, mask=mask)
-            new: tuple[Any, ...] = read(self.moving_mean), read(self.moving_variance)
-        else:
-            outputs, *batch = self._normalized(inputs, mask, old, moves)
-            new = averaged(old, tuple(batch), self.momentum)
-        # At momentum 0 the user asks for one batch's statistics, however far off the old ones are.
-        batch_weight = max(1 - self.momentum, 1e-9) if self.momentum else np.inf
-        rate = ops.convert_to_tensor(batch_weight, old[0].dtype)
-        epsilon = ops.convert_to_tensor(self.epsilon, old[0].dtype)
-        mean, variance = contain(old, new, rate, epsilon, moves)
-        self.moving_mean.assign(mean)
-        self.moving_variance.assign(variance)
+            contained = contain(old, tuple(map(read, moving)), self.momentum, self.epsilon)
+            for variable, value in zip(moving, contained, strict=True):
+                variable.assign(value)
+            return outputs
+        outputs, *batch = self._normalized(inputs, mask, old, moves)
+        update(moving, next_moments, tuple(batch), (self.momentum, self.epsilon), only_if=moves)
         return outputs
 
     def _normalized(self, inputs: Any, mask: Any, old: tuple[Any, ...], by_batch: Any) -> tuple[Any, Any, Any]:
@@ -58,8 +54,7 @@ class ScheduledBatchNorm(Versioned, keras.layers.BatchNormalization):
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
         gamma = ops.cast(self.gamma, dtype) if self.scale else ops.ones(old[0].shape, dtype)
         beta = ops.cast(self.beta, dtype) if self.center else ops.zeros(old[0].shape, dtype)
-        # The fused op needs a branch if `by_batch` is a tensor. XLA cannot fuse across one, so it gets plain ops.
-        if self._can_fuse(inputs, mask) and (by_batch is True or not is_traced_for_xla()):
+        if self._can_fuse(inputs, mask):
             return fused_norm.normalize(inputs, gamma, beta, old, self.epsilon, by_batch)
         if mask is not None and len(mask.shape) != len(inputs.shape) - 1:
             # Raises Keras's own error about the mask.

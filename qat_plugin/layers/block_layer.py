@@ -16,7 +16,7 @@ from qat_plugin.numerics.adaptive_rounding import Moments
 from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_scales, storable
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
-from qat_plugin.numerics.kernel_training import peak_and_spread
+from qat_plugin.numerics.kernel_training import peak_and_spread, refitted
 from qat_plugin.tracing.state import read
 from qat_plugin.versioning import serializable
 
@@ -67,10 +67,7 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         return "float16"
 
     def block_scales(self) -> Any:
-        return self._storable(with_gain(self.base_scale, self.gain))
-
-    def _storable(self, scales: Any) -> Any:
-        return storable(scales, self.qtype)
+        return storable(with_gain(self.base_scale, self.gain), self.qtype)
 
     def _on_base_scales(self) -> Any:
         return self._in_blocks(super().latent_kernel())
@@ -96,12 +93,18 @@ class BlockLayer(_InBlocks, QuantizedLayer):
         self.fit_scales(input_power.reshape(*self.blocked_shape[1:3], 1))
         super().choose_qvalues(moments)
 
-    def _scales_peaks_and_spreads(self) -> tuple[Any, Any, Any]:
-        return read(self.base_scale), *peak_and_spread(self._on_base_scales(), [2])
+    def gain_stands_still(self) -> bool:
+        return False
 
-    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        self.follow_kernel(training)
+    def _refit(self, moves: Any) -> None:
+        """For this layer alone, as what a runtime can store depends on its largest scale."""
+        old = read(self.base_scale)
+        blocks = ops.stop_gradient(self._on_base_scales())
+        scales, *sizes = (ops.reshape(each, (-1,)) for each in (old, *peak_and_spread(blocks, 2)))
+        (new,) = refitted((scales,), (scales, *sizes), self.qtype)
+        self.base_scale.assign(either(moves, lambda: storable(ops.reshape(new, old.shape), self.qtype), lambda: old))
 
+    def _call_rounded(self, training: bool | None, /, *args: Any, **kwargs: Any) -> Any:
         def rounded() -> Any:
             scales = read(self.base_scale), self.block_scales()
             return fake_quantize_blocks(self._on_base_scales(), *scales, self.qtype, learner(self.gain))

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from qat_plugin.numerics.shared_trace import traced_once
 from qat_plugin.tracing.state import read
 
 # Adam moves a variable by about the learning rate per step, which at fine-tuning rates is too slow for a
@@ -22,7 +23,12 @@ def add_gain(layer: keras.Layer, shape: tuple[int, ...]) -> keras.Variable:
 def with_gain(base: keras.Variable, gain: keras.Variable | None) -> Any:
     if gain is None:
         return read(base)
-    return base * ops.exp(ops.clip(ops.stop_gradient(gain) * _PACE, -_MAX_LOG_GAIN, _MAX_LOG_GAIN))
+    return _times_gain(ops.stop_gradient(base), ops.stop_gradient(gain))
+
+
+@traced_once
+def _times_gain(base: Any, gain: Any) -> Any:
+    return base * ops.exp(ops.clip(gain * _PACE, -_MAX_LOG_GAIN, _MAX_LOG_GAIN))
 
 
 def learner(gain: keras.Variable | None) -> Any:

@@ -15,13 +15,13 @@ from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.pruning import MayBePruned
+from qat_plugin.layers.updates import update
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
-from qat_plugin.numerics.blocks import summed_axes
-from qat_plugin.numerics.channels import as_columns, map_columns
+from qat_plugin.numerics.channels import as_columns, map_channels, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
-from qat_plugin.numerics.kernel_training import damped, damping_of, held_in_range, peak_and_spread, refit_factor
+from qat_plugin.numerics.kernel_training import damped, damping_of, held_in_range, peak_and_spread, refitted
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
 from qat_plugin.tracing.graph import tensors_in
@@ -229,27 +229,24 @@ class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
         moves = self.phase.switch("move_ranges") if is_changing and (self.learned or self.adaptive) else False
         if moves is False:
             return
-        scales, peaks, spreads = map(ops.stop_gradient, self._scales_peaks_and_spreads())
-        factor = refit_factor(*(ops.reshape(each, (-1,)) for each in (scales, peaks, spreads)), self.qtype)
-        factor = either(moves, lambda: ops.reshape(factor, self.base_scale.shape), lambda: 1.0)
-        self.base_scale.assign(self._storable(self.base_scale * factor))
+        self._refit(moves)
 
-    def _storable(self, scales: Any) -> Any:
-        """The nearest scales that the runtimes can hold."""
-        return scales
-
-    def _scales_peaks_and_spreads(self) -> tuple[Any, Any, Any]:
-        """The stored scales, and the peak and the root mean square of the weights of each."""
-        axes = summed_axes(self.kernel.ndim, self.channel_axes)
-        peaks, spreads = (as_columns(each, self.channel_axes) for each in peak_and_spread(self.latent_kernel(), axes))
+    def _refit(self, moves: Any) -> None:
+        weights = as_columns(ops.stop_gradient(self.latent_kernel()), self.channel_axes)
+        peaks, spreads = peak_and_spread(weights, 0)
         if (norm_scales := self._norm_scales()) is not None:
             peaks, spreads = peaks * norm_scales, spreads * norm_scales
         if not self.per_channel:
             peaks, spreads = ops.max(peaks), ops.sqrt(ops.mean(ops.square(spreads)))
-        return with_gain(self.base_scale, self.gain), peaks, spreads
+        measured = with_gain(self.base_scale, self.gain), peaks, spreads
+        update([self.base_scale], refitted, measured, (self.qtype,), only_if=moves)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        outputs = self._call_rounded(training, *args, **kwargs)
         self.follow_kernel(training)
+        return outputs
+
+    def _call_rounded(self, training: bool | None, /, *args: Any, **kwargs: Any) -> Any:
         rounds = not self.dormant and (self.phase.switch("quantize") if training else True)
         if self.per_channel and rounds is not False:
             if (ids := ids_of_a_plain_lookup(self.layer, args, kwargs)) is not None:
@@ -265,14 +262,14 @@ class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
         return self.exact_kernel() if self.gain is None else self.exact_kernel() + ops.sum(self.gain) * 0
 
     def _rounded_kernel(self) -> Any:
-        def quantize(columns: Any) -> Any:
-            scales = self.scales(columns)
+        def quantize(weights: Any) -> Any:
+            scales = self.scales(as_columns(weights, [-1]))
             log_scale, learns = self._log_scales()
             if log_scale is not None and self.norm_scale is NormScale.IN_KERNEL:
                 log_scale = ops.broadcast_to(log_scale, scales.shape)
-            return self._rounded(columns, scales, log_scale, learns)
+            return self._rounded(weights, scales, log_scale, learns)
 
-        return map_columns(quantize, self.latent_kernel(), self.channel_axes)
+        return map_channels(quantize, self.latent_kernel(), self.channel_axes)
 
     def _rounded(self, columns: Any, scales: Any, log_scale: Any, learns: bool, is_whole: bool = True) -> Any:
         """Unless `is_whole`, the columns are rows that were looked up, and each has the gradient of one example."""
@@ -297,10 +294,12 @@ class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
         """A bool where a trace can rely on it, which spares the training step some work, and otherwise a tensor."""
         if not self.adaptive:
             return False
-        offset = peek(self.offset) if keras.backend.backend() == "tensorflow" else None
-        if offset is not None and offset.any():
-            return True
-        return ops.any(self.offset != 0)
+        return self.gain_stands_still() or ops.any(self.offset != 0)
+
+    def gain_stands_still(self) -> bool:
+        """Whether a trace can rely on it that the gain's gradient is zero."""
+        offset = peek(self.offset) if self.adaptive and keras.backend.backend() == "tensorflow" else None
+        return offset is not None and bool(offset.any())
 
     def _log_scales(self) -> tuple[Any, bool]:
         """The `log_scale` and `learns` of `fake_quantize`.

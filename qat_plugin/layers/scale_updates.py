@@ -16,7 +16,7 @@ from qat_plugin.layers.activation import ActivationQuantizer
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.quantized_layer import QuantizedLayer
-from qat_plugin.numerics.kernel_training import NORM_SPREAD, rate_for_levels
+from qat_plugin.numerics.kernel_training import NORM_SPREAD, rate_for_kernel, rate_for_levels
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.tracing.keras_private import peak_rate, spare_from_weight_decay, update_one_by_one, variable_key
 from qat_plugin.tracing.state import outside_any_trace
@@ -71,13 +71,15 @@ class _UpdateStep:
         self._gains: dict[object, keras.Variable] = {}
         self._kernel_qtypes: dict[object, QType] = {}
         self._norm_qtypes: dict[object, QType] = {}
+        # Gains whose gradient is always zero.
+        self._still: set[object] = set()
         # A MultiOptimizer may be built while the training step is traced.
         with outside_any_trace():
             self._peak_rate = peak_rate(optimizer)
 
     def add(self, layers: Sequence[Any]) -> bool:
-        """Whether any of these layers with a gain is new."""
-        known = len(self._gains)
+        """Whether that changes the training step."""
+        known = len(self._gains), set(self._still)
         key_of = functools.partial(variable_key, self._optimizer)
         for layer in layers:
             if isinstance(layer, ScheduledBatchNorm) and layer.rounded_to:
@@ -85,15 +87,19 @@ class _UpdateStep:
                 self._norm_qtypes |= dict.fromkeys(map(key_of, variables), layer.rounded_to)
             else:
                 self._gains[key_of(layer.gain)] = layer.gain
+                is_still = isinstance(layer, QuantizedLayer) and layer.gain_stands_still()
+                (self._still.add if is_still else self._still.discard)(key_of(layer.gain))
             if _learns_by_levels(layer):
                 self._kernel_qtypes[key_of(layer.kernel)] = layer.qtype
         if self._kernel_qtypes or self._norm_qtypes:
             update_one_by_one(self._optimizer)
         spare_from_weight_decay(self._optimizer, list(self._gains.values()))
-        return len(self._gains) > known
+        return (len(self._gains), self._still) != known
 
     def __call__(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         optimizer = self._optimizer
+        if variable_key(optimizer, variable) in self._still:
+            return
         update = functools.partial(self._update, gradient, variable, self._rate_of(variable, learning_rate))
         is_gain = variable_key(optimizer, variable) in self._gains
         if is_gain and isinstance(optimizer, _PROPORTIONAL):
@@ -121,8 +127,7 @@ class _UpdateStep:
         rate = ops.cast(rate, "float32")
         if isinstance(self._optimizer, _PROPORTIONAL):
             return rate_for_levels(rate, self._peak_rate, 1.0, qtype)
-        mean_square = ops.mean(ops.square(ops.cast(variable, "float32")))
-        return rate_for_levels(rate, self._peak_rate, ops.sqrt(mean_square), qtype)
+        return rate_for_kernel(rate, self._peak_rate, ops.reshape(ops.cast(variable, "float32"), (-1,)), qtype)
 
 
 def _learns_by_levels(layer: Any) -> bool:

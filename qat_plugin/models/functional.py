@@ -1,5 +1,6 @@
 """What a quantized model needs beyond Keras's Functional one."""
 
+import functools
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from qat_plugin.checkpoints.loading import guard_loading, match_whole_h5_model
 from qat_plugin.layers.averaged_weights import expect_averaged_weights
 from qat_plugin.layers.lookup import wake_for_training
 from qat_plugin.layers.scale_updates import adapt_optimizer
+from qat_plugin.layers.updates import updating_together
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.models.layer_group import GroupFinder
 from qat_plugin.models.saved_adapters import SavesAdapters
@@ -60,6 +62,11 @@ class Functional(CarriesChanges, SavesAdapters, StockFunctional):
             load_plainly(path, skip_mismatch=skip_mismatch, **kwargs)
 
         guard_loading(self, load, filepath)
+
+    @functools.wraps(StockFunctional.call)
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        with updating_together():
+            return super().call(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> Any:
         wake_for_training(self, force)

@@ -1,13 +1,21 @@
 """Fake quantization: the real op going forward, and the gradients that training wants going back."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
+from qat_plugin.numerics import origins
+from qat_plugin.numerics.compiling import is_traced_for_xla, ops_are_fused
 from qat_plugin.numerics.elementwise import snap_elementwise
 from qat_plugin.numerics.qtype import QType
+
+_SLOW_ROW_LENGTH = 128
+_WORTH_PADDING = 2**16
+# One cache line.
+_SPARE_CHANNELS = 16
 
 
 def snap(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
@@ -51,14 +59,37 @@ def snap_on_device(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any
     return tf.floor(tf.raw_ops.ClipByValue(t=exact, clip_value_min=below, clip_value_max=above) + 0.5) * nudged
 
 
+def _snap_in_levels(x: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
+    """`snap`, but for ties. With constant bounds, XLA needs no kernels of its own for FakeQuant's scalar arithmetic."""
+    levels = snap(x / scale + zero_point, ops.ones(()), qtype)
+    return (levels - zero_point) * scale
+
+
+def _snap_padded(x: Any, scales: Any, qtype: QType, zero_point: Any = 0) -> Any:
+    """`snap`, bit for bit. A CPU's op goes down one channel at a time, and rows of such a length share cache sets."""
+    spare = [(0, 0)] * (len(x.shape) - 1) + [(0, _SPARE_CHANNELS)]
+    padded_scales = ops.pad(scales, spare[-1:], constant_values=1.0)
+    return snap(ops.pad(x, spare), padded_scales, qtype)[..., :-_SPARE_CHANNELS]
+
+
+def _fastest_snap(x: Any, scale: Any, qtype: QType, is_exact: bool) -> Callable[..., Any]:
+    if qtype.is_float:
+        return snap
+    if ops_are_fused():
+        return snap if is_exact else _snap_in_levels
+    if _is_on_gpu_without_xla():
+        return snap_on_device
+    has_channels = keras.backend.backend() == "tensorflow" and len(scale.shape) == 1 and None not in x.shape
+    is_slow = has_channels and x.shape[-1] % _SLOW_ROW_LENGTH == 0 and math.prod(x.shape) >= _WORTH_PADDING
+    return _snap_padded if is_slow else snap
+
+
 def _is_on_gpu_without_xla() -> bool:
     """Whether ops created here run on a GPU without XLA. With XLA, FakeQuant is fused and needs no replacement."""
-    if keras.backend.backend() != "tensorflow":
+    if keras.backend.backend() != "tensorflow" or is_traced_for_xla():
         return False
     import tensorflow as tf
 
-    if tf.__internal__.get_enclosing_xla_context() is not None:
-        return False
     device = tf.DeviceSpec.from_string(tf.constant(0.0).device).device_type
     return device == "GPU" if device else bool(tf.config.list_logical_devices("GPU"))
 
@@ -73,60 +104,63 @@ def fake_quantize(
     log_scale: Any = None,
     learns: bool = True,
     zero_point: Any = 0,
+    is_exact: bool = True,
 ) -> Any:
-    """`snap`, with the straight-through gradient for `x`.
+    """`snap`, with the straight-through gradient for `x`. Unless it `is_exact`, a tie may go the other way.
 
     `log_scale`, whose value is not used, gets LSQ's gradient for the scale's logarithm, or zeros unless it `learns`.
     `clips=False` promises that the range covers `x`, which makes the backward pass free. `latent_gradient` is for a
     kernel: it makes the gradient of `x`, beyond the range too, from the upstream one and the rounding error in levels.
     """
-    fixed = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
-    # Every range includes zero, so a ReLU's output can be clipped only at the upper end.
-    is_rectified = _comes_from_a_relu(x)
-    learned: list[Any] = []
-    if log_scale is not None and learns:
-        learned.append(log_scale)
-    elif log_scale is not None:
-        fixed.append(log_scale)
+    zero_points = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
+    log_scales = [] if log_scale is None else [log_scale]
+    learns = learns and log_scale is not None
+    rounding = _fastest_snap(x, scale, qtype, is_exact)
+    is_rectified = origins.is_rectified(x)
 
     @ops.custom_gradient
     def quantize(x: Any, scale: Any, *others: Any) -> Any:
         zero = others[0] if qtype.asymmetric else 0
-        avoids_fake_quant_op = not qtype.is_float and _is_on_gpu_without_xla()
-        rounding = snap_on_device if avoids_fake_quant_op else snap
         snapped = rounding(x, scale, qtype, zero)
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
-            passed = upstream
-            if clips and (learned or not latent_gradient):
-                inside = x <= scale * (qtype.high - zero)
-                if not is_rectified:
-                    inside = inside & (x >= scale * (qtype.low - zero))
+            passed, inside = upstream, None
+            if clips and (learns or not latent_gradient):
+                inside = _is_inside(x, scale, qtype, zero, is_rectified)
                 passed = ops.where(inside, upstream, 0.0)
             # Esser et al. 2020, eq. 3, times the scale: the rounding error inside the range, the bound outside it.
-            by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)] if learned else []
+            if not learns:
+                by_log_scale = list(map(ops.zeros_like, others[len(zero_points) :]))
+            elif ops_are_fused():
+                by_log_scale = [_dot(upstream, snapped - (x if inside is None else ops.where(inside, x, 0.0)), scale)]
+            else:
+                # Two products cost less than the tensors that one would need.
+                by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)]
             if latent_gradient:
                 passed = latent_gradient(upstream, (x - snapped) / scale)
-            return passed, ops.zeros_like(scale), *map(ops.zeros_like, fixed), *by_log_scale
+            return passed, None, *[None] * len(zero_points), *by_log_scale
 
         return snapped, gradient
 
-    return quantize(x, ops.stop_gradient(scale), *fixed, *learned)
+    return quantize(x, ops.stop_gradient(scale), *zero_points, *log_scales)
 
 
-def _comes_from_a_relu(x: Any) -> bool:
-    """Always False outside a TensorFlow graph, where a tensor does not know its op."""
-    while (op := getattr(x, "op", None)) is not None and getattr(op, "type", None) in ("Cast", "Identity"):
-        x = op.inputs[0]
-    return getattr(op, "type", None) in ("Relu", "Relu6")
+def _is_inside(x: Any, scale: Any, qtype: QType, zero_point: Any, is_rectified: bool) -> Any:
+    """Every range includes zero, so a ReLU's output can be clipped only at the upper end."""
+    lowest, highest = qtype.low - zero_point, qtype.high - zero_point
+    if ops_are_fused():
+        # XLA would work out each bound in a kernel of its own.
+        x, scale = x / scale, 1.0
+    inside = x <= scale * highest
+    return inside if is_rectified else inside & (x >= scale * lowest)
 
 
 def _dot(a: Any, b: Any, scale: Any) -> Any:
     """The sum of `a * b` over the values that share a scale."""
     if len(scale.shape):
-        return ops.sum(a * b, axis=0)
-    if keras.backend.backend() != "tensorflow":
+        return ops.sum(a * b, axis=tuple(range(len(a.shape) - 1)))
+    if keras.backend.backend() != "tensorflow" or ops_are_fused():
         return ops.sum(a * b)
     import tensorflow as tf
 

@@ -3,15 +3,20 @@
 Only each batch's extremes are known. From them a change of the model, which the range must follow at once, has to be
 told from a bad batch, and from a batch that merely lacks a rare large value. A change lasts, and a model's tensors
 shrink step by step, whereas a batch without the rare value falls short all at once.
+
+`needs` has the scale that a batch's positive values need and, for an asymmetric type, then that of its negative ones.
+`high` is the type's highest integer. All functions take the ranges of many quantizers as vectors too.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
 from qat_plugin.numerics.qtype import MIN_SCALE
-from qat_plugin.numerics.shared_trace import traced_once
 
 # The moving average spans about this many batches, and a rare value may stay away for as long.
 MEMORY = 100.0
@@ -47,18 +52,46 @@ class Range(NamedTuple):
     outliers: Any
 
 
-@traced_once
-def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> tuple[Range, Range]:
-    """The next range, and the one to round this batch on. That one covers the batch, unless the batch is corrupt.
+def covering(old: Range, needs: Sequence[Any], count: Any, high: int, lag: float) -> Range:
+    """The range to round a batch on: the one that `follow` will give, widened to cover the batch unless it is corrupt.
 
-    `needs` has the scale that the batch's positive values need and, for an asymmetric type, that of its negative ones.
-    `count` is the number of its values, and `high` the type's highest integer. `lag` is the momentum of the weights'
-    moving average, if that is what ships.
+    Each quantizer works this out before its next layer can run, so it leaves out all that only moves the state.
     """
     ends = _ends(old, high)
-    covering = ops.maximum(ends, needs)
-    excess = ops.sum(covering) / old.scale
-    shortfall = old.scale / ops.sum(needs)
+    # Clipping shields the weights from a corrupt batch. Short of that, one step of training may be the cause.
+    is_corrupt = (_total(list(map(ops.maximum, ends, needs))) > old.scale * _ALIEN_FACTOR) & (old.outliers < 1.0)
+    shortfall = old.scale / _total(needs)
+    below = shortfall > _RARE_FACTOR
+    has_shrunk = below & (1.0 - ops.minimum(old.outliers, 0.0) >= _wait(old, shortfall, count))
+    weight = ops.where(below, 0.0, _shrink_weight(count, lag))
+
+    def side(end: Any, need: Any) -> Any:
+        covers = ops.maximum(end + (need - end) * weight, need)
+        return ops.where(has_shrunk, need, ops.where(is_corrupt, end, covers))
+
+    return _unless_first(old, list(map(side, ends, needs)), needs, high)
+
+
+def started(old: Range, needs: Sequence[Any], high: int) -> Range:
+    """`old`, or the batch's own range if there is none yet."""
+    return _unless_first(old, _ends(old, high), needs, high)
+
+
+def _unless_first(old: Range, ends: Sequence[Any], needs: Sequence[Any], high: int) -> Range:
+    is_first = old.seen < 1.0
+    chosen = [ops.where(is_first, *pair) for pair in zip(needs, ends, strict=True)]
+    return _with_ends(old, chosen, _is_usable(needs), high)
+
+
+def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> Range:
+    """The next range. `count` is the number of the batch's values.
+
+    `lag` is the momentum of the weights' moving average, if that is what ships.
+    """
+    ends = ops.stack(_ends(old, high))
+    widened = ops.maximum(ends, needs)
+    excess = ops.sum(widened, 0) / old.scale
+    shortfall = old.scale / ops.sum(needs, 0)
     above = excess > _RARE_FACTOR
     below = (shortfall > _RARE_FACTOR) & ~above
     outliers = _counted(old.outliers, above, below)
@@ -66,23 +99,14 @@ def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> tuple[R
     is_first = old.seen < 1.0
     recurs = above & (excess < _ALIEN_FACTOR) & (old.outliers > 1 / math.e) & (old.outliers < 1.0)
     has_grown = outliers >= _PATIENCE
-    # A batch of few values lacks the tails. This is how much further those of a normal distribution reach.
-    tails = ops.sqrt(math.log(_ENOUGH_VALUES) / ops.log(ops.clip(count, 8.0, _ENOUGH_VALUES)))
-    wait = ops.where(shortfall > _SLACK * tails, old.seen, MEMORY)
-    wait = ops.where((shortfall > _ALIEN_FACTOR) | (old.seen < _LEAST_WAIT), _PATIENCE, wait)
-    wait = ops.clip(_TELLING_VALUES / count, wait, MEMORY)
     is_sudden = (outliers == -1.0) & (shortfall > _OUTLIER_FACTOR) & (old.seen >= _LEAST_WAIT)
-    has_shrunk = -outliers >= wait
+    has_shrunk = -outliers >= _wait(old, shortfall, count)
     is_bad = (excess > _OUTLIER_FACTOR) & ~(recurs | has_grown)
 
     moved = ops.where(below | is_bad, ends, _drifted(ends, needs, count, lag))
-    moved = ops.where(recurs | has_grown, covering, moved)
-    moved = ops.where(has_shrunk, ends * lag + needs * tails * (1 - lag), moved)
+    moved = ops.where(recurs | has_grown, widened, moved)
+    moved = ops.where(has_shrunk, ends * lag + needs * _tails(count) * (1 - lag), moved)
     moved = ops.where(is_first, needs, moved)
-    # Clipping shields the weights from a corrupt batch. Short of that, one step of training may be the cause.
-    is_corrupt = (excess > _ALIEN_FACTOR) & (outliers == 1.0)
-    used = ops.where(is_corrupt, ends, ops.maximum(moved, needs))
-    used = ops.where(is_first | has_shrunk, needs, used)
 
     # Averaged weights still give the large values, so their range goes on shrinking as they catch up.
     restarts = is_first | has_grown | (has_shrunk & (lag == 0))
@@ -90,17 +114,32 @@ def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> tuple[R
     seen = ops.where(recurs | is_sudden, MEMORY, seen)
     seen = ops.where(restarts, 1.0, seen)
     outliers = ops.where(restarts | recurs, 0.0, outliers)
-    return _updated(old, moved, seen, outliers, needs, high), _updated(old, used, seen, outliers, needs, high)
+    return _updated(old, moved, seen, outliers, needs, high)
+
+
+def _tails(count: Any) -> Any:
+    """A batch of few values lacks the tails. This is how much further those of a normal distribution reach."""
+    return ops.sqrt(math.log(_ENOUGH_VALUES) / ops.log(ops.clip(count, 8.0, _ENOUGH_VALUES)))
+
+
+def _wait(old: Range, shortfall: Any, count: Any) -> Any:
+    """How many batches in a row must fall so far short before the range shrinks to them."""
+    wait = ops.where(shortfall > _SLACK * _tails(count), old.seen, MEMORY)
+    wait = ops.where((shortfall > _ALIEN_FACTOR) | (old.seen < _LEAST_WAIT), _PATIENCE, wait)
+    return ops.clip(_TELLING_VALUES / count, wait, MEMORY)
+
+
+def _shrink_weight(count: Any, lag: float) -> Any:
+    """A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped."""
+    return ops.minimum(count / _ENOUGH_VALUES, 1.0) * min(1 / MEMORY, 1 - lag)
 
 
 def _drifted(ends: Any, needs: Any, count: Any, lag: float) -> Any:
     """A moving average of the batches' peaks, which makes haste where clipping would cost more than rounding does."""
-    # A batch of few values, such as a regressor's outputs, mostly lacks the tails, and would get them clipped.
-    shrink_weight = ops.minimum(count / _ENOUGH_VALUES, 1.0) * min(1 / MEMORY, 1 - lag)
-    average = ends + (needs - ends) * ops.where(needs < ends, shrink_weight, 1 / MEMORY)
+    average = ends + (needs - ends) * ops.where(needs < ends, _shrink_weight(count, lag), 1 / MEMORY)
     harmless = 1.0 + ops.minimum(ops.sqrt(count / _VALUES_FOR_HALF), 1.0) / 2
     clipped = ops.relu(needs / harmless - ends)
-    return average + ops.minimum(clipped * _HASTE, ops.sum(ends) * _MAX_GROWTH)
+    return average + ops.minimum(clipped * _HASTE, ops.sum(ends, 0) * _MAX_GROWTH)
 
 
 def _next_wait(old: Range) -> Any:
@@ -110,23 +149,22 @@ def _next_wait(old: Range) -> Any:
     return ops.clip(gap * gap, without_gap, MEMORY)
 
 
-@traced_once
 def settle(old: Range, needs: Any, peaks: Any, high: int, is_coarse: bool) -> Range:
     """The next range of a learned scale: the average of `MEMORY` batches, which starts again after a lasting change.
 
-    `needs` is as for `follow`, and may clip. `peaks` is what would cover the batch.
+    `needs` may clip. `peaks` is what would cover the batch.
     """
     is_young = old.seen < MEMORY
     far = ops.where(is_young, _RARE_FACTOR, _OUTLIER_FACTOR)
-    excess = ops.sum(needs) / old.scale
+    excess = ops.sum(needs, 0) / old.scale
     # A range is not too wide as long as some value reaches its end.
-    outliers = _counted(old.outliers, excess > far, old.scale > ops.sum(peaks) * far)
+    outliers = _counted(old.outliers, excess > far, old.scale > ops.sum(peaks, 0) * far)
     # With few bits, such batches round to next to nothing.
     longest_wait = _LEAST_WAIT if is_coarse else MEMORY
     wait = ops.where(excess * _ALIEN_FACTOR < 1.0, _PATIENCE, ops.clip(old.seen, _PATIENCE, longest_wait))
     restarts = (old.seen < 1.0) | (outliers >= _PATIENCE) | (-outliers >= wait)
     counts = is_young & (outliers >= 0.0) & (excess < _OUTLIER_FACTOR)
-    ends = _ends(old, high)
+    ends = ops.stack(_ends(old, high))
     moved = ops.where(counts, ends + (needs - ends) / (old.seen + 1.0), ends)
     moved = ops.where(restarts, needs, moved)
     seen = ops.where(restarts, 1.0, ops.where(counts, old.seen + 1.0, old.seen))
@@ -140,24 +178,38 @@ def _counted(outliers: Any, above: Any, below: Any) -> Any:
     return ops.where(above, run_above, ops.where(below, run_below, faded))
 
 
-def _ends(old: Range, high: int) -> Any:
+def _ends(old: Range, high: int) -> list[Any]:
     """The range in the form of `needs`."""
     if old.zero_point is None:
-        return ops.stack([old.scale])
+        return [old.scale]
     negative_share = old.zero_point / high
-    return old.scale * ops.stack([1.0 - negative_share, negative_share])
+    return [old.scale * (1.0 - negative_share), old.scale * negative_share]
+
+
+def _total(sides: Sequence[Any]) -> Any:
+    return functools.reduce(operator.add, sides)
+
+
+def _is_usable(needs: Sequence[Any]) -> Any:
+    """Whether the batch is finite, and not all zeros."""
+    need = _total(needs)
+    return (need > MIN_SCALE) & (need < math.inf)
+
+
+def _with_ends(old: Range, ends: Sequence[Any], is_usable: Any, high: int) -> Range:
+    scale = _total(ends)
+    if old.zero_point is None:
+        return old._replace(scale=ops.where(is_usable, scale, old.scale))
+    # A range that stays must do so to the last bit.
+    positive, negative = _ends(old, high)
+    moves = is_usable & ((ends[0] != positive) | (ends[1] != negative))
+    zero_point = ops.where(moves, high * ends[1] / scale, old.zero_point)
+    return old._replace(scale=ops.where(moves, scale, old.scale), zero_point=zero_point)
 
 
 def _updated(old: Range, ends: Any, seen: Any, outliers: Any, needs: Any, high: int) -> Range:
-    """The range with these `ends`, or `old` for a batch that is all zeros or not finite."""
-    need = ops.sum(needs)
-    is_usable = ops.isfinite(need) & (need > MIN_SCALE)
-    # A range that stays must do so to the last bit.
-    moves = is_usable & (ops.any(ends != _ends(old, high)))
-    scale = ops.sum(ends)
-    return Range(
-        ops.where(moves, scale, old.scale),
-        None if old.zero_point is None else ops.where(moves, high * ends[1] / scale, old.zero_point),
-        ops.where(is_usable, seen, old.seen),
-        ops.where(is_usable, outliers, old.outliers),
+    """The range with these `ends`, or `old` for a batch that is not usable."""
+    is_usable = _is_usable(ops.unstack(needs))
+    return _with_ends(old, ops.unstack(ends), is_usable, high)._replace(
+        seen=ops.where(is_usable, seen, old.seen), outliers=ops.where(is_usable, outliers, old.outliers)
     )

@@ -3,16 +3,20 @@
 import functools
 from typing import Any
 
-from qat_plugin.numerics.shared_trace import NOT_INLINED
+from qat_plugin.numerics.compiling import computed_once, is_traced_for_xla
+from qat_plugin.numerics.origins import note_highest
+from qat_plugin.numerics.shared_trace import NOT_INLINED, traced_once
 
 
 def normalize(x: Any, gamma: Any, beta: Any, moving: tuple[Any, ...], epsilon: float, by_batch: Any) -> Any:
     """The result, and the batch's mean and variance. Unless `by_batch`, which may be a tensor, they are `moving`."""
     import tensorflow as tf
 
+    if is_traced_for_xla():
+        return _normalize_for_xla(x, gamma, beta, moving, epsilon, by_batch)
     if by_batch is True:
         y, mean, variance = tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
-        return y, tf.stop_gradient(mean), _biased(tf.stop_gradient(variance), x)
+        return y, tf.stop_gradient(mean), _biased(tf.stop_gradient(variance), tf.shape(x, tf.int64))
     forward, backward = _branching(x.dtype, epsilon)
 
     @tf.custom_gradient
@@ -28,11 +32,57 @@ def normalize(x: Any, gamma: Any, beta: Any, moving: tuple[Any, ...], epsilon: f
     return y, tf.stop_gradient(mean), tf.stop_gradient(variance)
 
 
-def _biased(variance: Any, x: Any) -> Any:
-    """The op reports the unbiased variance, and Keras tracks the biased one."""
+def _normalize_for_xla(
+    x: Any, gamma: Any, beta: Any, moving: tuple[Any, ...], epsilon: float, by_batch: Any
+) -> tuple[Any, Any, Any]:
+    """One pass for both moments, and one for both gradients. XLA cannot fuse across a branch, so this has none."""
     import tensorflow as tf
 
     count = tf.cast(tf.reduce_prod(tf.shape(x, tf.int64)[:3]), tf.float32)
+    exact = tf.cast(x, tf.float32)
+    batch_mean, mean_square = (total / count for total in _channel_sums(exact, tf.square(exact)))
+    batch_variance = tf.nn.relu(mean_square - tf.square(batch_mean))
+    mean = tf.where(by_batch, batch_mean, moving[0])
+    inverse_spread = tf.math.rsqrt(tf.where(by_batch, batch_variance, moving[1]) + epsilon)
+
+    factor = gamma * inverse_spread
+    scale, shift = computed_once((tf.stop_gradient(factor), tf.stop_gradient(beta - mean * factor)))
+
+    @tf.custom_gradient
+    def normalized(x: Any, gamma: Any, beta: Any) -> Any:
+
+        def gradient(upstream: Any) -> Any:
+            passed = tf.cast(upstream, tf.float32)
+            centred = tf.cast(x, tf.float32) - mean
+            along, by_beta = _channel_sums(passed * centred, passed)
+            by_gamma = along * inverse_spread
+            share = tf.where(by_batch, 1 / count, 0.0)
+            by_x = (passed - by_beta * share - centred * (by_gamma * inverse_spread * share)) * factor
+            return tf.cast(by_x, x.dtype), by_gamma, by_beta
+
+        return tf.cast(tf.cast(x, tf.float32) * scale + shift, x.dtype), gradient
+
+    y = normalized(x, gamma, beta)
+    # The kernel of the moments has room for one more figure. XLA drops it unless a quantizer asks for it.
+    furthest = tf.reduce_max(tf.where(gamma < 0, -x, x), (1, 2))
+    note_highest(y, tf.cast(tf.cast(furthest, tf.float32) * tf.abs(scale) + shift, x.dtype))
+    return y, tf.stop_gradient(batch_mean), tf.stop_gradient(batch_variance)
+
+
+def _channel_sums(*images: Any) -> Any:
+    """XLA sums a large tensor in two kernels, and by itself would share only the first."""
+    import tensorflow as tf
+
+    by_example = tf.stack([tf.reduce_sum(each, (1, 2)) for each in images])
+    return tf.unstack(tf.reduce_sum(by_example, 1))
+
+
+@traced_once
+def _biased(variance: Any, shape: Any) -> Any:
+    """The op reports the unbiased variance, and Keras tracks the biased one."""
+    import tensorflow as tf
+
+    count = tf.cast(tf.reduce_prod(shape[:3]), tf.float32)
     return variance * (count - 1) / count
 
 
@@ -68,7 +118,7 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
                 is_training=is_training,
             )
             if is_training:
-                return y, moments[0], _biased(moments[1], x), first, second, third
+                return y, moments[0], _biased(moments[1], tf.shape(x, tf.int64)), first, second, third
             return y, mean, variance, mean, variance, tf.zeros(())
 
         return tf.cond(by_batch, lambda: run(True), lambda: run(False))

@@ -6,16 +6,14 @@ import numpy as np
 from keras import ops
 
 from qat_plugin.numerics.qtype import MIN_SCALE, QType
+from qat_plugin.numerics.tracking import peak
 
 _SEARCH_ROWS = 256
 
 
 def covering_scales(columns: Any, qtype: QType, per_channel: bool, axis: int | None = 0) -> Any:
     """The smallest scales that clip nothing. Each channel's weights lie along `axis`."""
-    axis = axis if per_channel else None
-    # Two reductions, to spare a copy of the kernel for its magnitudes.
-    peak = ops.maximum(ops.max(columns, axis=axis), -ops.min(columns, axis=axis))
-    return ops.maximum(peak / qtype.high, MIN_SCALE)
+    return ops.maximum(peak(columns, axis if per_channel else None) / qtype.high, MIN_SCALE)
 
 
 def _sample_of(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,11 +6,10 @@ does badly there in three ways.
 - A weight whose best value lies between two levels crosses back and forth for ever, and ends on either. `damped` lets
   it settle on the nearer.
 - A usual fine-tuning rate does not carry a weight across half a level in a whole run. `rate_for_levels` does.
-- A kernel cannot outgrow its range, and one that shrinks rounds to zeros. `refit_factor` keeps its scales up with it.
+- A kernel cannot outgrow its range, and one that shrinks rounds to zeros. `refitted` keeps its scales up with it.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -64,6 +63,7 @@ def held_in_range(gradient: Any, pooled: Any, off_level: Any) -> Any:
     return ops.where(is_pushed_out, 0.0, gradient)
 
 
+@traced_once
 def rate_for_levels(rate: Any, peak_rate: float, spread: Any, qtype: QType) -> Any:
     """For an optimizer whose step is about its rate, and weights whose root mean square is `spread`.
 
@@ -76,17 +76,25 @@ def rate_for_levels(rate: Any, peak_rate: float, spread: Any, qtype: QType) -> A
     return ops.maximum(rate, ops.minimum(raised, suitable))
 
 
-def peak_and_spread(weights: Any, axes: Sequence[int]) -> tuple[Any, Any]:
-    """The largest magnitude and the root mean square along `axes`, which stay in the shape."""
-    squares = ops.square(ops.stop_gradient(weights))
-    peak = ops.max(squares, tuple(axes), keepdims=True)
-    mean = ops.mean(squares, tuple(axes), keepdims=True)
-    return ops.sqrt(peak), ops.sqrt(mean)
+@traced_once
+def rate_for_kernel(rate: Any, peak_rate: float, weights: Any, qtype: QType) -> Any:
+    return rate_for_levels(rate, peak_rate, ops.sqrt(ops.mean(ops.square(weights))), qtype)
 
 
 @traced_once
-def refit_factor(scales: Any, peaks: Any, spreads: Any, qtype: QType) -> Any:
-    """What to multiply `scales` by, given the peak and the root mean square of their weights. 1 while they fit."""
+def peak_and_spread(weights: Any, axis: int) -> tuple[Any, Any]:
+    """The largest magnitude and the root mean square along `axis`."""
+    squares = ops.square(weights)
+    return ops.sqrt(ops.max(squares, axis)), ops.sqrt(ops.mean(squares, axis))
+
+
+@traced_once
+def refitted(state: tuple[Any], measured: tuple[Any, Any, Any], qtype: QType) -> tuple[Any]:
+    """The stored scales in `state`, fitted anew where they no longer suit their weights.
+
+    `measured` has the scales with their gains, and the peak and the root mean square of their weights.
+    """
+    (stored,), (scales, peaks, spreads) = state, measured
     reach = scales * ((qtype.high - qtype.low) / 2)
     wanted = ops.clip(clipping_limit(spreads, qtype), peaks * _LEAST_COVERED, peaks)
     edge = scales * (0.5 - qtype.low)
@@ -94,4 +102,4 @@ def refit_factor(scales: Any, peaks: Any, spreads: Any, qtype: QType) -> Any:
     is_large = peaks + scales / 2 < reach * _LEAST_USED
     # A channel of zeros keeps its scale, and so does one that has diverged.
     is_usable = ops.isfinite(spreads) & (peaks > MIN_SCALE * qtype.high)
-    return ops.where((is_small | is_large) & is_usable, wanted / reach, 1.0)
+    return (stored * ops.where((is_small | is_large) & is_usable, wanted / reach, 1.0),)

@@ -1,17 +1,28 @@
-"""Measure a training batch, and follow its moments, inside the training graph."""
+"""Measure a training batch, inside the training graph."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
+from qat_plugin.numerics.compiling import ops_are_fused
 from qat_plugin.numerics.elementwise import snap_elementwise
+from qat_plugin.numerics.origins import with_the_same_peak
 from qat_plugin.numerics.qtype import QType
 from qat_plugin.numerics.shared_trace import traced_once
 
-# Caps a batch's variance relative to the moving one, which can still grow by a third per step at momentum 0.99.
-_MAX_VARIANCE_RATIO = 32.0
+_SPREAD_PER_EXAMPLE = 512
+
+
+class Batch(NamedTuple):
+    """What a range follows. An asymmetric type has two sides, the positive and the negative values, and others one."""
+
+    # For each side, from every value.
+    peaks: tuple[Any, ...]
+    count: Any
+    # For each side of a coarse type, from a sample: the sum of its squares, and how many of its values are not zero.
+    squares: tuple[Any, ...]
+    nonzero: tuple[Any, ...]
 
 
 def _size(x: Any) -> int:
@@ -32,23 +43,63 @@ def sample(x: Any, per_example: int) -> Any:
     return ops.cast(ops.reshape(x, (-1,))[:: _stride(x, per_example)], "float32")
 
 
-def sample_in_turn(x: Any, per_example: int, turn: Any) -> Any:
-    """Like `sample`, but from places that move with `turn` alone, however the batch is split among replicas."""
-    if (stride := _stride(x, per_example)) > 1:
-        size = math.prod(ops.shape(x)[1:])
-        # TensorFlow computes int32 on the host, and would copy `turn` there. JAX has no int64.
-        index = "int64" if keras.backend.backend() == "tensorflow" else "int32"
-        places = (ops.arange(0, size, stride, dtype=index) + ops.cast(turn, index)) % ops.cast(size, index)
-        x = ops.take(ops.reshape(x, (-1, size)), places, axis=1)
-    return ops.cast(ops.reshape(x, (-1,)), "float32")
+def sample_in_turn(rows: Any, stride: Any, turn: Any) -> Any:
+    """Some values of each row, from places that move with `turn` alone, however the batch is split among replicas."""
+    # TensorFlow computes int32 on the host, and would copy `turn` there.
+    size = ops.cast(ops.shape(rows)[1], "int64")
+    places = (ops.arange(0, size, ops.cast(stride, "int64"), dtype="int64") + ops.cast(turn, "int64")) % size
+    return ops.take(rows, places, axis=1)
+
+
+def measure(x: Any, qtype: QType, turn: Any) -> Batch:
+    """`turn` moves the sample's places from batch to batch."""
+    values = ops.stop_gradient(ops.cast(x if qtype.is_coarse else with_the_same_peak(x), "float32"))
+    if ops_are_fused():
+        return _measure_in_one_pass(values, qtype, count=ops.cast(ops.size(x), "float32"))
+    rows = ops.reshape(values, (-1, math.prod(ops.shape(x)[1:])) if qtype.is_coarse else (-1,))
+    return _measure_with_a_sample(rows, qtype, ops.convert_to_tensor(_stride(x, _SPREAD_PER_EXAMPLE)), turn)
 
 
 @traced_once
-def statistics(peak: Any, values: Any) -> Any:
-    """What `clipping_scale` needs to know of one replica's part of a batch, from its peak and a sample."""
-    sum_of_squares = ops.sum(ops.square(values))
-    nonzero_count = ops.sum(ops.sign(ops.abs(values)))
-    return ops.stack([peak, sum_of_squares, nonzero_count])
+def _measure_with_a_sample(rows: Any, qtype: QType, stride: Any, turn: Any) -> Batch:
+    count = ops.cast(ops.size(rows), "float32")
+    if qtype.asymmetric:
+        peaks: tuple[Any, ...] = ops.max(rows, initial=0.0), -ops.min(rows, initial=0.0)
+    else:
+        peaks = (ops.max(rows, initial=0.0) if qtype.unsigned else peak(rows),)
+    if not qtype.is_coarse:
+        return Batch(peaks, count, (), ())
+    squares, nonzero = _spread_terms(sample_in_turn(rows, stride, turn), qtype)
+    return Batch(peaks, count, tuple(map(ops.sum, squares)), tuple(map(ops.sum, nonzero)))
+
+
+def _spread_terms(values: Any, qtype: QType) -> tuple[list[Any], list[Any]]:
+    sides = [ops.relu(values), ops.relu(-values)] if qtype.asymmetric else [values]
+    return [ops.square(side) for side in sides], [ops.cast(side != 0, "float32") for side in sides]
+
+
+def _measure_in_one_pass(x: Any, qtype: QType, count: Any) -> Batch:
+    """The kernel that finds the peaks reads every value anyway, so a sample would only cost another.
+
+    XLA reduces a large tensor in two kernels, and shares only the first among several figures. Here both are shared.
+    """
+    sides = [x, -x] if qtype.asymmetric else [x if qtype.unsigned else ops.abs(x)]
+    squares, nonzero = _spread_terms(x, qtype) if qtype.is_coarse else ([], [])
+    rank = len(x.shape)
+    inner = tuple(range(2 if rank > 2 else 1, rank))
+    partial = [ops.max(side, inner, initial=0.0) for side in sides]
+    partial += [ops.sum(term, inner) for term in (*squares, *nonzero)]
+    rows = ops.reshape(ops.stack(partial), (len(partial), -1))
+    peaks = ops.unstack(ops.max(rows, 1, initial=0.0))[: len(sides)]
+    sums = ops.unstack(ops.sum(rows, 1))[len(sides) :]
+    return Batch(tuple(peaks), count, tuple(sums[: len(squares)]), tuple(sums[len(squares) :]))
+
+
+def peak(x: Any, axis: Any = None) -> Any:
+    """The largest magnitude. Where the magnitudes would be a copy of `x`, two reductions cost less."""
+    if ops_are_fused():
+        return ops.max(ops.abs(x), axis, initial=0.0)
+    return ops.maximum(ops.max(x, axis, initial=0.0), -ops.min(x, axis, initial=0.0))
 
 
 def clipping_limit(spread: Any, qtype: QType) -> Any:
@@ -56,14 +107,14 @@ def clipping_limit(spread: Any, qtype: QType) -> Any:
     return spread * (1.0 + 0.85 * math.log2(qtype.high + 1))
 
 
-@traced_once
-def clipping_scale(rows: Any, qtype: QType) -> Any:
-    """The scale that suits one batch in a coarse type, from one row of `statistics` per replica."""
-    sum_of_squares = ops.sum(rows[:, 1])
-    nonzero_count = ops.sum(rows[:, 2])
-    spread = ops.sqrt(sum_of_squares / ops.maximum(nonzero_count, 1.0))
-    peak = ops.max(rows[:, 0])
-    return qtype.scale_for(ops.minimum(peak, clipping_limit(spread, qtype)))
+def needed_scales(batch: Batch, qtype: QType) -> list[Any]:
+    """The scale that suits each side of the batch. That of a coarse type clips it."""
+    limits = batch.peaks
+    if qtype.is_coarse:
+        pairs = zip(batch.squares, batch.nonzero, strict=True)
+        spreads = [ops.sqrt(squares / ops.maximum(nonzero, 1.0)) for squares, nonzero in pairs]
+        limits = tuple(map(ops.minimum, limits, (clipping_limit(spread, qtype) for spread in spreads)))
+    return [qtype.scale_for(limit) for limit in limits]
 
 
 def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0) -> Any:
@@ -77,23 +128,3 @@ def clipped_and_error(values: Any, scale: Any, qtype: QType, zero_point: Any = 0
     squared_error = ops.sum((qvalues - exact) ** 2)
     relative_error = ops.sqrt(squared_error / ops.sum(exact**2))
     return ops.nan_to_num(ops.stack([clipped, relative_error]))
-
-
-@traced_once
-def averaged(old: tuple[Any, ...], batch: tuple[Any, ...], momentum: float) -> tuple[Any, ...]:
-    return tuple(kept * momentum + own * (1 - momentum) for kept, own in zip(old, batch, strict=True))
-
-
-@traced_once
-def contain(old: tuple[Any, ...], new: tuple[Any, ...], rate: Any, epsilon: Any, moves: Any) -> tuple[Any, Any]:
-    """The `new` mean and variance, limited to what one sane batch could make of `old`. Unless `moves`, `old`."""
-    mean, variance = old
-    # Statistics that are still at their initial values say nothing about what is sane.
-    untouched = ops.logical_and(ops.equal(mean, 0.0), ops.equal(variance, 1.0))
-    ceiling = ops.where(untouched, math.inf, (variance + epsilon) * _MAX_VARIANCE_RATIO)
-    reach = ops.sqrt(ceiling + mean * mean * _MAX_VARIANCE_RATIO) * rate
-    finite = ops.logical_and(ops.isfinite(new[0] + new[1]), moves)
-    return (
-        ops.where(finite, ops.clip(new[0], mean - reach, mean + reach), mean),
-        ops.where(finite, ops.minimum(new[1], variance + ceiling * rate), variance),
-    )

@@ -21,9 +21,3 @@ def at_each_call(value: Callable[[], Any], key: Hashable) -> Any:
         graph = graph.outer_graph
     with graph.as_default():
         return graph.capture_call_time_value(lambda: tf.convert_to_tensor(value()), spec, key)
-
-
-def is_traced_for_xla() -> bool:
-    import tensorflow as tf
-
-    return tf.__internal__.get_enclosing_xla_context() is not None

@@ -8,19 +8,47 @@ from keras import ops
 
 from qat_plugin.errors import QATError, warn
 from qat_plugin.models.functional import Functional
+from qat_plugin.numerics.compiling import computed_once, ops_are_fused
 from qat_plugin.tracing.keras_private import applied_steps
 from qat_plugin.tracing.rebuilding import computes_in_float16
 from qat_plugin.tracing.replicas import from_all_replicas, replica_count
 from qat_plugin.versioning import serializable
 
+_SMALL_GRADIENT = 2**16
+
 
 @serializable
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
-    """Keras's, except that all replicas skip a step when any one of them overflows."""
+    """Keras's, except that all replicas skip a step when any one of them overflows, and it takes fewer kernels."""
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        super().apply(_scalars_from_one_vector(grads) if ops_are_fused() else grads, trainable_variables)
 
     def check_finite(self, grads: Any) -> Any:
-        finite = ops.cast(super().check_finite(grads), "float32")
+        # Most gradients are small, and checking each would take a kernel or two.
+        small = [ops.reshape(each, (-1,)) for each in grads if _size(each) <= _SMALL_GRADIENT]
+        checked = [each for each in grads if _size(each) > _SMALL_GRADIENT]
+        checked += [ops.concatenate(small)] if small else []
+        finite = ops.cast(super().check_finite(checked), "float32")
         return ops.min(from_all_replicas(finite[None])) > 0
+
+
+def _size(gradient: Any) -> float:
+    """Infinite for a gradient that is missing or sparse, or whose shape is not known."""
+    if gradient is None or hasattr(gradient, "dense_shape") or getattr(gradient.shape, "rank", 0) is None:
+        return math.inf
+    return math.prod(math.inf if size is None else size for size in gradient.shape)
+
+
+def _scalars_from_one_vector(gradients: Any) -> list[Any]:
+    """XLA then updates all learned scales in a few kernels, where each would have its own."""
+    gradients = list(gradients)
+    places = [place for place, each in enumerate(gradients) if _size(each) == 1 and not len(each.shape)]
+    if places:
+        vector = computed_once(ops.stack([gradients[place] for place in places]))
+        for place, value in zip(places, ops.unstack(vector), strict=True):
+            gradients[place] = ops.cast(value, gradients[place].dtype)
+    return gradients
 
 
 @serializable

@@ -65,7 +65,7 @@ def follow(targets, *, learned=False, bits=8, count=2**15, ema_momentum=0.0):
         if learned:
             state = following.settle(state, needs, needs, qtype.high, qtype.is_coarse)
         else:
-            state, _ = following.follow(state, needs, tf.constant(float(count)), qtype.high, ema_momentum)
+            state = following.follow(state, needs, tf.constant(float(count)), qtype.high, ema_momentum)
     return float(state.scale)
 
 
@@ -151,7 +151,8 @@ def test_the_sample_reaches_every_channel():
 def test_samples_reach_every_position():
     positions = tf.constant(np.broadcast_to(np.arange(1200.0).reshape(20, 60), (16, 20, 60)))
     assert len(np.unique(tracking.sample(positions, 100))) == 1200
-    assert len(np.unique([tracking.sample_in_turn(positions, 100, turn) for turn in range(16)])) == 1200
+    rows = tf.reshape(positions, (16, -1))
+    assert len(np.unique([tracking.sample_in_turn(rows, 13, turn) for turn in range(16)])) == 1200
 
 
 def with_large_position(share, sign=1, count=128, shape=(197, 64)):

@@ -89,6 +89,7 @@ def copies_to_the_host(nodes):
             and all(dtype in rule.allowed_values.list.type for rule in kernel.constraint if rule.name == "T")
         ]
         arguments = tf.compat.v1.get_default_graph().op_def_for_type(node.op).input_arg
+        arguments = [a for a in arguments for _ in range(node.attr[a.number_attr].i if a.number_attr else 1)]
         # A variable's handle is always on the host, and says nothing of where its value is.
         read = {
             a.name
