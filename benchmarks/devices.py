@@ -33,7 +33,7 @@ def post_training(model: keras.Model, train: np.ndarray) -> bytes:
 
 def costs(for_micro: bytes, for_npus: bytes) -> list[int]:
     with micro_runtime.start_worker() as worker:
-        figures = [len(for_micro), micro.opened(worker, for_micro)[1]]
+        figures = [len(for_micro), micro.arena_of(worker, for_micro).size]
     with vela.start_worker() as worker:
         for compiled in (vela.compile_for(worker, for_npus, name) for name in NPUS):
             figures += [compiled.cpu_ops, compiled.cycles, compiled.sram_bytes, compiled.flash_bytes]

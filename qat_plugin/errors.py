@@ -23,6 +23,10 @@ class QATError(Exception):
     """Base of every error that the library raises on purpose."""
 
 
+class DeviceError(QATError):
+    """A device cannot run a layer, whatever its weights and the options of `export`."""
+
+
 class QATWarning(UserWarning):
     """The call worked, but its result differs from what the caller may assume."""
 

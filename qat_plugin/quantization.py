@@ -40,7 +40,8 @@ def quantize(
 
     `target` is `"tensorrt"`, which is the default, `"litert"` or `"onnxruntime"`. A model that was quantized for
     another target moves to this one, and keeps its weights, their bit widths and their integer values. `device` is
-    one of `export`'s. It chooses the target, and a `QATWarning` tells what that device's tool does not take.
+    one of `export`'s. It chooses the target and tries an export. A layer that the device cannot run is a `QATError`,
+    and a `QATWarning` tells what else its tool does not take.
 
     The result is a Functional model. With `keep_class`, it is a copy of `model` in its own class, so the loss, the
     training step, other methods and attributes such as `.encoder` stay. That is the default for a model with its own

@@ -103,6 +103,8 @@ class Artifact:
     # Whether the runtime rounds the float inputs of kernels, to 8 bits for each row.
     rounds_inputs: bool = False
     float_file: Callable[[], FloatFile] | None = None
+    arena_bytes: int | None = None
+    flash_bytes: int | None = None
 
     def as_a_stand_in(self) -> "Artifact":
         """For a file that needs VNNI, on a CPU without it. What runs is the file's form for every CPU."""

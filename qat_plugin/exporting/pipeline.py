@@ -162,6 +162,8 @@ def export(
         float_layers=artifact.float_layers(job),
         details=artifact.details,
         not_checked=artifact.not_checked,
+        arena_bytes=artifact.arena_bytes,
+        flash_bytes=artifact.flash_bytes,
         **figures,
     )
 

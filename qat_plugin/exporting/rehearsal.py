@@ -13,7 +13,7 @@ import keras
 
 from qat_plugin.calibration.batches import Batches
 from qat_plugin.distribute import is_chief
-from qat_plugin.errors import QATError, held_warnings, require_installed, warn
+from qat_plugin.errors import DeviceError, QATError, held_warnings, require_installed, warn
 from qat_plugin.exporting.devices.table import device_named
 from qat_plugin.exporting.formats import FORMATS, SUFFIXES
 from qat_plugin.exporting.pipeline import MAX_VALIDATION_SAMPLES, export
@@ -72,11 +72,13 @@ def target_for_device(name: str, target: str | None) -> str:
 
 
 def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> None:
-    """Warns of what an export for the device would refuse, or leave to the CPU."""
+    """Raises for a layer that the device cannot run. Warns of what else an export would refuse, or leave to the CPU."""
     format = format_for(qmodel, None, device)
     options = {"device": device, "input_shape": input_shape}
     try:
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
+    except DeviceError:
+        raise
     except QATError as error:
         warn(f"A trial of export(qmodel, device={device!r}) failed: {error}")
 

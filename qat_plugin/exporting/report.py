@@ -38,6 +38,9 @@ class ExportReport(Tabular):
     # Of the same network without quantization, in the same runtime.
     float_latency_ms: float | None = None
     float_size_bytes: int | None = None
+    # The working memory and the flash that the model takes on a microcontroller. None for other devices.
+    arena_bytes: int | None = None
+    flash_bytes: int | None = None
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]:
         rows = [

@@ -14,6 +14,7 @@ from keras import layers
 
 import qat_plugin as qat
 from qat_plugin.cli.main import main
+from qat_plugin.exporting.devices import c_array
 from qat_plugin.platforms import why_not_here
 from tests.exporting import integer_models
 from tests.exporting.tflite_files import types_at_the_ends, versions
@@ -52,7 +53,7 @@ def test_micro_runs_the_file_in_the_reported_arena(tmp_path):
     assert types_at_the_ends(content) == ["INT8", "INT8"]
     assert report.details["Ops to register"].startswith(f"MicroMutableOpResolver<{len(versions(content))}> with AddAdd")
     assert "AddDepthwiseConv2D" in report.details["Ops to register"]
-    Interpreter.from_bytes(content, arena_size=number(report, "Arena") + 256).invoke()
+    Interpreter.from_bytes(content, arena_size=report.arena_bytes).invoke()
     floats = qat.export(qmodel, tmp_path / "f.tflite", device="micro", int8_io=False)
     assert types_at_the_ends(floats.path.read_bytes()) == ["FLOAT32", "FLOAT32"]
 
@@ -87,10 +88,9 @@ def test_micro_computes_the_models_integers(build, scheme, tmp_path):
 @needs_micro
 def test_what_micro_lacks_is_told_by_layer_before_training(tmp_path):
     model = chain((6,), layers.Dense(4), layers.RepeatVector(3, name="again"), layers.Dense(2))
-    with pytest.warns(qat.QATWarning, match="LiteRT Micro has no TILE, which 'again' needs") as caught:
-        qmodel = qat.quantize(model, device="micro")
-    assert caught.pop(qat.QATWarning).filename == (__file__ if sys.version_info >= (3, 12) else "qat_plugin")
-    qat.calibrate(qmodel, inputs_for(model))
+    with pytest.raises(qat.QATError, match="LiteRT Micro has no TILE, which 'again' needs"):
+        qat.quantize(model, device="micro")
+    qmodel, _ = for_litert(model)
     with pytest.raises(qat.QATError, match="no TILE, which 'again' needs"):
         qat.export(qmodel, tmp_path / "m.tflite", device="micro")
     assert not list(tmp_path.iterdir())
@@ -119,6 +119,18 @@ def test_a_c_array_compiles_and_holds_the_file(name, symbol, tmp_path):
     assert ctypes.string_at(library.data(), library.size()) == content
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize(("source", "user"), [("m.c", "use.cc"), ("m.cc", "use.c")])
+def test_other_files_link_to_the_constants_of_a_source_file(source, user, tmp_path):
+    (tmp_path / source).write_text(c_array.source_of(b"abc", tmp_path / source, 4096, []))
+    (tmp_path / user).write_text(
+        "extern const unsigned char m_data[];\nextern const unsigned int m_size, m_arena_size;\n"
+        "int main(void) { return !(m_arena_size == 4096 && m_size == 3 && m_data[2] == 'c'); }\n"
+    )
+    subprocess.run(["cc", "-Wall", "-Werror", "-pedantic", source, user, "-ouse"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "use"], check=False).returncode == 0
+
+
 @needs_ethos
 def test_four_bit_weights_land_on_the_npu_and_shrink_its_flash(tmp_path):
     model = randomize(chain((8, 8, 32), layers.Conv2D(64, 3, activation="relu"), layers.Flatten(), layers.Dense(8)))
@@ -128,6 +140,7 @@ def test_four_bit_weights_land_on_the_npu_and_shrink_its_flash(tmp_path):
     )
     assert four.details["Ops on the NPU"].startswith("100.0%")
     assert number(four, "Flash") < 0.6 * number(eight, "Flash")
+    assert (four.flash_bytes, four.arena_bytes) == (number(four, "Flash"), None)
     assert min(number(four, "Cycles"), number(four, "SRAM")) > 1000
     assert "Vela runs nothing" in four.not_checked[0]
 
@@ -180,6 +193,16 @@ def test_a_file_that_kills_vela_is_an_error(tmp_path):
         vela.compile_for(worker, packed, U55)
 
 
+@needs_ethos
+@pytest.mark.slow
+def test_a_failure_of_vela_names_the_layer(tmp_path):
+    ids = keras.Input((5,), dtype="int32")
+    x = layers.GRU(4, name="loop")(layers.Embedding(9, 4, mask_zero=True, name="words")(ids))
+    qmodel, _ = for_litert(keras.Model(ids, layers.Dense(2)(x)))
+    with pytest.raises(qat.QATError, match="Vela fails on the NOT_EQUAL of 'words'"):
+        qat.export(qmodel, tmp_path / "m.tflite", device=U55)
+
+
 @needs_openvino
 @pytest.mark.filterwarnings("error:A trial")
 @pytest.mark.slow_after(1)
@@ -222,8 +245,9 @@ def test_openvino_multiplies_no_two_tensors_of_bytes_unless_vnni_is_assumed(tmp_
 @needs_openvino
 def test_ids_that_openvino_may_round_are_refused_before_training():
     model = chain((3,), layers.Embedding(300, 4), layers.Dense(2))
-    with pytest.warns(qat.QATWarning, match='dtype="int32"'):
+    with pytest.warns(qat.QATWarning, match='dtype="int32"') as caught:
         qat.quantize(model, device="openvino")
+    assert caught.pop(qat.QATWarning).filename == (__file__ if sys.version_info >= (3, 12) else "qat_plugin")
 
 
 @needs_openvino

@@ -7,6 +7,7 @@ from pathlib import Path
 HEADERS = (".h", ".hpp")
 SOURCES = (".c", ".cc", ".cpp")
 _PER_LINE = 20
+_ALIGNAS = "#ifndef __cplusplus\n#include <stdalign.h>\n#endif\n"
 
 
 def is_source(path: Path) -> bool:
@@ -18,24 +19,39 @@ def symbol_for(path: Path) -> str:
     return name if name[:1].isalpha() else f"model_{name}".strip("_")
 
 
-def source_of(content: bytes, path: Path, arena_bytes: int, notes: Sequence[str]) -> str:
-    """It compiles as C11 and as C++11. A header can be included anywhere, and a source file exports its names."""
+def source_of(content: bytes, path: Path, arena_bytes: int, notes: Sequence[str], more: str = "") -> str:
+    """It compiles as C11 and as C++11. `more` holds other definitions.
+
+    A header can be included anywhere, and its arena's size can be that of an array. A source file exports its names
+    to C and C++ files alike.
+    """
     name = symbol_for(path)
-    is_header = path.suffix.lower() in HEADERS
     chunks = (content[start : start + _PER_LINE] for start in range(0, len(content), _PER_LINE))
-    rows = (",".join(map(str, chunk)) for chunk in chunks)
+    rows = ",\n".join(",".join(map(str, chunk)) for chunk in chunks)
     data = f"const unsigned char {name}_data[]"
     size = f"const unsigned int {name}_size"
-    own = "static " if is_header else ""
-    lines = [
-        *(f"// {note}" for note in notes),
-        "#pragma once" if is_header else "",
-        "#ifndef __cplusplus\n#include <stdalign.h>\n#endif\n",
-        f"enum {{ {name}_arena_size = {arena_bytes} }};",
-        "" if is_header else f"extern {data};\nextern {size};\n",
-        f"{own}{size} = {len(content)};",
-        f"alignas(16) {own}{data} = {{",
-        ",\n".join(rows),
-        "};\n",
-    ]
-    return "\n".join(lines)
+    arena = f"const unsigned int {name}_arena_size"
+    if path.suffix.lower() in HEADERS:
+        definitions = [
+            "#pragma once",
+            _ALIGNAS,
+            f"enum {{ {name}_arena_size = {arena_bytes} }};",
+            f"static {size} = {len(content)};",
+            f"alignas(16) static {data} = {{\n{rows}\n}};",
+            more,
+        ]
+    else:
+        definitions = [
+            _ALIGNAS,
+            _in_cpp('extern "C" {'),
+            *(f"extern {declaration};" for declaration in (arena, size, data)),
+            f"{arena} = {arena_bytes};",
+            f"{size} = {len(content)};",
+            f"alignas(16) {data} = {{\n{rows}\n}};",
+            more + _in_cpp("}"),
+        ]
+    return "\n".join([*(f"// {note}" for note in notes), *definitions])
+
+
+def _in_cpp(line: str) -> str:
+    return f"#ifdef __cplusplus\n{line}\n#endif\n"

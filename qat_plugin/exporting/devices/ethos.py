@@ -1,20 +1,23 @@
 """Arm's Ethos-U: write the file that Vela compiles, and report what it makes of it."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
-from qat_plugin.errors import some
+from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.devices import vela
+from qat_plugin.exporting.devices.culprit import first_failing_op
 from qat_plugin.exporting.job import Artifact, Job
 from qat_plugin.exporting.litert.file import IntegerFile
 from qat_plugin.exporting.report import ON_THE_CPU
+from qat_plugin.exporting.worker import Worker
 
 
 def write(job: Job, path: Path) -> Artifact:
     assert job.device is not None
     with vela.start_worker() as worker:
         file = IntegerFile(job)
-        compiled = vela.compile_for(worker, file.content, job.device.name)
+        compiled = _compiled(worker, file, job.device.name)
     path.write_bytes(file.content)
     artifact = file.artifact()
     count = compiled.npu_ops + compiled.cpu_ops
@@ -34,4 +37,19 @@ def write(job: Job, path: Path) -> Artifact:
     if left:
         details[ON_THE_CPU] = f"{job.device.name} leaves to the CPU: {some(list(left.values()))}."
     not_checked = ["The NPU's own outputs, as Vela runs nothing. The file was run in LiteRT."]
-    return replace(artifact, details=artifact.details | details, not_checked=not_checked, float_file=None)
+    return replace(
+        artifact,
+        details=artifact.details | details,
+        not_checked=not_checked,
+        float_file=None,
+        flash_bytes=compiled.flash_bytes,
+    )
+
+
+def _compiled(worker: Worker, file: IntegerFile, accelerator: str) -> vela.Compiled:
+    compile_file = functools.partial(vela.compile_for, worker, accelerator=accelerator)
+    try:
+        return compile_file(file.content)
+    except QATError as error:
+        op = first_failing_op(file, compile_file)
+        raise QATError(f"Vela fails on the {op.name} of {op.layer!r}. Change that layer. {error}") from error

@@ -19,15 +19,23 @@ def start_worker() -> Worker:
     return Worker(NAME, "It cannot run the file.", __name__)
 
 
+def _interpreter(content: bytes, arena_bytes: int) -> Any:
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    return Interpreter.from_bytes(content, arena_size=arena_bytes)
+
+
+def load(content: bytes, arena_bytes: int) -> None:
+    _interpreter(content, arena_bytes)
+
+
 class Runner:
     def __init__(self, content: bytes) -> None:
-        from tflite_micro.python.tflite_micro.runtime import Interpreter
-
         graphs = schema.ModelT.InitFromPackedBuf(content).subgraphs
         # Room for every tensor at once, and for a kernel's sums in int64. Pages that are not used cost nothing.
         sizes = [int(np.prod(tensor.shape)) for graph in graphs for tensor in graph.tensors]
         room = sum(8 * size + 256 for size in sizes) + _SPARE_BYTES
-        self._interpreter = Interpreter.from_bytes(content, arena_size=min(room, _MOST_BYTES))
+        self._interpreter = _interpreter(content, min(room, _MOST_BYTES))
         self._inputs = [_details(self._interpreter.get_input_details(i)) for i in range(len(graphs[0].inputs))]
         self._outputs = [_details(self._interpreter.get_output_details(i)) for i in range(len(graphs[0].outputs))]
 
@@ -44,6 +52,10 @@ class Runner:
         """Runs the file once, as some kernels refuse their types only then."""
         self.run_raw([np.zeros(details["shape"], np.float32) for details in self._inputs])
         self._interpreter.print_allocations()
+
+
+def log_allocations(content: bytes) -> None:
+    Runner(content).log_allocations()
 
 
 def output_qvalues(content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

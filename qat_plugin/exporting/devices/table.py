@@ -1,8 +1,24 @@
 """What each device wants of a file."""
 
+import enum
 from dataclasses import dataclass
 
 from qat_plugin.errors import QATError
+
+
+class Fault(enum.Enum):
+    """What CMSIS-NN, the kernels of a Cortex-M, refuses or gets wrong. The writer has a way round each."""
+
+    # A dense layer with packed weights or 16-bit values. It becomes a 1x1 convolution.
+    DENSE = enum.auto()
+    # A convolution along an image of one row, on Helium. It runs down a column.
+    ROW = enum.auto()
+    # A grouped convolution with packed weights or 16-bit values. Each group gets a convolution.
+    GROUPS = enum.auto()
+    # A transposed convolution. It becomes an ordinary one.
+    TRANSPOSED = enum.auto()
+    # Five axes, and the other shapes that `litert/cmsis.py` has a rule for.
+    SHAPES = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +40,7 @@ class Device:
     lacks: tuple[str, ...] = ()
     # How far a builtin pointwise op's integer values may be off before a lookup table replaces it.
     function_error: float = 0.5
+    faults: tuple[Fault, ...] = ()
 
 
 _ETHOS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
@@ -36,6 +53,7 @@ _DEVICES = [
         is_embedded=True,
         takes_packed_qvalues=True,
         lacks=("EXP", "GELU", "LOG"),
+        faults=tuple(Fault),
     ),
     *(
         # A lookup table would run on the CPU, so a builtin op is allowed a larger error.
@@ -62,6 +80,10 @@ _DEVICES = [
     ),
 ]
 DEVICES = {device.name: device for device in _DEVICES}
+
+
+def has_fault(device: Device | None, fault: Fault) -> bool:
+    return device is not None and fault in device.faults
 
 
 def device_named(name: str) -> Device:

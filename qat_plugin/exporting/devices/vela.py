@@ -32,9 +32,7 @@ class Compiled:
 
 
 def start_worker() -> Worker:
-    return Worker(
-        NAME, "It cannot compile the file. Leave out device, and run vela on the result to see why.", __name__
-    )
+    return Worker(NAME, "It cannot compile the file.", __name__)
 
 
 def compile_for(worker: Worker, content: bytes, accelerator: str) -> Compiled:

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
-from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor
+from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor, subgraph_options
 from qat_plugin.exporting.litert.new_axes import with_axes_added_by_their_own_op
 from qat_plugin.exporting.litert.signs import with_signs_by_extremes
 from qat_plugin.process_settings import shared_by_threads
@@ -67,9 +67,8 @@ def convert(
             if subgraph is main and _propagate_quantization(ours.tensors, op):
                 version = max(version, builder.version_of(ours, op, name))
             builder.set_opcode(subgraph, op, name, version)
-            for key, index in vars(op.builtinOptions or op).items():
-                if key.endswith("SubgraphIndex"):
-                    setattr(op.builtinOptions, key, index + len(builder.subgraphs))
+            for key, index in subgraph_options(op).items():
+                setattr(op.builtinOptions, key, index + len(builder.subgraphs))
     ours.operators += main.operators
     builder.subgraphs += model.subgraphs[1:]
     for index, result in copies:

@@ -76,6 +76,11 @@ class WrittenOp(NamedTuple):
     result: str
 
 
+def subgraph_options(op: Any) -> dict[str, int]:
+    """The options of the schema's operator that give a subgraph's index."""
+    return {key: index for key, index in vars(op.builtinOptions or op).items() if key.endswith("SubgraphIndex")}
+
+
 class Builder:
     def __init__(self) -> None:
         self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")

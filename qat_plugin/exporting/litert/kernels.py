@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from qat_plugin.exporting.devices.table import Fault, has_fault
 from qat_plugin.exporting.litert.emitting import Request
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
 from qat_plugin.ir import ops
@@ -18,6 +19,7 @@ from qat_plugin.numerics.padding import dilated
 from qat_plugin.numerics.qtype import INT16, INT32, QParams
 
 _LARGEST_MULTIPLIER = 255.0
+_ALL = slice(None)
 
 
 def can_pack(op: ops.Op) -> bool:
@@ -39,16 +41,18 @@ def window(padding: str, strides: Sequence[int]) -> dict[str, int]:
     return {"padding": getattr(schema.Padding, padding.upper()), "strideH": strides[0], "strideW": strides[1]}
 
 
-def _constants(request: Request, arranged: np.ndarray, axis: int = 0) -> list[Tensor]:
-    """The kernel, in the op's own layout, and the bias."""
+def _constants(request: Request, arranged: np.ndarray, axis: int = 0, channels: slice = _ALL) -> list[Tensor]:
+    """The kernel, in the op's own layout, and the bias. `arranged` has only these of the result's `channels`."""
     builder, node, op = request.builder, request.node, request.node.op
-    scales, bias_scales = _capped_scales(op.kernel.scales.ravel(), request.x, request.qparams)
+    scales = op.kernel.scales.ravel()
+    scales, bias_scales = _capped_scales(scales[channels] if len(scales) > 1 else scales, request.x, request.qparams)
     # The input may have been widened since the bias was rounded.
     finer = round(float(op.bias.scales.ravel()[0] / op.kernel.scales.ravel()[0]) / request.x.qparams.scale)
     bias = op.bias.qvalues.astype(np.int64) * finer
+    bias = bias.astype(_sum_type(request, bias))[channels]
     return [
         builder.name(builder.weights(arranged, scales, axis, pack=request.packs), f"{node.name}/kernel"),
-        builder.name(builder.weights(bias.astype(_sum_type(request, bias)), bias_scales, 0), f"{node.name}/bias"),
+        builder.name(builder.weights(bias, bias_scales, 0), f"{node.name}/bias"),
     ]
 
 
@@ -63,17 +67,28 @@ def _sum_type(request: Request, bias: np.ndarray) -> type:
     return np.int32 if has_int32 and largest.max() <= INT32.high else np.int64
 
 
+def _is_packed_or_wide(request: Request) -> bool:
+    return request.packs or request.qparams.is_wide
+
+
+def pointwise_convolution(
+    builder: Builder, x: Tensor, constants: list[Tensor], shape: Shape, qparams: QParams, fused: int = 0
+) -> Tensor:
+    """A dense layer of fixed sizes, as a 1x1 convolution."""
+    units, *_, depth = constants[0].shape
+    count = math.prod(size or 1 for size in shape[:-1])
+    inputs = [builder.reshape(x, (1, 1, count, depth)), *constants]
+    options = {"fusedActivationFunction": fused, **window("valid", (1, 1))}
+    return builder.reshape(builder.op("CONV_2D", inputs, (1, 1, count, units), qparams, **options), shape)
+
+
 def dense(request: Request) -> Tensor:
     builder = request.builder
     qvalues = request.node.op.kernel.qvalues
     rows = qvalues.reshape(qvalues.shape[-2:]).T
-    if request.packs and request.device:
-        # LiteRT Micro has int4 weights with a scale per channel in convolutions only.
-        count = math.prod(size or 1 for size in request.shape[:-1])
-        inputs = [builder.reshape(request.x, (1, 1, count, rows.shape[1])), *_constants(request, rows[:, None, None])]
-        options = {"fusedActivationFunction": request.fused, **window("valid", (1, 1))}
-        result = builder.op("CONV_2D", inputs, (1, 1, count, len(rows)), request.qparams, **options)
-        return builder.reshape(result, request.shape)
+    if _is_packed_or_wide(request) and has_fault(request.device, Fault.DENSE):
+        constants = _constants(request, rows[:, None, None])
+        return pointwise_convolution(builder, request.x, constants, request.shape, request.qparams, request.fused)
     inputs = [request.x, *_constants(request, rows)]
     options = {"keepNumDims": len(request.shape) != 2, "fusedActivationFunction": request.fused}
     return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.qparams, **options)
@@ -105,16 +120,42 @@ def convolution(request: Request) -> Tensor:
         x = pad(builder, x, [(0, 0), *op.padding, (0, 0)])
     if qvalues.ndim != 4:
         qvalues = qvalues[None]
-    gaps = pair(op.dilations)
-    options = {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1], **window(padding, pair(op.strides))}
-    x = builder.reshape(x, as_image(x.shape))
+    image, shape = as_image(x.shape), as_image(request.shape)
+    strides, gaps = pair(op.strides), pair(op.dilations)
+    if has_fault(request.device, Fault.ROW):
+        # With gaps, a 1x1 kernel would count as a row too.
+        gaps = tuple(gap if size > 1 else 1 for gap, size in zip(gaps, qvalues.shape, strict=False))
+        if image[1] == qvalues.shape[0] == 1 < qvalues.shape[1]:
+            image, shape = _as_column(image), _as_column(shape)
+            qvalues, strides, gaps = qvalues.swapaxes(0, 1), strides[::-1], gaps[::-1]
+    options = {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1], **window(padding, strides)}
+    options["fusedActivationFunction"] = request.fused
+    result = _convolved(request, builder.reshape(x, image), qvalues, shape, options)
+    return builder.reshape(result, request.shape)
+
+
+def _as_column(row: Shape) -> Shape:
+    batch, _, length, channels = row
+    return batch, length, 1, channels
+
+
+def _convolved(request: Request, x: Tensor, qvalues: np.ndarray, shape: Shape, options: dict[str, int]) -> Tensor:
+    builder, op, qparams = request.builder, request.node.op, request.qparams
+    count = qvalues.shape[-1] // op.groups
     if op.depthwise:
         inputs = [x, *_constants(request, qvalues.transpose(2, 0, 1, 3), 3)]
-        return _on_image(
-            request, "DEPTHWISE_CONV_2D", inputs, depthMultiplier=qvalues.shape[-1] // op.groups, **options
-        )
-    inputs = [x, *_constants(request, qvalues.transpose(3, 0, 1, 2))]
-    return _on_image(request, "CONV_2D", inputs, **options)
+        return builder.op("DEPTHWISE_CONV_2D", inputs, shape, qparams, depthMultiplier=count, **options)
+    filters = qvalues.transpose(3, 0, 1, 2)
+    if not (op.groups > 1 and _is_packed_or_wide(request) and has_fault(request.device, Fault.GROUPS)):
+        return builder.op("CONV_2D", [x, *_constants(request, filters)], shape, qparams, **options)
+    parts = [builder.tensor((*x.shape[:-1], filters.shape[-1]), x.kind) for _ in range(op.groups)]
+    builder.op_into("SPLIT", [builder.integers(3), x], parts, numSplits=op.groups)
+    results = []
+    for index, part in enumerate(parts):
+        channels = slice(index * count, (index + 1) * count)
+        constants = _constants(request, filters[channels], channels=channels)
+        results.append(builder.op("CONV_2D", [part, *constants], (*shape[:-1], count), qparams, **options))
+    return builder.op("CONCATENATION", results, shape, qparams, axis=3)
 
 
 def transposed(request: Request) -> Tensor:
@@ -125,13 +166,9 @@ def transposed(request: Request) -> Tensor:
     qvalues = dilated(qvalues if qvalues.ndim == 4 else qvalues[None], pair(op.dilations))
     kernel, bias = _constants(request, qvalues.transpose(3, 0, 1, 2))
     inputs = [builder.integers(as_image(request.shape)), kernel, x, bias]
-    return _on_image(request, "TRANSPOSE_CONV", inputs, **window(op.padding, pair(op.strides)))
-
-
-def _on_image(request: Request, name: str, inputs: list[Tensor], **options: Any) -> Tensor:
-    options["fusedActivationFunction"] = request.fused
-    result = request.builder.op(name, inputs, as_image(request.shape), request.qparams, **options)
-    return request.builder.reshape(result, request.shape)
+    options = {"fusedActivationFunction": request.fused, **window(op.padding, pair(op.strides))}
+    result = builder.op("TRANSPOSE_CONV", inputs, as_image(request.shape), request.qparams, **options)
+    return builder.reshape(result, request.shape)
 
 
 def rounding_error(request: Request) -> float:

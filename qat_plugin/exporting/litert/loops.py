@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from qat_plugin.exporting.devices.table import Device, Fault, has_fault
 from qat_plugin.exporting.litert.flatbuffer import Builder, Tensor
+from qat_plugin.exporting.litert.kernels import pointwise_convolution
 from qat_plugin.ir.cells import next_carried, state_count
 from qat_plugin.ir.program import Instruction
 from qat_plugin.lowering.loops import LoopArithmetic
@@ -17,10 +19,11 @@ _TINY = 1e-20
 
 
 class _Arithmetic(LoopArithmetic):
-    def __init__(self, builder: Builder, node: Instruction) -> None:
+    def __init__(self, builder: Builder, node: Instruction, device: Device | None) -> None:
         super().__init__(node.op)
         self._builder = builder
         self._name = node.name
+        self._device = device
 
     def apply(self, name: str, *inputs: Tensor) -> Tensor:
         return self._builder.each(_NAMES.get(name, name.upper()), *inputs)
@@ -40,17 +43,29 @@ class _Arithmetic(LoopArithmetic):
         length = builder.each("SQRT", self.add(squares, self.constant(_TINY)))
         lengths = np.maximum(np.linalg.norm(kernel.qvalues, axis=0), 1)
         x = builder.each("QUANTIZE", builder.each("DIV", state, length), kind=_UP_TO_ONE)
-        weights = builder.name(builder.weights(kernel.qvalues.T, 1 / lengths, 0), f"{self._name}/kernel")
-        product = builder.op("FULLY_CONNECTED", [x, weights], (state.shape[0], len(lengths)), _UP_TO_ONE)
+        product = self._product(x, kernel.qvalues.T, 1 / lengths)
         scaled = self.multiply(builder.each("DEQUANTIZE", product, kind="float32"), length)
         return self.multiply(scaled, self.constant(lengths * kernel.channel_scales()))
 
+    def _product(self, x: Tensor, rows: np.ndarray, scales: np.ndarray) -> Tensor:
+        builder = self._builder
+        shape = (x.shape[0], len(rows))
+        name = f"{self._name}/kernel"
+        if not has_fault(self._device, Fault.DENSE):
+            return builder.op(
+                "FULLY_CONNECTED", [x, builder.name(builder.weights(rows, scales, 0), name)], shape, x.kind
+            )
+        kernel = builder.name(builder.weights(rows[:, None, None], scales, 0), name)
+        # Its type makes the sums int32, which holds them, as the state's length is one.
+        bias = builder.weights(np.zeros(len(rows), np.int32), scales * x.qparams.scale, 0)
+        return pointwise_convolution(builder, x, [kernel, bias], shape, x.qparams)
 
-def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+
+def recurrent(builder: Builder, node: Instruction, inputs: list[Tensor], device: Device | None = None) -> list[Tensor]:
     """From and to float tensors."""
     op = node.op
     x, *states = inputs[: len(node.operands)]
-    math = _Arithmetic(builder, node)
+    math = _Arithmetic(builder, node, device)
     batch, length, _ = x.shape
     units = op.layout.shape[0]
     returns_sequence = node.result.rank == 3

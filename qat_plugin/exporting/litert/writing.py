@@ -11,9 +11,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.devices.table import Fault, has_fault
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
 from qat_plugin.exporting.litert import floats, kernels, loops, pointwise, reshaping
+from qat_plugin.exporting.litert.cmsis import repair_for_cmsis
 from qat_plugin.exporting.litert.converter import convert
 from qat_plugin.exporting.litert.emitting import Emitter, Request
 from qat_plugin.exporting.litert.flatbuffer import NO_QPARAMS, Builder, Tensor
@@ -60,7 +62,8 @@ class Writer:
         set_aside = {*self.floats, *(job.program.producer[value] for value in self._whole_ops)}
         # With a free size, TRANSPOSE_CONV runs outside XNNPACK, and keeps a GPU from loading the file.
         is_fixed = all(None not in spec.shape for spec in job.inputs)
-        program = lowered(job.program, set_aside, keeps_transposed=is_fixed)
+        keeps_transposed = is_fixed and not has_fault(job.device, Fault.TRANSPOSED)
+        program = lowered(job.program, set_aside, keeps_transposed=keeps_transposed)
         if job.device and job.device.is_embedded:
             program = absorb_flattening(program)
         self.program = halved_kernels(program) if job.halves_kernels else program
@@ -95,6 +98,8 @@ class Writer:
             convert(job, self.builder, self._leftovers, self._shared, [*self.outputs.values(), *self.qvalues.values()])
         if self._is_for_a_phone:
             repair_for_gpu(self.builder, self.outputs.values())
+        if has_fault(job.device, Fault.SHAPES):
+            repair_for_cmsis(self.builder)
 
     def _is_int8(self, end: Value) -> bool:
         if not end.is_float or end in self._never_qvalues:
@@ -124,7 +129,7 @@ class Writer:
         elif isinstance(op, ops.InFloat):
             self._leave_to_converter(replace(node, op=op.op), list(map(self._unquantized, node.inputs)), None)
         elif isinstance(op, ops.Recurrent):
-            results = loops.recurrent(self.builder, node, list(map(self._unquantized, node.inputs)))
+            results = loops.recurrent(self.builder, node, list(map(self._unquantized, node.inputs)), self._job.device)
             self._plain.update(zip(node.outputs, results, strict=True))
         elif isinstance(op, ops.Rearrange | ops.Position) or reshaping.needs_converter(node):
             self._move_by_converter(node)
