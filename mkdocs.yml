@@ -33,6 +33,7 @@ nav:
       - reference/targets.md
       - reference/export.md
       - reference/metadata.md
+      - reference/phones.md
       - reference/devices.md
       - reference/gpu.md
       - reference/tftrt.md

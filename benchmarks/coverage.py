@@ -45,7 +45,7 @@ def model_of(name: str) -> tuple[keras.Model, np.ndarray]:
 def ours(model: keras.Model, calibration: np.ndarray) -> bytes:
     qmodel = qat.quantize(model, "w8a8", calibration_data=calibration, target="litert")
     with tempfile.TemporaryDirectory() as folder:
-        return qat.export(qmodel, Path(folder, "file"), format="litert", batch_size=1).path.read_bytes()
+        return qat.export(qmodel, Path(folder, "file"), device="npu", batch_size=1).path.read_bytes()
 
 
 # A contender's later ways are tried where the earlier ones do not cover a case.

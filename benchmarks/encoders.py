@@ -91,7 +91,10 @@ def files_for(model: keras.Model, target: str, train: Any, folder: Path) -> dict
     for name, scheme in _SCHEMES[target].items():
         qmodel, guard = guarded(model, scheme, train, target=target)
         path, shape = folder / f"{name}.{suffix}", train["token_ids"].shape[1:]
-        paths[f"{name}, guard {guard}"] = qat.export(qmodel, path, format=format, input_shape=shape, batch_size=1).path
+        sizes = {"input_shape": shape, "batch_size": 1}
+        paths[f"{name}, guard {guard}"] = qat.export(qmodel, path, format=format, **sizes).path
+        if (target, name) == ("litert", "w8a8"):
+            paths["w8a8, all integer"] = qat.export(qmodel, folder / "npu.tflite", device="npu", **sizes).path
     return rivals(model, qmodel, train, folder) | paths
 
 

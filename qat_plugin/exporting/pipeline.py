@@ -88,8 +88,8 @@ def export(
     `save_reference` names an `.npz` file for some of `validation_data` and the model's outputs on it, with which
     `qat-plugin build` checks an engine on a machine without TensorFlow.
 
-    `device` is `"micro"`, an Ethos-U such as `"ethos-u55-128"`, or `"openvino"`. It sets the format and the options
-    that are left out, and that device's own tool judges the file.
+    `device` is `"micro"`, an Ethos-U such as `"ethos-u55-128"`, `"npu"` for any other NPU, or `"openvino"`. It sets the
+    format and the options that are left out, and that device's own tool judges the file.
 
     `class_names` and `preprocessing` are as for `data.load_images`. The file states them in its metadata, for the
     application to read. It still takes what the model takes.

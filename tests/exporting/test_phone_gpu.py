@@ -86,6 +86,15 @@ def test_every_other_example(example, worker, tmp_path):
     assert all(what in said for what, labels in LACKING.items() if example.label in labels)
 
 
+@pytest.mark.parametrize("call", [layers.Activation("mish"), layers.Conv1D(3, 1, 2)])
+def test_it_gets_the_all_integer_form_wrong(call, worker, tmp_path):
+    """So the other tests can fail. Once it gets one of these right, a phone's file needs no way round that."""
+    model = between_kernels((5, 7), call)
+    x = inputs_for(model, 4)
+    outcome = accelerator.run(worker, exported(model, tmp_path, x, device="npu").path.read_bytes(), [x[:, None]])
+    assert error(outcome.on_cpu, outcome.on_gpu) > 4 * TIES
+
+
 def test_volumes(worker, tmp_path):
     assert "more than 4 axes" in judged(worker, VOLUMES, tmp_path)
 

@@ -7,7 +7,7 @@ from qat_plugin.planning.schemes import SCHEMES
 from qat_plugin.planning.targets import TARGETS
 
 DATA_HELP = "a folder of images or TFRecords, or an .npz file of inputs x (or one array an input) and optional labels y"
-DEVICE_HELP = "write for micro, openvino or an Ethos-U such as ethos-u55-128, and let its tool judge the file"
+DEVICE_HELP = "write for micro, npu, openvino or an Ethos-U such as ethos-u55-128, and let its tool judge the file"
 DEFAULT_SCHEME_HELP = "default: w8a8, with 7-bit weights for onnxruntime"
 EXPORT_HELP = {
     "float16": "export the parts that are not integer in float16",
