@@ -167,7 +167,7 @@ def test_uses_that_it_would_get_wrong_or_leave(worker, tmp_path):
         layers.Conv1DTranspose(3, 5, 3, "same"),
         layers.Conv1D(3, 1, 2),
         layers.DepthwiseConv1D(1, 2, depth_multiplier=2),
-        layers.Conv1D(14, 1, groups=7),
+        layers.Conv1D(14, 1, 2, groups=7),
     )
     x = inputs_for(model, 4)
     for batch_size in None, 2:

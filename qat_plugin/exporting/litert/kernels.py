@@ -94,11 +94,12 @@ def dense(request: Request) -> Tensor:
     return request.builder.op("FULLY_CONNECTED", inputs, request.shape, request.qparams, **options)
 
 
-def _has_groups_of_one_tap(request: Request) -> bool:
+def _gpu_ignores_groups(request: Request) -> bool:
+    """It does in an int8 convolution of one tap."""
     op = request.node.op
     is_int8 = not (request.packs or request.qparams.is_wide)
     is_plain = op.is_one_to_one if op.depthwise else op.groups == 1
-    return is_int8 and not is_plain and set(op.kernel.qvalues.shape[:-2]) == {1}
+    return request.device is None and is_int8 and not is_plain and set(op.kernel.qvalues.shape[:-2]) == {1}
 
 
 def convolution(request: Request) -> Tensor:
@@ -111,8 +112,8 @@ def convolution(request: Request) -> Tensor:
         return dense(request)
     is_same = op.padding == "same" or (is_padded and op.padding == padding_if_same(request.node))
     padding = "same" if is_same else "valid"
-    if request.device is None and _has_groups_of_one_tap(request):
-        # A GPU would ignore the groups. A second tap, of zeros, reads the padding at the end.
+    if op.depthwise and _gpu_ignores_groups(request):
+        # A second tap, of zeros, reads the padding at the end.
         qvalues = np.concatenate([qvalues, np.zeros_like(qvalues)], -3)
         op = replace(op, dilations=(1,) * len(op.dilations))
         padding = "same"
@@ -146,7 +147,8 @@ def _convolved(request: Request, x: Tensor, qvalues: np.ndarray, shape: Shape, o
         inputs = [x, *_constants(request, qvalues.transpose(2, 0, 1, 3), 3)]
         return builder.op("DEPTHWISE_CONV_2D", inputs, shape, qparams, depthMultiplier=count, **options)
     filters = qvalues.transpose(3, 0, 1, 2)
-    if not (op.groups > 1 and _is_packed_or_wide(request) and has_fault(request.device, Fault.GROUPS)):
+    is_faulty = op.groups > 1 and _is_packed_or_wide(request) and has_fault(request.device, Fault.GROUPS)
+    if not (is_faulty or _gpu_ignores_groups(request)):
         return builder.op("CONV_2D", [x, *_constants(request, filters)], shape, qparams, **options)
     parts = [builder.tensor((*x.shape[:-1], filters.shape[-1]), x.kind) for _ in range(op.groups)]
     builder.op_into("SPLIT", [builder.integers(3), x], parts, numSplits=op.groups)
