@@ -1,6 +1,7 @@
 """`export`: freeze, write, verify, and only then put the result in place."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from qat_plugin.decompose.table import Stage
 from qat_plugin.errors import QATError, warn
 from qat_plugin.exporting.formats import FORMATS
 from qat_plugin.exporting.job import Artifact, Job
+from qat_plugin.exporting.memory import release_freed_memory
 from qat_plugin.exporting.metadata.arguments import metadata_for
 from qat_plugin.exporting.report import DAMAGE, ON_THE_CPU, ExportReport
 from qat_plugin.exporting.request import check_request, check_target, format_for, target_in, wanted_options
@@ -27,6 +29,7 @@ from qat_plugin.exporting.worker import ending_workers
 from qat_plugin.guard.damage import DamageError, warn_of
 from qat_plugin.guard.diagnosis import Diagnosis
 from qat_plugin.guard.examples import Examples
+from qat_plugin.guard.simulation import kernel_nodes
 from qat_plugin.guard.verdict import Verdict, kept_examples, present_verdict
 from qat_plugin.in_place.flat_view import trace_quantized
 from qat_plugin.layers.activation import Quantizer
@@ -43,6 +46,9 @@ from qat_plugin.tracing.replicas import outside_any_strategy
 from qat_plugin.tracing.without_gpu import in_cpu_form, on_the_cpu, on_this_device
 
 MAX_VALIDATION_SAMPLES = 10_000
+_MOST_WEIGHTS_IN_A_FLOAT_FILE = 250_000_000
+# Their writers take a kernel's integer values, and never trace a frozen layer's own call.
+_COMPACT_FORMATS = "onnx", "onnx_genai", "litert", "tensorrt"
 _ROUNDED_ENDS = (
     "int8_io rounds the ops before the first kernel or after the last, which calibration found to harm the outputs. "
     "Leave out int8_io, or take those ops out of the model."
@@ -116,8 +122,9 @@ def export(
     if validation_data is None and int8_io and not verdict.damage:
         verdict = verdict._replace(damage=_damage_at_the_ends(graph, target))
     _refuse(verdict.damage, allow_damage)
+    release_freed_memory()
     with on_the_cpu(graph):
-        frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph)))
+        frozen = streaming(in_cpu_form(frozen_graph(qmodel, graph, compact=format in _COMPACT_FORMATS)))
         if FORMATS[format].decomposes_attention:
             frozen = split(frozen, Stage.PRIMITIVES, is_attention)
         shipped = None
@@ -126,6 +133,7 @@ def export(
         job = job_for(
             shipped.graph if shipped else frozen, input_shape=input_shape, target=target, metadata=metadata, **options
         )
+    release_freed_memory()
     reference = data = None
     if validation_data is not None:
         reference = streaming(in_cpu_form(in_precision(graph, "float32")))
@@ -179,6 +187,10 @@ def _metadata_details(job: Job, format: str) -> dict[str, str]:
     return job.metadata.details() | mediapipe.verdict(job)
 
 
+def _weight_count(graph: Graph) -> int:
+    return sum(math.prod(node.op.kernel.shape) for node in kernel_nodes(graph))
+
+
 def _refuse(damage: str, is_allowed: bool) -> None:
     if damage and not is_allowed:
         raise DamageError(f"{damage} To export it as it is, pass allow_damage=True, or --allow-damage to a command.")
@@ -214,6 +226,9 @@ def _verify(
         examples = Examples.of_the_start(reference, (batch.inputs for batch in data))
         examples.tried(lambda: judge(reference, shipped, artifact, examples.large_sample(), None))
         return {}
+    if artifact.float_file and _weight_count(reference) > _MOST_WEIGHTS_IN_A_FLOAT_FILE:
+        artifact.float_file = None
+        artifact.not_checked.append("The latency beside the float model's, whose file would take too much memory.")
     of_model, of_file = new_scorer(), new_scorer()
     figures = dict(vars(measure(reference, shipped, job, artifact, data, save_reference, of_model, of_file)))
     figures |= {"scores": of_file.scores(), "model_scores": of_model.scores()}

@@ -20,6 +20,7 @@ from contextvars import ContextVar
 from typing import IO, Any, TypeVar
 
 from qat_plugin.errors import QATError
+from qat_plugin.exporting.memory import WITHOUT_HOARDING
 
 T = TypeVar("T")
 # Replies get the real standard output before any import can print to it. The search path is the caller's, so that no
@@ -81,7 +82,7 @@ class Worker(contextlib.AbstractContextManager):
         self._runtime = runtime
         self._remedy = remedy
         self._module = module
-        self._environment = {**os.environ, **(environment or {})}
+        self._environment = {**WITHOUT_HOARDING, **os.environ, **(environment or {})}
         # What the last call logged.
         self.log = ""
         self._start()
@@ -186,6 +187,7 @@ def serve(descriptor: int, module: str) -> None:
             reply: tuple[Any, Any]
             try:
                 function, args = pickle.loads(request)
+                del request
                 reply = None, function(*args)
             except QATError as error:
                 reply = error, None

@@ -13,9 +13,10 @@ from qat_plugin.layers.phase import either
 from qat_plugin.layers.quantized_layer import QuantizedLayer
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.numerics.adaptive_rounding import Moments
-from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_scales, storable
+from qat_plugin.numerics.blocks import fake_quantize_blocks, least_error_scales, storable, summed_axes
 from qat_plugin.numerics.channels import as_columns
 from qat_plugin.numerics.elementwise import nearest
+from qat_plugin.numerics.formats import QuantizedArray
 from qat_plugin.numerics.kernel_training import peak_and_spread, refitted
 from qat_plugin.tracing.state import read
 from qat_plugin.versioning import serializable
@@ -52,6 +53,13 @@ class _InBlocks(KernelWrapper):
     def qvalues_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
         qvalues = self.as_stored(self._qvalues()).reshape(self.kernel.shape)
         return qvalues, ops.convert_to_numpy(self._for_each_weight(self.block_scales()))
+
+    def quantized_kernel(self) -> QuantizedArray:
+        qvalues, scales = self.qvalues_and_scales()
+        axis = summed_axes(qvalues.ndim, self.channel_axes)[-1]
+        # A block may span several axes.
+        run = math.gcd(qvalues.shape[axis], self.blocked_shape[2])
+        return QuantizedArray(qvalues, scales.take(range(0, qvalues.shape[axis], run), axis), self.format)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "blocked_shape": self.blocked_shape}

@@ -10,7 +10,7 @@ from keras import ops
 
 from qat_plugin.ir.ops import KernelLayout, Op, Weighted
 from qat_plugin.layers.mends import Change, Mendable
-from qat_plugin.numerics.channels import as_columns, map_columns
+from qat_plugin.numerics.channels import as_columns, in_layout_of, map_columns
 from qat_plugin.numerics.elementwise import nearest
 from qat_plugin.numerics.fake_quant import snap
 from qat_plugin.numerics.formats import NumberFormat, QuantizedArray, spread
@@ -115,11 +115,14 @@ class KernelWrapper(OwnLayer, LayerWrapper):
 
     def qvalues_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
         """The quantized values that the real op gives, and scales that broadcast against them."""
-        kernel = self.latent_kernel()
-        scales = ops.convert_to_tensor(self.scales(as_columns(kernel, self.channel_axes)))
-        qvalues = map_columns(
-            lambda w: nearest(snap(w, scales, self.qtype) / scales, self.qtype), kernel, self.channel_axes
-        )
+        # One name for all stages, so that each copy of a large kernel is freed as the next is made.
+        columns = as_columns(self.latent_kernel(), self.channel_axes)
+        scales = ops.convert_to_tensor(self.scales(columns))
+        columns = snap(columns, scales, self.qtype)
+        columns = columns / scales
+        columns = nearest(columns, self.qtype)
+        columns = ops.cast(columns, "float32" if self.qtype.is_float else "int8")
+        qvalues = in_layout_of(self.kernel, columns, self.channel_axes)
         return self.as_stored(qvalues), spread(ops.convert_to_numpy(scales), qvalues.shape, self.channel_axes)
 
     def as_stored(self, qvalues: Any) -> np.ndarray:

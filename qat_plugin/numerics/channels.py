@@ -20,7 +20,7 @@ def _channels_last(kernel: Any, channel_axes: Sequence[int], as_matrix: bool) ->
     return ops.reshape(moved, (*others, math.prod(kernel.shape[axis] for axis in channel_axes)))
 
 
-def _in_layout_of(kernel: Any, weights: Any, channel_axes: Sequence[int]) -> Any:
+def in_layout_of(kernel: Any, weights: Any, channel_axes: Sequence[int]) -> Any:
     order = _order(len(kernel.shape), channel_axes)
     moved = ops.reshape(weights, [kernel.shape[axis] for axis in order])
     return moved if order == sorted(order) else ops.transpose(moved, np.argsort(order).tolist())
@@ -32,11 +32,11 @@ def as_columns(kernel: Any, channel_axes: Sequence[int]) -> Any:
 
 def map_columns(function: Callable[[Any], Any], kernel: Any, channel_axes: Sequence[int]) -> Any:
     """Apply `function` to the kernel's matrix, and give the result the kernel's layout."""
-    return _in_layout_of(kernel, function(as_columns(kernel, channel_axes)), channel_axes)
+    return in_layout_of(kernel, function(as_columns(kernel, channel_axes)), channel_axes)
 
 
 def map_channels(function: Callable[[Any], Any], kernel: Any, channel_axes: Sequence[int]) -> Any:
     """Like `map_columns`, but the axes before the channels stay apart. On a GPU, merging them costs transposes."""
     if [axis % len(kernel.shape) for axis in channel_axes] == [len(kernel.shape) - 1]:
         return function(kernel)
-    return _in_layout_of(kernel, function(_channels_last(kernel, channel_axes, as_matrix=False)), channel_axes)
+    return in_layout_of(kernel, function(_channels_last(kernel, channel_axes, as_matrix=False)), channel_axes)

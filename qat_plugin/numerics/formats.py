@@ -36,7 +36,7 @@ class NumberFormat:
 class QuantizedArray:
     # For FP8 and FP4, these are held as float32.
     qvalues: np.ndarray
-    # In the format's `scale_shape`. With blocks, each weight has its block's scale here.
+    # In the format's `scale_shape`. With blocks, one axis is shorter than the values', and each scale stands for a run.
     scales: np.ndarray
     format: NumberFormat
 
@@ -51,7 +51,14 @@ class QuantizedArray:
         return self.format.type
 
     def values(self, dtype: type = np.float32) -> np.ndarray:
-        return self.qvalues.astype(dtype) * self.scales
+        return self.qvalues.astype(dtype) * self.broadcasting_scales()
+
+    def broadcasting_scales(self) -> np.ndarray:
+        scales = self.scales
+        if self.format.block_size:
+            axis = int(np.argmax(np.not_equal(scales.shape, self.qvalues.shape)))
+            return np.repeat(scales, self.qvalues.shape[axis] // scales.shape[axis], axis)
+        return scales
 
     def channel_scales(self) -> np.ndarray:
         """One scale for each index of the last axis. The scales must not vary along any other."""
@@ -74,7 +81,8 @@ def rearranged(weights: Weights, move: Callable[[np.ndarray], np.ndarray]) -> We
     qvalues = move(weights.qvalues)
     scales = weights.scales
     if size := weights.format.block_size:
-        return QuantizedArray(qvalues, move(scales), NumberFormat.per_channel(weights.qtype, qvalues.ndim, [-1], size))
+        scales = move(weights.broadcasting_scales())[::size].copy()
+        return QuantizedArray(qvalues, scales, NumberFormat.per_channel(weights.qtype, qvalues.ndim, [-1], size))
     if scales.ndim:
         scales = np.resize(scales, qvalues.shape[-1])
     return QuantizedArray.along_last_axis(qvalues, scales, weights.qtype)

@@ -1,5 +1,6 @@
 """`freeze`: constant ranges, batch norm folded, no switches."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,20 +11,22 @@ from keras import ops
 from qat_plugin.errors import some, warn
 from qat_plugin.guard.verdict import record_verdict, recorded_damage
 from qat_plugin.in_place.flat_view import trace_quantized
-from qat_plugin.ir.ops import BatchNorm, Identity
+from qat_plugin.ir.ops import BatchNorm, Einsum, Identity, Lookup, MatMul, Weighted
 from qat_plugin.ir.patterns import norm_after
 from qat_plugin.layers.activation import Quantizer
 from qat_plugin.layers.batch_norm import ChannelAffine
 from qat_plugin.layers.block_layer import BlockLayer
+from qat_plugin.layers.compact_layer import CompactLayer
 from qat_plugin.layers.lookup import input_quantizer, target_of_quantizers
 from qat_plugin.layers.wrapper import FrozenLayer, KernelWrapper
 from qat_plugin.lowering.biases import integer_bias, with_room_for
 from qat_plugin.lowering.folding import folded, with_usable_scales
-from qat_plugin.numerics.formats import spread
+from qat_plugin.numerics.formats import QuantizedArray, spread
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.planning.support import Target
 from qat_plugin.quantizing.intake import check_finite
 from qat_plugin.tracing.adapters import merged_kernel, set_kernel
+from qat_plugin.tracing.call import LARGE_KERNEL
 from qat_plugin.tracing.copying import Copier
 from qat_plugin.tracing.graph import Graph, Node, fresh_name
 from qat_plugin.tracing.importing import Imported
@@ -47,15 +50,17 @@ def freeze(qmodel: keras.Model) -> keras.Model:
     return frozen
 
 
-def frozen_graph(qmodel: keras.Model, graph: Graph) -> Graph:
-    """`graph` is the trace of `qmodel`, and stays as it is."""
+def frozen_graph(qmodel: keras.Model, graph: Graph, *, compact: bool = False) -> Graph:
+    """`graph` is the trace of `qmodel`, and stays as it is. With `compact`, large kernels get no float copy."""
     check_finite(qmodel)
-    return _Freezer(graph, target_of_quantizers(qmodel)).run()
+    return _Freezer(graph, target_of_quantizers(qmodel), compact).run()
 
 
 class _Freezer:
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, compact: bool) -> None:
         self.graph, self.target = graph, target
+        self.compact = compact
+        self.compacted: dict[str, CompactLayer] = {}
         self.imported = Imported(graph)
         self.copier = Copier(dtype="float32")
         self.folded: set[Node] = set()
@@ -101,17 +106,29 @@ class _Freezer:
         op, described = node.op, self.imported.instruction[node].op
         if isinstance(op, Quantizer):
             return op.frozen(name)
-        if isinstance(op, KernelWrapper) and op.block_size:
-            return _frozen_in_blocks(op, name) if isinstance(op, BlockLayer) else self.copier(op, name)
         if isinstance(op, KernelWrapper):
-            rounds_bias = self.target.quantizes_results and described.has_channel_bias
-            return _frozen_layer(node, name, affine, input_quantizer(self.graph, node) if rounds_bias else None)
+            return self._kernel(node, name, affine)
         if affine is not None:
             factor = spread(affine[0], op.kernel.shape, described.layout.channel_axes)
             return _rebuilt(op, node, name, ops.convert_to_numpy(merged_kernel(op)) * factor, _bias(op, affine))
         if isinstance(described, BatchNorm) and not node.training:
             return ChannelAffine(*_affine(op), op.axis, name=name, dtype="float32")
         return self.copier(op, name)
+
+    def _kernel(self, node: Node, name: str, affine: Affine | None) -> KernelWrapper:
+        wrapper, described = node.op, self.imported.instruction[node].op
+        rounds_bias = self.target.quantizes_results and described.has_channel_bias and not wrapper.block_size
+        source = input_quantizer(self.graph, node) if rounds_bias else None
+        if self.compact and affine is None and _is_large_and_plain(described):
+            if source is not None:
+                return _compact(wrapper, name, source)
+            # The calls of a tied table share its integers.
+            if node.name not in self.compacted:
+                self.compacted[node.name] = _compact(wrapper, name, None)
+            return Copier(share_weights=True)(self.compacted[node.name], name)
+        if wrapper.block_size:
+            return _frozen_in_blocks(wrapper, name) if isinstance(wrapper, BlockLayer) else self.copier(wrapper, name)
+        return _frozen_layer(node, name, affine, source)
 
     def _norm_to_fold(self, node: Node) -> Node | None:
         found = norm_after(self.imported.program, self.imported.instruction[node])
@@ -145,9 +162,16 @@ def _bias(layer: keras.Layer, affine: Affine | None) -> np.ndarray:
     return (bias if affine is None else bias * affine[0] + affine[1]).astype(np.float32)
 
 
-def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantizer | None) -> FrozenLayer:
-    """If `source`, the quantizer of its input, is given, the bias is rounded to int32."""
-    wrapper, axes = node.op, node.op.channel_axes
+def _is_large_and_plain(op: Weighted) -> bool:
+    is_plain = isinstance(op, MatMul | Einsum | Lookup) and op.format is not None and not op.format.type.is_float
+    return is_plain and math.prod(op.layout.shape) >= LARGE_KERNEL
+
+
+def _kernel_and_bias(
+    wrapper: KernelWrapper, affine: Affine | None, source: Quantizer | None
+) -> tuple[QuantizedArray, np.ndarray | None]:
+    """If `source`, the quantizer of its input, is given, the bias is rounded to int32. One that stays is None."""
+    axes = wrapper.channel_axes
     kernel = wrapper.quantized_kernel()
     if affine is not None:
         kernel = folded(kernel, affine[0], axes, keeps_one_scale=wrapper.norm_scale is NormScale.IN_KERNEL)
@@ -156,6 +180,12 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
     if source and bias is not None:
         kernel = with_room_for(bias, kernel, float(source.scale()), axes)
         bias = integer_bias(bias, kernel.scales.ravel(), float(source.scale())).values(np.float64)
+    return kernel, bias
+
+
+def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantizer | None) -> FrozenLayer:
+    wrapper, axes = node.op, node.op.channel_axes
+    kernel, bias = _kernel_and_bias(wrapper, affine, source)
     if affine is not None and bias is not None:
         layer = _rebuilt(wrapper.layer, node, name, kernel.values(), bias)
     else:
@@ -166,6 +196,20 @@ def _frozen_layer(node: Node, name: str, affine: Affine | None, source: Quantize
             layer.bias.assign(bias)
     scales = kernel.scales.ravel() if kernel.format.block else kernel.scales
     frozen = FrozenLayer(layer, wrapper.kernel_name, axes, wrapper.qtype, scales=scales)
+    frozen.note(target=wrapper.record.get("target"))
+    return frozen
+
+
+def _compact(wrapper: KernelWrapper, name: str, source: Quantizer | None) -> CompactLayer:
+    copier = Copier(dtype="float32")
+    for variable in wrapper.layer.weights:
+        if variable is not getattr(wrapper.layer, "bias", None):
+            copier.knows(variable, variable)
+    layer = copier(wrapper.layer, name)
+    kernel, bias = (wrapper.quantized_kernel(), None) if wrapper.block_size else _kernel_and_bias(wrapper, None, source)
+    if bias is not None:
+        layer.bias.assign(bias)
+    frozen = CompactLayer(layer, wrapper.kernel_name, wrapper.channel_axes, kernel)
     frozen.note(target=wrapper.record.get("target"))
     return frozen
 

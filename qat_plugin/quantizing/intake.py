@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 from keras import tree
 
 from qat_plugin.decompose.attention import consume_masks
@@ -52,7 +51,7 @@ def check_model(model: Any, keep_class: bool | None = None) -> None:
 
 def check_finite(model: keras.Model) -> None:
     for variable in model.weights:
-        if "float" in variable.dtype and not np.isfinite(keras.ops.convert_to_numpy(variable)).all():
+        if "float" in variable.dtype and not keras.ops.all(keras.ops.isfinite(variable.value)):
             raise QATError(
                 f"The weight {variable.path!r} holds NaN or infinity. Go back to a checkpoint from before "
                 "training diverged."

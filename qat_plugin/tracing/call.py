@@ -1,5 +1,6 @@
 """What a row of the table sees of one call."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ import numpy as np
 from qat_plugin.ir.ops import Op
 from qat_plugin.ir.program import Shape
 from qat_plugin.tracing.graph import Node, Tensor
+
+# In weights. The float copy of a smaller kernel takes less than a megabyte.
+LARGE_KERNEL = 2**18
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Call:
         return [x if isinstance(x, Tensor) else as_array(x) for x in given]
 
     def read(self, variable: Any) -> Any:
-        return as_array(variable).astype(np.float32) if self.reads_weights and variable is not None else None
+        return view_of(variable).astype(np.float32, copy=False) if self.reads_weights and variable is not None else None
 
 
 class OwnLayer:
@@ -68,6 +72,16 @@ class OwnLayer:
 
     def as_op(self, call: Call) -> Op:
         raise NotImplementedError
+
+
+def view_of(value: Any) -> np.ndarray:
+    """`as_array`, but read-only and without a copy for a large tensor of TensorFlow's."""
+    is_large = math.prod(getattr(value, "shape", ())) >= LARGE_KERNEL
+    if not (is_large and keras.backend.backend() == "tensorflow" and value.dtype in ("float32", "int8")):
+        return as_array(value)
+    import tensorflow as tf
+
+    return np.asarray(memoryview(tf.convert_to_tensor(value)))
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -285,7 +285,7 @@ class Builder:
         )
         builder = flatbuffers.Builder(sum(map(len, self._buffers)) + 2**20)
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
 
 class _AlignedBuffer(schema.BufferT):

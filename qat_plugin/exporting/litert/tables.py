@@ -96,7 +96,7 @@ def _ids(request: Request) -> Tensor:
 def integer_rows(request: Request) -> tuple[Tensor, Tensor]:
     """The ids, and the kernel's own integers in those rows."""
     builder, ids = request.builder, _ids(request)
-    table = builder.qvalues(request.node.op.kernel.qvalues.astype(int) + 128, QParams(1.0, 128))
+    table = builder.qvalues(request.node.op.kernel.qvalues.astype(np.int16) + 128, QParams(1.0, 128))
     return ids, builder.gather(builder.name(table, f"{request.node.name}/kernel"), ids)
 
 

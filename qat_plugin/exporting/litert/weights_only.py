@@ -88,7 +88,7 @@ class WeightsOnlyWriter:
             qvalues = builder.weights(kernel.qvalues.T, kernel.scales.ravel(), 0, pack=kernel.qtype.packs)
             return builder.name(qvalues, f"{node.name}/kernel")
         qvalues = builder.weights(kernel.qvalues.T, np.ones(0), 0, pack=True)
-        scales = kernel.scales[::size].T
+        scales = kernel.scales.T
         builder.graph.tensors[qvalues.index].quantization = schema.QuantizationParametersT(
             detailsType=schema.QuantizationDetails.BlockwiseQuantization,
             details=schema.BlockwiseQuantizationT(builder.constant(scales, "float16").index, _NO_TENSOR.index, size),

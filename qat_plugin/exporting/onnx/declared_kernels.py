@@ -29,7 +29,7 @@ def insert_qvalues(builder: Builder, converted: onnx.GraphProto, leftovers: list
     for node, placeholder in ((each.node, each.kernel) for each in leftovers if each.kernel):
         kernel = node.op.kernel
         builder.products.setdefault(node.name, [])
-        pending = [(placeholder, kernel.qvalues, np.broadcast_to(kernel.scales, kernel.qvalues.shape))]
+        pending = [(placeholder, kernel.qvalues, np.broadcast_to(kernel.broadcasting_scales(), kernel.qvalues.shape))]
         while pending:
             name, qvalues, scales = pending.pop()
             for reader, index in readers[name]:

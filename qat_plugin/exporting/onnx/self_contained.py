@@ -33,7 +33,7 @@ def embedding(builder: Builder, node: Instruction) -> list[str]:
     builder.tables[builder.dtype].append((kernel.qvalues, table))
     table = builder.node("Cast", table, to=TensorProto.INT8) if size else table
     rows = builder.node("Cast", builder.node("Gather", table, ids), to=TensorProto.FLOAT)
-    scales = builder.constant(kernel.scales[:, ::size] if size else kernel.scales)
+    scales = builder.constant(kernel.scales)
     scales = builder.node("Gather", scales, ids) if kernel.scales.ndim else scales
     if size:
         scales = builder.node("Gather", scales, builder.integers(np.arange(kernel.qvalues.shape[1]) // size), axis=-1)

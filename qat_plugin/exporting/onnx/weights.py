@@ -38,7 +38,7 @@ def weights(builder: Builder, node: Instruction, kernel: Weights, order: tuple[i
         return _dequantized(builder, qvalues, kernel, kernel.scales, axis, np.uint8(MIDDLE))
     qvalues = tied or stored_qvalues(builder, kernel, order)
     if size := kernel.format.block_size:
-        scales = _block_scales(builder, kernel, kernel.scales[::size].transpose(order))
+        scales = _block_scales(builder, kernel, kernel.scales.transpose(order))
         if builder.in_integers:
             # ONNX Runtime leaves a kernel in float if another reads the same integers or the same scales.
             qvalues = qvalues if tied else builder.unshared(qvalues, len(order))
@@ -73,6 +73,10 @@ def unsigned_qvalues(builder: Builder, kernel: QuantizedArray, order: tuple[int,
 
 def _made_unsigned(builder: Builder, qvalues: str) -> str:
     """The runtime does this on loading."""
+    if builder.opset >= 18:
+        # Flipping the highest bit adds 128, without two copies of the table in int32.
+        wrapped = builder.node("Cast", qvalues, to=TensorProto.UINT8)
+        return builder.node("BitwiseXor", wrapped, builder.constant(MIDDLE, np.uint8))
     shifted = builder.node(
         "Add", builder.node("Cast", qvalues, to=TensorProto.INT32), builder.constant(MIDDLE, np.int32)
     )

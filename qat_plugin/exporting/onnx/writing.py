@@ -1,5 +1,6 @@
 """From a program to an ONNX model."""
 
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from qat_plugin.exporting.onnx import fusion, rounded_rows
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_qvalues
-from qat_plugin.exporting.onnx.large import moved_out_if_large
+from qat_plugin.exporting.onnx.large import move_out_if_large
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
 from qat_plugin.exporting.onnx.table import ROWS, SELF_CONTAINED
 from qat_plugin.ir import ops
@@ -86,10 +87,10 @@ def write_model(job: Job, path: Path, *, packs: bool = False, for_an_engine: boo
     if job.device:
         fusion.keep_reshapes_apart(builder)
         fusion.resize_sequences_as_images(builder)
-    graph = _graph(job, builder, inputs, outputs, path)
+    model = _model(job, builder, inputs, outputs, path)
+    graph = model.graph
     if not (in_integers or is_for_other_runtimes):
         fusion.keep_quantizers_apart(graph)
-    model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[opset])
     model.opset_import[0].version = opset
     helper.set_model_props(model, job.metadata.as_properties())
     return Written(model, path, program, builder.products, builder.qvalues, list(terms))
@@ -186,7 +187,7 @@ def _add_leftovers(job: Job, builder: Builder, leftovers: list[Leftover], output
     insert_qvalues(builder, converted, leftovers)
 
 
-def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], path: Path) -> onnx.GraphProto:
+def _model(job: Job, builder: Builder, inputs: list[str], outputs: list[str], path: Path) -> onnx.ModelProto:
     program = builder.program
     nodes = in_order(builder.nodes, outputs)
     needed = {*outputs, *(name for node in walk(nodes) for name in node.input)}
@@ -196,11 +197,15 @@ def _graph(job: Job, builder: Builder, inputs: list[str], outputs: list[str], pa
         list(map(_value_info, inputs, program.inputs)),
         list(map(_value_info, outputs, program.outputs)),
     )
-    constants = [tensor for name, tensor in builder.initializers.items() if name in needed]
-    graph.initializer.extend(moved_out_if_large(constants, path))
+    model = helper.make_model(graph, producer_name="qat_plugin", ir_version=_IR_VERSIONS[builder.opset])
+    constants = deque(builder.initializers.pop(name) for name in list(builder.initializers) if name in needed)
+    move_out_if_large(constants, path)
+    while constants:
+        # A protobuf copies what it is given, so each original is freed before the next is copied.
+        model.graph.initializer.add().CopyFrom(constants.popleft())
     names = [spec.name for spec in job.inputs] + job.output_names
-    rename(graph, dict(zip([*inputs, *outputs], names, strict=True)))
-    return graph
+    rename(model.graph, dict(zip([*inputs, *outputs], names, strict=True)))
+    return model
 
 
 def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
