@@ -10,9 +10,12 @@ from keras import ops
 
 from qat_plugin.calibration.batches import Batch
 from qat_plugin.guard.parts import output_activation
-from qat_plugin.guard.simulation import Outputs, Override, Rounder, float_reference, rounded, run
+from qat_plugin.guard.simulation import Outputs, Override, RoundedValues, Rounder, float_reference, rounded, run
 from qat_plugin.layers.lookup import layers_of
 from qat_plugin.numerics.error import relative, squares
+from qat_plugin.numerics.fake_quant import snap
+from qat_plugin.numerics.qtype import QType
+from qat_plugin.numerics.shared_trace import traced_once
 from qat_plugin.tracing.graph import Graph, Tensor
 from qat_plugin.tracing.inference import compiled, in_precision
 
@@ -24,6 +27,13 @@ def float32_view(graph: Graph) -> Graph:
         for layer in layers_of(node.op, keras.Layer):
             layer.name = re.sub(r"[^A-Za-z0-9_.-]", "_", layer.name)
     return view
+
+
+@traced_once
+def _rounded_if(x: Any, settings: Any, qtype: QType) -> Any:
+    """A branch, since in most runs all but one of them are off."""
+    is_on, scale, zero_point = ops.unstack(settings)
+    return ops.cond(is_on > 0, lambda: snap(x, scale, qtype, zero_point), lambda: x)
 
 
 class Sensitivity:
@@ -72,6 +82,9 @@ class Sensitivity:
 
     def _switched(self, layer: Rounder, is_on: Any) -> Override:
         on, off = self.rounded[layer], self.unrounded[layer]
+        if isinstance(on, RoundedValues) and keras.backend.backend() == "tensorflow":
+            settings = ops.stack([ops.cast(is_on, "float32"), on.scale, on.zero_point])
+            return lambda _, x: ops.reshape(_rounded_if(x, settings, on.qtype), ops.shape(x))
         return lambda *args: ops.where(is_on, on(*args), off(*args))
 
     def _root_if_probabilities(self, output: Tensor, values: Any) -> Any:

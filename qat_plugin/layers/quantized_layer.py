@@ -21,7 +21,7 @@ from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_channels, map_columns
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.kernel_scales import covering_scales, least_error_scales
-from qat_plugin.numerics.kernel_training import damped, damping_of, held_in_range, peak_and_spread, refitted
+from qat_plugin.numerics.kernel_training import damping_of, latent_gradient, peak_and_spread, refitted
 from qat_plugin.planning.schemes import NormScale
 from qat_plugin.tracing.embeddings import ids_of_a_plain_lookup
 from qat_plugin.tracing.graph import tensors_in
@@ -276,13 +276,11 @@ class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
         if not self.learned:
             return fake_quantize(columns, scales, self.qtype, clips=False)
         damping = damping_of(math.prod(self.kernel.shape), self.qtype)
+        holds = self.qtype.has_few_bits and not self.adaptive
 
-        def gradient(upstream: Any, off_level: Any) -> Any:
+        def gradient(upstream: Any, latent: Any, rounded: Any, scales: Any) -> Any:
             pooled = mean_of_replicas(upstream) if is_whole else upstream
-            passed = damped(upstream, pooled, off_level, damping)
-            if self.adaptive or not self.qtype.has_few_bits:
-                return passed
-            return held_in_range(passed, pooled, off_level)
+            return latent_gradient(upstream, pooled, latent, rounded, damping / scales, scales if holds else None)
 
         return fake_quantize(columns, scales, self.qtype, latent_gradient=gradient, log_scale=log_scale, learns=learns)
 

@@ -10,6 +10,7 @@ from keras import ops
 from qat_plugin.numerics import origins
 from qat_plugin.numerics.compiling import is_traced_for_xla, ops_are_fused
 from qat_plugin.numerics.elementwise import snap_elementwise
+from qat_plugin.numerics.learned_step import Clipping, is_inside, lsq_gradients
 from qat_plugin.numerics.qtype import QType
 
 _SLOW_ROW_LENGTH = 128
@@ -100,7 +101,7 @@ def fake_quantize(
     qtype: QType,
     *,
     clips: bool = True,
-    latent_gradient: Callable[[Any, Any], Any] | None = None,
+    latent_gradient: Callable[..., Any] | None = None,
     log_scale: Any = None,
     learns: bool = True,
     zero_point: Any = 0,
@@ -110,13 +111,13 @@ def fake_quantize(
 
     `log_scale`, whose value is not used, gets LSQ's gradient for the scale's logarithm, or zeros unless it `learns`.
     `clips=False` promises that the range covers `x`, which makes the backward pass free. `latent_gradient` is for a
-    kernel: it makes the gradient of `x`, beyond the range too, from the upstream one and the rounding error in levels.
+    kernel: it makes the gradient of `x`, beyond the range too, from the upstream one, `x`, its result and `scale`.
     """
     zero_points = [ops.stop_gradient(zero_point)] if qtype.asymmetric else []
     log_scales = [] if log_scale is None else [log_scale]
     learns = learns and log_scale is not None
     rounding = _fastest_snap(x, scale, qtype, is_exact)
-    is_rectified = origins.is_rectified(x)
+    clipping = Clipping(qtype, below=clips and not origins.is_rectified(x), above=clips, is_fused=ops_are_fused())
 
     @ops.custom_gradient
     def quantize(x: Any, scale: Any, *others: Any) -> Any:
@@ -125,44 +126,17 @@ def fake_quantize(
 
         def gradient(*args: Any, upstream: Any = None) -> Any:
             upstream = args[0] if upstream is None else upstream
-            passed, inside = upstream, None
-            if clips and (learns or not latent_gradient):
-                inside = _is_inside(x, scale, qtype, zero, is_rectified)
-                passed = ops.where(inside, upstream, 0.0)
-            # Esser et al. 2020, eq. 3, times the scale: the rounding error inside the range, the bound outside it.
-            if not learns:
-                by_log_scale = list(map(ops.zeros_like, others[len(zero_points) :]))
-            elif ops_are_fused():
-                by_log_scale = [_dot(upstream, snapped - (x if inside is None else ops.where(inside, x, 0.0)), scale)]
+            passed = upstream
+            if learns:
+                passed, *by_log_scale = lsq_gradients(upstream, x, snapped, scale, zero, clipping, len(scale.shape) > 0)
             else:
-                # Two products cost less than the tensors that one would need.
-                by_log_scale = [_dot(upstream, snapped, scale) - _dot(passed, x, scale)]
+                by_log_scale = list(map(ops.zeros_like, others[len(zero_points) :]))
+                if clips and not latent_gradient:
+                    passed = ops.where(is_inside(x, scale, zero, clipping), upstream, 0.0)
             if latent_gradient:
-                passed = latent_gradient(upstream, (x - snapped) / scale)
+                passed = latent_gradient(upstream, x, snapped, scale)
             return passed, None, *[None] * len(zero_points), *by_log_scale
 
         return snapped, gradient
 
     return quantize(x, ops.stop_gradient(scale), *zero_points, *log_scales)
-
-
-def _is_inside(x: Any, scale: Any, qtype: QType, zero_point: Any, is_rectified: bool) -> Any:
-    """Every range includes zero, so a ReLU's output can be clipped only at the upper end."""
-    lowest, highest = qtype.low - zero_point, qtype.high - zero_point
-    if ops_are_fused():
-        # XLA would work out each bound in a kernel of its own.
-        x, scale = x / scale, 1.0
-    inside = x <= scale * highest
-    return inside if is_rectified else inside & (x >= scale * lowest)
-
-
-def _dot(a: Any, b: Any, scale: Any) -> Any:
-    """The sum of `a * b` over the values that share a scale."""
-    if len(scale.shape):
-        return ops.sum(a * b, axis=tuple(range(len(a.shape) - 1)))
-    if keras.backend.backend() != "tensorflow" or ops_are_fused():
-        return ops.sum(a * b)
-    import tensorflow as tf
-
-    # One pass, with no product as large as the activations. Row by row is twice as fast as row by column.
-    return tf.matmul(tf.reshape(a, (1, -1)), tf.reshape(b, (1, -1)), transpose_b=True)[0, 0]

@@ -16,7 +16,7 @@ def normalize(x: Any, gamma: Any, beta: Any, moving: tuple[Any, ...], epsilon: f
         return _normalize_for_xla(x, gamma, beta, moving, epsilon, by_batch)
     if by_batch is True:
         y, mean, variance = tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
-        return y, tf.stop_gradient(mean), _biased(tf.stop_gradient(variance), tf.shape(x, tf.int64))
+        return y, tf.stop_gradient(mean), _biased(tf.stop_gradient(variance), tf.stop_gradient(x))
     forward, backward = _branching(x.dtype, epsilon)
 
     @tf.custom_gradient
@@ -78,11 +78,11 @@ def _channel_sums(*images: Any) -> Any:
 
 
 @traced_once
-def _biased(variance: Any, shape: Any) -> Any:
+def _biased(variance: Any, x: Any) -> Any:
     """The op reports the unbiased variance, and Keras tracks the biased one."""
     import tensorflow as tf
 
-    count = tf.cast(tf.reduce_prod(shape[:3]), tf.float32)
+    count = tf.cast(tf.reduce_prod(tf.shape(x, tf.int64)[:3]), tf.float32)
     return variance * (count - 1) / count
 
 
@@ -118,7 +118,7 @@ def _branching(dtype: Any, epsilon: float) -> tuple[Any, Any]:
                 is_training=is_training,
             )
             if is_training:
-                return y, moments[0], _biased(moments[1], tf.shape(x, tf.int64)), first, second, third
+                return y, moments[0], _biased(moments[1], x), first, second, third
             return y, mean, variance, mean, variance, tf.zeros(())
 
         return tf.cond(by_batch, lambda: run(True), lambda: run(False))

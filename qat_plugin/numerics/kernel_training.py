@@ -3,7 +3,7 @@
 Its float weights are latent: the loss sees only the level that each is nearest to. Plain straight-through training
 does badly there in three ways.
 
-- A weight whose best value lies between two levels crosses back and forth for ever, and ends on either. `damped` lets
+- A weight whose best value lies between two levels crosses back and forth for ever, and ends on either. Damping lets
   it settle on the nearer.
 - A usual fine-tuning rate does not carry a weight across half a level in a whole run. `rate_for_levels` does.
 - A kernel cannot outgrow its range, and one that shrinks rounds to zeros. `refitted` keeps its scales up with it.
@@ -40,7 +40,7 @@ def _level_over_spread(qtype: QType) -> float:
 
 
 def damping_of(size: int, qtype: QType) -> float:
-    """The strength of `damped` for a kernel of `size` weights.
+    """The strength of the damping in `latent_gradient`, for a kernel of `size` weights.
 
     It stands for the loss's curvature along one weight, in units of a level and of that weight's gradient noise.
     That is larger where levels are wider, and where fewer weights share the layer's effect.
@@ -48,19 +48,20 @@ def damping_of(size: int, qtype: QType) -> float:
     return min(_DAMPING * _level_over_spread(qtype) / math.sqrt(size), _MOST_DAMPING)
 
 
-def damped(gradient: Any, pooled: Any, off_level: Any, damping: float) -> Any:
+@traced_once
+def latent_gradient(gradient: Any, pooled: Any, latent: Any, rounded: Any, damping: Any, learned_scales: Any) -> Any:
     """From the gradient at the rounded weight, an estimate of that at the latent one (Lee et al. 2021).
 
-    `off_level` is the latent weight less the rounded one, in levels. `pooled` is the replicas' mean gradient, with
-    which the result does not depend on how a batch is split.
+    `pooled` is the replicas' mean gradient, with which the result does not depend on how a batch is split. `damping` is
+    over the scales. `learned_scales` answer the outward push on clipped weights, which would run from them. So if those
+    are given, that push is left out.
     """
-    return gradient + damping * ops.abs(pooled) * off_level
-
-
-def held_in_range(gradient: Any, pooled: Any, off_level: Any) -> Any:
-    """Without the outward push on clipped weights. A learned scale answers that push, and they would run from it."""
-    is_pushed_out = (ops.abs(off_level) > 0.5) & (pooled * off_level < 0)
-    return ops.where(is_pushed_out, 0.0, gradient)
+    off_level = latent - rounded
+    damped = gradient + ops.abs(pooled) * off_level * damping
+    if learned_scales is None:
+        return damped
+    is_pushed_out = (ops.abs(off_level) > learned_scales / 2) & (pooled * off_level < 0)
+    return ops.where(is_pushed_out, 0.0, damped)
 
 
 @traced_once

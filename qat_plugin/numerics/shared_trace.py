@@ -10,7 +10,10 @@ NOT_INLINED = {"_noinline": True}
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of many tiny ops. Traced for each layer, it would dominate the time and memory of tracing."""
+    """For a function of many tiny ops. Traced for each layer, it would dominate the time and memory of tracing.
+
+    Give it no constant tensor, as TensorFlow then optimizes a copy of the function for that call.
+    """
 
     @functools.cache
     def shared() -> Callable[..., Any]:

@@ -43,12 +43,12 @@ def sample(x: Any, per_example: int) -> Any:
     return ops.cast(ops.reshape(x, (-1,))[:: _stride(x, per_example)], "float32")
 
 
-def sample_in_turn(rows: Any, stride: Any, turn: Any) -> Any:
-    """Some values of each row, from places that move with `turn` alone, however the batch is split among replicas."""
+def places_in_turn(x: Any, per_example: int, turn: Any) -> Any:
+    """Where to sample a flattened example. That moves with `turn` alone, however a batch is split among replicas."""
+    size = math.prod(ops.shape(x)[1:])
     # TensorFlow computes int32 on the host, and would copy `turn` there.
-    size = ops.cast(ops.shape(rows)[1], "int64")
-    places = (ops.arange(0, size, ops.cast(stride, "int64"), dtype="int64") + ops.cast(turn, "int64")) % size
-    return ops.take(rows, places, axis=1)
+    places = ops.arange(0, size, _stride(x, per_example), dtype="int64") + ops.cast(turn, "int64")
+    return places % ops.cast(size, "int64")
 
 
 def measure(x: Any, qtype: QType, turn: Any) -> Batch:
@@ -56,12 +56,14 @@ def measure(x: Any, qtype: QType, turn: Any) -> Batch:
     values = ops.stop_gradient(ops.cast(x if qtype.is_coarse else with_the_same_peak(x), "float32"))
     if ops_are_fused():
         return _measure_in_one_pass(values, qtype, count=ops.cast(ops.size(x), "float32"))
-    rows = ops.reshape(values, (-1, math.prod(ops.shape(x)[1:])) if qtype.is_coarse else (-1,))
-    return _measure_with_a_sample(rows, qtype, ops.convert_to_tensor(_stride(x, _SPREAD_PER_EXAMPLE)), turn)
+    if not qtype.is_coarse:
+        return _measure_op_by_op(ops.reshape(values, (-1,)), qtype, None)
+    rows = ops.reshape(values, (-1, math.prod(ops.shape(x)[1:])))
+    return _measure_op_by_op(rows, qtype, places_in_turn(x, _SPREAD_PER_EXAMPLE, turn))
 
 
 @traced_once
-def _measure_with_a_sample(rows: Any, qtype: QType, stride: Any, turn: Any) -> Batch:
+def _measure_op_by_op(rows: Any, qtype: QType, places: Any) -> Batch:
     count = ops.cast(ops.size(rows), "float32")
     if qtype.asymmetric:
         peaks: tuple[Any, ...] = ops.max(rows, initial=0.0), -ops.min(rows, initial=0.0)
@@ -69,7 +71,7 @@ def _measure_with_a_sample(rows: Any, qtype: QType, stride: Any, turn: Any) -> B
         peaks = (ops.max(rows, initial=0.0) if qtype.unsigned else peak(rows),)
     if not qtype.is_coarse:
         return Batch(peaks, count, (), ())
-    squares, nonzero = _spread_terms(sample_in_turn(rows, stride, turn), qtype)
+    squares, nonzero = _spread_terms(ops.take(rows, places, axis=1), qtype)
     return Batch(peaks, count, tuple(map(ops.sum, squares)), tuple(map(ops.sum, nonzero)))
 
 

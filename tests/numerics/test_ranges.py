@@ -151,8 +151,7 @@ def test_the_sample_reaches_every_channel():
 def test_samples_reach_every_position():
     positions = tf.constant(np.broadcast_to(np.arange(1200.0).reshape(20, 60), (16, 20, 60)))
     assert len(np.unique(tracking.sample(positions, 100))) == 1200
-    rows = tf.reshape(positions, (16, -1))
-    assert len(np.unique([tracking.sample_in_turn(rows, 13, turn) for turn in range(16)])) == 1200
+    assert len(np.unique([tracking.places_in_turn(positions, 100, turn) for turn in range(16)])) == 1200
 
 
 def with_large_position(share, sign=1, count=128, shape=(197, 64)):
