@@ -117,6 +117,7 @@ def fake_quantize(
     log_scales = [] if log_scale is None else [log_scale]
     learns = learns and log_scale is not None
     rounding = _fastest_snap(x, scale, qtype, is_exact)
+    axes = tuple(range(len(x.shape) - 1)) if len(scale.shape) else None
     clipping = Clipping(qtype, below=clips and not origins.is_rectified(x), above=clips, is_fused=ops_are_fused())
 
     @ops.custom_gradient
@@ -128,7 +129,7 @@ def fake_quantize(
             upstream = args[0] if upstream is None else upstream
             passed = upstream
             if learns:
-                passed, *by_log_scale = lsq_gradients(upstream, x, snapped, scale, zero, clipping, len(scale.shape) > 0)
+                passed, *by_log_scale = lsq_gradients(upstream, x, snapped, scale, zero, clipping, axes)
             else:
                 by_log_scale = list(map(ops.zeros_like, others[len(zero_points) :]))
                 if clips and not latent_gradient:

@@ -32,17 +32,17 @@ def is_inside(x: Any, scale: Any, zero_point: Any, clipping: Clipping) -> Any:
 
 @traced_once
 def lsq_gradients(
-    upstream: Any, x: Any, snapped: Any, scale: Any, zero_point: Any, clipping: Clipping, per_channel: bool
+    upstream: Any, x: Any, snapped: Any, scale: Any, zero_point: Any, clipping: Clipping, axes: tuple[int, ...] | None
 ) -> tuple[Any, Any]:
     """For `x`, and for the scale's logarithm. That one is the rounding error inside the range, and the bound outside.
 
-    As one function, it also waits for `upstream`. TensorFlow would make its masks in the forward pass, and keep them.
+    The values along `axes` share a scale. As one function, it also waits for `upstream`: TensorFlow would make its
+    masks in the forward pass, and keep them.
     """
     inside = is_inside(x, scale, zero_point, clipping)
     passed = ops.where(inside, upstream, 0.0)
-    if clipping.is_fused or per_channel or keras.backend.backend() != "tensorflow":
-        terms = upstream * (snapped - ops.where(inside, x, 0.0))
-        return passed, ops.sum(ops.reshape(terms, (-1, ops.size(scale))), 0) if per_channel else ops.sum(terms)
+    if clipping.is_fused or axes is not None or keras.backend.backend() != "tensorflow":
+        return passed, ops.sum(upstream * (snapped - ops.where(inside, x, 0.0)), axes)
     # Two products cost less than the tensors that one would need.
     return passed, _dot(upstream, snapped) - _dot(passed, x)
 
