@@ -27,6 +27,7 @@ nav:
       - reference/models.md
       - reference/sequences.md
       - reference/transformers.md
+      - reference/generating.md
       - reference/report.md
       - reference/damage.md
       - reference/bit_widths.md

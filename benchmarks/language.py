@@ -52,15 +52,13 @@ def distil(qmodel: keras.Model, model: keras.Model, passages: Any, options: argp
     qmodel.fit(rows(passages, slice(options.steps * _BATCH)), batch_size=_BATCH, callbacks=callbacks, verbose=0)
 
 
-def score_files(qmodel: keras.Model, passages: Any, scorer: Scorer) -> None:
+def score_files(qmodel: keras.Model, scorer: Scorer) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours, plain = Path(folder, "ours.onnx"), Path(folder, "float.onnx")
         qat.export(qmodel, ours, format="onnx")
         side_by_side.write_float_onnx(qmodel, plain)
-        runs = {"float": side_by_side.opened(plain), "ours": side_by_side.opened(ours)}
-        speed = side_by_side.speeds(runs, rows(passages, np.s_[:1, :1]))["ours"]
         size = ours.stat().st_size / plain.stat().st_size
-        scorer.run("in ONNX Runtime", runs["ours"], f"{size:.3f}× float's size, {speed:.2f}× its speed for one token")
+        scorer.run("in ONNX Runtime", side_by_side.opened(ours), f"{size:.3f}× float's size")
 
 
 def keras_gptq(model: keras.Model, calibration: Any) -> keras.Model:
@@ -99,19 +97,19 @@ def main() -> None:
         if options.steps:
             distil(qmodel, model, train, options)
             scorer.model("distilled", qmodel)
-        score_files(qmodel, train, scorer)
+        score_files(qmodel, scorer)
         del qmodel
         gc.collect()
     if "table" in options.methods:
         rules = [qat.Rule("*token_embedding", block_size=64)]
         qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime", rules=rules)
         scorer.model("with a 4-bit table", qmodel, f"guard: {guard}")
-        score_files(qmodel, train, scorer)
+        score_files(qmodel, scorer)
     for target in ("tensorrt", "onnxruntime") if "w8a8" in options.methods else ():
         qmodel, guard = guarded(model, "w8a8", rows(calibration, slice(16)), target=target)
         scorer.model(f"w8a8, {target}", qmodel, f"guard: {guard}")
         if target == "onnxruntime":
-            score_files(qmodel, train, scorer)
+            score_files(qmodel, scorer)
     if "default" in options.methods:
         qmodel, guard = guarded(model, None, rows(calibration, slice(16)), target="onnxruntime")
         scorer.model("default, onnxruntime", qmodel, f"guard: {guard}")

@@ -46,10 +46,12 @@ def distilbert() -> keras.Model:
     return model
 
 
-def language_model(name: str) -> keras.Model:
+def language_model(name: str, with_tokenizer: bool = False) -> keras.Model:
     """Without dropout, which a student would learn to make up for."""
-    backbone = models.Backbone.from_preset(f"hf://{LANGUAGE_MODELS[name]}", dtype="float32", dropout=0)
-    return (models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM)(backbone)
+    preset = f"hf://{LANGUAGE_MODELS[name]}"
+    backbone = models.Backbone.from_preset(preset, dtype="float32", dropout=0)
+    task = models.GPT2CausalLM if isinstance(backbone, models.GPT2Backbone) else models.Llama3CausalLM
+    return task(backbone, task.preprocessor_cls.from_preset(preset) if with_tokenizer else None)
 
 
 def guarded(model: keras.Model, scheme: str | qat.Scheme | None, data: Any, **options: Any) -> tuple[keras.Model, str]:

@@ -15,6 +15,7 @@ def why_not_here(extra: str) -> str | None:
         "micro": (system == "linux" and is_x86, "Linux on x86-64"),
         "ethos": (python <= (3, 13), "Python 3.13 and older"),
         "openvino": (python >= (3, 11), "Python 3.11 and later"),
+        "genai": (python >= (3, 11), "Python 3.11 and later"),
         "stablehlo": (system == "linux" or python >= (3, 11), "Linux, or Python 3.11 and later"),
         "tensorrt": with_cuda,
         "tensorrt-cu12": with_cuda_12,

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from qat_plugin.exporting.rehearsal import target_for_device, try_on_device, try_unusual_calls
+from qat_plugin.exporting.rehearsal import target_for_device, try_generating, try_on_device, try_unusual_calls
 from qat_plugin.files.keras2.conversion import convert_live, is_keras2_model
 from qat_plugin.files.tfmot.transfer import transfer_and_warn
 from qat_plugin.planning.schemes import Rule, Scheme
@@ -69,4 +69,5 @@ def quantize(
         try_on_device(qmodel, device)
     else:
         try_unusual_calls(qmodel, graphs[-1])
+        try_generating(qmodel)
     return qmodel

@@ -7,7 +7,7 @@ PYTHON=${PYTHON:-python3}
 unset PYTHONDONTWRITEBYTECODE
 
 # KerasHub needs Python 3.11, and its tokenizers break on version 1 of theirs. Benchmarks read Hugging Face's files.
-TEST_EXTRAS=test,lint,micro,ethos,openvino,stablehlo
+TEST_EXTRAS=test,lint,micro,ethos,genai,openvino,stablehlo
 TEST_PACKAGES=(jax 'keras-hub; python_version >= "3.11"' "tokenizers<1" safetensors)
 QUICK_TESTS=(
     -m "not slow" tests/{numerics,tracing,decompose,planning} tests/test_{architecture,tables}.py

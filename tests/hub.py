@@ -152,3 +152,54 @@ def family(name):
     for weight in model.trainable_weights:
         weight.assign(weight * np.random.uniform(0.5, 1.5, weight.shape))
     return model, x
+
+
+def _language_models():
+    sizes = {"vocabulary_size": TOKENS, "num_layers": 1, "hidden_dim": 2 * WIDTH, "intermediate_dim": 4 * WIDTH}
+    plain = sizes | {"num_heads": 2}
+    grouped = sizes | {"num_query_heads": 4, "num_key_value_heads": 2}
+    gemma = grouped | {"head_dim": 16}
+    windows = {"use_sliding_window_attention": True, "sliding_window_size": 6}
+    caps = {"attention_logit_soft_cap": 2.0, "final_logit_soft_cap": 3.0}
+    experts = {"num_experts": 2, "top_k": 1}
+    smollm = {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_bias": False, "attention_dropout": 0.0}
+    smollm |= {"rope_layer_enabled_list": [True], "layer_types": ["attention"], "mlp_bias": False}
+    smollm |= {"layer_norm_epsilon": 1e-5, "max_position_embeddings": 64, "rope_theta": 1e4, "partial_rotary_factor": 1}
+    stretched = {"max_sequence_length": 256, "pretraining_sequence_length": 64, "rope_scaling_type": "su"}
+    stretched |= {"rope_scaling_short_factor": [1.5] * 16, "rope_scaling_long_factor": [4.0] * 16}
+    return {
+        "gpt2": ("GPT2", plain | {"max_sequence_length": 64}),
+        "llama": ("Llama3", grouped | {"tie_word_embeddings": True}),
+        "mistral": ("Mistral", grouped | {"sliding_window": 6}),
+        "qwen": ("Qwen", grouped),
+        "gemma": ("Gemma", gemma | {"num_key_value_heads": 1}),
+        "gemma2": ("Gemma", gemma | windows | caps | {"num_layers": 2}),
+        "gemma3": ("Gemma3", gemma | windows | {"image_size": None}),
+        "bloom": ("Bloom", plain),
+        "falcon": ("Falcon", sizes | {"num_attention_heads": 2}),
+        "gpt_neo_x": ("GPTNeoX", plain | {"max_sequence_length": 64}),
+        "mixtral": ("Mixtral", grouped | experts | {"sliding_window": 6}),
+        "opt": ("OPT", plain | {"max_sequence_length": 64}),
+        "phi3": ("Phi3", grouped | stretched),
+        "qwen3": ("Qwen3", grouped | {"head_dim": 16}),
+        "smollm3": ("SmolLM3", sizes | smollm),
+    }
+
+
+LANGUAGE_MODELS = list(_language_models())
+
+
+def language_model(name, **changes):
+    """Its weights are large enough for a mistake in attention to show in the logits."""
+    models = keras_hub().models
+    keras.utils.set_random_seed(0)
+    prefix, options = _language_models()[name]
+    backbone = getattr(models, f"{prefix}Backbone")(**options | changes)
+    return sharpened(getattr(models, f"{prefix}CausalLM")(backbone=backbone, preprocessor=None))
+
+
+def sharpened(model):
+    for weight in model.weights:
+        if weight.name in ("kernel", "embeddings", "bias"):
+            weight.assign(np.random.normal(0, 0.1, weight.shape))
+    return model

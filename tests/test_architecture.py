@@ -35,7 +35,7 @@ ROWS = [
     "cli callbacks __init__",
 ]
 RANKS = {name: rank for rank, row in enumerate(ROWS) for name in row.split()}
-WRITERS = "devices", "litert", "onnx", "stablehlo", "tensorrt", "tftrt"
+WRITERS = "decoding", "devices", "genai", "litert", "onnx", "stablehlo", "tensorrt", "tftrt"
 # Private names of named tuples, of our tables, of TensorFlow, of tf2onnx and of LiteRT.
 OF_OTHERS = {"_make", "_replace", "_table", "_clone", "_id", "_is_stateful", "_get_optimizers", "_get_ops_details"}
 OF_OTHERS |= {"_handle_node_having_branches", "_handle_nhwc_tranpose", "_remove_useless_tranpose"}

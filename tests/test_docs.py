@@ -59,13 +59,15 @@ def write_tfmot_model(data):
 @pytest.mark.slow_after(1)
 @pytest.mark.once
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "extending.md"])
-def test_python_samples_run(page, model):
+def test_python_samples_run(page, model, capsys):
     """Those of extending.md change the package's tables, so test_extending.py runs them in another process."""
     data = tf.data.Dataset.from_tensor_slices(learnable_task(8, size=3)).batch(8)
     if page == "tfmot.md":
         write_tfmot_model(data)
     if page in ("transformers.md", "language_model.md", "kerashub.md"):
         hub.keras_hub()
+    if page == "language_model.md":
+        pytest.importorskip("onnxruntime_genai")
     qmodel = qat.quantize(model, calibration_data=data)
     qmodel.compile("sgd", crossentropy())
     names = {"keras": keras, "qat": qat, "model": model, "qmodel": qmodel, "train": data, "val": data}
@@ -78,6 +80,8 @@ def test_python_samples_run(page, model):
                 exec(sample, names)
         else:
             exec(sample, names)
+    if page == "language_model.md":
+        assert capsys.readouterr().out.endswith(*blocks(page, "text"))
 
 
 @pytest.mark.slow_after(1)

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Weights stay 
 FORMATS = {"onnxruntime": "onnx", "litert": "litert", "tensorrt": "tensorrt"}
 # The default blocks for TensorRT do not fit these narrow models.
 SMALL_BLOCKS = dataclasses.replace(SCHEMES["w4-block"], block_size=32)
+WITHOUT_A_CACHE = pytest.mark.filterwarnings("ignore:The litert file of this model has one forward pass")
 SENTENCES = ["a good film", "a dull and slow film", "good and fast", "a dull plot"] * 2
 
 
@@ -38,7 +39,7 @@ def labels_for(name, model, x):
     [
         ("bert", "w8a8", "tensorrt"),
         ("distilbert", "w8a8", "litert"),
-        pytest.param("gpt2", "w8a8", "litert", marks=pytest.mark.exhaustive),
+        pytest.param("gpt2", "w8a8", "litert", marks=[pytest.mark.exhaustive, WITHOUT_A_CACHE]),
         ("llama", "w4-block", "onnxruntime"),
         ("untied_llama", "w4-block", "litert"),
         ("vit", "fp8", "tensorrt"),

@@ -10,6 +10,8 @@ TFTRT_MANIFEST = Path("assets", "qat_plugin_tftrt_graph.json")
 # TensorFlow keeps this folder for what its own loader does not read.
 SAVED_METADATA = Path("assets.extra", "qat_plugin_metadata.json")
 NETWORK_NAME = "qat_plugin"
+GENAI_CONFIG = "genai_config.json"
+GENAI_MODEL = "model.onnx"
 
 _HEAD_BYTES = 1 << 16
 # How each kind of file has begun, in every release.
@@ -21,6 +23,7 @@ _BEGINNINGS = {
 }
 # A flatbuffer stores a string with its length in front.
 _LITERT_DESCRIPTION = b"\x0a\x00\x00\x00qat_plugin\x00"
+_OF_GENAI = {GENAI_CONFIG, GENAI_MODEL, f"{GENAI_MODEL}.data", "tokenizer.json", "tokenizer_config.json"}
 _OF_A_SAVED_MODEL = re.compile(
     r"saved_model\.pb|fingerprint\.pb|debug/saved_model_debug_info\.pb|variables/variables\.(index|data-\d+-of-\d+)"
 )
@@ -60,6 +63,8 @@ def _holds_reference_outputs(path: Path) -> bool:
 def foreign_entry(folder: Path) -> Path | None:
     """Something in the folder that no export wrote, if there is any."""
     entries = sorted(entry.relative_to(folder) for entry in folder.rglob("*") if entry.name != ".DS_Store")
+    if (folder / GENAI_CONFIG).is_file() and is_exported_file(folder / GENAI_MODEL):
+        return next((x for x in entries if x.as_posix() not in _OF_GENAI or (folder / x).is_symlink()), None)
     assets = _assets_of_export(folder / "saved_model.pb")
     for entry in entries:
         if assets is None or (folder / entry).is_symlink():

@@ -16,6 +16,8 @@ class _Format:
     is_folder: bool = False
     extra: str = ""
     packages: tuple[str, ...] = ()
+    # Those that only a worker imports.
+    packages_to_write: tuple[str, ...] = ()
     # Those that only the check on validation_data needs.
     packages_to_run: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
@@ -47,6 +49,16 @@ FORMATS = {
         options=("float16", "int8_weights", "assume_vnni", "save_reference", "allow_fallback"),
         targets=("onnxruntime", "tensorrt"),
         has_metadata=True,
+        decomposes_attention=True,
+    ),
+    "onnx_genai": _Format(
+        "genai.folder",
+        is_folder=True,
+        extra="genai",
+        packages=_ONNX_PACKAGES,
+        packages_to_write=("onnxruntime_genai",),
+        options=("int8_weights",),
+        targets=("onnxruntime",),
         decomposes_attention=True,
     ),
     "litert": _Format(

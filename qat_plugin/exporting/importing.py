@@ -32,7 +32,7 @@ def job_for(graph: Graph, batch_size: Any, input_shape: Any, **options: Any) -> 
     inputs = inputs_of(graph, batch_size, input_shape)
     return Job(
         name=graph.name,
-        program=_program(graph, inputs),
+        program=program_of(graph, inputs),
         inputs=inputs,
         output_names=output_names(graph),
         batch_sizes=None if batch_size is None else BatchSizes.parse(batch_size),
@@ -73,13 +73,13 @@ def _nesting(structure: Any) -> Nesting:
     return Nesting(functools.partial(tree.pack_sequence_as, structure), tree.flatten, is_kept)
 
 
-def _program(graph: Graph, inputs: list[Input]) -> Program:
+def program_of(graph: Graph, inputs: list[Input], *, reads_weights: bool = True) -> Program:
     """The graph as a program with the file's shapes, the weights, and each op's `call`."""
     with tracing_errors([spec.shape for spec in inputs]):
         is_plain = all(map(_is_plain, Imported(graph).program.nodes))
         specs, masks = ({}, {}) if is_plain else _traced(graph, inputs)
         shaped = _on_inputs(graph, inputs, _with_lost_sizes(graph, inputs, specs))
-    imported = Imported(shaped, reads_weights=True)
+    imported = Imported(shaped, reads_weights=reads_weights)
     nodes = []
     made = set[Value]()
     for node, (call, instruction) in zip(graph.nodes, imported.instruction.items(), strict=True):

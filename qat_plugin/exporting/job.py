@@ -12,6 +12,7 @@ from qat_plugin.exporting.devices.table import Device
 from qat_plugin.exporting.metadata.content import Metadata
 from qat_plugin.exporting.open_file import OpenFile
 from qat_plugin.exporting.signature import BatchSizes, Input, Run
+from qat_plugin.ir.decoder import Decoder, Vocabulary
 from qat_plugin.ir.ops import Recurrent
 from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.support import Target
@@ -56,6 +57,9 @@ class Job:
     target: Target = TENSORRT
     device: Device | None = None
     metadata: Metadata = field(default_factory=Metadata)
+    # For a file that generates text, which has this in place of the program.
+    decoder: Decoder | None = None
+    vocabulary: Vocabulary | None = None
 
     @property
     def halves_kernels(self) -> bool:
@@ -91,6 +95,8 @@ class Artifact:
     integer_ops: list[str] = field(default_factory=list)
     # Runs the file on flat inputs; None where this machine cannot.
     run: Run | None = None
+    # Continues a prompt by so many greedy tokens. Gives those, and the logits that each was chosen by.
+    generate: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None = None
     runtime: str = ""
     run_qvalues: Callable[[Sequence[np.ndarray]], QValues] | None = None
     # Milliseconds for one batch of these inputs.

@@ -100,14 +100,15 @@ def export(
     `class_names` and `preprocessing` are as for `data.load_images`. The file states them in its metadata, for the
     application to read. It still takes what the model takes.
     """
-    options = {"float16": float16, "allow_fallback": allow_fallback, "int8_io": int8_io, "int8_weights": int8_weights}
-    options["assume_vnni"] = assume_vnni
+    options: dict[str, Any] = {"float16": float16, "allow_fallback": allow_fallback, "assume_vnni": assume_vnni}
+    options |= {"int8_io": int8_io, "int8_weights": int8_weights}
     request = {**options, "validation_data": validation_data, "save_reference": save_reference, "device": device}
     request |= {"class_names": class_names, "preprocessing": preprocessing}
     format = format_for(qmodel, format, device)
     destination = check_request(path, format, request)
     check_target(qmodel, format, request)
-    # It imports TensorFlow, which training on JAX or PyTorch does without.
+    # They import TensorFlow, which training on JAX or PyTorch does without.
+    from qat_plugin.exporting.generating import generating_job
     from qat_plugin.exporting.importing import job_for, streaming
 
     options = wanted_options(format, device, {**options, "batch_size": batch_size})
@@ -130,13 +131,14 @@ def export(
         shipped = None
         if is_for_the_target and target.quantizes_results:
             shipped = with_rounded_outputs(frozen, target, bool(int8_io), bool(options.get("prefers_int8_io")))
-        job = job_for(
-            shipped.graph if shipped else frozen, input_shape=input_shape, target=target, metadata=metadata, **options
-        )
+        written = shipped.graph if shipped else frozen
+        options |= {"target": target, "metadata": metadata, "input_shape": input_shape}
+        job = generating_job(qmodel, written, format, **options) or job_for(written, **options)
     release_freed_memory()
     reference = data = None
-    if validation_data is not None:
+    if validation_data is not None or job.decoder:
         reference = streaming(in_cpu_form(in_precision(graph, "float32")))
+    if reference and validation_data is not None:
         data = with_states(Batches(validation_data, graph, "validation_data", MAX_VALIDATION_SAMPLES), reference)
     beside = staged(Path(save_reference).expanduser()) if save_reference else contextlib.nullcontext()
     with beside as reference_draft, staged(destination) as draft, ending_workers():
@@ -216,6 +218,8 @@ def _verify(
     save_reference: Path | None,
     new_scorer: Callable[[], Scorer],
 ) -> dict[str, Any]:
+    if reference and job.decoder:
+        return _verify_decoder(reference, shipped, job, artifact, data)
     if data is None:
         artifact.not_checked.append("Outputs were not compared with the model's. Pass validation_data for that.")
     if reference is None or data is None:
@@ -236,3 +240,19 @@ def _verify(
     if layer_check := figures.pop("layer_check"):
         artifact.details["Layer by layer"] = layer_check
     return figures
+
+
+def _verify_decoder(
+    reference: Graph, shipped: Shipped | None, job: Job, artifact: Artifact, data: Iterable[Batch] | None
+) -> dict[str, Any]:
+    """It needs no data. Without any, the prompts are random."""
+    # It imports TensorFlow.
+    from qat_plugin.exporting.verify.generation import check_generation
+
+    if shipped:
+        shipped = shipped._replace(graph=on_this_device(shipped.graph))
+    prompts = None
+    if data is not None:
+        prompts = Examples.of_the_start(reference, (batch.inputs for batch in data)).large_sample()
+        judge(reference, shipped, artifact, prompts, None)
+    return check_generation(shipped.graph if shipped else reference, job, artifact, prompts)

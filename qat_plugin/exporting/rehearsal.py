@@ -32,6 +32,7 @@ from qat_plugin.tracing.graph import Graph
 from qat_plugin.tracing.importing import Imported
 from qat_plugin.tracing.inference import in_precision
 from qat_plugin.tracing.replicas import outside_any_strategy
+from qat_plugin.tracing.tasks import is_language_model
 
 # tf.data's figure for a length that it cannot tell.
 _UNKNOWN = -2
@@ -101,6 +102,19 @@ def try_unusual_calls(qmodel: keras.Model, graph: Graph) -> None:
         rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, {})
     except Exception as error:  # Whatever stops this export, the model can still be trained.
         warn(f"export will refuse this model. {error}")
+
+
+@outside_any_strategy
+def try_generating(qmodel: keras.Model) -> None:
+    """Warns if the file of a language model will have no cache."""
+    if is_language_model(qmodel) and keras.backend.backend() == "tensorflow":
+        # It imports TensorFlow.
+        from qat_plugin.exporting.generating import foretell
+
+        with _without_side_effects():
+            trouble = foretell(_with_ranges(qmodel))
+        if trouble:
+            warn(trouble)
 
 
 @contextlib.contextmanager

@@ -87,6 +87,8 @@ def check_request(path: str | os.PathLike[str], name: str, options: dict[str, An
         raise QATError("export runs on TensorFlow. Save the model, and load it with KERAS_BACKEND=tensorflow.")
     for package in FORMATS[name].packages:
         require(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
+    for package in FORMATS[name].packages_to_write:
+        require_installed(package, extra=FORMATS[name].extra, purpose=f'format="{name}"')
     for package in FORMATS[name].packages_to_run if options.get("validation_data") is not None else ():
         require_installed(package, extra=FORMATS[name].extra, purpose=f'Checking format="{name}" on validation_data')
     destination = Path(path).expanduser()

@@ -5,14 +5,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
+from qat_plugin.errors import QATError
+from qat_plugin.ir.decoder import Vocabulary
 from qat_plugin.tracing.handlers import own_class
 from qat_plugin.tracing.keras_private import compile_arguments
 from qat_plugin.tracing.registry import is_from
 
+# How its tokenizers of byte pairs cut a text into words, whichever way the model's authors did.
+_SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SAMPLES = "a", "the quick brown fox", "It's 1,024 km (or so) away!", "one\ntwo\n\nthree", "Café crème, 東京"
+
+
+def _is_a(thing: Any, class_name: str) -> bool:
+    return any(is_from("keras_hub", cls) and cls.__name__ == class_name for cls in type(thing).__mro__)
+
 
 def is_task(model: Any) -> bool:
-    return any(is_from("keras_hub", cls) and cls.__name__ == "Task" for cls in type(model).__mro__)
+    return _is_a(model, "Task")
 
 
 def preprocessing_of(model: Any) -> Callable[..., Any] | None:
@@ -54,3 +68,46 @@ def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:
                 flags = {name: getattr(model, name, None) for name in arguments}
                 flags = {name: x for name, x in flags.items() if isinstance(x, bool)}
                 config["config"] = flags | config["config"]
+
+
+def is_language_model(model: Any) -> bool:
+    """Whether it is a task that continues a text."""
+    return _is_a(model, "CausalLM")
+
+
+def vocabulary_of(model: Any) -> Vocabulary | None:
+    """None for a model without a tokenizer."""
+    tokenizer = getattr(model.preprocessor, "tokenizer", None) if is_task(model) else None
+    if tokenizer is None:
+        return None
+    if not (_is_a(tokenizer, "BytePairTokenizer") or _is_a(tokenizer, "SentencePieceTokenizer")):
+        raise QATError(
+            f"Only tokenizers of byte pairs and of SentencePiece can be exported, and not {type(tokenizer).__name__}. "
+            "To export the model without a tokenizer, set its preprocessor to None."
+        )
+    tokens = getattr(tokenizer, "vocabulary", None) or tokenizer.get_vocabulary()
+    ids = tokens if isinstance(tokens, dict) else {token: index for index, token in enumerate(tokens)}
+    empty = model.preprocessor.generate_preprocess([""], sequence_length=2)
+    start = _as_array(empty["token_ids"])[_as_array(empty["padding_mask"]).astype(bool)].tolist()
+    samples = {text: _as_array(tokenizer(text)).tolist() for text in _SAMPLES}
+    ends = [getattr(tokenizer, name, None) for name in ("end_token_id", "end_token2_id")]
+    special = [token for token in tokenizer.special_tokens if token in ids]
+    proto = getattr(tokenizer, "proto", None)
+    pad = getattr(tokenizer, "pad_token_id", None)
+    return Vocabulary(
+        ids=dict(ids),
+        special_tokens=special,
+        merges=[merge for merge in getattr(tokenizer, "merges", ()) if "#version:" not in merge],
+        split_pattern=getattr(tokenizer, "split_pattern", None) or _SPLIT_PATTERN,
+        sentencepiece=proto,
+        start_id=start[0] if start else None,
+        end_ids=[int(end) for end in ends if end is not None],
+        pad_id=pad if proto or pad in map(ids.get, special) else None,
+        chat_template=getattr(tokenizer, "chat_template", None),
+        # A small vocabulary cannot spell every text.
+        samples={text: own for text, own in samples.items() if own and tokenizer.detokenize(own) == text},
+    )
+
+
+def _as_array(x: Any) -> np.ndarray:
+    return keras.ops.convert_to_numpy(x)

@@ -11,6 +11,7 @@ from qat_plugin.errors import QATError, some
 from qat_plugin.exporting.job import Artifact, FloatFile, Job, QValues, loops_note, op_counts, packing_note
 from qat_plugin.exporting.litert import gpu, runtime
 from qat_plugin.exporting.litert.converter import convert_function
+from qat_plugin.exporting.litert.decoding import write_signatures
 from qat_plugin.exporting.litert.sizes import choose_sizes
 from qat_plugin.exporting.litert.weights_only import WeightsOnlyWriter
 from qat_plugin.exporting.litert.writing import Writer
@@ -20,9 +21,10 @@ from qat_plugin.exporting.signature import Run
 from qat_plugin.exporting.storage import unstored
 from qat_plugin.exporting.tf_graph import program_function
 from qat_plugin.exporting.verify.timing import median_milliseconds
-from qat_plugin.exporting.worker import Worker
+from qat_plugin.exporting.worker import Hosted, Worker
+from qat_plugin.ir.decoder import Decoder
 from qat_plugin.ir.ops import Recurrent
-from qat_plugin.ir.program import Instruction
+from qat_plugin.ir.program import Instruction, Program
 from qat_plugin.planning.refusals import floats_in_the_middle, has_weights_only_op
 
 _NEEDS = (
@@ -43,25 +45,41 @@ def write(job: Job, path: Path) -> Artifact:
 def _write_weights_only(worker: Worker, job: Job, path: Path) -> Artifact:
     if job.int8_io or job.int8_weights:
         raise QATError("A file of weights alone has float inputs, and is packed. Leave out int8_io and int8_weights.")
-    kernels = [node for node in job.program.nodes if getattr(node.op, "format", None)]
-    left = [node.name for node in kernels if not has_weights_only_op(node)]
+    if job.decoder:
+        return _write_decoder(worker, job, job.decoder, path)
     writer = WeightsOnlyWriter(job)
     choose_sizes(worker, job, writer)
     content = finished(writer.builder, writer.inputs, writer.outputs, job)
     run = OpenFile(worker, runtime.Runner, content)
     ops, _ = worker.call(runtime.inspect, run.runner, content)
     path.write_bytes(content)
+    artifact = _of_weights_only(job.program, writer, ops)
+    return dataclasses.replace(artifact, run=run, float_file=functools.partial(_float_file, worker, job))
+
+
+def _write_decoder(worker: Worker, job: Job, decoder: Decoder, path: Path) -> Artifact:
+    writer, content = write_signatures(job, decoder)
+    generator = Hosted(runtime.Generator, content)
+    worker.host(generator)
+    path.write_bytes(content)
+    ops = [op.name for op in writer.builder.ops()]
+    artifact = _of_weights_only(decoder.program, writer, ops)
+    artifact.details["Signatures"] = "prefill and decode"
+    return dataclasses.replace(artifact, generate=functools.partial(worker.call, runtime.Generator.generate, generator))
+
+
+def _of_weights_only(program: Program, writer: WeightsOnlyWriter, ops: list[str]) -> Artifact:
+    kernels = [node for node in program.nodes if getattr(node.op, "format", None)]
+    left = [node.name for node in kernels if not has_weights_only_op(node)]
     details = {"Ops": op_counts(ops), "Float inputs": "LiteRT rounds those of dense layers to 8 bits on the fly"}
-    details |= packing_note({node.name: node in writer.written for node in kernels if node.op.format.type.packs})
+    details |= packing_note({node.name: has_weights_only_op(node) for node in kernels if node.op.format.type.packs})
     details |= gpu.note(writer.builder)
     return Artifact(
         [node.name for node in writer.written],
-        run=run,
         runtime=runtime.NAME,
         details=details,
         fallbacks=dict.fromkeys(left, "its rounded weights are stored in float"),
         rounds_inputs=True,
-        float_file=functools.partial(_float_file, worker, job),
     )
 
 

@@ -86,6 +86,8 @@ class Builder:
         self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
         # The bodies of loops and branches.
         self.subgraphs: list[Any] = []
+        # Those besides the main graph's.
+        self._signatures: list[Any] = []
         self._opcodes: dict[tuple[str, int], int] = {}
         # By content, so that equal constants are stored once. Buffer 0 stands for no data.
         self._buffers: dict[bytes, int] = {b"": 0}
@@ -260,15 +262,30 @@ class Builder:
                 found.append(WrittenOp(names[op.opcodeIndex], number, layers[result], graph.tensors[result].name))
         return found
 
-    def finish(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], metadata: Mapping[str, bytes] | None = None
-    ) -> bytes:
+    def _signature(self, key: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], index: int) -> Any:
         self.graph.inputs = [value.index for value in inputs.values()]
         self.graph.outputs = [value.index for value in outputs.values()]
         maps = [
             [schema.TensorMapT(name, self.name(value, name).index) for name, value in side.items()]
             for side in (inputs, outputs)
         ]
+        return schema.SignatureDefT(*maps, signatureKey=key, subgraphIndex=index)
+
+    def set_aside(self, key: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        """Make the graph so far a further signature of the file, and start a new main graph."""
+        self.graph.name = key
+        self.subgraphs.append(self.graph)
+        self._signatures.append(self._signature(key, inputs, outputs, len(self.subgraphs)))
+        self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
+
+    def finish(
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        metadata: Mapping[str, bytes] | None = None,
+        key: str = "serving_default",
+    ) -> bytes:
+        signatures = [self._signature(key, inputs, outputs, 0), *self._signatures]
         name_tensors([self.graph, *self.subgraphs], self._layers)
         opcodes = [(getattr(schema.BuiltinOperator, name), version) for name, version in self._opcodes]
         entries = [schema.MetadataT(name, self.buffer(data)) for name, data in (metadata or {}).items()]
@@ -281,7 +298,7 @@ class Builder:
             description="qat_plugin",
             buffers=[_AlignedBuffer(data) for data in self._buffers],
             metadata=entries or None,
-            signatureDefs=[schema.SignatureDefT(*maps, signatureKey="serving_default")],
+            signatureDefs=signatures,
         )
         builder = flatbuffers.Builder(sum(map(len, self._buffers)) + 2**20)
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")

@@ -89,3 +89,35 @@ def encoded(values: np.ndarray, details: dict[str, Any]) -> np.ndarray:
 def decoded(qvalues: np.ndarray, details: dict[str, Any]) -> np.ndarray:
     scale, zero_point = details["quantization"]
     return (qvalues.astype(np.float32) - zero_point) * np.float32(scale) if scale else qvalues
+
+
+class Generator:
+    """Runs the two signatures of a language model's file."""
+
+    def __init__(self, content: bytes) -> None:
+        self._interpreter = Interpreter(model_content=content)
+        self._prefill = self._interpreter.get_signature_runner("prefill")
+        self._decode = self._interpreter.get_signature_runner("decode")
+
+    def generate(self, prompt: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """So many greedy tokens, and the logits that each was chosen by."""
+        specs = self._prefill.get_input_details()
+        chunk = specs["token_ids"]["shape"][1]
+        names = specs.keys() - {"token_ids", "position"}
+        cache = {name: np.zeros(specs[name]["shape"], np.float32) for name in names}
+
+        def run(signature: Any, ids: Sequence[int], start: int, size: int) -> dict[str, np.ndarray]:
+            padded = np.resize(ids, (1, size)).astype(specs["token_ids"]["dtype"])
+            results = signature(token_ids=padded, position=np.array([start], np.int32), **cache)
+            for name, held in cache.items():
+                held[:, :, start : start + len(ids)] = results[f"new_{name}"][:, :, : len(ids)]
+            return results
+
+        tokens = list(prompt)
+        for start in range(0, len(tokens) - 1, chunk):
+            run(self._prefill, tokens[:-1][start : start + chunk], start, chunk)
+        logits = []
+        for _ in range(count):
+            logits.append(run(self._decode, tokens[-1:], len(tokens) - 1, 1)["logits"].ravel())
+            tokens.append(logits[-1].argmax())
+        return np.array(tokens[len(prompt) :]), np.stack(logits)

@@ -23,8 +23,8 @@ _NO_TENSOR = Tensor(-1, (), "float32")
 
 
 class WeightsOnlyWriter:
-    def __init__(self, job: Job) -> None:
-        self.builder = Builder()
+    def __init__(self, job: Job, builder: Builder | None = None) -> None:
+        self.builder = builder or Builder()
         program = job.program
         self.written = [node for node in program.nodes if has_weights_only_op(node)]
         self._tensors = {value: self.builder.tensor(value.shape, value.dtype) for value in program.inputs}

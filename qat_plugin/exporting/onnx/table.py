@@ -1,7 +1,7 @@
 """From ops to ONNX nodes. An op without a row goes to tf2onnx, and so does one whose emitter returns None."""
 
-from qat_plugin.exporting.onnx import arithmetic, attention, moves, quantized, self_contained
-from qat_plugin.ir import ops
+from qat_plugin.exporting.onnx import arithmetic, attention, decoding, moves, quantized, self_contained
+from qat_plugin.ir import decoder, ops
 
 ROWS: dict[type, arithmetic.Emitter] = {
     ops.Quantize: quantized.quantize,
@@ -39,3 +39,9 @@ ROWS: dict[type, arithmetic.Emitter] = {
 
 # These may read integers, and have several results.
 SELF_CONTAINED = {ops.Lookup: self_contained.embedding, ops.Recurrent: self_contained.recurrent}
+DECODING = {
+    decoder.Positions: decoding.positions,
+    decoder.Rotate: decoding.rotate,
+    decoder.Attend: decoding.attend,
+    decoder.LastToken: decoding.last_token,
+}

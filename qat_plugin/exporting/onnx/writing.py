@@ -10,13 +10,13 @@ from onnx import TensorProto, helper
 
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover
-from qat_plugin.exporting.onnx import fusion, rounded_rows
+from qat_plugin.exporting.onnx import decoding, fusion, rounded_rows
 from qat_plugin.exporting.onnx.builder import Builder, Tensor, plain_order
 from qat_plugin.exporting.onnx.converter import convert
 from qat_plugin.exporting.onnx.declared_kernels import insert_qvalues
 from qat_plugin.exporting.onnx.large import move_out_if_large
 from qat_plugin.exporting.onnx.protos import in_order, rename, walk
-from qat_plugin.exporting.onnx.table import ROWS, SELF_CONTAINED
+from qat_plugin.exporting.onnx.table import DECODING, ROWS, SELF_CONTAINED
 from qat_plugin.ir import ops
 from qat_plugin.ir.program import Instruction, Program, Value
 from qat_plugin.lowering.biases import integer_biases
@@ -92,6 +92,8 @@ def write_model(job: Job, path: Path, *, packs: bool = False, for_an_engine: boo
     if not (in_integers or is_for_other_runtimes):
         fusion.keep_quantizers_apart(graph)
     model.opset_import[0].version = opset
+    if any(node.domain == decoding.DOMAIN for node in graph.node):
+        model.opset_import.add(domain=decoding.DOMAIN, version=1)
     helper.set_model_props(model, job.metadata.as_properties())
     return Written(model, path, program, builder.products, builder.qvalues, list(terms))
 
@@ -121,12 +123,17 @@ def _write(builder: Builder, node: Instruction, leftovers: list[Leftover], float
         builder.tensors[node.result] = result
     elif isinstance(node.op, ops.SelfContained) and (node.op.format or is_a_table) and node.op.exact:
         builder.dtype = builder.dtype if is_a_table else np.float32
-        names = SELF_CONTAINED[type(node.op)](builder, node)
-        builder.tensors.update({x: Tensor(name, plain_order(x)) for x, name in zip(node.outputs, names, strict=True)})
+        _name_results(builder, node, SELF_CONTAINED[type(node.op)](builder, node))
+    elif type(node.op) in DECODING:
+        _name_results(builder, node, DECODING[type(node.op)](builder, node))
     else:
         builder.dtype = np.float32
         leftovers.append(_leftover(builder, node, leftovers))
     builder.dtypes.update(dict.fromkeys(node.outputs, builder.dtype))
+
+
+def _name_results(builder: Builder, node: Instruction, names: list[str]) -> None:
+    builder.tensors.update({x: Tensor(name, plain_order(x)) for x, name in zip(node.outputs, names, strict=True)})
 
 
 def _suits_float16(builder: Builder, node: Instruction) -> bool:
