@@ -419,26 +419,7 @@ def build_for_training(model: keras.Model, batches: Any) -> None:
     if is_stock and (spec := getattr(batches, "element_spec", None)) is not None:
         # What fails here is left to the trace, whose error says more.
         with contextlib.suppress(Exception):
-            _build_from_known_outputs(model, spec)
-        with contextlib.suppress(Exception):
             model._symbolic_build(data_batch=spec)
-
-
-def _build_from_known_outputs(model: keras.Model, batch: Any) -> None:
-    """Build the metrics and the loss. Keras would trace the whole model for shapes that a Functional one knows."""
-    from keras.src.backend import compute_output_spec
-
-    if not isinstance(model, keras.Function) or any(None in output.shape[1:] for output in model.outputs):
-        return
-
-    def symbolic(like: Any) -> keras.KerasTensor | None:
-        return None if like is None else keras.KerasTensor((None, *like.shape[1:]), like.dtype)
-
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(symbolic, batch))
-    outputs = keras.tree.map_structure(symbolic, model._outputs_struct)
-    compute_output_spec(model.compute_metrics, x, y, outputs, sample_weight=weights)
-    if model._compile_loss is not None:
-        compute_output_spec(model._compile_loss, y, outputs, weights)
 
 
 def finish_progress(progress: keras.utils.Progbar) -> None:

@@ -279,3 +279,19 @@ def test_a_loop_starts_in_float_on_the_same_trace():
     history = qmodel.fit(x, Y, batch_size=40, epochs=2, verbose=0, callbacks=[QuantizationSchedule(start=0.5)]).history
     assert history["loss"][0] == pytest.approx(np.mean((model.predict(x) - Y) ** 2), rel=1e-5)
     assert history["loss"][1] != pytest.approx(history["loss"][0], rel=1e-4)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("nest", [lambda y: [y], lambda y: y, lambda y: {"y": y}], ids=["list", "bare", "dict"])
+def test_the_schedule_leaves_the_loss_and_the_metrics_as_they_are(nest):
+    """It builds them before the first step, and Keras would take a list of one output for the first example."""
+    inputs = keras.Input((6,))
+    model = keras.Model(inputs, nest(keras.layers.Dense(3, "softmax")(inputs)))
+    x, y = X, np.arange(len(X)) % 3
+    y = {"y": y} if isinstance(model.output, dict) else y
+    histories = []
+    for listed in [], [callbacks.QuantizationSchedule()]:
+        qmodel = qat.quantize(model, calibration_data=x)
+        qmodel.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        histories.append(qmodel.fit(x, y, epochs=2, shuffle=False, callbacks=listed, verbose=0).history)
+    assert histories[0] == histories[1]
