@@ -23,10 +23,7 @@ def export(name: str, folder: Path) -> None:
     import qat_plugin as qat
 
     task = pretrained.language_model(name, with_tokenizer=True)
-    for label, rules in ("ours", []), ("ours, 4-bit table", [qat.Rule("*token_embedding", block_size=64)]):
-        if not (folder / label).exists():
-            qmodel = qat.quantize(task, "w4-block", target="onnxruntime", rules=rules)
-            print(qat.export(qmodel, folder / label, format="onnx_genai"), flush=True)
+    print(qat.export(qat.quantize(task, "w4-block", target="onnxruntime"), folder, format="onnx_genai"), flush=True)
 
 
 def build(python: str, name: str, folder: Path) -> None:
@@ -65,10 +62,10 @@ def main() -> None:
     options = parser.parse_args()
 
     folder = options.folder / options.model
-    if not (folder / "ours, 4-bit table").exists():
-        export(options.model, folder)
-    if options.builder and options.model in _FOR_THE_BUILDER and not (folder / "the builder's").exists():
-        build(options.builder, _FOR_THE_BUILDER[options.model], folder / "the builder's")
+    if not (folder / "ours").exists():
+        export(options.model, folder / "ours")
+    if options.builder and options.model in _FOR_THE_BUILDER and not (folder / "builder").exists():
+        build(options.builder, _FOR_THE_BUILDER[options.model], folder / "builder")
     models = {path: on_one_thread(path) for path in sorted(folder.iterdir())}
     # They take turns, so that a busy machine slows them alike.
     rounds = [

@@ -154,7 +154,7 @@ def export(
     if mends := mends_of(qmodel):
         artifact.details["Mended with"] = tally(mends.values())
     artifact.details |= _metadata_details(job, format)
-    if graph.preprocess:
+    if graph.preprocess and not job.decoder:
         names = ", ".join(spec.name for spec in job.inputs)
         artifact.details["Preprocessor"] = f"not in the file, which takes what that gives: {names}"
     if artifact.fallbacks:
