@@ -290,7 +290,7 @@ def test_the_schedule_leaves_the_loss_and_the_metrics_as_they_are(nest):
     x, y = X, np.arange(len(X)) % 3
     y = {"y": y} if isinstance(model.output, dict) else y
     histories = []
-    for listed in [], [callbacks.QuantizationSchedule()]:
+    for listed in [], [qat.callbacks.QuantizationSchedule()]:
         qmodel = qat.quantize(model, calibration_data=x)
         qmodel.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
         histories.append(qmodel.fit(x, y, epochs=2, shuffle=False, callbacks=listed, verbose=0).history)
