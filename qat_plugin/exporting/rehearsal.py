@@ -75,12 +75,21 @@ def target_for_device(name: str, target: str | None) -> str:
 def try_on_device(qmodel: keras.Model, device: str, input_shape: Any = None) -> None:
     """Raises for a layer that the device cannot run. Warns of what else an export would refuse, or leave to the CPU."""
     format = format_for(qmodel, None, device)
-    options = {"device": device, "input_shape": input_shape}
-    try:
-        rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
-    except DeviceError:
-        raise
-    except QATError as error:
+
+    def failure(**options: Any) -> QATError | None:
+        options |= {"device": device, "input_shape": input_shape}
+        try:
+            rehearse(qmodel, Path(tempfile.gettempdir(), f"trial{SUFFIXES[format]}"), format, options)
+        except DeviceError:
+            raise
+        except QATError as error:
+            return error
+        return None
+
+    if error := failure():
+        if format == "litert":
+            # The way round a layer without an integer op is to leave it in float, if the device can run that.
+            failure(allow_fallback=True)
         warn(f"A trial of export(qmodel, device={device!r}) failed: {error}")
 
 

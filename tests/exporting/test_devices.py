@@ -96,6 +96,14 @@ def test_what_micro_lacks_is_told_by_layer_before_training(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@needs_micro
+@pytest.mark.filterwarnings("ignore:export will refuse")
+def test_what_no_converter_writes_is_refused_for_a_device():
+    model = chain((4, 4, 4, 2), layers.Dense(4), layers.MaxPooling3D(name="cubes"), layers.Dense(2))
+    with pytest.raises(qat.QATError, match="cubes"):
+        qat.quantize(model, device="micro")
+
+
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize(("name", "symbol"), [("net.h", "net"), ("2 größe*.cc", "model_2_gr_e")])
 @needs_micro

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from qat_plugin.errors import QATError, some
+from qat_plugin.errors import DeviceError, QATError, some
 from qat_plugin.exporting.job import Job
 from qat_plugin.exporting.leftovers import Leftover, function_of
 from qat_plugin.exporting.litert.flatbuffer import OP_NAMES, Builder, Tensor, subgraph_options
@@ -100,8 +100,9 @@ def _converted(function: Any, names: list[str]) -> Any:
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if "error" in line), str(error))
         names = [name for name in dict.fromkeys(names) if f'"{name}/' in str(error)] or names
-        remedy = "A loop needs batch_size" if "TensorList" in str(error) else "Take them out of the model"
-        raise QATError(
+        is_loop = "TensorList" in str(error)
+        remedy = "A loop needs batch_size" if is_loop else "Take them out of the model"
+        raise (QATError if is_loop else DeviceError)(
             f"TensorFlow's converter cannot write the float layers ({some(names)}): {cause[-300:]}. {remedy}, or "
             'use target="onnxruntime".'
         ) from error
