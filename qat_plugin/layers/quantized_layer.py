@@ -15,7 +15,7 @@ from qat_plugin.layers.learned_scale import add_gain, learner, with_gain
 from qat_plugin.layers.phase import Phase, either
 from qat_plugin.layers.plans import REMEDY, OtherPlanError
 from qat_plugin.layers.pruning import MayBePruned
-from qat_plugin.layers.updates import update
+from qat_plugin.layers.updates import catch_up, update
 from qat_plugin.layers.widening import Widenable
 from qat_plugin.numerics.adaptive_rounding import AdaptiveRounding, Moments
 from qat_plugin.numerics.channels import as_columns, map_channels, map_columns
@@ -232,6 +232,7 @@ class QuantizedLayer(Widenable, MayBeDormant, MayBePruned):
         self._refit(moves)
 
     def _refit(self, moves: Any) -> None:
+        catch_up(self.base_scale)
         weights = as_columns(ops.stop_gradient(self.latent_kernel()), self.channel_axes)
         peaks, spreads = peak_and_spread(weights, 0)
         if (norm_scales := self._norm_scales()) is not None:

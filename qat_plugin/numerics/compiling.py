@@ -36,5 +36,6 @@ def computed_once(tensors: Any) -> Any:
     else:
         from tensorflow.compiler.tf2xla.python import xla
 
-        finished = iter(xla.optimization_barrier(*given))
+        # TensorFlow raises if a gradient reaches the barrier, as one does from a persistent tape around the function.
+        finished = map(keras.ops.stop_gradient, xla.optimization_barrier(*given))
     return keras.tree.pack_sequence_as(tensors, [None if leaf is None else next(finished) for leaf in leaves])

@@ -22,6 +22,9 @@ def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
         import tensorflow as tf
 
         # Inlined, each call's ops would be optimized again, which takes longer than tracing them did.
-        return tf.function(function, autograph=False, reduce_retracing=True, experimental_attributes=NOT_INLINED)
+        traced = tf.function(function, autograph=False, reduce_retracing=True, experimental_attributes=NOT_INLINED)
+        # A model's first layers each bring a new type or rank, and TensorFlow would blame the user for those traces.
+        traced._omit_frequent_tracing_warning = True
+        return traced
 
     return functools.wraps(function)(lambda *args, **kwargs: shared()(*args, **kwargs))

@@ -12,8 +12,10 @@ import qat_plugin as qat
 from qat_plugin.layers.batch_norm import ScheduledBatchNorm
 from qat_plugin.layers.phase import Phase
 from qat_plugin.numerics import block_ends, origins
+from qat_plugin.numerics.compiling import computed_once
 from qat_plugin.numerics.fake_quant import fake_quantize, snap
 from qat_plugin.numerics.qtype import QType
+from qat_plugin.numerics.shared_trace import traced_once
 from tests.support import calibrated, inputs_for, quantizers, residual_net, throughout
 
 
@@ -64,6 +66,39 @@ def test_a_layer_that_is_called_twice_moves_twice():
     for each in model, qmodel:
         each(batch, training=True)
     np.testing.assert_allclose(qmodel.get_layer(norm.name).moving_mean, norm.moving_mean, rtol=0.02)
+
+
+def test_a_kernel_that_is_called_twice_gets_its_new_scales_once():
+    dense, x = layers.Dense(4, name="shared"), keras.Input((4,))
+    model = keras.Model(x, dense(dense(x)))
+    together, source = (qat.quantize(model, throughout("w4a4")) for _ in range(2))
+    alone = keras.Model(source.input, source.output)
+    before = together.get_layer("shared").base_scale.numpy()
+    for each in together, alone:
+        kernel = each.get_layer("shared").layer.kernel
+        kernel.assign(kernel * 4)
+        each(inputs_for(model), training=True)
+    after = together.get_layer("shared").base_scale.numpy()
+    np.testing.assert_allclose(after, source.get_layer("shared").base_scale, rtol=1e-5)
+    assert np.all(after > 2 * before)
+
+
+def test_a_persistent_tape_around_an_xla_function_passes_what_is_computed_once():
+    @tf.function(jit_compile=True)
+    def scaled(x):
+        (factor,) = computed_once([tf.stop_gradient(x + 1)])
+        return x * factor
+
+    x = tf.Variable(2.0)
+    with tf.GradientTape(persistent=True) as tape:
+        y = scaled(x)
+    assert float(tape.gradient(y, x)) == 3
+
+
+def test_a_shared_function_gives_no_warning_of_its_many_traces(caplog):
+    scaled = traced_once(lambda x, factor: x * factor)
+    assert [float(scaled(tf.ones(()), factor)) for factor in range(6)] == list(range(6))
+    assert "retracing" not in caplog.text
 
 
 def test_a_model_in_a_loop_of_a_graph_moves_in_each_turn():
