@@ -13,9 +13,9 @@ from qat_plugin.tracing.handlers import own_class
 from qat_plugin.tracing.keras_private import compile_arguments
 from qat_plugin.tracing.registry import is_from
 
-# How its tokenizers of byte pairs cut a text into words, whichever way the model's authors did.
+# Its tokenizers of byte pairs merge across a whole text. Cutting it into these words first seldom changes a token.
 _SPLIT_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+| ?\p{L}+| ?\p{N}+|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _SAMPLES = "a", "the quick brown fox", "It's 1,024 km (or so) away!", "one\ntwo\n\nthree", "Café crème, 東京"

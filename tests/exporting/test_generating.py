@@ -240,8 +240,8 @@ def test_the_command_writes_a_folder_that_takes_a_batch(small, tmp_path):
 
 def byte_pairs(models):
     tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "Ġ", "Ċ", "th", "the", "Ġa", *sorted({*TEXT} - {*" \n"})]
-    ids = {token: index for index, token in enumerate([*tokens, "H"])}
-    tokenizer = models.GPT2Tokenizer(ids, ["t h", "th e", "Ġ a"], unsplittable_tokens=tokens[:3])
+    ids = {token: index for index, token in enumerate([*tokens, "H", "Ġ1"])}
+    tokenizer = models.GPT2Tokenizer(ids, ["t h", "th e", "Ġ a", "Ġ 1"], unsplittable_tokens=tokens[:3])
     return models.GPT2CausalLMPreprocessor(tokenizer)
 
 
