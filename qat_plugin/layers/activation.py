@@ -212,7 +212,7 @@ class ActivationQuantizer(Widenable, Quantizer):
             self._log_error(inputs, range_for(batch, stored, moves, self.qtype, clips=True, lag=0.0))
         clips = self.learned or self.qtype.is_coarse
         used = range_for(batch, stored, moves, self.qtype, clips, self.ema_momentum)
-        # The update reads `scale`, and so comes after all that reads the old range.
+        # The update waits for `scale`, and with it for `used`. So XLA need not copy the old range before writing it.
         used, scale = computed_once((used, stored.scale))
         outputs = self._rounded(inputs, used, training, clips=clips or moves is not True)
         if observe:

@@ -57,7 +57,7 @@ _PENDING: ContextVar[_Pending | None] = ContextVar("pending_updates", default=No
 
 
 def _place() -> tuple[Any, ...]:
-    """A tensor cannot leave the graph of a loop or a branch, nor an assignment its StatelessScope."""
+    """The present StatelessScope and graph. An update cannot be put off beyond either, such as a loop's graph."""
     if keras.backend.backend() != "tensorflow":
         return (stateless_scope(),)
     import tensorflow as tf
@@ -122,7 +122,7 @@ def _apply(rule: Rule, settings: tuple[Any, ...], only_if: Any, updates: list[_U
 
 
 def _merged_with_old(by_role: Sequence[Sequence[keras.Variable]], new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-    """Each scalar's new value, as a choice. XLA writes dozens of these in one kernel, but has one for each slice."""
+    """`where(changed, new, old)` for each scalar. XLA writes dozens of those in one kernel, but no plain slices."""
     new, changed = computed_once((new, list(map(ops.not_equal, new, old))))
     choices = zip(by_role, map(ops.unstack, changed), map(ops.unstack, new), strict=True)
     return [list(map(ops.where, flags, values, map(read, variables))) for variables, flags, values in choices]

@@ -26,7 +26,7 @@ def after_covering(total: Any, rounded: Any) -> Any:
         result = tf.where(x <= 0, tf.constant(-0.0, x.dtype), rounded)
 
         def gradient(upstream: Any) -> Any:
-            # A skip's own rounded tensor is not kept, but the bytes of the quantizer beside it are.
+            # If `after_clipping` has the same sum, its bytes are kept anyway, and `result` need not be.
             kept = getattr(total, _KEPT, None)
             passes = tf.bitcast(result, f"int{8 * x.dtype.size}") >= 0 if kept is None else kept != _RECTIFIED
             return tf.where(passes, upstream, tf.zeros((), x.dtype))

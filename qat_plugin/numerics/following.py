@@ -53,7 +53,7 @@ class Range(NamedTuple):
 
 
 def covering(old: Range, needs: Sequence[Any], count: Any, high: int, lag: float) -> Range:
-    """The range to round a batch on: the one that `follow` will give, widened to cover the batch unless it is corrupt.
+    """The range to round a batch on: `old`, shrunk as in `follow`, and widened to cover a batch that is not corrupt.
 
     Each quantizer works this out before its next layer can run, so it leaves out all that only moves the state.
     """

@@ -15,12 +15,12 @@ _SPREAD_PER_EXAMPLE = 512
 
 
 class Batch(NamedTuple):
-    """What a range follows. An asymmetric type has two sides, the positive and the negative values, and others one."""
+    """A batch's statistics. An asymmetric type has two sides, the positive and the negative values, and others one."""
 
     # For each side, from every value.
     peaks: tuple[Any, ...]
     count: Any
-    # For each side of a coarse type, from a sample: the sum of its squares, and how many of its values are not zero.
+    # For each side of a coarse type: the sum of squares, and the count of nonzero values. Both may be of a sample.
     squares: tuple[Any, ...]
     nonzero: tuple[Any, ...]
 
