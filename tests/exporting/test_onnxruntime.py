@@ -185,6 +185,18 @@ def test_weights_alone_are_multiplied_in_integers_with_a_scale_for_each_token(tm
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(("factor", "dtype"), [(1e-4, np.float16), (1, np.float16), (1e8, np.float32)])
+def test_the_scales_of_blocks_are_stored_in_float16_if_they_fit(factor, dtype, tmp_path):
+    model = chain((128,), *(layers.Dense(128, use_bias=False, name=name) for name in "abc"))
+    model.get_layer("b").kernel.assign(model.get_layer("b").kernel * factor)
+    qmodel, x = qat.quantize(model, "w4-block", target="onnxruntime"), inputs_for(model)
+    path = export(qmodel, tmp_path).path
+    assert [each.dtype for each in constants(path) if each.shape == (2, 128)] == [dtype]
+    assert optimized_ops(path)["MatMulNBits"] == 3
+    assert error(outputs(qmodel, x), run(path, x)) < 0.02
+
+
+@pytest.mark.once
 def test_with_weights_alone_a_small_feature_counts_beside_a_large_one(tmp_path):
     model = dense_net()
     sizes = np.float32([100, 1, 1, 1, 1, 1])

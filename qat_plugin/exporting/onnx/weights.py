@@ -100,7 +100,12 @@ def _tied_table(builder: Builder, kernel: Weights) -> str | None:
 
 def _block_scales(builder: Builder, kernel: QuantizedArray, scales: np.ndarray) -> str:
     if not kernel.qtype.is_float:
-        return builder.constant(scales) if builder.in_integers else builder.own_constant(scales.astype(builder.dtype))
+        if not builder.in_integers:
+            return builder.own_constant(scales.astype(builder.dtype))
+        if scales.max() > float(np.finfo(np.float16).max):
+            return builder.constant(scales)
+        # These are exact in float16. The runtime folds the Cast on loading.
+        return builder.node("Cast", builder.constant(scales, np.float16), to=TensorProto.FLOAT)
     unit = unit_of_scales(float(scales.max()))
     return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))
 
