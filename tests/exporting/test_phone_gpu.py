@@ -196,6 +196,14 @@ def test_a_function_of_16_bits_in_float16(function, worker, tmp_path):
     assert max(differences(worker, report, x, float32=False)) < 0.01
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("size", "is_told"), [(1, False), (1e6, True)])
+def test_values_beyond_float16_are_told(size, is_told, tmp_path):
+    model = between_kernels((5, 7), layers.ReLU())
+    report = exported(model, tmp_path, inputs_for(model, 4) * size)
+    assert ("precision to float32" in report.details[gpu.KEY]) == is_told
+
+
 @pytest.mark.parametrize(("scheme", "lacks"), [("w4a4", "int8_weights=True"), ("w8a8", "loops")])
 def test_packed_convolutions_and_loops_are_told(scheme, lacks, worker, tmp_path):
     stack = [layers.Conv1D(6, 3), layers.Conv1D(6, 3), layers.GRU(5) if lacks == "loops" else layers.Flatten()]

@@ -41,7 +41,7 @@ def note(builder: Builder, largest_value: float = 0.0) -> dict[str, str]:
             "It runs the largest stretch without those, and the CPU does the rest",
             *(remedy for what, remedy in _REMEDIES.items() if what in lacking),
         ]
-    if largest_value > np.finfo(np.float16).max:
+    if largest_value > float(np.finfo(np.float16).max):
         sentences.append(f"Values reach {largest_value:.3g}, beyond float16, so set its precision to float32")
     return {KEY: ". ".join(sentences)}
 
