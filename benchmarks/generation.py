@@ -1,34 +1,41 @@
-"""How fast a language model generates in ONNX Runtime GenAI, beside the int4 model of that runtime's own builder."""
+"""A language model's speed and perplexity in ONNX Runtime GenAI, beside those of that runtime's own builder."""
 
 import argparse
+import itertools
 import json
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime_genai as genai
+import pretrained
+
+import qat_plugin as qat
+from qat_plugin.tables import text_table
 
 _CONTEXTS = 32, 512
 _TOKENS = 16
 # The builder has no GPT-2.
 _FOR_THE_BUILDER = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_RULES = {"ours": [], "ours-4-bit-table": [qat.Rule("*token_embedding", block_size=64)]}
 
 
-def export(name: str, folder: Path) -> None:
-    """Without calibration, which changes no speed."""
-    import pretrained
-
-    import qat_plugin as qat
-
+def export(name: str, rules: list[qat.Rule], calibration: Any, folder: Path) -> None:
     task = pretrained.language_model(name, with_tokenizer=True)
-    print(qat.export(qat.quantize(task, "w4-block", target="onnxruntime"), folder, format="onnx_genai"), flush=True)
+    # The passages are tokens already.
+    preprocessor, task.preprocessor = task.preprocessor, None
+    qmodel = qat.quantize(task, "w4-block", target="onnxruntime", rules=rules, calibration_data=calibration)
+    qmodel.preprocessor = preprocessor
+    print(qat.export(qmodel, folder, format="onnx_genai"), flush=True)
 
 
-def build(python: str, name: str, folder: Path) -> None:
-    command = [python, "-m", "onnxruntime_genai.models.builder", "-m", name, "-o", folder, "-p", "int4", "-e", "cpu"]
-    subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+def build(python: str, name: str, precision: str, folder: Path) -> None:
+    command = [python, "-m", "onnxruntime_genai.models.builder", "-m", name, "-p", precision, "-e", "cpu"]
+    with tempfile.TemporaryDirectory() as cache:
+        subprocess.run([*command, "-o", folder, "-c", cache, "--extra_options", "hf_token=false"], check=True)
 
 
 def on_one_thread(folder: Path) -> Any:
@@ -53,29 +60,49 @@ def seconds(model: Any, context: int) -> tuple[float, float]:
     return prompted - start, (time.process_time() - prompted) / _TOKENS
 
 
+def perplexity(model: Any, passages: np.ndarray) -> float:
+    """The tokens go in one at a time, through the kernels that generate."""
+    losses = []
+    for passage in passages:
+        options = genai.GeneratorParams(model)
+        options.set_search_options(max_length=len(passage) + 1)
+        generator = genai.Generator(model, options)
+        for token, following in itertools.pairwise(passage):
+            generator.append_tokens([token])
+            logits = generator.get_logits().ravel()
+            losses.append(np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[following])
+    return float(np.exp(np.mean(losses)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["distilgpt2", "smollm2"])
+    parser.add_argument("text", type=Path)
     parser.add_argument("folder", type=Path, help="for the models. Those that are there already are used as they are")
     parser.add_argument("--builder", metavar="PYTHON", help="one with onnxruntime-genai, onnx-ir, torch, transformers")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
 
     folder = options.folder / options.model
-    if not (folder / "ours").exists():
-        export(options.model, folder / "ours")
-    if options.builder and options.model in _FOR_THE_BUILDER and not (folder / "builder").exists():
-        build(options.builder, _FOR_THE_BUILDER[options.model], folder / "builder")
+    _, calibration, scored = pretrained.passages(options.model, options.text)
+    for name, rules in _RULES.items():
+        if not (folder / name).exists():
+            export(options.model, rules, calibration, folder / name)
+    for precision in ("int4", "fp32") if options.builder and options.model in _FOR_THE_BUILDER else ():
+        if not (folder / f"builder-{precision}").exists():
+            build(options.builder, _FOR_THE_BUILDER[options.model], precision, folder / f"builder-{precision}")
     models = {path: on_one_thread(path) for path in sorted(folder.iterdir())}
     # They take turns, so that a busy machine slows them alike.
     rounds = [
         [[seconds(model, each) for each in _CONTEXTS] for model in models.values()] for _ in range(options.rounds)
     ]
-    print(f"{'':<20}{'MB':>6}{'tokens/s after 32':>20}{'after 512':>12}{'512 over 32':>14}{'prompt of 512':>16}")
-    for path, (short, long) in zip(models, np.median(rounds, axis=0), strict=True):
+    rows = []
+    for (path, model), (short, long) in zip(models.items(), np.median(rounds, axis=0), strict=True):
         size = sum(file.stat().st_size for file in path.glob("model.onnx*")) / 1e6
-        speeds = f"{1 / short[1]:>20.1f}{1 / long[1]:>12.1f}{long[1] / short[1]:>13.2f}×{long[0]:>14.2f} s"
-        print(f"{path.name:<20}{size:>6.0f}{speeds}")
+        figures = size, perplexity(model, scored["token_ids"]), 1 / short[1], 1 / long[1], long[1] / short[1], long[0]
+        rows.append([path.name, *(f"{each:.2f}" for each in figures)])
+    columns = ["", "MB", "Perplexity", "Tokens/s after 32", "After 512", "512 over 32", "Seconds for a prompt of 512"]
+    print(text_table(columns, rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pretrained import guarded, rows
 
 import qat_plugin as qat
 
-_LENGTH, _CALIBRATION_PASSAGES, _SCORED_PASSAGES, _BATCH = 128, 64, 32, 4
+_BATCH = 4
 
 
 class Scorer:
@@ -31,7 +31,7 @@ class Scorer:
 
     def run(self, name: str, run: side_by_side.Run, note: str = "") -> None:
         losses, divergences = [], []
-        for index in range(_SCORED_PASSAGES):
+        for index in range(len(self._passages["token_ids"])):
             x = rows(self._passages, [index])
             ours = np.asarray(keras.ops.log_softmax(run(x)[0, :-1]))
             if not self._perplexities:
@@ -63,7 +63,8 @@ def score_files(qmodel: keras.Model, scorer: Scorer) -> None:
 
 def keras_gptq(model: keras.Model, calibration: Any) -> keras.Model:
     """In place. It has zero points, and leaves the embedding and the head in float."""
-    sizes = {"num_samples": _CALIBRATION_PASSAGES, "sequence_length": _LENGTH, "group_size": 64}
+    count, length = calibration["token_ids"].shape
+    sizes = {"num_samples": count, "sequence_length": length, "group_size": 64}
     config = keras.quantizers.GPTQConfig(calibration["token_ids"], np.asarray, activation_order=True, **sizes)
     model.quantize("gptq", config=config)
     return model
@@ -83,11 +84,8 @@ def main() -> None:
     keras.config.disable_interactive_logging()
     keras.utils.set_random_seed(0)
 
-    passages = pretrained.passages(options.model, options.text, _LENGTH)
-    tenth, random = len(passages["token_ids"]) // 10, np.random.default_rng(0)
-    train = rows(passages, random.permutation(8 * tenth))
-    scorer = Scorer(rows(passages, (8 if options.holdout else 9) * tenth + random.permutation(tenth)))
-    model, calibration = pretrained.language_model(options.model), rows(train, slice(-_CALIBRATION_PASSAGES, None))
+    train, calibration, scored = pretrained.passages(options.model, options.text, options.holdout)
+    model, scorer = pretrained.language_model(options.model), Scorer(scored)
     scorer.model("float", model)
     if set(options.methods) - {"w8a8", "default"}:
         scorer.model("nearest", qat.quantize(model, "w4-block"))

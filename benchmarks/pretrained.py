@@ -22,6 +22,7 @@ if not hasattr(backend, "get_keras_mask"):
 from keras_hub import models
 
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_LENGTH, _CALIBRATION_PASSAGES, _SCORED_PASSAGES = 128, 64, 32
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -85,11 +86,15 @@ def sst2(file: Path, length: int = 64) -> tuple[dict[str, np.ndarray], np.ndarra
     return {key: np.array(value, "int32") for key, value in inputs.items()}, np.array(labels, "int32")
 
 
-def passages(name: str, file: Path, length: int) -> dict[str, np.ndarray]:
-    """The text, cut into pieces of so many tokens."""
+def passages(name: str, file: Path, holdout: bool = False) -> list[dict[str, np.ndarray]]:
+    """For training and for calibration, from the text's first eight tenths, and for scores, from its last or ninth."""
     ids = np.array(_tokenizer(LANGUAGE_MODELS[name]).encode(file.read_text("utf-8")).ids, "int32")
-    ids = ids[: len(ids) // length * length].reshape(-1, length)
-    return {"token_ids": ids, "padding_mask": np.ones_like(ids)}
+    ids = ids[: len(ids) // _LENGTH * _LENGTH].reshape(-1, _LENGTH)
+    tenth, random = len(ids) // 10, np.random.default_rng(0)
+    train = ids[random.permutation(8 * tenth)]
+    scored = ids[(8 if holdout else 9) * tenth + random.permutation(tenth)]
+    parts = train, train[-_CALIBRATION_PASSAGES:], scored[:_SCORED_PASSAGES]
+    return [{"token_ids": part, "padding_mask": np.ones_like(part)} for part in parts]
 
 
 def rows(inputs: Any, which: Any) -> Any:
