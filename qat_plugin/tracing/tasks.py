@@ -71,8 +71,8 @@ def add_forgotten_flags(config: Any, models: Sequence[keras.Layer]) -> None:
 
 
 def is_language_model(model: Any) -> bool:
-    """Whether it is a task that continues a text."""
-    return _is_a(model, "CausalLM")
+    """Whether it is a task that continues a text, and has no encoder."""
+    return _is_a(model, "CausalLM") and not _is_a(model, "Seq2SeqLM")
 
 
 def vocabulary_of(model: Any) -> Vocabulary | None:
