@@ -84,7 +84,8 @@ class Sensitivity:
         on, off = self.rounded[layer], self.unrounded[layer]
         if isinstance(on, RoundedValues) and keras.backend.backend() == "tensorflow":
             settings = ops.stack([ops.cast(is_on, "float32"), on.scale, on.zero_point])
-            return lambda _, x: ops.reshape(_rounded_if(x, settings, on.qtype), ops.shape(x))
+            # A trace that serves several ranks has none, and rounding to FP8 or FP4 needs one.
+            return lambda _, x: ops.reshape(_rounded_if(ops.ravel(x), settings, on.qtype), ops.shape(x))
         return lambda *args: ops.where(is_on, on(*args), off(*args))
 
     def _root_if_probabilities(self, output: Tensor, values: Any) -> Any:
