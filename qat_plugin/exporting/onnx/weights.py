@@ -39,10 +39,9 @@ def weights(builder: Builder, node: Instruction, kernel: Weights, order: tuple[i
     qvalues = tied or stored_qvalues(builder, kernel, order)
     if size := kernel.format.block_size:
         scales = _block_scales(builder, kernel, kernel.scales.transpose(order))
-        if builder.in_integers:
+        if builder.in_integers and not tied:
             # ONNX Runtime leaves a kernel in float if another reads the same integers or the same scales.
-            qvalues = qvalues if tied else builder.unshared(qvalues, len(order))
-            scales = builder.unshared(scales, len(order))
+            qvalues = builder.unshared(qvalues, len(order))
         return builder.node("DequantizeLinear", qvalues, scales, axis=order.index(0), block_size=size)
     if builder.in_integers and _is_best_in_float(builder.program, node):
         factors = spread(kernel.scales.squeeze(), kernel.qvalues.transpose(order).shape, [axis])
@@ -99,15 +98,14 @@ def _tied_table(builder: Builder, kernel: Weights) -> str | None:
 
 
 def _block_scales(builder: Builder, kernel: QuantizedArray, scales: np.ndarray) -> str:
-    if not kernel.qtype.is_float:
-        if not builder.in_integers:
-            return builder.own_constant(scales.astype(builder.dtype))
-        if scales.max() > float(np.finfo(np.float16).max):
-            return builder.constant(scales)
-        # These are exact in float16. The runtime folds the Cast on loading.
-        return builder.node("Cast", builder.constant(scales, np.float16), to=TensorProto.FLOAT)
-    unit = unit_of_scales(float(scales.max()))
-    return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))
+    if kernel.qtype.is_float:
+        unit = unit_of_scales(float(scales.max()))
+        return builder.node("DequantizeLinear", builder.small_constant(scales / unit, FP8), builder.constant(unit))
+    if not builder.in_integers:
+        return builder.own_constant(scales.astype(builder.dtype))
+    # They are exact in float16, if they fit. The runtime folds the Cast on loading.
+    dtype = np.float16 if scales.max() <= float(np.finfo(np.float16).max) else np.float32
+    return builder.node("Cast", builder.unshared(builder.constant(scales, dtype), scales.ndim), to=TensorProto.FLOAT)
 
 
 def _dequantized(
