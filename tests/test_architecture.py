@@ -39,6 +39,7 @@ WRITERS = "decoding", "devices", "genai", "litert", "onnx", "stablehlo", "tensor
 # Private names of named tuples, of our tables, of TensorFlow, of tf2onnx and of LiteRT.
 OF_OTHERS = {"_make", "_replace", "_table", "_clone", "_id", "_is_stateful", "_get_optimizers", "_get_ops_details"}
 OF_OTHERS |= {"_handle_node_having_branches", "_handle_nhwc_tranpose", "_remove_useless_tranpose"}
+OF_OTHERS |= {"_omit_frequent_tracing_warning"}
 FIELDS_OF_KERAS = {name for name in vars(keras.Model()) if name.startswith("_")}
 OF_FRAMES = {"_getframe", "_current_frames", "currentframe", "getouterframes", "getinnerframes", "findCaller"}
 OF_FRAMES |= {"inspect.stack", "inspect.trace", "walk_stack", "extract_stack", "format_stack", "walk_tb", "extract_tb"}
