@@ -1,5 +1,6 @@
 """Without labels, logits are known as class scores however the model ends."""
 
+import keras
 import pytest
 from keras import layers
 
@@ -23,3 +24,13 @@ def test_logits_have_classes_to_agree_on(ending):
     matches = ClassMatches(trace_quantized(qmodel, "export"))
     matches.add(scores, scores, None)
     assert matches.shares()["top1_agreement"] == 1
+
+
+@pytest.mark.parametrize(("activation", "agreement"), [(None, None), ("softmax", 1)])
+def test_the_first_of_two_heads_has_classes_only_behind_a_softmax(activation, agreement):
+    x = keras.Input((6,))
+    qmodel = qat.quantize(keras.Model(x, [layers.Dense(4, activation)(x), layers.Dense(1)(x)]), "w8")
+    first, _ = outputs(qmodel, inputs_for(qmodel))
+    matches = ClassMatches(trace_quantized(qmodel, "export"))
+    matches.add(first, first, None)
+    assert matches.shares()["top1_agreement"] == agreement

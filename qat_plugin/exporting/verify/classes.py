@@ -49,6 +49,8 @@ class ClassMatches:
     def __init__(self, graph: Graph) -> None:
         self._activation = output_activation(graph, graph.outputs[0])
         self._last_op = _last_op(graph)
+        # The first of several heads may as well give a detector's boxes.
+        self._may_give_logits = _may_give_logits(self._last_op) and len(graph.outputs) == 1
         self._counts: dict[str, Any] = defaultdict(int)
         self._has_classes: bool | None = None
 
@@ -87,7 +89,7 @@ class ClassMatches:
             return self._activation == "softmax" and values.ndim > 1 and values.shape[-1] > 1
         is_one_vector_each = values.size == len(values) * values.shape[-1]
         labels_allow_classes = labels is None or tree.is_nested(labels)
-        if not (is_one_vector_each and labels_allow_classes and _may_give_logits(self._last_op)):
+        if not (is_one_vector_each and labels_allow_classes and self._may_give_logits):
             return False
         sizes = np.abs(values.astype(float)).reshape(len(values), -1).mean(0)
         typical = np.median(sizes)
