@@ -110,7 +110,7 @@ def follow(old: Range, needs: Any, count: Any, high: int, lag: float) -> Range:
 
     # Averaged weights still give the large values, so their range goes on shrinking as they catch up.
     restarts = is_first | has_grown | (has_shrunk & (lag == 0))
-    seen = ops.where(below, old.seen, _next_wait(old))
+    seen = ops.where(below, _wait_after_short_batch(old, shortfall, count), _next_wait(old))
     seen = ops.where(recurs | is_sudden, MEMORY, seen)
     seen = ops.where(restarts, 1.0, seen)
     outliers = ops.where(restarts | recurs, 0.0, outliers)
@@ -140,6 +140,13 @@ def _drifted(ends: Any, needs: Any, count: Any, lag: float) -> Any:
     harmless = 1.0 + ops.minimum(ops.sqrt(count / _VALUES_FOR_HALF), 1.0) / 2
     clipped = ops.relu(needs / harmless - ends)
     return average + ops.minimum(clipped * _HASTE, ops.sum(ends, 0) * _MAX_GROWTH)
+
+
+def _wait_after_short_batch(old: Range, shortfall: Any, count: Any) -> Any:
+    """A steady tensor with heavy tails has a batch far short now and then. So it takes several of those in a row."""
+    starts_again = (shortfall <= _SLACK * _tails(count)) & (old.seen >= _LEAST_WAIT)
+    run = 1.0 - ops.minimum(old.outliers, 0.0)
+    return ops.where(starts_again, ops.clip(run + _LEAST_WAIT, old.seen, MEMORY), old.seen)
 
 
 def _next_wait(old: Range) -> Any:

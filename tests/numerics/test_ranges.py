@@ -82,11 +82,13 @@ def follow(targets, *, learned=False, bits=8, count=2**15, ema_momentum=0.0):
         ([2] * 5 + [1e6, 2, 2] * 5, 2),
         ([60] * 100 + [2] * 100, 2),
         ([60] * 100 + [2] * 99, 60),
+        ([8] * 100 + [3] * 7 + [1.5], 8),
+        ([8] * 100 + [3] * 7 + [1.5] * 8, 1.5),
     ],
     ids=[
         *("first", "stray batches", "stray first batch", "lasting change", "a rare value is found"),
         *("a rare value is kept", "strays far apart", "frequent bad batches", "a value that is gone"),
-        "sorted data",
+        *("sorted data", "one batch far short by chance", "far short for good"),
     ],
 )
 def test_tracking(targets, expected):
@@ -99,6 +101,15 @@ def test_tracking(targets, expected):
 def test_a_range_keeps_up_with_a_hundredfold_change(steps, factor, options, least, most):
     targets = [1] * 100 + list(np.geomspace(1, factor, steps)) + [factor] * 10
     assert least < follow(targets, **options) / factor < most
+
+
+def test_the_range_of_a_steady_tensor_with_heavy_tails_never_collapses():
+    peaks = np.exp(0.4 * np.random.default_rng(0).normal(size=(300, 1, 200))).astype("float32")
+    state = following.Range(tf.fill([200], 2.5), None, tf.fill([200], following.MEMORY), tf.zeros(200))
+    step = tf.function(lambda old, needs: following.follow(old, needs, tf.fill([200], 2048.0), 127, 0.0))
+    for needs in peaks:
+        state = step(state, needs)
+        assert np.min(state.scale) > np.percentile(peaks, 90)
 
 
 def test_a_small_batch_is_covered_soon_but_a_lone_one_adds_little():
