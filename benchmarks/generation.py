@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime_genai as genai
 import pretrained
+from language import distil
 
 import qat_plugin as qat
 from qat_plugin.tables import text_table
@@ -20,16 +21,25 @@ _CONTEXTS = 32, 512
 _TOKENS = 16
 # The builder has no GPT-2.
 _FOR_THE_BUILDER = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-_RULES = {"ours": [], "ours-4-bit-table": [qat.Rule("*token_embedding", block_size=64)]}
+# The second is the builder's own format.
+_RULES = {"default": [], "blocks-of-32": [qat.Rule("*", block_size=32)]}
 
 
-def export(name: str, rules: list[qat.Rule], calibration: Any, folder: Path) -> None:
+def export(name: str, variant: str, train: Any, calibration: Any, folder: Path) -> None:
+    """The calibrated model, and the distilled one."""
     task = pretrained.language_model(name, with_tokenizer=True)
     # The passages are tokens already.
     preprocessor, task.preprocessor = task.preprocessor, None
-    qmodel = qat.quantize(task, "w4-block", target="onnxruntime", rules=rules, calibration_data=calibration)
-    qmodel.preprocessor = preprocessor
-    print(qat.export(qmodel, folder, format="onnx_genai"), flush=True)
+    qmodel = qat.quantize(task, "w4-block", target="onnxruntime", rules=_RULES[variant], calibration_data=calibration)
+
+    def write(stage: str) -> None:
+        qmodel.preprocessor = preprocessor
+        print(qat.export(qmodel, folder / f"{variant}-{stage}", format="onnx_genai"), flush=True)
+        qmodel.preprocessor = None
+
+    write("calibrated")
+    distil(qmodel, task, train)
+    write("distilled")
 
 
 def build(python: str, name: str, precision: str, folder: Path) -> None:
@@ -84,10 +94,10 @@ def main() -> None:
     options = parser.parse_args()
 
     folder = options.folder / options.model
-    _, calibration, scored = pretrained.passages(options.model, options.text)
-    for name, rules in _RULES.items():
-        if not (folder / name).exists():
-            export(options.model, rules, calibration, folder / name)
+    train, calibration, scored = pretrained.passages(options.model, options.text)
+    for variant in _RULES:
+        if not (folder / f"{variant}-distilled").exists():
+            export(options.model, variant, train, calibration, folder)
     for precision in ("int4", "fp32") if options.builder and options.model in _FOR_THE_BUILDER else ():
         if not (folder / f"builder-{precision}").exists():
             build(options.builder, _FOR_THE_BUILDER[options.model], precision, folder / f"builder-{precision}")

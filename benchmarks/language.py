@@ -15,7 +15,7 @@ from pretrained import guarded, rows
 
 import qat_plugin as qat
 
-_BATCH = 4
+_BATCH, _STEPS, _RATE = 4, 60, 3e-5
 
 
 class Scorer:
@@ -45,11 +45,11 @@ class Scorer:
         print(f"{name:<20}{found[name]:8.2f}  KL {np.mean(divergences):.4f}  {note}", flush=True)
 
 
-def distil(qmodel: keras.Model, model: keras.Model, passages: Any, options: argparse.Namespace) -> None:
-    rate = keras.optimizers.schedules.CosineDecay(options.rate, options.steps)
-    qmodel.compile(keras.optimizers.Adam(rate), weighted_metrics=None, jit_compile=False)
+def distil(qmodel: keras.Model, model: keras.Model, passages: Any, steps: int = _STEPS, rate: float = _RATE) -> None:
+    decay = keras.optimizers.schedules.CosineDecay(rate, steps)
+    qmodel.compile(keras.optimizers.Adam(decay), weighted_metrics=None, jit_compile=False)
     callbacks = [qat.callbacks.Distillation(model, temperature=1)]
-    qmodel.fit(rows(passages, slice(options.steps * _BATCH)), batch_size=_BATCH, callbacks=callbacks, verbose=0)
+    qmodel.fit(rows(passages, slice(steps * _BATCH)), batch_size=_BATCH, callbacks=callbacks, verbose=0)
 
 
 def score_files(qmodel: keras.Model, scorer: Scorer) -> None:
@@ -77,8 +77,8 @@ def main() -> None:
     parser.add_argument(
         "--methods", nargs="*", choices=(methods := ["w4-block", "table", "w8a8", "default", "gptq"]), default=methods
     )
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--rate", type=float, default=3e-5)
+    parser.add_argument("--steps", type=int, default=_STEPS)
+    parser.add_argument("--rate", type=float, default=_RATE)
     parser.add_argument("--holdout", action="store_true", help="score the tenth before the last, to choose settings")
     options = parser.parse_args()
     keras.config.disable_interactive_logging()
@@ -93,7 +93,7 @@ def main() -> None:
         qmodel, guard = guarded(model, "w4-block", calibration, target="onnxruntime")
         scorer.model("calibrated", qmodel, f"guard: {guard}")
         if options.steps:
-            distil(qmodel, model, train, options)
+            distil(qmodel, model, train, options.steps, options.rate)
             scorer.model("distilled", qmodel)
         score_files(qmodel, scorer)
         del qmodel
