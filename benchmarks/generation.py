@@ -21,8 +21,12 @@ _CONTEXTS = 32, 512
 _TOKENS = 16
 # The builder has no GPT-2.
 _FOR_THE_BUILDER = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-# The second is the builder's own format.
-_RULES = {"default": [], "blocks-of-32": [qat.Rule("*", block_size=32)]}
+_RULES = {
+    "default": [],
+    "4-bit-table": [qat.Rule("*token_embedding", block_size=64)],
+    # The builder's own format.
+    "blocks-of-32": [qat.Rule("*", block_size=32)],
+}
 
 
 def export(name: str, variant: str, train: Any, calibration: Any, folder: Path) -> None:
@@ -90,12 +94,13 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("folder", type=Path, help="for the models. Those that are there already are used as they are")
     parser.add_argument("--builder", metavar="PYTHON", help="one with onnxruntime-genai, onnx-ir, torch, transformers")
+    parser.add_argument("--variants", nargs="+", choices=_RULES, default=list(_RULES))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
 
     folder = options.folder / options.model
     train, calibration, scored = pretrained.passages(options.model, options.text)
-    for variant in _RULES:
+    for variant in options.variants:
         if not (folder / f"{variant}-distilled").exists():
             export(options.model, variant, train, calibration, folder)
     for precision in ("int4", "fp32") if options.builder and options.model in _FOR_THE_BUILDER else ():
