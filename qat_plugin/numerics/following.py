@@ -122,9 +122,13 @@ def _tails(count: Any) -> Any:
     return ops.sqrt(math.log(_ENOUGH_VALUES) / ops.log(ops.clip(count, 8.0, _ENOUGH_VALUES)))
 
 
+def _is_far_short(shortfall: Any, count: Any) -> Any:
+    return shortfall > _SLACK * _tails(count)
+
+
 def _wait(old: Range, shortfall: Any, count: Any) -> Any:
     """How many batches in a row must fall so far short before the range shrinks to them."""
-    wait = ops.where(shortfall > _SLACK * _tails(count), old.seen, MEMORY)
+    wait = ops.where(_is_far_short(shortfall, count), old.seen, MEMORY)
     wait = ops.where((shortfall > _ALIEN_FACTOR) | (old.seen < _LEAST_WAIT), _PATIENCE, wait)
     return ops.clip(_TELLING_VALUES / count, wait, MEMORY)
 
@@ -144,7 +148,7 @@ def _drifted(ends: Any, needs: Any, count: Any, lag: float) -> Any:
 
 def _wait_after_short_batch(old: Range, shortfall: Any, count: Any) -> Any:
     """A steady tensor with heavy tails has a batch far short now and then. So it takes several of those in a row."""
-    starts_again = (shortfall <= _SLACK * _tails(count)) & (old.seen >= _LEAST_WAIT)
+    starts_again = ~_is_far_short(shortfall, count) & (old.seen >= _LEAST_WAIT)
     run = 1.0 - ops.minimum(old.outliers, 0.0)
     return ops.where(starts_again, ops.clip(run + _LEAST_WAIT, old.seen, MEMORY), old.seen)
 
