@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import onnxruntime_genai as genai
 import pretrained
@@ -83,8 +84,7 @@ def perplexity(model: Any, passages: np.ndarray) -> float:
         generator = genai.Generator(model, options)
         for token, following in itertools.pairwise(passage):
             generator.append_tokens([token])
-            logits = generator.get_logits().ravel()
-            losses.append(np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[following])
+            losses.append(-float(keras.ops.log_softmax(generator.get_logits().ravel())[following]))
     return float(np.exp(np.mean(losses)))
 
 
