@@ -132,20 +132,23 @@ def test_a_batch_of_another_size_does_not_shrink_the_sample(qmodel, sizes, limit
 
 @pytest.mark.parametrize("can_jump", [True, False])
 def test_a_dataset_decodes_only_the_sample_where_it_can_jump(qmodel, can_jump):
-    decoded = tf.Variable(0)
+    size = 8192
+    decoded = tf.Variable(tf.zeros(size, "int32"))
 
     def decode(index):
-        decoded.assign_add(1)
+        decoded.scatter_nd_add([[index]], [1])
         return tf.fill([6], tf.cast(index, "float32")), index
 
-    indices = tf.data.Dataset.range(1024)
+    indices = tf.data.Dataset.range(size)
     if not can_jump:
-        indices = indices.filter(lambda _: True).apply(tf.data.experimental.assert_cardinality(1024))
+        indices = indices.filter(lambda _: True).apply(tf.data.experimental.assert_cardinality(size))
     data = indices.map(decode, num_parallel_calls=2).batch(8).prefetch(1)
     batches = list(Batches(data, trace_quantized(qmodel, "calibrate"), "The data", 64))
-    assert batches[-1].labels[0] > 800
+    assert int(batches[-1].labels[0]) > 0.8 * size
     assert all(np.array_equal(batch.inputs[0][:, 0], batch.labels) for batch in batches)
-    assert (int(decoded) < 128) == can_jump
+    sampled = np.bincount(np.concatenate([batch.labels for batch in batches]), minlength=size)
+    # How far tf.data reads ahead of the first batch depends on timing, so the start is not counted.
+    assert np.array_equal(decoded[size // 2 :], sampled[size // 2 :]) == can_jump
 
 
 def test_the_trials_of_tune_take_no_pass_of_their_own_over_the_data():
