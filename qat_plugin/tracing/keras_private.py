@@ -493,6 +493,13 @@ def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def updaters(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> list[keras.Optimizer]:
+    """The optimizer or, if it wraps others, those that would update `variables`. It need not be built."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    choose = getattr(optimizer, "_optimizer_map", None)
+    return [optimizer] if choose is None else list(map(choose, variables))
+
+
 def unbuilt_twin(optimizer: keras.Optimizer) -> keras.Optimizer:
     """One that makes the same variables. A stock schedule stands in for the user's, which may have no config."""
     if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:

@@ -140,6 +140,9 @@ def learn(model, y, run, folder, callbacks=(), x=X):
     """The root of each epoch's loss, and the outputs afterwards."""
     freeze_parts(model, run)
     model.compile(optimizer_for(run), "mse")
+    if run.optimizer == "ScheduleFreeAdamW":
+        # If `fit` builds it, it starts from zeros and not from the weights, in float too.
+        model.optimizer.build(model.trainable_variables)
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH).cache().repeat()
     options = {"steps_per_epoch": STEPS, "shuffle": False, "verbose": 0, "callbacks": list(callbacks)}
     losses = []
@@ -192,6 +195,7 @@ COVERING = [
     once(Run("SGD", "plain", 0.01, "zeros", "head")),
     once(Run("ScheduleFreeAdamW", "plain", 100, "trained", "front", keep_class=True)),
     once(Run("MultiOptimizer", "decay", 0.01, "new head", "head")),
+    once(Run("MultiOptimizer", "ema", 0.01, "trained", "head")),
 ]
 
 
