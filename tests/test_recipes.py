@@ -43,6 +43,8 @@ def run(script):
         # Under fresh batch norms, the signal of a deep random network would vanish or explode.
         for norm in layers_of(model, keras.layers.BatchNormalization):
             norm.momentum = 0.0
+            # At zero, it would amplify rounding as no trained network does, and export would refuse it.
+            norm.beta.assign(norm.beta + 1.5)
         model(np.random.default_rng(0).uniform(-reach, reach, (16, 32, 32, 3)).astype("float32"), training=True)
         model.save_weights("start.weights.h5")
         small = ["--weights=start.weights.h5", "--size=32", "--batch-size=4", "--epochs=1"]
@@ -120,7 +122,8 @@ def test_transfer_learning_gains_from_fine_tuning(script, monkeypatch, capsys):
 @pytest.mark.allow_minor_warnings
 def test_transfer_learning_takes_mobilenet_and_a_folder(run, tmp_path):
     photos = write_folder(tmp_path / "photos", each=4, size=40)
-    names = run("transfer_learning.py", keras.applications.MobileNet, photos, include_top=False)
+    # Two steps have no warm-up, and at the usual rate the last would take a random network out of its ranges.
+    names = run("transfer_learning.py", keras.applications.MobileNet, photos, "--learning-rate=1e-6", include_top=False)
     assert_backbone_trained_but_not_its_statistics(names)
     assert Path("out/classes.txt").read_text().split() == ["blue", "green", "red"]
     assert Path("out/model.onnx").exists()

@@ -131,6 +131,8 @@ def freeze_parts(model, run):
 def optimizer_for(run):
     if not hasattr(optimizers, run.optimizer):
         pytest.skip(f"this Keras has no {run.optimizer}")
+    if run.optimizer == "Muon" and not hasattr(optimizers.Muon(), "adam_weight_decay"):
+        pytest.skip("this Keras's Muon does not run on TensorFlow, even in float")
     make = multi if run.optimizer == "MultiOptimizer" else getattr(optimizers, run.optimizer)
     optimizer = make(**OPTIMIZERS[run.optimizer], **EXTRAS[run.extra])
     return qat.LossScaleOptimizer(optimizer, initial_scale=128.0) if run.float16 else optimizer
