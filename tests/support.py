@@ -14,6 +14,17 @@ from qat_plugin.layers.lookup import layers_of
 from qat_plugin.layers.wrapper import KernelWrapper
 from qat_plugin.planning.settings import Settings
 
+needs_multi = pytest.mark.skipif(
+    not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has no MultiOptimizer"
+)
+
+
+def skip_unless_optimizer_runs(name):
+    if not hasattr(keras.optimizers, name):
+        pytest.skip(f"this Keras has no {name}")
+    if name == "Muon" and not hasattr(keras.optimizers.Muon(), "adam_weight_decay"):
+        pytest.skip("this Keras's Muon does not run on TensorFlow, even in float")
+
 
 def skip_unless_channels_first_runs():
     try:

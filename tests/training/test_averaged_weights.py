@@ -2,9 +2,7 @@ import pytest
 from keras import optimizers
 
 import qat_plugin as qat
-from tests.support import dense_net, inputs_for, quantizers
-
-needs_multi = pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="this Keras has no MultiOptimizer")
+from tests.support import dense_net, inputs_for, needs_multi, quantizers
 
 
 def mapped(averaging):

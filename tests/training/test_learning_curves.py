@@ -11,7 +11,7 @@ from keras import layers, optimizers, regularizers
 
 import qat_plugin as qat
 from qat_plugin.layers.lookup import is_quantized
-from tests.support import once, quantizers
+from tests.support import once, quantizers, skip_unless_optimizer_runs
 
 EPOCHS, STEPS, BATCH = 8, 16, 32
 X = np.random.default_rng(0).normal(size=(STEPS * BATCH, 3, 3, 2)).astype("float32")
@@ -129,10 +129,7 @@ def freeze_parts(model, run):
 
 
 def optimizer_for(run):
-    if not hasattr(optimizers, run.optimizer):
-        pytest.skip(f"this Keras has no {run.optimizer}")
-    if run.optimizer == "Muon" and not hasattr(optimizers.Muon(), "adam_weight_decay"):
-        pytest.skip("this Keras's Muon does not run on TensorFlow, even in float")
+    skip_unless_optimizer_runs(run.optimizer)
     make = multi if run.optimizer == "MultiOptimizer" else getattr(optimizers, run.optimizer)
     optimizer = make(**OPTIMIZERS[run.optimizer], **EXTRAS[run.extra])
     return qat.LossScaleOptimizer(optimizer, initial_scale=128.0) if run.float16 else optimizer

@@ -8,10 +8,16 @@ from keras import layers, optimizers
 
 import qat_plugin as qat
 from qat_plugin.layers.scale_updates import adapt_optimizer
-from tests.support import dense_net, inputs_for, quantizers, reloaded, throughout
+from tests.support import (
+    dense_net,
+    inputs_for,
+    needs_multi,
+    quantizers,
+    reloaded,
+    skip_unless_optimizer_runs,
+    throughout,
+)
 
-HAS_MULTI = hasattr(optimizers, "MultiOptimizer")
-needs_multi = pytest.mark.skipif(not HAS_MULTI, reason="this Keras has no MultiOptimizer")
 USUAL_RATES = {"SGD": 0.03, "Adadelta": 1.0, "Adagrad": 0.03, "Ftrl": 0.03}
 NAMES = sorted(
     name
@@ -36,8 +42,7 @@ def gains_of(model):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_wrong_scale_moves_toward_the_right_one(name):
-    if name == "Muon" and not hasattr(optimizers.Muon(), "adam_weight_decay"):
-        pytest.skip("this Keras's Muon does not run on TensorFlow, even in float")
+    skip_unless_optimizer_runs(name)
     model = keras.Sequential([keras.Input((6,)), layers.Dense(6, use_bias=False, kernel_initializer="identity")])
     x = inputs_for(model, 64)
     qmodel = qat.quantize(model, throughout("w4a4"), calibration_data=x)
